@@ -1,0 +1,128 @@
+// Package config owns the settings: each is declared here once, with its
+// default and its help. It calls only fault.
+package config
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+)
+
+// Config holds the value of every setting.
+type Config struct {
+	Lanes      []string
+	Interfaces string
+	FirstPort  uint16
+	LastPort   uint16
+	Island     string
+	Host       string
+	Dir        string
+	PrivateDir bool // Dir is the default, which nobody else may own or enter
+	Timeout    time.Duration
+	Log        slog.Level
+}
+
+type setting struct {
+	name     string
+	fallback string // the default
+	accepts  string
+	parse    func(c *Config, value string) error
+}
+
+var settings = []setting{
+	{"HETLINK_LANES", "ipc,shm,rdma,tcp", "a list from ipc, shm, rdma and tcp that includes shm or tcp", parseLanes},
+	{"HETLINK_IFNAME", "", "interface names, as for NCCL_SOCKET_IFNAME", parseInterfaces},
+	{"HETLINK_PORTS", "0", "a port or a range such as 40000-40100", parsePorts},
+	{"HETLINK_ISLAND", "", "a name of at most 255 bytes", func(c *Config, v string) error { return parseName(&c.Island, v) }},
+	{"NCCL_HOSTID", "", "a name of at most 255 bytes", func(c *Config, v string) error { return parseName(&c.Host, v) }},
+	{"HETLINK_DIR", "", "a folder", parseDir},
+	{"HETLINK_TIMEOUT", "30s", "a time from 100ms to 24h, such as 30s", parseTimeout},
+	{"HETLINK_LOG", "warn", "error, warn, info or debug", func(c *Config, v string) error { return c.Log.UnmarshalText([]byte(v)) }},
+}
+
+var errValue = errors.New("bad value")
+
+// Load reads the settings from the process's environment as it is now.
+func Load() (Config, error) {
+	var c Config
+	for _, s := range settings {
+		value := lookup(s.name)
+		if value == "" {
+			value = s.fallback
+		}
+		if s.parse(&c, value) != nil {
+			return Config{}, fault.Argument.Errorf("%s=%q is not valid: it takes %s", s.name, value, s.accepts)
+		}
+	}
+	return c, nil
+}
+
+// lookup drops the spaces and quotes that environment files leave on a value.
+func lookup(name string) string { return strings.Trim(getenv(name), " \t\r\n\"'") }
+
+func parseLanes(c *Config, value string) error {
+	c.Lanes = strings.FieldsFunc(strings.ToLower(value), func(r rune) bool { return r == ',' || r == ' ' })
+	for _, name := range c.Lanes {
+		if !slices.Contains([]string{"ipc", "shm", "rdma", "tcp"}, name) {
+			return errValue
+		}
+	}
+	if !slices.Contains(c.Lanes, "shm") && !slices.Contains(c.Lanes, "tcp") {
+		return errValue
+	}
+	return nil
+}
+
+func parseInterfaces(c *Config, value string) error {
+	if c.Interfaces = value; value == "" {
+		c.Interfaces = lookup("NCCL_SOCKET_IFNAME")
+	}
+	return nil
+}
+
+func parsePorts(c *Config, value string) error {
+	from, to, isRange := strings.Cut(value, "-")
+	if !isRange {
+		to = from
+	}
+	first, err1 := strconv.ParseUint(strings.TrimSpace(from), 10, 16)
+	last, err2 := strconv.ParseUint(strings.TrimSpace(to), 10, 16)
+	if err1 != nil || err2 != nil || first > last || (first == 0 && last != 0) {
+		return errValue
+	}
+	c.FirstPort, c.LastPort = uint16(first), uint16(last)
+	return nil
+}
+
+func parseName(field *string, value string) error {
+	if *field = value; len(value) > 255 {
+		return errValue
+	}
+	return nil
+}
+
+func parseDir(c *Config, value string) error {
+	if c.Dir, c.PrivateDir = value, value == ""; c.PrivateDir {
+		// Not TMPDIR: launchers give each task its own, and ranks must meet here.
+		c.Dir = fmt.Sprintf("/tmp/hetlink-%d", os.Geteuid())
+	}
+	return nil
+}
+
+func parseTimeout(c *Config, value string) (err error) {
+	value = strings.ToLower(strings.ReplaceAll(value, " ", ""))
+	if _, err := strconv.ParseFloat(value, 64); err == nil {
+		value += "s"
+	}
+	if c.Timeout, err = time.ParseDuration(value); c.Timeout < 100*time.Millisecond || c.Timeout > 24*time.Hour {
+		return errValue
+	}
+	return err
+}

@@ -1,0 +1,52 @@
+package mem
+
+import (
+	"sync/atomic"
+
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Ring is a staging ring: numbered chunks pass through its slots from one
+// producer to one consumer, each of which is a GPU, a host rank or a relay.
+// Chunk n uses slot n modulo the number of slots.
+type Ring struct {
+	*Segment
+	wire.Geometry
+}
+
+func (r Ring) word(n uint64, field int) *atomic.Uint64 {
+	return r.Word(int(n%uint64(r.Slots))*wire.SlotHeaderSize + field)
+}
+
+// Slot returns all the room that chunk n has.
+func (r Ring) Slot(n uint64) []byte {
+	start := r.DataOffset() + int(n%uint64(r.Slots))*int(r.SlotSize)
+	return r.Bytes[start : start+int(r.SlotSize)]
+}
+
+// HasRoom reports whether chunk n may be written.
+func (r Ring) HasRoom(n uint64) bool { return r.word(n, wire.SlotFreed).Load()+uint64(r.Slots) > n }
+
+// Publish hands chunk n to the consumer.
+func (r Ring) Publish(n uint64, length int, tag uint64) {
+	r.word(n, wire.SlotLength).Store(uint64(length))
+	r.word(n, wire.SlotTag).Store(tag)
+	r.word(n, wire.SlotFilled).Store(n + 1)
+}
+
+// Filled reports whether chunk n has been published.
+func (r Ring) Filled(n uint64) bool { return r.word(n, wire.SlotFilled).Load() > n }
+
+// Tag returns the tag of the published chunk n.
+func (r Ring) Tag(n uint64) uint64 { return r.word(n, wire.SlotTag).Load() }
+
+// Chunk returns the bytes of the published chunk n.
+func (r Ring) Chunk(n uint64) []byte {
+	return r.Slot(n)[:min(r.word(n, wire.SlotLength).Load(), uint64(r.SlotSize))]
+}
+
+// Free gives the slot of chunk n back to the producer.
+func (r Ring) Free(n uint64) { r.word(n, wire.SlotFreed).Store(n + 1) }
+
+// Freed reports whether the consumer is done with chunk n.
+func (r Ring) Freed(n uint64) bool { return r.word(n, wire.SlotFreed).Load() > n }

@@ -1,0 +1,44 @@
+// Package metrics owns the process's counters and their names. It calls nothing.
+package metrics
+
+import (
+	"fmt"
+	"strings"
+	"sync/atomic"
+)
+
+// Traffic counts the payload bytes of one lane, without headers or repeats.
+type Traffic struct {
+	Sent     atomic.Uint64
+	_        [56]byte // senders and receivers run on different cores
+	Received atomic.Uint64
+	_        [56]byte
+}
+
+// The process's counters.
+var (
+	SHM, TCP  Traffic
+	Fallbacks atomic.Uint64
+	Pinned    atomic.Int64
+)
+
+// Text renders every metric in the Prometheus text format.
+func Text() string {
+	var b strings.Builder
+	declare := func(name, kind, help string) {
+		fmt.Fprintf(&b, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, kind)
+	}
+	perLane := func(name, help string, shm, tcp uint64) {
+		declare(name, "counter", help)
+		fmt.Fprintf(&b, "%[1]s{lane=\"shm\"} %[2]d\n%[1]s{lane=\"tcp\"} %[3]d\n", name, shm, tcp)
+	}
+	single := func(name, kind, help string, value any) {
+		declare(name, kind, help)
+		fmt.Fprintln(&b, name, value)
+	}
+	perLane("hetlink_sent_bytes_total", "Payload bytes sent.", SHM.Sent.Load(), TCP.Sent.Load())
+	perLane("hetlink_received_bytes_total", "Payload bytes received.", SHM.Received.Load(), TCP.Received.Load())
+	single("hetlink_fallbacks_total", "counter", "Times a preferred path failed and another was used.", Fallbacks.Load())
+	single("hetlink_pinned_bytes", "gauge", "Host memory pinned for GPUs.", Pinned.Load())
+	return b.String()
+}

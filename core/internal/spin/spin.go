@@ -1,0 +1,91 @@
+// Package spin owns how a goroutine waits for memory that nothing will signal,
+// such as a flag that a GPU writes. It calls nothing of hetlink's.
+package spin
+
+import (
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	busyFor  = 20 * time.Microsecond  // keep the core
+	hotFor   = 300 * time.Microsecond // then offer it to other threads
+	napShare = 16                     // then nap for this fraction of the wait so far
+	maxNap   = 200 * time.Microsecond
+	napFor   = time.Second // then sleep for the runtime's shortest time
+)
+
+// holders counts the waiters that keep a P from the scheduler.
+var holders atomic.Int32
+
+// Backoff paces one polling loop. The zero value is ready; call Reset on
+// progress and before dropping it.
+type Backoff struct {
+	since   time.Time
+	holding bool
+}
+
+// Reset starts the back-off again from its shortest pause.
+func (b *Backoff) Reset() {
+	b.since = time.Time{}
+	b.release()
+}
+
+// Waited returns the time since the first Pause after the last Reset.
+func (b *Backoff) Waited() time.Duration {
+	if b.since.IsZero() {
+		return 0
+	}
+	return time.Since(b.since)
+}
+
+// Hot reports whether the next Pause returns without sleeping.
+func (b *Backoff) Hot() bool {
+	if b.since.IsZero() {
+		b.since = time.Now()
+		// One P always stays free for the goroutines that we are waiting for.
+		b.holding = true
+		if holders.Add(1) >= procs() {
+			b.release()
+		}
+	}
+	return b.holding && b.Waited() < hotFor
+}
+
+// Pause waits a little, and longer as the wait goes on.
+func (b *Backoff) Pause() {
+	hot, waited := b.Hot(), b.Waited()
+	nap := min(max(waited/napShare, 10*time.Microsecond), maxNap)
+	switch {
+	case hot && waited < busyFor && runtime.NumCPU() > 1:
+	case hot:
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	case b.holding && waited < napFor:
+		// time.Sleep rounds up to a millisecond in an idle process.
+		ts := unix.NsecToTimespec(int64(nap))
+		_ = unix.Nanosleep(&ts, nil) // waking early is harmless
+	default:
+		b.release()
+		time.Sleep(nap)
+	}
+}
+
+func (b *Backoff) release() {
+	if b.holding {
+		b.holding = false
+		holders.Add(-1)
+	}
+}
+
+var knownProcs atomic.Int32
+
+// procs caches GOMAXPROCS, whose query takes the scheduler's lock.
+func procs() int32 {
+	if knownProcs.Load() == 0 {
+		knownProcs.Store(int32(runtime.GOMAXPROCS(0)))
+	}
+	return knownProcs.Load()
+}

@@ -1,0 +1,100 @@
+package sys
+
+import (
+	"errors"
+	"io"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// TryRead fills a and then b with what has arrived, and returns 0 if nothing
+// has. It must not run at the same time as Close.
+func (s *Socket) TryRead(a, b []byte) (int, error) {
+	n, errno := s.transfer(unix.SYS_RECVMSG, a, b)
+	if errno == 0 && n == 0 {
+		return 0, io.EOF
+	}
+	return n, failure(errno)
+}
+
+// TryWrite sends as much of a and then b as there is room for. It must not run
+// at the same time as Close.
+func (s *Socket) TryWrite(a, b []byte) (int, error) {
+	n, errno := s.transfer(unix.SYS_SENDMSG, a, b)
+	return n, failure(errno)
+}
+
+// transfer never blocks, so it need not tell the scheduler. MSG_NOSIGNAL keeps
+// SIGPIPE from the host.
+func (s *Socket) transfer(call uintptr, a, b []byte) (int, unix.Errno) {
+	iov := [2]unix.Iovec{{Base: unsafe.SliceData(a), Len: uint64(len(a))}, {Base: unsafe.SliceData(b), Len: uint64(len(b))}}
+	msg := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
+	for {
+		n, _, errno := unix.RawSyscall(call, uintptr(s.fd), uintptr(unsafe.Pointer(&msg)), unix.MSG_NOSIGNAL)
+		if errno == 0 {
+			return int(n), 0
+		}
+		if errno != unix.EINTR {
+			return 0, errno
+		}
+	}
+}
+
+func failure(errno unix.Errno) error {
+	if errno == 0 || errno == unix.EAGAIN {
+		return nil
+	}
+	return errno
+}
+
+// UntilRead calls try, and again whenever more may have arrived, until it
+// returns true or the socket is closed.
+func (s *Socket) UntilRead(try func(uintptr) bool) error { return s.raw.Read(try) }
+
+// UntilWritten is UntilRead for room to write.
+func (s *Socket) UntilWritten(try func(uintptr) bool) error { return s.raw.Write(try) }
+
+// Write sends all of p. Unlike os.File's, it never raises SIGPIPE.
+func (s *Socket) Write(p []byte) (sent int, err error) {
+	waitErr := s.raw.Write(func(uintptr) bool {
+		for n := 1; n > 0 && sent < len(p); sent += n {
+			n, err = s.TryWrite(p[sent:], nil)
+		}
+		return err != nil || sent == len(p)
+	})
+	return sent, errors.Join(waitErr, err)
+}
+
+// SendFD passes a descriptor over a Unix socket.
+func (s *Socket) SendFD(fd int) (err error) {
+	waitErr := s.raw.Write(func(uintptr) bool {
+		err = unix.Sendmsg(s.fd, []byte{0}, unix.UnixRights(fd), nil, unix.MSG_NOSIGNAL)
+		return err != unix.EAGAIN
+	})
+	return errors.Join(waitErr, err)
+}
+
+// ReceiveFD returns the descriptor that the peer passed. Close it with CloseOwned.
+func (s *Socket) ReceiveFD() (fd int, err error) {
+	// CmsgLen, not CmsgSpace: the padding would hold a second descriptor.
+	control := make([]byte, unix.CmsgLen(4))
+	var n, controlLen int
+	waitErr := s.raw.Read(func(uintptr) bool {
+		n, controlLen, _, _, err = unix.Recvmsg(s.fd, make([]byte, 1), control, unix.MSG_CMSG_CLOEXEC)
+		return err != unix.EAGAIN
+	})
+	if err = errors.Join(waitErr, err); err != nil {
+		return -1, err
+	}
+	if n == 0 {
+		return -1, io.ErrUnexpectedEOF
+	}
+	if messages, _ := unix.ParseSocketControlMessage(control[:controlLen]); len(messages) == 1 {
+		if fds, _ := unix.ParseUnixRights(&messages[0]); len(fds) == 1 {
+			Own(fds[0])
+			return fds[0], nil
+		}
+	}
+	return -1, errors.New("no descriptor arrived; this process may have too many open files")
+}

@@ -1,0 +1,161 @@
+// Package sys owns sockets and other descriptors, and sees to it that a forked
+// child keeps none of them. It calls only the operating system.
+package sys
+
+// #include "owned.h"
+import "C"
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Socket is a stream socket, listening or connected. Read and Write block the
+// goroutine and honour SetDeadline.
+type Socket struct {
+	*os.File
+	raw     syscall.RawConn
+	fd      int
+	closing sync.Once
+}
+
+func wrap(result C.int, call string) (*Socket, error) {
+	if result < 0 {
+		return nil, os.NewSyscallError(call, syscall.Errno(-result))
+	}
+	s := &Socket{File: os.NewFile(uintptr(result), "socket"), fd: int(result)}
+	s.raw, _ = s.SyscallConn() // fails only for a nil file
+	return s, nil
+}
+
+func open(addr unix.Sockaddr) (*Socket, error) {
+	domain := unix.AF_UNIX
+	switch addr.(type) {
+	case *unix.SockaddrInet4:
+		domain = unix.AF_INET
+	case *unix.SockaddrInet6:
+		domain = unix.AF_INET6
+	}
+	return wrap(C.hl_socket(C.int(domain)), "socket")
+}
+
+// Listen returns a socket that listens on addr.
+func Listen(addr unix.Sockaddr) (*Socket, error) {
+	s, err := open(addr)
+	if err != nil {
+		return nil, err
+	}
+	// A restarted job gets its fixed port back while old connections linger.
+	s.SetOption(unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
+	if err = unix.Bind(s.fd, addr); err == nil {
+		err = unix.Listen(s.fd, 1<<16)
+	}
+	if err != nil {
+		s.Close()
+		return nil, fmt.Errorf("listen on %s: %w", Name(addr), err)
+	}
+	return s, nil
+}
+
+// Accept waits for the next connection.
+func (s *Socket) Accept() (*Socket, error) {
+	var result C.int
+	if err := s.raw.Read(func(fd uintptr) bool {
+		result = C.hl_accept(C.int(fd))
+		return result != -C.int(unix.EAGAIN)
+	}); err != nil {
+		return nil, os.ErrClosed
+	}
+	return wrap(result, "accept")
+}
+
+// Dial connects to addr.
+func Dial(ctx context.Context, addr unix.Sockaddr) (*Socket, error) {
+	s, err := open(addr)
+	if err != nil {
+		return nil, err
+	}
+	if err = s.Within(ctx, func() error { return s.connect(ctx, addr) }); err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (s *Socket) connect(ctx context.Context, addr unix.Sockaddr) error {
+	err := unix.Connect(s.fd, addr)
+	for err == unix.EAGAIN && ctx.Err() == nil { // a Unix listener's backlog is full
+		time.Sleep(time.Millisecond)
+		err = unix.Connect(s.fd, addr)
+	}
+	if err != unix.EINPROGRESS {
+		return err
+	}
+	if waitErr := s.raw.Write(func(uintptr) bool {
+		err = unix.Connect(s.fd, addr)
+		return err != unix.EALREADY
+	}); waitErr != nil {
+		return waitErr
+	}
+	if err == unix.EISCONN {
+		return nil
+	}
+	return err
+}
+
+// Within runs f and interrupts its reads and writes when ctx ends. After an
+// error the socket is only good for closing.
+func (s *Socket) Within(ctx context.Context, f func() error) error {
+	stop := context.AfterFunc(ctx, func() { _ = s.SetDeadline(time.Unix(1, 0)) })
+	if err := f(); stop() {
+		return err
+	}
+	return context.Cause(ctx)
+}
+
+// SetOption sets an option that the socket can do without.
+func (s *Socket) SetOption(level, option, value int) {
+	_ = unix.SetsockoptInt(s.fd, level, option, value)
+}
+
+// LocalAddr returns the address that the socket is bound to.
+func (s *Socket) LocalAddr() (unix.Sockaddr, error) { return unix.Getsockname(s.fd) }
+
+// Close ends the connection. It may be called more than once.
+func (s *Socket) Close() {
+	s.closing.Do(func() {
+		// Shut down first: a child forked after hl_disown keeps the descriptor.
+		_ = unix.Shutdown(s.fd, unix.SHUT_RDWR)
+		C.hl_disown(C.int(s.fd))
+		_ = s.File.Close()
+	})
+}
+
+// Own marks fd to be closed in forked children, until CloseOwned.
+func Own(fd int) { C.hl_own(C.int(fd)) }
+
+// CloseOwned closes a descriptor that was given to Own.
+func CloseOwned(fd int) {
+	C.hl_disown(C.int(fd))
+	_ = unix.Close(fd)
+}
+
+// Name renders an address for messages.
+func Name(addr unix.Sockaddr) string {
+	switch a := addr.(type) {
+	case *unix.SockaddrInet4:
+		return netip.AddrPortFrom(netip.AddrFrom4(a.Addr), uint16(a.Port)).String()
+	case *unix.SockaddrInet6:
+		return netip.AddrPortFrom(netip.AddrFrom16(a.Addr), uint16(a.Port)).String()
+	case *unix.SockaddrUnix:
+		return a.Name
+	}
+	return fmt.Sprint(addr)
+}

@@ -1,0 +1,92 @@
+package wire
+
+import (
+	"bytes"
+	"errors"
+	"hash/crc32"
+	"net/netip"
+)
+
+// MaxAddress is the room that UCX gives an address: 63 bytes and 31.
+const MaxAddress = 94
+
+const addressFixed = 28
+
+// Lanes that an address offers.
+const (
+	OffersSHM uint8 = 1 << iota
+	OffersTCP
+)
+
+// Address says how to reach a listener, and entitles its holder to.
+type Address struct {
+	Node   uint64 // names the process
+	Secret Key
+	Lanes  uint8
+	Port   uint16
+	IPs    []netip.Addr // best first
+}
+
+// Append encodes the address with as many of its candidates as fit MaxAddress.
+func (a Address) Append(b []byte) []byte {
+	start := len(b)
+	b = append(le.AppendUint64(b, a.Node), a.Secret[:]...)
+	b = append(le.AppendUint16(b, a.Port), a.Lanes, 0)
+	for _, ip := range a.IPs {
+		if raw := ip.AsSlice(); len(b)-start+1+len(raw) <= MaxAddress {
+			b = append(append(b, byte(len(raw))), raw...)
+			b[start+addressFixed-1]++
+		}
+	}
+	return b
+}
+
+// ParseAddress decodes the address at the start of b.
+func ParseAddress(b []byte) (Address, error) {
+	r := reader{rest: b[:min(len(b), MaxAddress)]}
+	a := Address{Node: r.u64(), Secret: Key(r.take(len(Key{}))), Port: r.u16(), Lanes: r.u8()}
+	for range r.u8() {
+		// Other lengths are left for other kinds of candidate.
+		if ip, ok := netip.AddrFromSlice(r.take(int(r.u8()))); ok {
+			a.IPs = append(a.IPs, ip)
+		}
+	}
+	return a, r.err()
+}
+
+// IDSize is the size of NCCL's unique id.
+const IDSize = 128
+
+// NCCL reads an address family at offset 8, and older releases at offset 0.
+// Neither is a family here, so a rank without the preload fails at once.
+const idMagic = "hetlink\x00\xff\xff"
+
+const idChecksum = IDSize - 4
+
+// What ParseID finds when the id is not a good one of hetlink's.
+var (
+	ErrVendorID  = errors.New("the unique id was made by NCCL or RCCL, not by hetlink")
+	ErrDamagedID = errors.New("the unique id is damaged, or did not come from ncclGetUniqueId")
+)
+
+// MakeID returns the id of the communicator whose ranks meet at root.
+func MakeID(root Address) (id [IDSize]byte) {
+	copy(id[:], root.Append([]byte(idMagic)))
+	le.PutUint32(id[idChecksum:], crc32.ChecksumIEEE(id[:idChecksum]))
+	return id
+}
+
+// ParseID returns the address where the ranks meet.
+func ParseID(id [IDSize]byte) (Address, error) {
+	body, ours := bytes.CutPrefix(id[:idChecksum], []byte(idMagic))
+	if ours && le.Uint32(id[idChecksum:]) == crc32.ChecksumIEEE(id[:idChecksum]) {
+		if root, err := ParseAddress(body); err == nil {
+			return root, nil
+		}
+	}
+	isFamily := func(offset int) bool { f := le.Uint16(id[offset:]); return f == 2 || f == 10 }
+	if (isFamily(8) || isFamily(0)) && !bytes.HasPrefix(id[:], []byte(idMagic[:8])) {
+		return Address{}, ErrVendorID
+	}
+	return Address{}, ErrDamagedID
+}

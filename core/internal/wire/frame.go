@@ -1,0 +1,110 @@
+package wire
+
+import (
+	"strings"
+	"unicode"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+)
+
+// Limits of frames.
+const (
+	HeaderSize = 48
+	MaxChunk   = 4 << 20 // payload of a Data frame
+	MaxControl = 2048    // payload of any other frame
+	ChunkAlign = 128     // every chunk starts at a multiple of this
+	Window     = 256     // messages in flight on a channel, each way
+)
+
+// FrameKind says what a frame does.
+type FrameKind uint8
+
+// The kinds of frame. All but Ack are numbered, acknowledged and replayed.
+const (
+	Ack    FrameKind = 1 // only the Ack field; also the heartbeat
+	Data   FrameKind = 2 // bytes at Offset of message Seq, which has Size bytes and a Tag
+	Credit FrameKind = 3 // messages before Seq may be sent
+	Open   FrameKind = 4 // Tag names the listener's secret; the payload proves it
+	Accept FrameKind = 5 // the payload proves the secret back
+	Close  FrameKind = 6 // messages before Seq arrived; a payload is a Reason
+	Retire FrameKind = 7 // the sender has stopped reading stream Channel, after Seq frames
+)
+
+// Header starts every frame.
+type Header struct {
+	Kind    FrameKind
+	Number  uint16 // numbered frames before this one on the stream, modulo 2^16
+	Length  uint32 // of the payload
+	Channel uint32
+	Ack     uint32 // numbered frames received on this stream, modulo 2^32
+	Seq     uint64
+	Offset  uint64
+	Size    uint64
+	Tag     uint64
+}
+
+// Put encodes the header.
+func (h *Header) Put(b *[HeaderSize]byte) {
+	b[0], b[1] = byte(h.Kind), 0
+	le.PutUint16(b[2:], h.Number)
+	le.PutUint32(b[4:], h.Length)
+	le.PutUint32(b[8:], h.Channel)
+	le.PutUint32(b[12:], h.Ack)
+	le.PutUint64(b[16:], h.Seq)
+	le.PutUint64(b[24:], h.Offset)
+	le.PutUint64(b[32:], h.Size)
+	le.PutUint64(b[40:], h.Tag)
+}
+
+// Parse decodes a header and checks what can be checked without the link's state.
+func (h *Header) Parse(b *[HeaderSize]byte) error {
+	*h = Header{
+		Kind: FrameKind(b[0]), Number: le.Uint16(b[2:]), Length: le.Uint32(b[4:]),
+		Channel: le.Uint32(b[8:]), Ack: le.Uint32(b[12:]),
+		Seq: le.Uint64(b[16:]), Offset: le.Uint64(b[24:]), Size: le.Uint64(b[32:]), Tag: le.Uint64(b[40:]),
+	}
+	valid := h.Kind >= Ack && h.Kind <= Retire && h.Length <= MaxControl
+	if h.Kind == Data {
+		valid = h.Length <= MaxChunk && h.Offset%ChunkAlign == 0 && h.Offset <= h.Size && uint64(h.Length) <= h.Size-h.Offset
+	}
+	if !valid {
+		return ErrMalformed
+	}
+	return nil
+}
+
+// MaxReason bounds an encoded reason.
+const MaxReason = 1024
+
+// AppendReason encodes an error for a peer: its kind and its text.
+func AppendReason(b []byte, err error) []byte {
+	return appendBlob(append(b, byte(fault.KindOf(err))), err.Error(), MaxReason-3)
+}
+
+// Reason is an error that a peer reported.
+type Reason struct {
+	Kind fault.Kind
+	Text string
+}
+
+func (r *Reason) Error() string { return r.Text }
+func (r *Reason) Unwrap() error { return r.Kind }
+
+// ParseReason decodes a reason. Its text is made safe to print.
+func ParseReason(b []byte) *Reason {
+	r := reader{rest: b}
+	reason := &Reason{fault.Kind(r.u8()), printable(r.text())}
+	if r.short {
+		return &Reason{fault.Remote, "the peer failed, and its reason is malformed"}
+	}
+	return reason
+}
+
+func printable(s string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsPrint(r) {
+			return r
+		}
+		return '?'
+	}, s)
+}

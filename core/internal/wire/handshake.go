@@ -1,0 +1,145 @@
+package wire
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"errors"
+)
+
+// The wire versions that this release speaks.
+const (
+	MinVersion = 1
+	MaxVersion = 1
+)
+
+// Sizes of the handshake's messages. They are the same in every version.
+const (
+	HelloSize = 64
+	ReplySize = 48
+	ProofSize = sha256.Size
+)
+
+const handshakeMagic = "hetlink\x00"
+
+// ErrStranger means that the other side does not speak this protocol.
+var ErrStranger = errors.New("the other side is not hetlink")
+
+// Key is a listener's secret, or the key of a link that is derived from one.
+type Key [16]byte
+
+// ID names the key in public.
+func (k Key) ID() uint64 {
+	sum := sha256.Sum256(k[:])
+	return le.Uint64(sum[:])
+}
+
+// Label separates the uses of a key.
+type Label string
+
+// The uses of a key.
+const (
+	LabelAcceptor Label = "acceptor"
+	LabelDialer   Label = "dialer"
+	LabelLink     Label = "link"
+	LabelOpen     Label = "open"
+	LabelAccept   Label = "accept"
+)
+
+// Prove returns the proof that the key's holder has seen the transcript.
+func (k Key) Prove(label Label, transcript []byte) []byte {
+	mac := hmac.New(sha256.New, k[:])
+	mac.Write(append([]byte(label), 0))
+	mac.Write(transcript)
+	return mac.Sum(nil)
+}
+
+// LinkKey derives the key of the link that a handshake's transcript opened.
+func (k Key) LinkKey(transcript []byte) Key { return Key(k.Prove(LabelLink, transcript)) }
+
+// ChannelTranscript is what both sides prove when they open a channel on a link.
+func ChannelTranscript(link Key, channel uint32) []byte { return le.AppendUint32(link[:], channel) }
+
+// Purpose says what a connection is for.
+type Purpose uint8
+
+// The purposes of a connection.
+const (
+	NewLink      Purpose = 1 // stream 1 of a new link; proves a listener's secret
+	NewStream    Purpose = 2 // a further stream; proves the link's key
+	ShareSegment Purpose = 3 // carries one memfd for a channel; proves the link's key
+)
+
+// Hello opens a connection.
+type Hello struct {
+	MinVersion, MaxVersion uint16
+	Purpose                Purpose
+	Features               uint64
+	Node                   uint64 // the process that the dialer wants
+	KeyID                  uint64
+	Number                 uint32 // of the stream, or of the channel that gets a segment
+	TimeoutMillis          uint32
+	Nonce                  [16]byte
+}
+
+// Append encodes the hello.
+func (h Hello) Append(b []byte) []byte {
+	b = le.AppendUint16(le.AppendUint16(append(b, handshakeMagic...), h.MinVersion), h.MaxVersion)
+	b = le.AppendUint64(append(b, byte(h.Purpose), 0, 0, 0), h.Features)
+	b = le.AppendUint64(le.AppendUint64(b, h.Node), h.KeyID)
+	b = le.AppendUint32(le.AppendUint32(b, h.Number), h.TimeoutMillis)
+	return append(b, h.Nonce[:]...)
+}
+
+// ParseHello decodes a hello.
+func ParseHello(b []byte) (Hello, error) {
+	r := reader{rest: b}
+	if string(r.take(8)) != handshakeMagic {
+		return Hello{}, ErrStranger
+	}
+	h := Hello{
+		MinVersion: r.u16(), MaxVersion: r.u16(), Purpose: Purpose(r.take(4)[0]), Features: r.u64(),
+		Node: r.u64(), KeyID: r.u64(), Number: r.u32(), TimeoutMillis: r.u32(), Nonce: [16]byte(r.take(16)),
+	}
+	return h, r.err()
+}
+
+// Verdict is the acceptor's answer to a hello.
+type Verdict uint8
+
+// The verdicts.
+const (
+	Welcome      Verdict = 0
+	WrongVersion Verdict = 1
+	WrongNode    Verdict = 2
+	UnknownKey   Verdict = 3
+)
+
+// Reply answers a hello. After a Welcome the acceptor's proof follows.
+type Reply struct {
+	MinVersion, MaxVersion uint16
+	Verdict                Verdict
+	Features               uint64
+	TimeoutMillis          uint32
+	Nonce                  [16]byte
+}
+
+// Append encodes the reply.
+func (p Reply) Append(b []byte) []byte {
+	b = le.AppendUint16(le.AppendUint16(append(b, handshakeMagic...), p.MinVersion), p.MaxVersion)
+	b = le.AppendUint64(append(b, byte(p.Verdict), 0, 0, 0), p.Features)
+	b = le.AppendUint32(le.AppendUint32(b, 0), p.TimeoutMillis)
+	return append(b, p.Nonce[:]...)
+}
+
+// ParseReply decodes a reply.
+func ParseReply(b []byte) (Reply, error) {
+	r := reader{rest: b}
+	if string(r.take(8)) != handshakeMagic {
+		return Reply{}, ErrStranger
+	}
+	p := Reply{
+		MinVersion: r.u16(), MaxVersion: r.u16(), Verdict: Verdict(r.take(4)[0]), Features: r.u64(),
+		TimeoutMillis: le.Uint32(r.take(8)[4:]), Nonce: [16]byte(r.take(16)),
+	}
+	return p, r.err()
+}

@@ -1,0 +1,131 @@
+package wire
+
+import "fmt"
+
+// Offsets of the 8-byte words in a slot's header. The producer's and the
+// consumer's are in different cache lines.
+const (
+	SlotFilled     = 0 // 1 + the number of the last chunk written
+	SlotLength     = 8
+	SlotTag        = 16
+	SlotFreed      = 64 // 1 + the number of the last chunk consumed
+	SlotHeaderSize = 128
+)
+
+const pageSize = 4096
+
+// Geometry is the shape of a communicator's staging rings. The root chooses it.
+type Geometry struct {
+	Slots    uint32
+	SlotSize uint32
+}
+
+func (g Geometry) valid() bool {
+	return g.Slots >= 2 && g.Slots <= Window && g.SlotSize > 0 && g.SlotSize%pageSize == 0 &&
+		uint64(g.Slots)*uint64(g.SlotSize) <= 64<<20
+}
+
+// DataOffset returns where the first slot starts, after the headers.
+func (g Geometry) DataOffset() int {
+	return (int(g.Slots)*SlotHeaderSize + pageSize - 1) / pageSize * pageSize
+}
+
+// RingSize returns the size of a ring's segment.
+func (g Geometry) RingSize() int { return g.DataOffset() + int(g.Slots)*int(g.SlotSize) }
+
+// Type is an element type, by meaning and not by a vendor's code.
+type Type uint8
+
+// The element types.
+const (
+	Int8 Type = iota
+	Uint8
+	Int32
+	Uint32
+	Int64
+	Uint64
+	Float16
+	Float32
+	Float64
+	BFloat16
+	Float8E4M3
+	Float8E5M2
+	Float8E4M3FNUZ
+	Float8E5M2FNUZ
+	Types // their number
+)
+
+// Size returns the bytes in one element.
+func (t Type) Size() uint64 { return [Types]uint64{1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1, 1, 1}[t] }
+
+// IsFloat reports whether the type is a floating-point one.
+func (t Type) IsFloat() bool { return t >= Float16 }
+
+func (t Type) String() string {
+	return nameOf(t, "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64",
+		"bfloat16", "float8_e4m3", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+}
+
+// Op is a reduction.
+type Op uint8
+
+// The reductions.
+const (
+	Sum Op = iota
+	Prod
+	Max
+	Min
+	Avg
+	Ops // their number
+)
+
+func (o Op) String() string { return nameOf(o, "sum", "prod", "max", "min", "avg") }
+
+// Collective is a kind of call.
+type Collective uint8
+
+// The collectives.
+const (
+	AllReduce Collective = iota
+	Broadcast
+	AllGather
+)
+
+func (c Collective) String() string { return nameOf(c, "all-reduce", "broadcast", "all-gather") }
+
+// MaxBytes bounds the buffer of one collective.
+const MaxBytes = 1<<40 - 1
+
+// Signature tags every chunk of a collective, so that ranks which made
+// different calls find out before they use each other's bytes.
+type Signature uint64
+
+// ReduceSignature returns the signature of a reduction of count elements.
+func ReduceSignature(c Collective, count uint64, t Type, op Op) Signature {
+	return Signature(count | uint64(t)<<40 | uint64(op)<<48 | uint64(c)<<56)
+}
+
+// CopySignature returns the signature of a collective that only moves bytes,
+// whose type therefore does not matter.
+func CopySignature(c Collective, bytes uint64, root int) Signature {
+	return Signature(bytes | uint64(root)<<40 | uint64(c)<<56)
+}
+
+func (s Signature) String() string {
+	count := uint64(s & MaxBytes)
+	switch c := Collective(s >> 56); c {
+	case AllReduce:
+		return fmt.Sprintf("%v (%v) of %d %v", c, Op(s>>48), count, Type(s>>40))
+	case Broadcast:
+		return fmt.Sprintf("%v of %d bytes from rank %d", c, count, uint16(s>>40))
+	default:
+		return fmt.Sprintf("%v of %d bytes", c, count)
+	}
+}
+
+func nameOf[T ~uint8](v T, names ...string) string {
+	if int(v) < len(names) {
+		return names[v]
+	}
+	return fmt.Sprintf("unknown(%d)", uint8(v))
+}

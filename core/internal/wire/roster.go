@@ -1,0 +1,111 @@
+package wire
+
+// MaxRanks bounds a communicator.
+const MaxRanks = 1 << 16
+
+// MaxMember bounds an encoded Member, with room for later fields.
+const MaxMember = 2048
+
+const maxName = 255
+
+// Vendor says whose memory a rank has.
+type Vendor uint8
+
+// The vendors.
+const (
+	Host Vendor = 0
+	CUDA Vendor = 1
+	ROCm Vendor = 2
+	XPU  Vendor = 3
+)
+
+func (v Vendor) String() string { return nameOf(v, "host", "cuda", "rocm", "xpu") }
+
+// Member is what a rank tells the root, and the root tells every rank.
+type Member struct {
+	Rank, Size uint32
+	Features   uint64 // schedules and calls beyond those of version 1
+	Vendor     Vendor
+	GPU        [16]byte // its UUID
+	Address    Address
+	Host       string
+	Machine    string // equal on ranks that could share a GPU
+	Library    string // the vendor library and its version, if one is loaded
+	Island     string
+}
+
+// Append encodes the member.
+func (m Member) Append(b []byte) []byte {
+	b = le.AppendUint64(le.AppendUint32(le.AppendUint32(b, m.Rank), m.Size), m.Features)
+	b = appendBlob(append(append(b, byte(m.Vendor)), m.GPU[:]...), m.Address.Append(nil), MaxAddress)
+	for _, name := range []string{m.Host, m.Machine, m.Library, m.Island} {
+		b = appendBlob(b, name, maxName)
+	}
+	return b
+}
+
+// ParseMember decodes a member and ignores fields that follow the known ones.
+func ParseMember(b []byte) (m Member, err error) {
+	r := reader{rest: b}
+	m = Member{Rank: r.u32(), Size: r.u32(), Features: r.u64(), Vendor: Vendor(r.u8()), GPU: [16]byte(r.take(16))}
+	m.Address, err = ParseAddress(r.blob())
+	m.Host, m.Machine, m.Library, m.Island = printable(r.text()), r.text(), r.text(), r.text()
+	if err != nil || m.Size > MaxRanks || m.Rank >= m.Size {
+		return m, ErrMalformed
+	}
+	return m, r.err()
+}
+
+// Roster is the root's answer once every rank has joined.
+type Roster struct {
+	OneIsland bool // the vendor's library takes the whole communicator
+	Geometry  Geometry
+	Members   []Member // by rank
+}
+
+// MaxRoster bounds the encoded roster of a communicator.
+func MaxRoster(size int) int { return (size + 1) * (MaxMember + 2) }
+
+// AppendRoster encodes a roster from the members as they sent themselves, so
+// that fields which the root does not know reach the ranks that do.
+func AppendRoster(b []byte, oneIsland bool, g Geometry, members [][]byte) []byte {
+	flags := uint32(0)
+	if oneIsland {
+		flags = 1
+	}
+	for _, field := range []uint32{flags, g.Slots, g.SlotSize, uint32(len(members))} {
+		b = le.AppendUint32(b, field)
+	}
+	for _, m := range members {
+		b = appendBlob(b, m, MaxMember)
+	}
+	return b
+}
+
+// ParseRoster decodes the roster of a communicator of the given size.
+func ParseRoster(b []byte, size int) (Roster, error) {
+	r := reader{rest: b}
+	roster := Roster{OneIsland: r.u32()&1 != 0, Geometry: Geometry{Slots: r.u32(), SlotSize: r.u32()}}
+	if r.u32() != uint32(size) || !roster.Geometry.valid() {
+		return Roster{}, ErrMalformed
+	}
+	for rank := range size {
+		m, err := ParseMember(r.blob())
+		if err != nil || int(m.Rank) != rank {
+			return Roster{}, ErrMalformed
+		}
+		roster.Members = append(roster.Members, m)
+	}
+	return roster, nil
+}
+
+// Tags of the messages that build a communicator and keep it informed.
+const (
+	TagMember   = 1 // rank to root
+	TagRoster   = 2 // root to rank
+	TagVendorID = 3 // rank 0 to root, root to rank
+	TagReady    = 4 // rank to root and back: this rank's rings work; all ranks' do
+	TagShared   = 5 // rank to next rank: a segment was sent for the ring; next to rank: it is in use
+	TagRelayed  = 6 // the same two ways: the ring is relayed over the channel
+	TagLost     = 7 // rank to previous rank: a Reason that names a lost rank
+)
