@@ -1,0 +1,52 @@
+// Package lane owns the contract between a link and the ways of moving bytes.
+// The lanes live below it and may call sys, mem and wire.
+package lane
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Lane is one way to reach a peer. Every stream starts as a socket, on which
+// the link runs its handshake before the lane takes over.
+type Lane interface {
+	// Info describes the lane.
+	Info() Info
+	// Listen opens the process's sockets and enters them in its address.
+	Listen(self *wire.Address) ([]*sys.Socket, error)
+	// Routes returns where the peer may be listening, best first.
+	Routes(peer wire.Address) []unix.Sockaddr
+	// Open makes a stream of an authenticated socket, once the path has passed
+	// any probe it needs. After an error the caller still owns the socket.
+	Open(socket *sys.Socket, dialer bool) (Stream, error)
+	// Close removes what Listen left in the file system.
+	Close()
+}
+
+// Info describes a lane.
+type Info struct {
+	Name    string
+	Local   bool // its sockets can carry a shared segment
+	Traffic *metrics.Traffic
+}
+
+// Stream is an ordered, reliable pipe of bytes in each direction. One reader
+// and one writer may use it at a time, and neither is ever blocked by it.
+type Stream interface {
+	// TryRead fills a and then b with what has arrived, and returns 0 if
+	// nothing has. It fails only once all that arrived has been read.
+	TryRead(a, b []byte) (int, error)
+	// TryWrite sends as much of a and then b as there is room for.
+	TryWrite(a, b []byte) (int, error)
+	// UntilRead calls try, and again whenever more may have arrived, until it
+	// returns true or the stream is closed. Before it returns false, try must
+	// have read everything. Its argument means nothing.
+	UntilRead(try func(uintptr) bool) error
+	// UntilWritten is UntilRead for room to write.
+	UntilWritten(try func(uintptr) bool) error
+	// Close ends the stream. No TryRead or TryWrite may run during or after it.
+	Close()
+}

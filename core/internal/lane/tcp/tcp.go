@@ -1,0 +1,106 @@
+// Package tcp owns the TCP lane: which addresses a process listens on, and how
+// its sockets are tuned. It calls sys and wire.
+package tcp
+
+import (
+	"errors"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// unsentLimit makes a stream report "no room" while it has a backlog, so that
+// the next chunk goes to one that has none.
+const unsentLimit = 256 << 10
+
+// Lane is the TCP lane.
+type Lane struct {
+	Interfaces          string // in the syntax of NCCL_SOCKET_IFNAME
+	FirstPort, LastPort uint16 // both 0 for any port
+}
+
+// Info implements lane.Lane.
+func (Lane) Info() lane.Info { return lane.Info{Name: "tcp", Traffic: &metrics.TCP} }
+
+// Listen binds one port on each chosen address, and never the wildcard.
+func (l Lane) Listen(self *wire.Address) (sockets []*sys.Socket, err error) {
+	ips, err := candidates(l.Interfaces)
+	if err != nil {
+		return nil, err
+	}
+	ports := int(l.LastPort-l.FirstPort) + 1
+	// The port that the kernel picks for one address may be taken on another.
+	for try := range max(ports, 16) {
+		sockets, err = listenAll(ips, l.FirstPort+uint16(try%ports), self)
+		if !errors.Is(err, unix.EADDRINUSE) {
+			break
+		}
+	}
+	return sockets, err
+}
+
+func listenAll(ips []netip.Addr, port uint16, self *wire.Address) (sockets []*sys.Socket, err error) {
+	var bound []netip.Addr
+	for _, ip := range ips {
+		var s *sys.Socket
+		if s, err = sys.Listen(sockaddr(ip, port)); errors.Is(err, unix.EADDRNOTAVAIL) {
+			continue // an IPv6 address that is still tentative
+		}
+		if err == nil {
+			sockets, bound = append(sockets, s), append(bound, ip)
+			port, err = portOf(s)
+		}
+		if err != nil {
+			for _, s := range sockets {
+				s.Close()
+			}
+			return nil, err
+		}
+	}
+	if len(sockets) == 0 {
+		return nil, err
+	}
+	self.Lanes, self.Port, self.IPs = self.Lanes|wire.OffersTCP, port, bound
+	return sockets, nil
+}
+
+func portOf(s *sys.Socket) (uint16, error) {
+	addr, err := s.LocalAddr()
+	if err != nil {
+		return 0, err
+	}
+	ap, err := netip.ParseAddrPort(sys.Name(addr))
+	return ap.Port(), err
+}
+
+func sockaddr(ip netip.Addr, port uint16) unix.Sockaddr {
+	if ip.Is4() {
+		return &unix.SockaddrInet4{Addr: ip.As4(), Port: int(port)}
+	}
+	return &unix.SockaddrInet6{Addr: ip.As16(), Port: int(port)}
+}
+
+// Routes implements lane.Lane.
+func (Lane) Routes(peer wire.Address) (routes []unix.Sockaddr) {
+	if peer.Lanes&wire.OffersTCP != 0 {
+		for _, ip := range peer.IPs {
+			routes = append(routes, sockaddr(ip, peer.Port))
+		}
+	}
+	return routes
+}
+
+// Open implements lane.Lane. The handshake has already probed both directions.
+func (Lane) Open(socket *sys.Socket, _ bool) (lane.Stream, error) {
+	socket.SetOption(unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
+	socket.SetOption(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, unsentLimit)
+	return socket, nil
+}
+
+// Close implements lane.Lane.
+func (Lane) Close() {}

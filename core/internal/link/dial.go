@@ -1,0 +1,173 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// headStart is how long a route may try alone before the next one joins in.
+const headStart = 250 * time.Millisecond
+
+// dialing is a link that exists or is being made.
+type dialing struct {
+	done chan struct{}
+	link *link // guarded by the node's mu; nil if the attempt failed
+}
+
+// Dial opens a channel to the listener at an address, on the link to that
+// process if there is one.
+func (n *Node) Dial(ctx context.Context, to wire.Address) (*Channel, error) {
+	ctx, cancel := n.bounded(ctx)
+	defer cancel()
+	for {
+		l, fresh, err := n.linkTo(ctx, to)
+		if err != nil {
+			return nil, err
+		}
+		c, err := l.open(ctx, to.Secret)
+		if err == nil || l.ctx.Err() == nil || (fresh && !errors.Is(err, errUnused)) {
+			return c, err
+		}
+		n.forget(l) // it ended as we came
+	}
+}
+
+func (n *Node) linkTo(ctx context.Context, to wire.Address) (l *link, fresh bool, err error) {
+	n.mu.Lock()
+	for d := n.dialed[to.Node]; d != nil; d = n.dialed[to.Node] {
+		l = d.link
+		n.mu.Unlock()
+		if l != nil {
+			return l, false, nil
+		}
+		select {
+		case <-d.done:
+		case <-ctx.Done():
+			return nil, false, context.Cause(ctx)
+		}
+		n.mu.Lock()
+	}
+	d := &dialing{done: make(chan struct{})}
+	defer close(d.done)
+	n.dialed[to.Node] = d
+	n.mu.Unlock()
+
+	won, err := n.reach(ctx, to)
+	if err == nil {
+		l = n.newLink(won.lane, to.Secret, won.greeting)
+		l.dialer, l.peer, l.route = true, to.Node, won.route
+		l.start(won.conn)
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if d.link = l; l == nil {
+		delete(n.dialed, to.Node)
+	}
+	return l, true, err
+}
+
+// attempt is the outcome of trying one route.
+type attempt struct {
+	greeting
+	lane  lane.Lane
+	route unix.Sockaddr
+	conn  lane.Stream
+	err   error
+}
+
+// reach returns the first stream to a peer, on the best lane that works.
+func (n *Node) reach(ctx context.Context, to wire.Address) (attempt, error) {
+	if n.ctx.Err() != nil {
+		return attempt{}, errShutDown
+	}
+	var failures []string
+	for _, ln := range n.lanes {
+		routes := ln.Routes(to)
+		if len(routes) == 0 {
+			continue
+		}
+		won := n.race(ctx, ln, routes, to)
+		if won.err == nil && len(failures) > 0 {
+			metrics.Fallbacks.Add(1)
+			logging.Log.Info("falling back to another lane", "lane", ln.Info().Name, "cause", strings.Join(failures, "; "))
+		}
+		if won.err == nil || errors.Is(won.err, fault.Usage) {
+			return won, won.err
+		}
+		failures = append(failures, fmt.Sprintf("%s: %v", ln.Info().Name, won.err))
+	}
+	if len(failures) == 0 {
+		return attempt{}, fault.Usage.Errorf("the two processes have no lane in common; compare their HETLINK_LANES")
+	}
+	return attempt{}, fault.Remote.Errorf("%s", strings.Join(failures, "; "))
+}
+
+// race tries a lane's routes in order, overlapping those that are slow. Only
+// the right process can finish the handshake, so any winner will do.
+func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, to wire.Address) (won attempt) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	results := make(chan attempt)
+	var failures []string
+	for pending := 0; pending > 0 || len(routes) > 0; {
+		var impatient <-chan time.Time
+		if len(routes) > 0 {
+			route := routes[0]
+			go func() {
+				results <- n.connect(ctx, ln, route, to.Secret, func() wire.Hello {
+					return wire.Hello{Purpose: wire.NewLink, Node: to.Node, Number: 1}
+				})
+			}()
+			routes, pending, impatient = routes[1:], pending+1, time.After(headStart)
+		}
+		select {
+		case <-impatient:
+		case a := <-results:
+			pending--
+			decisive := a.err == nil || errors.Is(a.err, fault.Usage)
+			switch {
+			case decisive && won.lane == nil:
+				won, routes = a, nil
+				cancel()
+			case a.err == nil:
+				a.conn.Close()
+			default:
+				failures = append(failures, fmt.Sprintf("%s: %v", sys.Name(a.route), a.err))
+			}
+		}
+	}
+	if won.lane == nil {
+		won.err = errors.New(strings.Join(failures, ", "))
+	}
+	return won
+}
+
+// connect opens one stream. It asks for the hello only once it has a socket.
+func (n *Node) connect(ctx context.Context, ln lane.Lane, route unix.Sockaddr, key wire.Key, hello func() wire.Hello) attempt {
+	a := attempt{lane: ln, route: route}
+	var socket *sys.Socket
+	if socket, a.err = sys.Dial(ctx, route); a.err != nil {
+		return a
+	}
+	if a.err = socket.Within(ctx, func() (err error) {
+		if a.greeting, err = n.greet(socket, key, hello()); err == nil {
+			a.conn, err = ln.Open(socket, true)
+		}
+		return err
+	}); a.err != nil {
+		discard(socket, a.conn)
+	}
+	return a
+}

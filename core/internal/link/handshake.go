@@ -1,0 +1,180 @@
+package link
+
+import (
+	"context"
+	"crypto/hmac"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+var (
+	errWrongNode = errors.New("another process answers there")
+	errNoProof   = errors.New("the other side does not know the secret")
+)
+
+// greeting is the outcome of a handshake.
+type greeting struct {
+	transcript  []byte
+	peerTimeout time.Duration
+}
+
+func (n *Node) timeoutMillis() uint32 { return uint32(n.timeout / time.Millisecond) }
+
+func millis(ms uint32) time.Duration { return time.Duration(ms) * time.Millisecond }
+
+// bounded limits ctx to the time-out.
+func (n *Node) bounded(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, n.timeout, fault.Remote.Errorf("no answer within %v", n.timeout))
+}
+
+// greet is the dialer's half of the handshake.
+func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeting, error) {
+	hello.MinVersion, hello.MaxVersion = wire.MinVersion, wire.MaxVersion
+	hello.KeyID, hello.TimeoutMillis, hello.Nonce = key.ID(), n.timeoutMillis(), random()
+	transcript := hello.Append(nil)
+	if _, err := socket.Write(transcript); err != nil {
+		return greeting{}, err
+	}
+	raw, err := readFull(socket, wire.ReplySize)
+	if err != nil {
+		return greeting{}, err
+	}
+	reply, err := wire.ParseReply(raw)
+	if err == nil {
+		err = refusal(reply)
+	}
+	if err != nil {
+		return greeting{}, err
+	}
+	transcript = append(transcript, raw...)
+	if err := expectProof(socket, key.Prove(wire.LabelAcceptor, transcript)); err != nil {
+		return greeting{}, err
+	}
+	_, err = socket.Write(key.Prove(wire.LabelDialer, transcript))
+	return greeting{transcript, millis(reply.TimeoutMillis)}, err
+}
+
+func refusal(reply wire.Reply) error {
+	switch reply.Verdict {
+	case wire.Welcome:
+		return nil
+	case wire.WrongVersion:
+		return fault.Usage.Errorf("the peer speaks wire versions %d to %d, and this process %d to %d",
+			reply.MinVersion, reply.MaxVersion, wire.MinVersion, wire.MaxVersion)
+	case wire.WrongNode:
+		return errWrongNode
+	case wire.UnknownKey:
+		return ErrNotListening
+	}
+	return fmt.Errorf("the peer refused the connection with verdict %d", reply.Verdict)
+}
+
+// admit is the acceptor's half of the handshake, and then puts the socket to use.
+func (n *Node) admit(ln lane.Lane, socket *sys.Socket) {
+	ctx, cancel := n.bounded(n.ctx)
+	defer cancel()
+	var hello wire.Hello
+	var l *link
+	var conn lane.Stream
+	err := socket.Within(ctx, func() (err error) {
+		if hello, l, err = n.answer(ln, socket); err == nil && hello.Purpose != wire.ShareSegment {
+			conn, err = ln.Open(socket, false)
+		}
+		return err
+	})
+	switch {
+	case err != nil:
+	case hello.Purpose == wire.ShareSegment:
+		err = l.offerSegment(ctx, hello.Number, socket)
+	case hello.Purpose == wire.NewLink:
+		n.mu.Lock()
+		n.accepted[l.key.ID()] = l
+		n.mu.Unlock()
+		l.start(conn)
+	default:
+		err = l.addStream(hello.Number, conn)
+	}
+	if err != nil {
+		logging.Log.Debug("dropped a connection", "lane", ln.Info().Name, "cause", err)
+		discard(socket, conn)
+	}
+}
+
+// answer authenticates a connection and returns the link that it is for.
+func (n *Node) answer(ln lane.Lane, socket *sys.Socket) (hello wire.Hello, l *link, err error) {
+	transcript, err := readFull(socket, wire.HelloSize)
+	if err == nil {
+		hello, err = wire.ParseHello(transcript)
+	}
+	if err != nil {
+		return hello, nil, err
+	}
+	reply := wire.Reply{MinVersion: wire.MinVersion, MaxVersion: wire.MaxVersion, TimeoutMillis: n.timeoutMillis(), Nonce: random()}
+	var key wire.Key
+	key, l, reply.Verdict = n.judge(ln, hello)
+	out := reply.Append(nil)
+	if reply.Verdict != wire.Welcome {
+		_, _ = socket.Write(out) // a courtesy
+		return hello, nil, fmt.Errorf("refused with verdict %d", reply.Verdict)
+	}
+	transcript = append(transcript, out...)
+	if _, err = socket.Write(append(out, key.Prove(wire.LabelAcceptor, transcript)...)); err == nil {
+		err = expectProof(socket, key.Prove(wire.LabelDialer, transcript))
+	}
+	if err == nil && l == nil {
+		l = n.newLink(ln, key, greeting{transcript, millis(hello.TimeoutMillis)})
+	}
+	return hello, l, err
+}
+
+// judge finds the key that a hello names, and its link if it has one already.
+func (n *Node) judge(ln lane.Lane, hello wire.Hello) (wire.Key, *link, wire.Verdict) {
+	if hello.Node != n.self.Node {
+		return wire.Key{}, nil, wire.WrongNode
+	}
+	if hello.MinVersion > wire.MaxVersion || hello.MaxVersion < wire.MinVersion {
+		return wire.Key{}, nil, wire.WrongVersion
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	switch ls, l := n.listeners[hello.KeyID], n.accepted[hello.KeyID]; {
+	case ls != nil && hello.Purpose == wire.NewLink:
+		return ls.secret, nil, wire.Welcome
+	case l != nil && l.lane == ln && (hello.Purpose == wire.NewStream || hello.Purpose == wire.ShareSegment):
+		return l.key, l, wire.Welcome
+	}
+	return wire.Key{}, nil, wire.UnknownKey
+}
+
+func readFull(socket *sys.Socket, size int) ([]byte, error) {
+	b := make([]byte, size)
+	if _, err := io.ReadFull(socket, b); err != nil {
+		return nil, fmt.Errorf("the handshake broke off: %w", err)
+	}
+	return b, nil
+}
+
+func expectProof(socket *sys.Socket, want []byte) error {
+	got, err := readFull(socket, wire.ProofSize)
+	if err == nil && !hmac.Equal(got, want) {
+		return errNoProof
+	}
+	return err
+}
+
+// discard closes a connection at whatever stage it has reached.
+func discard(socket *sys.Socket, conn lane.Stream) {
+	if conn != nil {
+		conn.Close()
+	} else {
+		socket.Close()
+	}
+}

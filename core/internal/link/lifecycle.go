@@ -1,0 +1,220 @@
+package link
+
+import (
+	"bytes"
+	"context"
+	"crypto/hmac"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// How a channel ends when nothing went wrong. A peer's abort is a *wire.Reason.
+var (
+	ErrClosed     = fault.Usage.Errorf("the channel is closed")
+	ErrPeerClosed = fault.Remote.Errorf("the peer closed the channel")
+)
+
+func (l *link) newChannel(id uint32) *Channel {
+	c := &Channel{
+		link: l, id: id, opened: make(chan struct{}), done: make(chan struct{}), told: make(chan struct{}),
+		drained: make(chan struct{}, 1), segments: make(chan *sys.Socket),
+	}
+	l.channels[id] = c
+	return c
+}
+
+// open starts a channel. Both sides prove the listener's secret again, because
+// the link may have been made with another's.
+func (l *link) open(ctx context.Context, secret wire.Key) (*Channel, error) {
+	l.mu.Lock()
+	if l.ctx.Err() != nil {
+		l.mu.Unlock()
+		return nil, context.Cause(l.ctx)
+	}
+	l.lastChannel++
+	c := l.newChannel(l.lastChannel)
+	transcript := wire.ChannelTranscript(l.key, c.id)
+	c.proof = secret.Prove(wire.LabelAccept, transcript)
+	l.control(wire.Header{Kind: wire.Open, Channel: c.id, Tag: secret.ID()}, secret.Prove(wire.LabelOpen, transcript), nil)
+	l.unlock()
+	select {
+	case <-c.opened:
+		return c, nil
+	case <-c.done:
+		return c.ifEverOpened()
+	case <-ctx.Done():
+		c.Abort(context.Cause(ctx))
+		return nil, context.Cause(ctx)
+	}
+}
+
+// ifEverOpened tells a refusal from a channel that opened and has ended since.
+func (c *Channel) ifEverOpened() (*Channel, error) {
+	var refusal *wire.Reason
+	switch err := c.Err(); {
+	case c.proof == nil:
+		return c, nil
+	case errors.As(err, &refusal):
+		return nil, ErrNotListening
+	default:
+		return nil, err
+	}
+}
+
+// onOpen handles an Open. The caller holds mu.
+func (l *link) onOpen(id uint32, keyID uint64, proof []byte) error {
+	if l.dialer || l.channels[id] != nil {
+		return fmt.Errorf("channel %d cannot be opened", id)
+	}
+	if l.ctx.Err() != nil {
+		return nil
+	}
+	c, ls, transcript := l.newChannel(id), l.node.listener(keyID), wire.ChannelTranscript(l.key, id)
+	if ls == nil || !hmac.Equal(proof, ls.secret.Prove(wire.LabelOpen, transcript)) || !ls.offer(c) {
+		c.end(ErrNotListening, ErrNotListening)
+		return nil
+	}
+	l.control(wire.Header{Kind: wire.Accept, Channel: id}, ls.secret.Prove(wire.LabelAccept, transcript), nil)
+	return nil
+}
+
+func (c *Channel) onAccept(proof []byte) error {
+	if c.proof == nil || !hmac.Equal(proof, c.proof) {
+		return errNoProof
+	}
+	c.proof = nil
+	close(c.opened)
+	return nil
+}
+
+func (c *Channel) onClose(peerHas uint64, reason []byte) {
+	c.peerHas = peerHas
+	c.peerKnows()
+	if len(reason) == 0 {
+		c.end(ErrPeerClosed, nil)
+	} else {
+		c.end(wire.ParseReason(reason), nil)
+	}
+}
+
+func (c *Channel) peerKnows() {
+	select {
+	case <-c.told:
+	default:
+		close(c.told)
+	}
+}
+
+// end gives the channel its sticky error and tells the peer. The caller holds mu.
+func (c *Channel) end(err, reason error) {
+	if c.err != nil {
+		return
+	}
+	l := c.link
+	c.err = err
+	delete(l.channels, c.id)
+	var payload []byte
+	if reason != nil {
+		payload = wire.AppendReason(nil, reason)
+	}
+	l.closing++
+	l.control(wire.Header{Kind: wire.Close, Channel: c.id, Seq: c.recvsDone}, payload, c)
+	streams := slices.Clone(l.live)
+	l.node.running.Go(func() { c.release(streams) })
+}
+
+// release takes the channel's buffers from the streams, and only then
+// completes their requests.
+func (c *Channel) release(streams []*stream) {
+	l := c.link
+	for _, s := range streams {
+		s.reading.Lock()
+		s.writing.Lock()
+		l.mu.Lock()
+		if s.in.channel == c {
+			s.in.unclaim()
+		}
+		if s.current != nil && s.current.channel == c {
+			// The frame must be finished, and with its real bytes.
+			s.out.body = bytes.Clone(s.out.body)
+		}
+		l.mu.Unlock()
+		s.writing.Unlock()
+		s.reading.Unlock()
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	// The Close may have overtaken acknowledgements on other streams.
+	for ; c.sends.len() > 0 && c.sendsDone < c.peerHas; c.sendsDone++ {
+		r := c.sends.pop()
+		l.info.Traffic.Sent.Add(r.size - r.moved)
+		r.complete(nil)
+	}
+	for _, q := range []*queue[*Request]{&c.sends, &c.recvs} {
+		for q.len() > 0 {
+			c.undelivered = c.undelivered || q == &c.sends
+			q.pop().complete(c.err)
+		}
+	}
+	close(c.done)
+}
+
+// Done is closed when the channel has ended and holds no buffer.
+func (c *Channel) Done() <-chan struct{} { return c.done }
+
+// Err returns why the channel ended, or nil.
+func (c *Channel) Err() error {
+	c.link.mu.Lock()
+	defer c.link.mu.Unlock()
+	return c.err
+}
+
+// Abort ends the channel now, with an error for both sides. It needs no peer,
+// and returns once the channel holds no buffer.
+func (c *Channel) Abort(reason error) {
+	c.link.mu.Lock()
+	c.end(reason, reason)
+	c.link.unlock()
+	<-c.done
+}
+
+// Close delivers what was sent, says goodbye, and waits until the peer has
+// heard it, or an earlier Abort. It gives up when ctx ends or at the time-out,
+// and returns an error if a send was not delivered.
+func (c *Channel) Close(ctx context.Context) error {
+	l := c.link
+	ctx, cancel := l.node.bounded(ctx)
+	defer cancel()
+	for !c.endIfDrained() {
+		select {
+		case <-c.drained:
+		case <-c.done:
+		case <-ctx.Done():
+			c.Abort(fault.Remote.Errorf("closed before every message was received: %w", context.Cause(ctx)))
+		}
+	}
+	<-c.done
+	select {
+	case <-c.told:
+	case <-l.ctx.Done():
+	case <-ctx.Done():
+	}
+	if c.undelivered {
+		return c.err
+	}
+	return nil
+}
+
+func (c *Channel) endIfDrained() (ended bool) {
+	c.link.mu.Lock()
+	defer c.link.unlock()
+	if c.sends.len() == 0 {
+		c.end(ErrClosed, nil)
+	}
+	return c.err != nil
+}

@@ -1,0 +1,153 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// beatsPerTimeout heartbeats must go missing before a peer counts as lost.
+const beatsPerTimeout = 8
+
+// ErrLost is in the error of every channel whose peer vanished without a goodbye.
+var ErrLost = errors.New("lost")
+
+var errUnused = errors.New("the link has no channels left")
+
+type link struct {
+	node   *Node
+	lane   lane.Lane
+	info   lane.Info
+	key    wire.Key
+	beat   time.Duration
+	dialer bool
+	peer   uint64        // the dialer's only
+	route  unix.Sockaddr // the dialer's only
+
+	ctx    context.Context // ends with the link; its cause is the sticky error
+	cancel context.CancelCauseFunc
+
+	lead     atomic.Pointer[stream]
+	heard    atomic.Bool   // bytes came since the last heartbeat
+	polled   atomic.Bool   // a caller is reading the lead itself
+	handback chan struct{} // that caller has stopped
+	short    chan struct{} // the dialer has fewer streams than it wants
+
+	mu          sync.Mutex
+	streams     map[uint32]*stream // the live ones, and lost ones not yet replayed
+	live        []*stream          // by id; the first is the lead
+	lastStream  uint32
+	wantStreams int
+	orphaned    time.Time // when the last live stream was lost
+	turn        int       // where the search for an idle stream starts
+	channels    map[uint32]*Channel
+	lastChannel uint32
+	closing     int             // Close frames that the peer has yet to acknowledge
+	urgent      queue[*frame]   // for the lead
+	bulk        queue[*Channel] // channels with a large message to cut, in turn
+	spare       queue[*frame]
+}
+
+func (n *Node) newLink(ln lane.Lane, secret wire.Key, g greeting) *link {
+	return &link{
+		node: n, lane: ln, info: ln.Info(), key: secret.LinkKey(g.transcript),
+		// Beat for the less patient side, but not as fast as it may ask.
+		beat:     max(min(n.timeout, g.peerTimeout)/beatsPerTimeout, 10*time.Millisecond),
+		handback: make(chan struct{}, 1), short: make(chan struct{}, 1),
+		streams: map[uint32]*stream{}, channels: map[uint32]*Channel{}, wantStreams: 1,
+	}
+}
+
+func (l *link) start(first lane.Stream) {
+	l.mu.Lock()
+	l.ctx, l.cancel = context.WithCancelCause(l.node.ctx)
+	l.lastStream = 1
+	l.install(1, first)
+	l.mu.Unlock()
+	l.node.running.Go(l.watch)
+	if l.dialer {
+		l.node.running.Go(l.mend)
+	}
+}
+
+// unlock releases mu and sends what was queued under it, on this thread if it can.
+func (l *link) unlock() {
+	pending := l.urgent.len() > 0
+	l.mu.Unlock()
+	if lead := l.lead.Load(); pending && lead != nil {
+		lead.push()
+	}
+}
+
+// lost ends the link because of something that the peer did or failed to do.
+func (l *link) lost(cause error) {
+	l.cancel(fault.Remote.Errorf("%w on lane %s: %v", ErrLost, l.info.Name, cause))
+}
+
+// watch beats the heart until the link ends, and then takes it apart. Silence
+// is counted in beats, so a process that was itself stopped accuses nobody.
+func (l *link) watch() {
+	ticker := time.NewTicker(l.beat)
+	defer ticker.Stop()
+	for silence := time.Duration(0); ; {
+		select {
+		case <-l.ctx.Done():
+			l.dismantle()
+			return
+		case <-ticker.C:
+		}
+		if silence += l.beat; l.heard.Swap(false) {
+			silence = 0
+		}
+		if silence >= l.node.timeout {
+			l.lost(fmt.Errorf("silent for %v (HETLINK_TIMEOUT)", l.node.timeout))
+		}
+		l.mu.Lock()
+		for _, s := range l.live {
+			s.owesAck = true
+			signal(s.work)
+		}
+		l.mu.Unlock()
+	}
+}
+
+func (l *link) dismantle() {
+	l.node.forget(l)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, c := range slices.Collect(maps.Values(l.channels)) {
+		c.end(context.Cause(l.ctx), nil)
+	}
+	for _, s := range l.live {
+		s.lose(context.Cause(l.ctx))
+	}
+}
+
+// poll reads the lead on the caller's thread, which saves a wake-up.
+func (l *link) poll() {
+	if !l.polled.Load() {
+		l.polled.Store(true)
+	}
+	if lead := l.lead.Load(); lead != nil && lead.reading.TryLock() {
+		lead.read(1)
+		lead.reading.Unlock()
+	}
+}
+
+// rest gives the lead back to its goroutine.
+func (l *link) rest() {
+	if l.polled.Swap(false) {
+		signal(l.handback)
+	}
+}

@@ -1,0 +1,161 @@
+// Package link owns the connection to each peer: the handshake, the channels
+// on it, and the streams under it. It calls the lanes, sys, mem and wire.
+//
+// A link belongs to the process that dialed it, which opens its channels and
+// replaces its streams. The first stream, the lead, carries control frames and
+// small messages. More are dialed once large messages flow.
+//
+// Locks are taken in this order: a stream's reading, a stream's writing, the
+// link's mu, the node's or a listener's mu. None is held while
+// waiting for the network.
+package link
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"os"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/config"
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/lane/shm"
+	"github.com/hetlink/hetlink/core/internal/lane/tcp"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+var errShutDown = fault.Usage.Errorf("hetlink has shut down")
+
+// Node is a process's one presence on the network.
+type Node struct {
+	self        wire.Address // without a secret
+	lanes       []lane.Lane  // best first
+	sockets     []*sys.Socket
+	timeout     time.Duration
+	bulkStreams int
+	ctx         context.Context
+	cancel      context.CancelCauseFunc
+	running     sync.WaitGroup
+
+	mu        sync.Mutex
+	listeners map[uint64]*Listener // by the id of their secret
+	accepted  map[uint64]*link     // by the id of their key
+	dialed    map[uint64]*dialing  // by the peer's node
+}
+
+// NewNode listens on every allowed lane that works.
+func NewNode(cfg config.Config) (*Node, error) {
+	var lanes []lane.Lane
+	if slices.Contains(cfg.Lanes, "shm") {
+		lanes = append(lanes, &shm.Lane{Dir: cfg.Dir, Private: cfg.PrivateDir})
+	}
+	if slices.Contains(cfg.Lanes, "tcp") {
+		lanes = append(lanes, tcp.Lane{Interfaces: cfg.Interfaces, FirstPort: cfg.FirstPort, LastPort: cfg.LastPort})
+	}
+	return newNode(lanes, cfg.Timeout)
+}
+
+func newNode(lanes []lane.Lane, timeout time.Duration) (*Node, error) {
+	id := random()
+	n := &Node{
+		self:        wire.Address{Node: binary.LittleEndian.Uint64(id[:])},
+		timeout:     timeout,
+		bulkStreams: min(max(runtime.NumCPU()/4, 2), 8),
+		listeners:   map[uint64]*Listener{},
+		accepted:    map[uint64]*link{},
+		dialed:      map[uint64]*dialing{},
+	}
+	n.ctx, n.cancel = context.WithCancelCause(context.Background())
+	for i, ln := range lanes {
+		sockets, err := ln.Listen(&n.self)
+		if err != nil && i < len(lanes)-1 {
+			metrics.Fallbacks.Add(1)
+			logging.Log.Warn("lane is unavailable; falling back", "lane", ln.Info().Name, "cause", err)
+			continue
+		}
+		if err != nil {
+			n.Close()
+			return nil, fault.KindOf(err).Errorf("lane %s: %w", ln.Info().Name, err)
+		}
+		n.lanes, n.sockets = append(n.lanes, ln), append(n.sockets, sockets...)
+		for _, socket := range sockets {
+			n.running.Go(func() { n.serve(ln, socket) })
+		}
+	}
+	return n, nil
+}
+
+// Timeout returns the silence after which a peer counts as lost.
+func (n *Node) Timeout() time.Duration { return n.timeout }
+
+// Done is closed when the node is.
+func (n *Node) Done() <-chan struct{} { return n.ctx.Done() }
+
+func (n *Node) serve(ln lane.Lane, listener *sys.Socket) {
+	for warned := false; ; {
+		socket, err := listener.Accept()
+		switch {
+		case err == nil:
+			warned = false
+			n.running.Go(func() { n.admit(ln, socket) })
+		case errors.Is(err, os.ErrClosed) || n.ctx.Err() != nil:
+			return
+		default:
+			if !warned {
+				logging.Log.Warn("cannot accept connections; retrying", "lane", ln.Info().Name, "cause", err)
+			}
+			warned = true
+			time.Sleep(retryEvery)
+		}
+	}
+}
+
+// forget drops a dead link, so that the next Dial makes a new one.
+func (n *Node) forget(l *link) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if !l.dialer {
+		delete(n.accepted, l.key.ID())
+	} else if d := n.dialed[l.peer]; d != nil && d.link == l {
+		delete(n.dialed, l.peer)
+	}
+}
+
+// Withdraw removes the node's traces from the file system, for a process that
+// is about to exit while other threads may still use its links.
+func (n *Node) Withdraw() {
+	for _, ln := range n.lanes {
+		ln.Close()
+	}
+}
+
+// Close drops every link without a goodbye and stops listening.
+func (n *Node) Close() {
+	n.cancel(errShutDown)
+	n.Withdraw()
+	for _, socket := range n.sockets {
+		socket.Close()
+	}
+	n.running.Wait()
+}
+
+func random() (b [16]byte) {
+	_, _ = rand.Read(b[:]) // never fails
+	return b
+}
+
+// signal leaves one wake-up on a channel of capacity one.
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

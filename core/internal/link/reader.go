@@ -1,0 +1,188 @@
+package link
+
+import (
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+const (
+	// readAhead lets a header and a tiny message share one system call. All
+	// other payload is read straight into its destination.
+	readAhead = 1024
+	// lazyAcks frames that nobody waits for may go unacknowledged.
+	lazyAcks = 32
+	// pollerGrace is how long the reader leaves the lead to a polling caller.
+	pollerGrace = time.Millisecond
+)
+
+// inbound is the frame being read.
+type inbound struct {
+	wire.Header
+	open    bool   // the header has been read
+	left    int    // bytes of payload to come
+	dest    []byte // where they go; nil discards them
+	channel *Channel
+	request *Request
+	stash   []byte // read ahead, within buffer
+	buffer  [readAhead]byte
+	control [wire.MaxControl]byte
+}
+
+// unclaim lets go of the destination. The caller holds reading and the link's mu.
+func (in *inbound) unclaim() {
+	if in.request != nil {
+		in.request.claimed -= uint64(in.Length)
+		in.channel, in.request, in.dest = nil, nil, nil
+	}
+}
+
+func (s *stream) reader() {
+	l := s.link
+	timer := time.NewTimer(pollerGrace)
+	defer timer.Stop()
+	err := s.conn.UntilRead(func(uintptr) bool {
+		for {
+			s.reading.Lock()
+			s.read(math.MaxInt)
+			s.reading.Unlock()
+			if dead := s.dead.Load(); dead || l.lead.Load() != s || !l.polled.Swap(false) {
+				return dead
+			}
+			timer.Reset(pollerGrace)
+			select {
+			case <-timer.C:
+			case <-l.handback:
+			}
+		}
+	})
+	s.lose(err)
+}
+
+// read handles what has arrived, in at most so many reads. The caller holds reading.
+func (s *stream) read(reads int) {
+	in := &s.in
+	for ; reads > 0 && !s.dead.Load(); reads-- {
+		kept := copy(in.buffer[:], in.stash)
+		n, err := s.conn.TryRead(in.dest, in.buffer[kept:])
+		direct := min(n, len(in.dest))
+		in.dest, in.left, in.stash = in.dest[direct:], in.left-direct, in.buffer[:kept+n-direct]
+		if err != nil {
+			s.lose(err)
+		}
+		if n == 0 {
+			return
+		}
+		s.link.heard.Store(true)
+		if err := s.digest(); err != nil {
+			s.link.lost(fmt.Errorf("it broke the protocol: %w", err))
+			s.lose(err)
+		}
+	}
+}
+
+// digest handles the stash, and then sends what that made due.
+func (s *stream) digest() error {
+	in, l := &s.in, s.link
+	if in.open && in.left > 0 && len(in.stash) == 0 {
+		return nil // the middle of a large chunk needs no lock
+	}
+	l.mu.Lock()
+	err := s.parse()
+	owesAck := s.owesAck
+	if l.unlock(); owesAck {
+		s.push()
+	}
+	return err
+}
+
+func (s *stream) parse() error {
+	for in := &s.in; ; {
+		if !in.open {
+			if len(in.stash) < wire.HeaderSize {
+				return nil
+			}
+			if err := s.begin((*[wire.HeaderSize]byte)(in.stash)); err != nil {
+				return err
+			}
+			in.stash = in.stash[wire.HeaderSize:]
+		}
+		n := min(len(in.stash), in.left)
+		in.dest, in.left, in.stash = in.dest[copy(in.dest, in.stash[:n]):], in.left-n, in.stash[n:]
+		if in.left > 0 {
+			return nil
+		}
+		if err := s.finish(); err != nil {
+			return err
+		}
+	}
+}
+
+// begin handles a header and finds its payload's destination.
+func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
+	in := &s.in
+	if err := in.Parse(raw); err != nil {
+		return err
+	}
+	if in.Kind != wire.Ack && in.Number != uint16(s.received) {
+		return fmt.Errorf("frame %d came in place of frame %d", in.Number, uint16(s.received))
+	}
+	if !s.retired {
+		acked := s.peerHas + uint64(in.Ack-uint32(s.peerHas))
+		if acked > s.sent {
+			return fmt.Errorf("%d of %d frames acknowledged", acked, s.sent)
+		}
+		s.peerHas = acked
+		s.settle()
+	}
+	in.open, in.left, in.dest = true, int(in.Length), nil
+	if in.Kind != wire.Data {
+		in.dest = in.control[:in.Length]
+		return nil
+	}
+	c := s.link.channels[in.Channel]
+	if c == nil {
+		return nil // it ended while this was on its way
+	}
+	r, err := c.claim(&in.Header)
+	if r != nil {
+		in.channel, in.request, in.dest = c, r, r.buf[in.Offset:][:in.Length]
+	}
+	return err
+}
+
+// finish handles a whole frame.
+func (s *stream) finish() error {
+	in, l := &s.in, s.link
+	in.open, in.dest = false, nil
+	if in.Kind == wire.Ack {
+		return nil
+	}
+	s.received++
+	s.owesAck = s.owesAck || in.Kind == wire.Data || in.Kind == wire.Close || s.received-s.ackSent >= lazyAcks
+	if in.Kind == wire.Data {
+		if in.request != nil && in.channel.err == nil {
+			in.channel.arrived(in.request, uint64(in.Length))
+		}
+		in.channel, in.request = nil, nil
+		return nil
+	}
+	payload := in.control[:in.Length]
+	switch c := l.channels[in.Channel]; {
+	case in.Kind == wire.Retire:
+		return l.onRetire(in.Channel, in.Seq)
+	case in.Kind == wire.Open:
+		return l.onOpen(in.Channel, in.Tag, payload)
+	case c == nil:
+	case in.Kind == wire.Accept:
+		return c.onAccept(payload)
+	case in.Kind == wire.Credit:
+		c.credit = max(c.credit, in.Seq)
+		c.schedule()
+	case in.Kind == wire.Close:
+		c.onClose(in.Seq, payload)
+	}
+	return nil
+}

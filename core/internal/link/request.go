@@ -1,0 +1,91 @@
+package link
+
+import (
+	"context"
+	"sync/atomic"
+
+	"github.com/hetlink/hetlink/core/internal/spin"
+)
+
+// Request is one send or receive. Its owner may use it again once it is done,
+// which is how messages come to need no allocation.
+type Request struct {
+	// OnDone, if set, is called on completion with the link locked. It must be
+	// quick and must not call the channel.
+	OnDone func(*Request)
+
+	done atomic.Bool
+	wake chan struct{}
+
+	// Guarded by the link's mu until done.
+	channel      *Channel
+	buf          []byte
+	size, tag    uint64
+	claimed      uint64 // bytes given to a stream
+	moved        uint64 // bytes acknowledged, or in place
+	begun, whole bool
+	err          error
+}
+
+func (r *Request) reset(c *Channel, buf []byte) {
+	if r.wake == nil {
+		r.wake = make(chan struct{}, 1)
+	}
+	r.channel, r.buf, r.err = c, buf, nil
+	r.size, r.tag, r.claimed, r.moved, r.begun, r.whole = 0, 0, 0, 0, false, false
+	r.done.Store(false)
+}
+
+func (r *Request) advance(n uint64) {
+	r.moved += n
+	r.whole = r.moved == r.size
+}
+
+func (r *Request) complete(err error) {
+	r.err, r.buf = err, nil
+	if r.OnDone != nil {
+		r.OnDone(r)
+	}
+	r.done.Store(true)
+	signal(r.wake)
+}
+
+// Done reports whether the request is complete and its buffer free.
+func (r *Request) Done() bool { return r.done.Load() }
+
+// Err returns why a done request failed.
+func (r *Request) Err() error { return r.err }
+
+// Size returns the length of a done request's message.
+func (r *Request) Size() int { return int(r.size) }
+
+// Tag returns the tag of a done request's message.
+func (r *Request) Tag() uint64 { return r.tag }
+
+// Wait polls briefly and then sleeps until the request is done. If ctx ends
+// first, the buffer still belongs to the channel.
+func (r *Request) Wait(ctx context.Context) error {
+	var backoff spin.Backoff
+	for !r.Done() && backoff.Hot() {
+		if r.channel.Poll(); !r.Done() {
+			backoff.Pause()
+		}
+	}
+	if backoff.Reset(); !r.Done() {
+		r.channel.Rest()
+	}
+	return r.sleep(ctx)
+}
+
+func (r *Request) sleep(ctx context.Context) error {
+	for !r.Done() {
+		select {
+		case <-r.wake:
+		case <-ctx.Done():
+			if !r.Done() {
+				return context.Cause(ctx)
+			}
+		}
+	}
+	return r.err
+}

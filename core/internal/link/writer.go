@@ -1,0 +1,207 @@
+package link
+
+import (
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+const (
+	// smallMessage bytes take about as long to send as another thread takes to wake.
+	smallMessage = 32 << 10
+	chunkSize    = 512 << 10
+)
+
+// frame is a numbered frame, from when it is queued until it is acknowledged.
+type frame struct {
+	wire.Header
+	payload []byte
+	channel *Channel // for Data and Close
+	request *Request // for Data
+}
+
+// outbound is what is left to write of the current frame.
+type outbound struct {
+	raw        [wire.HeaderSize]byte
+	head, body []byte
+}
+
+func (l *link) newFrame(h wire.Header, payload []byte, c *Channel, r *Request) (f *frame) {
+	if l.spare.len() > 0 {
+		f = l.spare.pop()
+	} else {
+		f = new(frame)
+	}
+	h.Length = uint32(len(payload))
+	*f = frame{h, payload, c, r}
+	return f
+}
+
+func (l *link) recycle(f *frame) {
+	*f = frame{}
+	l.spare.push(f)
+}
+
+// control queues a frame for the lead. The caller holds mu and ends with unlock.
+func (l *link) control(h wire.Header, payload []byte, c *Channel) {
+	l.urgent.push(l.newFrame(h, payload, c, nil))
+}
+
+// schedule queues the channel's messages that have credit. Large ones are cut
+// only when a stream has room, so channels take turns chunk by chunk.
+func (c *Channel) schedule() {
+	for !c.inTurn && c.cutting < min(c.credit, c.sendsDone+uint64(c.sends.len())) {
+		if r := c.sends.at(int(c.cutting - c.sendsDone)); r.size <= smallMessage {
+			c.link.urgent.push(c.cut())
+			continue
+		}
+		c.inTurn = true
+		c.link.bulk.push(c)
+		c.link.widen()
+	}
+	if c.link.bulk.len() > 0 {
+		c.link.wakeBulk()
+	}
+}
+
+// cut takes the channel's next chunk.
+func (c *Channel) cut() *frame {
+	r := c.sends.at(int(c.cutting - c.sendsDone))
+	h := wire.Header{Kind: wire.Data, Channel: c.id, Seq: c.cutting, Offset: r.claimed, Size: r.size, Tag: r.tag}
+	if r.claimed = min(r.size, r.claimed+chunkSize); r.claimed == r.size {
+		c.cutting++
+	}
+	return c.link.newFrame(h, r.buf[h.Offset:r.claimed], c, r)
+}
+
+// bulkStreams returns the streams for large chunks: not the lead, unless it is alone.
+func (l *link) bulkStreams() []*stream {
+	if len(l.live) > 1 {
+		return l.live[1:]
+	}
+	return l.live
+}
+
+func (l *link) wakeBulk() {
+	streams := l.bulkStreams()
+	for range streams {
+		l.turn = (l.turn + 1) % len(streams)
+		if s := streams[l.turn]; s.idle {
+			s.idle = false
+			signal(s.work)
+			return
+		}
+	}
+}
+
+// next returns the frame that this stream should send, if any.
+func (s *stream) next(takeBulk bool) *frame {
+	l := s.link
+	isLead := l.lead.Load() == s
+	for isLead && l.urgent.len() > 0 {
+		f := l.urgent.pop()
+		if f.Kind != wire.Data || f.channel.err == nil {
+			return f
+		}
+		l.recycle(f) // its buffer is the owner's again
+	}
+	if !takeBulk {
+		return nil
+	}
+	for (!isLead || len(l.live) == 1) && l.bulk.len() > 0 {
+		c := l.bulk.pop()
+		if c.inTurn = false; c.err == nil {
+			s.idle = false
+			f := c.cut()
+			c.schedule()
+			return f
+		}
+	}
+	s.idle = true
+	return nil
+}
+
+// pick makes the next frame current, and reports whether there was one.
+func (s *stream) pick(takeBulk bool) bool {
+	l := s.link
+	l.mu.Lock()
+	if l.lead.Load() == s {
+		defer l.mu.Unlock() // our caller goes on to send what is queued
+	} else {
+		defer l.unlock()
+	}
+	s.current = nil
+	s.settle()
+	h := wire.Header{Kind: wire.Ack}
+	if s.current = s.next(takeBulk); s.current != nil {
+		h, s.out.body = s.current.Header, s.current.payload
+		h.Number = uint16(s.sent)
+		s.sent++
+		s.unacked.push(s.current)
+	} else if !s.owesAck {
+		return false
+	}
+	h.Ack, s.ackSent, s.owesAck = uint32(s.received), s.received, false
+	h.Put(&s.out.raw)
+	s.out.head = s.out.raw[:]
+	return true
+}
+
+// write sends until there is nothing to send, or no room, which it reports.
+// The caller holds writing.
+func (s *stream) write(takeBulk bool) (full bool) {
+	out := &s.out
+	for !s.dead.Load() && (len(out.head)+len(out.body) > 0 || s.pick(takeBulk)) {
+		n, err := s.conn.TryWrite(out.head, out.body)
+		if err != nil {
+			s.lose(err)
+		} else if n == 0 {
+			return true
+		}
+		fromHead := min(n, len(out.head))
+		out.head, out.body = out.head[fromHead:], out.body[n-fromHead:]
+	}
+	return false
+}
+
+// push sends small frames on the caller's thread, and leaves the rest to the writer.
+func (s *stream) push() {
+	if s.writing.TryLock() {
+		busy := len(s.out.body) > smallMessage || s.write(false)
+		if s.writing.Unlock(); !busy {
+			return
+		}
+	}
+	signal(s.work)
+}
+
+func (s *stream) writer() {
+	try := func(uintptr) bool {
+		s.writing.Lock()
+		defer s.writing.Unlock()
+		return !s.write(true)
+	}
+	for !s.dead.Load() {
+		<-s.work
+		if err := s.conn.UntilWritten(try); err != nil {
+			s.lose(err)
+		}
+	}
+}
+
+// settle finishes the frames that the peer has acknowledged. The current one
+// waits for its writer, who may still be reading the buffer.
+func (s *stream) settle() {
+	l := s.link
+	for s.sent-uint64(s.unacked.len()) < s.peerHas && s.unacked.at(0) != s.current {
+		f := s.unacked.pop()
+		switch {
+		case f.Kind == wire.Data && f.channel.err == nil:
+			f.channel.delivered(f.request, uint64(f.Length))
+		case f.Kind == wire.Close && f.channel != nil:
+			f.channel.peerKnows()
+			if l.closing--; l.dialer && l.closing == 0 && len(l.channels) == 0 {
+				l.cancel(errUnused)
+			}
+		}
+		l.recycle(f)
+	}
+}
