@@ -1,0 +1,172 @@
+// Package cuda owns the declarations of NVIDIA's driver API, and finds the GPU
+// that a thread uses. It calls driver.
+package cuda
+
+import (
+	"sync"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+const soname = "libcuda.so.1"
+
+const (
+	errNoDevice            = 100
+	errStubLibrary         = 34
+	attributeDevicePointer = 3
+)
+
+var (
+	library driver.Library
+
+	cuInit            = library.Func("cuInit", "i")
+	cuGetErrorName    = library.Func("cuGetErrorName", "ip")
+	cuDeviceGet       = library.Func("cuDeviceGet", "pi")
+	cuDeviceGetUUID   = library.Func("cuDeviceGetUuid_v2", "pi")
+	cuPrimaryRetain   = library.Func("cuDevicePrimaryCtxRetain", "pi")
+	cuCtxGetCurrent   = library.Func("cuCtxGetCurrent", "p")
+	cuCtxGetDevice    = library.Func("cuCtxGetDevice", "p")
+	cuCtxGetID        = library.Optional("cuCtxGetId", "pp")
+	cuCtxPush         = library.Func("cuCtxPushCurrent_v2", "p")
+	cuCtxPop          = library.Func("cuCtxPopCurrent_v2", "p")
+	cuPointerProperty = library.Func("cuPointerGetAttribute", "pil")
+
+	calls = driver.Calls{
+		HostRegister:        library.Func("cuMemHostRegister_v2", "pli"),
+		HostDevicePointer:   library.Func("cuMemHostGetDevicePointer_v2", "ppi"),
+		HostUnregister:      library.Func("cuMemHostUnregister", "p"),
+		Malloc:              library.Func("cuMemAlloc_v2", "pl"),
+		Free:                library.Func("cuMemFree_v2", "l"),
+		MemsetAsync:         library.Func("cuMemsetD8Async", "lilp"),
+		StreamCreate:        library.Func("cuStreamCreate", "pi"),
+		StreamDestroy:       library.Func("cuStreamDestroy_v2", "p"),
+		StreamWaitEvent:     library.Func("cuStreamWaitEvent", "ppi"),
+		EventCreate:         library.Func("cuEventCreate", "pi"),
+		EventDestroy:        library.Func("cuEventDestroy_v2", "p"),
+		EventRecord:         library.Func("cuEventRecord", "pp"),
+		EventQuery:          library.Func("cuEventQuery", "p"),
+		ModuleLoad:          library.Func("cuModuleLoadData", "pp"),
+		ModuleFunction:      library.Func("cuModuleGetFunction", "ppp"),
+		Launch:              library.Func("cuLaunchKernel", "piiiiiiippp"),
+		IsCapturing:         library.Func("cuStreamIsCapturing", "pp"),
+		ExchangeCaptureMode: library.Optional("cuThreadExchangeStreamCaptureMode", "p"),
+		Graphs: driver.GraphCalls{
+			CaptureInfo:     library.Optional("cuStreamGetCaptureInfo_v2", "pppppp"),
+			RecordWithFlags: library.Optional("cuEventRecordWithFlags", "ppi"),
+			ObjectCreate:    library.Optional("cuUserObjectCreate", "pppii"),
+			RetainObject:    library.Optional("cuGraphRetainUserObject", "ppii"),
+		},
+	}
+)
+
+var state struct {
+	sync.Mutex
+	bound   bool
+	devices map[[2]uint64]*driver.Device // by context and its id, which a reset changes
+}
+
+func bind(handle driver.Handle) (err error) {
+	if !state.bound {
+		library.Explain = func(code int32) string {
+			var name uintptr
+			cuGetErrorName.Status(uintptr(code), driver.Ptr(&name))
+			return driver.String(name)
+		}
+		err = library.Bind(handle)
+		state.bound, state.devices = err == nil, map[[2]uint64]*driver.Device{}
+	}
+	return err
+}
+
+// Current returns the GPU whose context is current on this thread, or nil.
+func Current() (gpu.Device, error) {
+	state.Lock()
+	defer state.Unlock()
+	handle := driver.Loaded(soname)
+	if handle == nil {
+		return nil, nil
+	}
+	if err := bind(handle); err != nil {
+		return nil, err
+	}
+	var current uintptr
+	if cuCtxGetCurrent.Status(driver.Ptr(&current)) != 0 || current == 0 {
+		return nil, nil
+	}
+	return device(context(current))
+}
+
+// Default returns the GPU that CUDA uses for a thread that has chosen none, or
+// nil if the process can see no GPU.
+func Default() (gpu.Device, error) {
+	state.Lock()
+	defer state.Unlock()
+	handle := driver.Load(soname)
+	if handle == nil {
+		return nil, nil
+	}
+	if err := bind(handle); err != nil {
+		return nil, err
+	}
+	if code := cuInit.Status(0); code == errNoDevice || code == errStubLibrary {
+		return nil, nil
+	}
+	var first int32
+	var primary context
+	err := cuInit.Call(0)
+	if err == nil {
+		err = cuDeviceGet.Call(driver.Ptr(&first), 0)
+	}
+	if err == nil {
+		err = cuPrimaryRetain.Call(driver.Ptr(&primary), uintptr(first))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return device(primary)
+}
+
+func device(ctx context) (gpu.Device, error) {
+	key := [2]uint64{uint64(ctx)}
+	if cuCtxGetID.Exists() {
+		cuCtxGetID.Status(uintptr(ctx), driver.Ptr(&key[1]))
+	}
+	if d := state.devices[key]; d != nil {
+		return d, nil
+	}
+	var ordinal int32
+	var err error
+	info := gpu.Info{Vendor: wire.CUDA}
+	if useErr := driver.NewDevice(&calls, ctx, info).Use(func() {
+		if err = cuCtxGetDevice.Call(driver.Ptr(&ordinal)); err == nil {
+			err = cuDeviceGetUUID.Call(driver.Ptr(&info.UUID), uintptr(ordinal))
+		}
+	}); useErr != nil {
+		return nil, useErr
+	}
+	if err != nil {
+		return nil, err
+	}
+	info.Ordinal = int(ordinal)
+	state.devices[key] = driver.NewDevice(&calls, ctx, info)
+	return state.devices[key], nil
+}
+
+// context is a CUcontext.
+type context uintptr
+
+func (c context) Enter(*driver.Scratch) (uintptr, error) { return 0, cuCtxPush.Call(uintptr(c)) }
+
+func (context) Leave(s *driver.Scratch, _ uintptr) { cuCtxPop.Status(driver.Ptr(s)) }
+
+func (context) Locate(s *driver.Scratch, address uint64) uint64 {
+	if cuPointerProperty.Status(driver.Ptr(s), attributeDevicePointer, uintptr(address)) != 0 {
+		return 0
+	}
+	return s[0]
+}
+
+func (context) Code() (string, error) { return kernel.PTX, nil }

@@ -1,0 +1,111 @@
+package driver
+
+import (
+	"runtime"
+	"sync"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+)
+
+// Constants that have the same value in CUDA and HIP.
+const (
+	RegisterPortable   = 1
+	RegisterMapped     = 2
+	StreamNonBlocking  = 1
+	EventDisableTiming = 2
+	CaptureModeRelaxed = 2
+	NotReady           = 600
+)
+
+// Calls are the functions that have the same shape in CUDA and HIP.
+type Calls struct {
+	HostRegister, HostDevicePointer, HostUnregister *Func
+	Malloc, Free, MemsetAsync                       *Func
+	StreamCreate, StreamDestroy, StreamWaitEvent    *Func
+	EventCreate, EventDestroy, EventRecord          *Func
+	EventQuery                                      *Func
+	ModuleLoad, ModuleFunction, Launch              *Func
+	IsCapturing, ExchangeCaptureMode                *Func
+	Graphs                                          GraphCalls
+}
+
+// Vendor is what differs between CUDA and HIP, for one GPU.
+type Vendor interface {
+	// Enter makes the GPU current on this thread, until Leave is given its result.
+	Enter(scratch *Scratch) (previous uintptr, err error)
+	Leave(scratch *Scratch, previous uintptr)
+	// Locate returns the address at which the GPU sees a byte, or 0 if it cannot.
+	Locate(scratch *Scratch, address uint64) uint64
+	// Code returns the kernel in a form that ModuleLoad takes.
+	Code() (string, error)
+}
+
+// Scratch takes a call's results without an allocation.
+type Scratch [8]uint64
+
+// Device is a GPU. There is one for each context, so the kernel loads once.
+type Device struct {
+	calls  *Calls
+	vendor Vendor
+	info   gpu.Info
+
+	loading sync.Mutex
+	kernel  uintptr
+}
+
+// NewDevice returns a device.
+func NewDevice(calls *Calls, vendor Vendor, info gpu.Info) *Device {
+	return &Device{calls: calls, vendor: vendor, info: info}
+}
+
+// Info implements gpu.Device.
+func (d *Device) Info() gpu.Info { return d.info }
+
+// Use implements gpu.Device.
+func (d *Device) Use(f func()) error {
+	return d.with(new(Scratch), func() error { f(); return nil })
+}
+
+func (d *Device) with(scratch *Scratch, f func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	previous, err := d.vendor.Enter(scratch)
+	if err != nil {
+		return err
+	}
+	defer d.vendor.Leave(scratch, previous)
+	return f()
+}
+
+// aside is with, for calls that would otherwise spoil another thread's graph capture.
+func (d *Device) aside(f func() error) error {
+	return d.with(new(Scratch), func() error {
+		if exchange := d.calls.ExchangeCaptureMode; exchange.Exists() {
+			mode := uint32(CaptureModeRelaxed)
+			exchange.Status(Ptr(&mode))
+			defer func() { exchange.Status(Ptr(&mode)); runtime.KeepAlive(&mode) }()
+		}
+		return f()
+	})
+}
+
+func (d *Device) loadKernel() (uintptr, error) {
+	d.loading.Lock()
+	defer d.loading.Unlock()
+	if d.kernel != 0 {
+		return d.kernel, nil
+	}
+	code, err := d.vendor.Code()
+	if err != nil {
+		return 0, err
+	}
+	image, _ := CString(code) // never freed: a driver may load from it lazily
+	name, free := CString(kernel.Name)
+	defer free()
+	var module uintptr
+	if err = d.calls.ModuleLoad.Call(Ptr(&module), image); err == nil {
+		err = d.calls.ModuleFunction.Call(Ptr(&d.kernel), module, name)
+	}
+	return d.kernel, err
+}

@@ -1,0 +1,61 @@
+// Package gpu owns the contract between communicators and the processors that
+// run their plans. The backends live below it and may call mem and wire.
+package gpu
+
+import (
+	"github.com/hetlink/hetlink/core/internal/mem"
+	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Device is one GPU, or the host's CPU.
+type Device interface {
+	// Info describes the device.
+	Info() Info
+	// Open pins the wiring's memory and returns a queue that works on it. It
+	// loads all code too, so that Run never has to.
+	Open(Wiring) (Queue, error)
+	// Use runs f with this device as the calling thread's current one.
+	Use(f func()) error
+}
+
+// Info describes a device.
+type Info struct {
+	Vendor  wire.Vendor
+	Ordinal int // -1 for the host
+	UUID    [16]byte
+	FNUZ    bool // its FP8 types are the FNUZ ones
+}
+
+// Wiring is the memory through which a queue meets its neighbours and the engine.
+type Wiring struct {
+	In, Out mem.Ring // without a segment when there is only one rank
+	Status  Status
+	// Flush keeps a plan from ending until its last chunk has left Out, which
+	// would be lost with this process.
+	Flush bool
+	// Pause lets the engine work on the thread of a queue that runs there. It
+	// then backs off, unless it is given nil.
+	Pause func(*spin.Backoff)
+}
+
+// Queue runs plans one after another. Run and Close are called by one thread at a time.
+type Queue interface {
+	// Run orders a plan with a stream and returns at once; the host's queue
+	// ignores the stream and returns when done. Status tells how the plan
+	// fared. If the stream is being captured, Run clears the plan's Serial.
+	Run(p *Plan, stream Stream) error
+	// Replayable reports whether a captured graph may run a plan at any time.
+	Replayable() bool
+	// Idle reports whether every plan that was started has ended.
+	Idle() bool
+	// Close waits until the queue is idle and unpins its memory. If it returns
+	// false the GPU may yet use that memory, which must then stay mapped.
+	Close() (released bool)
+}
+
+// Stream is a vendor's stream.
+type Stream struct {
+	Handle uintptr
+	Own    bool // use the queue's private stream instead
+}

@@ -1,0 +1,164 @@
+// Package hip owns the declarations of AMD's HIP runtime, ROCm 5.2 to 7, and
+// finds the GPU that a thread uses. It calls driver.
+package hip
+
+import (
+	"strings"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Where gcnArchName lies in hipDeviceProp_t, before ROCm 6 and from then on.
+const (
+	archOffset5    = 396
+	archOffset6    = 1160
+	archSize       = 256
+	propertiesRoom = 4096
+)
+
+// pointerAttributes is hipPointerAttribute_t. The values of its first field
+// changed in ROCm 6, so nothing here reads it.
+type pointerAttributes struct {
+	_, device                  int32
+	devicePointer, hostPointer uint64
+	isManaged, _               int32
+}
+
+var (
+	library driver.Library
+
+	hipGetErrorName   = library.Func("hipGetErrorName", "i")
+	hipGetLastError   = library.Func("hipGetLastError", "")
+	hipGetDeviceCount = library.Func("hipGetDeviceCount", "p")
+	hipGetDevice      = library.Func("hipGetDevice", "p")
+	hipSetDevice      = library.Func("hipSetDevice", "i")
+	hipDeviceGetUUID  = library.Func("hipDeviceGetUuid", "pi")
+	hipProperties5    = library.Func("hipGetDeviceProperties", "pi")
+	hipProperties6    = library.Optional("hipGetDevicePropertiesR0600", "pi")
+	hipPointerInfo    = library.Func("hipPointerGetAttributes", "pp")
+
+	calls = driver.Calls{
+		HostRegister:        library.Func("hipHostRegister", "pli"),
+		HostDevicePointer:   library.Func("hipHostGetDevicePointer", "ppi"),
+		HostUnregister:      library.Func("hipHostUnregister", "p"),
+		Malloc:              library.Func("hipMalloc", "pl"),
+		Free:                library.Func("hipFree", "p"),
+		MemsetAsync:         library.Func("hipMemsetAsync", "pilp"),
+		StreamCreate:        library.Func("hipStreamCreateWithFlags", "pi"),
+		StreamDestroy:       library.Func("hipStreamDestroy", "p"),
+		StreamWaitEvent:     library.Func("hipStreamWaitEvent", "ppi"),
+		EventCreate:         library.Func("hipEventCreateWithFlags", "pi"),
+		EventDestroy:        library.Func("hipEventDestroy", "p"),
+		EventRecord:         library.Func("hipEventRecord", "pp"),
+		EventQuery:          library.Func("hipEventQuery", "p"),
+		ModuleLoad:          library.Func("hipModuleLoadData", "pp"),
+		ModuleFunction:      library.Func("hipModuleGetFunction", "ppp"),
+		Launch:              library.Func("hipModuleLaunchKernel", "piiiiiiippp"),
+		IsCapturing:         library.Func("hipStreamIsCapturing", "pp"),
+		ExchangeCaptureMode: library.Optional("hipThreadExchangeStreamCaptureMode", "p"),
+	}
+)
+
+var state struct {
+	sync.Mutex
+	handle  driver.Handle
+	devices map[int32]*driver.Device
+}
+
+// sonames returns the names that a ROCm library may have, newest first.
+func sonames(base string) []string {
+	return []string{base + ".so.7", base + ".so.6", base + ".so.5", base + ".so"}
+}
+
+// Current returns this thread's GPU, or nil if the process has none. A program
+// that uses HIP has loaded it by now, so this never loads it.
+func Current() (gpu.Device, error) {
+	state.Lock()
+	defer state.Unlock()
+	if state.handle == nil {
+		handle := driver.Loaded(sonames("libamdhip64")...)
+		if handle == nil {
+			return nil, nil
+		}
+		library.Explain = func(code int32) string {
+			hipGetLastError.Status() // or the host would take our error for its own
+			return hipGetErrorName.Text(uintptr(code))
+		}
+		if err := library.Bind(handle); err != nil {
+			return nil, err
+		}
+		state.handle, state.devices = handle, map[int32]*driver.Device{}
+	}
+	var count, ordinal int32
+	if hipGetDeviceCount.Call(driver.Ptr(&count)) != nil || count == 0 {
+		return nil, nil //nolint:nilerr // HIP reports "no GPU" with several codes
+	}
+	if err := hipGetDevice.Call(driver.Ptr(&ordinal)); err != nil {
+		return nil, err
+	}
+	if state.devices[ordinal] == nil {
+		d, err := describe(ordinal)
+		if err != nil {
+			return nil, err
+		}
+		state.devices[ordinal] = d
+	}
+	return state.devices[ordinal], nil
+}
+
+func describe(ordinal int32) (*driver.Device, error) {
+	query, offset := hipProperties6, archOffset6
+	if !query.Exists() {
+		query, offset = hipProperties5, archOffset5
+	}
+	var properties [propertiesRoom]byte
+	info := gpu.Info{Vendor: wire.ROCm, Ordinal: int(ordinal)}
+	if err := query.Call(driver.Ptr(&properties), uintptr(ordinal)); err != nil {
+		return nil, err
+	}
+	if err := hipDeviceGetUUID.Call(driver.Ptr(&info.UUID), uintptr(ordinal)); err != nil {
+		return nil, err
+	}
+	arch := unix.ByteSliceToString(properties[offset:][:archSize])
+	info.FNUZ = strings.HasPrefix(arch, "gfx94")
+	return driver.NewDevice(&calls, device{ordinal, arch}, info), nil
+}
+
+type device struct {
+	ordinal int32
+	arch    string
+}
+
+func (d device) Enter(s *driver.Scratch) (uintptr, error) {
+	err := hipGetDevice.Call(driver.Ptr(s))
+	previous := int32(s[0])
+	if err == nil && previous != d.ordinal {
+		err = hipSetDevice.Call(uintptr(d.ordinal))
+	}
+	return uintptr(previous), err
+}
+
+func (d device) Leave(_ *driver.Scratch, previous uintptr) {
+	if int32(previous) != d.ordinal {
+		hipSetDevice.Status(previous)
+	}
+}
+
+func (d device) Locate(s *driver.Scratch, address uint64) uint64 {
+	a := (*pointerAttributes)(unsafe.Pointer(s))
+	if hipPointerInfo.Call(driver.Ptr(s), uintptr(address)) != nil {
+		return 0
+	}
+	if onAnotherGPU := a.hostPointer == 0 && a.isManaged == 0 && a.device != d.ordinal; onAnotherGPU {
+		return 0
+	}
+	return a.devicePointer
+}
+
+func (d device) Code() (string, error) { return compile(d.arch, findCompiler) }

@@ -1,0 +1,172 @@
+// Package host owns the device of a rank without a GPU. It does on the
+// caller's thread what the kernel does on a GPU, and calls gpu and mem.
+package host
+
+import (
+	"runtime/debug"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Device is the host's CPU.
+type Device struct{}
+
+// Info implements gpu.Device.
+func (Device) Info() gpu.Info { return gpu.Info{Vendor: wire.Host, Ordinal: -1} }
+
+// Open implements gpu.Device.
+func (Device) Open(w gpu.Wiring) (gpu.Queue, error) { return &queue{Wiring: w}, nil }
+
+// Use implements gpu.Device.
+func (Device) Use(f func()) error {
+	f()
+	return nil
+}
+
+type queue struct {
+	gpu.Wiring
+	taken, given uint64 // chunks of earlier plans
+	backoff      spin.Backoff
+}
+
+func (*queue) Replayable() bool { return false }
+func (*queue) Idle() bool       { return true }
+func (*queue) Close() bool      { return true }
+
+// Run leaves Status.Done behind the plan's serial if it could not finish.
+func (q *queue) Run(p *gpu.Plan, _ gpu.Stream) error {
+	if err := checkBuffers(p); err != nil {
+		return err
+	}
+	for i := range p.Items {
+		it := p.Item(i)
+		it.Taken, it.Given = it.Taken+q.taken, it.Given+q.given
+		if !q.acquire(p, it) {
+			return nil
+		}
+		q.move(p, it)
+		if it.Does&gpu.Give != 0 {
+			q.Out.Publish(it.Given, int(it.Size), uint64(p.Signature))
+			q.Status.Sent.Add(it.Size)
+		}
+		if it.Does&gpu.Take != 0 {
+			q.In.Free(it.Taken)
+			q.Status.Received.Add(it.Size)
+		}
+		q.Pause(nil)
+	}
+	taken, given := p.Chunks()
+	q.taken, q.given = q.taken+taken, q.given+given
+	// A next rank that is gone needs nothing more, and our result is whole.
+	if q.Flush && given > 0 && !q.wait(func() bool { return q.Out.Freed(q.given - 1) }, gpu.NextCut, nil) &&
+		q.Status.Control.Load()&gpu.NextCut == 0 {
+		return nil
+	}
+	q.Status.Done.Store(p.Serial)
+	return nil
+}
+
+func (q *queue) acquire(p *gpu.Plan, it gpu.Item) bool {
+	if it.Does&gpu.Give != 0 && !q.wait(func() bool { return q.Out.HasRoom(it.Given) }, gpu.NextCut, &q.Status.StarvedByNext) {
+		return false
+	}
+	if it.Does&gpu.Take == 0 {
+		return true
+	}
+	if !q.wait(func() bool { return q.In.Filled(it.Taken) }, gpu.PrevCut, &q.Status.StarvedByPrev) {
+		return false
+	}
+	if theirs := q.In.Tag(it.Taken); theirs != uint64(p.Signature) {
+		q.Status.Ours.Store(uint64(p.Signature))
+		q.Status.Theirs.Store(theirs)
+		q.Status.Mismatch.Store(1)
+		return false
+	}
+	return true
+}
+
+func (q *queue) wait(ready func() bool, cut uint64, starved *atomic.Uint64) bool {
+	defer q.backoff.Reset()
+	for {
+		control := q.Status.Control.Load() // first: what came before the cut still counts
+		switch {
+		case ready():
+			return true
+		case control&(gpu.Abort|cut) == 0:
+			q.Pause(&q.backoff)
+		case control&gpu.Abort == 0 && starved != nil:
+			starved.Store(1)
+			return false
+		default:
+			return false
+		}
+	}
+}
+
+func (q *queue) move(p *gpu.Plan, it gpu.Item) {
+	if it.Size == 0 {
+		return
+	}
+	var data, out, dst []byte
+	if it.Does&gpu.Take != 0 {
+		data = q.In.Slot(it.Taken)[:it.Size]
+	}
+	if it.Does&gpu.Give != 0 {
+		out = q.Out.Slot(it.Given)[:it.Size]
+	}
+	if it.Does&gpu.Store != 0 {
+		dst = memory(p.Dst+it.Offset, it.Size)
+	}
+	if it.Does&gpu.Load != 0 {
+		switch own := memory(p.Src+it.Offset-p.SrcStart, it.Size); {
+		case data == nil && wire.Op(p.Op) != wire.Avg:
+			data = own
+		case dst != nil:
+			data, dst = reduce(p, it.Does, dst, data, own), nil
+		default:
+			data, out = reduce(p, it.Does, out, data, own), nil
+		}
+	}
+	copy(out, data)
+	copy(dst, data)
+}
+
+func memory(address, size uint64) []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
+}
+
+// checkBuffers touches both ends of each buffer, which finds a wrong pointer,
+// and most wrong counts, before any other rank is involved.
+func checkBuffers(p *gpu.Plan) error {
+	if p.Src != 0 && !usable(p.Src, p.SrcLen, false) {
+		return fault.Argument.Errorf("the send buffer (%d bytes at %#x) is not readable host memory, and this rank has no GPU", p.SrcLen, p.Src)
+	}
+	if p.Dst != 0 && !usable(p.Dst, p.Total, true) {
+		return fault.Argument.Errorf("the receive buffer (%d bytes at %#x) is not writable host memory, and this rank has no GPU", p.Total, p.Dst)
+	}
+	return nil
+}
+
+func usable(address, size uint64, write bool) (ok bool) {
+	// Go aborts on finding a pointer into the first page.
+	if address < 4096 || address+size > 1<<47 || address+size < address {
+		return false
+	}
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() { ok = recover() == nil }()
+	for _, at := range [2]uint64{address, address + size - 1} {
+		b := (*byte)(unsafe.Add(nil, at))
+		if v := load(b); write {
+			*b = v
+		}
+	}
+	return true
+}
+
+//go:noinline
+func load(b *byte) byte { return *b }

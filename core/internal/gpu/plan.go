@@ -1,0 +1,84 @@
+package gpu
+
+import "github.com/hetlink/hetlink/core/internal/wire"
+
+// What a step does with its piece. With Take and Load it reduces the two.
+const (
+	Take   = 1 << iota // read a chunk from the In ring
+	Load               // read the source buffer
+	Store              // write the destination buffer
+	Give               // write a chunk to the Out ring
+	Finish             // all ranks have contributed: divide an integer average
+)
+
+// Phases is the most runs of like steps that a plan has.
+const Phases = 5
+
+// Plan is one rank's part in a collective, in a size that does not depend on
+// the message's. It is struct plan in the kernel.
+//
+// The buffer is cut into Segments, and each segment into Rounds × Width
+// pieces. A round takes Width pieces through all Steps; step s works on
+// segment First − s. Each piece of each step is one item of work.
+type Plan struct {
+	Src, Dst         uint64 // addresses, or 0 if this rank does not use them
+	SrcStart, SrcLen uint64 // the part of the buffer that Src holds
+	Total            uint64 // bytes in the buffer
+	Segment, Piece   uint64 // bytes in each; the last ones may be short or empty
+	Signature        wire.Signature
+	Serial           uint64 // goes to Words.Done at the end, unless it is 0
+
+	Items                uint32
+	Rounds, Width, Steps uint32
+	Segments, First      uint32
+	Takes, Gives         uint32         // steps of a round that do so: the last and the first ones
+	Until, Does          [Phases]uint32 // steps before Until[i] do Does[i]
+	Op, Ranks            uint32
+	Element              Element
+}
+
+// Item is one piece of one step.
+type Item struct {
+	Does         uint32
+	Offset, Size uint64 // in the buffer
+	Taken, Given uint64 // numbers of its chunks, counted from the plan's first
+}
+
+// Item returns the ith item. An item waits only for earlier items of its
+// neighbours, so any number of workers that take items in order make progress.
+// A round's last step only reads the rings and the next round's first only
+// writes them, so those two alternate, to use the bus in both directions.
+func (p *Plan) Item(i uint32) Item {
+	round, step, piece := i/p.Width, uint32(0), i%p.Width
+	if p.Steps > 1 && i >= p.Width {
+		lap, middle := p.Steps*p.Width, (p.Steps-2)*p.Width
+		round = (i - p.Width) / lap
+		switch q := (i - p.Width) % lap; {
+		case q < middle || round == p.Rounds-1:
+			step, piece = 1+q/p.Width, q%p.Width
+		case (q-middle)%2 == 0:
+			step, piece = p.Steps-1, (q-middle)/2
+		default:
+			round, piece = round+1, (q-middle)/2
+		}
+	}
+	phase := 0
+	for step >= p.Until[phase] {
+		phase++
+	}
+	segment := uint64((p.First + p.Segments - step%p.Segments) % p.Segments)
+	start := segment*p.Segment + uint64(round*p.Width+piece)*p.Piece
+	end := min(start+p.Piece, (segment+1)*p.Segment, p.Total)
+	start = min(start, end)
+	return Item{
+		Does: p.Does[phase], Offset: start, Size: end - start,
+		Taken: uint64((round*p.Takes+step-(p.Steps-p.Takes))*p.Width + piece),
+		Given: uint64((round*p.Gives+step)*p.Width + piece),
+	}
+}
+
+// Chunks returns how many chunks the plan takes and gives.
+func (p *Plan) Chunks() (taken, given uint64) {
+	pieces := uint64(p.Rounds) * uint64(p.Width)
+	return pieces * uint64(p.Takes), pieces * uint64(p.Gives)
+}
