@@ -1,0 +1,141 @@
+package core
+
+import (
+	"context"
+
+	"github.com/hetlink/hetlink/core/internal/coll"
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Type is an element type.
+type Type uint8
+
+// The element types.
+const (
+	Int8           = Type(wire.Int8)
+	Uint8          = Type(wire.Uint8)
+	Int32          = Type(wire.Int32)
+	Uint32         = Type(wire.Uint32)
+	Int64          = Type(wire.Int64)
+	Uint64         = Type(wire.Uint64)
+	Float16        = Type(wire.Float16)
+	Float32        = Type(wire.Float32)
+	Float64        = Type(wire.Float64)
+	BFloat16       = Type(wire.BFloat16)
+	Float8E4M3     = Type(wire.Float8E4M3)
+	Float8E5M2     = Type(wire.Float8E5M2)
+	Float8E4M3FNUZ = Type(wire.Float8E4M3FNUZ)
+	Float8E5M2FNUZ = Type(wire.Float8E5M2FNUZ)
+)
+
+// Op is a reduction.
+type Op uint8
+
+// The reductions.
+const (
+	Sum  = Op(wire.Sum)
+	Prod = Op(wire.Prod)
+	Max  = Op(wire.Max)
+	Min  = Op(wire.Min)
+	Avg  = Op(wire.Avg)
+)
+
+// Member describes a rank that joins a communicator.
+type Member struct {
+	Rank, Size int
+	Device     Device
+	// Library is the vendor's collective library, if the caller has one and
+	// prefers it when it can take every rank.
+	Library Library
+}
+
+// Library is a vendor's collective library.
+type Library interface {
+	// Name tells libraries, and their versions, apart.
+	Name() string
+	// NewID makes one of the library's own ids.
+	NewID() ([]byte, error)
+}
+
+// Communicator is one rank's handle. Any thread may call it.
+type Communicator struct{ c *coll.Communicator }
+
+// Join waits until every rank has joined with the same id. If all of them fit
+// one Library, it returns no communicator but an id of that library's.
+func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []byte, err error) {
+	root, err := wire.ParseID(id)
+	if err != nil {
+		return nil, nil, fault.Argument.Errorf("%w", err)
+	}
+	node, cfg, err := start()
+	if err != nil {
+		return nil, nil, err
+	}
+	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), Island: cfg.Island, HostID: cfg.Host}
+	if m.Library != nil {
+		self.Library, self.NewVendorID = m.Library.Name(), m.Library.NewID
+	}
+	joined, libraryID, err := coll.Join(ctx, node, root, self)
+	if joined == nil {
+		return nil, libraryID, err
+	}
+	process.Lock()
+	defer process.Unlock()
+	process.open[joined] = true
+	return &Communicator{joined}, nil, nil
+}
+
+// Call holds the arguments that all collectives have.
+//
+// On a GPU, a collective is ordered with Stream and returns at once; Err tells
+// of a later failure. On the host it ignores Stream and returns when done. The
+// buffers must stay in place and alive until then.
+type Call struct {
+	Send, Receive uintptr
+	Count         uint64 // elements in Send
+	Type          Type
+	Stream        uintptr
+}
+
+func (call Call) internal() coll.Call {
+	return coll.Call{Src: uint64(call.Send), Dst: uint64(call.Receive), Count: call.Count, Type: wire.Type(call.Type), Stream: call.Stream}
+}
+
+// AllReduce leaves the same reduction of every rank's Send in every Receive.
+func (c *Communicator) AllReduce(call Call, op Op) error {
+	return c.c.AllReduce(call.internal(), wire.Op(op))
+}
+
+// AllGather leaves every rank's Send in every Receive, in the order of the ranks.
+func (c *Communicator) AllGather(call Call) error { return c.c.AllGather(call.internal()) }
+
+// Broadcast copies the root's Send to every Receive.
+func (c *Communicator) Broadcast(call Call, root int) error {
+	return c.c.Broadcast(call.internal(), root)
+}
+
+// Err returns the sticky error, or nil. Streams keep waiting until Abort.
+func (c *Communicator) Err() error { return c.c.Err() }
+
+// Flush waits until every call has ended, for at most the time-out without progress.
+func (c *Communicator) Flush() error { return c.c.Flush() }
+
+// Close flushes, says goodbye and frees the communicator.
+func (c *Communicator) Close() error {
+	defer c.forget()
+	return c.c.Close()
+}
+
+// Abort releases the calls in flight, whose results are then undefined, and
+// frees the communicator. It needs no peer.
+func (c *Communicator) Abort() {
+	defer c.forget()
+	c.c.Abort()
+}
+
+func (c *Communicator) forget() {
+	process.Lock()
+	defer process.Unlock()
+	delete(process.open, c.c)
+}

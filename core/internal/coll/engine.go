@@ -1,0 +1,81 @@
+package coll
+
+import (
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/spin"
+)
+
+// checkEvery is how often a GPU that needs no relay is asked whether it is stuck.
+const checkEvery = 20 * time.Millisecond
+
+// runEngine serves a GPU rank while it has work, and otherwise sleeps. It only
+// moves host memory and never calls the driver, so no stream can wait on a
+// later GPU call.
+func (c *Communicator) runEngine() {
+	for {
+		select {
+		case <-c.stopping:
+			return
+		case <-c.wake:
+		}
+		if len(c.relay.legs) > 0 {
+			c.pump()
+		} else {
+			c.observe()
+		}
+	}
+}
+
+// expecting reports whether the GPU may fill a slot without another call.
+func (c *Communicator) expecting() bool { return c.pending() || c.queue.Replayable() }
+
+func (c *Communicator) observe() {
+	for c.expecting() && c.diagnose() == nil {
+		select {
+		case <-c.stopping:
+		case <-time.After(checkEvery):
+		}
+	}
+}
+
+func (c *Communicator) pump() {
+	var backoff spin.Backoff
+	defer backoff.Reset()
+	defer c.relay.poll(false)
+	for launched := c.launched.Load(); ; {
+		expecting := c.expecting() // before the step, which then sees the plan's last flags
+		if now := c.launched.Load(); c.relay.step() || now != launched {
+			launched = now
+			backoff.Reset()
+		}
+		// Stay a moment after the last plan: the next one often follows at once.
+		hot := backoff.Hot()
+		if !hot && (!expecting || c.diagnose() != nil) {
+			return
+		}
+		c.relay.poll(hot)
+		backoff.Pause()
+	}
+}
+
+// pause is the engine of a host rank, on the thread that runs the plan.
+func (c *Communicator) pause(backoff *spin.Backoff) {
+	moved := c.relay.step()
+	if backoff == nil {
+		return
+	}
+	if moved {
+		backoff.Reset()
+	}
+	c.relay.poll(backoff.Hot())
+	backoff.Pause()
+	// The ranks between us and a lost one may be idle, and never pass the failure on.
+	if backoff.Waited() > lossGrace && c.needsEveryRank() {
+		if err := c.Err(); err != nil {
+			_ = c.fail(err)
+			c.control(gpu.Abort)
+		}
+	}
+}

@@ -1,0 +1,231 @@
+package coll
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/mem"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// lossGrace lets calls finish that a lost rank had already done its part in.
+// A process that calls _exit after its last collective looks like a killed one.
+const lossGrace = 500 * time.Millisecond
+
+// health is what a rank knows of the others. A rank that is gone harms only
+// the calls that need it:
+//
+//	a neighbour says goodbye ---------> cut --a call needs it--> failed
+//	a neighbour vanishes or fails ----> cut and lost
+//	the next rank reports a loss -----> lost --passed on to the previous rank
+//	lost --a new call needs every rank, or Err after lossGrace--> an error
+//
+// Failing ends both channels with the reason, so it goes round the ring.
+type health struct {
+	mu             sync.Mutex
+	prevGone       error
+	nextGone       error
+	lost           error
+	lostAt         time.Time
+	failed         error
+	left           bool
+	unmapped       bool   // the status must not be touched
+	sent, received uint64 // bytes already in the metrics
+}
+
+func (c *Communicator) name(rank int) string { return nameOf(c.members[rank]) }
+
+func nameOf(m wire.Member) string {
+	return fmt.Sprintf("rank %d (%v, on %s)", m.Rank, m.Vendor, m.Host)
+}
+
+// own words an error of this rank's so that it makes sense on the others too.
+func (c *Communicator) own(err error) error { return ownedBy(c.members[c.rank], err) }
+
+func ownedBy(m wire.Member, err error) error {
+	var reason *wire.Reason
+	if errors.Is(err, fault.Remote) || errors.As(err, &reason) {
+		return err
+	}
+	return fault.KindOf(err).Errorf("%s: %w", nameOf(m), err)
+}
+
+// blame words the error that ended a channel to the named peer.
+func blame(name string, err error) error {
+	var reason *wire.Reason
+	switch {
+	case errors.As(err, &reason) && (reason.Kind == fault.Usage || reason.Kind == fault.Remote):
+		return reason
+	case reason != nil: // its own trouble, which from here is a remote one
+		return &wire.Reason{Kind: fault.Remote, Text: reason.Text}
+	case errors.Is(err, link.ErrLost):
+		return fault.Remote.Errorf("%s was %w", name, err)
+	case errors.Is(err, link.ErrPeerClosed):
+		return fault.Remote.Errorf("%s has left the communicator", name)
+	}
+	return err
+}
+
+// watchNeighbours runs until the channels end.
+func (c *Communicator) watchNeighbours() {
+	watch := func(channel *link.Channel, rank int, gone *error, cut uint64) {
+		<-channel.Done()
+		cause := channel.Err()
+		err := blame(c.name(rank), cause)
+		c.mu.Lock()
+		*gone = err
+		c.mu.Unlock()
+		if !errors.Is(cause, link.ErrPeerClosed) {
+			c.noteLoss(err)
+		}
+		c.control(cut)
+	}
+	go watch(c.from.channel, c.prev(), &c.prevGone, gpu.PrevCut)
+	go watch(c.to.channel, c.next(), &c.nextGone, gpu.NextCut)
+	go func() {
+		if tag, reason, err := c.to.channel.Hear(context.Background(), wire.MaxReason); err == nil && tag == wire.TagLost {
+			c.noteLoss(wire.ParseReason(reason))
+		}
+	}()
+}
+
+func (c *Communicator) noteLoss(err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.lost == nil && c.failed == nil && !c.left {
+		c.lost, c.lostAt = err, time.Now()
+		// If this fails, the previous rank is gone too and its own neighbour will say so.
+		_ = c.from.channel.Send(new(link.Request), wire.AppendReason(nil, err), wire.TagLost)
+	}
+}
+
+func (c *Communicator) control(bit uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.unmapped {
+		c.status.Control.Or(bit)
+	}
+}
+
+// fail makes an error sticky, and returns the one that came first. It leaves
+// streams waiting, so that the job never computes on half a result.
+func (c *Communicator) fail(err error) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.failLocked(err)
+}
+
+func (c *Communicator) failLocked(err error) error {
+	if c.failed == nil {
+		c.failed = err
+		logging.Report(err)
+		for _, channel := range c.channels() {
+			go channel.Abort(err)
+		}
+	}
+	return c.failed
+}
+
+func (c *Communicator) failure() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.failed
+}
+
+// diagnose fails the communicator if a plan is stuck, and returns its failure.
+func (c *Communicator) diagnose() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.diagnoseLocked()
+}
+
+func (c *Communicator) diagnoseLocked() error {
+	switch s := c.status; {
+	case c.failed != nil:
+		return c.failed
+	case c.left || s.Control.Load()&gpu.Abort != 0:
+		return errClosed
+	case s.Mismatch.Load() != 0:
+		return c.failLocked(fault.Usage.Errorf("the ranks made different calls: %s called %v, but %s called %v",
+			c.name(c.rank), wire.Signature(s.Ours.Load()), c.name(c.prev()), wire.Signature(s.Theirs.Load())))
+	case s.StarvedByPrev.Load() != 0:
+		return c.failLocked(cmp.Or(c.lost, c.prevGone))
+	case s.StarvedByNext.Load() != 0:
+		return c.failLocked(cmp.Or(c.lost, c.nextGone))
+	}
+	return nil
+}
+
+// admit refuses the next plan if it cannot succeed. Only a broadcast can do
+// without a rank that is gone, which may have played its part already.
+func (c *Communicator) admit() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.diagnoseLocked(); err != nil {
+		return err
+	}
+	gone := cmp.Or(c.lost, c.nextGone, c.prevGone)
+	if gone != nil && (c.needsEveryRank() || (c.plan.Gives > 0 && c.nextGone != nil)) {
+		return c.failLocked(gone)
+	}
+	return nil
+}
+
+func (c *Communicator) needsEveryRank() bool { return c.plan.Segments > 1 }
+
+// Err returns the communicator's sticky error, or nil while it is healthy.
+func (c *Communicator) Err() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	err := c.diagnoseLocked()
+	if err == nil && c.lost != nil && time.Since(c.lostAt) >= lossGrace {
+		return c.lost
+	}
+	return err
+}
+
+func (c *Communicator) hasLeft() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.left
+}
+
+func (c *Communicator) markLeft() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.left = true
+}
+
+// Account adds the bytes that went through shared rings to the metrics. The
+// link counts those that it carries itself.
+func (c *Communicator) Account() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.unmapped {
+		return
+	}
+	if sent := c.status.Sent.Load(); c.to.shared {
+		c.to.channel.Lane().Traffic.Sent.Add(sent - c.sent)
+		c.sent = sent
+	}
+	if received := c.status.Received.Load(); c.from.shared {
+		c.from.channel.Lane().Traffic.Received.Add(received - c.received)
+		c.received = received
+	}
+}
+
+// retireStatus returns the status's segment, which nothing will touch again.
+func (c *Communicator) retireStatus() *mem.Segment {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.unmapped = true
+	return c.status.Segment
+}

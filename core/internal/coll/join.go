@@ -1,0 +1,111 @@
+package coll
+
+import (
+	"context"
+	"errors"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// maxVendorID is the size of oneCCL's id, the largest.
+const maxVendorID = 4096
+
+const rootName = "the process that made the unique id"
+
+// Self is how a rank joins.
+type Self struct {
+	Rank, Size int
+	Device     gpu.Device
+	Island     string
+	HostID     string // overrides the host
+	// Library names the vendor's library, if the caller could use it instead
+	// of a Communicator. NewVendorID then makes that library's id on rank 0.
+	Library     string
+	NewVendorID func() ([]byte, error)
+}
+
+// joining is a rank on its way into a communicator.
+type joining struct {
+	Self
+	member   wire.Member
+	node     *link.Node
+	listener *link.Listener
+	root     *link.Channel
+}
+
+// Join waits for all ranks. It returns a communicator or, if the ranks form
+// one island, the id with which they join the vendor's own.
+func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c *Communicator, vendorID []byte, err error) {
+	if self.Size < 1 || self.Size > wire.MaxRanks {
+		return nil, nil, fault.Argument.Errorf("a communicator has 1 to %d ranks, not %d", wire.MaxRanks, self.Size)
+	}
+	if self.Rank < 0 || self.Rank >= self.Size {
+		return nil, nil, fault.Argument.Errorf("rank %d is not one of the ranks 0 to %d", self.Rank, self.Size-1)
+	}
+	info := self.Device.Info()
+	j := &joining{Self: self, node: node, listener: node.Listen()}
+	defer j.listener.Close()
+	j.member = wire.Member{
+		Rank: uint32(self.Rank), Size: uint32(self.Size), Vendor: info.Vendor, GPU: info.UUID,
+		Address: j.listener.Address(), Library: self.Library, Island: self.Island,
+	}
+	j.member.Host, j.member.Machine = identify(self.HostID)
+
+	if j.root, err = node.Dial(ctx, root); errors.Is(err, link.ErrNotListening) {
+		return nil, nil, fault.Usage.Errorf("the unique id has been used already; every communicator needs a new one")
+	} else if err != nil {
+		return nil, nil, fault.KindOf(err).Errorf("cannot reach %s: %w", rootName, err)
+	}
+	if c, vendorID, err = j.join(ctx); err != nil {
+		err = ownedBy(j.member, err)
+		j.root.Abort(err)
+	}
+	_ = j.root.Close(ctx) // the root has nothing of ours left to receive
+	return c, vendorID, err
+}
+
+func (j *joining) join(ctx context.Context) (*Communicator, []byte, error) {
+	raw, err := j.ask(ctx, wire.TagMember, j.member.Append(nil), wire.TagRoster, wire.MaxRoster(j.Size))
+	if err != nil {
+		return nil, nil, err
+	}
+	roster, err := wire.ParseRoster(raw, j.Size)
+	if err != nil {
+		return nil, nil, fault.Remote.Errorf("%s sent a roster that is a %w", rootName, err)
+	}
+	if roster.OneIsland {
+		id, err := j.shareVendorID(ctx)
+		return nil, id, err
+	}
+	c, err := j.build(ctx, roster)
+	return c, nil, err
+}
+
+// ask sends the root a message and returns its answer.
+func (j *joining) ask(ctx context.Context, tag uint64, message []byte, answer uint64, limit int) ([]byte, error) {
+	if err := j.root.Tell(ctx, tag, message); err != nil {
+		return nil, blame(rootName, err)
+	}
+	reply, err := expect(ctx, j.root, answer, limit)
+	return reply, blame(rootName, err)
+}
+
+func (j *joining) barrier(ctx context.Context) error {
+	_, err := j.ask(ctx, wire.TagReady, nil, wire.TagReady, 0)
+	return err
+}
+
+func (j *joining) shareVendorID(ctx context.Context) ([]byte, error) {
+	if j.Rank != 0 {
+		id, err := expect(ctx, j.root, wire.TagVendorID, maxVendorID)
+		return id, blame(rootName, err)
+	}
+	id, err := j.NewVendorID()
+	if err != nil {
+		return nil, err
+	}
+	return j.ask(ctx, wire.TagVendorID, id, wire.TagVendorID, maxVendorID)
+}

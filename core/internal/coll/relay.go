@@ -1,0 +1,96 @@
+package coll
+
+import (
+	"sync/atomic"
+
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/mem"
+)
+
+// relay carries chunks between this rank's rings and channels, for each
+// neighbour that shares no memory with it. It knows nothing of collectives:
+// filled slots are sent, and free ones are offered as credit. One goroutine
+// drives it at a time.
+type relay struct {
+	legs     []*leg
+	finished atomic.Uint64 // requests
+	seen     uint64
+	polling  bool
+}
+
+// leg is one ring and its channel.
+type leg struct {
+	channel  *link.Channel
+	ring     mem.Ring
+	outbound bool
+	requests []link.Request // one for each slot
+	posted   uint64
+	ended    bool
+}
+
+func (r *relay) add(n neighbour, outbound bool) {
+	if n.shared {
+		return
+	}
+	l := &leg{channel: n.channel, ring: n.ring, outbound: outbound, requests: make([]link.Request, n.ring.Slots)}
+	// The link's own threads raise the flags, so a chunk waits for no poller.
+	var chunk uint64
+	onDone := func(request *link.Request) {
+		switch {
+		case request.Err() != nil:
+			return
+		case outbound:
+			l.ring.Free(chunk)
+		default:
+			l.ring.Publish(chunk, request.Size(), request.Tag())
+		}
+		chunk++
+		r.finished.Add(1)
+	}
+	for i := range l.requests {
+		l.requests[i].OnDone = onDone
+	}
+	r.legs = append(r.legs, l)
+}
+
+// step posts what it can, and reports whether anything has moved since the last step.
+func (r *relay) step() bool {
+	activity := r.finished.Load()
+	for _, l := range r.legs {
+		for l.post() {
+			l.posted++
+		}
+		activity += l.posted
+	}
+	moved := activity != r.seen
+	r.seen = activity
+	return moved
+}
+
+func (l *leg) post() bool {
+	var err error
+	switch n, request := l.posted, &l.requests[l.posted%uint64(l.ring.Slots)]; {
+	case l.ended:
+		return false
+	case l.outbound && l.ring.Filled(n):
+		err = l.channel.Send(request, l.ring.Chunk(n), l.ring.Tag(n))
+	case !l.outbound && l.ring.HasRoom(n):
+		err = l.channel.Receive(request, l.ring.Slot(n))
+	default:
+		return false
+	}
+	l.ended = err != nil // watchNeighbours reports it
+	return !l.ended
+}
+
+// poll reads the channels on this thread while hot, and hands them back after.
+func (r *relay) poll(hot bool) {
+	for _, l := range r.legs {
+		if hot {
+			l.channel.Poll()
+		} else if r.polling {
+			l.channel.Rest()
+		}
+	}
+	r.polling = hot
+}

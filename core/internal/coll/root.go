@@ -1,0 +1,221 @@
+package coll
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// geometry makes 8 MiB rings: enough in flight to fill the bus or a fast NIC.
+var geometry = wire.Geometry{Slots: 32, SlotSize: 256 << 10}
+
+// joinTimeouts is how many time-outs the first rank waits for the last. Ranks
+// may be minutes apart, as when one prepares the data.
+const joinTimeouts = 60
+
+// barriers is how often ranks meet after the roster: rings set up, and probed.
+const barriers = 2
+
+// root is where the ranks of one communicator meet.
+type root struct {
+	node     *link.Node
+	listener *link.Listener
+	ctx      context.Context
+	fail     context.CancelCauseFunc
+	arrivals chan guest
+	guests   []guest
+	// finishing is set once ranks may hang up, having all they came for.
+	finishing atomic.Bool
+}
+
+type guest struct {
+	wire.Member
+	raw     []byte
+	channel *link.Channel
+}
+
+// NewID starts a root in this process and returns the id that leads to it.
+func NewID(node *link.Node) [wire.IDSize]byte {
+	r := &root{node: node, listener: node.Listen(), arrivals: make(chan guest)}
+	r.ctx, r.fail = context.WithCancelCause(context.Background())
+	go r.admit()
+	go r.serve()
+	return wire.MakeID(r.listener.Address())
+}
+
+func (r *root) admit() {
+	for {
+		channel, err := r.listener.Accept(context.Background())
+		if err != nil {
+			r.fail(err)
+			return
+		}
+		go r.greet(channel)
+	}
+}
+
+func (r *root) greet(channel *link.Channel) {
+	ctx, cancel := context.WithTimeout(context.Background(), r.node.Timeout())
+	defer cancel()
+	g := guest{channel: channel}
+	var err error
+	if g.raw, err = expect(ctx, channel, wire.TagMember, wire.MaxMember); err == nil {
+		g.Member, err = wire.ParseMember(g.raw)
+	}
+	if err != nil {
+		channel.Abort(err)
+		return
+	}
+	select {
+	case r.arrivals <- g:
+		<-channel.Done()
+		if !r.finishing.Load() {
+			r.fail(blame(nameOf(g.Member), channel.Err()))
+		}
+	case <-r.ctx.Done():
+		channel.Abort(context.Cause(r.ctx))
+	}
+}
+
+func (r *root) serve() {
+	defer r.listener.Close()
+	err := r.gather()
+	if err == nil {
+		err = r.introduce()
+	}
+	if err == nil {
+		r.fail(fault.Usage.Errorf("all %d ranks of this unique id have joined already", len(r.guests)))
+		return
+	}
+	r.fail(err)
+	_ = r.localLast(func(g guest) error {
+		g.channel.Abort(context.Cause(r.ctx))
+		_ = g.channel.Close(context.Background()) // only to wait until it has heard
+		return nil
+	})
+	// Ranks that come late should learn the cause too.
+	select {
+	case <-time.After(r.node.Timeout()):
+	case <-r.node.Done():
+	}
+}
+
+// gather waits for every rank, and leaves the guests in their order.
+func (r *root) gather() error {
+	byRank := map[uint32]guest{}
+	var overdue <-chan time.Time
+	for waited := 0; len(byRank) == 0 || len(byRank) < int(r.guests[0].Size); {
+		select {
+		case <-r.ctx.Done():
+			return context.Cause(r.ctx)
+		case g := <-r.arrivals:
+			if r.guests = append(r.guests, g); overdue == nil {
+				overdue = time.Tick(r.node.Timeout())
+			}
+			if first := r.guests[0]; g.Size != first.Size {
+				return fault.Usage.Errorf("%s says that there are %d ranks, but %s says %d", nameOf(first.Member), first.Size, nameOf(g.Member), g.Size)
+			}
+			if twin, taken := byRank[g.Rank]; taken {
+				return fault.Usage.Errorf("duplicate rank: both %s and %s joined", nameOf(twin.Member), nameOf(g.Member))
+			}
+			byRank[g.Rank] = g
+		case <-overdue:
+			waited++
+			missing, after := missingRanks(byRank, r.guests[0].Size), time.Duration(waited)*r.node.Timeout()
+			if waited == joinTimeouts {
+				return fault.Remote.Errorf("%s did not join within %v (%d times HETLINK_TIMEOUT)", missing, after, joinTimeouts)
+			}
+			if waited&(waited-1) == 0 {
+				logging.Log.Warn("still waiting for ranks to join", "missing", missing, "after", after)
+			}
+		}
+	}
+	slices.SortFunc(r.guests, func(a, b guest) int { return int(a.Rank) - int(b.Rank) })
+	return nil
+}
+
+func missingRanks(byRank map[uint32]guest, size uint32) string {
+	var first []uint32
+	for rank := uint32(0); rank < size && len(first) < 8; rank++ {
+		if _, joined := byRank[rank]; !joined {
+			first = append(first, rank)
+		}
+	}
+	if more := int(size) - len(byRank) - len(first); more > 0 {
+		return fmt.Sprintf("ranks %v and %d more", first, more)
+	}
+	return fmt.Sprintf("ranks %v", first)
+}
+
+// introduce sends the roster and sees the ranks through the rest of their start.
+func (r *root) introduce() error {
+	members, raw := make([]wire.Member, len(r.guests)), make([][]byte, len(r.guests))
+	for i, g := range r.guests {
+		members[i], raw[i] = g.Member, g.raw
+	}
+	whole := oneIsland(members)
+	if err := r.tell(wire.TagRoster, wire.AppendRoster(nil, whole, geometry, raw)); err != nil {
+		return err
+	}
+	if whole {
+		id, err := expect(r.ctx, r.guests[0].channel, wire.TagVendorID, maxVendorID)
+		if err != nil {
+			return blame(nameOf(members[0]), err)
+		}
+		r.finishing.Store(true)
+		return r.tell(wire.TagVendorID, id)
+	}
+	for barrier := 1; barrier <= barriers; barrier++ {
+		if err := r.localLast(func(g guest) error {
+			_, err := expect(r.ctx, g.channel, wire.TagReady, 0)
+			return err
+		}); err != nil {
+			return err
+		}
+		r.finishing.Store(barrier == barriers)
+		if err := r.tell(wire.TagReady, nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *root) tell(tag uint64, message []byte) error {
+	return r.localLast(func(g guest) error { return g.channel.Tell(r.ctx, tag, message) })
+}
+
+// localLast runs f for all guests, and last for those in this process, which
+// may end it as soon as they have their answer.
+func (r *root) localLast(f func(guest) error) error {
+	for _, local := range []bool{false, true} {
+		var running sync.WaitGroup
+		for _, g := range r.guests {
+			if local == (g.Address.Node == r.listener.Address().Node) {
+				running.Go(func() {
+					if err := f(g); err != nil {
+						r.fail(blame(nameOf(g.Member), err))
+					}
+				})
+			}
+		}
+		running.Wait()
+	}
+	return context.Cause(r.ctx)
+}
+
+// expect waits for a message with the given tag.
+func expect(ctx context.Context, channel *link.Channel, tag uint64, limit int) ([]byte, error) {
+	got, message, err := channel.Hear(ctx, limit)
+	if err == nil && got != tag {
+		err = fault.Remote.Errorf("a peer sent message %d in place of %d", got, tag)
+	}
+	return message, err
+}

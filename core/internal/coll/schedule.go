@@ -1,0 +1,110 @@
+package coll
+
+import (
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// minPiece keeps the cost of each chunk small beside its bytes. Like all of
+// this file it is part of the wire format, since ranks must cut alike.
+var minPiece = uint64(64 << 10)
+
+// place is a rank's place in the ring, from which it makes its plans.
+type place struct {
+	rank, size int
+	wire.Geometry
+}
+
+// phase is a run of like steps.
+type phase struct {
+	steps int
+	does  uint32
+}
+
+// allReduce is a reduce-scatter and then an all-gather, so each element is
+// finalised on one rank and every rank gets the same bits.
+func (pl place) allReduce(src, dst, count uint64, t wire.Type, op wire.Op) gpu.Plan {
+	total := count * t.Size()
+	p := gpu.Plan{
+		Src: src, Dst: dst, SrcLen: total, Total: total,
+		Segment: roundUp(divideUp(total, uint64(pl.size)), 16), Segments: uint32(pl.size), First: uint32(pl.rank),
+		Signature: wire.ReduceSignature(wire.AllReduce, count, t, op),
+		Op:        uint32(op), Ranks: uint32(pl.size), Element: gpu.ElementOf(t),
+	}
+	pl.lay(&p,
+		phase{1, gpu.Load | gpu.Give},
+		phase{pl.size - 2, gpu.Take | gpu.Load | gpu.Give},
+		phase{1, gpu.Take | gpu.Load | gpu.Finish | gpu.Store | gpu.Give},
+		phase{pl.size - 2, gpu.Take | gpu.Store | gpu.Give},
+		phase{1, gpu.Take | gpu.Store})
+	return p
+}
+
+func (pl place) allGather(src, dst, bytes uint64) gpu.Plan {
+	p := gpu.Plan{
+		Src: src, Dst: dst, SrcStart: uint64(pl.rank) * bytes, SrcLen: bytes, Total: uint64(pl.size) * bytes,
+		Segment: bytes, Segments: uint32(pl.size), First: uint32(pl.rank),
+		Signature: wire.CopySignature(wire.AllGather, bytes, 0),
+	}
+	pl.lay(&p,
+		phase{1, gpu.Load | gpu.Give | storeUnless(src == dst+p.SrcStart)},
+		phase{pl.size - 2, gpu.Take | gpu.Store | gpu.Give},
+		phase{1, gpu.Take | gpu.Store})
+	return p
+}
+
+func (pl place) broadcast(src, dst, bytes uint64, root int) gpu.Plan {
+	p := gpu.Plan{
+		Dst: dst, Total: bytes, Segment: bytes, Segments: 1,
+		Signature: wire.CopySignature(wire.Broadcast, bytes, root),
+	}
+	does := uint32(gpu.Take | gpu.Store)
+	if pl.rank == root {
+		p.Src, p.SrcLen = src, bytes
+		does = gpu.Load | storeUnless(src == dst || dst == 0)
+	}
+	if pl.next() != root {
+		does |= gpu.Give
+	}
+	pl.lay(&p, phase{1, does})
+	return p
+}
+
+func storeUnless(inPlace bool) uint32 {
+	if inPlace {
+		return 0
+	}
+	return gpu.Store
+}
+
+// lay fills in the steps and cuts the segments into pieces.
+func (pl place) lay(p *gpu.Plan, phases ...phase) {
+	if pl.size == 1 {
+		phases, p.Op = []phase{{1, gpu.Load | storeUnless(p.Dst == 0)}}, uint32(wire.Sum)
+	}
+	for i, ph := range phases {
+		steps := uint32(ph.steps)
+		p.Steps += steps
+		p.Until[i], p.Does[i] = p.Steps, ph.does
+		if ph.does&gpu.Take != 0 {
+			p.Takes += steps
+		}
+		if ph.does&gpu.Give != 0 {
+			p.Gives += steps
+		}
+	}
+	// A round fills half the ring, so one step can drain while the next fills.
+	width := uint64(pl.Slots / 2)
+	pieces := max(divideUp(p.Segment, uint64(pl.SlotSize)), min(p.Segment/minPiece, width))
+	rounds := divideUp(pieces, width)
+	width = divideUp(pieces, rounds)
+	p.Piece = roundUp(divideUp(p.Segment, rounds*width), wire.ChunkAlign)
+	p.Rounds, p.Width = uint32(rounds), uint32(width)
+	p.Items = p.Rounds * p.Steps * p.Width
+}
+
+func (pl place) next() int { return (pl.rank + 1) % pl.size }
+func (pl place) prev() int { return (pl.rank + pl.size - 1) % pl.size }
+
+func divideUp(a, b uint64) uint64 { return (a + b - 1) / b }
+func roundUp(a, b uint64) uint64  { return divideUp(a, b) * b }
