@@ -1,0 +1,63 @@
+// Package cabi owns what the faces share at the C boundary: hetlink.h, the
+// guards around Go's runtime, and handles. The lazy loader that each face's
+// shim links is in loader. It calls core.
+package cabi
+
+// #include <stddef.h>
+// #include "guard.h"
+import "C"
+
+import (
+	"fmt"
+	"runtime"
+	"runtime/debug"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/core"
+)
+
+func init() {
+	C.hl_restore_limit()
+	// Two, so that a polling caller leaves one free even on a single core; and
+	// no garbage collector thread for each core of a large machine.
+	runtime.GOMAXPROCS(min(max(runtime.NumCPU(), 2), 32))
+}
+
+// Recover, when deferred, turns a panic into *err, so that none reaches C.
+func Recover(err *error) {
+	if cause := recover(); cause != nil {
+		*err = fmt.Errorf("a bug in hetlink: %v\n%s", cause, debug.Stack())
+	}
+}
+
+// CopyString writes as much of s as fits size bytes with a final NUL.
+func CopyString(to unsafe.Pointer, size int, s string) {
+	if size > 0 {
+		b := unsafe.Slice((*byte)(to), size)
+		b[copy(b[:size-1], s)] = 0
+	}
+}
+
+func guarded(f func()) {
+	var err error
+	defer func() {
+		if err != nil {
+			core.Report(err)
+		}
+	}()
+	defer Recover(&err)
+	f()
+}
+
+//export hlgo_exit
+func hlgo_exit(status C.int) { guarded(func() { core.Exit(status != 0) }) }
+
+//export hlgo_metrics
+func hlgo_metrics(buffer *C.char, size C.size_t) (length C.size_t) {
+	guarded(func() {
+		text := core.Metrics()
+		length = C.size_t(len(text))
+		CopyString(unsafe.Pointer(buffer), int(min(size, length+1)), text)
+	})
+	return length
+}

@@ -1,0 +1,68 @@
+// Keeps Go's runtime from harming the host process. This is C because it runs
+// before Go does, or where Go cannot.
+#define _GNU_SOURCE
+#include "guard.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <time.h>
+
+#include "_cgo_export.h"
+#include "hetlink.h"
+
+static bool forked;
+static struct rlimit hosts_limit;
+
+static void note_fork(void) { forked = true; }
+
+// The priority puts this before Go's own constructor.
+__attribute__((constructor(101))) static void before_go(void) {
+    getrlimit(RLIMIT_NOFILE, &hosts_limit);
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+// Go raises the limit, and a host that uses select() would overrun its sets.
+void hl_restore_limit(void) { setrlimit(RLIMIT_NOFILE, &hosts_limit); }
+
+// A handler without SA_ONSTACK would overflow a goroutine's small stack. Go
+// adds the flag to the handlers that it finds when it loads; this adds it to
+// later ones, ten times a second at most.
+static void adopt_handlers(void) {
+    static atomic_llong last_period;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    long long period = now.tv_sec * 10LL + now.tv_nsec / 100000000;
+    if (atomic_load(&last_period) == period || atomic_exchange(&last_period, period) == period) return;
+    for (int number = 1; number < NSIG; number++) {
+        struct sigaction action;
+        if (sigaction(number, NULL, &action) != 0 || action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN ||
+            action.sa_flags & SA_ONSTACK)
+            continue;
+        action.sa_flags |= SA_ONSTACK;
+        sigaction(number, &action, NULL);
+    }
+}
+
+static void at_exit(int status, void *unused) {
+    (void)unused;
+    if (!forked) hlgo_exit(status);
+}
+
+// Registered on first use, and so run before the GPU runtime's own teardown.
+static void watch_exit(void) { on_exit(at_exit, NULL); }
+
+bool hl_may_enter(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (forked) return false;
+    pthread_once(&once, watch_exit);
+    adopt_handlers();
+    return true;
+}
+
+size_t hetlink_metrics(char *buffer, size_t size) {
+    if (size > 0) buffer[0] = '\0';
+    return hl_may_enter() ? hlgo_metrics(buffer, size) : 0;
+}

@@ -1,0 +1,29 @@
+package cabi
+
+import (
+	"sync"
+	"sync/atomic"
+)
+
+// Handles gives C opaque values for Go objects. A handle is odd, so it is never
+// a vendor's pointer, and is never used again, so a stale one finds nothing.
+type Handles[T any] struct{ objects sync.Map }
+
+var lastHandle atomic.Uintptr
+
+// Add returns a new handle for the object.
+func (h *Handles[T]) Add(object *T) uintptr {
+	handle := lastHandle.Add(1)<<16 | 1
+	h.objects.Store(handle, object)
+	return handle
+}
+
+// Get returns the handle's object, or nil.
+func (h *Handles[T]) Get(handle uintptr) *T {
+	found, _ := h.objects.Load(handle)
+	object, _ := found.(*T)
+	return object
+}
+
+// Remove ends the handle.
+func (h *Handles[T]) Remove(handle uintptr) { h.objects.Delete(handle) }

@@ -1,0 +1,10 @@
+// Command libhetlink is libhetlink.so. It links every face, so that a process
+// has one Go runtime however many of them it loads.
+package main
+
+import (
+	_ "github.com/hetlink/hetlink/cabi"
+	_ "github.com/hetlink/hetlink/preload"
+)
+
+func main() {}

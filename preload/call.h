@@ -1,0 +1,70 @@
+// How the shim hands an NCCL call to Go. Both are of one release, so this may change freely.
+#ifndef HETLINK_CALL_H
+#define HETLINK_CALL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// ncclResult_t.
+enum {
+    NCCL_SUCCESS,
+    NCCL_DEVICE_ERROR,
+    NCCL_SYSTEM_ERROR,
+    NCCL_INTERNAL_ERROR,
+    NCCL_INVALID_ARGUMENT,
+    NCCL_INVALID_USAGE,
+    NCCL_REMOTE_ERROR,
+    NCCL_IN_PROGRESS,
+    NCCL_TIMEOUT,
+};
+
+typedef struct {
+    unsigned char bytes[128];
+} nccl_id;
+
+enum hl_verb {
+    HL_GET_ID,
+    HL_INIT,
+    HL_ALL_REDUCE,
+    HL_ALL_GATHER,
+    HL_BROADCAST,
+    HL_GROUP_END,
+    HL_COUNT,
+    HL_USER_RANK,
+    HL_DEVICE,
+    HL_ASYNC_ERROR,
+    HL_FINALIZE,
+    HL_DESTROY,
+    HL_ABORT,
+};
+
+// The vendor's library, as far as making a communicator needs it.
+struct hl_vendor {
+    int is_rccl, version;
+    int (*get_id)(nccl_id *id);
+    int (*init)(void **comm, int nranks, const nccl_id *id, int rank, void *config);
+    int (*group_start)(void);
+    int (*group_end)(void);
+};
+
+enum { HL_ERROR_SIZE = 1280 };
+
+struct hl_call {
+    enum hl_verb verb;
+    uintptr_t comm, send, receive, stream;
+    size_t count;
+    int type, op, root;
+    int nranks, rank;
+    const nccl_id *id;
+    const void *config;
+    const struct hl_vendor *vendor; // NULL if none is loaded
+    void *out;
+    uintptr_t *group; // inside a group, this thread's deferred calls
+    const char *name;
+    char *error; // HL_ERROR_SIZE bytes, empty unless Go has something to say
+};
+
+#define HL_ENTRY "hetlink_private_nccl"
+int hetlink_private_nccl(struct hl_call *call);
+
+#endif

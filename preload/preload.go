@@ -1,0 +1,126 @@
+// Package preload owns the NCCL and RCCL API for communicators that mix
+// islands. The C in shim exports that API, keeps the vendor's own handles
+// away from here, and passes the rest in as one struct. It calls cabi and core.
+package preload
+
+// #include "call.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/core"
+)
+
+// communicator is what an ncclComm_t of ours stands for.
+type communicator struct {
+	*core.Communicator
+	member core.Member
+}
+
+var communicators cabi.Handles[communicator]
+
+// failure is an error with its NCCL code already chosen.
+type failure struct {
+	code C.int
+	text string
+}
+
+func (f *failure) Error() string { return f.text }
+
+func invalid(format string, args ...any) error {
+	return &failure{C.NCCL_INVALID_ARGUMENT, fmt.Sprintf(format, args...)}
+}
+
+func codeOf(err error) C.int {
+	var f *failure
+	if errors.As(err, &f) {
+		return f.code
+	}
+	switch core.Kind(err) {
+	case core.ErrArgument:
+		return C.NCCL_INVALID_ARGUMENT
+	case core.ErrUsage, core.ErrUnsupported:
+		return C.NCCL_INVALID_USAGE
+	case core.ErrRemote:
+		return C.NCCL_REMOTE_ERROR
+	case core.ErrDevice:
+		return C.NCCL_DEVICE_ERROR
+	}
+	return C.NCCL_SYSTEM_ERROR
+}
+
+// errInProgress is a non-blocking vendor call's success.
+var errInProgress = errors.New("in progress")
+
+//export hlgo_nccl
+func hlgo_nccl(call *C.struct_hl_call) C.int { return report(call, dispatch(call)) }
+
+// report gives an error to the log and to ncclGetLastError, and returns its code.
+func report(call *C.struct_hl_call, err error) C.int {
+	switch {
+	case err == nil:
+		return C.NCCL_SUCCESS
+	case errors.Is(err, errInProgress):
+		return C.NCCL_IN_PROGRESS
+	}
+	core.Report(err)
+	cabi.CopyString(unsafe.Pointer(call.error), C.HL_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
+	return codeOf(err)
+}
+
+func dispatch(call *C.struct_hl_call) (err error) {
+	defer cabi.Recover(&err)
+	switch call.verb {
+	case C.HL_GET_ID:
+		if call.out == nil {
+			return invalid("the pointer for the unique id is NULL")
+		}
+		*(*core.ID)(call.out), err = core.NewID()
+		return err
+	case C.HL_INIT:
+		return initRank(call)
+	case C.HL_GROUP_END:
+		return endGroup(call.group)
+	}
+	comm := communicators.Get(uintptr(call.comm))
+	if comm == nil {
+		return invalid("%#x is not a communicator, or has been destroyed", call.comm)
+	}
+	switch call.verb {
+	case C.HL_ALL_REDUCE, C.HL_ALL_GATHER, C.HL_BROADCAST:
+		return comm.collective(call)
+	case C.HL_FINALIZE:
+		return comm.Flush()
+	case C.HL_DESTROY:
+		// The handle lives on meanwhile, so that another thread can abort.
+		defer communicators.Remove(uintptr(call.comm))
+		return comm.Close()
+	case C.HL_ABORT:
+		defer communicators.Remove(uintptr(call.comm))
+		comm.Abort()
+		return nil
+	}
+	return comm.query(call)
+}
+
+func (c *communicator) query(call *C.struct_hl_call) error {
+	out := (*C.int)(call.out)
+	if out == nil {
+		return invalid("the pointer for the result is NULL")
+	}
+	switch call.verb {
+	case C.HL_COUNT:
+		*out = C.int(c.member.Size)
+	case C.HL_USER_RANK:
+		*out = C.int(c.member.Rank)
+	case C.HL_DEVICE:
+		*out = C.int(c.member.Device.Ordinal())
+	case C.HL_ASYNC_ERROR:
+		*out = report(call, c.Err())
+	}
+	return nil
+}

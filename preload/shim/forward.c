@@ -1,0 +1,89 @@
+// The calls that only the vendor's library carries out. Every function that
+// takes a communicator is here, because the vendor would crash on one of ours.
+#include "shim.h"
+
+#define FORWARD(name, params, args)                   \
+    EXPORT int name params {                          \
+        if (is_ours(comm)) return hl_not_built(#name); \
+        RETURN_VENDOR(name, args, comm);              \
+    }
+
+#define FORWARD_ALWAYS(name, params, args) \
+    EXPORT int name params {               \
+        TRY_VENDOR(name, args);            \
+        return hl_not_built(#name);        \
+    }
+
+// Only the width of each argument matters here: a pointer or size, or an int.
+typedef uintptr_t P;
+
+#define SHAPE_ALL_TO_ALL(name) FORWARD(name, (P a, P b, P c, int d, void *comm, P e), (a, b, c, d, comm, e))
+#define SHAPE_UNEVEN(name) \
+    FORWARD(name, (P a, P b, P c, P d, P e, P f, int g, void *comm, P h), (a, b, c, d, e, f, g, comm, h))
+#define SHAPE_ROOTED(name) FORWARD(name, (P a, P b, P c, int d, int e, void *comm, P f), (a, b, c, d, e, comm, f))
+#define SHAPE_PEER(name) FORWARD(name, (P a, P b, int c, int d, void *comm, P e), (a, b, c, d, comm, e))
+#define SHAPE_POINTER(name) FORWARD(name, (void *comm, P a), (comm, a))
+#define SHAPE_POINTERS(name) FORWARD(name, (void *comm, P a, P b), (comm, a, b))
+#define SHAPE_FLAGS(name) FORWARD(name, (void *comm, int a), (comm, a))
+
+FORWARD_ALWAYS(ncclCommInitAll, (P a, int b, P c), (a, b, c))
+FORWARD_ALWAYS(ncclMemAlloc, (P a, P b), (a, b))
+FORWARD_ALWAYS(ncclMemFree, (P a), (a))
+
+FORWARD(ncclReduce, (P a, P b, P c, int d, int e, int f, void *comm, P g), (a, b, c, d, e, f, comm, g))
+SHAPE_ROOTED(ncclReduceScatter)
+SHAPE_ROOTED(ncclGather)
+SHAPE_ROOTED(ncclScatter)
+SHAPE_ALL_TO_ALL(ncclAlltoAll)
+SHAPE_PEER(ncclSend)
+SHAPE_PEER(ncclRecv)
+FORWARD(ncclRedOpCreatePreMulSum, (P a, P b, int c, int d, void *comm), (a, b, c, d, comm))
+FORWARD(ncclRedOpDestroy, (int a, void *comm), (a, comm))
+
+FORWARD(ncclCommSplit, (void *comm, int a, int b, P c, P d), (comm, a, b, c, d))
+FORWARD(ncclCommShrink, (void *comm, P a, int b, P c, P d, int e), (comm, a, b, c, d, e))
+FORWARD(ncclCommGrow, (void *comm, int a, P b, int c, P d, P e), (comm, a, b, c, d, e))
+SHAPE_POINTER(ncclCommGetUniqueId)
+SHAPE_FLAGS(ncclCommRevoke)
+SHAPE_FLAGS(ncclCommSuspend)
+FORWARD(ncclCommResume, (void *comm), (comm))
+FORWARD(ncclCommMemStats, (void *comm, int a, P b), (comm, a, b))
+SHAPE_POINTER(ncclCommQueryProperties)
+
+FORWARD(ncclCommRegister, (void *comm, P a, P b, P c), (comm, a, b, c))
+SHAPE_POINTER(ncclCommDeregister)
+FORWARD(ncclCommWindowRegister, (void *comm, P a, P b, P c, int d), (comm, a, b, c, d))
+SHAPE_POINTER(ncclCommWindowDeregister)
+SHAPE_POINTERS(ncclWinGetUserPtr)
+FORWARD(ncclPutSignal, (P a, P b, int c, int d, P e, P f, int g, int h, int i, void *comm, P j), (a, b, c, d, e, f, g, h, i, comm, j))
+FORWARD(ncclSignal, (int a, int b, int c, int d, void *comm, P e), (a, b, c, d, comm, e))
+FORWARD(ncclWaitSignal, (int a, P b, void *comm, P c), (a, b, comm, c))
+
+// RCCL's own.
+SHAPE_ALL_TO_ALL(ncclAllToAll)
+SHAPE_UNEVEN(ncclAllToAllv)
+SHAPE_UNEVEN(ncclAlltoAllv)
+FORWARD(ncclAllReduceWithBias, (P a, P b, P c, int d, int e, void *comm, P f, P g), (a, b, c, d, e, comm, f, g))
+FORWARD(mscclRunAlgo, (P a, P b, P c, P d, P e, P f, P g, int h, int i, int j, int k, int l, void *comm, P m),
+        (a, b, c, d, e, f, g, h, i, j, k, l, comm, m))
+
+// The host side of NCCL's device API. Most of it has no way to return an error.
+typedef struct {
+    int ranks, rank, stride;
+} team;
+
+#define FORWARD_VALUE(type, name, params, args, nothing)                                    \
+    EXPORT type name params {                                                               \
+        static void *cache;                                                                 \
+        __typeof__(name) *own = is_ours(comm) ? NULL : hl_vendor_symbol(#name, &cache); \
+        return own ? own args : (hl_not_built(#name), nothing);                             \
+    }
+
+SHAPE_POINTERS(ncclDevCommCreate)
+SHAPE_POINTER(ncclDevCommDestroy)
+FORWARD(ncclGinBarrierCreateRequirement, (void *comm, team a, int b, P c, P d), (comm, a, b, c, d))
+FORWARD_VALUE(team, ncclTeamWorld, (void *comm), (comm), (team){0})
+FORWARD_VALUE(team, ncclTeamLsa, (void *comm), (comm), (team){0})
+FORWARD_VALUE(team, ncclTeamRail, (void *comm), (comm), (team){0})
+FORWARD_VALUE(int, ncclTeamRankToWorld, (void *comm, team a, int b), (comm, a, b), -1)
+FORWARD_VALUE(int, ncclTeamRankToLsa, (void *comm, team a, int b), (comm, a, b), -1)

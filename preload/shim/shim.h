@@ -1,0 +1,52 @@
+// libhetlink-preload.so: the NCCL API, routed either to the vendor's library or
+// to Go. It has no constructor and touches nothing until it is called.
+#ifndef HETLINK_SHIM_H
+#define HETLINK_SHIM_H
+
+#include <stdbool.h>
+
+#include "../call.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+// Ours are odd; the vendor's are real pointers.
+static inline bool is_ours(const void *comm) { return (uintptr_t)comm & 1; }
+
+// errors.c: each records its message for ncclGetLastError.
+void hl_set_error(const char *message);
+__attribute__((format(printf, 2, 3))) int hl_refuse(int code, const char *format, ...);
+int hl_not_built(const char *name);
+
+// vendor.c
+const struct hl_vendor *hl_vendor(void);                // NULL if none is loaded
+void *hl_vendor_symbol(const char *name, void **cache); // NULL if there is none
+int hl_no_vendor(const char *name, const void *comm);
+
+// NCCL calls its own exports. While this is positive, those calls go straight back.
+extern __thread int hl_in_vendor;
+int hl_left_vendor(int result);
+
+// Returns what the vendor's function of this name does, if there is one.
+#define TRY_VENDOR(name, args)                                  \
+    do {                                                        \
+        static void *cache;                                     \
+        __typeof__(name) *own = hl_vendor_symbol(#name, &cache); \
+        if (own) {                                              \
+            hl_in_vendor++;                                     \
+            return hl_left_vendor(own args);                    \
+        }                                                       \
+    } while (0)
+
+#define RETURN_VENDOR(name, args, comm) \
+    TRY_VENDOR(name, args);             \
+    return hl_no_vendor(#name, comm)
+
+// api.c
+EXPORT int ncclGetVersion(int *version);
+EXPORT int ncclGetUniqueId(nccl_id *id);
+EXPORT int ncclCommInitRank(void **comm, int nranks, nccl_id id, int rank);
+EXPORT int ncclCommInitRankConfig(void **comm, int nranks, nccl_id id, int rank, void *config);
+EXPORT int ncclGroupStart(void);
+EXPORT int ncclGroupEnd(void);
+
+#endif

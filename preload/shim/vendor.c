@@ -1,0 +1,100 @@
+// Finds the NCCL or RCCL that the host has loaded. Python loads it locally, so
+// RTLD_NEXT would not.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <limits.h>
+#include <link.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "shim.h"
+
+__thread int hl_in_vendor;
+
+static void *library;
+
+struct search {
+    int skip;
+    char path[PATH_MAX];
+};
+
+static const char *base_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+// Wheels may rename the file to libnccl-<hash>.so.2.
+static int next_candidate(struct dl_phdr_info *info, size_t size, void *data) {
+    (void)size;
+    struct search *search = data;
+    const char *name = base_name(info->dlpi_name);
+    if ((strncmp(name, "libnccl", 7) != 0 && strncmp(name, "librccl", 7) != 0) || search->skip-- > 0) return 0;
+    snprintf(search->path, sizeof search->path, "%s", info->dlpi_name);
+    return 1;
+}
+
+static bool is_self(void *address) {
+    Dl_info theirs, ours;
+    return dladdr(address, &theirs) && dladdr(&library, &ours) && theirs.dli_fbase == ours.dli_fbase;
+}
+
+static void *find_library(void) {
+    void *found = __atomic_load_n(&library, __ATOMIC_ACQUIRE);
+    for (int skip = 0; !found; skip++) {
+        struct search search;
+        search.skip = skip;
+        if (!dl_iterate_phdr(next_candidate, &search)) return NULL;
+        void *handle = dlopen(search.path, RTLD_LAZY | RTLD_NOLOAD);
+        void *function = handle ? dlsym(handle, "ncclCommInitRank") : NULL;
+        if (function && !is_self(function))
+            __atomic_store_n(&library, found = handle, __ATOMIC_RELEASE);
+        else if (handle)
+            dlclose(handle);
+    }
+    return found;
+}
+
+void *hl_vendor_symbol(const char *name, void **cache) {
+    void *symbol = __atomic_load_n(cache, __ATOMIC_RELAXED), *handle;
+    if (!symbol && (handle = find_library())) __atomic_store_n(cache, symbol = dlsym(handle, name), __ATOMIC_RELAXED);
+    return symbol;
+}
+
+int hl_no_vendor(const char *name, const void *comm) {
+    if (find_library()) return hl_refuse(NCCL_INVALID_USAGE, "%s: the loaded NCCL or RCCL does not have this function", name);
+    if (comm == NULL) return hl_refuse(NCCL_INVALID_ARGUMENT, "%s: the communicator is NULL", name);
+    return hl_refuse(NCCL_INVALID_ARGUMENT, "%s: %p is not a communicator", name, comm);
+}
+
+int hl_left_vendor(int result) {
+    hl_in_vendor--;
+    if (result != NCCL_SUCCESS && result != NCCL_IN_PROGRESS) hl_set_error(""); // the vendor's is now the last
+    return result;
+}
+
+// Go's way to the vendor. From inside, our own exports lead straight there.
+#define FROM_INSIDE(call) (hl_in_vendor++, hl_left_vendor(call))
+
+static int get_id(nccl_id *id) { return FROM_INSIDE(ncclGetUniqueId(id)); }
+static int group_start(void) { return FROM_INSIDE(ncclGroupStart()); }
+static int group_end(void) { return FROM_INSIDE(ncclGroupEnd()); }
+
+static int init(void **comm, int nranks, const nccl_id *id, int rank, void *config) {
+    return FROM_INSIDE(config ? ncclCommInitRankConfig(comm, nranks, *id, rank, config) : ncclCommInitRank(comm, nranks, *id, rank));
+}
+
+static struct hl_vendor vendor = {.get_id = get_id, .init = init, .group_start = group_start, .group_end = group_end};
+
+static void describe(void) {
+    Dl_info info;
+    vendor.is_rccl = dladdr(dlsym(library, "ncclCommInitRank"), &info) && strncmp(base_name(info.dli_fname), "librccl", 7) == 0;
+    ncclGetVersion(&vendor.version);
+}
+
+const struct hl_vendor *hl_vendor(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!find_library()) return NULL;
+    pthread_once(&once, describe);
+    return &vendor;
+}
