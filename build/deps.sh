@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# Fetches what the tests or the linters need into .deps/, at pinned versions and
+# without root. What cannot be fetched is left out, and the tests that need it
+# are skipped.
+set -u
+cd "$(dirname "$0")/.." && mkdir -p .deps && cd .deps || exit
+
+conda=$(command -v micromamba || command -v mamba || command -v conda)
+
+# fetch FOLDER PIN COMMAND...: runs the command unless the folder has that pin.
+fetch() {
+    local folder=$1 pin=$2
+    shift 2
+    [ "$(cat "$folder/.pin" 2>/dev/null)" = "$pin" ] && return
+    rm -rf "$folder"
+    if "$@" >"$folder.log" 2>&1; then
+        echo "$pin" >"$folder/.pin"
+    else
+        rm -rf "$folder"
+        echo "Not fetched: $pin ($(tail -n 1 "$folder.log"))"
+    fi
+}
+
+conda_create() {
+    [ -n "$conda" ] || { echo "needs micromamba, mamba or conda"; return 1; }
+    "$conda" create --quiet --yes --override-channels --channel conda-forge --prefix "$PWD/$1" "${@:2}"
+}
+
+deb_unpack() {
+    mkdir "$1" && (cd "$1" && apt-get download "$2" && dpkg --extract ./*.deb .)
+}
+
+from_conda() { fetch "$1" "${*:2}" conda_create "$@"; }
+from_debian() { fetch "$1" "$2" deb_unpack "$@"; }
+
+case ${1-} in
+test)
+    from_conda cuda --no-deps cuda-cudart-dev_linux-64=12.9.79 cuda-nvcc-tools=13.3.33
+    from_conda rocm hip-runtime-amd=6.3.3
+    from_debian hip libamdhip64-dev=5.2.3-8
+    ;;
+lint)
+    from_conda lint golangci-lint=2.12.2 ruff=0.16.9 mypy=2.3.0
+    ;;
+*)
+    echo "usage: $0 test|lint" >&2
+    exit 2
+    ;;
+esac

@@ -1,0 +1,67 @@
+# Tests, the demo and benchmarks. What they build goes under out/.
+PYTHON ?= python3
+CUDA_INCLUDE := .deps/cuda/targets/x86_64-linux/include
+HIP_INCLUDE := .deps/hip/usr/include
+
+SIM_GPU := tests/sim/memory.c tests/sim/streams.c tests/sim/kernel.c
+SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h $(KERNEL).cu
+SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -o $@
+RIG := out/rank out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
+	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
+
+# The simulated drivers are built against the vendors' headers once those are fetched.
+with_headers = $(if $(wildcard $(1)),-DSIM_VENDOR_HEADERS -Wno-enum-conversion -isystem $(1))
+
+out/sim/cuda/libcuda.so.1: tests/sim/cuda.c $(SIM_INPUTS) $(wildcard .deps/cuda/.pin)
+	$(SIM_CC) $(call with_headers,$(CUDA_INCLUDE)) -Wl,-soname,$(@F) $< $(SIM_GPU)
+
+out/sim/rocm%/libamdhip64.so: tests/sim/hip.c $(SIM_INPUTS) $(wildcard .deps/hip/.pin)
+	$(SIM_CC) $(call with_headers,$(HIP_INCLUDE)) -D__HIP_PLATFORM_AMD__ -DSIM_ROCM=$* -Wl,-soname,$(@F).$* $< $(SIM_GPU)
+
+out/sim/rocm%/libhiprtc.so: tests/sim/hiprtc.c
+	$(SIM_CC) $<
+
+out/sim/libnccl.so.2 out/sim/librccl.so.1: tests/sim/nccl.c
+	$(SIM_CC) -fno-inline -Wl,-soname,$(@F) $<
+
+out/rank: $(wildcard tests/rank/*)
+	@mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -o $@ $(filter %.c,$^) -ldl -pthread
+
+out/demo: $(GO_SOURCES)
+	$(NEED_GO)
+	@$(GO) build -ldflags='-s -w' -o $@ ./tests/demo
+
+out/e2e.test: $(GO_SOURCES)
+	$(NEED_GO)
+	@$(GO) test -c -ldflags='-s -w' -o $@ ./tests/e2e
+
+.PHONY: rig demo test test-gpu gpu-kit bench lint
+rig: all $(RIG)
+
+demo: rig out/demo
+	@out/demo
+
+test:
+	@build/deps.sh test
+	@$(MAKE) --no-print-directory rig
+	@GO=$(GO) build/test.sh
+
+# All that the GPU targets need from Go, for a GPU machine that has none.
+gpu-kit: rig out/e2e.test out/demo
+
+test-gpu: gpu-kit
+	HETLINK_TEST_GPU=1 out/e2e.test -test.v -test.run '^TestGPU'
+	$(PYTHON) -m unittest discover --verbose --start-directory tests/gpu
+
+bench: all
+	$(PYTHON) tests/gpu/bench.py
+
+lint: export PATH := $(CURDIR)/.deps/lint/bin:$(PATH)
+lint: export CGO_CFLAGS := -O2 -Wall -Wextra -Werror -Wno-unused-parameter
+lint:
+	@build/deps.sh lint
+	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
+	$(GO) vet ./...
+	golangci-lint run
+	ruff check . && ruff format --check .
+	mypy

@@ -1,0 +1,174 @@
+// One rank, as an ordinary C program that knows only the NCCL API. A test
+// drives it line by line (see ../harness):
+//
+//   <serial> <here|thread|background> <command> <arguments>
+//
+// is answered with "<serial> <code> <value> <text>".
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "device.h"
+
+typedef struct {
+    unsigned char bytes[128];
+} nccl_id;
+
+struct request {
+    char line[2048], text[4096];
+    char *words[16]; // serial, where, command, arguments
+    uint64_t value;
+};
+
+static void *vendor_library;
+static void *comms[16]; // where a group leaves its communicators
+
+static void *symbol(const char *name) {
+    void *found = dlsym(RTLD_DEFAULT, name);
+    return found || !vendor_library ? found : dlsym(vendor_library, name);
+}
+
+static const char *word(struct request *r, int i) { return r->words[3 + i] ? r->words[3 + i] : "0"; }
+
+static uint64_t number(struct request *r, int i) {
+    return strcmp(word(r, i), "out") == 0 ? (uint64_t)&r->value : strtoull(word(r, i), NULL, 0);
+}
+
+static int with_last_error(struct request *r, int code) {
+    const char *(*last)(void *) = symbol("ncclGetLastError");
+    snprintf(r->text, sizeof r->text, "%s", last(NULL));
+    return code;
+}
+
+static int do_call(struct request *r) {
+    uint64_t args[11];
+    for (int i = 0; i < 11; i++) args[i] = number(r, i + 1);
+    return with_last_error(r, call_words(symbol(word(r, 0)), args));
+}
+
+static int get_id(struct request *r, void *function) {
+    nccl_id id;
+    int code = with_last_error(r, call_words(function, (uint64_t[11]){(uint64_t)&id}));
+    for (size_t i = 0; i < sizeof id && code == 0; i++) sprintf(r->text + 2 * i, "%02x", id.bytes[i]);
+    return code;
+}
+
+static int do_id(struct request *r) { return get_id(r, symbol("ncclGetUniqueId")); }
+static int do_vendor_id(struct request *r) { return get_id(r, dlsym(vendor_library, "ncclGetUniqueId")); }
+
+// init <ranks> <rank> <id> [<slot> [<magic of a config>]]
+static int do_init(struct request *r) {
+    int (*plain)(void **, int, nccl_id, int) = symbol("ncclCommInitRank");
+    int (*configured)(void **, int, nccl_id, int, void *) = symbol("ncclCommInitRankConfig");
+    uint64_t config[8] = {sizeof config, number(r, 4)};
+    int ranks = number(r, 0), rank = number(r, 1);
+    void **comm = &comms[number(r, 3)];
+    nccl_id id;
+    for (size_t i = 0; i < sizeof id; i++) sscanf(word(r, 2) + 2 * i, "%2hhx", &id.bytes[i]);
+    int code = config[1] ? configured(comm, ranks, id, rank, config) : plain(comm, ranks, id, rank);
+    r->value = (uint64_t)*comm;
+    return with_last_error(r, code);
+}
+
+// put and get <address> <size> <stream> <file>
+static int transfer(struct request *r, int to_device) {
+    size_t size = number(r, 1);
+    char *bytes = malloc(size);
+    FILE *file = fopen(word(r, 3), to_device ? "r" : "w");
+    int failed = to_device ? fread(bytes, 1, size, file) != size || device_put(number(r, 0), bytes, size, number(r, 2))
+                           : device_get(bytes, number(r, 0), size, number(r, 2)) || fwrite(bytes, 1, size, file) != size;
+    free(bytes);
+    return fclose(file) || failed;
+}
+
+static int do_metrics(struct request *r) {
+    size_t (*metrics)(char *, size_t) = dlsym(dlopen("libhetlink.so", RTLD_NOW | RTLD_NOLOAD), "hetlink_metrics");
+    return !metrics || metrics(r->text, sizeof r->text) >= sizeof r->text;
+}
+
+// A child like a DataLoader's worker, which lives until it is killed.
+static int do_fork(struct request *r) {
+    pid_t child = fork();
+    if (child == 0) close(1), close(2), sleep(120), _exit(0);
+    r->value = child;
+    return child < 0;
+}
+
+// Runs the next command in a child, which then exits normally.
+static int do_call_in_child(struct request *r) {
+    int status;
+    pid_t child = fork();
+    if (child == 0) exit(do_call(r));
+    return waitpid(child, &status, 0) == child && WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+}
+
+// A profiler's handler: frequent, hungry for stack, and without SA_ONSTACK.
+static void on_tick(int number) {
+    volatile char scratch[16384];
+    for (size_t i = 0; i < sizeof scratch; i += 64) scratch[i] = number;
+}
+
+static int do_tick(struct request *r) {
+    struct timeval every = {0, number(r, 0)};
+    return signal(SIGALRM, on_tick) == SIG_ERR || setitimer(ITIMER_REAL, &(struct itimerval){every, every}, NULL);
+}
+
+static int do_count(struct request *r) { return device_count(word(r, 0), &r->value); }
+static int do_device(struct request *r) { return device_open(word(r, 0), number(r, 1)); }
+static int do_library(struct request *r) { return !(vendor_library = dlopen(word(r, 0), RTLD_NOW | RTLD_LOCAL)); }
+static int do_comm(struct request *r) { return r->value = (uint64_t)comms[number(r, 0)], 0; }
+static int do_alloc(struct request *r) { return device_alloc(&r->value, number(r, 0)); }
+static int do_free(struct request *r) { return device_free(number(r, 0)); }
+static int do_put(struct request *r) { return transfer(r, 1); }
+static int do_get(struct request *r) { return transfer(r, 0); }
+static int do_stream(struct request *r) { return device_stream(&r->value); }
+static int do_sync(struct request *r) { return device_sync(number(r, 0)); }
+static int do_query(struct request *r) { return device_query(number(r, 0)); }
+static int do_exit(struct request *r) { exit(number(r, 0)); }
+static int do_vanish(struct request *r) { _exit(number(r, 0)); }
+
+#define COMMAND(name) {#name, do_##name}
+
+static const struct {
+    const char *name;
+    int (*run)(struct request *);
+} commands[] = {
+    COMMAND(call),  COMMAND(id),    COMMAND(vendor_id), COMMAND(init),   COMMAND(metrics), COMMAND(fork),  COMMAND(call_in_child),
+    COMMAND(tick),  COMMAND(count), COMMAND(device),    COMMAND(library), COMMAND(comm),   COMMAND(alloc), COMMAND(free),
+    COMMAND(put),   COMMAND(get),   COMMAND(stream),    COMMAND(sync),   COMMAND(query),   COMMAND(exit),  COMMAND(vanish),
+};
+
+static void *answer(void *arg) {
+    struct request *r = arg;
+    int code = -1;
+    for (size_t i = 0; i < sizeof commands / sizeof *commands; i++)
+        if (strcmp(commands[i].name, r->words[2]) == 0) code = commands[i].run(r);
+    for (char *newline; (newline = strchr(r->text, '\n'));) *newline = '|';
+    printf("%s %d %llu %s\n", r->words[0], code, (unsigned long long)r->value, r->text);
+    free(r);
+    return NULL;
+}
+
+int main(void) {
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    for (struct request *r; (r = calloc(1, sizeof *r)) && fgets(r->line, sizeof r->line, stdin);) {
+        char *rest = r->line;
+        for (int i = 0; i < 16; i++) r->words[i] = strtok_r(i ? NULL : rest, " \n", &rest);
+        if (strcmp(r->words[1], "here") == 0) {
+            answer(r);
+            continue;
+        }
+        pthread_t thread;
+        int wait = strcmp(r->words[1], "thread") == 0;
+        pthread_create(&thread, NULL, answer, r);
+        wait ? pthread_join(thread, NULL) : pthread_detach(thread);
+    }
+    return 0;
+}

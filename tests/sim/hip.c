@@ -1,0 +1,103 @@
+// A simulated libamdhip64. SIM_ROCM is 5 or 6, whose layouts ROCm 7 keeps. With
+// SIM_VENDOR_HEADERS it is built against AMD's header for ROCm 5, which checks
+// every signature and layout. SIM_ARCH names the GPU's architecture.
+#include <stdlib.h>
+#include <string.h>
+
+#include "gpu.h"
+
+#ifdef SIM_VENDOR_HEADERS
+#include <hip/hip_runtime_api.h>
+#else
+typedef int hipError_t, hipDevice_t, hipStreamCaptureStatus;
+typedef void *hipStream_t, *hipEvent_t, *hipModule_t, *hipFunction_t, *hipDeviceptr_t;
+typedef struct { char bytes[16]; } hipUUID;
+typedef struct { char before[396], gcnArchName[256], after[140]; } hipDeviceProp_t;
+typedef struct {
+    int memoryType, device;
+    void *devicePointer, *hostPointer;
+    int isManaged, allocationFlags;
+} hipPointerAttribute_t;
+enum { hipErrorInvalidDevice = 101, hipErrorInvalidImage = 200, hipHostRegisterMapped = 2 };
+#endif
+
+static __thread int gpu, last_error;
+
+static hipError_t note(int result) {
+    if (result != SIM_OK && result != SIM_NOT_READY) last_error = result;
+    return (hipError_t)result;
+}
+
+#define SET(out, value) (*(out) = (value), SIM_OK)
+
+hipError_t hipGetLastError(void) { return (hipError_t)__atomic_exchange_n(&last_error, 0, __ATOMIC_RELAXED); }
+const char *hipGetErrorName(hipError_t code) { return code == 2 ? "hipErrorOutOfMemory" : "hipError"; }
+hipError_t hipGetDeviceCount(int *count) { return note(SET(count, SIM_GPUS)); }
+hipError_t hipGetDevice(int *device) { return note(SET(device, gpu)); }
+hipError_t hipSetDevice(int device) { return note(device >= 0 && device < SIM_GPUS ? SET(&gpu, device) : hipErrorInvalidDevice); }
+hipError_t hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device) { return sim_uuid(device, uuid->bytes), note(SIM_OK); }
+
+static hipError_t describe(void *properties, size_t size, size_t arch_offset, int device) {
+    const char *arch = getenv("SIM_ARCH");
+    memset(properties, 0, size);
+    strcpy((char *)properties + arch_offset, arch ? arch : "gfx90a:sramecc+:xnack-");
+    return note(device < SIM_GPUS ? SIM_OK : hipErrorInvalidDevice);
+}
+
+hipError_t hipGetDeviceProperties(hipDeviceProp_t *p, int device) { return describe(p, sizeof *p, offsetof(hipDeviceProp_t, gcnArchName), device); }
+
+#if SIM_ROCM >= 6
+hipError_t hipGetDevicePropertiesR0600(void *p, int device) { return describe(p, 1472, 1160, device); }
+#endif
+
+hipError_t hipMalloc(void **address, size_t size) { return note(sim_alloc(gpu, size, (uint64_t *)address)); }
+hipError_t hipFree(void *address) { return note(sim_free((uint64_t)address)); }
+hipError_t hipHostRegister(void *host, size_t size, unsigned flags) { return note(flags & hipHostRegisterMapped ? sim_pin(gpu, host, size) : SIM_INVALID); }
+hipError_t hipHostUnregister(void *host) { return note(sim_unpin(host)); }
+
+hipError_t hipHostGetDevicePointer(void **out, void *host, unsigned flags) {
+    struct sim_pointer p;
+    return note(!flags && sim_describe((uint64_t)host, &p) && p.host ? SET(out, (void *)p.device) : SIM_INVALID);
+}
+
+// ROCm 6 renumbered the memory types, and succeeds for memory that it does not know.
+hipError_t hipPointerGetAttributes(hipPointerAttribute_t *out, const void *address) {
+    struct sim_pointer p;
+    *out = (hipPointerAttribute_t){.device = -2};
+    if (!sim_describe((uint64_t)address, &p)) return note(SIM_ROCM >= 6 ? SIM_OK : SIM_INVALID);
+    out->memoryType = (SIM_ROCM >= 6) + !p.host;
+    out->device = p.gpu, out->devicePointer = (void *)p.device, out->hostPointer = (void *)p.host;
+    return note(SIM_OK);
+}
+
+hipError_t hipMemsetAsync(void *to, int value, size_t size, hipStream_t stream) { return note(sim_memset(gpu, stream, (uint64_t)to, value, size)); }
+hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t to, void *from, size_t size, hipStream_t stream) { return note(sim_copy(gpu, stream, from, (uint64_t)to, size, true)); }
+hipError_t hipMemcpyDtoHAsync(void *to, hipDeviceptr_t from, size_t size, hipStream_t stream) { return note(sim_copy(gpu, stream, to, (uint64_t)from, size, false)); }
+
+hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) { return note(flags > 1 ? SIM_INVALID : SET(stream, sim_stream_create(gpu))); }
+hipError_t hipStreamDestroy(hipStream_t stream) { return note(sim_stream_check(gpu, stream)); }
+hipError_t hipStreamQuery(hipStream_t stream) { return note(sim_stream_query(gpu, stream)); }
+hipError_t hipStreamSynchronize(hipStream_t stream) { return note(sim_stream_sync(gpu, stream)); }
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) { return *status = 0, note(sim_stream_check(gpu, stream)); }
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) { return note(flags ? SIM_INVALID : sim_event_wait(gpu, event, stream)); }
+
+hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) { return note(flags > 7 ? SIM_INVALID : SET(event, sim_event_create())); }
+hipError_t hipEventDestroy(hipEvent_t event) { return free(event), note(SIM_OK); }
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) { return note(sim_event_record(gpu, event, stream)); }
+hipError_t hipEventQuery(hipEvent_t event) { return note(sim_event_query(event)); }
+
+// The simulated compiler's code object is the architecture that it was asked for.
+hipError_t hipModuleLoadData(hipModule_t *module, const void *image) {
+    hipDeviceProp_t p;
+    hipGetDeviceProperties(&p, gpu);
+    return note(strcmp(image, p.gcnArchName) == 0 ? SET(module, (hipModule_t)&gpu) : hipErrorInvalidImage);
+}
+
+hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, const char *name) {
+    return note(module && (*function = sim_function(name)) ? SIM_OK : SIM_NOT_FOUND);
+}
+
+hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                                 unsigned bz, unsigned shared, hipStream_t stream, void **params, void **extra) {
+    return note(gy * gz * by * bz != 1 || shared || extra ? SIM_INVALID : sim_launch(gpu, stream, function, gx, bx, params));
+}

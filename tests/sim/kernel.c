@@ -1,0 +1,96 @@
+// Runs the product's kernel on the CPU. Two blocks run at a time, each with
+// three threads that take turns between barriers.
+#include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include "gpu.h"
+
+enum { FIBERS = 3, STACK = 64 << 10 };
+
+static __thread struct block {
+    struct launch *launch;
+    unsigned blocks, fiber, finished;
+    ucontext_t scheduler, fibers[FIBERS];
+} *block;
+
+static void pause_block(void) {
+    static __thread unsigned pauses;
+    if (++pauses % 8)
+        sched_yield();
+    else
+        usleep(30);
+}
+
+#define KERNEL static
+#define INLINE static inline
+#define OUTLINE static
+#define SHARED static __thread
+#define AT(address, size) sim_bytes(address, size)
+#define THREAD (block->fiber)
+#define THREADS FIBERS
+#define BLOCKS (block->blocks)
+#define BARRIER() swapcontext(&block->fibers[block->fiber], &block->scheduler)
+#define FETCH_ADD(p, n) __atomic_fetch_add(p, n, __ATOMIC_SEQ_CST)
+#define PAUSE() pause_block()
+#define DEVICE_FENCE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define SYSTEM_FENCE() DEVICE_FENCE()
+#define EVERY_THREAD_FENCE()
+#define peek(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
+#define poke(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
+#define load_slot(p) (*(p))
+
+#include "../../core/internal/gpu/kernel/ring.cu"
+
+struct launch {
+    struct plan plan;
+    struct wiring wiring;
+    unsigned blocks, started;
+};
+
+static void run_fiber(void) {
+    hetlink_ring(block->launch->plan, block->launch->wiring);
+    block->finished++;
+}
+
+static void start_fiber(ucontext_t *fiber, char *stack) {
+    getcontext(fiber);
+    fiber->uc_stack = (stack_t){.ss_sp = stack, .ss_size = STACK};
+    fiber->uc_link = &block->scheduler;
+    makecontext(fiber, run_fiber, 0);
+}
+
+static void *run_blocks(void *arg) {
+    struct launch *launch = arg;
+    char *stacks = malloc(FIBERS * STACK);
+    block = malloc(sizeof *block);
+    while (FETCH_ADD(&launch->started, 1) < launch->blocks) {
+        *block = (struct block){.launch = launch, .blocks = launch->blocks};
+        for (int i = 0; i < FIBERS; i++) start_fiber(&block->fibers[i], stacks + i * STACK);
+        while (block->finished == 0)
+            for (block->fiber = 0; block->fiber < FIBERS; block->fiber++) swapcontext(&block->scheduler, &block->fibers[block->fiber]);
+        if (block->finished != FIBERS) abort(); // threads disagree about a barrier
+    }
+    free(block);
+    free(stacks);
+    return NULL;
+}
+
+void *sim_function(const char *name) { return strcmp(name, "hetlink_ring") == 0 ? (void *)hetlink_ring : NULL; }
+
+void *sim_kernel_capture(unsigned blocks, void **params) {
+    struct launch *launch = malloc(sizeof *launch);
+    *launch = (struct launch){*(struct plan *)params[0], *(struct wiring *)params[1], blocks, 0};
+    return launch;
+}
+
+void sim_kernel_run(void *captured) {
+    pthread_t second;
+    bool two = ((struct launch *)captured)->blocks > 1 && pthread_create(&second, NULL, run_blocks, captured) == 0;
+    run_blocks(captured);
+    if (two) pthread_join(second, NULL);
+    free(captured);
+}

@@ -1,0 +1,162 @@
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "gpu.h"
+
+enum { STREAMS = 1024, QUEUE = 1024 };
+
+// The point at which a queue has done so many operations. An event is one.
+struct mark {
+    struct queue *queue;
+    uint64_t count;
+};
+
+struct op {
+    enum { COPY, FILL, KERNEL, WAIT } kind;
+    void *host;
+    uint64_t device;
+    size_t size;
+    int value; // COPY: towards the device
+    struct mark mark;
+};
+
+struct queue {
+    struct op ops[QUEUE];
+    uint64_t added, done;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static struct stream {
+    struct queue *queue;
+    int gpu;
+} streams[STREAMS];
+static int stream_count = SIM_GPUS; // the default streams come first
+
+static void await(struct mark m) {
+    pthread_mutex_lock(&lock);
+    while (m.queue && m.queue->done < m.count) pthread_cond_wait(&changed, &lock);
+    pthread_mutex_unlock(&lock);
+}
+
+static void perform(struct op op) {
+    if (op.kind == WAIT) {
+        await(op.mark);
+        return;
+    }
+    usleep(20); // long enough to catch a caller that does not wait
+    if (op.kind == KERNEL)
+        sim_kernel_run(op.host);
+    else if (op.kind == FILL)
+        memset(sim_bytes(op.device, op.size), op.value, op.size);
+    else if (op.value)
+        memcpy(sim_bytes(op.device, op.size), op.host, op.size);
+    else
+        memcpy(op.host, sim_bytes(op.device, op.size), op.size);
+}
+
+static void *serve(void *arg) {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, NULL);
+    for (struct queue *q = arg;;) {
+        pthread_mutex_lock(&lock);
+        while (q->done == q->added) pthread_cond_wait(&changed, &lock);
+        struct op op = q->ops[q->done % QUEUE];
+        pthread_mutex_unlock(&lock);
+        perform(op);
+        pthread_mutex_lock(&lock);
+        q->done++;
+        pthread_cond_broadcast(&changed);
+        pthread_mutex_unlock(&lock);
+    }
+    return NULL;
+}
+
+int sim_stream_check(int gpu, void *handle) {
+    struct stream *s = handle;
+    return !s || (s >= streams && s < streams + STREAMS && s->gpu == gpu) ? SIM_OK : SIM_BAD_HANDLE;
+}
+
+// Returns the end of a stream, with an operation added if one is given.
+static int extend(int gpu, void *handle, const struct op *op, struct mark *end) {
+    if (sim_stream_check(gpu, handle)) return SIM_BAD_HANDLE;
+    struct stream *s = getenv("SIM_ONE_QUEUE") ? &streams[0] : handle ? handle : &streams[gpu];
+    pthread_mutex_lock(&lock);
+    if (!s->queue) {
+        pthread_t thread;
+        s->queue = calloc(1, sizeof *s->queue);
+        pthread_create(&thread, NULL, serve, s->queue);
+    }
+    struct queue *q = s->queue;
+    if (op) {
+        while (q->added - q->done == QUEUE) pthread_cond_wait(&changed, &lock);
+        q->ops[q->added++ % QUEUE] = *op;
+        pthread_cond_broadcast(&changed);
+    }
+    if (end) *end = (struct mark){q, q->added};
+    pthread_mutex_unlock(&lock);
+    return SIM_OK;
+}
+
+void *sim_stream_create(int gpu) {
+    int i = __atomic_fetch_add(&stream_count, 1, __ATOMIC_SEQ_CST);
+    if (i >= STREAMS) abort();
+    streams[i].gpu = gpu;
+    return &streams[i];
+}
+
+int sim_stream_query(int gpu, void *stream) {
+    struct mark end;
+    int result = extend(gpu, stream, NULL, &end);
+    return result ? result : sim_event_query(&end);
+}
+
+int sim_stream_sync(int gpu, void *stream) {
+    struct mark end = {0};
+    int result = extend(gpu, stream, NULL, &end);
+    await(end);
+    return result;
+}
+
+void sim_device_sync(void) {
+    for (int i = 0; i < STREAMS; i++) {
+        pthread_mutex_lock(&lock);
+        struct mark end = {streams[i].queue, streams[i].queue ? streams[i].queue->added : 0};
+        pthread_mutex_unlock(&lock);
+        await(end);
+    }
+}
+
+int sim_copy(int gpu, void *stream, void *host, uint64_t device, size_t size, bool to_device) {
+    return extend(gpu, stream, &(struct op){COPY, host, device, size, to_device, {0}}, NULL);
+}
+
+int sim_memset(int gpu, void *stream, uint64_t device, int value, size_t size) {
+    return extend(gpu, stream, &(struct op){FILL, NULL, device, size, value, {0}}, NULL);
+}
+
+int sim_launch(int gpu, void *stream, void *function, unsigned blocks, unsigned threads, void **params) {
+    if (function != sim_function("hetlink_ring") || sim_stream_check(gpu, stream)) return SIM_BAD_HANDLE;
+    if (blocks == 0 || threads == 0 || threads > 512) return SIM_INVALID;
+    return extend(gpu, stream, &(struct op){.kind = KERNEL, .host = sim_kernel_capture(blocks, params)}, NULL);
+}
+
+void *sim_event_create(void) { return calloc(1, sizeof(struct mark)); }
+
+int sim_event_record(int gpu, void *event, void *stream) { return extend(gpu, stream, NULL, event); }
+
+int sim_event_wait(int gpu, void *event, void *stream) {
+    return extend(gpu, stream, &(struct op){.kind = WAIT, .mark = *(struct mark *)event}, NULL);
+}
+
+int sim_event_query(void *event) {
+    struct mark *m = event;
+    pthread_mutex_lock(&lock);
+    bool reached = !m->queue || m->queue->done >= m->count;
+    pthread_mutex_unlock(&lock);
+    return reached ? SIM_OK : SIM_NOT_READY;
+}
