@@ -1,0 +1,248 @@
+package e2e
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+// layout says where a collective's buffers lie.
+type layout struct {
+	inPlace  bool
+	misalign int
+}
+
+var layouts = []layout{{false, 0}, {true, 0}, {false, 4}, {true, 1}, {false, 7}}
+
+// exchange runs one collective on every rank, with guard bytes round each
+// buffer. In place, rank i's input lies at i times stride in the output.
+func (j *job) exchange(function string, l layout, inputs [][]byte, want []byte, stride int, args ...any) {
+	j.Helper()
+	what := fmt.Sprintf("%s%v %+v", function, args, l)
+	margin := 256 + l.misalign
+	guarded := func(b []byte) []byte {
+		guard := bytes.Repeat([]byte{0xee}, margin)
+		return slices.Concat(guard, b, guard)
+	}
+	sources, results := make([]uint64, len(j.ranks)), make([]uint64, len(j.ranks))
+	var calls []harness.Pending
+	for i, r := range j.ranks {
+		before := bytes.Repeat([]byte{0xdd}, len(want))
+		if l.inPlace {
+			copy(before[i*stride:], inputs[i])
+		}
+		sources[i], results[i] = j.upload(r, guarded(inputs[i])), j.upload(r, guarded(before))
+	}
+	for i, r := range j.ranks {
+		from, to := sources[i]+uint64(margin), results[i]+uint64(margin)
+		if l.inPlace {
+			from = to + uint64(i*stride)
+		}
+		calls = append(calls, r.Send(j.where, slices.Concat([]any{"call", function, from, to}, args, []any{r.Comm, r.Stream})...))
+	}
+	for i, r := range j.ranks {
+		j.ok(calls[i])
+		j.holds(r, results[i], guarded(want), what)
+		j.holds(r, sources[i], guarded(inputs[i]), what+", the input")
+		j.ok(r.Send(harness.Here, "free", sources[i]))
+		j.ok(r.Send(harness.Here, "free", results[i]))
+	}
+}
+
+func (j *job) allReduce(e element, count, op int, l layout) {
+	j.Helper()
+	inputs, want := e.problem(e.random, len(j.ranks), count, op)
+	j.exchange("ncclAllReduce", l, inputs, want, 0, count, e.code, op)
+}
+
+func (j *job) noise(size int) (inputs [][]byte) {
+	for i := range j.ranks {
+		inputs = append(inputs, noise(size, i))
+	}
+	return inputs
+}
+
+func (j *job) allGather(e element, count int, l layout) {
+	j.Helper()
+	inputs := j.noise(count * e.size)
+	j.exchange("ncclAllGather", l, inputs, slices.Concat(inputs...), count*e.size, count, e.code)
+}
+
+func (j *job) broadcast(e element, count, root int, l layout) {
+	j.Helper()
+	inputs := j.noise(count * e.size)
+	j.exchange("ncclBroadcast", l, inputs, inputs[root], 0, count, e.code, root)
+}
+
+// sweep covers the awkward counts in every layout, and one that laps the rings.
+func (j *job) sweep(layouts []layout) {
+	for i, count := range []int{0, 1, len(j.ranks) - 1, 7, 1021, 100_003} {
+		for k, l := range layouts {
+			j.allReduce([]element{float32s, float16s, bfloats}[(i+k)%3], count, sum, l)
+			j.allGather(uint8s, count, l)
+			j.broadcast(float16s, count, (i+k)%len(j.ranks), l)
+		}
+	}
+	j.allReduce(float32s, 3_500_017, sum, layouts[len(layouts)-1])
+	j.allGather(uint8s, 4_500_007, layouts[0])
+	j.broadcast(uint8s, 9_000_011, len(j.ranks)-1, layouts[1])
+}
+
+func (j *job) everyTypeAndOperation() {
+	for i, e := range elements {
+		for op := sum; op <= avg; op++ {
+			j.allReduce(e, 1009, op, layouts[(i+op)%len(layouts)])
+		}
+	}
+}
+
+// roundsCorrectly needs two ranks, with which there is one rounding and no order.
+func (j *job) roundsCorrectly() {
+	for _, e := range elements[6:] {
+		for _, op := range []int{sum, prod} {
+			inputs, want := e.problem(e.anyFinite, 2, 50_021, op)
+			j.exchange("ncclAllReduce", layout{}, inputs, want, 0, 50_021, e.code, op)
+		}
+	}
+}
+
+func TestMixedRanksGetExactResults(t *testing.T) {
+	eachLane(t, func(j *job, lane string) {
+		j.join(mixed...).sweep(layouts)
+		j.carried(lane, 25<<20)
+		for _, gpu := range j.ranks[:2] {
+			require.InDelta(j, 16<<20, j.metric(gpu, "hetlink_pinned_bytes"), 1<<20)
+		}
+		j.finish()
+	})
+}
+
+func TestAnyNumberOfRanks(t *testing.T) {
+	pool := []harness.Kind{harness.SimROCm5, harness.Host, harness.SimCUDA, harness.SimROCm6, harness.Host, harness.SimCUDA}
+	for _, kinds := range [][]harness.Kind{pool[:1], pool[1:2], pool[:2], pool[1:6]} {
+		t.Run(fmt.Sprint(len(kinds), " from ", kinds[0].Vendor), func(t *testing.T) {
+			j := newJob(t).join(kinds...)
+			j.sweep(layouts[:2])
+			j.finish()
+		})
+	}
+}
+
+func TestEveryTypeAndOperation(t *testing.T) {
+	j := newJob(t).join(harness.SimCUDA, harness.Host, harness.SimROCm5, harness.Host) // four, so that averages are exact
+	j.everyTypeAndOperation()
+	j.finish()
+}
+
+func TestKernelAndHostRoundCorrectly(t *testing.T) {
+	newJob(t).join(harness.SimCUDA, harness.Host).roundsCorrectly()
+}
+
+func TestCallsFromOtherThreads(t *testing.T) {
+	eachLane(t, func(j *job, lane string) {
+		j.join(mixed...).where = harness.Thread
+		j.sweep(layouts[1:3])
+		j.carried(lane, 25<<20)
+		for _, r := range j.ranks {
+			j.ok(r.Send(harness.Thread, "call", "ncclCommDestroy", r.Comm))
+			require.Zero(j, j.metric(r, "hetlink_pinned_bytes"))
+		}
+	})
+}
+
+func TestAllRanksOnOneCoreAndOneQueue(t *testing.T) {
+	status, err := os.ReadFile("/proc/self/status")
+	require.NoError(t, err)
+	core := regexp.MustCompile(`Cpus_allowed_list:\s*(\d+)`).FindSubmatch(status)[1]
+	eachLane(t, func(j *job, lane string) {
+		j.options.Wrapper = []string{"taskset", "--cpu-list", string(core)}
+		j.options.Env = append(j.options.Env, "SIM_ONE_QUEUE=1")
+		j.join(mixed...).sweep(layouts[1:3])
+		j.carried(lane, 25<<20)
+		j.finish()
+	})
+}
+
+func TestLanesMixInOneCommunicator(t *testing.T) {
+	j := newJob(t)
+	local, remote := j.add(harness.SimCUDA), j.add(harness.SimROCm6, "HETLINK_DIR="+j.options.Dir+"/elsewhere")
+	j.join(harness.Host).sweep(layouts[:2])
+	require.Greater(t, j.metric(local, harness.SentOn("tcp")), uint64(25<<20))
+	require.Greater(t, j.metric(j.ranks[2], harness.SentOn("shm")), uint64(25<<20))
+	require.Positive(t, j.metric(remote, "hetlink_fallbacks_total"))
+	j.finish()
+}
+
+// More calls than a ring holds, made before the peer starts
+// and spread over streams that nothing else orders.
+func TestCallsReturnAtOnceAndKeepTheirOrder(t *testing.T) {
+	eachLane(t, func(j *job, _ string) {
+		j.join(harness.SimCUDA, harness.SimROCm6).staysOrderedAcrossStreams()
+		j.finish()
+	})
+}
+
+func (j *job) staysOrderedAcrossStreams() {
+	const calls, count = 100, 40_000
+	inputs, want := int32s.problem(int32s.random, len(j.ranks), calls*count, sum)
+	var buffers []uint64
+	for i, r := range j.ranks {
+		buffers = append(buffers, j.upload(r, inputs[i]))
+	}
+	for i, r := range j.ranks {
+		streams := []uint64{r.Stream, j.ok(r.Send(harness.Here, "stream")), 0}
+		for k := range calls {
+			at := buffers[i] + uint64(k*count*4)
+			j.ok(r.Call("ncclAllReduce", at, at, count, int32s.code, sum, r.Comm, streams[(calls-1-k)%(2+i%2)]))
+		}
+	}
+	for i, r := range j.ranks {
+		j.holds(r, buffers[i], want, "calls on several streams")
+	}
+}
+
+// One thread drives both ranks, which works only if a group defers its calls.
+func TestGroupMakesAndUsesTwoRanksInOneThread(t *testing.T) {
+	for _, kind := range []harness.Kind{harness.Host, harness.SimCUDA} {
+		j := newJob(t)
+		r := j.add(kind)
+		id := r.Do("id").Text
+		j.ok(r.Call("ncclGroupStart"))
+		j.ok(r.Send(harness.Here, "init", 2, 0, id, 0))
+		j.ok(r.Send(harness.Here, "init", 2, 1, id, 1))
+		j.ok(r.Call("ncclGroupEnd"))
+
+		inputs, want := float32s.problem(float32s.random, 2, 300_007, sum)
+		buffers := []uint64{j.upload(r, inputs[0]), j.upload(r, inputs[1])}
+		j.ok(r.Call("ncclGroupStart"))
+		for slot, at := range buffers {
+			j.ok(r.Call("ncclGroupStart"))
+			r.Stream = j.ok(r.Send(harness.Here, "stream"))
+			j.ok(r.Call("ncclAllReduce", at, at, 300_007, float32s.code, sum, r.Do("comm", slot).Value, r.Stream))
+			j.ok(r.Call("ncclGroupEnd"))
+		}
+		j.ok(r.Call("ncclGroupEnd"))
+		for slot, at := range buffers {
+			j.ok(r.Call("ncclCommFinalize", r.Do("comm", slot).Value))
+			j.holds(r, at, want, "a group")
+		}
+		require.NoError(t, r.Finish())
+	}
+}
+
+func TestQueries(t *testing.T) {
+	j := newJob(t).join(mixed...)
+	for i, r := range j.ranks {
+		require.EqualValues(t, 3, j.ok(r.Call("ncclCommCount", r.Comm, "out")))
+		require.EqualValues(t, i, j.ok(r.Call("ncclCommUserRank", r.Comm, "out")))
+		require.EqualValues(t, []int32{1, 1, -1}[i], int32(j.ok(r.Call("ncclCommCuDevice", r.Comm, "out"))))
+		require.Zero(t, j.ok(r.Call("ncclCommGetAsyncError", r.Comm, "out")))
+	}
+}

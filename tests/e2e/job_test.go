@@ -1,0 +1,169 @@
+// Package e2e tests the built libraries in separate processes. `make test`
+// builds what it needs.
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+// ncclResult_t.
+const (
+	deviceError     = 1
+	invalidArgument = 4
+	invalidUsage    = 5
+	remoteError     = 6
+)
+
+var mixed = []harness.Kind{harness.SimCUDA, harness.SimROCm6, harness.Host}
+
+func hosts(n int) (kinds []harness.Kind) {
+	for range n {
+		kinds = append(kinds, harness.Host)
+	}
+	return kinds
+}
+
+// job is the processes of one test.
+type job struct {
+	*testing.T
+	options harness.Options
+	ranks   []*harness.Rank
+	where   harness.Where
+}
+
+func newJob(t *testing.T, env ...string) *job {
+	dir, err := os.MkdirTemp("/tmp", "hl") // t.TempDir is too long for a Unix socket
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	return &job{T: t, options: harness.Options{Dir: dir, Env: env}, where: harness.Here}
+}
+
+// eachLane runs a test with a new job for each lane.
+func eachLane(t *testing.T, test func(j *job, lane string)) {
+	for _, lane := range []string{"shm", "tcp"} {
+		t.Run(lane, func(t *testing.T) { test(newJob(t, "HETLINK_LANES="+lane), lane) })
+	}
+}
+
+// add starts one more process.
+func (j *job) add(kind harness.Kind, env ...string) *harness.Rank {
+	j.Helper()
+	options := j.options
+	options.Env = append(append([]string{}, options.Env...), env...)
+	r, err := harness.Start(kind, options)
+	require.NoError(j, err)
+	index := len(j.ranks)
+	j.Cleanup(func() {
+		if r.Kill(); j.Failed() {
+			j.Logf("process %d, %v:\n%s", index, kind, r.Log())
+		}
+	})
+	require.NoError(j, r.Open())
+	j.ranks = append(j.ranks, r)
+	return r
+}
+
+// join starts more processes and makes one communicator of all.
+func (j *job) join(kinds ...harness.Kind) *job {
+	j.Helper()
+	for _, kind := range kinds {
+		j.add(kind)
+	}
+	require.NoError(j, harness.Join(j.ranks))
+	return j
+}
+
+// finish destroys the communicator and expects clean, silent exits.
+func (j *job) finish() {
+	j.Helper()
+	for _, r := range j.ranks {
+		j.ok(r.Call("ncclCommDestroy", r.Comm))
+		require.Zero(j, j.metric(r, "hetlink_pinned_bytes"))
+		require.NoError(j, r.Finish())
+		require.Empty(j, r.Log())
+	}
+}
+
+func (j *job) ok(p harness.Pending) uint64 {
+	j.Helper()
+	reply := p.Wait()
+	require.NoError(j, reply.Err())
+	return reply.Value
+}
+
+// refused expects an error with this code and a message that matches.
+func (j *job) refused(p harness.Pending, code int, message string) {
+	j.Helper()
+	reply := p.Wait()
+	require.Equal(j, code, reply.Code, reply.Text)
+	require.Regexp(j, message, reply.Text)
+}
+
+// asyncError waits until the rank's communicator reports a matching error.
+func (j *job) asyncError(r *harness.Rank, code int, message string) {
+	j.Helper()
+	var reply harness.Reply
+	require.Eventually(j, func() bool {
+		reply = r.Call("ncclCommGetAsyncError", r.Comm, "out").Wait()
+		return reply.Code != 0 || reply.Value != 0
+	}, 15*time.Second, 10*time.Millisecond, "no error; the time-out would come after 30 s")
+	require.NoError(j, reply.Err())
+	require.EqualValues(j, code, reply.Value, reply.Text)
+	require.Regexp(j, message, reply.Text)
+}
+
+// failedCall expects a collective to fail: in the call, or on a GPU perhaps later.
+func (j *job) failedCall(r *harness.Rank, call harness.Pending, code int, message string) {
+	j.Helper()
+	if reply := call.Wait(); reply.Code != 0 || r.Kind == harness.Host {
+		require.Equal(j, code, reply.Code, reply.Text)
+		require.Regexp(j, message, reply.Text)
+	}
+	j.asyncError(r, code, message)
+}
+
+func (j *job) metric(r *harness.Rank, name string) uint64 {
+	j.Helper()
+	metrics, err := r.Metrics()
+	require.NoError(j, err)
+	require.Contains(j, metrics, name)
+	return metrics[name]
+}
+
+// carried checks that every rank's data went over this lane and no other.
+func (j *job) carried(lane string, atLeast uint64) {
+	j.Helper()
+	for _, r := range j.ranks {
+		require.GreaterOrEqual(j, j.metric(r, harness.SentOn(lane)), atLeast)
+		require.Zero(j, j.metric(r, harness.SentOn(map[string]string{"shm": "tcp", "tcp": "shm"}[lane])))
+	}
+}
+
+// upload returns the address of a copy of data in the rank's memory.
+func (j *job) upload(r *harness.Rank, data []byte) uint64 {
+	j.Helper()
+	address := j.ok(r.Send(harness.Here, "alloc", len(data)))
+	require.NoError(j, r.Put(address, data))
+	return address
+}
+
+// holds checks the rank's memory, and reports only the first difference.
+func (j *job) holds(r *harness.Rank, address uint64, want []byte, what any) {
+	j.Helper()
+	got, err := r.Get(address, len(want))
+	require.NoError(j, err)
+	for i := range want {
+		if got[i] != want[i] {
+			require.Failf(j, "wrong data", "%v on %v: byte %d of %d is %#x, not %#x", what, r.Kind, i, len(want), got[i], want[i])
+		}
+	}
+}
+
+func lostRank(rank int) string { return fmt.Sprintf(`rank %d \(\w+, on .*\) was lost on lane`, rank) }

@@ -1,0 +1,106 @@
+"""Starts the ranks of a PyTorch job on this machine, and reads their results."""
+
+import contextlib
+import ctypes
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+LIB = HERE.parents[1] / "dist" / "lib"
+
+Env = Callable[[int], dict[str, str]]
+
+
+def gloo() -> Env:
+    return lambda rank: {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def nccl_socket(**settings: str) -> Env:
+    """Real NCCL, which takes the ranks for different hosts and so allows one GPU."""
+    fixed = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo"}
+    return lambda rank: {"NCCL_HOSTID": f"host{rank}", **fixed, **settings}
+
+
+def hetlink(lane: str | None = None, **settings: str) -> Env:
+    """The preload, with every rank its own island."""
+    if lane:
+        settings = {"HETLINK_LANES": lane, "HETLINK_IFNAME": "lo", **settings}
+    preload = str(LIB / "libhetlink-preload.so")
+    return lambda rank: {"LD_PRELOAD": preload, "HETLINK_ISLAND": f"island{rank}", **settings}
+
+
+def metrics() -> dict[str, int]:
+    """Returns hetlink's metrics for this process, or none if it was never loaded."""
+    try:
+        library = ctypes.CDLL("libhetlink.so", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return {}
+    text = ctypes.create_string_buffer(1 << 16)
+    library.hetlink_metrics(text, ctypes.c_size_t(len(text)))
+    samples = (line.split() for line in text.value.decode().splitlines() if line[0] != "#")
+    return {name: int(value) for name, value in samples}
+
+
+def sent(result: dict[str, Any], lane: str) -> int:
+    return int(result["metrics"].get(f'hetlink_sent_bytes_total{{lane="{lane}"}}', 0))
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[dict[str, Any]]:
+    """Runs a script on every rank. Each must exit cleanly, its last output a line of JSON."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HETLINK_", "NCCL_"))}
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
+    with tempfile.TemporaryDirectory() as folder:
+        logs = [Path(folder, str(rank)) for rank in range(size)]
+        ranks = []
+        for rank, log in enumerate(logs):
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"}
+            with log.open("w") as out, log.with_suffix(".err").open("w") as err:
+                argv = [sys.executable, str(HERE / "observe.py"), *command]
+                environment = {**inherited, **job, **place, **env(rank)}
+                ranks.append(subprocess.Popen(argv, env=environment, stdout=out, stderr=err))
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and any(p.poll() is None for p in ranks):
+            if any(p.poll() for p in ranks):  # the others get a moment to say what they saw
+                deadline = min(deadline, time.monotonic() + 5)
+            time.sleep(0.1)
+        for process in ranks:
+            process.kill()
+        codes = [process.wait() for process in ranks]
+        errors = [log.with_suffix(".err").read_text() for log in logs]
+        if any(codes):
+            tails = "\n".join(f"rank {rank}: {text[-2500:]}" for rank, text in enumerate(errors))
+            raise RuntimeError(f"{command} ended with {codes}\n{tails}")
+        results = []
+        for log, error in zip(logs, errors, strict=True):
+            *_, result, observed = (x for x in log.read_text().splitlines() if x.startswith("{"))
+            results.append({**json.loads(result), "metrics": json.loads(observed), "log": error})
+        return results
+
+
+@contextlib.contextmanager
+def mps() -> Iterator[None]:
+    """Lets processes share the GPU at once. Without it they take turns of milliseconds."""
+    with tempfile.TemporaryDirectory() as folder:
+        names = ("CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY")
+        os.environ.update(dict.fromkeys(names, folder))
+        try:
+            subprocess.run(["nvidia-cuda-mps-control", "-d"], check=True)
+            yield
+        finally:
+            subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", check=False, timeout=60)
+            for name in names:
+                del os.environ[name]

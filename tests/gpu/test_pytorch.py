@@ -1,0 +1,109 @@
+"""Unmodified PyTorch on a real NVIDIA GPU, through the preload. `make test-gpu` runs these."""
+
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
+
+import launch
+
+LANES = ("shm", "tcp")
+ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+
+
+def run_all(jobs, at_once=4):
+    """Yields each job's name and a function that returns its results."""
+    with ThreadPoolExecutor(at_once) as pool:
+        futures = {name: pool.submit(launch.run, *job) for name, job in jobs.items()}
+    return ((name, future.result) for name, future in futures.items())
+
+
+class SharedGPU(unittest.TestCase):
+    """The ranks take turns on the GPU."""
+
+    settings: ClassVar = {
+        "default": ("shm", launch.hetlink()),
+        "shm": ("shm", launch.hetlink("shm")),
+        "tcp": ("tcp", launch.hetlink("tcp")),
+        "shm, one queue": ("shm", launch.hetlink("shm", **ONE_QUEUE)),
+        "tcp, one queue": ("tcp", launch.hetlink("tcp", **ONE_QUEUE)),
+    }
+
+    def assert_carried(self, results, lane, at_least):
+        (other,) = set(LANES) - {lane}
+        for result in results:
+            self.assertGreaterEqual(launch.sent(result, lane), at_least)
+            self.assertEqual(launch.sent(result, other), 0)
+            self.assertNotIn("hetlink", result["log"])
+
+    def test_ddp_trains_like_gloo(self):
+        for size in (2, 3):
+            jobs = {"gloo": (["train.py", "gloo"], size, launch.gloo())}
+            jobs |= {k: (["train.py", "nccl"], size, env) for k, (_, env) in self.settings.items()}
+            finished = dict(run_all(jobs, at_once=6))
+            reference = finished.pop("gloo")()
+            self.assertLess(reference[0]["losses"][-1], reference[0]["losses"][0] / 2)
+            for name, results in finished.items():
+                with self.subTest(name, ranks=size):
+                    results = results()
+                    self.assertEqual(len({r["weights"] for r in results}), 1, "replicas differ")
+                    for ours, theirs in zip(results, reference, strict=True):
+                        for a, b in zip(ours["losses"], theirs["losses"], strict=True):
+                            self.assertAlmostEqual(a, b, delta=1e-3 * b)
+                    gradients = len(reference[0]["losses"]) * reference[0]["bytes"]
+                    self.assert_carried(results, self.settings[name][0], gradients)
+
+    def each_lane(self, scenario, **settings):
+        jobs = {x: (["scenarios.py", scenario], 2, launch.hetlink(x, **settings)) for x in LANES}
+        return run_all(jobs)
+
+    def test_4_gib_returns_before_the_peer_starts(self):
+        for lane, results in self.each_lane("huge", **ONE_QUEUE):
+            with self.subTest(lane):
+                results = results()
+                self.assertTrue(results[0]["waiting"])
+                self.assertLess(max(r["pinned"] for r in results), 256 << 20)
+                self.assert_carried(results, lane, 4 << 30)
+
+    def test_captured_all_reduce_replays_on_new_data(self):
+        for lane, results in self.each_lane("graph"):
+            with self.subTest(lane):
+                results = results()
+                self.assert_carried(results, lane, 30 * 20_000_000)
+                self.assertLess(results[0]["idle_cpu"], 0.05, "still polling for a dead graph")
+
+    def test_allocators_and_exit_without_destroy(self):
+        allocators = {"shm": "expandable_segments:True", "tcp": "backend:cudaMallocAsync"}
+        command = ["scenarios.py", "collectives", "careless"]
+        jobs = {
+            lane: (command, 2, launch.hetlink(lane, PYTORCH_CUDA_ALLOC_CONF=allocator))
+            for lane, allocator in allocators.items()
+        }
+        for lane, results in run_all(jobs):
+            with self.subTest(lane):
+                self.assert_carried(results(), lane, 160_000_000)
+
+    def test_one_island_goes_to_nccl(self):
+        def env(rank):
+            return {**launch.nccl_socket()(rank), **launch.hetlink("shm")(0)}
+
+        for result in launch.run(["scenarios.py", "collectives", "eager"], 2, env):
+            self.assertGreater(launch.sent(result, "shm"), 0, "hetlink did not introduce the ranks")
+            self.assertLess(launch.sent(result, "shm"), 10_000, "hetlink carried the data")
+
+    def test_killed_rank_is_named(self):
+        for lane, results in self.each_lane("killed"):
+            with self.subTest(lane), self.assertRaises(RuntimeError) as failure:
+                results()
+            self.assertRegex(str(failure.exception), r"ended with \[(-6|1), -9\]")
+            self.assertRegex(str(failure.exception), rf"rank 1 \(cuda.* was lost on lane {lane}")
+
+
+class UnderMPS(SharedGPU):
+    """The ranks' kernels run at the same time, as they would on separate GPUs."""
+
+    settings: ClassVar = {lane: SharedGPU.settings[lane] for lane in LANES}
+    test_killed_rank_is_named = None  # killing a client can take MPS down with it
+
+    @classmethod
+    def setUpClass(cls):
+        cls.enterClassContext(launch.mps())
