@@ -17,13 +17,13 @@ fetch() {
         echo "$pin" >"$folder/.pin"
     else
         rm -rf "$folder"
-        echo "Not fetched: $pin ($(tail -n 1 "$folder.log"))"
+        echo "Not fetched: $pin (see .deps/$folder.log)"
     fi
 }
 
 conda_create() {
     [ -n "$conda" ] || { echo "needs micromamba, mamba or conda"; return 1; }
-    "$conda" create --quiet --yes --override-channels --channel conda-forge --prefix "$PWD/$1" "${@:2}"
+    "$conda" create --yes --override-channels --channel conda-forge --prefix "$PWD/$1" "${@:2}"
 }
 
 deb_unpack() {
@@ -35,7 +35,8 @@ from_debian() { fetch "$1" "$2" deb_unpack "$@"; }
 
 case ${1-} in
 test)
-    from_conda cuda --no-deps cuda-cudart-dev_linux-64=12.9.79 cuda-nvcc-tools=13.3.33
+    from_conda cuda --no-deps cuda-cudart-dev_linux-64=12.9.79
+    from_conda ptxas --no-deps cuda-nvcc-tools=13.2.51
     from_conda rocm hip-runtime-amd=6.3.3
     from_debian hip libamdhip64-dev=5.2.3-8
     ;;

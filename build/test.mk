@@ -44,7 +44,7 @@ demo: rig out/demo
 test:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory rig
-	@GO=$(GO) build/test.sh
+	@GO=$(GO) STRICT=$(STRICT) build/test.sh
 
 # All that the GPU targets need from Go, for a GPU machine that has none.
 gpu-kit: rig out/e2e.test out/demo
@@ -61,7 +61,7 @@ lint: export CGO_CFLAGS := -O2 -Wall -Wextra -Werror -Wno-unused-parameter
 lint:
 	@build/deps.sh lint
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
-	$(GO) vet ./...
+	$(GO) build ./... && $(GO) vet ./...
 	golangci-lint run
 	ruff check . && ruff format --check .
 	mypy

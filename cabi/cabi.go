@@ -23,7 +23,7 @@ func init() {
 	runtime.GOMAXPROCS(min(max(runtime.NumCPU(), 2), 32))
 }
 
-// Recover, when deferred, turns a panic into *err, so that none reaches C.
+// Recover turns a panic into *err when it is deferred, so that none reaches C.
 func Recover(err *error) {
 	if cause := recover(); cause != nil {
 		*err = fmt.Errorf("a bug in hetlink: %v\n%s", cause, debug.Stack())

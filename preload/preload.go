@@ -7,6 +7,7 @@ package preload
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"unsafe"
@@ -40,17 +41,15 @@ func codeOf(err error) C.int {
 	if errors.As(err, &f) {
 		return f.code
 	}
-	switch core.Kind(err) {
-	case core.ErrArgument:
-		return C.NCCL_INVALID_ARGUMENT
-	case core.ErrUsage, core.ErrUnsupported:
-		return C.NCCL_INVALID_USAGE
-	case core.ErrRemote:
-		return C.NCCL_REMOTE_ERROR
-	case core.ErrDevice:
-		return C.NCCL_DEVICE_ERROR
-	}
-	return C.NCCL_SYSTEM_ERROR
+	return cmp.Or(codes[core.Kind(err)], C.NCCL_SYSTEM_ERROR)
+}
+
+var codes = map[error]C.int{
+	core.ErrArgument:    C.NCCL_INVALID_ARGUMENT,
+	core.ErrUsage:       C.NCCL_INVALID_USAGE,
+	core.ErrUnsupported: C.NCCL_INVALID_USAGE,
+	core.ErrRemote:      C.NCCL_REMOTE_ERROR,
+	core.ErrDevice:      C.NCCL_DEVICE_ERROR,
 }
 
 // errInProgress is a non-blocking vendor call's success.

@@ -90,9 +90,9 @@ func (j *job) sweep(layouts []layout) {
 			j.broadcast(float16s, count, (i+k)%len(j.ranks), l)
 		}
 	}
-	j.allReduce(float32s, 3_500_017, sum, layouts[len(layouts)-1])
-	j.allGather(uint8s, 4_500_007, layouts[0])
-	j.broadcast(uint8s, 9_000_011, len(j.ranks)-1, layouts[1])
+	j.allReduce(float32s, 6_500_017, sum, layouts[len(layouts)-1])
+	j.allGather(uint8s, 8_500_007, layouts[0])
+	j.broadcast(uint8s, 17_000_023, len(j.ranks)-1, layouts[1])
 }
 
 func (j *job) everyTypeAndOperation() {
@@ -118,7 +118,7 @@ func TestMixedRanksGetExactResults(t *testing.T) {
 		j.join(mixed...).sweep(layouts)
 		j.carried(lane, 25<<20)
 		for _, gpu := range j.ranks[:2] {
-			require.InDelta(j, 16<<20, j.metric(gpu, "hetlink_pinned_bytes"), 1<<20)
+			require.InDelta(j, 32<<20, j.metric(gpu, "hetlink_pinned_bytes"), 1<<20)
 		}
 		j.finish()
 	})

@@ -30,6 +30,12 @@ func TestGPU(t *testing.T) {
 			j.carried(lane, 25<<20)
 			j.finish()
 		},
+		"a killed rank": func(j *job, _ string) {
+			j.join(realCUDA, harness.Host, realCUDA).killedDuringACollective(1)
+		},
+		"a root that exits at once": func(j *job, _ string) {
+			j.join(realCUDA, harness.Host, realCUDA).rootExits("exit")
+		},
 		"several streams": func(j *job, _ string) {
 			j.join(realCUDA, realCUDA).staysOrderedAcrossStreams()
 			j.finish()

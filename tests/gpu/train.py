@@ -34,7 +34,9 @@ def main():
     model = DistributedDataParallel(Transformer().cuda(), bucket_cap_mb=4)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
 
-    starts = torch.randint(VOCABULARY, (80 * dist.get_world_size(), 1), generator=torch.manual_seed(7))
+    starts = torch.randint(
+        VOCABULARY, (80 * dist.get_world_size(), 1), generator=torch.manual_seed(7)
+    )
     data = TensorDataset((starts + 3 * torch.arange(LENGTH + 1)) % VOCABULARY)
     sampler = DistributedSampler(data)
     loader = DataLoader(data, 8, sampler=sampler, num_workers=2, multiprocessing_context="fork")

@@ -26,7 +26,7 @@ const lossGrace = 500 * time.Millisecond
 //	a neighbour says goodbye ---------> cut --a call needs it--> failed
 //	a neighbour vanishes or fails ----> cut and lost
 //	the next rank reports a loss -----> lost --passed on to the previous rank
-//	lost --a new call needs every rank, or Err after lossGrace--> an error
+//	lost --a new call needs every rank, or Err after lossGrace--> failed
 //
 // Failing ends both channels with the reason, so it goes round the ring.
 type health struct {
@@ -187,7 +187,7 @@ func (c *Communicator) Err() error {
 	defer c.mu.Unlock()
 	err := c.diagnoseLocked()
 	if err == nil && c.lost != nil && time.Since(c.lostAt) >= lossGrace {
-		return c.lost
+		return c.failLocked(c.lost)
 	}
 	return err
 }

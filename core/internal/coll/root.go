@@ -14,8 +14,9 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// geometry makes 8 MiB rings: enough in flight to fill the bus or a fast NIC.
-var geometry = wire.Geometry{Slots: 32, SlotSize: 256 << 10}
+// geometry makes 16 MiB rings. Shared memory needs less, but TCP is a quarter
+// slower with half of this in flight.
+var geometry = wire.Geometry{Slots: 32, SlotSize: 512 << 10}
 
 // joinTimeouts is how many time-outs the first rank waits for the last. Ranks
 // may be minutes apart, as when one prepares the data.

@@ -7,7 +7,7 @@ import (
 
 // minPiece keeps the cost of each chunk small beside its bytes. Like all of
 // this file it is part of the wire format, since ranks must cut alike.
-var minPiece = uint64(64 << 10)
+const minPiece = 64 << 10
 
 // place is a rank's place in the ring, from which it makes its plans.
 type place struct {

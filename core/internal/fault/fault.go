@@ -18,7 +18,6 @@ const (
 	System      Kind = 4 // the operating system refused something
 	Device      Kind = 5 // a GPU driver refused something
 	Unsupported Kind = 6 // hetlink does not offer this
-	Internal    Kind = 7 // a bug in hetlink
 )
 
 var names = map[Kind]string{
@@ -28,7 +27,6 @@ var names = map[Kind]string{
 	System:      "system failure",
 	Device:      "device failure",
 	Unsupported: "not supported",
-	Internal:    "internal error",
 }
 
 func (k Kind) Error() string {

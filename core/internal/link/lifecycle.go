@@ -71,8 +71,8 @@ func (l *link) onOpen(id uint32, keyID uint64, proof []byte) error {
 	if l.dialer || l.channels[id] != nil {
 		return fmt.Errorf("channel %d cannot be opened", id)
 	}
-	if l.ctx.Err() != nil {
-		return nil
+	if err := l.ctx.Err(); err != nil {
+		return err
 	}
 	c, ls, transcript := l.newChannel(id), l.node.listener(keyID), wire.ChannelTranscript(l.key, id)
 	if ls == nil || !hmac.Equal(proof, ls.secret.Prove(wire.LabelOpen, transcript)) || !ls.offer(c) {

@@ -3,7 +3,6 @@ package link
 import (
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -136,15 +135,12 @@ func (s *stream) stop(cause error) {
 }
 
 func (l *link) awaitResume(cause error) {
-	if errors.Is(cause, io.EOF) {
-		cause = errors.New("connection closed")
-	}
 	l.orphaned = time.Now()
 	time.AfterFunc(resumeWithin, func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		if len(l.live) == 0 && time.Since(l.orphaned) >= resumeWithin {
-			l.lost(fmt.Errorf("%w, and the process did not come back", cause))
+			l.lost(fmt.Errorf("connection closed (%w), and the process did not come back", cause))
 		}
 	})
 }
@@ -191,7 +187,8 @@ func (l *link) mend() {
 			return
 		case <-l.short:
 		}
-		for l.ctx.Err() == nil && l.redial() {
+		if l.redial() {
+			signal(l.short)
 		}
 	}
 }

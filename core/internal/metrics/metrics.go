@@ -17,7 +17,8 @@ type Traffic struct {
 
 // The process's counters.
 var (
-	SHM, TCP  Traffic
+	SHM       Traffic
+	TCP       Traffic
 	Fallbacks atomic.Uint64
 	Pinned    atomic.Int64
 )

@@ -70,7 +70,7 @@ func (s *Socket) Write(p []byte) (sent int, err error) {
 func (s *Socket) SendFD(fd int) (err error) {
 	waitErr := s.raw.Write(func(uintptr) bool {
 		err = unix.Sendmsg(s.fd, []byte{0}, unix.UnixRights(fd), nil, unix.MSG_NOSIGNAL)
-		return err != unix.EAGAIN
+		return !errors.Is(err, unix.EAGAIN)
 	})
 	return errors.Join(waitErr, err)
 }
@@ -82,7 +82,7 @@ func (s *Socket) ReceiveFD() (fd int, err error) {
 	var n, controlLen int
 	waitErr := s.raw.Read(func(uintptr) bool {
 		n, controlLen, _, _, err = unix.Recvmsg(s.fd, make([]byte, 1), control, unix.MSG_CMSG_CLOEXEC)
-		return err != unix.EAGAIN
+		return !errors.Is(err, unix.EAGAIN)
 	})
 	if err = errors.Join(waitErr, err); err != nil {
 		return -1, err

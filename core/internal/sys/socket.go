@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -91,20 +92,20 @@ func Dial(ctx context.Context, addr unix.Sockaddr) (*Socket, error) {
 
 func (s *Socket) connect(ctx context.Context, addr unix.Sockaddr) error {
 	err := unix.Connect(s.fd, addr)
-	for err == unix.EAGAIN && ctx.Err() == nil { // a Unix listener's backlog is full
+	for errors.Is(err, unix.EAGAIN) && ctx.Err() == nil { // a Unix listener's backlog is full
 		time.Sleep(time.Millisecond)
 		err = unix.Connect(s.fd, addr)
 	}
-	if err != unix.EINPROGRESS {
+	if !errors.Is(err, unix.EINPROGRESS) {
 		return err
 	}
 	if waitErr := s.raw.Write(func(uintptr) bool {
 		err = unix.Connect(s.fd, addr)
-		return err != unix.EALREADY
+		return !errors.Is(err, unix.EALREADY)
 	}); waitErr != nil {
 		return waitErr
 	}
-	if err == unix.EISCONN {
+	if errors.Is(err, unix.EISCONN) {
 		return nil
 	}
 	return err

@@ -13,7 +13,7 @@ import (
 )
 
 // maxBlocks keep the bus full, and leave most of the GPU to the job.
-var maxBlocks = uint32(16)
+const maxBlocks = 16
 
 type queue struct {
 	*Device

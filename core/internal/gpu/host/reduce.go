@@ -53,7 +53,7 @@ func apply[T integer | float](op wire.Op, x, y T) T {
 		return x * y
 	case op != wire.Max && op != wire.Min:
 		return x + y
-	case y != y, op == wire.Max && x > y, op == wire.Min && x < y:
+	case math.IsNaN(float64(y)), op == wire.Max && x > y, op == wire.Min && x < y:
 		return x
 	}
 	return y

@@ -1,0 +1,26 @@
+version: "2"
+linters:
+  default: standard
+  enable:
+    - depguard
+    - errorlint
+    - gocritic
+    - misspell
+    - nilerr
+    - revive
+    - unconvert
+  settings:
+    depguard:
+      rules:
+        core-knows-no-face:
+          files: ["**/core/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/cabi
+            - pkg: github.com/hetlink/hetlink/preload
+        product-knows-no-test:
+          files: ["!$test", "!**/tests/**", "!**/drivertest/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/tests
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

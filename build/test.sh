@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Runs every test that needs no GPU, with the race detector, and ends with those
+# that were skipped. With STRICT=1 a skip is a failure.
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+
+# One package at a time: their ranks would otherwise fight over the cores.
+"${GO:-go}" test -race -count=1 -p 1 -timeout 15m -v -skip '^TestGPU$' ./... 2>&1 | tee out/test.log |
+    grep --line-buffered -vE '^(=== |\?|PASS$| +--- PASS)'
+status=${PIPESTATUS[0]}
+
+skipped=$(awk '/^=== (RUN|CONT|NAME)/ { test = $3; next }
+    /_test.go:[0-9]+: needs / { sub(/.*: needs /, ""); needs[test] = $0 }
+    /--- SKIP/ { print "  " $3 ": needs " needs[$3] }' out/test.log)
+count() { grep -c -- "--- $1" out/test.log; }
+[ -z "$skipped" ] || printf '\nSkipped:\n%s\n' "$skipped"
+printf '\nThe tests on a real GPU are separate: make test-gpu\n'
+echo "$(count PASS) passed, $(count FAIL) failed, $(count SKIP) skipped"
+if [ -n "$skipped" ] && [ "${STRICT-}" = 1 ]; then
+    echo "STRICT=1 allows no skips." >&2
+    exit 1
+fi
+exit "$status"

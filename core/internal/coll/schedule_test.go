@@ -1,0 +1,120 @@
+package coll
+
+import (
+	"flag"
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+func TestMain(m *testing.M) {
+	_ = flag.Set("rapid.seed", "1") // the command line may still change it
+	os.Exit(m.Run())
+}
+
+// piece is a range of the buffer and the ranks whose input it holds.
+type piece struct {
+	offset, size uint64
+	from         uint32
+}
+
+// play runs every rank's items in order over rings of bounded size, and
+// returns what each rank stored.
+func play(t *rapid.T, plans []gpu.Plan, slots int) [][]piece {
+	n := len(plans)
+	rings, stored := make([][]piece, n), make([][]piece, n) // ring r leads to rank r
+	next, taken := make([]uint32, n), make([]uint64, n)
+	for moved := true; moved; {
+		moved = false
+		for r := range plans {
+			to := (r + 1) % n
+			for ; next[r] < plans[r].Items; next[r]++ {
+				it := plans[r].Item(next[r])
+				takes, gives := it.Does&gpu.Take != 0, it.Does&gpu.Give != 0
+				if (takes && taken[r] == uint64(len(rings[r]))) || (gives && len(rings[to])-int(taken[to]) == slots) {
+					break
+				}
+				p := piece{it.Offset, it.Size, 0}
+				if takes {
+					require.Equal(t, taken[r], it.Taken)
+					p = rings[r][it.Taken]
+					require.Equal(t, [2]uint64{it.Offset, it.Size}, [2]uint64{p.offset, p.size})
+					taken[r]++
+				}
+				if it.Does&gpu.Load != 0 {
+					require.Zero(t, p.from&(1<<r), "a rank contributed twice")
+					require.True(t, it.Size == 0 || (it.Offset >= plans[r].SrcStart && it.Offset+it.Size <= plans[r].SrcStart+plans[r].SrcLen))
+					p.from |= 1 << r
+				}
+				if gives {
+					require.EqualValues(t, len(rings[to]), it.Given)
+					rings[to] = append(rings[to], p)
+				}
+				if it.Does&gpu.Store != 0 && it.Size > 0 {
+					stored[r] = append(stored[r], p)
+				}
+				moved = true
+			}
+		}
+	}
+	for r, p := range plans {
+		require.Equal(t, p.Items, next[r], "rank %d is deadlocked", r)
+		takes, gives := p.Chunks()
+		require.Equal(t, [2]int{len(rings[r]), len(rings[(r+1)%n])}, [2]int{int(takes), int(gives)})
+	}
+	return stored
+}
+
+func TestSchedulesEndAndCoverEveryByteOnce(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		size := rapid.IntRange(1, 16).Draw(t, "ranks")
+		g := wire.Geometry{Slots: rapid.Uint32Range(2, 12).Draw(t, "slots"), SlotSize: 4096 << rapid.IntRange(2, 6).Draw(t, "slot size")}
+		count := rapid.Uint64Range(1, 400_000).Draw(t, "count")
+		root := rapid.IntRange(0, size-1).Draw(t, "root")
+		collective := wire.Collective(rapid.IntRange(0, 2).Draw(t, "collective"))
+
+		const src, dst = 1 << 40, 1 << 41
+		plans := make([]gpu.Plan, size)
+		for r := range plans {
+			pl := place{r, size, g}
+			plans[r] = []gpu.Plan{
+				wire.AllReduce: pl.allReduce(src, dst, count, wire.Float64, wire.Sum),
+				wire.Broadcast: pl.broadcast(src, dst, count, root),
+				wire.AllGather: pl.allGather(src, dst, count),
+			}[collective]
+			require.LessOrEqual(t, plans[r].Piece, uint64(g.SlotSize))
+		}
+		for _, pieces := range play(t, plans, int(g.Slots)) {
+			ends := map[uint64]uint64{}
+			for _, p := range pieces {
+				ends[p.offset] = p.offset + p.size
+				require.Equal(t, []uint32{wire.AllReduce: 1<<size - 1, wire.Broadcast: 1 << root, wire.AllGather: 1 << (p.offset / count)}[collective], p.from)
+				require.True(t, collective != wire.AllReduce || p.size%8 == 0, "an element was split")
+			}
+			var end uint64
+			for range pieces {
+				require.Contains(t, ends, end)
+				end = ends[end]
+			}
+			require.Equal(t, plans[0].Total, end)
+		}
+	})
+}
+
+// Ranks of different releases must cut alike.
+func TestScheduleIsPinned(t *testing.T) {
+	pl := place{1, 3, wire.Geometry{Slots: 32, SlotSize: 512 << 10}}
+	for count, want := range map[uint64][4]uint64{
+		1:          {16, 128, 1, 1},
+		100_003:    {133_344, 66_688, 1, 2},
+		10_000_019: {13_333_360, 512_896, 2, 13},
+	} {
+		p := pl.allReduce(0, 0, count, wire.Float32, wire.Sum)
+		require.Equal(t, want, [4]uint64{p.Segment, p.Piece, uint64(p.Rounds), uint64(p.Width)})
+	}
+}

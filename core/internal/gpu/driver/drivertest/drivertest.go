@@ -1,0 +1,43 @@
+// Package drivertest checks our declarations of a driver against the vendor's header.
+package drivertest
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+// Dep returns the path of something that `make test` fetches, or skips the test.
+func Dep(t *testing.T, path string) string {
+	t.Helper()
+	full := filepath.Join(harness.Root(), ".deps", path)
+	if _, err := os.Stat(full); err != nil {
+		t.Skipf("needs .deps/%s", path)
+	}
+	return full
+}
+
+// Check compiles a call to each function, with warnings for any argument of
+// the wrong kind or width, and asserts the value of each C expression.
+func Check(t *testing.T, prelude string, funcs []*driver.Func, values map[string]uintptr, flags ...string) {
+	t.Helper()
+	source := prelude + "\nvoid check(void *p, unsigned char i, unsigned long l) {\n"
+	for _, f := range funcs {
+		source += fmt.Sprintf("(void)%s(%s);\n", f.Name, strings.Join(strings.Split(f.Params, ""), ", "))
+	}
+	for expression, value := range values {
+		source += fmt.Sprintf("_Static_assert(%s == %d, %[1]q);\n", expression, value)
+	}
+	cc := exec.Command("cc", append(flags, "-fsyntax-only", "-Wconversion", "-Werror", "-Wno-deprecated-declarations", "-xc", "-")...)
+	cc.Stdin = strings.NewReader(source + "}\n")
+	out, err := cc.CombinedOutput()
+	require.NoError(t, err, string(out))
+}

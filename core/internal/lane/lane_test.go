@@ -1,0 +1,129 @@
+package lane_test
+
+import (
+	"math/rand/v2"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/lane/shm"
+	"github.com/hetlink/hetlink/core/internal/lane/tcp"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// conform runs a test on both ends of a stream of every lane. The test closes them.
+func conform(t *testing.T, test func(t *testing.T, a, b lane.Stream)) {
+	dir, err := os.MkdirTemp("/tmp", "hl")
+	require.NoError(t, err)
+	defer func() { require.NoError(t, os.Remove(dir), "a lane left something behind") }()
+	for name, ln := range map[string]lane.Lane{"shm": &shm.Lane{Dir: dir}, "ipv4": tcp.Lane{Interfaces: "=lo"}, "ipv6": tcp.Lane{Interfaces: "=lo"}} {
+		t.Run(name, func(t *testing.T) {
+			var self wire.Address
+			listeners, err := ln.Listen(&self)
+			require.NoError(t, err)
+			defer ln.Close()
+			for _, s := range listeners {
+				defer s.Close()
+			}
+			route := map[string]int{"ipv6": 1}[name]
+			if route == len(listeners) {
+				t.Skip("needs IPv6 on the loopback interface")
+			}
+			dialed, err := sys.Dial(t.Context(), ln.Routes(self)[route])
+			require.NoError(t, err)
+			accepted, err := listeners[route].Accept()
+			require.NoError(t, err)
+			other := make(chan lane.Stream)
+			go func() {
+				b, err := ln.Open(accepted, false)
+				assert.NoError(t, err)
+				other <- b
+			}()
+			a, err := ln.Open(dialed, true)
+			require.NoError(t, err)
+			test(t, a, <-other)
+		})
+	}
+}
+
+// pump moves all of data in random pairs of slices.
+func pump(t *testing.T, data []byte, try func(a, b []byte) (int, error), until func(func(uintptr) bool) error) {
+	rng := rand.New(rand.NewPCG(1, 2))
+	assert.NoError(t, until(func(uintptr) bool {
+		for len(data) > 0 {
+			end := 1 + rng.IntN(min(len(data), 300_000))
+			cut := rng.IntN(end + 1)
+			n, err := try(data[:cut], data[cut:end])
+			if !assert.NoError(t, err) || n == 0 {
+				return err != nil
+			}
+			data = data[n:]
+		}
+		return true
+	}))
+}
+
+func TestBytesArriveInOrderBothWays(t *testing.T) {
+	conform(t, func(t *testing.T, a, b lane.Stream) {
+		defer a.Close()
+		defer b.Close()
+		for _, ends := range [][2]lane.Stream{{a, b}, {b, a}} {
+			sent, got, written := make([]byte, 20_000_003), make([]byte, 20_000_003), make(chan struct{})
+			_, _ = rand.NewChaCha8([32]byte{}).Read(sent)
+			go func() { pump(t, sent, ends[0].TryWrite, ends[0].UntilWritten); close(written) }()
+			pump(t, got, ends[1].TryRead, ends[1].UntilRead)
+			<-written
+			require.True(t, string(sent) == string(got))
+		}
+	})
+}
+
+func TestNeitherEndBlocks(t *testing.T) {
+	conform(t, func(t *testing.T, a, b lane.Stream) {
+		defer a.Close()
+		defer b.Close()
+		block := make([]byte, 1<<20)
+		n, err := b.TryRead(block, nil)
+		require.True(t, n == 0 && err == nil)
+		for total := 0; ; total += n {
+			require.Less(t, total, 64<<20, "the stream has no bound")
+			if n, err = a.TryWrite(block, nil); n == 0 {
+				require.NoError(t, err)
+				return
+			}
+		}
+	})
+}
+
+func TestLastBytesComeBeforeTheEnd(t *testing.T) {
+	conform(t, func(t *testing.T, a, b lane.Stream) {
+		defer b.Close()
+		pump(t, []byte("farewell"), a.TryWrite, a.UntilWritten)
+		a.Close()
+		require.Eventually(t, func() bool { _, err := b.TryWrite([]byte{0}, nil); return err != nil }, time.Minute, time.Millisecond)
+		got := make([]byte, 8)
+		pump(t, got, b.TryRead, b.UntilRead)
+		require.Equal(t, "farewell", string(got))
+		_, err := b.TryRead(got, nil)
+		require.Error(t, err)
+	})
+}
+
+func TestCloseWakesAWaiter(t *testing.T) {
+	conform(t, func(t *testing.T, a, b lane.Stream) {
+		defer b.Close()
+		tried, woken := make(chan struct{}, 100), make(chan error)
+		go func() { woken <- a.UntilRead(func(uintptr) bool { tried <- struct{}{}; return false }) }()
+		<-tried
+		a.Close()
+		require.Error(t, <-woken)
+	})
+}

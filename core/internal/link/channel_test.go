@@ -1,0 +1,208 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+const patient = 30 * time.Second
+
+// traffic sends seeded messages of mixed sizes both ways on several channels
+// at once, and checks their bytes, sizes, tags and order of completion.
+func (p *pair) traffic(messages int) {
+	const depth, largest = 6, 3*chunkSize + 77
+	source := noise(2 * largest)
+	flow := func(from, to *Channel, seed uint64) {
+		rng := rand.New(rand.NewPCG(seed, 0))
+		var sends, recvs [depth]Request
+		var want, got [depth][]byte
+		completed := uint64(0)
+		for i := range depth {
+			got[i] = make([]byte, largest)
+			recvs[i].OnDone = func(r *Request) {
+				assert.True(p, r.Err() != nil || r.Tag() == completed, "message %d overtook %d", r.Tag(), completed)
+				completed++
+			}
+		}
+		for n := range messages + depth {
+			i := n % depth
+			if n >= depth {
+				if !assert.NoError(p, errors.Join(recvs[i].Wait(p.ctx), sends[i].Wait(p.ctx))) {
+					return
+				}
+				assert.True(p, string(want[i]) == string(got[i][:recvs[i].Size()]), "message %d", n-depth)
+			}
+			if n < messages {
+				want[i] = source[rng.IntN(largest):][:rng.IntN([]int{1, 100, 2 * smallMessage, largest}[rng.IntN(4)])]
+				assert.NoError(p, from.Send(&sends[i], want[i], uint64(n)))
+				assert.NoError(p, to.Receive(&recvs[i], got[i]))
+			}
+		}
+	}
+	var flows sync.WaitGroup
+	for seed := range uint64(3) {
+		a, b := p.connect()
+		flows.Go(func() { flow(a, b, 2*seed) })
+		flows.Go(func() { flow(b, a, 2*seed+1) })
+	}
+	flows.Wait()
+}
+
+func TestMessagesArriveWholeAndInOrder(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		p.traffic(150)
+		require.Equal(p, 1, p.links(0), "channels to one peer share a link")
+		require.EqualValues(p, 1+p.nodes[0].bulkStreams, p.lanes[0].opened.Load(), "large messages are striped")
+	})
+}
+
+func TestBrokenStreamsLoseNothing(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		for _, ln := range p.lanes {
+			ln.breakAfter.Store(4 << 20)
+		}
+		p.traffic(150)
+		require.Greater(p, p.lanes[0].opened.Load(), int64(30))
+	})
+}
+
+func TestChannelWithoutCreditBlocksNoOther(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		stuck, reader := p.connect()
+		waiting := p.send(stuck, noise(32<<20), 0)
+		a, b := p.connect()
+		p.works(a, b, 2<<20)
+		require.False(p, waiting.Done())
+		p.receive(reader, make([]byte, 32<<20))
+		require.NoError(p, waiting.Wait(p.ctx))
+	})
+}
+
+func TestSmallMessagesDoNotAllocate(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		a, b := p.connect()
+		var send, recv Request
+		from, to := noise(64), make([]byte, 64)
+		require.Zero(p, testing.AllocsPerRun(500, func() {
+			if b.Receive(&recv, to) != nil || a.Send(&send, from, 0) != nil || recv.Wait(p.ctx) != nil || send.Wait(p.ctx) != nil {
+				p.Fatal(a.Err(), b.Err())
+			}
+		}))
+		require.Equal(p, from, to)
+	})
+}
+
+func TestMessageLargerThanItsReceiveFailsBothEnds(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		a, b := p.connect()
+		other, others := p.connect()
+		buf := make([]byte, 200)
+		for _, r := range []*Request{p.receive(b, buf[:100]), p.send(a, noise(1<<20), 0)} {
+			require.ErrorIs(p, r.Wait(p.ctx), fault.Usage)
+			require.ErrorContains(p, r.Err(), "1048576 bytes was sent to a receive of 100")
+		}
+		require.Equal(p, make([]byte, 200), buf)
+		p.works(other, others, 1<<20)
+	})
+}
+
+func TestWindowIsBounded(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		a, _ := p.connect()
+		for range wire.Window {
+			p.send(a, nil, 0)
+		}
+		require.ErrorIs(p, a.Send(new(Request), nil, 0), fault.Usage)
+	})
+}
+
+func TestCloseDeliversAndThenDropsTheLink(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		for range 2 {
+			a, b := p.connect()
+			want, got := noise(9<<20), make([]byte, 9<<20)
+			sent, received, extra := p.send(a, want, 0), p.receive(b, got), p.receive(b, nil)
+			require.NoError(p, a.Close(p.ctx))
+			require.NoError(p, sent.Err())
+			require.NoError(p, received.Wait(p.ctx))
+			require.True(p, string(want) == string(got))
+			require.ErrorIs(p, extra.Wait(p.ctx), ErrPeerClosed)
+			require.ErrorIs(p, a.Send(new(Request), nil, 0), ErrClosed)
+		}
+		require.Eventually(p, func() bool { return p.links(0)+p.links(1) == 0 }, patient, time.Millisecond)
+	})
+}
+
+func TestCloseGivesUpOnAnUnreceivedMessage(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		a, _ := p.connect()
+		p.send(a, nil, 0)
+		ctx, cancel := context.WithTimeout(p.ctx, 20*time.Millisecond)
+		defer cancel()
+		require.ErrorContains(p, a.Close(ctx), "closed before every message was received")
+	})
+}
+
+// After an abort the buffers are scribbled on. What still completes must be right.
+func TestAbortInFlightReleasesBuffersAndCorruptsNothing(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		other, others := p.connect()
+		want, reason := noise(6<<20), fault.Device.Errorf("on fire")
+		for round := range 30 {
+			ends := [2]*Channel{}
+			ends[0], ends[1] = p.connect()
+			buffers := [2][]byte{append([]byte{}, want...), make([]byte, len(want))}
+			requests := [2]*Request{p.send(ends[0], buffers[0], 0), p.receive(ends[1], buffers[1])}
+			time.Sleep(time.Duration(round) * 100 * time.Microsecond)
+			who := round % 2
+			ends[who].Abort(reason)
+			require.True(p, requests[who].Done())
+			clear(buffers[who])
+
+			<-ends[1-who].Done()
+			require.Equal(p, &wire.Reason{Kind: fault.Device, Text: "on fire"}, ends[1-who].Err())
+			if who == 1 {
+				require.True(p, string(buffers[1]) == string(make([]byte, len(want))), "written after the abort")
+			} else if requests[1].Err() == nil {
+				require.True(p, string(buffers[1]) == string(want), "completed with wrong bytes")
+			}
+		}
+		p.works(other, others, 1<<20)
+	})
+}
+
+func TestLostPeerIsAStickyError(t *testing.T) {
+	for victim := range 2 {
+		eachLane(t, patient, func(p *pair) {
+			var ends [2]*Channel
+			ends[0], ends[1] = p.connect()
+			p.works(ends[0], ends[1], 1<<20)
+			waiting := p.receive(ends[1-victim], nil)
+			p.nodes[victim].Close()
+			require.ErrorIs(p, waiting.Wait(p.ctx), ErrLost)
+			require.ErrorContains(p, waiting.Err(), "connection")
+			require.Equal(p, waiting.Err(), ends[1-victim].Send(new(Request), nil, 0))
+		})
+	}
+}
+
+func TestOnlySilenceCountsAgainstAPeer(t *testing.T) {
+	eachLane(t, time.Second, func(p *pair) {
+		a, b := p.connect()
+		time.Sleep(1500 * time.Millisecond)
+		p.works(a, b, 10)
+		p.lanes[1].silent.Store(true)
+		<-a.Done()
+		require.ErrorContains(p, a.Err(), "silent for 1s")
+	})
+}

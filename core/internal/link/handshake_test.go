@@ -1,0 +1,140 @@
+package link
+
+import (
+	"io"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/core/internal/mem"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+func (p *pair) knock() *sys.Socket {
+	socket, err := sys.Dial(p.ctx, p.lanes[0].Routes(p.listener.Address())[0])
+	require.NoError(p, err)
+	p.Cleanup(socket.Close)
+	require.NoError(p, socket.SetDeadline(time.Now().Add(time.Minute)))
+	return socket
+}
+
+// say sends bytes on a new connection, and returns all that comes back.
+func (p *pair) say(b []byte) []byte {
+	socket := p.knock()
+	_, err := socket.Write(b)
+	require.NoError(p, err)
+	answer, err := io.ReadAll(socket)
+	require.NoError(p, err)
+	return answer
+}
+
+func (p *pair) hello() wire.Hello {
+	to := p.listener.Address()
+	return wire.Hello{MinVersion: 1, MaxVersion: 1, Purpose: wire.NewLink, Node: to.Node, KeyID: to.Secret.ID(), Number: 1}
+}
+
+func TestStrangersGetNothing(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		p.knock() // and stays silent
+		require.Empty(p, p.say(noise(wire.HelloSize)))
+
+		secret := p.listener.Address().Secret
+		answer := p.say(append(p.hello().Append(nil), noise(wire.ProofSize)...))
+		require.Len(p, answer, wire.ReplySize+wire.ProofSize)
+		require.NotContains(p, string(answer), string(secret[:]))
+
+		// The proof that fitted that exchange does not fit the next.
+		replayed := secret.Prove(wire.LabelDialer, append(p.hello().Append(nil), answer[:wire.ReplySize]...))
+		require.Len(p, p.say(append(p.hello().Append(nil), replayed...)), wire.ReplySize+wire.ProofSize)
+		require.Zero(p, p.links(1))
+
+		a, b := p.connect()
+		p.works(a, b, 10)
+	})
+}
+
+func TestEachListenerNeedsItsOwnSecret(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		guessed := p.listener.Address()
+		guessed.Secret[0]++
+		for range 2 { // without a link, and on one
+			_, err := p.nodes[0].Dial(p.ctx, guessed)
+			require.ErrorIs(p, err, ErrNotListening)
+			p.connect()
+		}
+	})
+}
+
+func TestImpostorIsRefused(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		wanted := p.listener.Address()
+		p.nodes[1].mu.Lock()
+		p.listener.secret[0]++ // it answers to the key's id, but does not know the key
+		p.nodes[1].mu.Unlock()
+		_, err := p.nodes[0].Dial(p.ctx, wanted)
+		require.ErrorContains(p, err, errNoProof.Error())
+	})
+}
+
+func TestOtherVersionsAreNamed(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		future := p.hello()
+		future.MinVersion, future.MaxVersion = 7, 9
+		reply, err := wire.ParseReply(p.say(future.Append(nil)))
+		require.NoError(p, err)
+		reply.MinVersion, reply.MaxVersion = 7, 9
+		require.EqualError(p, refusal(reply), "the peer speaks wire versions 7 to 9, and this process 1 to 1")
+	})
+}
+
+func TestPeerThatBreaksTheProtocolWritesNothing(t *testing.T) {
+	for name, h := range map[string]wire.Header{
+		"no credit":      {Kind: wire.Data, Seq: 1, Size: 8},
+		"past the end":   {Kind: wire.Data, Offset: 128, Size: 8},
+		"unknown kind":   {Kind: 99},
+		"second open":    {Kind: wire.Open},
+		"unasked accept": {Kind: wire.Accept},
+		"absurd retire":  {Kind: wire.Retire, Seq: 1 << 40},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachLane(t, patient, func(p *pair) {
+				a, b := p.connect()
+				buf := make([]byte, 256)
+				waiting := p.receive(b, buf)
+				h.Channel = a.id
+				a.link.mu.Lock()
+				a.link.control(h, noise(8), a)
+				a.link.unlock()
+				require.ErrorContains(p, waiting.Wait(p.ctx), "broke the protocol")
+				require.Equal(p, make([]byte, 256), buf)
+			})
+		})
+	}
+}
+
+func TestSegmentIsSharedOnlyAtItsSize(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		a, b := p.connect()
+		require.Equal(p, p.lanes[0].Info().Name == "shm", a.Lane().Local)
+		for _, size := range []int{8192, 4096} {
+			if !a.Lane().Local {
+				return
+			}
+			ours, err := mem.NewShared(size)
+			require.NoError(p, err)
+			defer ours.Close()
+			require.NoError(p, a.Share(p.ctx, ours))
+			theirs, err := b.Shared(p.ctx, 8192)
+			if size != 8192 {
+				require.ErrorContains(p, err, "has 4096 bytes, not 8192")
+				continue
+			}
+			require.NoError(p, err)
+			defer theirs.Close()
+			ours.Word(4096).Store(42)
+			require.EqualValues(p, 42, theirs.Word(4096).Load())
+		}
+	})
+}

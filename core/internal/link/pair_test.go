@@ -1,0 +1,143 @@
+package link
+
+import (
+	"context"
+	"math/rand/v2"
+	"os"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/lane/shm"
+	"github.com/hetlink/hetlink/core/internal/lane/tcp"
+	"github.com/hetlink/hetlink/core/internal/sys"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// faulty is a real lane whose streams can be made to break or go silent.
+type faulty struct {
+	lane.Lane
+	breakAfter atomic.Int64 // on average, in bytes; 0 for never
+	silent     atomic.Bool
+	opened     atomic.Int64
+}
+
+type faultyStream struct {
+	lane.Stream
+	lane *faulty
+	mu   sync.Mutex
+	rng  *rand.Rand
+}
+
+func (f *faulty) Open(socket *sys.Socket, dialer bool) (lane.Stream, error) {
+	s, err := f.Lane.Open(socket, dialer)
+	if err != nil {
+		return nil, err
+	}
+	return &faultyStream{Stream: s, lane: f, rng: rand.New(rand.NewPCG(1, uint64(f.opened.Add(1))))}, nil
+}
+
+func (s *faultyStream) breaks(n int) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	mean := s.lane.breakAfter.Load()
+	return mean > 0 && n > 0 && s.rng.Int64N(mean) < int64(n)+mean/100
+}
+
+func (s *faultyStream) TryRead(a, b []byte) (int, error) {
+	n, err := s.Stream.TryRead(a, b)
+	if s.breaks(n) {
+		clear(a[:min(n, len(a))]) // these bytes are lost, and must come again
+		return 0, os.ErrDeadlineExceeded
+	}
+	return n, err
+}
+
+func (s *faultyStream) TryWrite(a, b []byte) (int, error) {
+	if s.lane.silent.Load() {
+		return len(a) + len(b), nil
+	}
+	return s.Stream.TryWrite(a, b)
+}
+
+// pair is two nodes on one lane.
+type pair struct {
+	*testing.T
+	ctx      context.Context
+	lanes    [2]*faulty
+	nodes    [2]*Node
+	listener *Listener // of the second
+}
+
+func eachLane(t *testing.T, timeout time.Duration, test func(p *pair)) {
+	for _, name := range []string{"shm", "tcp"} {
+		t.Run(name, func(t *testing.T) {
+			dir, err := os.MkdirTemp("/tmp", "hl")
+			require.NoError(t, err)
+			defer func() { _ = os.RemoveAll(dir) }()
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			defer cancel()
+			p := &pair{T: t, ctx: ctx}
+			for i := range p.nodes {
+				p.lanes[i] = &faulty{Lane: map[string]lane.Lane{"shm": &shm.Lane{Dir: dir}, "tcp": tcp.Lane{Interfaces: "=lo"}}[name]}
+				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, timeout)
+				require.NoError(t, err)
+				defer p.nodes[i].Close()
+			}
+			p.listener = p.nodes[1].Listen()
+			test(p)
+		})
+	}
+}
+
+func (p *pair) connect() (dialed, accepted *Channel) {
+	p.Helper()
+	dialed, err := p.nodes[0].Dial(p.ctx, p.listener.Address())
+	require.NoError(p, err)
+	accepted, err = p.listener.Accept(p.ctx)
+	require.NoError(p, err)
+	return dialed, accepted
+}
+
+func (p *pair) send(c *Channel, buf []byte, tag uint64) *Request {
+	p.Helper()
+	r := new(Request)
+	require.NoError(p, c.Send(r, buf, tag))
+	return r
+}
+
+func (p *pair) receive(c *Channel, buf []byte) *Request {
+	p.Helper()
+	r := new(Request)
+	require.NoError(p, c.Receive(r, buf))
+	return r
+}
+
+// works sends one message and checks it.
+func (p *pair) works(from, to *Channel, size int) {
+	p.Helper()
+	want, got := noise(size), make([]byte, size)
+	received := p.receive(to, got)
+	require.NoError(p, from.Tell(p.ctx, 0, want))
+	require.NoError(p, received.Wait(p.ctx))
+	require.True(p, string(want) == string(got))
+}
+
+func (p *pair) links(node int) int {
+	n := p.nodes[node]
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return len(n.dialed) + len(n.accepted)
+}
+
+func noise(size int) []byte {
+	b := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{byte(size)}).Read(b)
+	return b
+}

@@ -1,0 +1,122 @@
+package wire
+
+import (
+	"encoding/hex"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+)
+
+// The golden vectors are written out field by field from docs/wire-format.md.
+// Once released they never change.
+func golden(t *testing.T, fields string) []byte {
+	b, err := hex.DecodeString(strings.Join(strings.Fields(fields), ""))
+	require.NoError(t, err)
+	return b
+}
+
+const (
+	keyHex     = "000102030405060708090a0b0c0d0e0f"
+	addressHex = "0807060504030201 " + keyHex + " 409c 03 02  04 c0000201  10 20010db8000000000000000000000001"
+	memberHex  = "01000000 02000000 0000000000000000 02 " + keyHex + " 3200 " + addressHex + " 0100 68  0100 6d  0100 6c  0000"
+)
+
+var (
+	key     = Key{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
+	address = Address{0x0102030405060708, key, OffersSHM | OffersTCP, 40000,
+		[]netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}}
+	member = Member{Rank: 1, Size: 2, Vendor: ROCm, GPU: key, Address: address, Host: "h", Machine: "m", Library: "l"}
+)
+
+func roundTrip[T interface{ Append([]byte) []byte }](t *testing.T, value T, parse func([]byte) (T, error), fields string) {
+	t.Helper()
+	want := golden(t, fields)
+	require.Equal(t, want, value.Append(nil))
+	got, err := parse(append(want, 0xee)) // later releases may add fields
+	require.NoError(t, err)
+	require.Equal(t, value, got)
+	for size := range want {
+		_, err := parse(want[:size])
+		require.Error(t, err, "cut to %d bytes", size)
+	}
+}
+
+func TestGoldenMessages(t *testing.T) {
+	roundTrip(t, address, ParseAddress, addressHex)
+	roundTrip(t, member, ParseMember, memberHex)
+	roundTrip(t, Hello{1, 2, NewStream, 3, 4, 5, 6, 30000, key}, ParseHello,
+		"6865746c696e6b00 0100 0200 02 000000 0300000000000000 0400000000000000 0500000000000000 06000000 30750000 "+keyHex)
+	roundTrip(t, Reply{1, 2, UnknownKey, 4, 30000, key}, ParseReply,
+		"6865746c696e6b00 0100 0200 03 000000 0400000000000000 00000000 30750000 "+keyHex)
+	require.Len(t, Hello{}.Append(nil), HelloSize)
+	require.Len(t, Reply{}.Append(nil), ReplySize)
+	require.Equal(t, golden(t, "03 0200 6e6f"), AppendReason(nil, fault.Remote.Errorf("no")))
+	require.Equal(t, &Reason{fault.Usage, "a?b"}, ParseReason(golden(t, "02 0300 611b62")))
+}
+
+func TestGoldenKeys(t *testing.T) {
+	require.Equal(t, golden(t, "be45cb2605bf36be"), le.AppendUint64(nil, key.ID()))
+	require.Equal(t, golden(t, "5206f88276a985076ea57fe4d79c1667b8ccf20294cdcc242ea158969ace7d0b"), key.Prove(LabelOpen, ChannelTranscript(key, 7)))
+	require.Equal(t, Key(golden(t, "4a2f630b432b5e733472604426c9357c")), key.LinkKey([]byte("transcript")))
+}
+
+func TestGoldenID(t *testing.T) {
+	want := golden(t, "6865746c696e6b00 ffff "+addressHex+strings.Repeat("00", 64)+"603aef24")
+	require.Equal(t, [IDSize]byte(want), MakeID(address))
+	got, err := ParseID(MakeID(address))
+	require.NoError(t, err)
+	require.Equal(t, address, got)
+}
+
+func TestGoldenFrame(t *testing.T) {
+	h := Header{Data, 1, 2, 3, 4, 5, 128, 130, 6}
+	want := golden(t, "02 00 0100 02000000 03000000 04000000 0500000000000000 8000000000000000 8200000000000000 0600000000000000")
+	var raw [HeaderSize]byte
+	h.Put(&raw)
+	require.Equal(t, want, raw[:])
+	var got Header
+	require.NoError(t, got.Parse(&raw))
+	require.Equal(t, h, got)
+
+	for _, bad := range []Header{
+		{}, {Kind: Retire + 1}, {Kind: Close, Length: MaxControl + 1}, {Kind: Data, Length: MaxChunk + 1, Size: 1 << 30},
+		{Kind: Data, Offset: 64, Size: 128}, {Kind: Data, Length: 2, Size: 1}, {Kind: Data, Offset: 1<<64 - 128, Length: 256, Size: 128},
+	} {
+		bad.Put(&raw)
+		require.ErrorIs(t, got.Parse(&raw), ErrMalformed, "%+v", bad)
+	}
+}
+
+func TestGoldenRoster(t *testing.T) {
+	first := strings.Replace(memberHex, "01", "00", 1)
+	want := golden(t, "01000000 20000000 00000800 02000000 6000 "+first+" 6000 "+memberHex)
+	g := Geometry{32, 512 << 10}
+	require.Equal(t, want, AppendRoster(nil, true, g, [][]byte{golden(t, first), golden(t, memberHex)}))
+	roster, err := ParseRoster(want, 2)
+	require.NoError(t, err)
+	require.Equal(t, Roster{true, g, []Member{roster.Members[0], member}}, roster)
+	require.Equal(t, 4096+16<<20, g.RingSize())
+
+	_, err = ParseRoster(AppendRoster(nil, true, Geometry{32, 1 << 30}, [][]byte{golden(t, first), golden(t, memberHex)}), 2)
+	require.Error(t, err)
+}
+
+func TestGoldenSignatures(t *testing.T) {
+	require.EqualValues(t, 0x00_04_09_0000000007, ReduceSignature(AllReduce, 7, BFloat16, Avg))
+	require.EqualValues(t, 0x01_0103_0000000100, CopySignature(Broadcast, 256, 259))
+	require.Equal(t, "broadcast of 256 bytes from rank 259", CopySignature(Broadcast, 256, 259).String())
+	require.Equal(t, "all-reduce (unknown(255)) of 1 unknown(255)", Signature(0xffff<<40|1).String())
+}
+
+func TestAddressKeepsTheCandidatesThatFit(t *testing.T) {
+	many := address
+	many.IPs = append(slices.Repeat(address.IPs[1:], 9), address.IPs[0])
+	got, err := ParseAddress(many.Append(nil))
+	require.NoError(t, err)
+	require.Equal(t, slices.Concat(many.IPs[:3], address.IPs[:1]), got.IPs)
+}

@@ -1,0 +1,217 @@
+package e2e
+
+import (
+	"debug/elf"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+// Each prints its threads, signals, limits, descriptors and whether Go is mapped.
+var bystanders = map[string][]string{
+	"shell": {"sh", "-c", `while read -r line; do case $line in Threads*|Sig[BIC]*) echo "$line";; esac; done </proc/$$/status
+		ulimit -n; env | grep -v ^LD_ | sort | cksum; grep -c libhetlink.so /proc/$$/maps; cd /proc/$$/fd && echo *`},
+	"python": {"python3", "-c", `
+import os, resource, zlib
+print([x for x in open("/proc/self/status") if x.startswith(("Threads", "SigB", "SigI", "SigC"))])
+print(resource.getrlimit(resource.RLIMIT_NOFILE), os.listdir("/proc/self/fd"))
+print("libhetlink.so" in open("/proc/self/maps").read())
+print(zlib.crc32(repr(sorted(x for x in os.environ.items() if x[0][:3] != "LD_")).encode()))`},
+}
+
+func TestPreloadChangesNothingInABystander(t *testing.T) {
+	for name, argv := range bystanders {
+		t.Run(name, func(t *testing.T) {
+			if _, err := exec.LookPath(argv[0]); err != nil {
+				t.Skip("needs", argv[0])
+			}
+			run := func(env ...string) string {
+				cmd := exec.Command(argv[0], argv[1:]...)
+				cmd.Env = append(os.Environ(), env...)
+				out, err := cmd.CombinedOutput() // the loader complains here if it cannot preload
+				require.NoError(t, err, string(out))
+				return string(out)
+			}
+			plain := run()
+			require.Regexp(t, `Threads:(\t|\\t)1\b`, plain)
+			require.Equal(t, plain, run("LD_PRELOAD="+harness.Preload()))
+			require.Equal(t, plain, run("LD_PRELOAD="+harness.Preload(), "LD_BIND_NOW=1"))
+		})
+	}
+}
+
+func proc(t require.TestingT, r *harness.Rank, name string) string {
+	b, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", r.PID(), name))
+	require.NoError(t, err)
+	return string(b)
+}
+
+func entries(t require.TestingT, r *harness.Rank, folder string) []os.DirEntry {
+	list, err := os.ReadDir(fmt.Sprintf("/proc/%d/%s", r.PID(), folder))
+	require.NoError(t, err)
+	return list
+}
+
+func TestQuestionsDoNotLoadGo(t *testing.T) {
+	j := newJob(t, "LD_BIND_NOW=1")
+	r := j.add(harness.Host)
+	require.EqualValues(t, 22800, j.ok(r.Call("ncclGetVersion", "out")))
+	j.ok(r.Call("ncclGroupStart"))
+	j.ok(r.Call("ncclGroupEnd"))
+	require.Len(t, entries(t, r, "task"), 1)
+	require.NotContains(t, proc(t, r, "maps"), "libhetlink.so")
+	require.NoError(t, r.Do("id").Err())
+	require.Contains(t, proc(t, r, "maps"), "libhetlink.so")
+}
+
+func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
+	for file, allowed := range map[string]string{"libhetlink-preload.so": "^(nccl|msccl)[A-Z]", "libhetlink.so": "^hetlink_(metrics$|private_)"} {
+		library, err := elf.Open(filepath.Join(filepath.Dir(harness.Preload()), file))
+		require.NoError(t, err)
+		symbols, err := library.DynamicSymbols()
+		require.NoError(t, err)
+		var exported []string
+		for _, s := range symbols {
+			if s.Section != elf.SHN_UNDEF {
+				require.Regexp(t, allowed, s.Name)
+				exported = append(exported, strings.TrimPrefix(s.Name, "nccl"))
+			}
+		}
+		if file == "libhetlink-preload.so" { // all that PyTorch 2.11 imports
+			require.Subset(t, exported, strings.Fields(`AllGather AllReduce AlltoAll AllToAll Bcast Broadcast CommAbort CommCount
+				CommDeregister CommDestroy CommFinalize CommGetAsyncError CommInitAll CommInitRank CommInitRankConfig
+				CommInitRankScalable CommRegister CommShrink CommSplit CommUserRank CommWindowDeregister CommWindowRegister
+				DevCommCreate DevCommDestroy GetErrorString GetLastError GetUniqueId GetVersion GroupEnd GroupSimulateEnd GroupStart
+				MemAlloc MemFree Recv RedOpCreatePreMulSum RedOpDestroy Reduce ReduceScatter Send`))
+		}
+		require.NoError(t, library.Close())
+	}
+}
+
+func TestGoLeavesLimitsAndSignalsAlone(t *testing.T) {
+	j := newJob(t)
+	j.options.Wrapper = []string{"sh", "-c", `ulimit -Sn 200 && exec "$0"`}
+	r := j.join(hosts(2)...).ranks[0]
+	j.allReduce(float32s, 1_000_003, sum, layout{})
+	require.Regexp(t, `Max open files +200 `, proc(t, r, "limits"))
+	for _, task := range entries(t, r, "task") {
+		hex := regexp.MustCompile(`SigBlk:\t(\w+)`).FindStringSubmatch(proc(t, r, "task/"+task.Name()+"/status"))[1]
+		blocked, err := strconv.ParseUint(hex, 16, 64)
+		require.NoError(t, err)
+		for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGALRM} {
+			require.Equal(t, task.Name() != strconv.Itoa(r.PID()), blocked>>(signal-1)&1 == 1, "%v on thread %s", signal, task.Name())
+		}
+	}
+}
+
+func TestLateSignalHandlerDoesNotCrashTheHost(t *testing.T) {
+	eachLane(t, func(j *job, _ string) {
+		j.join(hosts(2)...)
+		for _, r := range j.ranks {
+			j.ok(r.Send(harness.Here, "tick", 200))
+		}
+		time.Sleep(120 * time.Millisecond) // handlers are looked for ten times a second
+		for range 3 {
+			j.allReduce(float16s, 2_000_003, sum, layout{})
+		}
+		j.finish()
+	})
+}
+
+func TestForkedChildGetsAnErrorAndKeepsNothing(t *testing.T) {
+	eachLane(t, func(j *job, _ string) {
+		r := j.join(mixed...).ranks[2]
+		j.allReduce(float32s, 500_009, sum, layout{})
+		require.Equal(j, invalidUsage, r.Do("call_in_child", "ncclCommCount", r.Comm, "out").Code)
+		require.Contains(j, r.Log(), "forked")
+		j.allReduce(float32s, 7, sum, layout{}) // the child's exit said no goodbye for its parent
+
+		child := int(j.ok(r.Send(harness.Here, "fork")))
+		defer func() { _ = syscall.Kill(child, syscall.SIGKILL) }()
+		require.Eventually(j, func() bool { return len(sockets(child)) == 0 }, harness.Patience, time.Millisecond)
+		require.NotEmpty(j, sockets(r.PID()))
+		maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", child))
+		require.NoError(j, err)
+		require.NotContains(j, string(maps), "memfd:hetlink")
+	})
+}
+
+// sockets returns a process's sockets and memfds.
+func sockets(pid int) (found []string) {
+	paths, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid))
+	for _, path := range paths {
+		if target, _ := os.Readlink(path); strings.HasPrefix(target, "socket:") || strings.HasPrefix(target, "/memfd:") {
+			found = append(found, target)
+		}
+	}
+	return found
+}
+
+func TestCommunicatorsLeaveNothingBehind(t *testing.T) {
+	eachLane(t, func(j *job, _ string) {
+		r := j.add(harness.SimCUDA)
+		j.add(harness.Host)
+		require.NoError(j, r.Do("id").Err())
+		listeners := sockets(r.PID())
+		for range 20 {
+			j.join().allReduce(float32s, 100_003, sum, layout{})
+			for _, r := range j.ranks {
+				j.ok(r.Call("ncclCommDestroy", r.Comm))
+			}
+		}
+		require.Eventually(j, func() bool {
+			return len(sockets(r.PID())) == len(listeners) && !strings.Contains(proc(j, r, "maps"), "memfd:hetlink")
+		}, harness.Patience, 10*time.Millisecond)
+		j.join().finish()
+		left, err := filepath.Glob(j.options.Dir + "/*.sock")
+		require.NoError(j, err)
+		require.Empty(j, left)
+	})
+}
+
+// Counted in wake-ups and milliseconds on a CPU, which a loaded machine does not add to.
+func TestIdleCommunicatorSleeps(t *testing.T) {
+	eachLane(t, func(j *job, _ string) {
+		r := j.join(harness.SimCUDA, harness.Host).ranks[0]
+		j.allReduce(float32s, 500_009, sum, layout{})
+		activity := func() (total int) {
+			for _, task := range entries(j, r, "task") {
+				var running, waiting, slices int
+				_, _ = fmt.Sscan(proc(j, r, "task/"+task.Name()+"/schedstat"), &running, &waiting, &slices)
+				total += slices + running/1e6
+			}
+			return total
+		}
+		require.Positive(j, activity())
+		require.Eventually(j, func() bool {
+			before := activity()
+			time.Sleep(300 * time.Millisecond)
+			return activity()-before < 10
+		}, 10*time.Second, time.Millisecond)
+	})
+}
+
+func TestInstalledTreeWorksWhereverItIsMoved(t *testing.T) {
+	prefix := t.TempDir()
+	out, err := exec.Command("cp", "-r", filepath.Join(harness.Root(), "dist"), prefix).CombinedOutput()
+	require.NoError(t, err, string(out))
+	link := filepath.Join(prefix, "link.so")
+	require.NoError(t, os.Symlink(filepath.Join(prefix, "dist/lib/libhetlink-preload.so"), link))
+	j := newJob(t, "LD_PRELOAD="+link).join(hosts(2)...)
+	j.allReduce(float32s, 7, sum, layout{})
+	require.Contains(t, proc(t, j.ranks[0], "maps"), prefix+"/dist/lib/libhetlink.so")
+
+	require.NoError(t, os.Remove(prefix+"/dist/lib/libhetlink.so"))
+	require.Contains(t, j.add(harness.Host).Do("id").Text, "cannot load libhetlink.so")
+}
