@@ -75,14 +75,14 @@ def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[d
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline and any(p.poll() is None for p in ranks):
             if any(p.poll() for p in ranks):  # the others get a moment to say what they saw
-                deadline = min(deadline, time.monotonic() + 5)
+                deadline = min(deadline, time.monotonic() + 10)
             time.sleep(0.1)
         for process in ranks:
             process.kill()
         codes = [process.wait() for process in ranks]
         errors = [log.with_suffix(".err").read_text() for log in logs]
         if any(codes):
-            tails = "\n".join(f"rank {rank}: {text[-2500:]}" for rank, text in enumerate(errors))
+            tails = "\n".join(f"rank {rank}: {text[:1500] + text[1500:][-2500:]}" for rank, text in enumerate(errors))
             raise RuntimeError(f"{command} ended with {codes}\n{tails}")
         results = []
         for log, error in zip(logs, errors, strict=True):

@@ -91,11 +91,11 @@ class SharedGPU(unittest.TestCase):
             self.assertLess(launch.sent(result, "shm"), 10_000, "hetlink carried the data")
 
     def test_killed_rank_is_named(self):
-        for lane, results in self.each_lane("killed"):
-            with self.subTest(lane), self.assertRaises(RuntimeError) as failure:
+        # PyTorch would otherwise wait a minute for a debug dump before it ends the job.
+        for lane, results in self.each_lane("killed", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100"):
+            named = rf"(?s)ended with \[(-6|1), -9\].*rank 1 \(cuda.* was lost on lane {lane}"
+            with self.subTest(lane), self.assertRaisesRegex(RuntimeError, named):
                 results()
-            self.assertRegex(str(failure.exception), r"ended with \[(-6|1), -9\]")
-            self.assertRegex(str(failure.exception), rf"rank 1 \(cuda.* was lost on lane {lane}")
 
 
 class UnderMPS(SharedGPU):
