@@ -14,6 +14,7 @@
 #include "hetlink.h"
 
 static bool forked;
+static __thread int depth; // of this thread's calls into Go
 static struct rlimit hosts_limit;
 
 static void note_fork(void) { forked = true; }
@@ -29,13 +30,14 @@ void hl_restore_limit(void) { setrlimit(RLIMIT_NOFILE, &hosts_limit); }
 
 // A handler without SA_ONSTACK would overflow a goroutine's small stack. Go
 // adds the flag to the handlers that it finds when it loads; this adds it to
-// later ones, ten times a second at most.
-static void adopt_handlers(void) {
+// later ones. That takes some microseconds, so brief calls do it only ten times a second.
+static void adopt_handlers(bool always) {
     static atomic_llong last_period;
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
     long long period = now.tv_sec * 10LL + now.tv_nsec / 100000000;
-    if (atomic_load(&last_period) == period || atomic_exchange(&last_period, period) == period) return;
+    if (!always && atomic_load(&last_period) == period) return;
+    atomic_store(&last_period, period);
     for (int number = 1; number < NSIG; number++) {
         struct sigaction action;
         if (sigaction(number, NULL, &action) != 0 || action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN ||
@@ -48,21 +50,28 @@ static void adopt_handlers(void) {
 
 static void at_exit(int status, void *unused) {
     (void)unused;
-    if (!forked) hlgo_exit(status);
+    // A signal handler may call exit in the middle of a call, where Go cannot be entered again.
+    if (!forked && depth == 0) hlgo_exit(status);
 }
 
 // Registered on first use, and so run before the GPU runtime's own teardown.
 static void watch_exit(void) { on_exit(at_exit, NULL); }
 
-bool hl_may_enter(void) {
+bool hl_enter(bool lengthy) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (forked) return false;
     pthread_once(&once, watch_exit);
-    adopt_handlers();
+    adopt_handlers(lengthy);
+    depth++;
     return true;
 }
 
+void hl_leave(void) { depth--; }
+
 size_t hetlink_metrics(char *buffer, size_t size) {
     if (size > 0) buffer[0] = '\0';
-    return hl_may_enter() ? hlgo_metrics(buffer, size) : 0;
+    if (!hl_enter(false)) return 0;
+    size_t length = hlgo_metrics(buffer, size);
+    hl_leave();
+    return length;
 }

@@ -67,4 +67,7 @@ struct hl_call {
 #define HL_ENTRY "hetlink_private_nccl"
 int hetlink_private_nccl(struct hl_call *call);
 
+// A host rank's collectives block, which makes them lengthy calls.
+void hl_note_host_rank(void);
+
 #endif

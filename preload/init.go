@@ -60,6 +60,9 @@ func initRank(call *C.struct_hl_call) (err error) {
 	if in.member.Device, err = core.CurrentDevice(); err != nil {
 		return err
 	}
+	if in.member.Device.Ordinal() < 0 {
+		C.hl_note_host_rank()
+	}
 	if in.library.serves(in.member.Device) {
 		in.member.Library = in.library
 	}

@@ -170,6 +170,14 @@ func TestAllRanksOnOneCoreAndOneQueue(t *testing.T) {
 	})
 }
 
+func TestLaunchesThatBlock(t *testing.T) {
+	eachLane(t, func(j *job, _ string) {
+		j.options.Env = append(j.options.Env, "SIM_BLOCKING=1")
+		j.join(mixed...).allReduce(float32s, 1_000_003, sum, layout{})
+		j.finish()
+	})
+}
+
 func TestLanesMixInOneCommunicator(t *testing.T) {
 	j := newJob(t)
 	local, remote := j.add(harness.SimCUDA), j.add(harness.SimROCm6, "HETLINK_DIR="+j.options.Dir+"/elsewhere")

@@ -205,8 +205,30 @@ func TestDestroyWaitsNoLongerThanTheTimeout(t *testing.T) {
 	j := newJob(t, "HETLINK_TIMEOUT=2").join(harness.SimCUDA, harness.Host)
 	r := j.ranks[0]
 	j.ok(j.startSum(r, harness.Here, 10))
-	j.refused(r.Call("ncclCommDestroy", r.Comm), remoteError, "gave up on a collective that had not ended 2s after")
+	j.refused(r.Call("ncclCommDestroy", r.Comm), remoteError, "gave up on a collective that made no progress for 2s")
 	j.ok(r.Send(harness.Here, "sync", r.Stream))
+}
+
+// The peer runs for a moment every half second, so the one call outlasts the time-out.
+func TestDestroyWaitsForACallThatStillMoves(t *testing.T) {
+	j := newJob(t, "HETLINK_TIMEOUT=2").join(harness.SimCUDA, harness.Host)
+	const count = 100 << 20
+	var calls []harness.Pending
+	for _, r := range j.ranks {
+		at := j.ok(r.Send(harness.Here, "alloc", 2*count))
+		calls = append(calls, r.Call("ncclAllReduce", at, at, count, float16s.code, sum, r.Comm, r.Stream))
+	}
+	destroyed := j.ranks[0].Call("ncclCommDestroy", j.ranks[0].Comm)
+	for range 6 {
+		j.ranks[1].Signal(syscall.SIGSTOP)
+		time.Sleep(500 * time.Millisecond)
+		require.Empty(t, destroyed)
+		j.ranks[1].Signal(syscall.SIGCONT)
+		time.Sleep(40 * time.Millisecond)
+	}
+	for _, call := range append(calls, destroyed) {
+		j.ok(call)
+	}
 }
 
 func TestRanksThatMakeDifferentCallsAreTold(t *testing.T) {

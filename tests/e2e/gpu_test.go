@@ -36,6 +36,11 @@ func TestGPU(t *testing.T) {
 		"a root that exits at once": func(j *job, _ string) {
 			j.join(realCUDA, harness.Host, realCUDA).rootExits("exit")
 		},
+		"launches that block": func(j *job, _ string) {
+			j.options.Env = append(j.options.Env, "CUDA_LAUNCH_BLOCKING=1")
+			j.join(realCUDA, harness.Host).allReduce(float32s, 1_000_003, sum, layout{})
+			j.finish()
+		},
 		"several streams": func(j *job, _ string) {
 			j.join(realCUDA, realCUDA).staysOrderedAcrossStreams()
 			j.finish()

@@ -121,12 +121,34 @@ func TestLateSignalHandlerDoesNotCrashTheHost(t *testing.T) {
 		for _, r := range j.ranks {
 			j.ok(r.Send(harness.Here, "tick", 200))
 		}
-		time.Sleep(120 * time.Millisecond) // handlers are looked for ten times a second
-		for range 3 {
-			j.allReduce(float16s, 2_000_003, sum, layout{})
+		for _, count := range []int{7, 2_000_003} {
+			j.allReduce(float16s, count, sum, layout{})
 		}
 		j.finish()
 	})
+}
+
+func TestHandlerMayExitInsideACall(t *testing.T) {
+	j := newJob(t).join(hosts(2)...)
+	r := j.ranks[0]
+	j.ok(r.Send(harness.Here, "handle", int(syscall.SIGTERM)))
+	call := j.startSum(r, harness.Here, 10)
+	time.Sleep(100 * time.Millisecond)
+	r.Signal(syscall.SIGTERM)
+	require.Equal(t, harness.Exited, call.Wait().Code)
+	require.NoError(t, r.Finish())
+}
+
+func TestExitHandlerMayDestroyTheCommunicator(t *testing.T) {
+	j := newJob(t)
+	for _, kind := range mixed {
+		j.ok(j.add(kind).Send(harness.Here, "tidy")) // so it runs after hetlink's own
+	}
+	j.join().allReduce(float32s, 7, sum, layout{})
+	for _, r := range j.ranks {
+		require.NoError(t, r.Finish())
+		require.Empty(t, r.Log())
+	}
 }
 
 func TestForkedChildGetsAnErrorAndKeepsNothing(t *testing.T) {

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -20,6 +21,7 @@ func (j *job) inits(id string, claims ...[2]int) (calls []harness.Pending) {
 func TestBadArgumentsAreRefusedAndHarmNothing(t *testing.T) {
 	j := newJob(t).join(harness.SimCUDA, harness.SimROCm5, harness.SimROCm6, harness.Host)
 	for _, r := range j.ranks {
+		j.ok(r.Send(harness.Here, "handle", int(syscall.SIGSEGV))) // which must never run
 		a, b := j.upload(r, noise(4096, 0)), j.upload(r, noise(4096, 1))
 		allReduce := func(from, to, count, dtype, op, comm any) harness.Pending {
 			return r.Call("ncclAllReduce", from, to, count, dtype, op, comm, r.Stream)
@@ -44,6 +46,7 @@ func TestBadArgumentsAreRefusedAndHarmNothing(t *testing.T) {
 		j.refused(r.Call("ncclGetUniqueId", 0), invalidArgument, "NULL")
 		j.refused(r.Call("ncclGroupEnd"), invalidUsage, "no ncclGroupStart")
 		if r.Kind != harness.Host {
+			j.refused(r.Call("ncclAllReduce", a, b, 8, 7, sum, r.Comm, 0x1234), invalidArgument, "stream 0x1234 cannot be used")
 			j.refused(allReduce("out", b, 1, 7, sum, r.Comm), invalidArgument, "is not memory that .* GPU 1 can use")
 		}
 	}

@@ -120,6 +120,18 @@ static int do_tick(struct request *r) {
     return signal(SIGALRM, on_tick) == SIG_ERR || setitimer(ITIMER_REAL, &(struct itimerval){every, every}, NULL);
 }
 
+static void on_term(int number) { exit(number == SIGTERM ? 0 : 1); }
+
+// What tidy programs do: exit on SIGTERM, and destroy the communicator at exit.
+static void tidy_up(void) {
+    uint64_t error = 0, comm = (uint64_t)comms[0];
+    if (call_words(symbol("ncclCommGetAsyncError"), (uint64_t[11]){comm, (uint64_t)&error}) || error ||
+        call_words(symbol("ncclCommDestroy"), (uint64_t[11]){comm}))
+        _exit(3);
+}
+
+static int do_handle(struct request *r) { return signal(number(r, 0), on_term) == SIG_ERR; }
+static int do_tidy(struct request *r) { return r->value = 0, atexit(tidy_up); }
 static int do_count(struct request *r) { return device_count(word(r, 0), &r->value); }
 static int do_device(struct request *r) { return device_open(word(r, 0), number(r, 1)); }
 static int do_library(struct request *r) { return !(vendor_library = dlopen(word(r, 0), RTLD_NOW | RTLD_LOCAL)); }
@@ -143,6 +155,7 @@ static const struct {
     COMMAND(call),  COMMAND(id),    COMMAND(vendor_id), COMMAND(init),   COMMAND(metrics), COMMAND(fork),  COMMAND(call_in_child),
     COMMAND(tick),  COMMAND(count), COMMAND(device),    COMMAND(library), COMMAND(comm),   COMMAND(alloc), COMMAND(free),
     COMMAND(put),   COMMAND(get),   COMMAND(stream),    COMMAND(sync),   COMMAND(query),   COMMAND(exit),  COMMAND(vanish),
+    COMMAND(handle), COMMAND(tidy),
 };
 
 static void *answer(void *arg) {

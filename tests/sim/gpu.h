@@ -5,6 +5,7 @@
 //
 //   SIM_GPU_ID=n     the first GPU's identity; by default no two processes share one
 //   SIM_ONE_QUEUE=1  all streams share one hardware queue
+//   SIM_BLOCKING=1   a launch returns when its kernel has ended
 //   SIM_FAULT=pin    pinning is refused
 //   SIM_FAULT=mirror the GPU gets a private copy of pinned memory
 #ifndef SIM_GPU_H

@@ -44,9 +44,10 @@ type Communicator struct {
 	relay    relay
 	health
 
-	calling  sync.Mutex // one call at a time; a host rank holds it throughout
-	plan     gpu.Plan
-	launched atomic.Uint64 // serial of the last plan
+	calling   sync.Mutex // one call at a time; a host rank holds it throughout
+	plan      gpu.Plan
+	launched  atomic.Uint64 // serial of the last plan
+	launching atomic.Bool
 
 	wake     chan struct{} // for the engine
 	stopping chan struct{}
@@ -77,6 +78,14 @@ func (c *Communicator) start(p gpu.Plan, stream gpu.Stream) error {
 		return err
 	}
 	c.plan.Serial = c.launched.Load() + 1
+	// The engine starts first, because under CUDA_LAUNCH_BLOCKING or a profiler
+	// the launch returns only when the plan has ended.
+	c.launching.Store(true)
+	defer c.launching.Store(false)
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
 	if err := c.queue.Run(&c.plan, stream); err != nil {
 		if fault.KindOf(err) == fault.Device {
 			return c.fail(c.own(err)) // we cannot know how much of it the GPU got
@@ -86,12 +95,7 @@ func (c *Communicator) start(p gpu.Plan, stream gpu.Stream) error {
 	if c.plan.Serial != 0 {
 		c.launched.Store(c.plan.Serial)
 	}
-	if !c.onHost {
-		select {
-		case c.wake <- struct{}{}:
-		default:
-		}
-	} else if c.pending() {
+	if c.onHost && c.pending() {
 		return c.diagnose()
 	}
 	return nil
@@ -110,24 +114,32 @@ func (c *Communicator) Flush() error {
 
 func (c *Communicator) flush() error {
 	if c.hasLeft() {
-		return errClosed
+		return c.failure()
 	}
 	var backoff spin.Backoff
 	defer backoff.Reset()
-	for done := c.status.Done.Load(); c.pending() || !c.queue.Idle(); backoff.Pause() {
+	for seen := c.progress(); c.pending() || !c.queue.Idle(); backoff.Pause() {
 		if err := c.diagnose(); err != nil {
 			return err
 		}
-		if now := c.status.Done.Load(); now != done {
-			done = now
+		if now := c.progress(); now != seen {
+			seen = now
 			backoff.Reset()
 		}
 		if backoff.Waited() > c.timeout {
-			return c.fail(fault.Remote.Errorf("%s gave up on a collective that had not ended %v after the communicator began to close",
+			return c.fail(fault.Remote.Errorf("%s gave up on a collective that made no progress for %v while the communicator was closing",
 				c.name(c.rank), c.timeout))
 		}
 	}
 	return nil
+}
+
+// progress returns a number that changes whenever a chunk moves.
+func (c *Communicator) progress() uint64 {
+	if c.size == 1 {
+		return c.status.Done.Load()
+	}
+	return c.from.ring.Progress() + c.to.ring.Progress()
 }
 
 // Close waits for the calls in flight, says goodbye and frees everything.
@@ -208,15 +220,19 @@ func (c *Communicator) free() {
 	c.freeing.Do(func() {
 		c.Account()
 		freed := make(chan struct{})
-		go func() {
-			defer close(freed)
-			if c.queue != nil && !c.queue.Close() {
-				return
-			}
+		unmap := func() {
 			for _, segment := range []*mem.Segment{c.from.ring.Segment, c.to.ring.Segment, c.retireStatus()} {
 				if segment != nil {
 					segment.Close()
 				}
+			}
+		}
+		go func() {
+			defer close(freed)
+			if c.queue == nil {
+				unmap()
+			} else {
+				c.queue.Close(unmap)
 			}
 		}()
 		select {

@@ -29,7 +29,9 @@ func (c *Communicator) runEngine() {
 }
 
 // expecting reports whether the GPU may fill a slot without another call.
-func (c *Communicator) expecting() bool { return c.pending() || c.queue.Replayable() }
+func (c *Communicator) expecting() bool {
+	return c.launching.Load() || c.pending() || c.queue.Replayable()
+}
 
 func (c *Communicator) observe() {
 	for c.expecting() && c.diagnose() == nil {

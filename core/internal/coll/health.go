@@ -185,6 +185,9 @@ func (c *Communicator) needsEveryRank() bool { return c.plan.Segments > 1 }
 func (c *Communicator) Err() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.left || c.status.Control.Load()&gpu.Abort != 0 {
+		return c.failed // a watchdog may ask while the process exits
+	}
 	err := c.diagnoseLocked()
 	if err == nil && c.lost != nil && time.Since(c.lostAt) >= lossGrace {
 		return c.failLocked(c.lost)

@@ -49,9 +49,9 @@ type Queue interface {
 	Replayable() bool
 	// Idle reports whether every plan that was started has ended.
 	Idle() bool
-	// Close waits until the queue is idle and unpins its memory. If it returns
-	// false the GPU may yet use that memory, which must then stay mapped.
-	Close() (released bool)
+	// Close waits until the queue is idle, unpins its memory and calls unpinned.
+	// While a graph refers to that memory, the last two are put off.
+	Close(unpinned func())
 }
 
 // Stream is a vendor's stream.

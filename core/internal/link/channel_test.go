@@ -206,3 +206,15 @@ func TestOnlySilenceCountsAgainstAPeer(t *testing.T) {
 		require.ErrorContains(p, a.Err(), "silent for 1s")
 	})
 }
+
+func TestSilentStreamIsReplaced(t *testing.T) {
+	for stream := range int64(2) { // the lead, and one for large chunks
+		eachLane(t, time.Second, func(p *pair) {
+			a, b := p.connect()
+			p.works(a, b, 8<<20)
+			p.lanes[0].blackHole.Store(1 + stream)
+			p.works(a, b, 8<<20)
+			p.works(a, b, 8)
+		})
+	}
+}

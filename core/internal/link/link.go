@@ -39,7 +39,6 @@ type link struct {
 	cancel context.CancelCauseFunc
 
 	lead     atomic.Pointer[stream]
-	heard    atomic.Bool   // bytes came since the last heartbeat
 	polled   atomic.Bool   // a caller is reading the lead itself
 	handback chan struct{} // that caller has stopped
 	short    chan struct{} // the dialer has fewer streams than it wants
@@ -107,19 +106,35 @@ func (l *link) watch() {
 			return
 		case <-ticker.C:
 		}
-		if silence += l.beat; l.heard.Swap(false) {
+		if silence += l.beat; l.heartbeat() {
 			silence = 0
 		}
 		if silence >= l.node.timeout {
 			l.lost(fmt.Errorf("silent for %v (HETLINK_TIMEOUT)", l.node.timeout))
 		}
-		l.mu.Lock()
-		for _, s := range l.live {
-			s.owesAck = true
-			signal(s.work)
-		}
-		l.mu.Unlock()
 	}
+}
+
+// heartbeat sends one on every stream, and reports whether anything has come
+// since the last. A stream that alone is silent has lost its path.
+func (l *link) heartbeat() (heard bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, s := range l.live {
+		s.owesAck = true
+		signal(s.work)
+		if s.missed++; s.heard.Swap(false) {
+			s.missed, heard = 0, true
+		}
+	}
+	for _, s := range l.live {
+		if !heard {
+			s.missed = 0 // the peer is stalled, and its streams will wake one by one
+		} else if s.missed >= beatsPerTimeout/2 {
+			s.lose(errors.New("the stream went silent"))
+		}
+	}
+	return heard
 }
 
 func (l *link) dismantle() {

@@ -25,14 +25,16 @@ type faulty struct {
 	lane.Lane
 	breakAfter atomic.Int64 // on average, in bytes; 0 for never
 	silent     atomic.Bool
+	blackHole  atomic.Int64 // the stream, by the order of opening, whose bytes vanish
 	opened     atomic.Int64
 }
 
 type faultyStream struct {
 	lane.Stream
-	lane *faulty
-	mu   sync.Mutex
-	rng  *rand.Rand
+	lane  *faulty
+	order int64
+	mu    sync.Mutex
+	rng   *rand.Rand
 }
 
 func (f *faulty) Open(socket *sys.Socket, dialer bool) (lane.Stream, error) {
@@ -40,7 +42,8 @@ func (f *faulty) Open(socket *sys.Socket, dialer bool) (lane.Stream, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &faultyStream{Stream: s, lane: f, rng: rand.New(rand.NewPCG(1, uint64(f.opened.Add(1))))}, nil
+	order := f.opened.Add(1)
+	return &faultyStream{Stream: s, lane: f, order: order, rng: rand.New(rand.NewPCG(1, uint64(order)))}, nil
 }
 
 func (s *faultyStream) breaks(n int) bool {
@@ -60,7 +63,7 @@ func (s *faultyStream) TryRead(a, b []byte) (int, error) {
 }
 
 func (s *faultyStream) TryWrite(a, b []byte) (int, error) {
-	if s.lane.silent.Load() {
+	if s.lane.silent.Load() || s.lane.blackHole.Load() == s.order {
 		return len(a) + len(b), nil
 	}
 	return s.Stream.TryWrite(a, b)

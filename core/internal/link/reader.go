@@ -75,7 +75,7 @@ func (s *stream) read(reads int) {
 		if n == 0 {
 			return
 		}
-		s.link.heard.Store(true)
+		s.heard.Store(true)
 		if err := s.digest(); err != nil {
 			s.link.lost(fmt.Errorf("it broke the protocol: %w", err))
 			s.lose(err)

@@ -35,11 +35,12 @@ var errRetired = errors.New("the peer retired the stream")
 // Each side's Retire says how many frames it got before its reader stopped, so
 // no frame is lost, repeated, or written into a buffer by two readers.
 type stream struct {
-	link *link
-	id   uint32
-	conn lane.Stream
-	work chan struct{} // wakes the writer
-	dead atomic.Bool
+	link  *link
+	id    uint32
+	conn  lane.Stream
+	work  chan struct{} // wakes the writer
+	dead  atomic.Bool
+	heard atomic.Bool // bytes came since the last heartbeat
 
 	reading sync.Mutex
 	in      inbound
@@ -54,6 +55,7 @@ type stream struct {
 	unacked           queue[*frame]
 	current           *frame // being written; changing it takes writing too
 	idle              bool   // the writer would take a large chunk
+	missed            int    // heartbeats
 	stopped, retired  bool
 }
 

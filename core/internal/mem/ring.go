@@ -50,3 +50,11 @@ func (r Ring) Free(n uint64) { r.word(n, wire.SlotFreed).Store(n + 1) }
 
 // Freed reports whether the consumer is done with chunk n.
 func (r Ring) Freed(n uint64) bool { return r.word(n, wire.SlotFreed).Load() > n }
+
+// Progress returns a number that grows whenever a chunk is published or freed.
+func (r Ring) Progress() (sum uint64) {
+	for n := range uint64(r.Slots) {
+		sum += r.word(n, wire.SlotFilled).Load() + r.word(n, wire.SlotFreed).Load()
+	}
+	return sum
+}

@@ -50,8 +50,9 @@ type Device struct {
 	vendor Vendor
 	info   gpu.Info
 
-	loading sync.Mutex
-	kernel  uintptr
+	mu     sync.Mutex
+	kernel uintptr
+	closed []*queue // but a graph still refers to them
 }
 
 // NewDevice returns a device.
@@ -91,8 +92,8 @@ func (d *Device) aside(f func() error) error {
 }
 
 func (d *Device) loadKernel() (uintptr, error) {
-	d.loading.Lock()
-	defer d.loading.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	if d.kernel != 0 {
 		return d.kernel, nil
 	}

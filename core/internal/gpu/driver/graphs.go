@@ -49,10 +49,9 @@ func (q *queue) capture(stream uintptr) error {
 	if !g.CaptureInfo.Exists() || !g.RecordWithFlags.Exists() || !g.ObjectCreate.Exists() || !g.RetainObject.Exists() {
 		return fault.Unsupported.Errorf("graph capture is not supported with this %v driver", q.info.Vendor)
 	}
-	var status uint32
 	var id uint64
 	var graph uintptr
-	err := g.CaptureInfo.Call(stream, Ptr(&status), Ptr(&id), Ptr(&graph), 0, 0)
+	err := g.CaptureInfo.Call(stream, Ptr(&q.scratch), Ptr(&id), Ptr(&graph), 0, 0)
 	switch {
 	case err != nil:
 	case id == q.graphs.current:

@@ -2,12 +2,12 @@ package driver
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 )
@@ -19,6 +19,7 @@ type queue struct {
 	*Device
 	function uintptr
 	pinned   []*mem.Segment
+	unpinned func()
 	own      uintptr // a private stream
 	// order follows every launch and precedes the next, because the rings have
 	// one user at a time whichever streams the caller picks.
@@ -33,6 +34,7 @@ type queue struct {
 
 // Open implements gpu.Device.
 func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
+	d.reap()
 	q := &queue{Device: d, graphs: newGraphs()}
 	q.params = [2]uintptr{Ptr(&q.plan), Ptr(&q.wiring)}
 	q.wiring = kernel.Wiring{Slots: w.In.Slots, SlotSize: w.In.SlotSize, DataOffset: uint32(w.In.DataOffset())}
@@ -40,7 +42,7 @@ func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
 		q.wiring.Flush = 1
 	}
 	if err := d.aside(func() error { return q.open(w) }); err != nil {
-		q.Close()
+		q.Close(func() {})
 		return nil, err
 	}
 	return q, nil
@@ -91,7 +93,7 @@ func (q *queue) run(p *gpu.Plan, stream uintptr) (err error) {
 	c := q.calls
 	q.scratch[0] = 0
 	if err := c.IsCapturing.Call(stream, Ptr(&q.scratch)); err != nil {
-		return err
+		return fault.Argument.Errorf("stream %#x cannot be used: %v", stream, err.Error())
 	}
 	capturing := q.scratch[0] != 0
 	q.plan = *p
@@ -150,14 +152,34 @@ func (q *queue) Idle() bool {
 	return status != NotReady
 }
 
-func (q *queue) Close() bool {
+func (q *queue) Close(unpinned func()) {
 	for !q.Idle() {
 		time.Sleep(time.Millisecond)
 	}
-	if q.Replayable() {
-		logging.Log.Info("keeping a closed communicator's memory, because a captured graph still refers to it")
-		return false
+	if q.unpinned = unpinned; !q.Replayable() {
+		q.release()
+		return
 	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.closed = append(q.closed, q)
+}
+
+// reap releases the closed queues whose graphs are gone. It waits for the next
+// Open, because graphs often go while the process exits and the driver with it.
+func (d *Device) reap() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.closed = slices.DeleteFunc(d.closed, func(q *queue) bool {
+		gone := !q.Replayable()
+		if gone {
+			q.release()
+		}
+		return gone
+	})
+}
+
+func (q *queue) release() {
 	q.graphs.close()
 	c := q.calls
 	// These fail only if the context is broken or gone, and its memory with it.
@@ -178,5 +200,5 @@ func (q *queue) Close() bool {
 	for _, segment := range q.pinned {
 		metrics.Pinned.Add(-int64(len(segment.Bytes)))
 	}
-	return true
+	q.unpinned()
 }

@@ -3,9 +3,12 @@
 package host
 
 import (
-	"runtime/debug"
+	"errors"
+	"os"
 	"sync/atomic"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -36,7 +39,8 @@ type queue struct {
 
 func (*queue) Replayable() bool { return false }
 func (*queue) Idle() bool       { return true }
-func (*queue) Close() bool      { return true }
+
+func (*queue) Close(unpinned func()) { unpinned() }
 
 // Run leaves Status.Done behind the plan's serial if it could not finish.
 func (q *queue) Run(p *gpu.Plan, _ gpu.Stream) error {
@@ -152,21 +156,17 @@ func checkBuffers(p *gpu.Plan) error {
 	return nil
 }
 
-func usable(address, size uint64, write bool) (ok bool) {
-	// Go aborts on finding a pointer into the first page.
-	if address < 4096 || address+size > 1<<47 || address+size < address {
-		return false
+// usable lets the kernel do the touching. A fault of our own could reach a
+// handler that the host has put in place of Go's.
+func usable(address, size uint64, write bool) bool {
+	var ends [2]byte
+	local := []unix.Iovec{{Base: &ends[0], Len: 2}}
+	remote := []unix.RemoteIovec{{Base: uintptr(address), Len: 1}, {Base: uintptr(address + size - 1), Len: 1}}
+	n, err := unix.ProcessVMReadv(pid, local, remote, 0)
+	if write && n == len(ends) {
+		n, err = unix.ProcessVMWritev(pid, local, remote, 0)
 	}
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-	defer func() { ok = recover() == nil }()
-	for _, at := range [2]uint64{address, address + size - 1} {
-		b := (*byte)(unsafe.Add(nil, at))
-		if v := load(b); write {
-			*b = v
-		}
-	}
-	return true
+	return n == len(ends) || (err != nil && !errors.Is(err, unix.EFAULT)) // a sandbox may forbid the calls
 }
 
-//go:noinline
-func load(b *byte) byte { return *b }
+var pid = os.Getpid()
