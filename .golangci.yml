@@ -17,6 +17,7 @@ linters:
           deny:
             - pkg: github.com/hetlink/hetlink/cabi
             - pkg: github.com/hetlink/hetlink/preload
+            - pkg: github.com/hetlink/hetlink/nccl-net
         product-knows-no-test:
           files: ["!$test", "!**/tests/**", "!**/drivertest/**"]
           deny:

@@ -1,6 +1,6 @@
 # The product, under dist/. Its libraries find each other wherever it is moved.
-DIST := dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/include/hetlink.h
-SHIM := $(wildcard preload/shim/*.c) cabi/loader/loader.c
+DIST := dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/include/hetlink.h \
+	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so)
 
 .PHONY: all install FORCE
 all: $(DIST)
@@ -18,12 +18,25 @@ dist/lib/libhetlink.so: $(GO_SOURCES)
 		./cmd/libhetlink
 	@cmp -s out/libhetlink.so $@ || install out/libhetlink.so $@
 
-# -Bsymbolic: the shim's calls to its own exports must not reach a vendor's.
-# nodelete: an exit handler and Go's threads outlive any dlclose.
-dist/lib/libhetlink-preload.so: $(SHIM) $(wildcard preload/*.h preload/shim/*.h cabi/loader/*.h)
+# -Bsymbolic: a shim's calls to its own exports must not reach a vendor's.
+# nodelete: what it has loaded, Go included, outlives any dlclose.
+shim = $(wildcard $(1)/shim/* $(1)/*.h cabi/loader/* cabi/*.h)
+SHIM_CC = $(CC) $(WARNINGS) $(CFLAGS) -shared -fPIC -fvisibility=hidden -o $@ $(filter %.c,$^) \
+	-Wl,-soname,$(@F),-Bsymbolic,-z,nodelete,-z,defs -ldl -pthread
+
+dist/lib/libhetlink-preload.so: $(call shim,preload)
 	@mkdir -p $(@D)
-	$(CC) $(WARNINGS) $(CFLAGS) -shared -fPIC -fvisibility=hidden -o $@ $(SHIM) \
-		-Wl,-Bsymbolic,-z,nodelete,-z,defs -ldl -pthread
+	$(SHIM_CC)
+
+# The adapters' signatures are NCCL's, whether they need each argument or not.
+dist/lib/lib%-net-hetlink.so: $(call shim,nccl-net)
+	@mkdir -p $(@D)
+	$(SHIM_CC) -Wno-unused-parameter -DDEFAULT_PLUGIN='"lib$*-net.so"'
+
+# See hl_net_init. It is off the search path, so that it is nobody's default by accident.
+dist/lib/hetlink/lib%-net.so: dist/lib/lib%-net-hetlink.so
+	@mkdir -p $(@D)
+	$(CC) -shared -nostdlib -o $@ -Wl,-soname,$(@F),--no-as-needed $<
 
 dist/include/hetlink.h: cabi/hetlink.h
 	install -D -m 644 $< $@

@@ -6,7 +6,7 @@ HIP_INCLUDE := .deps/hip/usr/include
 SIM_GPU := tests/sim/memory.c tests/sim/streams.c tests/sim/kernel.c
 SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h $(KERNEL).cu
 SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -o $@
-RIG := out/rank out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
+RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
 # The simulated drivers are built against the vendors' headers once those are fetched.
@@ -25,6 +25,8 @@ out/sim/libnccl.so.2 out/sim/librccl.so.1: tests/sim/nccl.c
 	$(SIM_CC) -fno-inline -Wl,-soname,$(@F) $<
 
 out/rank: $(wildcard tests/rank/*)
+out/nethost: $(wildcard tests/nethost/*) nccl-net/shim/abi.h
+out/rank out/nethost:
 	@mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -o $@ $(filter %.c,$^) -ldl -pthread
 
 out/demo: $(GO_SOURCES)
@@ -53,7 +55,7 @@ test-gpu: gpu-kit
 	HETLINK_TEST_GPU=1 out/e2e.test -test.v -test.run '^TestGPU'
 	$(PYTHON) -m unittest discover --verbose --start-directory tests/gpu
 
-bench: all
+bench: rig
 	$(PYTHON) tests/gpu/bench.py
 
 lint: export PATH := $(CURDIR)/.deps/lint/bin:$(PATH)

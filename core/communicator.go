@@ -80,10 +80,9 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	if joined == nil {
 		return nil, libraryID, err
 	}
-	process.Lock()
-	defer process.Unlock()
-	process.open[joined] = true
-	return &Communicator{joined}, nil, nil
+	c = &Communicator{joined}
+	track(c, joined.Exit)
+	return c, nil, nil
 }
 
 // Call holds the arguments that all collectives have.
@@ -123,19 +122,13 @@ func (c *Communicator) Flush() error { return c.c.Flush() }
 
 // Close flushes, says goodbye and frees the communicator.
 func (c *Communicator) Close() error {
-	defer c.forget()
+	defer untrack(c)
 	return c.c.Close()
 }
 
 // Abort releases the calls in flight, whose results are then undefined, and
 // frees the communicator. It needs no peer.
 func (c *Communicator) Abort() {
-	defer c.forget()
+	defer untrack(c)
 	c.c.Abort()
-}
-
-func (c *Communicator) forget() {
-	process.Lock()
-	defer process.Unlock()
-	delete(process.open, c.c)
 }

@@ -1,11 +1,10 @@
-// Package core is hetlink's front door: communicators among ranks of any GPU
-// vendor, or none. Everything that it calls is internal.
+// Package core is hetlink's front door: channels between two processes, and
+// communicators among ranks of any GPU vendor, or none. Everything that it calls is internal.
 package core
 
 import (
 	"errors"
 	"maps"
-	"slices"
 	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/coll"
@@ -33,10 +32,13 @@ func Kind(err error) error { return fault.KindOf(err) }
 // Report logs an error that a face is about to return, unless it has just been logged.
 func Report(err error) { logging.Report(err) }
 
+// farewell ends something that is still open when the process exits.
+type farewell func(failing bool)
+
 var process struct {
 	sync.Mutex
 	node *link.Node
-	open map[*coll.Communicator]bool
+	open map[any]farewell // by *Communicator or *Channel
 }
 
 // start reads the settings. Those of the network hold from its first success on.
@@ -50,15 +52,27 @@ func start() (*link.Node, config.Config, error) {
 	defer process.Unlock()
 	if process.node == nil {
 		process.node, err = link.NewNode(cfg)
-		process.open = map[*coll.Communicator]bool{}
+		process.open = map[any]farewell{}
 	}
 	return process.node, cfg, err
 }
 
-func snapshot() (*link.Node, []*coll.Communicator) {
+func track(object any, end farewell) {
 	process.Lock()
 	defer process.Unlock()
-	return process.node, slices.Collect(maps.Keys(process.open))
+	process.open[object] = end
+}
+
+func untrack(object any) {
+	process.Lock()
+	defer process.Unlock()
+	delete(process.open, object)
+}
+
+func snapshot() (*link.Node, map[any]farewell) {
+	process.Lock()
+	defer process.Unlock()
+	return process.node, maps.Clone(process.open)
 }
 
 // ID names a communicator that is about to be made. It holds a secret:
@@ -83,19 +97,21 @@ func (id ID) IsVendors() bool {
 // Metrics returns the process's metrics in the Prometheus text format.
 func Metrics() string {
 	_, open := snapshot()
-	for _, c := range open {
-		c.Account()
+	for object := range open {
+		if c, ok := object.(*Communicator); ok {
+			c.c.Account()
+		}
 	}
 	return metrics.Text()
 }
 
-// Exit says goodbye on every open communicator, for a process that is about to
+// Exit says goodbye on all that is open, for a process that is about to
 // exit. Unless it is failing, calls in flight finish first.
 func Exit(failing bool) {
 	node, open := snapshot()
 	var leaving sync.WaitGroup
-	for _, c := range open {
-		leaving.Go(func() { c.Exit(failing) })
+	for _, end := range open {
+		leaving.Go(func() { end(failing) })
 	}
 	if leaving.Wait(); node != nil {
 		node.Withdraw()

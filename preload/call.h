@@ -5,18 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// ncclResult_t.
-enum {
-    NCCL_SUCCESS,
-    NCCL_DEVICE_ERROR,
-    NCCL_SYSTEM_ERROR,
-    NCCL_INTERNAL_ERROR,
-    NCCL_INVALID_ARGUMENT,
-    NCCL_INVALID_USAGE,
-    NCCL_REMOTE_ERROR,
-    NCCL_IN_PROGRESS,
-    NCCL_TIMEOUT,
-};
+#include "../cabi/nccl_result.h"
 
 typedef struct {
     unsigned char bytes[128];
@@ -46,8 +35,6 @@ struct hl_vendor {
     int (*group_start)(void);
     int (*group_end)(void);
 };
-
-enum { HL_ERROR_SIZE = 1280 };
 
 struct hl_call {
     enum hl_verb verb;

@@ -3,7 +3,10 @@ package preload
 // #include "call.h"
 import "C"
 
-import "github.com/hetlink/hetlink/core"
+import (
+	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/core"
+)
 
 // By ncclDataType_t and ncclRedOp_t.
 var (
@@ -28,10 +31,10 @@ type collective struct {
 
 func (c *communicator) collective(call *C.struct_hl_call) error {
 	if call._type < 0 || int(call._type) >= len(types) {
-		return invalid("%d is not an ncclDataType_t", call._type)
+		return cabi.Invalid("%d is not an ncclDataType_t", call._type)
 	}
 	if call.op < 0 || int(call.op) >= len(ops) {
-		return invalid("%d is not an ncclRedOp_t", call.op)
+		return cabi.Invalid("%d is not an ncclRedOp_t", call.op)
 	}
 	t := types[call._type]
 	if other, differs := fnuz[t]; differs && c.member.Device.FNUZ() {

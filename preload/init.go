@@ -18,6 +18,7 @@ import (
 	"fmt"
 	"unsafe"
 
+	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -44,7 +45,7 @@ type initCall struct {
 
 func initRank(call *C.struct_hl_call) (err error) {
 	if call.out == nil || call.id == nil {
-		return invalid("the pointer for the communicator or the unique id is NULL")
+		return cabi.Invalid("the pointer for the communicator or the unique id is NULL")
 	}
 	in := &initCall{
 		out: (*uintptr)(call.out), id: *(*core.ID)(unsafe.Pointer(call.id)), library: library{call.vendor},
@@ -53,7 +54,7 @@ func initRank(call *C.struct_hl_call) (err error) {
 	*in.out = 0
 	if head := (*configHead)(call.config); head != nil {
 		if head.magic != configMagic || head.size < uint64(unsafe.Sizeof(*head)) || head.size > maxConfig {
-			return invalid("the ncclConfig_t was not set up with NCCL_CONFIG_INITIALIZER")
+			return cabi.Invalid("the ncclConfig_t was not set up with NCCL_CONFIG_INITIALIZER")
 		}
 		in.config = C.GoBytes(call.config, C.int(head.size))
 	}
@@ -163,5 +164,5 @@ func (l library) check(function string, code C.int) error {
 	case C.NCCL_IN_PROGRESS:
 		return errInProgress
 	}
-	return &failure{code, fmt.Sprintf("all ranks form one island, and %s of %s failed with code %d; NCCL_DEBUG=WARN shows why", function, l.Name(), code)}
+	return cabi.WithCode(int(code), "all ranks form one island, and %s of %s failed with code %d; NCCL_DEBUG=WARN shows why", function, l.Name(), code)
 }

@@ -7,9 +7,7 @@ package preload
 import "C"
 
 import (
-	"cmp"
 	"errors"
-	"fmt"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
@@ -23,34 +21,6 @@ type communicator struct {
 }
 
 var communicators cabi.Handles[communicator]
-
-// failure is an error with its NCCL code already chosen.
-type failure struct {
-	code C.int
-	text string
-}
-
-func (f *failure) Error() string { return f.text }
-
-func invalid(format string, args ...any) error {
-	return &failure{C.NCCL_INVALID_ARGUMENT, fmt.Sprintf(format, args...)}
-}
-
-func codeOf(err error) C.int {
-	var f *failure
-	if errors.As(err, &f) {
-		return f.code
-	}
-	return cmp.Or(codes[core.Kind(err)], C.NCCL_SYSTEM_ERROR)
-}
-
-var codes = map[error]C.int{
-	core.ErrArgument:    C.NCCL_INVALID_ARGUMENT,
-	core.ErrUsage:       C.NCCL_INVALID_USAGE,
-	core.ErrUnsupported: C.NCCL_INVALID_USAGE,
-	core.ErrRemote:      C.NCCL_REMOTE_ERROR,
-	core.ErrDevice:      C.NCCL_DEVICE_ERROR,
-}
 
 // errInProgress is a non-blocking vendor call's success.
 var errInProgress = errors.New("in progress")
@@ -68,7 +38,7 @@ func report(call *C.struct_hl_call, err error) C.int {
 	}
 	core.Report(err)
 	cabi.CopyString(unsafe.Pointer(call.error), C.HL_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
-	return codeOf(err)
+	return C.int(cabi.NCCLCode(err))
 }
 
 func dispatch(call *C.struct_hl_call) (err error) {
@@ -76,7 +46,7 @@ func dispatch(call *C.struct_hl_call) (err error) {
 	switch call.verb {
 	case C.HL_GET_ID:
 		if call.out == nil {
-			return invalid("the pointer for the unique id is NULL")
+			return cabi.Invalid("the pointer for the unique id is NULL")
 		}
 		*(*core.ID)(call.out), err = core.NewID()
 		return err
@@ -87,7 +57,7 @@ func dispatch(call *C.struct_hl_call) (err error) {
 	}
 	comm := communicators.Get(uintptr(call.comm))
 	if comm == nil {
-		return invalid("%#x is not a communicator, or has been destroyed", call.comm)
+		return cabi.Invalid("%#x is not a communicator, or has been destroyed", call.comm)
 	}
 	switch call.verb {
 	case C.HL_ALL_REDUCE, C.HL_ALL_GATHER, C.HL_BROADCAST:
@@ -109,7 +79,7 @@ func dispatch(call *C.struct_hl_call) (err error) {
 func (c *communicator) query(call *C.struct_hl_call) error {
 	out := (*C.int)(call.out)
 	if out == nil {
-		return invalid("the pointer for the result is NULL")
+		return cabi.Invalid("the pointer for the result is NULL")
 	}
 	switch call.verb {
 	case C.HL_COUNT:

@@ -11,16 +11,19 @@
 
 #define LIBRARY "libhetlink.so"
 
-static void *library;
+static void *entry;
+static const char *wanted;
 static char failure[PATH_MAX + 256];
 
-// For a shim that was reached through a symbolic link in another folder.
-static void *open_beside_target(void) {
+void *hl_open_beside(const char *name) {
     Dl_info self;
-    char real[PATH_MAX], path[PATH_MAX + sizeof LIBRARY];
-    if (!dladdr(&library, &self) || !realpath(self.dli_fname, real)) return NULL;
+    char real[PATH_MAX], path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "$ORIGIN/%s", name);
+    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    // The shim may have been reached through a symbolic link in another folder.
+    if (library || !dladdr(&entry, &self) || !realpath(self.dli_fname, real)) return library;
     *strrchr(real, '/') = '\0';
-    snprintf(path, sizeof path, "%s/" LIBRARY, real);
+    snprintf(path, sizeof path, "%s/%s", real, name);
     return dlopen(path, RTLD_NOW | RTLD_LOCAL);
 }
 
@@ -29,17 +32,19 @@ static void load(void) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    library = dlopen("$ORIGIN/" LIBRARY, RTLD_NOW | RTLD_LOCAL);
-    if (!library) {
-        snprintf(failure, sizeof failure, "cannot load " LIBRARY ", which belongs beside the preloaded library: %s", dlerror());
-        library = open_beside_target();
-    }
+    void *library = hl_open_beside(LIBRARY);
+    void *found = library ? dlsym(library, __atomic_load_n(&wanted, __ATOMIC_RELAXED)) : NULL;
+    if (!found) snprintf(failure, sizeof failure, "cannot load " LIBRARY ", which must be of this release and in the same folder: %s", dlerror());
+    __atomic_store_n(&entry, found, __ATOMIC_RELEASE);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 void *hl_load(const char *symbol, const char **error) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load);
-    *error = library ? LIBRARY " is from another release than the preloaded library" : failure;
-    return library ? dlsym(library, symbol) : NULL;
+    *error = failure;
+    if (!__atomic_load_n(&entry, __ATOMIC_ACQUIRE)) {
+        __atomic_store_n(&wanted, symbol, __ATOMIC_RELAXED);
+        pthread_once(&once, load);
+    }
+    return entry;
 }

@@ -11,13 +11,9 @@ static __thread struct {
 } group;
 
 static int to_go(const char *name, struct hl_call call) {
-    static __typeof__(hetlink_private_nccl) *cache;
-    __typeof__(cache) entry = __atomic_load_n(&cache, __ATOMIC_ACQUIRE);
-    if (!entry) {
-        const char *cause;
-        if (!(entry = hl_load(HL_ENTRY, &cause))) return hl_refuse(NCCL_SYSTEM_ERROR, "%s: %s", name, cause);
-        __atomic_store_n(&cache, entry, __ATOMIC_RELEASE);
-    }
+    const char *cause;
+    __typeof__(hetlink_private_nccl) *entry = hl_load(HL_ENTRY, &cause);
+    if (!entry) return hl_refuse(NCCL_SYSTEM_ERROR, "%s: %s", name, cause);
     char error[HL_ERROR_SIZE];
     error[0] = '\0';
     call.name = name, call.error = error;

@@ -76,7 +76,10 @@ func TestQuestionsDoNotLoadGo(t *testing.T) {
 }
 
 func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
-	for file, allowed := range map[string]string{"libhetlink-preload.so": "^(nccl|msccl)[A-Z]", "libhetlink.so": "^hetlink_(metrics$|private_)"} {
+	for file, allowed := range map[string]string{
+		"libhetlink-preload.so": "^(nccl|msccl)[A-Z]", "libhetlink.so": "^hetlink_(metrics$|private_)",
+		"libnccl-net-hetlink.so": `^ncclNetPlugin_v\d+$`, "librccl-net-hetlink.so": `^ncclNetPlugin_v\d+$`,
+	} {
 		library, err := elf.Open(filepath.Join(filepath.Dir(harness.Preload()), file))
 		require.NoError(t, err)
 		symbols, err := library.DynamicSymbols()

@@ -44,6 +44,7 @@ func (p *pair) traffic(messages int) {
 			}
 			if n < messages {
 				want[i] = source[rng.IntN(largest):][:rng.IntN([]int{1, 100, 2 * smallMessage, largest}[rng.IntN(4)])]
+				sends[i].Eager, recvs[i].Watched = seed > 1 && rng.IntN(8) > 0, rng.IntN(2) == 0
 				assert.NoError(p, from.Send(&sends[i], want[i], uint64(n)))
 				assert.NoError(p, to.Receive(&recvs[i], got[i]))
 			}
@@ -215,6 +216,64 @@ func TestSilentStreamIsReplaced(t *testing.T) {
 			p.lanes[0].blackHole.Store(1 + stream)
 			p.works(a, b, 8<<20)
 			p.works(a, b, 8)
+		})
+	}
+}
+
+func (p *pair) sendEager(c *Channel, buf []byte, tag uint64) *Request {
+	r := &Request{Eager: true}
+	require.NoError(p, c.Send(r, buf, tag))
+	return r
+}
+
+func TestEagerMessagesAreBoundedAndKeepTheirPlace(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		a, b := p.connect()
+		var sends []*Request
+		size := func(n int) int { return []int{n, 1 << 20}[n%50/49] }
+		for n := range 200 {
+			buf := noise(size(n))
+			if sends = append(sends, p.sendEager(a, buf, uint64(n))); sends[n].Done() {
+				clear(buf)
+			}
+			require.Equal(p, n < wire.EagerWindow, sends[n].Done(), "message %d", n)
+		}
+		for n := range 400 {
+			if n >= 200 { // now in step, so that large ones must ask for credit
+				p.sendEager(a, noise(size(n)), uint64(n))
+			}
+			tag, got, err := b.Hear(p.ctx, 1<<20)
+			require.NoError(p, err)
+			require.True(p, tag == uint64(n) && string(got) == string(noise(size(n))), "message %d", n)
+		}
+	})
+}
+
+func TestEagerMessagesOutliveTheirSender(t *testing.T) {
+	for _, killed := range []bool{false, true} {
+		eachLane(t, patient, func(p *pair) {
+			a, b := p.connect()
+			for n := range 5 {
+				p.sendEager(a, noise(100+n), 0)
+			}
+			if killed {
+				require.Eventually(p, func() bool {
+					a.link.mu.Lock()
+					defer a.link.mu.Unlock()
+					return a.link.urgent.len() == 0 && a.link.live[0].current == nil
+				}, patient, time.Millisecond)
+				p.nodes[0].Close()
+			} else {
+				require.NoError(p, a.Close(p.ctx))
+			}
+			<-b.Done()
+			for n := range 5 {
+				_, got, err := b.Hear(p.ctx, 200)
+				require.NoError(p, err)
+				require.Equal(p, noise(100+n), got)
+			}
+			_, _, err := b.Hear(p.ctx, 200)
+			require.Equal(p, b.Err(), err)
 		})
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"strings"
 	"time"
 
@@ -20,6 +21,14 @@ import (
 // headStart is how long a route may try alone before the next one joins in.
 const headStart = 250 * time.Millisecond
 
+// target tells the dialer's links apart. A peer that names another of its
+// interfaces first gets another link, and so does another traffic class.
+type target struct {
+	node  uint64
+	first netip.Addr
+	class uint8
+}
+
 // dialing is a link that exists or is being made.
 type dialing struct {
 	done chan struct{}
@@ -29,10 +38,19 @@ type dialing struct {
 // Dial opens a channel to the listener at an address, on the link to that
 // process if there is one.
 func (n *Node) Dial(ctx context.Context, to wire.Address) (*Channel, error) {
+	return n.DialClass(ctx, to, 0)
+}
+
+// DialClass is Dial with the traffic class that the dialer's packets carry.
+func (n *Node) DialClass(ctx context.Context, to wire.Address, class uint8) (*Channel, error) {
+	t := target{node: to.Node, class: class}
+	if len(to.IPs) > 0 {
+		t.first = to.IPs[0]
+	}
 	ctx, cancel := n.bounded(ctx)
 	defer cancel()
 	for {
-		l, fresh, err := n.linkTo(ctx, to)
+		l, fresh, err := n.linkTo(ctx, to, t)
 		if err != nil {
 			return nil, err
 		}
@@ -44,9 +62,9 @@ func (n *Node) Dial(ctx context.Context, to wire.Address) (*Channel, error) {
 	}
 }
 
-func (n *Node) linkTo(ctx context.Context, to wire.Address) (l *link, fresh bool, err error) {
+func (n *Node) linkTo(ctx context.Context, to wire.Address, t target) (l *link, fresh bool, err error) {
 	n.mu.Lock()
-	for d := n.dialed[to.Node]; d != nil; d = n.dialed[to.Node] {
+	for d := n.dialed[t]; d != nil; d = n.dialed[t] {
 		l = d.link
 		n.mu.Unlock()
 		if l != nil {
@@ -61,19 +79,19 @@ func (n *Node) linkTo(ctx context.Context, to wire.Address) (l *link, fresh bool
 	}
 	d := &dialing{done: make(chan struct{})}
 	defer close(d.done)
-	n.dialed[to.Node] = d
+	n.dialed[t] = d
 	n.mu.Unlock()
 
-	won, err := n.reach(ctx, to)
+	won, err := n.reach(ctx, to, t.class)
 	if err == nil {
 		l = n.newLink(won.lane, to.Secret, won.greeting)
-		l.dialer, l.peer, l.route = true, to.Node, won.route
+		l.dialer, l.peer, l.route = true, t, won.route
 		l.start(won.conn)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if d.link = l; l == nil {
-		delete(n.dialed, to.Node)
+		delete(n.dialed, t)
 	}
 	return l, true, err
 }
@@ -88,7 +106,7 @@ type attempt struct {
 }
 
 // reach returns the first stream to a peer, on the best lane that works.
-func (n *Node) reach(ctx context.Context, to wire.Address) (attempt, error) {
+func (n *Node) reach(ctx context.Context, to wire.Address, class uint8) (attempt, error) {
 	if n.ctx.Err() != nil {
 		return attempt{}, errShutDown
 	}
@@ -98,7 +116,7 @@ func (n *Node) reach(ctx context.Context, to wire.Address) (attempt, error) {
 		if len(routes) == 0 {
 			continue
 		}
-		won := n.race(ctx, ln, routes, to)
+		won := n.race(ctx, ln, routes, to, class)
 		if won.err == nil && len(failures) > 0 {
 			metrics.Fallbacks.Add(1)
 			logging.Log.Info("falling back to another lane", "lane", ln.Info().Name, "cause", strings.Join(failures, "; "))
@@ -116,7 +134,7 @@ func (n *Node) reach(ctx context.Context, to wire.Address) (attempt, error) {
 
 // race tries a lane's routes in order, overlapping those that are slow. Only
 // the right process can finish the handshake, so any winner will do.
-func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, to wire.Address) (won attempt) {
+func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, to wire.Address, class uint8) (won attempt) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	results := make(chan attempt)
@@ -126,7 +144,7 @@ func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, t
 		if len(routes) > 0 {
 			route := routes[0]
 			go func() {
-				results <- n.connect(ctx, ln, route, to.Secret, func() wire.Hello {
+				results <- n.connect(ctx, ln, route, class, to.Secret, func() wire.Hello {
 					return wire.Hello{Purpose: wire.NewLink, Node: to.Node, Number: 1}
 				})
 			}()
@@ -155,11 +173,15 @@ func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, t
 }
 
 // connect opens one stream. It asks for the hello only once it has a socket.
-func (n *Node) connect(ctx context.Context, ln lane.Lane, route unix.Sockaddr, key wire.Key, hello func() wire.Hello) attempt {
+func (n *Node) connect(ctx context.Context, ln lane.Lane, route unix.Sockaddr, class uint8, key wire.Key, hello func() wire.Hello) attempt {
 	a := attempt{lane: ln, route: route}
 	var socket *sys.Socket
 	if socket, a.err = sys.Dial(ctx, route); a.err != nil {
 		return a
+	}
+	if class != 0 {
+		socket.SetOption(unix.IPPROTO_IP, unix.IP_TOS, int(class))
+		socket.SetOption(unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(class))
 	}
 	if a.err = socket.Within(ctx, func() (err error) {
 		if a.greeting, err = n.greet(socket, key, hello()); err == nil {

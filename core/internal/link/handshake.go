@@ -24,6 +24,7 @@ var (
 type greeting struct {
 	transcript  []byte
 	peerTimeout time.Duration
+	peerName    string
 }
 
 func (n *Node) timeoutMillis() uint32 { return uint32(n.timeout / time.Millisecond) }
@@ -59,7 +60,7 @@ func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeti
 		return greeting{}, err
 	}
 	_, err = socket.Write(key.Prove(wire.LabelDialer, transcript))
-	return greeting{transcript, millis(reply.TimeoutMillis)}, err
+	return greeting{transcript, millis(reply.TimeoutMillis), socket.PeerName()}, err
 }
 
 func refusal(reply wire.Reply) error {
@@ -130,7 +131,7 @@ func (n *Node) answer(ln lane.Lane, socket *sys.Socket) (hello wire.Hello, l *li
 		err = expectProof(socket, key.Prove(wire.LabelDialer, transcript))
 	}
 	if err == nil && l == nil {
-		l = n.newLink(ln, key, greeting{transcript, millis(hello.TimeoutMillis)})
+		l = n.newLink(ln, key, greeting{transcript, millis(hello.TimeoutMillis), socket.PeerName()})
 	}
 	return hello, l, err
 }

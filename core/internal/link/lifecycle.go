@@ -118,6 +118,9 @@ func (c *Channel) end(err, reason error) {
 	l := c.link
 	c.err = err
 	delete(l.channels, c.id)
+	if c.recvs.len() > 0 {
+		c.parked = nil // they would follow a gap
+	}
 	var payload []byte
 	if reason != nil {
 		payload = wire.AppendReason(nil, reason)
@@ -150,16 +153,17 @@ func (c *Channel) release(streams []*stream) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	// The Close may have overtaken acknowledgements on other streams.
-	for ; c.sends.len() > 0 && c.sendsDone < c.peerHas; c.sendsDone++ {
+	for c.sends.len() > 0 && c.sends.at(0).seq < c.peerHas {
 		r := c.sends.pop()
 		l.info.Traffic.Sent.Add(r.size - r.moved)
 		r.complete(nil)
 	}
-	for _, q := range []*queue[*Request]{&c.sends, &c.recvs} {
-		for q.len() > 0 {
-			c.undelivered = c.undelivered || q == &c.sends
-			q.pop().complete(c.err)
-		}
+	c.undelivered = c.sends.len() > 0 || (c.eagerOut > 0 && c.peerHas < c.nextSeq)
+	for c.sends.len() > 0 {
+		c.sends.pop().complete(c.err)
+	}
+	for c.recvs.len() > 0 {
+		c.recvs.pop().complete(c.err)
 	}
 	close(c.done)
 }
@@ -210,11 +214,25 @@ func (c *Channel) Close(ctx context.Context) error {
 	return nil
 }
 
+// Leave is Close for a process that is exiting, which gives up at once on
+// sends that their owner did not wait for.
+func (c *Channel) Leave() {
+	c.link.mu.Lock()
+	if c.sends.len() > 0 {
+		err := fault.Remote.Errorf("the peer exited with sends in flight")
+		c.end(err, err)
+	}
+	c.link.unlock()
+	_ = c.Close(context.Background()) // nobody is left to tell
+}
+
 func (c *Channel) endIfDrained() (ended bool) {
 	c.link.mu.Lock()
 	defer c.link.unlock()
-	if c.sends.len() == 0 {
+	if c.sends.len()+c.eagerOut == 0 {
 		c.end(ErrClosed, nil)
+	} else if c.err == nil {
+		c.link.control(wire.Header{Kind: wire.Want, Channel: c.id}, nil, nil) // eager messages are acknowledged late
 	}
 	return c.err != nil
 }

@@ -32,7 +32,8 @@ type link struct {
 	key    wire.Key
 	beat   time.Duration
 	dialer bool
-	peer   uint64        // the dialer's only
+	name   string        // the peer's, for messages
+	peer   target        // the dialer's only
 	route  unix.Sockaddr // the dialer's only
 
 	ctx    context.Context // ends with the link; its cause is the sticky error
@@ -60,7 +61,7 @@ type link struct {
 
 func (n *Node) newLink(ln lane.Lane, secret wire.Key, g greeting) *link {
 	return &link{
-		node: n, lane: ln, info: ln.Info(), key: secret.LinkKey(g.transcript),
+		node: n, name: g.peerName, lane: ln, info: ln.Info(), key: secret.LinkKey(g.transcript),
 		// Beat for the less patient side, but not as fast as it may ask.
 		beat:     max(min(n.timeout, g.peerTimeout)/beatsPerTimeout, 10*time.Millisecond),
 		handback: make(chan struct{}, 1), short: make(chan struct{}, 1),

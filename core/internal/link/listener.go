@@ -72,6 +72,12 @@ func (ls *Listener) Accept(ctx context.Context) (*Channel, error) {
 	}
 }
 
+// TryAccept returns the next channel, or nil if there is none yet.
+func (ls *Listener) TryAccept() *Channel {
+	c, _ := ls.take()
+	return c
+}
+
 func (ls *Listener) take() (c *Channel, err error) {
 	ls.mu.Lock()
 	defer ls.mu.Unlock()

@@ -48,7 +48,7 @@ type Node struct {
 	mu        sync.Mutex
 	listeners map[uint64]*Listener // by the id of their secret
 	accepted  map[uint64]*link     // by the id of their key
-	dialed    map[uint64]*dialing  // by the peer's node
+	dialed    map[target]*dialing
 }
 
 // NewNode listens on every allowed lane that works.
@@ -71,7 +71,7 @@ func newNode(lanes []lane.Lane, timeout time.Duration) (*Node, error) {
 		bulkStreams: min(max(runtime.NumCPU()/4, 2), 8),
 		listeners:   map[uint64]*Listener{},
 		accepted:    map[uint64]*link{},
-		dialed:      map[uint64]*dialing{},
+		dialed:      map[target]*dialing{},
 	}
 	n.ctx, n.cancel = context.WithCancelCause(context.Background())
 	for i, ln := range lanes {

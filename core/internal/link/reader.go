@@ -2,7 +2,6 @@ package link
 
 import (
 	"fmt"
-	"math"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -21,6 +20,10 @@ const (
 // inbound is the frame being read.
 type inbound struct {
 	wire.Header
+	ended   bool // nothing more may be read
+	watched bool // dest is, so it is written through spill
+	early   bool // dest is spill, for want of a receive
+	spill   []byte
 	open    bool   // the header has been read
 	left    int    // bytes of payload to come
 	dest    []byte // where they go; nil discards them
@@ -46,10 +49,15 @@ func (s *stream) reader() {
 	err := s.conn.UntilRead(func(uintptr) bool {
 		for {
 			s.reading.Lock()
-			s.read(math.MaxInt)
+			more := s.read(batch)
 			s.reading.Unlock()
-			if dead := s.dead.Load(); dead || l.lead.Load() != s || !l.polled.Swap(false) {
-				return dead
+			switch {
+			case s.dead.Load():
+				return true
+			case more:
+				continue
+			case l.lead.Load() != s || !l.polled.Swap(false):
+				return false
 			}
 			timer.Reset(pollerGrace)
 			select {
@@ -61,26 +69,44 @@ func (s *stream) reader() {
 	s.lose(err)
 }
 
-// read handles what has arrived, in at most so many reads. The caller holds reading.
-func (s *stream) read(reads int) {
-	in := &s.in
-	for ; reads > 0 && !s.dead.Load(); reads-- {
-		kept := copy(in.buffer[:], in.stash)
-		n, err := s.conn.TryRead(in.dest, in.buffer[kept:])
-		direct := min(n, len(in.dest))
+func (in *inbound) spillRoom(size int) []byte {
+	if in.spill == nil {
+		in.spill = make([]byte, wire.MaxEager)
+	}
+	return in.spill[:min(size, len(in.spill))]
+}
+
+// read handles what has arrived, in at most so many reads, and reports whether
+// there may be more. The caller holds reading.
+func (s *stream) read(reads int) (more bool) {
+	for in := &s.in; !in.ended; reads-- {
+		if reads == 0 {
+			return true
+		}
+		kept, into := copy(in.buffer[:], in.stash), in.dest
+		if in.watched {
+			into = in.spillRoom(len(in.dest))
+		}
+		n, err := s.conn.TryRead(into, in.buffer[kept:])
+		direct := min(n, len(into))
+		if in.watched {
+			put(in.dest, into[:direct], true)
+		}
 		in.dest, in.left, in.stash = in.dest[direct:], in.left-direct, in.buffer[:kept+n-direct]
+		if n > 0 {
+			s.heard.Store(true)
+			if err = s.digest(); err != nil {
+				s.link.lost(fmt.Errorf("it broke the protocol: %w", err))
+			}
+		}
 		if err != nil {
+			in.ended = true
 			s.lose(err)
-		}
-		if n == 0 {
-			return
-		}
-		s.heard.Store(true)
-		if err := s.digest(); err != nil {
-			s.link.lost(fmt.Errorf("it broke the protocol: %w", err))
-			s.lose(err)
+		} else if n == 0 {
+			break
 		}
 	}
+	return false
 }
 
 // digest handles the stash, and then sends what that made due.
@@ -110,7 +136,7 @@ func (s *stream) parse() error {
 			in.stash = in.stash[wire.HeaderSize:]
 		}
 		n := min(len(in.stash), in.left)
-		in.dest, in.left, in.stash = in.dest[copy(in.dest, in.stash[:n]):], in.left-n, in.stash[n:]
+		in.dest, in.left, in.stash = in.dest[put(in.dest, in.stash[:n], in.watched):], in.left-n, in.stash[n:]
 		if in.left > 0 {
 			return nil
 		}
@@ -146,9 +172,16 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 	if c == nil {
 		return nil // it ended while this was on its way
 	}
+	if err := c.allows(&in.Header); err != nil {
+		return err
+	}
+	if in.early = in.Seq >= c.posted(); in.early {
+		in.dest = in.spillRoom(in.left)
+		return nil
+	}
 	r, err := c.claim(&in.Header)
 	if r != nil {
-		in.channel, in.request, in.dest = c, r, r.buf[in.Offset:][:in.Length]
+		in.channel, in.request, in.dest, in.watched = c, r, r.buf[in.Offset:][:in.Length], r.Watched
 	}
 	return err
 }
@@ -156,26 +189,33 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 // finish handles a whole frame.
 func (s *stream) finish() error {
 	in, l := &s.in, s.link
-	in.open, in.dest = false, nil
+	early := in.early
+	in.open, in.dest, in.watched, in.early = false, nil, false, false
 	if in.Kind == wire.Ack {
 		return nil
 	}
 	s.received++
-	s.owesAck = s.owesAck || in.Kind == wire.Data || in.Kind == wire.Close || s.received-s.ackSent >= lazyAcks
-	if in.Kind == wire.Data {
+	awaited := (in.Kind == wire.Data && !in.Eager) || in.Kind == wire.Close || in.Kind == wire.Want
+	s.owesAck = s.owesAck || awaited || s.received-s.ackSent >= lazyAcks
+	if in.Kind == wire.Data && !early {
 		if in.request != nil && in.channel.err == nil {
 			in.channel.arrived(in.request, uint64(in.Length))
 		}
 		in.channel, in.request = nil, nil
 		return nil
 	}
-	payload := in.control[:in.Length]
+	payload := in.control[:min(in.Length, wire.MaxControl)]
 	switch c := l.channels[in.Channel]; {
 	case in.Kind == wire.Retire:
 		return l.onRetire(in.Channel, in.Seq)
 	case in.Kind == wire.Open:
 		return l.onOpen(in.Channel, in.Tag, payload)
 	case c == nil:
+	case early:
+		return c.fill(&in.Header, in.spillRoom(int(in.Length)))
+	case in.Kind == wire.Want:
+		c.wanted = max(c.wanted, in.Seq)
+		c.grant()
 	case in.Kind == wire.Accept:
 		return c.onAccept(payload)
 	case in.Kind == wire.Credit:

@@ -13,18 +13,27 @@ type Request struct {
 	// OnDone, if set, is called on completion with the link locked. It must be
 	// quick and must not call the channel.
 	OnDone func(*Request)
+	// Choose, if set on a receive, gives it its buffer once the message's tag is
+	// known. It is called as OnDone is, and its error ends the channel.
+	Choose func(tag uint64) ([]byte, error)
+	// Eager lets a small send complete at once, from a copy. Close delivers it.
+	Eager bool
+	// Watched says that a receive's buffer is read while it fills, so no byte may
+	// appear before those below it in the same 128.
+	Watched bool
 
 	done atomic.Bool
 	wake chan struct{}
 
 	// Guarded by the link's mu until done.
-	channel      *Channel
-	buf          []byte
-	size, tag    uint64
-	claimed      uint64 // bytes given to a stream
-	moved        uint64 // bytes acknowledged, or in place
-	begun, whole bool
-	err          error
+	channel        *Channel
+	buf            []byte
+	seq, size, tag uint64
+	mustAsk        bool   // a send that gets credit only if it asks
+	claimed        uint64 // bytes given to a stream
+	moved          uint64 // bytes acknowledged, or in place
+	begun, whole   bool
+	err            error
 }
 
 func (r *Request) reset(c *Channel, buf []byte) {

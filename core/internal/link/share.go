@@ -20,7 +20,7 @@ func (c *Channel) Share(ctx context.Context, segment *mem.Segment) error {
 	}
 	defer socket.Close()
 	return socket.Within(ctx, func() error {
-		if _, err := l.node.greet(socket, l.key, wire.Hello{Purpose: wire.ShareSegment, Node: l.peer, Number: c.id}); err != nil {
+		if _, err := l.node.greet(socket, l.key, wire.Hello{Purpose: wire.ShareSegment, Node: l.peer.node, Number: c.id}); err != nil {
 			return err
 		}
 		return segment.Send(socket)

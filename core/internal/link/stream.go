@@ -21,6 +21,7 @@ const (
 	// when the peer's kernel closes them, so a living dialer is back at once.
 	resumeWithin = time.Second
 	retryEvery   = 50 * time.Millisecond
+	lastBatches  = 1024 // read from a dead stream, which is more than any socket holds
 	maxStreams   = 64   // live on one link
 	maxSkipped   = 1024 // stream ids in a row that never came to be
 )
@@ -115,6 +116,11 @@ func (s *stream) lose(cause error) {
 func (s *stream) stop(cause error) {
 	l := s.link
 	s.reading.Lock()
+	// A write fails as soon as the peer has exited, with its last messages unread.
+	for i := 0; i < lastBatches && l.ctx.Err() == nil && s.read(batch); {
+		i++
+	}
+	s.in.ended = true
 	s.writing.Lock()
 	l.mu.Lock()
 	s.in.unclaim()
@@ -123,6 +129,12 @@ func (s *stream) stop(cause error) {
 	l.live = slices.DeleteFunc(l.live, func(other *stream) bool { return other == s })
 	l.regroup()
 	l.control(wire.Header{Kind: wire.Retire, Channel: s.id, Seq: s.received}, nil, nil)
+	// These cannot wait for the replay: two streams may each hold the other's.
+	for i := range s.unacked.len() {
+		if f := s.unacked.at(i); f.Kind == wire.Retire {
+			l.control(f.Header, nil, nil)
+		}
+	}
 	s.replay()
 	if len(l.live) == 0 && l.ctx.Err() == nil {
 		l.awaitResume(cause)
@@ -168,7 +180,9 @@ func (s *stream) replay() {
 	}
 	s.settle()
 	for s.unacked.len() > 0 {
-		s.link.urgent.push(s.unacked.pop())
+		if f := s.unacked.pop(); f.Kind != wire.Retire {
+			s.link.urgent.push(f)
+		}
 	}
 	delete(s.link.streams, s.id)
 }
@@ -203,11 +217,11 @@ func (l *link) redial() bool {
 	ctx, cancel := l.node.bounded(l.ctx)
 	defer cancel()
 	var id uint32
-	a := l.node.connect(ctx, l.lane, l.route, l.key, func() wire.Hello {
+	a := l.node.connect(ctx, l.lane, l.route, l.peer.class, l.key, func() wire.Hello {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		id = l.lastStream + 1
-		return wire.Hello{Purpose: wire.NewStream, Node: l.peer, Number: id}
+		return wire.Hello{Purpose: wire.NewStream, Node: l.peer.node, Number: id}
 	})
 	if a.err == nil {
 		if l.addStream(id, a.conn) != nil {

@@ -4,18 +4,17 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-const (
-	// smallMessage bytes take about as long to send as another thread takes to wake.
-	smallMessage = 32 << 10
-	chunkSize    = 512 << 10
-)
+// batch system calls are made for each hold of a stream's lock, so that a busy
+// stream keeps nobody waiting for it.
+const batch = 16
 
 // frame is a numbered frame, from when it is queued until it is acknowledged.
 type frame struct {
 	wire.Header
 	payload []byte
 	channel *Channel // for Data and Close
-	request *Request // for Data
+	request *Request // for Data that is not eager
+	own     []byte   // room for a copy of the payload, kept when the frame is recycled
 }
 
 // outbound is what is left to write of the current frame.
@@ -31,45 +30,26 @@ func (l *link) newFrame(h wire.Header, payload []byte, c *Channel, r *Request) (
 		f = new(frame)
 	}
 	h.Length = uint32(len(payload))
-	*f = frame{h, payload, c, r}
+	*f = frame{h, payload, c, r, f.own}
+	return f
+}
+
+// copyFrame returns a frame with its own copy of the payload.
+func (l *link) copyFrame(h wire.Header, payload []byte, c *Channel) *frame {
+	f := l.newFrame(h, payload, c, nil)
+	f.own = append(f.own[:0], payload...)
+	f.payload = f.own
 	return f
 }
 
 func (l *link) recycle(f *frame) {
-	*f = frame{}
+	*f = frame{own: f.own}
 	l.spare.push(f)
 }
 
 // control queues a frame for the lead. The caller holds mu and ends with unlock.
 func (l *link) control(h wire.Header, payload []byte, c *Channel) {
 	l.urgent.push(l.newFrame(h, payload, c, nil))
-}
-
-// schedule queues the channel's messages that have credit. Large ones are cut
-// only when a stream has room, so channels take turns chunk by chunk.
-func (c *Channel) schedule() {
-	for !c.inTurn && c.cutting < min(c.credit, c.sendsDone+uint64(c.sends.len())) {
-		if r := c.sends.at(int(c.cutting - c.sendsDone)); r.size <= smallMessage {
-			c.link.urgent.push(c.cut())
-			continue
-		}
-		c.inTurn = true
-		c.link.bulk.push(c)
-		c.link.widen()
-	}
-	if c.link.bulk.len() > 0 {
-		c.link.wakeBulk()
-	}
-}
-
-// cut takes the channel's next chunk.
-func (c *Channel) cut() *frame {
-	r := c.sends.at(int(c.cutting - c.sendsDone))
-	h := wire.Header{Kind: wire.Data, Channel: c.id, Seq: c.cutting, Offset: r.claimed, Size: r.size, Tag: r.tag}
-	if r.claimed = min(r.size, r.claimed+chunkSize); r.claimed == r.size {
-		c.cutting++
-	}
-	return c.link.newFrame(h, r.buf[h.Offset:r.claimed], c, r)
 }
 
 // bulkStreams returns the streams for large chunks: not the lead, unless it is alone.
@@ -145,39 +125,49 @@ func (s *stream) pick(takeBulk bool) bool {
 	return true
 }
 
-// write sends until there is nothing to send, or no room, which it reports.
-// The caller holds writing.
-func (s *stream) write(takeBulk bool) (full bool) {
+// write sends one batch, and reports whether there may be more to send and
+// whether there was no room for it. The caller holds writing.
+func (s *stream) write(takeBulk bool) (more, full bool) {
 	out := &s.out
-	for !s.dead.Load() && (len(out.head)+len(out.body) > 0 || s.pick(takeBulk)) {
+	for range batch {
+		if s.dead.Load() || (len(out.head)+len(out.body) == 0 && !s.pick(takeBulk)) {
+			return false, false
+		}
 		n, err := s.conn.TryWrite(out.head, out.body)
 		if err != nil {
 			s.lose(err)
 		} else if n == 0 {
-			return true
+			return true, true
 		}
 		fromHead := min(n, len(out.head))
 		out.head, out.body = out.head[fromHead:], out.body[n-fromHead:]
 	}
-	return false
+	return true, false
 }
 
 // push sends small frames on the caller's thread, and leaves the rest to the writer.
 func (s *stream) push() {
+	more := true
 	if s.writing.TryLock() {
-		busy := len(s.out.body) > smallMessage || s.write(false)
-		if s.writing.Unlock(); !busy {
-			return
+		if len(s.out.body) <= smallMessage {
+			more, _ = s.write(false)
 		}
+		s.writing.Unlock()
 	}
-	signal(s.work)
+	if more {
+		signal(s.work)
+	}
 }
 
 func (s *stream) writer() {
 	try := func(uintptr) bool {
-		s.writing.Lock()
-		defer s.writing.Unlock()
-		return !s.write(true)
+		for {
+			s.writing.Lock()
+			more, full := s.write(true)
+			if s.writing.Unlock(); !more || full {
+				return !more
+			}
+		}
 	}
 	for !s.dead.Load() {
 		<-s.work
@@ -195,7 +185,7 @@ func (s *stream) settle() {
 		f := s.unacked.pop()
 		switch {
 		case f.Kind == wire.Data && f.channel.err == nil:
-			f.channel.delivered(f.request, uint64(f.Length))
+			f.channel.delivered(f)
 		case f.Kind == wire.Close && f.channel != nil:
 			f.channel.peerKnows()
 			if l.closing--; l.dialer && l.closing == 0 && len(l.channels) == 0 {

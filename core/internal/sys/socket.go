@@ -129,6 +129,18 @@ func (s *Socket) SetOption(level, option, value int) {
 // LocalAddr returns the address that the socket is bound to.
 func (s *Socket) LocalAddr() (unix.Sockaddr, error) { return unix.Getsockname(s.fd) }
 
+// PeerName describes the other end, for messages.
+func (s *Socket) PeerName() string {
+	addr, err := unix.Getpeername(s.fd)
+	if _, local := addr.(*unix.SockaddrUnix); err == nil && !local {
+		return Name(addr)
+	}
+	if peer, err := unix.GetsockoptUcred(s.fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil && peer.Pid > 0 {
+		return fmt.Sprintf("process %d on this host", peer.Pid)
+	}
+	return "a peer"
+}
+
 // Close ends the connection. It may be called more than once.
 func (s *Socket) Close() {
 	s.closing.Do(func() {

@@ -61,32 +61,56 @@ const IDSize = 128
 // Neither is a family here, so a rank without the preload fails at once.
 const idMagic = "hetlink\x00\xff\xff"
 
+// A net plugin's handle has the same form as an id, but the two cannot be confused.
+const handleMagic = "hetlink\x00\xfe\xff"
+
 const idChecksum = IDSize - 4
 
-// What ParseID finds when the id is not a good one of hetlink's.
+// What parsing finds in place of a good id or handle of hetlink's.
 var (
-	ErrVendorID  = errors.New("the unique id was made by NCCL or RCCL, not by hetlink")
-	ErrDamagedID = errors.New("the unique id is damaged, or did not come from ncclGetUniqueId")
+	ErrVendorID      = errors.New("the unique id was made by NCCL or RCCL, not by hetlink")
+	ErrDamagedID     = errors.New("the unique id is damaged, or did not come from ncclGetUniqueId")
+	ErrForeignHandle = errors.New("the handle was not made by hetlink; every rank must use the same net plugin")
+	ErrDamagedHandle = errors.New("the handle is damaged")
 )
 
-// MakeID returns the id of the communicator whose ranks meet at root.
-func MakeID(root Address) (id [IDSize]byte) {
-	copy(id[:], root.Append([]byte(idMagic)))
-	le.PutUint32(id[idChecksum:], crc32.ChecksumIEEE(id[:idChecksum]))
-	return id
+func seal(magic string, a Address) (sealed [IDSize]byte) {
+	copy(sealed[:], a.Append([]byte(magic)))
+	le.PutUint32(sealed[idChecksum:], crc32.ChecksumIEEE(sealed[:idChecksum]))
+	return sealed
 }
+
+func unseal(magic string, sealed [IDSize]byte) (a Address, ok bool) {
+	body, ours := bytes.CutPrefix(sealed[:idChecksum], []byte(magic))
+	a, err := ParseAddress(body)
+	return a, ours && err == nil && le.Uint32(sealed[idChecksum:]) == crc32.ChecksumIEEE(sealed[:idChecksum])
+}
+
+// MakeID returns the id of the communicator whose ranks meet at root.
+func MakeID(root Address) [IDSize]byte { return seal(idMagic, root) }
 
 // ParseID returns the address where the ranks meet.
 func ParseID(id [IDSize]byte) (Address, error) {
-	body, ours := bytes.CutPrefix(id[:idChecksum], []byte(idMagic))
-	if ours && le.Uint32(id[idChecksum:]) == crc32.ChecksumIEEE(id[:idChecksum]) {
-		if root, err := ParseAddress(body); err == nil {
-			return root, nil
-		}
+	if root, ok := unseal(idMagic, id); ok {
+		return root, nil
 	}
 	isFamily := func(offset int) bool { f := le.Uint16(id[offset:]); return f == 2 || f == 10 }
 	if (isFamily(8) || isFamily(0)) && !bytes.HasPrefix(id[:], []byte(idMagic[:8])) {
 		return Address{}, ErrVendorID
 	}
 	return Address{}, ErrDamagedID
+}
+
+// MakeHandle returns the handle of a listener for channels.
+func MakeHandle(listener Address) [IDSize]byte { return seal(handleMagic, listener) }
+
+// ParseHandle returns the listener's address.
+func ParseHandle(handle [IDSize]byte) (Address, error) {
+	if listener, ok := unseal(handleMagic, handle); ok {
+		return listener, nil
+	}
+	if bytes.HasPrefix(handle[:], []byte(handleMagic)) {
+		return Address{}, ErrDamagedHandle
+	}
+	return Address{}, ErrForeignHandle
 }

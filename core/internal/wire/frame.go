@@ -14,6 +14,9 @@ const (
 	MaxControl = 2048    // payload of any other frame
 	ChunkAlign = 128     // every chunk starts at a multiple of this
 	Window     = 256     // messages in flight on a channel, each way
+
+	MaxEager    = 32 << 10 // bytes in a message that is sent without credit
+	EagerWindow = 32       // how far such messages may run ahead of the credit
 )
 
 // FrameKind says what a frame does.
@@ -28,11 +31,13 @@ const (
 	Accept FrameKind = 5 // the payload proves the secret back
 	Close  FrameKind = 6 // messages before Seq arrived; a payload is a Reason
 	Retire FrameKind = 7 // the sender has stopped reading stream Channel, after Seq frames
+	Want   FrameKind = 8 // messages before Seq wait for credit; also asks for an acknowledgement
 )
 
 // Header starts every frame.
 type Header struct {
 	Kind    FrameKind
+	Eager   bool   // a whole message that needs no credit and no prompt acknowledgement
 	Number  uint16 // numbered frames before this one on the stream, modulo 2^16
 	Length  uint32 // of the payload
 	Channel uint32
@@ -46,6 +51,9 @@ type Header struct {
 // Put encodes the header.
 func (h *Header) Put(b *[HeaderSize]byte) {
 	b[0], b[1] = byte(h.Kind), 0
+	if h.Eager {
+		b[1] = 1
+	}
 	le.PutUint16(b[2:], h.Number)
 	le.PutUint32(b[4:], h.Length)
 	le.PutUint32(b[8:], h.Channel)
@@ -59,13 +67,14 @@ func (h *Header) Put(b *[HeaderSize]byte) {
 // Parse decodes a header and checks what can be checked without the link's state.
 func (h *Header) Parse(b *[HeaderSize]byte) error {
 	*h = Header{
-		Kind: FrameKind(b[0]), Number: le.Uint16(b[2:]), Length: le.Uint32(b[4:]),
+		Kind: FrameKind(b[0]), Eager: b[1]&1 != 0, Number: le.Uint16(b[2:]), Length: le.Uint32(b[4:]),
 		Channel: le.Uint32(b[8:]), Ack: le.Uint32(b[12:]),
 		Seq: le.Uint64(b[16:]), Offset: le.Uint64(b[24:]), Size: le.Uint64(b[32:]), Tag: le.Uint64(b[40:]),
 	}
-	valid := h.Kind >= Ack && h.Kind <= Retire && h.Length <= MaxControl
+	valid := h.Kind >= Ack && h.Kind <= Want && h.Length <= MaxControl
 	if h.Kind == Data {
-		valid = h.Length <= MaxChunk && h.Offset%ChunkAlign == 0 && h.Offset <= h.Size && uint64(h.Length) <= h.Size-h.Offset
+		valid = h.Length <= MaxChunk && h.Offset%ChunkAlign == 0 && h.Offset <= h.Size && uint64(h.Length) <= h.Size-h.Offset &&
+			(!h.Eager || (h.Size <= MaxEager && uint64(h.Length) == h.Size))
 	}
 	if !valid {
 		return ErrMalformed

@@ -73,8 +73,18 @@ func TestGoldenID(t *testing.T) {
 	require.Equal(t, address, got)
 }
 
+func TestGoldenHandle(t *testing.T) {
+	want := [IDSize]byte(golden(t, "6865746c696e6b00 feff "+addressHex+strings.Repeat("00", 64)+"885c7725"))
+	require.Equal(t, want, MakeHandle(address))
+	got, err := ParseHandle(want)
+	require.NoError(t, err)
+	require.Equal(t, address, got)
+	_, err = ParseHandle(MakeID(address))
+	require.ErrorIs(t, err, ErrForeignHandle)
+}
+
 func TestGoldenFrame(t *testing.T) {
-	h := Header{Data, 1, 2, 3, 4, 5, 128, 130, 6}
+	h := Header{Data, false, 1, 2, 3, 4, 5, 128, 130, 6}
 	want := golden(t, "02 00 0100 02000000 03000000 04000000 0500000000000000 8000000000000000 8200000000000000 0600000000000000")
 	var raw [HeaderSize]byte
 	h.Put(&raw)
@@ -82,9 +92,11 @@ func TestGoldenFrame(t *testing.T) {
 	var got Header
 	require.NoError(t, got.Parse(&raw))
 	require.Equal(t, h, got)
+	(&Header{Kind: Data, Eager: true}).Put(&raw)
+	require.Equal(t, golden(t, "02 01"), raw[:2])
 
 	for _, bad := range []Header{
-		{}, {Kind: Retire + 1}, {Kind: Close, Length: MaxControl + 1}, {Kind: Data, Length: MaxChunk + 1, Size: 1 << 30},
+		{}, {Kind: Want + 1}, {Kind: Data, Eager: true, Length: 1, Size: 2}, {Kind: Close, Length: MaxControl + 1}, {Kind: Data, Length: MaxChunk + 1, Size: 1 << 30},
 		{Kind: Data, Offset: 64, Size: 128}, {Kind: Data, Length: 2, Size: 1}, {Kind: Data, Offset: 1<<64 - 128, Length: 256, Size: 128},
 	} {
 		bad.Put(&raw)

@@ -1,70 +1,120 @@
 package tcp
 
 import (
-	"cmp"
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
+	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// candidates returns the addresses of the chosen interfaces, best first.
-func candidates(filter string) ([]netip.Addr, error) {
+// NIC is an interface that is up and has an address.
+type NIC struct {
+	Name string
+	IPs  []netip.Addr // IPv4 first
+}
+
+// nics returns the interfaces that the filter chooses, best first.
+func nics(filter string) (found []NIC, err error) {
 	interfaces, err := net.Interfaces()
 	if err != nil {
 		return nil, fmt.Errorf("list the network interfaces: %w", err)
 	}
-	type candidate struct {
-		ip   netip.Addr
-		cost int
-	}
-	var found []candidate
 	var names []string
-	for _, nic := range interfaces {
-		if nic.Flags&net.FlagUp == 0 {
+	for _, i := range interfaces {
+		if i.Flags&net.FlagUp == 0 {
 			continue
 		}
-		if names = append(names, nic.Name); !matches(filter, nic.Name) {
+		if names = append(names, i.Name); !matches(filter, i.Name) {
 			continue
 		}
-		addrs, _ := nic.Addrs() // an interface that has vanished has none
+		nic := NIC{Name: i.Name}
+		addrs, _ := i.Addrs() // an interface that has vanished has none
 		for _, addr := range addrs {
 			// A link-local address means nothing without the peer's own zone.
 			if p, err := netip.ParsePrefix(addr.String()); err == nil && !p.Addr().IsLinkLocalUnicast() {
-				found = append(found, candidate{p.Addr(), cost(nic.Name, p.Addr())})
+				nic.IPs = append(nic.IPs, p.Addr())
 			}
+		}
+		if slices.SortStableFunc(nic.IPs, func(a, b netip.Addr) int { return a.BitLen() - b.BitLen() }); len(nic.IPs) > 0 {
+			found = append(found, nic)
 		}
 	}
 	if len(found) == 0 {
 		return nil, fault.Argument.Errorf("no interface with an address matches %q (HETLINK_IFNAME or NCCL_SOCKET_IFNAME); these are up: %s",
 			filter, strings.Join(names, ", "))
 	}
-	slices.SortStableFunc(found, func(a, b candidate) int { return cmp.Compare(a.cost, b.cost) })
-	var ips []netip.Addr
-	for _, c := range found {
-		if !slices.Contains(ips, c.ip) {
-			ips = append(ips, c.ip)
-		}
-	}
-	return ips, nil
+	slices.SortStableFunc(found, func(a, b NIC) int { return cost(a.Name) - cost(b.Name) })
+	return found, nil
 }
 
-// cost puts last the addresses that other hosts are least likely to reach.
-func cost(name string, ip netip.Addr) int {
-	cost := 0
+// cost puts InfiniBand first, as NCCL does, and last what other hosts are least likely to reach.
+func cost(name string) int {
 	switch {
-	case ip.IsLoopback():
-		cost = 4
-	case matches("docker,br-,virbr,veth,cni", name):
-		cost = 2
+	case matches("ib", name):
+		return 0
+	case matches("=lo", name):
+		return 3
+	case matches("docker,br-,virbr,veth,cni,flannel,cali", name):
+		return 2
 	}
-	if ip.Is6() {
-		cost++
+	return 1
+}
+
+// candidates returns the chosen interfaces' addresses. An address has room for
+// few, so each interface gets its first in before any gets a second.
+func candidates(filter string) (ips []netip.Addr, err error) {
+	found, err := nics(filter)
+	for len(found) > 0 {
+		nic := found[0]
+		if found = found[1:]; !slices.Contains(ips, nic.IPs[0]) {
+			ips = append(ips, nic.IPs[0])
+		}
+		if nic.IPs = nic.IPs[1:]; len(nic.IPs) > 0 {
+			worse := slices.IndexFunc(found, func(other NIC) bool { return cost(other.Name) > cost(nic.Name) })
+			if worse < 0 {
+				worse = len(found)
+			}
+			found = slices.Insert(found, worse, nic)
+		}
 	}
-	return cost
+	return ips, err
+}
+
+// Preferred returns the interfaces to spread traffic over: all that a filter
+// chooses, or without one those of the best kind.
+func Preferred(filter string) ([]NIC, error) {
+	found, err := nics(filter)
+	if filter == "" && err == nil {
+		best := cost(found[0].Name)
+		found = slices.DeleteFunc(found, func(nic NIC) bool { return cost(nic.Name) > best })
+	}
+	return found, err
+}
+
+// Prefer returns the address with one interface's candidates first.
+func Prefer(a wire.Address, name string) wire.Address {
+	if found, err := nics("=" + name); err == nil {
+		others := slices.DeleteFunc(slices.Clone(a.IPs), func(ip netip.Addr) bool { return slices.Contains(found[0].IPs, ip) })
+		a.IPs = append(slices.DeleteFunc(found[0].IPs, func(ip netip.Addr) bool { return !slices.Contains(a.IPs, ip) }), others...)
+	}
+	return a
+}
+
+var sysfs = "/sys/class/net"
+
+// Hardware returns the interface's device in sysfs and its speed in Mbit/s, as far as it has them.
+func (n NIC) Hardware() (path string, speed int) {
+	path, _ = filepath.EvalSymlinks(filepath.Join(sysfs, n.Name, "device"))
+	text, _ := os.ReadFile(filepath.Join(sysfs, n.Name, "speed"))
+	speed, _ = strconv.Atoi(strings.TrimSpace(string(text)))
+	return path, max(speed, 0)
 }
 
 // matches follows NCCL_SOCKET_IFNAME: a list of prefixes, after "^" to exclude

@@ -1,0 +1,153 @@
+package link
+
+import (
+	"fmt"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Receive posts buf for the next message, which may be shorter. Eager messages
+// that have arrived can be received even after the channel has ended.
+func (c *Channel) Receive(r *Request, buf []byte) error {
+	c.link.mu.Lock()
+	defer c.link.unlock()
+	early, ended := c.parked[c.posted()], c.err
+	if ended != nil && early == nil {
+		return ended
+	}
+	if c.recvs.len() == wire.Window {
+		return errWindow
+	}
+	r.reset(c, buf)
+	c.recvs.push(r)
+	if early != nil {
+		delete(c.parked, early.Seq)
+		_ = c.fill(&early.Header, early.payload) // a fresh receive cannot be at odds with a whole message
+		c.link.recycle(early)
+	}
+	if ended != nil && c.recvs.len() > 0 { // it did not fit
+		c.recvs.pop()
+		c.parked = nil
+		return ended
+	}
+	c.grant()
+	return nil
+}
+
+// posted returns the first message that has no receive.
+func (c *Channel) posted() uint64 { return c.recvsDone + uint64(c.recvs.len()) }
+
+// grant sends credit when it is due. While the peer's messages use credit, that
+// is once it would double what they have left, so a deep queue of receives
+// costs few frames and a shallow one no delay. While they are eager, it is when
+// the peer asks or has used half its window.
+func (c *Channel) grant() {
+	posted := c.posted()
+	doubles := c.credited >= c.recvsDone && posted+c.recvsDone >= 2*c.granted
+	if c.err == nil && posted > c.granted && (doubles || c.wanted > c.granted || c.recvsDone >= c.granted+wire.EagerWindow/2) {
+		c.granted = posted
+		c.link.control(wire.Header{Kind: wire.Credit, Channel: c.id, Seq: posted}, nil, nil)
+	}
+}
+
+// allows checks that the peer was entitled to send a chunk.
+func (c *Channel) allows(h *wire.Header) error {
+	limit := c.granted
+	if h.Eager {
+		limit += wire.EagerWindow
+	}
+	if h.Seq < c.recvsDone || h.Seq >= limit {
+		return fmt.Errorf("message %d has no credit", h.Seq)
+	}
+	return nil
+}
+
+// claim returns the posted receive that a chunk belongs in, or nil to discard it.
+func (c *Channel) claim(h *wire.Header) (*Request, error) {
+	r := c.recvs.at(int(h.Seq - c.recvsDone))
+	if !r.begun {
+		if err := r.begin(h); err != nil {
+			c.end(err, err)
+			return nil, nil //nolint:nilerr // only this channel is at fault, not the link
+		}
+	}
+	if r.whole || h.Size != r.size || r.claimed+uint64(h.Length) > r.size || (h.Length == 0 && r.size > 0) {
+		return nil, fmt.Errorf("the chunks of message %d do not add up", h.Seq)
+	}
+	if r.claimed += uint64(h.Length); h.Size > smallMessage {
+		c.link.widen()
+	}
+	if !h.Eager {
+		c.credited = max(c.credited, h.Seq+1)
+	}
+	return r, nil
+}
+
+func (r *Request) begin(h *wire.Header) (err error) {
+	if r.Choose != nil {
+		if r.buf, err = r.Choose(h.Tag); err != nil {
+			return err
+		}
+	}
+	if h.Size > uint64(len(r.buf)) {
+		return fault.Usage.Errorf("a message of %d bytes was sent to a receive of %d", h.Size, len(r.buf))
+	}
+	r.begun, r.size, r.tag = true, h.Size, h.Tag
+	return nil
+}
+
+// fill takes a whole eager message that had no receive when it began to arrive.
+func (c *Channel) fill(h *wire.Header, message []byte) error {
+	if err := c.allows(h); err != nil {
+		return err
+	}
+	if h.Seq >= c.posted() {
+		if c.parked == nil {
+			c.parked = map[uint64]*frame{}
+		}
+		c.parked[h.Seq] = c.link.copyFrame(*h, message, nil)
+		return nil
+	}
+	r, err := c.claim(h)
+	if r != nil {
+		put(r.buf, message, r.Watched)
+		c.arrived(r, h.Size)
+	}
+	return err
+}
+
+// arrived counts a chunk that is in place. Messages complete in order, so a
+// small one never overtakes a large one on another stream.
+func (c *Channel) arrived(r *Request, n uint64) {
+	c.link.info.Traffic.Received.Add(n)
+	r.advance(n)
+	for c.recvs.len() > 0 && c.recvs.at(0).whole {
+		c.recvsDone++
+		c.recvs.pop().complete(nil)
+	}
+	c.grant()
+}
+
+// put is copy, but if the buffer is watched it stores upwards. NCCL's LL
+// protocols end each line with a flag, and neither Go's copy nor the kernel's
+// promises to write that last.
+func put(dst, src []byte, watched bool) int {
+	n := min(len(dst), len(src))
+	if !watched || n == 0 {
+		return copy(dst, src)
+	}
+	to, from := unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0])
+	i := 0
+	for ; i < n && (uintptr(to)+uintptr(i))%8 != 0; i++ {
+		dst[i] = src[i]
+	}
+	for ; i+8 <= n; i += 8 {
+		*(*uint64)(unsafe.Add(to, i)) = *(*uint64)(unsafe.Add(from, i))
+	}
+	for ; i < n; i++ {
+		dst[i] = src[i]
+	}
+	return n
+}

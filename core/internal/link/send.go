@@ -1,0 +1,95 @@
+package link
+
+import "github.com/hetlink/hetlink/core/internal/wire"
+
+const (
+	// smallMessage bytes take about as long to send as another thread takes to wake.
+	smallMessage = wire.MaxEager
+	chunkSize    = 512 << 10
+)
+
+// Send starts to send buf, which belongs to the channel until r is done. Unless
+// r is Eager, that is when the peer has acknowledged every byte, so the sender
+// may then exit.
+func (c *Channel) Send(r *Request, buf []byte, tag uint64) error {
+	c.link.mu.Lock()
+	defer c.link.unlock()
+	if c.err != nil {
+		return c.err
+	}
+	if c.sends.len() == wire.Window {
+		return errWindow
+	}
+	r.reset(c, buf)
+	r.seq, r.size, r.tag, r.mustAsk = c.nextSeq, uint64(len(buf)), tag, c.lastEager
+	c.nextSeq++
+	c.lastEager = r.Eager && r.size <= wire.MaxEager && r.seq < c.credit+wire.EagerWindow && c.cutting == c.sends.len()
+	if c.lastEager {
+		c.sendEager(r)
+	} else {
+		c.sends.push(r)
+		c.schedule()
+	}
+	return nil
+}
+
+// sendEager spares a small message the wait for credit and for an acknowledgement.
+func (c *Channel) sendEager(r *Request) {
+	f := c.link.copyFrame(wire.Header{Kind: wire.Data, Eager: true, Channel: c.id, Seq: r.seq, Size: r.size, Tag: r.tag}, r.buf, c)
+	c.link.urgent.push(f)
+	c.eagerOut++
+	c.link.info.Traffic.Sent.Add(r.size)
+	r.complete(nil)
+}
+
+// schedule queues the channel's messages that have credit. Large ones are cut
+// only when a stream has room, so channels take turns chunk by chunk.
+func (c *Channel) schedule() {
+	for !c.inTurn && c.cutting < c.sends.len() {
+		r := c.sends.at(c.cutting)
+		if r.seq >= c.credit {
+			if r.mustAsk {
+				r.mustAsk = false
+				c.link.control(wire.Header{Kind: wire.Want, Channel: c.id, Seq: r.seq + 1}, nil, nil)
+			}
+			break
+		}
+		if r.size <= smallMessage {
+			c.link.urgent.push(c.cut())
+			continue
+		}
+		c.inTurn = true
+		c.link.bulk.push(c)
+		c.link.widen()
+	}
+	if c.link.bulk.len() > 0 {
+		c.link.wakeBulk()
+	}
+}
+
+// cut takes the channel's next chunk.
+func (c *Channel) cut() *frame {
+	r := c.sends.at(c.cutting)
+	h := wire.Header{Kind: wire.Data, Channel: c.id, Seq: r.seq, Offset: r.claimed, Size: r.size, Tag: r.tag}
+	if r.claimed = min(r.size, r.claimed+chunkSize); r.claimed == r.size {
+		c.cutting++
+	}
+	return c.link.newFrame(h, r.buf[h.Offset:r.claimed], c, r)
+}
+
+// delivered counts a chunk that the peer has acknowledged.
+func (c *Channel) delivered(f *frame) {
+	if f.Eager {
+		c.eagerOut--
+	} else {
+		c.link.info.Traffic.Sent.Add(uint64(f.Length))
+		f.request.advance(uint64(f.Length))
+	}
+	for c.sends.len() > 0 && c.sends.at(0).whole {
+		c.cutting--
+		c.sends.pop().complete(nil)
+	}
+	if c.sends.len()+c.eagerOut == 0 {
+		signal(c.drained)
+	}
+}

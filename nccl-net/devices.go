@@ -1,0 +1,140 @@
+package ncclnet
+
+// #include "call.h"
+import "C"
+
+import (
+	"slices"
+	"strings"
+	"sync"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/core"
+)
+
+// NCCL opens channels by the speed that it is told, in Mbit/s. Below fullSpeed
+// it opens two, which carry about 80 Gbit/s at most.
+const (
+	fastNIC   = 100_000
+	fullSpeed = 400_000
+)
+
+// reportedSpeed tells the truth where two channels are enough, because NCCL
+// also picks its protocols by it. A virtual interface has no true speed.
+func reportedSpeed(nic core.Interface) int {
+	if nic.PCIPath != "" && nic.Speed > 0 && nic.Speed < fastNIC {
+		return nic.Speed
+	}
+	return max(nic.Speed, fullSpeed)
+}
+
+// device is an interface, or several that NCCL has merged.
+type device struct {
+	props      C.struct_hl_device
+	interfaces []string
+	turn       int
+}
+
+type deviceList struct {
+	sync.Mutex
+	list     []*device // the physical ones, then the virtual ones
+	physical int
+	// visible is how many NCCL has heard of since it last loaded the plugin.
+	// It takes all that it finds then for physical, though we never unload.
+	visible int
+	users   int // communicators
+}
+
+var devices deviceList
+
+func newDevice(interfaces []string, pciPath *C.char, speed C.int, members []C.int) *device {
+	d := &device{interfaces: interfaces}
+	d.props.name, d.props.pci_path, d.props.speed = C.CString(strings.Join(interfaces, "+")), pciPath, speed
+	d.props.count = C.int(copy(d.props.members[:], members))
+	return d
+}
+
+// start notes an init, and returns the physical devices' names.
+func (l *deviceList) start(interfaces []core.Interface, counted bool) string {
+	l.Lock()
+	defer l.Unlock()
+	if l.list == nil {
+		for i, nic := range interfaces {
+			var path *C.char
+			if nic.PCIPath != "" {
+				path = C.CString(nic.PCIPath)
+			}
+			l.list = append(l.list, newDevice([]string{nic.Name}, path, C.int(reportedSpeed(nic)), []C.int{C.int(i)}))
+		}
+		l.physical = len(l.list)
+	}
+	if l.users == 0 {
+		l.visible = l.physical
+	}
+	if counted {
+		l.users++
+	}
+	var names []string
+	for _, d := range l.list[:l.physical] {
+		names = append(names, d.interfaces...)
+	}
+	return strings.Join(names, ", ")
+}
+
+func (l *deviceList) stop() {
+	l.Lock()
+	defer l.Unlock()
+	l.users--
+}
+
+func (l *deviceList) count() int {
+	l.Lock()
+	defer l.Unlock()
+	return l.visible
+}
+
+func (l *deviceList) with(index int, f func(*device)) error {
+	l.Lock()
+	defer l.Unlock()
+	if index < 0 || index >= len(l.list) {
+		return cabi.Invalid("there is no device %d; there are %d", index, l.visible)
+	}
+	f(l.list[index])
+	return nil
+}
+
+func (l *deviceList) describe(index int, out *C.struct_hl_device) error {
+	return l.with(index, func(d *device) { *out = d.props })
+}
+
+// nextInterface spreads a virtual device's connections over its members.
+func (l *deviceList) nextInterface(index int) (name string, err error) {
+	err = l.with(index, func(d *device) {
+		name = d.interfaces[d.turn%len(d.interfaces)]
+		d.turn++
+	})
+	return name, err
+}
+
+func (l *deviceList) merge(c *call) error {
+	l.Lock()
+	defer l.Unlock()
+	if c.count < 1 || c.count > C.HL_NET_MERGED {
+		return cabi.Invalid("a virtual device has 1 to %d members, not %d", C.HL_NET_MERGED, c.count)
+	}
+	members := unsafe.Slice(c.numbers, c.count)
+	var interfaces []string
+	var speed C.int
+	for i, member := range members {
+		if member < 0 || int(member) >= l.physical || slices.Contains(members[:i], member) {
+			return cabi.Invalid("devices %v cannot be merged: there are %d physical ones, and each may come once", members, l.physical)
+		}
+		interfaces, speed = append(interfaces, l.list[member].interfaces...), speed+l.list[member].props.speed
+	}
+	merged := newDevice(interfaces, l.list[members[0]].props.pci_path, speed, members)
+	l.list = slices.Replace(l.list, l.visible, min(l.visible+1, len(l.list)), merged)
+	*(*C.int)(c.out) = C.int(l.visible)
+	l.visible++
+	return nil
+}

@@ -1,0 +1,108 @@
+// Package ncclnet owns the NCCL and RCCL net plugin: each of NCCL's
+// connections is one channel. The C in shim adapts each version of the
+// interface to one struct, and polls finished requests. It calls cabi and core.
+package ncclnet
+
+// #include "call.h"
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/core"
+)
+
+type call = C.struct_hl_net_call
+
+// repeated is an error that NCCL's log already has.
+type repeated struct{ error }
+
+func (r repeated) Unwrap() error { return r.error }
+
+//export hlgo_net
+func hlgo_net(c *C.struct_hl_net_call) C.int {
+	err := dispatch(c)
+	if err == nil {
+		return C.NCCL_SUCCESS
+	}
+	if !errors.As(err, new(repeated)) {
+		say(c, "%v", err)
+	}
+	return C.int(cabi.NCCLCode(err))
+}
+
+// say leaves a line for NCCL's log.
+func say(c *call, format string, args ...any) {
+	cabi.CopyString(unsafe.Pointer(c.message), C.HL_ERROR_SIZE, fmt.Sprintf(format, args...))
+}
+
+func dispatch(c *call) (err error) {
+	defer cabi.Recover(&err)
+	switch c.verb {
+	case C.HL_NET_INIT:
+		return initialize(c)
+	case C.HL_NET_FINALIZE:
+		return finalize(uintptr(c.context))
+	case C.HL_NET_DEVICES:
+		*(*C.int)(c.out) = C.int(devices.count())
+		return nil
+	case C.HL_NET_DESCRIBE:
+		return devices.describe(int(c.device), (*C.struct_hl_device)(c.out))
+	case C.HL_NET_MERGE:
+		return devices.merge(c)
+	case C.HL_NET_LISTEN:
+		return listen(c)
+	case C.HL_NET_CONNECT:
+		return connect(c)
+	case C.HL_NET_ACCEPT, C.HL_NET_CLOSE_LISTENER:
+		return useListener(c)
+	}
+	var conn *connection
+	if c.connection != nil {
+		conn = connections.Get(uintptr(c.connection.handle))
+	}
+	switch {
+	case conn == nil && c.verb == C.HL_NET_CLOSE && c.connection == nil:
+	case conn == nil:
+		return cabi.Invalid("%p is not an open connection", c.connection)
+	case c.verb == C.HL_NET_POLL:
+		conn.Poll()
+	case c.verb == C.HL_NET_FAILURE:
+		return conn.failure(conn.Err())
+	case c.verb == C.HL_NET_CLOSE:
+		conn.close()
+	default:
+		return conn.post(c)
+	}
+	return nil
+}
+
+// communicator is what init returns from version 11 on.
+type communicator struct{ trafficClass int }
+
+var communicators cabi.Handles[communicator]
+
+func initialize(c *call) error {
+	interfaces, err := core.Interfaces()
+	if err != nil {
+		return err
+	}
+	say(c, "using %s", devices.start(interfaces, c.out != nil))
+	if c.out != nil {
+		*(*uintptr)(c.out) = communicators.Add(&communicator{int(c.traffic_class)})
+	}
+	return nil
+}
+
+func finalize(context uintptr) error {
+	if communicators.Get(context) == nil {
+		return cabi.Invalid("%#x is not a context that init returned", context)
+	}
+	communicators.Remove(context)
+	abandonDials(context)
+	devices.stop()
+	return nil
+}
