@@ -57,6 +57,9 @@ test-gpu: gpu-kit
 
 bench: rig
 	$(PYTHON) tests/gpu/bench.py
+	@dir=$$(mktemp -d /tmp/hetlink-bench.XXXXXX) && for role in send receive; do \
+		HETLINK_LANES=tcp HETLINK_IFNAME==lo out/nethost $(CURDIR)/dist/lib/libnccl-net-hetlink.so 12 test_cost $$role $$dir & \
+	done | sed -n 's/^test takes/plugin tcp: test on an unfinished request takes/p'; rm -r $$dir
 
 lint: export PATH := $(CURDIR)/.deps/lint/bin:$(PATH)
 lint: export CGO_CFLAGS := -O2 -Wall -Wextra -Werror -Wno-unused-parameter

@@ -13,20 +13,21 @@ import (
 	"github.com/hetlink/hetlink/core"
 )
 
-// NCCL opens channels by the speed that it is told, in Mbit/s. Below fullSpeed
-// it opens two, which carry about 80 Gbit/s at most.
+// NCCL derives both its number of channels and its choice of protocol from a
+// device's speed, in Mbit/s. Most speeds get two channels, which are too few
+// above 40 Gbit/s. High ones make it use LL, which doubles the bytes, for
+// messages far too large for it. These two get four channels, because NCCL
+// covers each with two rings of a lower rate.
 const (
-	fastNIC   = 100_000
-	fullSpeed = 400_000
+	topSpeed     = 39_000
+	virtualSpeed = 4_000 // the nearest such to the 10,000 that NCCL's Socket assumes
 )
 
-// reportedSpeed tells the truth where two channels are enough, because NCCL
-// also picks its protocols by it. A virtual interface has no true speed.
 func reportedSpeed(nic core.Interface) int {
-	if nic.PCIPath != "" && nic.Speed > 0 && nic.Speed < fastNIC {
-		return nic.Speed
+	if nic.PCIPath == "" || nic.Speed == 0 { // a virtual interface's figure means nothing
+		return virtualSpeed
 	}
-	return max(nic.Speed, fullSpeed)
+	return min(nic.Speed, topSpeed)
 }
 
 // device is an interface, or several that NCCL has merged.

@@ -208,7 +208,7 @@ func TestNetMarksTheSendersSockets(t *testing.T) {
 
 func TestNetDevicesAreTheChosenInterfaces(t *testing.T) {
 	eachNet(t, 6, func(j *job, _ string, version int) {
-		lo := "lo speed 400000 path none members " + map[bool]string{false: "0", true: "1"}[version >= 9]
+		lo := "lo speed 4000 path none members " + map[bool]string{false: "0", true: "1"}[version >= 9]
 		want := []string{lo, lo}
 		if version >= 9 {
 			want = append(want, lo) // a virtual device, until the reload
@@ -232,7 +232,7 @@ func TestNetSpreadsAVirtualDeviceOverItsMembers(t *testing.T) {
 	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HETLINK_LANES=tcp"}
 	out, err := cmd.CombinedOutput()
 	require.NoError(t, err, string(out))
-	require.Regexp(t, `(?s)using a., a.\n.*device a.\+a. speed 800000 path none members 2`, string(out))
+	require.Regexp(t, `(?s)using a., a.\n.*device a.\+a. speed 8000 path none members 2`, string(out))
 	require.Contains(t, string(out), "sending to 192.0.2.10:")
 	require.Contains(t, string(out), "sending to 192.0.2.11:")
 }

@@ -29,6 +29,13 @@ def nccl_socket(**settings: str) -> Env:
     return lambda rank: {"NCCL_HOSTID": f"host{rank}", **fixed, **settings}
 
 
+def net_plugin(lane: str, **settings: str) -> Env:
+    """The same, with hetlink as its only network."""
+    search = os.pathsep.join(filter(None, [str(LIB), os.environ.get("LD_LIBRARY_PATH")]))
+    chosen = {"NCCL_NET_PLUGIN": "hetlink", "NCCL_NET": "hetlink", "LD_LIBRARY_PATH": search}
+    return nccl_socket(**{**chosen, "HETLINK_LANES": lane, **settings})
+
+
 def hetlink(lane: str | None = None, **settings: str) -> Env:
     """The preload, with every rank its own island."""
     if lane:
@@ -82,7 +89,10 @@ def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[d
         codes = [process.wait() for process in ranks]
         errors = [log.with_suffix(".err").read_text() for log in logs]
         if any(codes):
-            tails = "\n".join(f"rank {rank}: {text[:1500] + text[1500:][-2500:]}" for rank, text in enumerate(errors))
+            tails = "\n".join(
+                f"rank {rank}: {text[:1500] + text[1500:][-2500:]}"
+                for rank, text in enumerate(errors)
+            )
             raise RuntimeError(f"{command} ended with {codes}\n{tails}")
         results = []
         for log, error in zip(logs, errors, strict=True):

@@ -85,6 +85,34 @@ def collectives():
     return {}
 
 
+def every_collective():
+    for count in (1, 1021, 1_000_003):
+        check_sum(count)
+        parts = [pattern(count, rank + 1) for rank in range(SIZE)]
+        whole, out = torch.cat(parts), torch.zeros(SIZE * count, device="cuda")
+        dist.all_gather_into_tensor(out, parts[RANK])
+        assert torch.equal(out, whole)
+        dist.reduce_scatter_tensor(out[:count], whole * (RANK + 1))
+        assert torch.equal(out[:count], parts[RANK] * EVERYONE)
+        dist.all_to_all_single(out, whole + RANK)
+        assert torch.equal(out, torch.cat([parts[RANK] + rank for rank in range(SIZE)]))
+        send = dist.P2POp(dist.isend, parts[RANK], (RANK + 1) % SIZE)
+        receive = dist.P2POp(dist.irecv, out[:count], (RANK - 1) % SIZE)
+        for work in dist.batch_isend_irecv([send, receive]):
+            work.wait()
+        assert torch.equal(out[:count], parts[RANK - 1])
+    return {}
+
+
+def one_after_another():
+    """NCCL unloads its plugin with each group, because the default one has no communicator."""
+    for _ in range(3):
+        group = dist.new_group(list(range(SIZE)))
+        check_sum(1_000_003, group=group)
+        dist.destroy_process_group(group)
+    return {}
+
+
 def killed():
     """Rank 1 dies while its forked child lives on; rank 0 waits for it in a collective."""
     check_sum()

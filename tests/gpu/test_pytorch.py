@@ -1,4 +1,7 @@
-"""Unmodified PyTorch on a real NVIDIA GPU, through the preload. `make test-gpu` runs these."""
+"""Unmodified PyTorch on a real NVIDIA GPU, through the preload and the net plugin.
+
+`make test-gpu` runs these.
+"""
 
 import unittest
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +29,8 @@ class SharedGPU(unittest.TestCase):
         "tcp": ("tcp", launch.hetlink("tcp")),
         "shm, one queue": ("shm", launch.hetlink("shm", **ONE_QUEUE)),
         "tcp, one queue": ("tcp", launch.hetlink("tcp", **ONE_QUEUE)),
+        "net plugin, shm": ("shm", launch.net_plugin("shm")),
+        "net plugin, tcp": ("tcp", launch.net_plugin("tcp")),
     }
 
     def assert_carried(self, results, lane, at_least):
@@ -39,7 +44,7 @@ class SharedGPU(unittest.TestCase):
         for size in (2, 3):
             jobs = {"gloo": (["train.py", "gloo"], size, launch.gloo())}
             jobs |= {k: (["train.py", "nccl"], size, env) for k, (_, env) in self.settings.items()}
-            finished = dict(run_all(jobs, at_once=6))
+            finished = dict(run_all(jobs, at_once=8))
             reference = finished.pop("gloo")()
             self.assertLess(reference[0]["losses"][-1], reference[0]["losses"][0] / 2)
             for name, results in finished.items():
@@ -90,6 +95,22 @@ class SharedGPU(unittest.TestCase):
             self.assertGreater(launch.sent(result, "shm"), 0, "hetlink did not introduce the ranks")
             self.assertLess(launch.sent(result, "shm"), 10_000, "hetlink carried the data")
 
+    def test_net_plugin_carries_every_collective(self):
+        for size in (2, 4):
+            command = ["scenarios.py", "every_collective"]
+            jobs = {
+                (lane, protocol): (command, size, launch.net_plugin(lane, NCCL_PROTO=protocol))
+                for lane in LANES
+                for protocol in ("LL", "Simple")
+            }
+            for (lane, protocol), results in run_all(jobs):
+                with self.subTest(lane, protocol=protocol, ranks=size):
+                    self.assert_carried(results(), lane, 20_000_000)
+
+    def test_net_plugin_serves_later_communicators(self):
+        command = ["scenarios.py", "one_after_another"]
+        self.assert_carried(launch.run(command, 2, launch.net_plugin("shm")), "shm", 12_000_000)
+
     def test_killed_rank_is_named(self):
         # PyTorch would otherwise wait a minute for a debug dump before it ends the job.
         for lane, results in self.each_lane("killed", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100"):
@@ -101,7 +122,7 @@ class SharedGPU(unittest.TestCase):
 class UnderMPS(SharedGPU):
     """The ranks' kernels run at the same time, as they would on separate GPUs."""
 
-    settings: ClassVar = {lane: SharedGPU.settings[lane] for lane in LANES}
+    settings: ClassVar = {k: v for k, v in SharedGPU.settings.items() if k.endswith(LANES)}
     test_killed_rank_is_named = None  # killing a client can take MPS down with it
 
     @classmethod

@@ -47,6 +47,9 @@ type Stream interface {
 	UntilRead(try func(uintptr) bool) error
 	// UntilWritten is UntilRead for room to write.
 	UntilWritten(try func(uintptr) bool) error
+	// Mute spares the peer the cost of waking UntilRead, while somebody
+	// polls anyway. The reader must unmute and read again before it sleeps.
+	Mute(on bool)
 	// Close ends the stream. No TryRead or TryWrite may run during or after it.
 	Close()
 }

@@ -122,7 +122,7 @@ func (l *link) heartbeat() (heard bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, s := range l.live {
-		s.owesAck = true
+		s.owesBeat = true
 		signal(s.work)
 		if s.missed++; s.heard.Swap(false) {
 			s.missed, heard = 0, true

@@ -46,7 +46,8 @@ func (s *stream) reader() {
 	l := s.link
 	timer := time.NewTimer(pollerGrace)
 	defer timer.Stop()
-	err := s.conn.UntilRead(func(uintptr) bool {
+	muted := false
+	s.lose(s.conn.UntilRead(func(uintptr) bool {
 		for {
 			s.reading.Lock()
 			more := s.read(batch)
@@ -55,18 +56,24 @@ func (s *stream) reader() {
 			case s.dead.Load():
 				return true
 			case more:
-				continue
-			case l.lead.Load() != s || !l.polled.Swap(false):
+			case l.lead.Load() == s && l.polled.Swap(false):
+				if !muted {
+					muted = true
+					s.conn.Mute(true)
+				}
+				timer.Reset(pollerGrace)
+				select {
+				case <-timer.C:
+				case <-l.handback:
+				}
+			case muted:
+				muted = false
+				s.conn.Mute(false)
+			default:
 				return false
 			}
-			timer.Reset(pollerGrace)
-			select {
-			case <-timer.C:
-			case <-l.handback:
-			}
 		}
-	})
-	s.lose(err)
+	}))
 }
 
 func (in *inbound) spillRoom(size int) []byte {
@@ -118,8 +125,10 @@ func (s *stream) digest() error {
 	l.mu.Lock()
 	err := s.parse()
 	owesAck := s.owesAck
-	if l.unlock(); owesAck {
-		s.push()
+	l.unlock()
+	// On the lead a polling sender sees it, and no thread has to wake.
+	if lead := l.lead.Load(); owesAck && lead != nil {
+		lead.push()
 	}
 	return err
 }
@@ -146,6 +155,18 @@ func (s *stream) parse() error {
 	}
 }
 
+// onAck handles an acknowledgement, which a later one may have overtaken.
+func (s *stream) onAck(frames uint64) error {
+	if frames > s.sent {
+		return fmt.Errorf("%d of %d frames acknowledged", frames, s.sent)
+	}
+	if !s.retired && frames > s.peerHas {
+		s.peerHas = frames
+		s.settle()
+	}
+	return nil
+}
+
 // begin handles a header and finds its payload's destination.
 func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 	in := &s.in
@@ -155,13 +176,13 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 	if in.Kind != wire.Ack && in.Number != uint16(s.received) {
 		return fmt.Errorf("frame %d came in place of frame %d", in.Number, uint16(s.received))
 	}
-	if !s.retired {
-		acked := s.peerHas + uint64(in.Ack-uint32(s.peerHas))
-		if acked > s.sent {
-			return fmt.Errorf("%d of %d frames acknowledged", acked, s.sent)
+	if err := s.onAck(s.peerHas + uint64(max(int32(in.Ack-uint32(s.peerHas)), 0))); err != nil {
+		return err
+	}
+	if other := s.link.streams[in.Channel]; in.Kind == wire.Ack && other != nil {
+		if err := other.onAck(in.Seq); err != nil {
+			return err
 		}
-		s.peerHas = acked
-		s.settle()
 	}
 	in.open, in.left, in.dest = true, int(in.Length), nil
 	if in.Kind != wire.Data {

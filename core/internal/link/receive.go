@@ -39,13 +39,17 @@ func (c *Channel) Receive(r *Request, buf []byte) error {
 // posted returns the first message that has no receive.
 func (c *Channel) posted() uint64 { return c.recvsDone + uint64(c.recvs.len()) }
 
+// creditMemory eager messages may pass before credit stops coming unasked.
+// NCCL follows many a large message with an empty one.
+const creditMemory = 3
+
 // grant sends credit when it is due. While the peer's messages use credit, that
 // is once it would double what they have left, so a deep queue of receives
 // costs few frames and a shallow one no delay. While they are eager, it is when
 // the peer asks or has used half its window.
 func (c *Channel) grant() {
 	posted := c.posted()
-	doubles := c.credited >= c.recvsDone && posted+c.recvsDone >= 2*c.granted
+	doubles := c.credited+creditMemory >= c.recvsDone && posted+c.recvsDone >= 2*c.granted
 	if c.err == nil && posted > c.granted && (doubles || c.wanted > c.granted || c.recvsDone >= c.granted+wire.EagerWindow/2) {
 		c.granted = posted
 		c.link.control(wire.Header{Kind: wire.Credit, Channel: c.id, Seq: posted}, nil, nil)
@@ -76,7 +80,7 @@ func (c *Channel) claim(h *wire.Header) (*Request, error) {
 	if r.whole || h.Size != r.size || r.claimed+uint64(h.Length) > r.size || (h.Length == 0 && r.size > 0) {
 		return nil, fmt.Errorf("the chunks of message %d do not add up", h.Seq)
 	}
-	if r.claimed += uint64(h.Length); h.Size > smallMessage {
+	if r.claimed += uint64(h.Length); h.Size > smallMessage && !h.Eager {
 		c.link.widen()
 	}
 	if !h.Eager {

@@ -4,7 +4,7 @@ import "github.com/hetlink/hetlink/core/internal/wire"
 
 const (
 	// smallMessage bytes take about as long to send as another thread takes to wake.
-	smallMessage = wire.MaxEager
+	smallMessage = 32 << 10
 	chunkSize    = 512 << 10
 )
 

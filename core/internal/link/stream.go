@@ -51,7 +51,7 @@ type stream struct {
 
 	// Guarded by the link's mu.
 	received, ackSent uint64 // frames from the peer; of those, acknowledged
-	owesAck           bool
+	owesAck, owesBeat bool
 	sent, peerHas     uint64 // frames to the peer; of those, acknowledged
 	unacked           queue[*frame]
 	current           *frame // being written; changing it takes writing too

@@ -1,6 +1,8 @@
 package link
 
 import (
+	"slices"
+
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -116,13 +118,30 @@ func (s *stream) pick(takeBulk bool) bool {
 		h.Number = uint16(s.sent)
 		s.sent++
 		s.unacked.push(s.current)
-	} else if !s.owesAck {
+	} else if other := s.owedAck(); other != nil {
+		h.Channel, h.Seq = other.id, other.acknowledge()
+	} else if !s.owesBeat {
 		return false
 	}
-	h.Ack, s.ackSent, s.owesAck = uint32(s.received), s.received, false
+	h.Ack, s.owesBeat = uint32(s.acknowledge()), false
 	h.Put(&s.out.raw)
 	s.out.head = s.out.raw[:]
 	return true
+}
+
+// owedAck returns a stream whose acknowledgement this one should send, if any.
+func (s *stream) owedAck() *stream {
+	if live := s.link.live; s.link.lead.Load() == s {
+		if i := slices.IndexFunc(live, func(other *stream) bool { return other.owesAck }); i >= 0 {
+			return live[i]
+		}
+	}
+	return nil
+}
+
+func (s *stream) acknowledge() uint64 {
+	s.ackSent, s.owesAck = s.received, false
+	return s.received
 }
 
 // write sends one batch, and reports whether there may be more to send and
@@ -149,7 +168,7 @@ func (s *stream) write(takeBulk bool) (more, full bool) {
 func (s *stream) push() {
 	more := true
 	if s.writing.TryLock() {
-		if len(s.out.body) <= smallMessage {
+		if len(s.out.body) <= wire.MaxEager {
 			more, _ = s.write(false)
 		}
 		s.writing.Unlock()

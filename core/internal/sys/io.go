@@ -52,6 +52,15 @@ func failure(errno unix.Errno) error {
 // returns true or the socket is closed.
 func (s *Socket) UntilRead(try func(uintptr) bool) error { return s.raw.Read(try) }
 
+// Mute stops a TCP socket from announcing less than a megabyte. TryRead is not affected.
+func (s *Socket) Mute(on bool) {
+	threshold := 1
+	if on {
+		threshold = 1 << 20
+	}
+	_ = s.raw.Control(func(uintptr) { s.SetOption(unix.SOL_SOCKET, unix.SO_RCVLOWAT, threshold) }) // it may be closed
+}
+
 // UntilWritten is UntilRead for room to write.
 func (s *Socket) UntilWritten(try func(uintptr) bool) error { return s.raw.Write(try) }
 

@@ -15,7 +15,7 @@ const (
 	ChunkAlign = 128     // every chunk starts at a multiple of this
 	Window     = 256     // messages in flight on a channel, each way
 
-	MaxEager    = 32 << 10 // bytes in a message that is sent without credit
+	MaxEager    = 64 << 10 // bytes in a message that is sent without credit
 	EagerWindow = 32       // how far such messages may run ahead of the credit
 )
 
@@ -24,7 +24,7 @@ type FrameKind uint8
 
 // The kinds of frame. All but Ack are numbered, acknowledged and replayed.
 const (
-	Ack    FrameKind = 1 // only the Ack field; also the heartbeat
+	Ack    FrameKind = 1 // the heartbeat; with a Channel, also acknowledges Seq frames of that stream
 	Data   FrameKind = 2 // bytes at Offset of message Seq, which has Size bytes and a Tag
 	Credit FrameKind = 3 // messages before Seq may be sent
 	Open   FrameKind = 4 // Tag names the listener's secret; the payload proves it

@@ -19,6 +19,9 @@ const (
 	segmentSize = dataOffset + 2*queueSize
 )
 
+// piece bytes are moved at a time, so that the other end can start on them.
+const piece = 128 << 10
+
 var errCorrupt = errors.New("the peer damaged the shared counters")
 
 // queue is one end of one direction. The peer can write anything to the shared
@@ -88,7 +91,7 @@ func (s *stream) move(q *queue, limit uint64, a, b []byte) (int, error) {
 	if limit > queueSize {
 		return 0, errCorrupt
 	}
-	start := q.position
+	start, limit := q.position, min(limit, piece)
 	for _, p := range [2][]byte{a, b} {
 		for len(p) > 0 && q.position-start < limit {
 			span := q.data[q.position%queueSize:]
@@ -126,6 +129,9 @@ func (s *stream) answerBell() {
 		}
 	}
 }
+
+// Mute has nothing to do: the bell rings only for a sleeper.
+func (*stream) Mute(bool) {}
 
 func (s *stream) UntilRead(try func(uintptr) bool) error    { return s.until(&s.in, try) }
 func (s *stream) UntilWritten(try func(uintptr) bool) error { return s.until(&s.out, try) }
