@@ -4,9 +4,16 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-# One package at a time: their ranks would otherwise fight over the cores.
-"${GO:-go}" test -race -count=1 -p 1 -timeout 15m -v -skip '^TestGPU$' ./... 2>&1 | tee out/test.log |
-    grep --line-buffered -vE '^(=== |\?|PASS$| +--- PASS)'
+# One package at a time: their ranks would otherwise fight over the cores. The
+# detector cannot see into the processes that tests/e2e starts, and only slows it.
+go=${GO:-go}
+run() { "$go" test -count=1 -p 1 -timeout 15m -v -skip '^TestGPU$' "$@" 2>&1; }
+mapfile -t packages < <("$go" list ./... | grep -v /tests/e2e)
+(
+    run -race "${packages[@]}"
+    first=$?
+    run ./tests/e2e && exit "$first"
+) | tee out/test.log | grep --line-buffered -vE '^(=== |\?|PASS$| +--- PASS)'
 status=${PIPESTATUS[0]}
 
 skipped=$(awk '/^=== (RUN|CONT|NAME)/ { test = $3; next }

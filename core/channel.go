@@ -92,7 +92,7 @@ func newChannel(c *link.Channel) *Channel {
 		return nil
 	}
 	channel := &Channel{c}
-	track(channel, func(bool) { c.Leave() })
+	track(channel, c.Leave)
 	return channel
 }
 

@@ -41,6 +41,7 @@ enum hl_net_verb {
     HL_NET_FINALIZE,
     HL_NET_DEVICES,
     HL_NET_DESCRIBE,
+    HL_NET_MAY_MERGE,
     HL_NET_MERGE,
     HL_NET_LISTEN,
     HL_NET_CONNECT,
@@ -49,6 +50,7 @@ enum hl_net_verb {
     HL_NET_RECEIVE,
     HL_NET_POLL,
     HL_NET_FAILURE,
+    HL_NET_RELEASE,
     HL_NET_CLOSE,
     HL_NET_CLOSE_LISTENER,
 };

@@ -6,10 +6,10 @@ import "C"
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math"
 	"math/bits"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,7 +27,7 @@ const (
 	closeWait = 50 * time.Millisecond
 )
 
-var errInFlight = errors.New("the connection was closed with sends in flight")
+var errInFlight = fmt.Errorf("%w: the connection was given up with requests in flight", core.ErrRemote)
 
 // connection is a send comm or a receive comm.
 type connection struct {
@@ -69,12 +69,18 @@ func (conn *connection) String() string {
 // failure names the peer. NCCL may ask about every request, and is told once.
 func (conn *connection) failure(err error) error {
 	if conn.reported.Swap(true) {
-		return repeated{err}
+		return quiet{err}
 	}
 	return fmt.Errorf("%s: %w", conn, err)
 }
 
 func (r *request) state() *atomic.Int32 { return (*atomic.Int32)(unsafe.Pointer(&r.slot.state)) }
+
+// inFlight counts a failed request too: other messages of its group may not have ended.
+func (r *request) inFlight() bool {
+	state := r.state().Load()
+	return state == C.HL_SLOT_BUSY || state == C.HL_SLOT_FAILED
+}
 
 // take returns a request whose slot is free, or nil.
 func (conn *connection) take() *request {
@@ -184,12 +190,12 @@ func (conn *connection) label(tag C.int) uint64 {
 	return label
 }
 
-// match returns which buffer a message fills. A lone buffer takes any tag.
+// match returns which buffer a message fills.
 func (r *request) match(position int, label uint64) (int, error) {
 	tags, tag := r.tags[:r.slot.count], C.int(label)
 	skip := bits.OnesCount64(label >> 32 & (1<<position - 1))
 	for i := range tags {
-		if len(tags) == 1 || tags[i] == tag {
+		if tags[i] == tag {
 			if skip--; skip < 0 {
 				return i, nil
 			}
@@ -198,13 +204,27 @@ func (r *request) match(position int, label uint64) (int, error) {
 	return 0, fmt.Errorf("%w: a message with tag %d was sent to a receive that has no free buffer for it, of tags %v", core.ErrUsage, tag, tags)
 }
 
+// release returns once nothing will touch this memory again.
+func (conn *connection) release(start, size uintptr) {
+	conn.mu.Lock()
+	defer conn.mu.Unlock()
+	for _, r := range conn.requests {
+		if r.inFlight() && slices.ContainsFunc(r.buffers[:r.slot.count], func(b []byte) bool {
+			at := uintptr(unsafe.Pointer(unsafe.SliceData(b)))
+			return at < start+size && start < at+uintptr(len(b))
+		}) {
+			conn.Abort(errInFlight)
+		}
+	}
+}
+
 // close returns once nothing will touch NCCL's buffers or the slots again.
 func (conn *connection) close() {
 	conn.mu.Lock()
 	defer conn.mu.Unlock()
 	connections.Remove(uintptr(conn.shared.handle))
 	for _, r := range conn.requests {
-		if conn.sending && r.state().Load() != C.HL_SLOT_FREE && r.state().Load() != C.HL_SLOT_DONE {
+		if conn.sending && r.inFlight() {
 			conn.Abort(errInFlight)
 		}
 	}

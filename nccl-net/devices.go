@@ -4,10 +4,10 @@ package ncclnet
 import "C"
 
 import (
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
-	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
@@ -118,24 +118,38 @@ func (l *deviceList) nextInterface(index int) (name string, err error) {
 	return name, err
 }
 
-func (l *deviceList) merge(c *call) error {
+var pciAddress = regexp.MustCompile(`/[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$`)
+
+// NCCL loses a virtual device from its topology unless its members are on PCI.
+func (d *device) onPCI() bool { return pciAddress.MatchString(C.GoString(d.props.pci_path)) }
+
+// mayMerge reports whether to offer virtual devices. NCCL would merge any two
+// that are not on PCI, and before 2.26 it takes a refusal for a failure.
+func (l *deviceList) mayMerge() bool {
 	l.Lock()
 	defer l.Unlock()
-	if c.count < 1 || c.count > C.HL_NET_MERGED {
-		return cabi.Invalid("a virtual device has 1 to %d members, not %d", C.HL_NET_MERGED, c.count)
-	}
-	members := unsafe.Slice(c.numbers, c.count)
+	return len(slices.DeleteFunc(slices.Clone(l.list[:l.physical]), (*device).onPCI)) < 2
+}
+
+// merge returns the index of a new virtual device.
+func (l *deviceList) merge(members []int32) (int, error) {
+	l.Lock()
+	defer l.Unlock()
 	var interfaces []string
+	var indices []C.int
 	var speed C.int
 	for i, member := range members {
 		if member < 0 || int(member) >= l.physical || slices.Contains(members[:i], member) {
-			return cabi.Invalid("devices %v cannot be merged: there are %d physical ones, and each may come once", members, l.physical)
+			return 0, cabi.Invalid("devices %v cannot be merged: there are %d physical ones, and each may come once", members, l.physical)
 		}
-		interfaces, speed = append(interfaces, l.list[member].interfaces...), speed+l.list[member].props.speed
+		d := l.list[member]
+		if len(members) > 1 && !d.onPCI() {
+			return 0, cabi.Invalid("device %s cannot be merged: it is not on PCI", d.interfaces[0])
+		}
+		interfaces, indices, speed = append(interfaces, d.interfaces...), append(indices, C.int(member)), speed+d.props.speed
 	}
-	merged := newDevice(interfaces, l.list[members[0]].props.pci_path, speed, members)
+	merged := newDevice(interfaces, l.list[members[0]].props.pci_path, min(speed, topSpeed), indices)
 	l.list = slices.Replace(l.list, l.visible, min(l.visible+1, len(l.list)), merged)
-	*(*C.int)(c.out) = C.int(l.visible)
 	l.visible++
-	return nil
+	return l.visible - 1, nil
 }

@@ -17,10 +17,10 @@ import (
 
 type call = C.struct_hl_net_call
 
-// repeated is an error that NCCL's log already has.
-type repeated struct{ error }
+// quiet is an error that needs no line in NCCL's log.
+type quiet struct{ error }
 
-func (r repeated) Unwrap() error { return r.error }
+func (r quiet) Unwrap() error { return r.error }
 
 //export hlgo_net
 func hlgo_net(c *C.struct_hl_net_call) C.int {
@@ -28,7 +28,7 @@ func hlgo_net(c *C.struct_hl_net_call) C.int {
 	if err == nil {
 		return C.NCCL_SUCCESS
 	}
-	if !errors.As(err, new(repeated)) {
+	if !errors.As(err, new(quiet)) {
 		say(c, "%v", err)
 	}
 	return C.int(cabi.NCCLCode(err))
@@ -51,8 +51,16 @@ func dispatch(c *call) (err error) {
 		return nil
 	case C.HL_NET_DESCRIBE:
 		return devices.describe(int(c.device), (*C.struct_hl_device)(c.out))
+	case C.HL_NET_MAY_MERGE:
+		*(*bool)(c.out) = devices.mayMerge()
+		return nil
 	case C.HL_NET_MERGE:
-		return devices.merge(c)
+		if c.count < 1 || c.count > C.HL_NET_MERGED {
+			return cabi.Invalid("a virtual device has 1 to %d members, not %d", C.HL_NET_MERGED, c.count)
+		}
+		index, err := devices.merge(unsafe.Slice((*int32)(c.numbers), c.count))
+		*(*C.int)(c.out) = C.int(index)
+		return err
 	case C.HL_NET_LISTEN:
 		return listen(c)
 	case C.HL_NET_CONNECT:
@@ -72,6 +80,8 @@ func dispatch(c *call) (err error) {
 		conn.Poll()
 	case c.verb == C.HL_NET_FAILURE:
 		return conn.failure(conn.Err())
+	case c.verb == C.HL_NET_RELEASE:
+		conn.release(*(*uintptr)(unsafe.Pointer(c.buffers)), uintptr(*c.sizes))
 	case c.verb == C.HL_NET_CLOSE:
 		conn.close()
 	default:
@@ -98,6 +108,9 @@ func initialize(c *call) error {
 }
 
 func finalize(context uintptr) error {
+	if context == 0 {
+		return nil // NCCL 2.28 finalizes after an init that failed
+	}
 	if communicators.Get(context) == nil {
 		return cabi.Invalid("%#x is not a context that init returned", context)
 	}

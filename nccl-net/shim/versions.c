@@ -1,12 +1,27 @@
 // ncclNetPlugin_v6 to _v12. Each adapter is named for the first version that has its signature.
+#include <stdbool.h>
+#include <stdlib.h>
+
 #include "plugin.h"
 
-static int init_v6(net_logger log) { return hl_net_init(log, NET_NO_CLASS, NULL); }
-static int init_v10(net_logger log, void *profiler) { return init_v6(log); }
+#pragma GCC visibility push(default)
+extern struct net_v9 ncclNetPlugin_v9;
+extern struct net_v10 ncclNetPlugin_v10;
+extern struct net_v11 ncclNetPlugin_v11;
+extern struct net_v12 ncclNetPlugin_v12;
+#pragma GCC visibility pop
 
+// NCCL looks for the optional entries only after init.
 static int init_v11(void **context, uint64_t comm_id, struct net_config *config, net_logger log, void *profiler) {
-    return hl_net_init(log, config ? config->traffic_class : NET_NO_CLASS, context);
+    bool may_merge = true;
+    int code = hl_net_init(log, config ? config->traffic_class : NET_NO_CLASS, context);
+    if (code == NCCL_SUCCESS) code = TO_GO(HL_NET_MAY_MERGE, .out = &may_merge);
+    if (!may_merge) ncclNetPlugin_v9.merge = ncclNetPlugin_v10.merge = ncclNetPlugin_v11.merge = NULL, ncclNetPlugin_v12.merge = NULL;
+    return code;
 }
+
+static int init_v10(net_logger log, void *profiler) { return init_v11(NULL, 0, NULL, log, profiler); }
+static int init_v6(net_logger log) { return init_v10(log, NULL); }
 
 static int finalize_v11(void *context) { return TO_GO(HL_NET_FINALIZE, .context = (uintptr_t)context); }
 static int devices_v6(int *count) { return TO_GO(HL_NET_DEVICES, .out = count); }
@@ -64,15 +79,29 @@ static int connect_v11(void *context, int device, void *handle, void **comm, voi
 static int accept_v6(void *listener, void **comm) { return TO_GO(HL_NET_ACCEPT, .listener = (uintptr_t)listener, .out = comm); }
 static int accept_v7(void *listener, void **comm, void **offload) { return accept_v6(listener, comm); }
 
-// Host memory needs no registration, and no flush.
+// Host memory needs no registration, and no flush. But NCCL frees its buffers
+// before it closes their connection, so a release is our only warning.
+struct region {
+    void *data;
+    size_t size;
+};
+
 static int enroll_v8(void *comm, void *data, size_t size, int pointer_type, void **region) {
     if (pointer_type != NET_HOST_POINTER) return hl_net_refuse(NCCL_INVALID_ARGUMENT, "only host memory can be registered");
-    *region = comm;
+    struct region *made = *region = malloc(sizeof *made);
+    if (!made) return hl_net_refuse(NCCL_SYSTEM_ERROR, "out of memory");
+    *made = (struct region){data, size};
     return NCCL_SUCCESS;
 }
 
 static int enroll_v6(void *comm, void *data, int size, int pointer_type, void **region) { return enroll_v8(comm, data, size, pointer_type, region); }
-static int release_v6(void *comm, void *region) { return NCCL_SUCCESS; }
+
+static int release_v6(void *comm, void *region) {
+    struct region *r = region;
+    int code = r ? TO_GO(HL_NET_RELEASE, .connection = comm, .buffers = &r->data, .sizes = &r->size) : NCCL_SUCCESS;
+    free(r);
+    return code;
+}
 
 static int flush_v6(void *comm, int count, void **data, int *sizes, void **regions, void **request) {
     *request = NULL;

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"bytes"
 	"fmt"
 	"os"
 	"testing"
@@ -159,6 +160,9 @@ func (j *job) holds(r *harness.Rank, address uint64, want []byte, what any) {
 	j.Helper()
 	got, err := r.Get(address, len(want))
 	require.NoError(j, err)
+	if bytes.Equal(got, want) {
+		return
+	}
 	for i := range want {
 		if got[i] != want[i] {
 			require.Failf(j, "wrong data", "%v on %v: byte %d of %d is %#x, not %#x", what, r.Kind, i, len(want), got[i], want[i])

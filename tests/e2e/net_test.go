@@ -218,7 +218,7 @@ func TestNetDevicesAreTheChosenInterfaces(t *testing.T) {
 }
 
 // Both processes share a network namespace that has two interfaces besides loopback.
-func TestNetSpreadsAVirtualDeviceOverItsMembers(t *testing.T) {
+func TestNetUsesTheDeviceThatNCCLChooses(t *testing.T) {
 	const setup = `ip link set lo up && ip link add a0 type veth peer name a1 && for i in 0 1; do
 		ip address add 192.0.2.1$i/32 dev a$i && ip link set a$i up || exit; done`
 	inNamespace := func(script string, args ...string) *exec.Cmd {
@@ -232,7 +232,8 @@ func TestNetSpreadsAVirtualDeviceOverItsMembers(t *testing.T) {
 	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HETLINK_LANES=tcp"}
 	out, err := cmd.CombinedOutput()
 	require.NoError(t, err, string(out))
-	require.Regexp(t, `(?s)using a., a.\n.*device a.\+a. speed 8000 path none members 2`, string(out))
+	require.Regexp(t, `using a., a.\n`, string(out))
+	require.NotContains(t, string(out), "WARN")
 	require.Contains(t, string(out), "sending to 192.0.2.10:")
 	require.Contains(t, string(out), "sending to 192.0.2.11:")
 }

@@ -23,6 +23,7 @@ int net_listen(int device, void *handle, void **listener);
 int net_connect(int device, void *handle, void **comm);
 int net_accept(void *listener, void **comm);
 int net_enroll(void *comm, void *data, size_t size, int pointer_type, void **region);
+int net_release(void *comm, void *region);
 int net_send(void *comm, void *data, size_t size, int tag, void **request);
 int net_receive(void *comm, int count, void **data, size_t *sizes, int *tags, void **request);
 int net_flush(void *comm, void **request);

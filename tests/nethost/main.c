@@ -108,7 +108,8 @@ static void oversize_small(void) { until_error(connection(0, 0), sending ? 9 : 8
 
 static void wrong_tag(void) {
     void *comm = connection(0, 0), *request = NULL, *data[] = {&request, &request};
-    if (!sending) CHECK(net_receive(comm, 2, data, (size_t[]){0, 0}, (int[]){1, 2}, &request) == 0 && finish(request, NULL) != 0);
+    int code = sending ? 0 : net_receive(comm, 2, data, (size_t[]){0, 0}, (int[]){1, 2}, &request);
+    CHECK(sending || code || finish(request, NULL));
     until_error(comm, 0);
 }
 
@@ -133,19 +134,22 @@ static void hasty(void) {
     printf("moved 600000\n");
 }
 
-// Whoever closes then unmaps its buffers, so a late access would crash.
+// One side gives up and protects its buffers, so that a late access would
+// crash. In later rounds it does so before it closes, as NCCL's abort does.
 static void close_in_flight(void) {
     enum { SIZE = 2 << 20, COUNT = 32 };
-    for (int round = 0; round < 8; round++) {
+    for (int round = 0; round < 12; round++) {
         char *data = mmap(NULL, SIZE * COUNT, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        void *comm = connection(round, 0), *requests[COUNT];
+        void *comm = connection(100 + round, 0), *requests[COUNT], *region;
+        bool gives_up = round % 2 == sending, closes_first = round < 6;
         int started = 0;
+        CHECK(net_enroll(comm, data, SIZE * COUNT, NET_HOST_POINTER, &region) == 0);
         while (started < COUNT && start(comm, data + started * SIZE, SIZE, &requests[started]) == 0) started++;
-        if (round % 2 == sending)
-            usleep(round * 1000);
-        else
-            for (int i = 0; i < started; i++) finish(requests[i], NULL);
-        CHECK(net_close(comm) == 0 && munmap(data, SIZE * COUNT) == 0);
+        for (int i = 0; i < started && !gives_up; i++) finish(requests[i], NULL);
+        usleep(round % 6 * 1000);
+        CHECK((closes_first ? net_close(comm) : net_release(comm, region)) == 0 && mprotect(data, SIZE * COUNT, PROT_NONE) == 0);
+        usleep(20000);
+        CHECK((closes_first || net_close(comm) == 0) && munmap(data, SIZE * COUNT) == 0);
     }
     traffic(3);
 }
@@ -179,12 +183,15 @@ static void show_devices(void) {
 }
 
 static void devices(void) {
-    int merged = -1, count;
+    int count, merged;
     CHECK(net_devices(&count) == 0);
-    if (version >= 9) CHECK(net_merge(&merged, count, (int[]){0, 1, 2, 3}) == 0 && merged == count && net_merge(&count, 2, (int[]){0, 0}) == 4);
+    if (version >= 9) { // no test has two devices on PCI, so with two there is no merging
+        int code = net_merge(&merged, 1, (int[]){0});
+        CHECK(count > 1 ? code == -1 : code == 0 && merged == count++);
+    }
     show_devices();
-    for (int i = 0; i < 2; i++) {
-        void *comm = connection(i, merged < 0 ? 0 : merged);
+    for (int i = 0; i < count; i++) {
+        void *comm = connection(i, i);
         CHECK(transfer(comm, 1 << 20) == 0 && net_close(comm) == 0);
     }
     net_unload();

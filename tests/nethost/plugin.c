@@ -77,7 +77,8 @@ int net_properties(int device, struct net_properties_v12 *out) {
 int net_merge(int *device, int count, const int *members) {
     struct net_members8 of = {count, {0}};
     memcpy(of.devices, members, count * sizeof *members);
-    return FROM_9(merge(device, (void *)&of));
+    bool offered = version == 12 ? !!V(12)->merge : version == 11 ? !!V(11)->merge : version == 10 ? !!V(10)->merge : !!V(9)->merge;
+    return offered ? FROM_9(merge(device, (void *)&of)) : -1;
 }
 
 int net_listen(int device, void *handle, void **listener) {
@@ -97,10 +98,8 @@ int net_accept(void *listener, void **comm) {
     return version == 6 ? V(6)->accept(listener, comm) : FROM_7(accept(listener, comm, &offload));
 }
 
-int net_enroll(void *comm, void *data, size_t size, int pointer_type, void **region) {
-    int code = ANY(enroll(comm, data, size, pointer_type, region));
-    return code ? code : ANY(release(comm, *region));
-}
+int net_enroll(void *comm, void *data, size_t size, int pointer_type, void **region) { return ANY(enroll(comm, data, size, pointer_type, region)); }
+int net_release(void *comm, void *region) { return ANY(release(comm, region)); }
 
 int net_send(void *comm, void *data, size_t size, int tag, void **request) {
     return version >= 10 ? FROM_10(send(comm, data, size, tag, comm, NULL, request)) : UP_TO_9(send(comm, data, size, tag, comm, request));

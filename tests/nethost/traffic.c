@@ -79,7 +79,7 @@ static void *one_connection(void *number) {
     void *comm = connection((intptr_t)number, 0), *request = NET_GPU_POLLS;
     uint64_t rng = (intptr_t)number * 100 + version, total = 0;
     struct group groups[IN_FLIGHT];
-    CHECK(net_enroll(comm, groups, sizeof groups, NET_HOST_POINTER, &request) == 0);
+    CHECK(net_enroll(comm, groups, sizeof groups, NET_HOST_POINTER, &request) == 0 && net_release(comm, request) == 0);
     CHECK(net_flush(comm, &request) == 0 && !request);
     int depth = (intptr_t)number % THREADS ? IN_FLIGHT : 1; // one runs in step
     for (int n = 0; n < GROUPS + depth; n++) {

@@ -277,3 +277,23 @@ func TestEagerMessagesOutliveTheirSender(t *testing.T) {
 		})
 	}
 }
+
+func TestEarlyMessageThatDoesNotFitIsNamedEvenAfterAClose(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		a, b := p.connect()
+		p.sendEager(a, noise(9), 0)
+		require.NoError(p, a.Close(p.ctx))
+		require.ErrorContains(p, b.Receive(new(Request), make([]byte, 8)), "9 bytes was sent to a receive of 8")
+	})
+}
+
+func TestFailingExitDoesNotWaitForASilentPeer(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		a, _ := p.connect()
+		p.lanes[1].silent.Store(true)
+		p.sendEager(a, noise(9), 0)
+		a.Leave(true)
+		require.NoError(p, a.link.ctx.Err(), "it waited until the peer counted as lost")
+		require.ErrorContains(p, a.Err(), "closed before every message was received")
+	})
+}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/sys"
@@ -191,9 +192,42 @@ func (c *Channel) Abort(reason error) {
 // heard it, or an earlier Abort. It gives up when ctx ends or at the time-out,
 // and returns an error if a send was not delivered.
 func (c *Channel) Close(ctx context.Context) error {
-	l := c.link
-	ctx, cancel := l.node.bounded(ctx)
+	ctx, cancel := c.link.node.bounded(ctx)
 	defer cancel()
+	c.drain(ctx)
+	c.awaitPeer(ctx)
+	if c.undelivered {
+		return c.err
+	}
+	return nil
+}
+
+// lastWords is how long an exiting process waits for a peer that is owed no data.
+const lastWords = 100 * time.Millisecond
+
+// Leave is Close for a process that is exiting. It gives up at once on sends
+// that their owner did not wait for, and soon on the rest if it is failing.
+func (c *Channel) Leave(failing bool) {
+	c.link.mu.Lock()
+	if c.sends.len() > 0 {
+		err := fault.Remote.Errorf("the peer exited with sends in flight")
+		c.end(err, err)
+	}
+	c.link.unlock()
+	patience := c.link.node.timeout
+	if failing {
+		patience = lastWords
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	c.drain(ctx)
+	ctx, cancel = context.WithTimeout(ctx, lastWords)
+	defer cancel()
+	c.awaitPeer(ctx)
+}
+
+// drain ends the channel once its sends have arrived, or when ctx ends.
+func (c *Channel) drain(ctx context.Context) {
 	for !c.endIfDrained() {
 		select {
 		case <-c.drained:
@@ -203,27 +237,14 @@ func (c *Channel) Close(ctx context.Context) error {
 		}
 	}
 	<-c.done
-	select {
-	case <-c.told:
-	case <-l.ctx.Done():
-	case <-ctx.Done():
-	}
-	if c.undelivered {
-		return c.err
-	}
-	return nil
 }
 
-// Leave is Close for a process that is exiting, which gives up at once on
-// sends that their owner did not wait for.
-func (c *Channel) Leave() {
-	c.link.mu.Lock()
-	if c.sends.len() > 0 {
-		err := fault.Remote.Errorf("the peer exited with sends in flight")
-		c.end(err, err)
+func (c *Channel) awaitPeer(ctx context.Context) {
+	select {
+	case <-c.told:
+	case <-c.link.ctx.Done():
+	case <-ctx.Done():
 	}
-	c.link.unlock()
-	_ = c.Close(context.Background()) // nobody is left to tell
 }
 
 func (c *Channel) endIfDrained() (ended bool) {

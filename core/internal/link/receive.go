@@ -13,24 +13,26 @@ import (
 func (c *Channel) Receive(r *Request, buf []byte) error {
 	c.link.mu.Lock()
 	defer c.link.unlock()
-	early, ended := c.parked[c.posted()], c.err
-	if ended != nil && early == nil {
-		return ended
+	early := c.parked[c.posted()]
+	if c.err != nil && early == nil {
+		return c.err
 	}
 	if c.recvs.len() == wire.Window {
 		return errWindow
 	}
 	r.reset(c, buf)
+	if early != nil {
+		if err := r.begin(&early.Header); err != nil {
+			c.parked = nil
+			c.end(err, err)
+			return err
+		}
+	}
 	c.recvs.push(r)
 	if early != nil {
 		delete(c.parked, early.Seq)
 		_ = c.fill(&early.Header, early.payload) // a fresh receive cannot be at odds with a whole message
 		c.link.recycle(early)
-	}
-	if ended != nil && c.recvs.len() > 0 { // it did not fit
-		c.recvs.pop()
-		c.parked = nil
-		return ended
 	}
 	c.grant()
 	return nil

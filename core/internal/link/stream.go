@@ -73,7 +73,7 @@ func (l *link) install(id uint32, conn lane.Stream) {
 func (l *link) regroup() {
 	var lead *stream
 	for _, s := range slices.Backward(l.live) {
-		lead = s
+		lead, s.owesAck = s, true // the last one may have gone down with the old lead
 		signal(s.work)
 	}
 	l.lead.Store(lead)
