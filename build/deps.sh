@@ -27,11 +27,11 @@ conda_create() {
 }
 
 deb_unpack() {
-    mkdir "$1" && (cd "$1" && apt-get download "$2" && dpkg --extract ./*.deb .)
+    mkdir "$1" && (cd "$1" && apt-get download "${@:2}" && for deb in *.deb; do dpkg --extract "$deb" . || exit; done)
 }
 
 from_conda() { fetch "$1" "${*:2}" conda_create "$@"; }
-from_debian() { fetch "$1" "$2" deb_unpack "$@"; }
+from_debian() { fetch "$1" "${*:2}" deb_unpack "$@"; }
 
 case ${1-} in
 test)
@@ -39,12 +39,18 @@ test)
     from_conda ptxas --no-deps cuda-nvcc-tools=13.2.51
     from_conda rocm hip-runtime-amd=6.3.3
     from_debian hip libamdhip64-dev=5.2.3-8
+    from_debian ze-old libze1=1.8.12-1 libze-dev=1.8.12-1
+    from_conda ze-new level-zero=1.33.1
+    from_conda pocl pocl-cpu=7.1
+    ;&
+kernels)
+    from_conda llvm clang-15=15.0.7 llvm-spirv-15=15.0.5
     ;;
 lint)
     from_conda lint golangci-lint=2.12.2 ruff=0.16.9 mypy=2.3.0
     ;;
 *)
-    echo "usage: $0 test|lint" >&2
+    echo "usage: $0 test|kernels|lint" >&2
     exit 2
     ;;
 esac

@@ -2,11 +2,14 @@
 PYTHON ?= python3
 CUDA_INCLUDE := .deps/cuda/targets/x86_64-linux/include
 HIP_INCLUDE := .deps/hip/usr/include
+ZE_INCLUDE := .deps/ze-old/usr/include
 
-SIM_GPU := tests/sim/memory.c tests/sim/streams.c tests/sim/kernel.c
+SIM_GPU := $(patsubst %,tests/sim/%.c,machine memory handles streams kernel)
+SIM_ZE := tests/sim/ze.c tests/sim/ze_lists.c
 SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h $(KERNEL).cu
 SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -o $@
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
+	out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
 # The simulated drivers are built against the vendors' headers once those are fetched.
@@ -18,13 +21,26 @@ out/sim/cuda/libcuda.so.1: tests/sim/cuda.c $(SIM_INPUTS) $(wildcard .deps/cuda/
 out/sim/rocm%/libamdhip64.so: tests/sim/hip.c $(SIM_INPUTS) $(wildcard .deps/hip/.pin)
 	$(SIM_CC) $(call with_headers,$(HIP_INCLUDE)) -D__HIP_PLATFORM_AMD__ -DSIM_ROCM=$* -Wl,-soname,$(@F).$* $< $(SIM_GPU)
 
+# Without the real loader, as in the demo, the simulation stands in for it.
+out/sim/xpu/libze_loader.so.1: $(SIM_ZE) tests/sim/ze.h $(SIM_INPUTS)
+	$(SIM_CC) -Wl,-soname,$(@F) $(SIM_ZE) $(SIM_GPU)
+
+# The loader wants every table that its header has, even an empty one.
+ZE_TABLES = $(sort $(shell grep -oh 'ze[st]\?Get[A-Za-z]*ProcAddrTable\b' $(ZE_INCLUDE)/level_zero/*_ddi.h))
+out/sim/libze_sim.so: tests/sim/ze_tables.c $(SIM_ZE) tests/sim/ze.h $(SIM_INPUTS)
+	@mkdir -p $(@D) && printf '__attribute__((weak)) int %s(void) { return 0; }\n' $(ZE_TABLES) >out/sim/empty_tables.c
+	$(SIM_CC) $(call with_headers,$(ZE_INCLUDE)) -Wl,-Bsymbolic $< $(SIM_ZE) $(SIM_GPU) out/sim/empty_tables.c
+
 out/sim/rocm%/libhiprtc.so: tests/sim/hiprtc.c
 	$(SIM_CC) $<
 
 out/sim/libnccl.so.2 out/sim/librccl.so.1: tests/sim/nccl.c
 	$(SIM_CC) -fno-inline -Wl,-soname,$(@F) $<
 
-out/rank: $(wildcard tests/rank/*)
+out/example: examples/hello.c dist/include/hetlink.h dist/lib/libhetlink.so
+	$(CC) $(WARNINGS) -std=c99 -pedantic $(CFLAGS) -Idist/include -o $@ $< -Ldist/lib -lhetlink -Wl,-rpath,'$$ORIGIN/../dist/lib'
+
+out/rank: $(wildcard tests/rank/*) cabi/hetlink.h
 out/nethost: $(wildcard tests/nethost/*) nccl-net/shim/abi.h
 out/rank out/nethost:
 	@mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -o $@ $(filter %.c,$^) -ldl -pthread
@@ -33,11 +49,14 @@ out/demo: $(GO_SOURCES)
 	$(NEED_GO)
 	@$(GO) build -ldflags='-s -w' -o $@ ./tests/demo
 
-out/e2e.test: $(GO_SOURCES)
+out/e2e.test: PACKAGE := ./tests/e2e
+out/gpu.test: PACKAGE := ./core/internal/gpu
+out/host.test: PACKAGE := ./core/internal/gpu/host
+out/e2e.test out/gpu.test out/host.test: $(GO_SOURCES)
 	$(NEED_GO)
-	@$(GO) test -c -ldflags='-s -w' -o $@ ./tests/e2e
+	@$(GO) test -c -ldflags='-s -w' -o $@ $(PACKAGE)
 
-.PHONY: rig demo test test-gpu gpu-kit bench lint
+.PHONY: rig demo test test-long test-gpu gpu-kit bench-host bench lint
 rig: all $(RIG)
 
 demo: rig out/demo
@@ -48,14 +67,24 @@ test:
 	@$(MAKE) --no-print-directory rig
 	@GO=$(GO) STRICT=$(STRICT) build/test.sh
 
+test-long:
+	@build/deps.sh test
+	@$(MAKE) --no-print-directory rig
+	HETLINK_TEST_STARTS=200 $(GO) test -count=1 -timeout 1h -v -run '^TestEightXPURanks' ./tests/e2e
+
 # All that the GPU targets need from Go, for a GPU machine that has none.
-gpu-kit: rig out/e2e.test out/demo
+gpu-kit: rig out/e2e.test out/gpu.test out/host.test out/demo
 
 test-gpu: gpu-kit
+	HETLINK_TEST_BACKEND=cuda out/gpu.test -test.v -test.run '^TestConformance'
 	HETLINK_TEST_GPU=1 out/e2e.test -test.v -test.run '^TestGPU'
 	$(PYTHON) -m unittest discover --verbose --start-directory tests/gpu
 
-bench: rig
+bench-host: out/host.test
+	out/host.test -test.run - -test.bench Sum
+
+bench: gpu-kit bench-host
+	HETLINK_TEST_GPU=1 out/e2e.test -test.run - -test.bench Send -test.benchtime 1x
 	$(PYTHON) tests/gpu/bench.py
 	@dir=$$(mktemp -d /tmp/hetlink-bench.XXXXXX) && for role in send receive; do \
 		HETLINK_LANES=tcp HETLINK_IFNAME==lo out/nethost $(CURDIR)/dist/lib/libnccl-net-hetlink.so 12 test_cost $$role $$dir & \

@@ -1,5 +1,5 @@
-// Package cabi owns what the faces share at the C boundary: hetlink.h, the
-// guards around Go's runtime, and handles. The lazy loader that each face's
+// Package cabi owns what the faces share at the C boundary: hetlink.h and its
+// functions, the guards around Go's runtime, and handles. The lazy loader that each face's
 // shim links is in loader. It calls core.
 package cabi
 

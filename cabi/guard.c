@@ -11,7 +11,6 @@
 #include <time.h>
 
 #include "_cgo_export.h"
-#include "hetlink.h"
 
 static bool forked;
 static __thread int depth; // of this thread's calls into Go
@@ -67,11 +66,3 @@ bool hl_enter(bool lengthy) {
 }
 
 void hl_leave(void) { depth--; }
-
-size_t hetlink_metrics(char *buffer, size_t size) {
-    if (size > 0) buffer[0] = '\0';
-    if (!hl_enter(false)) return 0;
-    size_t length = hlgo_metrics(buffer, size);
-    hl_leave();
-    return length;
-}

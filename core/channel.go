@@ -4,119 +4,112 @@ import (
 	"context"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
-	"github.com/hetlink/hetlink/core/internal/lane/tcp"
-	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/gpu/host"
+	"github.com/hetlink/hetlink/core/internal/lane/ipc"
+	"github.com/hetlink/hetlink/core/internal/transfer"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
-
-// Interface is a network interface that hetlink may use.
-type Interface struct {
-	Name    string
-	PCIPath string // its device in sysfs; empty for a virtual one
-	Speed   int    // in Mbit/s; 0 if unknown
-}
-
-// Interfaces returns the interfaces that the settings choose, or without any
-// setting those most likely to reach other hosts.
-func Interfaces() (interfaces []Interface, err error) {
-	_, cfg, err := start()
-	if err != nil {
-		return nil, err
-	}
-	nics, err := tcp.Preferred(cfg.Interfaces)
-	for _, nic := range nics {
-		path, speed := nic.Hardware()
-		interfaces = append(interfaces, Interface{nic.Name, path, speed})
-	}
-	return interfaces, err
-}
 
 // Address leads to a listener. It holds a secret: whoever has it can connect.
 type Address [wire.IDSize]byte
 
 // Listener takes the channels that are dialed to its address.
-type Listener struct {
-	ls      *link.Listener
-	address Address
-}
+type Listener struct{ ls *transfer.Listener }
 
-// Listen returns a listener that peers on other hosts try first on the named
-// interface, if there is one.
-func Listen(preferred string) (*Listener, error) {
-	node, _, err := start()
+// Listen returns a listener with a new address.
+func Listen() (*Listener, error) {
+	node, cfg, err := start()
 	if err != nil {
 		return nil, err
 	}
-	ls := node.Listen()
-	return &Listener{ls, wire.MakeHandle(tcp.Prefer(ls.Address(), preferred))}, nil
+	return &Listener{transfer.Listen(transfer.Node{Node: node, IPC: cfg.IPC()})}, nil
 }
 
 // Address returns what a peer needs to dial.
-func (ls *Listener) Address() Address { return ls.address }
+func (ls *Listener) Address() Address { return wire.AnyHandle.Make(ls.ls.Address()) }
 
-// TryAccept returns a channel that a peer has opened, or nil.
-func (ls *Listener) TryAccept() *Channel { return newChannel(ls.ls.TryAccept()) }
+// Accept waits for the next channel. One that is there is returned even if ctx has ended.
+func (ls *Listener) Accept(ctx context.Context) (*Channel, error) {
+	return newChannel(ls.ls.Accept(ctx))
+}
 
 // Close refuses further channels. Those that were accepted live on.
 func (ls *Listener) Close() { ls.ls.Close() }
 
-// DialOptions adjust a Dial.
-type DialOptions struct {
-	TrafficClass uint8 // the IP header's byte, on what the dialer sends
-}
-
-// Dial opens a channel to a listener.
-func Dial(ctx context.Context, to Address, options DialOptions) (*Channel, error) {
-	address, err := wire.ParseHandle(to)
+// Dial opens a channel to a listener. It does not wait for Accept.
+func Dial(ctx context.Context, to Address) (*Channel, error) {
+	address, err := wire.AnyHandle.Parse(to)
 	if err != nil {
 		return nil, fault.Argument.Errorf("%w", err)
 	}
-	node, _, err := start()
+	node, cfg, err := start()
 	if err != nil {
 		return nil, err
 	}
-	c, err := node.DialClass(ctx, address, options.TrafficClass)
-	return newChannel(c), err
+	return newChannel(transfer.Dial(ctx, transfer.Node{Node: node, IPC: cfg.IPC()}, address))
 }
 
 // Request is one send or receive. It may be used again once it is done.
-type Request = link.Request
+type Request = transfer.Request
 
-// Channel carries ordered messages both ways, between buffers in host memory.
-// The nth send fills the nth receive. Each way may have 256 requests in
-// flight. Any goroutine may call its methods.
-type Channel struct{ c *link.Channel }
+// Channel carries ordered messages both ways, from and to the memory of any GPU
+// or the host's, outside Go's heap. The nth send fills the nth receive. Each way
+// may have 256 requests in flight. Any goroutine may call its methods.
+//
+// It knows nothing of streams: a GPU must be done with a buffer when it is posted.
+type Channel struct{ c *transfer.Channel }
 
-func newChannel(c *link.Channel) *Channel {
-	if c == nil {
-		return nil
+func newChannel(c *transfer.Channel, err error) (*Channel, error) {
+	if err != nil {
+		return nil, err
 	}
 	channel := &Channel{c}
 	track(channel, c.Leave)
-	return channel
+	return channel, nil
 }
 
-// Send starts to send buf, which belongs to the channel until r is done.
-func (c *Channel) Send(r *Request, buf []byte, tag uint64) error { return c.c.Send(r, buf, tag) }
+// Send starts to send a buffer, which belongs to the channel until r is done.
+func (c *Channel) Send(r *Request, buffer uintptr, size uint64) error {
+	b, err := classify(uint64(buffer), size, false)
+	if err != nil {
+		return err
+	}
+	return c.c.Send(r, b)
+}
 
-// Receive posts buf for the next message, which may be shorter.
-func (c *Channel) Receive(r *Request, buf []byte) error { return c.c.Receive(r, buf) }
+// Receive posts a buffer for the next message, which may be shorter.
+func (c *Channel) Receive(r *Request, buffer uintptr, size uint64) error {
+	b, err := classify(uint64(buffer), size, true)
+	if err != nil {
+		return err
+	}
+	return c.c.Receive(r, b)
+}
 
-// Poll makes progress on the caller's thread, which is quicker than waiting
-// for hetlink's own. It is never needed.
-func (c *Channel) Poll() { c.c.Poll() }
-
-// Lane names the lane that the channel runs on.
-func (c *Channel) Lane() string { return c.c.Lane().Name }
-
-// Peer describes the other end, for messages.
-func (c *Channel) Peer() string { return c.c.Peer() }
-
-// Err returns why the channel ended, or nil.
-func (c *Channel) Err() error { return c.c.Err() }
-
-// Done is closed when the channel has ended and holds no buffer.
-func (c *Channel) Done() <-chan struct{} { return c.c.Done() }
+// classify asks the drivers each time, because an address may have changed hands.
+func classify(address, size uint64, write bool) (b transfer.Buffer, err error) {
+	switch {
+	case size == 0:
+		return b, nil
+	case address == 0:
+		return b, fault.Argument.Errorf("the buffer is NULL")
+	case size > wire.MaxBytes:
+		return b, fault.Argument.Errorf("a size of %d is too large: a buffer must be under 1 TiB", size)
+	}
+	b = transfer.Buffer{Address: address, Size: size}
+	if b.GPU, err = owner(address); err != nil {
+		return b, err
+	}
+	if b.GPU == nil {
+		if !host.Usable(address, size, write) {
+			err = fault.Argument.Errorf("the %d bytes at %#x are neither usable host memory nor a GPU's", size, address)
+		}
+	} else if last, _ := owner(address + size - 1); last != b.GPU {
+		info := b.GPU.Info()
+		err = fault.Argument.Errorf("the buffer at %#x on %v GPU %d is shorter than %d bytes", address, info.Vendor, info.Ordinal, size)
+	}
+	return b, err
+}
 
 // Close delivers what was sent and says goodbye. It gives up when ctx ends or
 // at the time-out, and returns an error if a send was not delivered.
@@ -130,3 +123,7 @@ func (c *Channel) Abort(reason error) {
 	defer untrack(c)
 	c.c.Abort(reason)
 }
+
+// Deregister makes peers let go of a GPU's buffer that was sent, so that
+// freeing it returns the memory at once. Nothing else depends on it.
+func Deregister(buffer uintptr, size uint64) { ipc.Deregister(uint64(buffer), size) }

@@ -29,6 +29,9 @@ const (
 	Float8E5M2FNUZ = Type(wire.Float8E5M2FNUZ)
 )
 
+// Size returns the bytes in one element of a type above.
+func (t Type) Size() int { return int(wire.Type(t).Size()) }
+
 // Op is a reduction.
 type Op uint8
 
@@ -39,6 +42,8 @@ const (
 	Max  = Op(wire.Max)
 	Min  = Op(wire.Min)
 	Avg  = Op(wire.Avg)
+	// PreMulSum sums the inputs after each rank has multiplied its own by its Call.Scalar.
+	PreMulSum = Op(wire.PreMulSum)
 )
 
 // Member describes a rank that joins a communicator.
@@ -72,7 +77,7 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	if err != nil {
 		return nil, nil, err
 	}
-	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), Island: cfg.Island, HostID: cfg.Host}
+	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host}
 	if m.Library != nil {
 		self.Library, self.NewVendorID = m.Library.Name(), m.Library.NewID
 	}
@@ -94,11 +99,18 @@ type Call struct {
 	Send, Receive uintptr
 	Count         uint64 // elements in Send
 	Type          Type
-	Stream        uintptr
+	Stream        uintptr // on Level Zero, an immediate command list
+	// For PreMulSum: the bits of one element or, unless ScalarAt is 0, where the
+	// device reads it when the call runs.
+	Scalar   uint64
+	ScalarAt uintptr
 }
 
 func (call Call) internal() coll.Call {
-	return coll.Call{Src: uint64(call.Send), Dst: uint64(call.Receive), Count: call.Count, Type: wire.Type(call.Type), Stream: call.Stream}
+	return coll.Call{
+		Src: uint64(call.Send), Dst: uint64(call.Receive), Count: call.Count, Type: wire.Type(call.Type), Stream: call.Stream,
+		Scalar: call.Scalar, ScalarAt: uint64(call.ScalarAt),
+	}
 }
 
 // AllReduce leaves the same reduction of every rank's Send in every Receive.

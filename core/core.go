@@ -10,6 +10,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/coll"
 	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
@@ -38,7 +39,7 @@ type farewell func(failing bool)
 var process struct {
 	sync.Mutex
 	node *link.Node
-	open map[any]farewell // by *Communicator or *Channel
+	open map[any]farewell // by communicator or channel
 }
 
 // start reads the settings. Those of the network hold from its first success on.
@@ -108,6 +109,7 @@ func Metrics() string {
 // Exit says goodbye on all that is open, for a process that is about to
 // exit. Unless it is failing, calls in flight finish first.
 func Exit(failing bool) {
+	gpu.Exit()
 	node, open := snapshot()
 	var leaving sync.WaitGroup
 	for _, end := range open {

@@ -5,6 +5,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/cuda"
 	"github.com/hetlink/hetlink/core/internal/gpu/hip"
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
+	"github.com/hetlink/hetlink/core/internal/gpu/ze"
 )
 
 // Device is where a rank's buffers live. The zero value is the host.
@@ -13,13 +14,28 @@ type Device struct{ gpu gpu.Device }
 // CurrentDevice returns the GPU that the calling thread uses, or the host if
 // the process has none.
 func CurrentDevice() (Device, error) {
-	// A machine may have both vendors, so what the process already uses comes first.
-	for _, find := range []func() (gpu.Device, error){cuda.Current, hip.Current, cuda.Default} {
+	// A machine may have several vendors, so what the process already uses comes first.
+	for _, find := range []func() (gpu.GPU, error){ze.Current, cuda.Current, hip.Current, cuda.Default} {
 		if d, err := find(); d != nil || err != nil {
 			return Device{d}, err
 		}
 	}
 	return Device{}, nil
+}
+
+// UseLevelZero makes an Intel GPU the calling thread's current device, since
+// Level Zero has no such notion; two zeros undo it. The context and the device
+// must outlive hetlink's use of them.
+func UseLevelZero(context, device uintptr) error { return ze.Choose(context, device) }
+
+// owner asks the drivers that the process has loaded whose memory an address is. It returns nil for the host's.
+func owner(address uint64) (gpu.GPU, error) {
+	for _, find := range []func(uint64) (gpu.GPU, error){cuda.Find, hip.Find, ze.Find} {
+		if g, err := find(address); g != nil || err != nil {
+			return g, err
+		}
+	}
+	return nil, nil
 }
 
 func (d Device) backend() gpu.Device {
@@ -29,7 +45,7 @@ func (d Device) backend() gpu.Device {
 	return d.gpu
 }
 
-// Vendor returns "cuda", "rocm" or "host".
+// Vendor returns "cuda", "rocm", "xpu" or "host".
 func (d Device) Vendor() string { return d.backend().Info().Vendor.String() }
 
 // Ordinal returns the vendor's number for the GPU, or -1 for the host.

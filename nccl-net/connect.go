@@ -15,14 +15,14 @@ import (
 // An address is NCCL's handle, byte for byte.
 var _ [C.HL_NET_HANDLE_SIZE]byte = core.Address{}
 
-var listeners cabi.Handles[core.Listener]
+var listeners cabi.Handles[core.HostListener]
 
 func listen(c *call) error {
 	name, err := devices.nextInterface(int(c.device))
 	if err != nil {
 		return err
 	}
-	ls, err := core.Listen(name)
+	ls, err := core.ListenHost(name)
 	if err == nil {
 		*(*core.Address)(c.handle), *(*uintptr)(c.out) = ls.Address(), listeners.Add(ls)
 	}
@@ -51,7 +51,7 @@ type dial struct {
 	owner   uintptr // the context, if the version has them
 	cancel  context.CancelFunc
 	done    chan struct{}
-	channel *core.Channel
+	channel *core.HostChannel
 	err     error
 }
 
@@ -85,7 +85,7 @@ func connect(c *call) error {
 			defer close(d.done)
 			defer cancel()
 			defer cabi.Recover(&d.err)
-			d.channel, d.err = core.Dial(ctx, to, core.DialOptions{TrafficClass: uint8(max(class, 0))})
+			d.channel, d.err = core.DialHost(ctx, to, core.DialOptions{TrafficClass: uint8(max(class, 0))})
 		}()
 	}
 	select {

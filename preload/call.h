@@ -18,6 +18,8 @@ enum hl_verb {
     HL_ALL_GATHER,
     HL_BROADCAST,
     HL_GROUP_END,
+    HL_CREATE_OP,
+    HL_DESTROY_OP,
     HL_COUNT,
     HL_USER_RANK,
     HL_DEVICE,

@@ -29,20 +29,34 @@ type collective struct {
 	root int
 }
 
+func (c *communicator) elementType(code C.int) (core.Type, error) {
+	if code < 0 || int(code) >= len(types) {
+		return 0, cabi.Invalid("%d is not an ncclDataType_t", code)
+	}
+	if other, differs := fnuz[types[code]]; differs && c.member.Device.FNUZ() {
+		return other, nil
+	}
+	return types[code], nil
+}
+
 func (c *communicator) collective(call *C.struct_hl_call) error {
-	if call._type < 0 || int(call._type) >= len(types) {
-		return cabi.Invalid("%d is not an ncclDataType_t", call._type)
-	}
-	if call.op < 0 || int(call.op) >= len(ops) {
-		return cabi.Invalid("%d is not an ncclRedOp_t", call.op)
-	}
-	t := types[call._type]
-	if other, differs := fnuz[t]; differs && c.member.Device.FNUZ() {
-		t = other
+	t, err := c.elementType(call._type)
+	if err != nil {
+		return err
 	}
 	k := collective{
 		Call: core.Call{Send: uintptr(call.send), Receive: uintptr(call.receive), Count: uint64(call.count), Type: t, Stream: uintptr(call.stream)},
-		comm: c, verb: call.verb, op: ops[call.op], root: int(call.root),
+		comm: c, verb: call.verb, root: int(call.root),
+	}
+	if call.op >= 0 && int(call.op) < len(ops) {
+		k.op = ops[call.op]
+	} else if made, err := c.userOps.find(call.op, false); err != nil {
+		return err
+	} else if made.element != t {
+		return cabi.Invalid("operation %d was made for another ncclDataType_t than %d", call.op, call._type)
+	} else {
+		// A copy, since the operation may be destroyed before the group ends.
+		k.op, k.Scalar, k.ScalarAt = core.PreMulSum, made.scalar, made.scalarAt
 	}
 	if call.group == nil {
 		return k.run()

@@ -110,7 +110,7 @@ func (in *initCall) join() (err error) {
 	}
 	var joined *core.Communicator
 	if joined, in.vendorID, err = core.Join(context.Background(), in.id, in.member); joined != nil {
-		*in.out = communicators.Add(&communicator{joined, in.member})
+		*in.out = communicators.Add(&communicator{Communicator: joined, member: in.member})
 	}
 	return err
 }

@@ -17,7 +17,8 @@ import (
 // communicator is what an ncclComm_t of ours stands for.
 type communicator struct {
 	*core.Communicator
-	member core.Member
+	member  core.Member
+	userOps userOps
 }
 
 var communicators cabi.Handles[communicator]
@@ -62,6 +63,11 @@ func dispatch(call *C.struct_hl_call) (err error) {
 	switch call.verb {
 	case C.HL_ALL_REDUCE, C.HL_ALL_GATHER, C.HL_BROADCAST:
 		return comm.collective(call)
+	case C.HL_CREATE_OP:
+		return comm.createOp(call)
+	case C.HL_DESTROY_OP:
+		_, err = comm.userOps.find(call.op, true)
+		return err
 	case C.HL_FINALIZE:
 		return comm.Flush()
 	case C.HL_DESTROY:

@@ -103,6 +103,9 @@ ROUTED(ncclBroadcast, (const void *from, void *to, size_t count, int type, int r
        (from, to, count, type, root, comm, stream), HL_BROADCAST, DATA(from, to), .root = root)
 ROUTED(ncclBcast, (void *buffer, size_t count, int type, int root, void *comm, void *stream),
        (buffer, count, type, root, comm, stream), HL_BROADCAST, DATA(buffer, buffer), .root = root)
+ROUTED(ncclRedOpCreatePreMulSum, (int *out, void *scalar, int type, int residence, void *comm), (out, scalar, type, residence, comm),
+       HL_CREATE_OP, .out = out, .send = (uintptr_t)scalar, .type = type, .op = residence)
+ROUTED(ncclRedOpDestroy, (int op, void *comm), (op, comm), HL_DESTROY_OP, .op = op)
 ROUTED(ncclCommCount, (void *comm, int *out), (comm, out), HL_COUNT, .out = out)
 ROUTED(ncclCommUserRank, (void *comm, int *out), (comm, out), HL_USER_RANK, .out = out)
 ROUTED(ncclCommCuDevice, (void *comm, int *out), (comm, out), HL_DEVICE, .out = out)

@@ -37,8 +37,6 @@ SHAPE_ROOTED(ncclScatter)
 SHAPE_ALL_TO_ALL(ncclAlltoAll)
 SHAPE_PEER(ncclSend)
 SHAPE_PEER(ncclRecv)
-FORWARD(ncclRedOpCreatePreMulSum, (P a, P b, int c, int d, void *comm), (a, b, c, d, comm))
-FORWARD(ncclRedOpDestroy, (int a, void *comm), (a, comm))
 
 FORWARD(ncclCommSplit, (void *comm, int a, int b, P c, P d), (comm, a, b, c, d))
 FORWARD(ncclCommShrink, (void *comm, P a, int b, P c, P d, int e), (comm, a, b, c, d, e))

@@ -38,8 +38,8 @@ func run() error {
 	case err != nil:
 		return err
 	case len(kinds) == 0:
-		fmt.Println("No GPU found. Two ranks use SIMULATED drivers that run on the CPU, so the rates say nothing about GPUs.")
-		kinds = []harness.Kind{harness.SimCUDA, harness.SimROCm6, harness.Host}
+		fmt.Println("No GPU found. Three ranks use SIMULATED drivers that run on the CPU, so the rates say nothing about GPUs.")
+		kinds = []harness.Kind{harness.SimCUDA, harness.SimROCm6, harness.SimXPU, harness.Host}
 	case len(kinds) == 1:
 		kinds = append(kinds, harness.Host)
 	}
@@ -55,7 +55,7 @@ func run() error {
 }
 
 func findGPUs(dir string) (kinds []harness.Kind, err error) {
-	for _, vendor := range []string{"cuda", "rocm"} {
+	for _, vendor := range []string{"cuda", "rocm", "xpu"} {
 		r, err := harness.Start(harness.Kind{Vendor: vendor}, harness.Options{Dir: dir})
 		if err != nil {
 			return nil, err

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/hetlink/hetlink/tests/harness"
+	"github.com/hetlink/hetlink/tests/reference"
 )
 
 // layout says where a collective's buffers lie.
@@ -56,10 +57,10 @@ func (j *job) exchange(function string, l layout, inputs [][]byte, want []byte, 
 	}
 }
 
-func (j *job) allReduce(e element, count, op int, l layout) {
+func (j *job) allReduce(e reference.Element, count, op int, l layout) {
 	j.Helper()
-	inputs, want := e.problem(e.random, len(j.ranks), count, op)
-	j.exchange("ncclAllReduce", l, inputs, want, 0, count, e.code, op)
+	inputs, want := e.Problem(e.Exact, len(j.ranks), count, op)
+	j.exchange("ncclAllReduce", l, inputs, want, 0, count, e.Code, op)
 }
 
 func (j *job) noise(size int) (inputs [][]byte) {
@@ -69,23 +70,23 @@ func (j *job) noise(size int) (inputs [][]byte) {
 	return inputs
 }
 
-func (j *job) allGather(e element, count int, l layout) {
+func (j *job) allGather(e reference.Element, count int, l layout) {
 	j.Helper()
-	inputs := j.noise(count * e.size)
-	j.exchange("ncclAllGather", l, inputs, slices.Concat(inputs...), count*e.size, count, e.code)
+	inputs := j.noise(count * e.Size)
+	j.exchange("ncclAllGather", l, inputs, slices.Concat(inputs...), count*e.Size, count, e.Code)
 }
 
-func (j *job) broadcast(e element, count, root int, l layout) {
+func (j *job) broadcast(e reference.Element, count, root int, l layout) {
 	j.Helper()
-	inputs := j.noise(count * e.size)
-	j.exchange("ncclBroadcast", l, inputs, inputs[root], 0, count, e.code, root)
+	inputs := j.noise(count * e.Size)
+	j.exchange("ncclBroadcast", l, inputs, inputs[root], 0, count, e.Code, root)
 }
 
 // sweep covers the awkward counts in every layout, and one that laps the rings.
 func (j *job) sweep(layouts []layout) {
 	for i, count := range []int{0, 1, len(j.ranks) - 1, 7, 1021, 100_003} {
 		for k, l := range layouts {
-			j.allReduce([]element{float32s, float16s, bfloats}[(i+k)%3], count, sum, l)
+			j.allReduce([]reference.Element{float32s, float16s, bfloats}[(i+k)%3], count, sum, l)
 			j.allGather(uint8s, count, l)
 			j.broadcast(float16s, count, (i+k)%len(j.ranks), l)
 		}
@@ -103,12 +104,58 @@ func (j *job) everyTypeAndOperation() {
 	}
 }
 
+// preMultipliedSums gives each rank its own scalar, on the host or on its device in turn.
+func (j *job) preMultipliedSums() {
+	const onDevice, onHost, count = 0, 1, 1009
+	for _, e := range elements {
+		inputs, _ := e.Problem(e.Exact, len(j.ranks), count, sum)
+		products := make([][]uint64, count)
+		var buffers []uint64
+		var calls []harness.Pending
+		for i, r := range j.ranks {
+			scalar := uint64(i + 2)
+			if e.IsFloat() {
+				scalar = e.Encode([]float64{2, -1, 1}[i%3])
+			}
+			for k := range products {
+				products[k] = append(products[k], e.Reduce(prod, e.At(inputs[i], k), scalar))
+			}
+			at, residence := j.ok(r.Send(harness.Here, "scalar", scalar)), onHost
+			if (i+e.Code)%2 == 0 {
+				at, residence = j.upload(r, e.Append(nil, scalar)), onDevice
+			}
+			op := j.ok(r.Call("ncclRedOpCreatePreMulSum", "out", at, e.Code, residence, r.Comm))
+			buffers = append(buffers, j.upload(r, inputs[i]))
+			j.ok(r.Call("ncclGroupStart")) // PyTorch destroys the operation before its group ends
+			j.ok(r.Call("ncclAllReduce", buffers[i], buffers[i], count, e.Code, op, r.Comm, r.Stream))
+			j.refused(r.Call("ncclAllReduce", buffers[i], buffers[i], 1, e.Code^1, op, r.Comm, r.Stream), invalidArgument, "made for another ncclDataType_t")
+			j.ok(r.Call("ncclRedOpDestroy", op, r.Comm))
+			j.refused(r.Call("ncclRedOpDestroy", op, r.Comm), invalidArgument, "is not an ncclRedOp_t that this communicator has made")
+			calls = append(calls, r.Call("ncclGroupEnd"))
+		}
+		var want []byte
+		for _, parts := range products {
+			want = e.Append(want, e.Reduce(sum, parts...))
+		}
+		for i, r := range j.ranks {
+			j.ok(calls[i])
+			j.holds(r, buffers[i], want, "a pre-multiplied sum of "+e.Name)
+		}
+	}
+}
+
+func TestOneRankStillMultiplies(t *testing.T) {
+	for _, kind := range []harness.Kind{harness.Host, harness.SimXPU} {
+		newJob(t).join(kind).preMultipliedSums()
+	}
+}
+
 // roundsCorrectly needs two ranks, with which there is one rounding and no order.
 func (j *job) roundsCorrectly() {
 	for _, e := range elements[6:] {
 		for _, op := range []int{sum, prod} {
-			inputs, want := e.problem(e.anyFinite, 2, 50_021, op)
-			j.exchange("ncclAllReduce", layout{}, inputs, want, 0, 50_021, e.code, op)
+			inputs, want := e.Problem(e.AnyFinite, 2, 50_021, op)
+			j.exchange("ncclAllReduce", layout{}, inputs, want, 0, 50_021, e.Code, op)
 		}
 	}
 }
@@ -136,9 +183,9 @@ func TestAnyNumberOfRanks(t *testing.T) {
 }
 
 func TestEveryTypeAndOperation(t *testing.T) {
-	j := newJob(t).join(harness.SimCUDA, harness.Host, harness.SimROCm5, harness.Host) // four, so that averages are exact
+	j := newJob(t).join(harness.SimCUDA, harness.SimXPU, harness.SimROCm5, harness.Host) // four, so that averages are exact
 	j.everyTypeAndOperation()
-	j.finish()
+	j.preMultipliedSums()
 }
 
 func TestKernelAndHostRoundCorrectly(t *testing.T) {
@@ -192,23 +239,23 @@ func TestLanesMixInOneCommunicator(t *testing.T) {
 // and spread over streams that nothing else orders.
 func TestCallsReturnAtOnceAndKeepTheirOrder(t *testing.T) {
 	eachLane(t, func(j *job, _ string) {
-		j.join(harness.SimCUDA, harness.SimROCm6).staysOrderedAcrossStreams()
+		j.join(harness.SimCUDA, harness.SimROCm6, harness.SimXPU).staysOrderedAcrossStreams()
 		j.finish()
 	})
 }
 
 func (j *job) staysOrderedAcrossStreams() {
 	const calls, count = 100, 40_000
-	inputs, want := int32s.problem(int32s.random, len(j.ranks), calls*count, sum)
+	inputs, want := int32s.Problem(int32s.Exact, len(j.ranks), calls*count, sum)
 	var buffers []uint64
 	for i, r := range j.ranks {
 		buffers = append(buffers, j.upload(r, inputs[i]))
 	}
 	for i, r := range j.ranks {
-		streams := []uint64{r.Stream, j.ok(r.Send(harness.Here, "stream")), 0}
+		streams := []uint64{r.Stream, j.ok(r.Send(harness.Here, "stream")), 0} // rank 1 uses the default one too
 		for k := range calls {
 			at := buffers[i] + uint64(k*count*4)
-			j.ok(r.Call("ncclAllReduce", at, at, count, int32s.code, sum, r.Comm, streams[(calls-1-k)%(2+i%2)]))
+			j.ok(r.Call("ncclAllReduce", at, at, count, int32s.Code, sum, r.Comm, streams[(calls-1-k)%(2+i%2)]))
 		}
 	}
 	for i, r := range j.ranks {
@@ -227,13 +274,13 @@ func TestGroupMakesAndUsesTwoRanksInOneThread(t *testing.T) {
 		j.ok(r.Send(harness.Here, "init", 2, 1, id, 1))
 		j.ok(r.Call("ncclGroupEnd"))
 
-		inputs, want := float32s.problem(float32s.random, 2, 300_007, sum)
+		inputs, want := float32s.Problem(float32s.Exact, 2, 300_007, sum)
 		buffers := []uint64{j.upload(r, inputs[0]), j.upload(r, inputs[1])}
 		j.ok(r.Call("ncclGroupStart"))
 		for slot, at := range buffers {
 			j.ok(r.Call("ncclGroupStart"))
 			r.Stream = j.ok(r.Send(harness.Here, "stream"))
-			j.ok(r.Call("ncclAllReduce", at, at, 300_007, float32s.code, sum, r.Do("comm", slot).Value, r.Stream))
+			j.ok(r.Call("ncclAllReduce", at, at, 300_007, float32s.Code, sum, r.Do("comm", slot).Value, r.Stream))
 			j.ok(r.Call("ncclGroupEnd"))
 		}
 		j.ok(r.Call("ncclGroupEnd"))

@@ -75,9 +75,19 @@ func TestQuestionsDoNotLoadGo(t *testing.T) {
 	require.Contains(t, proc(t, r, "maps"), "libhetlink.so")
 }
 
+// declared returns the functions of hetlink.h, without their prefix.
+func declared(t *testing.T) (names []string) {
+	header, err := os.ReadFile(filepath.Join(harness.Root(), "dist/include/hetlink.h"))
+	require.NoError(t, err)
+	for _, match := range regexp.MustCompile(`hetlink_(\w+)\(`).FindAllSubmatch(header, -1) {
+		names = append(names, string(match[1]))
+	}
+	return names
+}
+
 func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
 	for file, allowed := range map[string]string{
-		"libhetlink-preload.so": "^(nccl|msccl)[A-Z]", "libhetlink.so": "^hetlink_(metrics$|private_)",
+		"libhetlink-preload.so": "^(nccl|msccl)[A-Z]", "libhetlink.so": "^hetlink_(private_|(" + strings.Join(declared(t), "|") + ")$)",
 		"libnccl-net-hetlink.so": `^ncclNetPlugin_v\d+$`, "librccl-net-hetlink.so": `^ncclNetPlugin_v\d+$`,
 	} {
 		library, err := elf.Open(filepath.Join(filepath.Dir(harness.Preload()), file))
@@ -88,8 +98,11 @@ func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
 		for _, s := range symbols {
 			if s.Section != elf.SHN_UNDEF {
 				require.Regexp(t, allowed, s.Name)
-				exported = append(exported, strings.TrimPrefix(s.Name, "nccl"))
+				exported = append(exported, strings.TrimPrefix(strings.TrimPrefix(s.Name, "nccl"), "hetlink_"))
 			}
+		}
+		if file == "libhetlink.so" {
+			require.Subset(t, exported, declared(t))
 		}
 		if file == "libhetlink-preload.so" { // all that PyTorch 2.11 imports
 			require.Subset(t, exported, strings.Fields(`AllGather AllReduce AlltoAll AllToAll Bcast Broadcast CommAbort CommCount

@@ -19,7 +19,7 @@ func (j *job) inits(id string, claims ...[2]int) (calls []harness.Pending) {
 }
 
 func TestBadArgumentsAreRefusedAndHarmNothing(t *testing.T) {
-	j := newJob(t).join(harness.SimCUDA, harness.SimROCm5, harness.SimROCm6, harness.Host)
+	j := newJob(t).join(harness.SimCUDA, harness.SimROCm5, harness.SimROCm6, harness.SimXPU, harness.Host)
 	for _, r := range j.ranks {
 		j.ok(r.Send(harness.Here, "handle", int(syscall.SIGSEGV))) // which must never run
 		a, b := j.upload(r, noise(4096, 0)), j.upload(r, noise(4096, 1))
@@ -40,7 +40,7 @@ func TestBadArgumentsAreRefusedAndHarmNothing(t *testing.T) {
 		j.refused(allReduce(a, b, 8, 7, sum, 0), invalidArgument, "the communicator is NULL")
 		j.refused(allReduce(a, b, 8, 7, sum, 0xdeadbeef), invalidArgument, "0xdeadbeef is not a communicator")
 		j.refused(allReduce(a, b, 8, 7, sum, 0x1000), invalidArgument, "0x1000 is not a communicator")
-		j.refused(r.Call("ncclBroadcast", a, b, 8, 7, 4, r.Comm, r.Stream), invalidArgument, "root 4 is not one of the ranks 0 to 3")
+		j.refused(r.Call("ncclBroadcast", a, b, 8, 7, 5, r.Comm, r.Stream), invalidArgument, "root 5 is not one of the ranks 0 to 4")
 		j.refused(r.Call("ncclBcast", a, 8, 7, -1, r.Comm, r.Stream), invalidArgument, "root -1")
 		j.refused(r.Call("ncclCommCount", r.Comm, 0), invalidArgument, "NULL")
 		j.refused(r.Call("ncclGetUniqueId", 0), invalidArgument, "NULL")
@@ -67,7 +67,7 @@ func TestCallsThatAreNotBuiltAreNamed(t *testing.T) {
 	for name, before := range map[string]int{
 		"ncclReduce": 6, "ncclReduceScatter": 5, "ncclAlltoAll": 4, "ncclAllToAll": 4, "ncclAllToAllv": 7, "ncclGather": 5,
 		"ncclScatter": 5, "ncclSend": 4, "ncclRecv": 4, "ncclCommSplit": 0, "ncclCommShrink": 0, "ncclCommRegister": 0,
-		"ncclCommWindowRegister": 0, "ncclDevCommCreate": 0, "ncclRedOpCreatePreMulSum": 4, "ncclRedOpDestroy": 1,
+		"ncclCommWindowRegister": 0, "ncclDevCommCreate": 0,
 	} {
 		args := make([]any, before+1)
 		for i := range args {

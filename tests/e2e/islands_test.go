@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -22,11 +23,11 @@ func (j *job) wentToTheVendor() {
 		ids[j.ok(r.Call("simIdOf", r.Comm, "out"))] = true
 		j.ok(r.Call("ncclGroupStart"))
 		require.EqualValues(j, 1, j.ok(r.Call("simGroupDepth", "out")))
-		j.ok(r.Call("ncclAllReduce", 0x1000, 0x2000, 8, float32s.code, sum, r.Comm, 0))
+		j.ok(r.Call("ncclAllReduce", 0x1000, 0x2000, 8, float32s.Code, sum, r.Comm, 0))
 		j.ok(r.Call("ncclGroupEnd"))
 		require.Zero(j, j.ok(r.Call("simGroupDepth", "out")))
 		require.EqualValues(j, 1, j.ok(r.Call("simReductions", r.Comm, "out")))
-		j.refused(r.Call("ncclAllReduce", 0, 0, 8, float32s.code, sum, r.Comm, 0), invalidArgument, "^the simulated library refused$")
+		j.refused(r.Call("ncclAllReduce", 0, 0, 8, float32s.Code, sum, r.Comm, 0), invalidArgument, "^the simulated library refused$")
 	}
 	require.Len(j, ids, 1)
 	j.finish()
@@ -70,20 +71,21 @@ func TestVendorMayCallItsOwnExports(t *testing.T) {
 
 func TestRanksThatTheVendorCannotJoinAreCarried(t *testing.T) {
 	for name, second := range map[string]struct {
-		kind harness.Kind
-		env  string
+		kind      harness.Kind
+		env, lane string
 	}{
-		"another vendor":  {harness.SimROCm6, "SIM_GPU_ID=7"},
-		"another version": {harness.SimCUDA, "SIM_NCCL_VERSION=22705"},
-		"another island":  {harness.SimCUDA, "HETLINK_ISLAND=b"},
-		"the same GPU":    {harness.SimCUDA, "SIM_GPU_ID=1"},
+		"another vendor":                 {harness.SimROCm6, "SIM_GPU_ID=7", "shm"},
+		"another version":                {harness.SimCUDA, "SIM_NCCL_VERSION=22705", "ipc"},
+		"another island":                 {harness.SimCUDA, "HETLINK_ISLAND=b", "ipc"},
+		"the same GPU":                   {harness.SimCUDA, "SIM_GPU_ID=1", "ipc"},
+		"the same GPU by another number": {harness.Kind{Vendor: "cuda", Sim: "cuda"}, "SIM_GPU_ID=1 CUDA_VISIBLE_DEVICES=1", "ipc"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			j := newJob(t)
 			j.addWithLibrary(harness.SimCUDA, "SIM_GPU_ID=1")
-			j.addWithLibrary(second.kind, second.env)
+			j.addWithLibrary(second.kind, strings.Fields(second.env)...)
 			j.join().allReduce(float32s, 100_003, sum, layout{})
-			j.carried("shm", 400_000)
+			j.carried(second.lane, 400_000)
 			j.finish()
 		})
 	}

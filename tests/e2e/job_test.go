@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/hetlink/hetlink/tests/harness"
+	"github.com/hetlink/hetlink/tests/reference"
 )
 
 // ncclResult_t.
@@ -21,6 +22,25 @@ const (
 	invalidUsage    = 5
 	remoteError     = 6
 )
+
+// ncclRedOp_t.
+const (
+	sum  = reference.Sum
+	prod = reference.Prod
+	avg  = reference.Avg
+)
+
+// ncclDataType_t.
+var (
+	elements = reference.Elements[:12]
+
+	uint8s, int32s, float16s, float32s = elements[1], elements[2], elements[6], elements[7]
+	float64s, bfloats, e4m3s           = elements[8], elements[9], elements[10]
+)
+
+const imports, fallbacks = "hetlink_ipc_imports", "hetlink_fallbacks_total"
+
+var noise = reference.Noise
 
 var mixed = []harness.Kind{harness.SimCUDA, harness.SimROCm6, harness.Host}
 
@@ -33,29 +53,36 @@ func hosts(n int) (kinds []harness.Kind) {
 
 // job is the processes of one test.
 type job struct {
-	*testing.T
-	options harness.Options
-	ranks   []*harness.Rank
-	where   harness.Where
+	testing.TB
+	options  harness.Options
+	ranks    []*harness.Rank
+	where    harness.Where
+	messages int // so far, which seeds the next
 }
 
-func newJob(t *testing.T, env ...string) *job {
+func newJob(t testing.TB, env ...string) *job {
 	dir, err := os.MkdirTemp("/tmp", "hl") // t.TempDir is too long for a Unix socket
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	return &job{T: t, options: harness.Options{Dir: dir, Env: env}, where: harness.Here}
+	return &job{TB: t, options: harness.Options{Dir: dir, Env: env}, where: harness.Here}
 }
 
-// eachLane runs a test with a new job for each lane.
-func eachLane(t *testing.T, test func(j *job, lane string)) {
-	for _, lane := range []string{"shm", "tcp"} {
-		t.Run(lane, func(t *testing.T) { test(newJob(t, "HETLINK_LANES="+lane), lane) })
+// onLanes runs a test with a new job for each of the lanes.
+func onLanes(t *testing.T, lanes []string, test func(j *job, lane string)) {
+	for _, lane := range lanes {
+		t.Run(lane, func(t *testing.T) { test(newJob(t, harness.Lanes(lane)), lane) })
 	}
 }
+
+// eachLane is onLanes for those that any two ranks can use.
+func eachLane(t *testing.T, test func(j *job, lane string)) { onLanes(t, []string{"shm", "tcp"}, test) }
 
 // add starts one more process.
 func (j *job) add(kind harness.Kind, env ...string) *harness.Rank {
 	j.Helper()
+	if lacking := kind.Lacks(); lacking != "" {
+		j.Skip("needs", lacking)
+	}
 	options := j.options
 	options.Env = append(append([]string{}, options.Env...), env...)
 	r, err := harness.Start(kind, options)
@@ -86,10 +113,16 @@ func (j *job) finish() {
 	j.Helper()
 	for _, r := range j.ranks {
 		j.ok(r.Call("ncclCommDestroy", r.Comm))
-		require.Zero(j, j.metric(r, "hetlink_pinned_bytes"))
+		j.holdsNothing(r)
 		require.NoError(j, r.Finish())
 		require.Empty(j, r.Log())
 	}
+}
+
+func (j *job) holdsNothing(r *harness.Rank) {
+	j.Helper()
+	require.Zero(j, j.metric(r, "hetlink_pinned_bytes"))
+	require.Zero(j, j.metric(r, imports))
 }
 
 func (j *job) ok(p harness.Pending) uint64 {
@@ -143,7 +176,17 @@ func (j *job) carried(lane string, atLeast uint64) {
 	j.Helper()
 	for _, r := range j.ranks {
 		require.GreaterOrEqual(j, j.metric(r, harness.SentOn(lane)), atLeast)
-		require.Zero(j, j.metric(r, harness.SentOn(map[string]string{"shm": "tcp", "tcp": "shm"}[lane])))
+		j.usedOnly(r, lane)
+	}
+}
+
+// usedOnly allows the ipc lane its short messages on shm.
+func (j *job) usedOnly(r *harness.Rank, lane string) {
+	j.Helper()
+	for _, other := range []string{"ipc", "shm", "tcp"} {
+		if other != lane && (other != "shm" || lane != "ipc") {
+			require.Zero(j, j.metric(r, harness.SentOn(other)), other)
+		}
 	}
 }
 

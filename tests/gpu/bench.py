@@ -67,7 +67,7 @@ def main() -> None:
     gloo = Contender("Gloo", launch.gloo(), "gloo", sizes=[8, MIB, HEADLINE], rounds=1)
     socket = Contender("Socket", launch.nccl_socket())
     tuned = [tuned_socket(tuning) for tuning in TUNINGS]
-    islands = [Contender(f"preload {x}", launch.hetlink(x), lane=x) for x in ("shm", "tcp")]
+    islands = [Contender(f"preload {x}", launch.hetlink(x), lane=x) for x in ("ipc", "shm", "tcp")]
     plugins = [Contender(f"plugin {x}", launch.net_plugin(x), lane=x) for x in ("shm", "tcp")]
     everyone = [gloo, socket, *tuned, *plugins, *islands]
     with launch.mps():

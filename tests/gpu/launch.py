@@ -39,7 +39,8 @@ def net_plugin(lane: str, **settings: str) -> Env:
 def hetlink(lane: str | None = None, **settings: str) -> Env:
     """The preload, with every rank its own island."""
     if lane:
-        settings = {"HETLINK_LANES": lane, "HETLINK_IFNAME": "lo", **settings}
+        lanes = "ipc,shm" if lane == "ipc" else lane
+        settings = {"HETLINK_LANES": lanes, "HETLINK_IFNAME": "lo", **settings}
     preload = str(LIB / "libhetlink-preload.so")
     return lambda rank: {"LD_PRELOAD": preload, "HETLINK_ISLAND": f"island{rank}", **settings}
 

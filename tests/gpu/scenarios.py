@@ -78,6 +78,10 @@ def collectives():
         x = parts[RANK].clone()
         dist.all_reduce(x)
         assert SIZE > 2 or torch.equal(x, parts.float().sum(0).to(dtype))
+    for factor in (RANK + 1.0, torch.tensor([RANK + 1.0], device="cuda")):
+        x = pattern(1021, 1)
+        dist.all_reduce(x, dist._make_nccl_premul_sum(factor))
+        assert torch.equal(x, pattern(1021, EVERYONE))
     gathered = [None] * SIZE
     dist.all_gather_object(gathered, RANK)
     assert gathered == list(range(SIZE))

@@ -10,6 +10,7 @@ from typing import ClassVar
 import launch
 
 LANES = ("shm", "tcp")
+ALL_LANES = ("ipc", *LANES)
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
 
@@ -24,7 +25,8 @@ class SharedGPU(unittest.TestCase):
     """The ranks take turns on the GPU."""
 
     settings: ClassVar = {
-        "default": ("shm", launch.hetlink()),
+        "default": ("ipc", launch.hetlink()),
+        "ipc, one queue": ("ipc", launch.hetlink("ipc", **ONE_QUEUE)),
         "shm": ("shm", launch.hetlink("shm")),
         "tcp": ("tcp", launch.hetlink("tcp")),
         "shm, one queue": ("shm", launch.hetlink("shm", **ONE_QUEUE)),
@@ -34,10 +36,10 @@ class SharedGPU(unittest.TestCase):
     }
 
     def assert_carried(self, results, lane, at_least):
-        (other,) = set(LANES) - {lane}
+        others = {"ipc": ["tcp"], "shm": ["ipc", "tcp"], "tcp": ["ipc", "shm"]}[lane]
         for result in results:
             self.assertGreaterEqual(launch.sent(result, lane), at_least)
-            self.assertEqual(launch.sent(result, other), 0)
+            self.assertEqual(sum(launch.sent(result, other) for other in others), 0)
             self.assertNotIn("hetlink", result["log"])
 
     def test_ddp_trains_like_gloo(self):
@@ -58,8 +60,8 @@ class SharedGPU(unittest.TestCase):
                     self.assert_carried(results, self.settings[name][0], gradients)
 
     def each_lane(self, scenario, **settings):
-        jobs = {x: (["scenarios.py", scenario], 2, launch.hetlink(x, **settings)) for x in LANES}
-        return run_all(jobs)
+        command = ["scenarios.py", scenario]
+        return run_all({x: (command, 2, launch.hetlink(x, **settings)) for x in ALL_LANES})
 
     def test_4_gib_returns_before_the_peer_starts(self):
         for lane, results in self.each_lane("huge", **ONE_QUEUE):
@@ -86,6 +88,18 @@ class SharedGPU(unittest.TestCase):
         for lane, results in run_all(jobs):
             with self.subTest(lane):
                 self.assert_carried(results(), lane, 160_000_000)
+
+    def test_channel_takes_tensors_of_every_allocator(self):
+        # PyTorch's pools under cudaMallocAsync cannot be exported, so they are staged.
+        lanes = {"": "ipc", "expandable_segments:True": "ipc", "backend:cudaMallocAsync": "shm"}
+        loopback = launch.gloo()(0)
+        jobs = {
+            x: (["channel.py"], 2, launch.hetlink("ipc", PYTORCH_CUDA_ALLOC_CONF=x, **loopback))
+            for x in lanes
+        }
+        for allocator, results in run_all(jobs):
+            with self.subTest(allocator):
+                self.assertGreater(launch.sent(results()[0], lanes[allocator]), 600_000_000)
 
     def test_one_island_goes_to_nccl(self):
         def env(rank):
@@ -114,7 +128,8 @@ class SharedGPU(unittest.TestCase):
     def test_killed_rank_is_named(self):
         # PyTorch would otherwise wait a minute for a debug dump before it ends the job.
         for lane, results in self.each_lane("killed", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100"):
-            named = rf"(?s)ended with \[(-6|1), -9\].*rank 1 \(cuda.* was lost on lane {lane}"
+            link = lane.replace("ipc", "shm")
+            named = rf"(?s)ended with \[(-6|1), -9\].*rank 1 \(cuda.* was lost on lane {link}"
             with self.subTest(lane), self.assertRaisesRegex(RuntimeError, named):
                 results()
 
@@ -122,7 +137,7 @@ class SharedGPU(unittest.TestCase):
 class UnderMPS(SharedGPU):
     """The ranks' kernels run at the same time, as they would on separate GPUs."""
 
-    settings: ClassVar = {k: v for k, v in SharedGPU.settings.items() if k.endswith(LANES)}
+    settings: ClassVar = {k: v for k, v in SharedGPU.settings.items() if "queue" not in k}
     test_killed_rank_is_named = None  # killing a client can take MPS down with it
 
     @classmethod

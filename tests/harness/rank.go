@@ -21,29 +21,6 @@ import (
 // Patience is how long any one command may take before it counts as a hang.
 const Patience = 60 * time.Second
 
-// Kind is what a rank runs on.
-type Kind struct {
-	Vendor  string // cuda, rocm or host
-	Sim     string // the folder of its simulated driver, if it has one
-	Ordinal int
-}
-
-// The kinds that need no hardware. Not GPU 0, so that a call which forgets to
-// choose its GPU fails.
-var (
-	Host     = Kind{Vendor: "host"}
-	SimCUDA  = Kind{"cuda", "cuda", 1}
-	SimROCm5 = Kind{"rocm", "rocm5", 1}
-	SimROCm6 = Kind{"rocm", "rocm6", 1}
-)
-
-func (k Kind) String() string {
-	if k.Sim != "" {
-		return k.Sim + " (simulated)"
-	}
-	return k.Vendor
-}
-
 // Root returns the checkout, where dist and out are.
 func Root() string {
 	dir, _ := os.Getwd()
@@ -65,7 +42,7 @@ func Sim(name string) string { return filepath.Join(Root(), "out/sim", name) }
 type Reply struct {
 	Code  int
 	Value uint64
-	Text  string // after an NCCL call, ncclGetLastError
+	Text  string // after a call, the last error
 }
 
 // Codes that no call returns.
@@ -123,7 +100,7 @@ type Options struct {
 func Start(kind Kind, o Options) (*Rank, error) {
 	args := append(append([]string{}, o.Wrapper...), filepath.Join(Root(), "out/rank"))
 	r := &Rank{Kind: kind, dir: o.Dir, cmd: exec.Command(args[0], args[1:]...), exited: make(chan struct{}), waiting: map[int]Pending{}}
-	r.cmd.Env = append(environment(kind, o.Dir), o.Env...)
+	r.cmd.Env = append(kind.Environment(environment(o.Dir)), o.Env...)
 	r.cmd.Stderr, r.cmd.SysProcAttr = (*rankLog)(r), &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	output, err := r.cmd.StdoutPipe()
 	if err == nil {
@@ -139,20 +116,14 @@ func Start(kind Kind, o Options) (*Rank, error) {
 	return r, nil
 }
 
-func environment(kind Kind, dir string) (env []string) {
+func environment(dir string) (env []string) {
 	for _, setting := range os.Environ() {
 		if !strings.HasPrefix(setting, "HETLINK_") && !strings.HasPrefix(setting, "NCCL_") {
 			env = append(env, setting)
 		}
 	}
 	env = append(env, "LD_PRELOAD="+Preload(), "HETLINK_IFNAME=lo", "HETLINK_DIR="+dir)
-	if kind.Vendor == "host" {
-		env = append(env, "CUDA_VISIBLE_DEVICES=")
-	}
-	if kind.Sim != "" {
-		env = append(env, "LD_LIBRARY_PATH="+Sim(kind.Sim), "RANK_HIP="+Sim(kind.Sim+"/libamdhip64.so"))
-	}
-	return env
+	return append(env, "RANK_HETLINK="+filepath.Join(filepath.Dir(Preload()), "libhetlink.so"))
 }
 
 // Open gives the rank its device and a stream.
@@ -238,6 +209,11 @@ func (r *Rank) Call(function string, args ...any) Pending {
 	return r.Send(Here, append([]any{"call", function}, args...)...)
 }
 
+// API is Call for the function of hetlink.h with this name after its prefix.
+func (r *Rank) API(function string, args ...any) Pending {
+	return r.Send(Here, append([]any{"api", "hetlink_" + function}, args...)...)
+}
+
 func (r *Rank) file() string { return filepath.Join(r.dir, strconv.Itoa(r.PID())) }
 
 // Put copies data to the rank's memory.
@@ -267,6 +243,14 @@ func (r *Rank) Metrics() (map[string]uint64, error) {
 		}
 	}
 	return metrics, reply.Err()
+}
+
+// Lanes returns the setting that makes a lane the best one allowed.
+func Lanes(lane string) string {
+	if lane == "ipc" {
+		lane += ",shm"
+	}
+	return "HETLINK_LANES=" + lane
 }
 
 // SentOn names the metric of the bytes sent on a lane.

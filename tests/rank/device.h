@@ -5,18 +5,36 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// All return 0 or the driver's code.
-int device_count(const char *vendor, uint64_t *count);
-int device_open(const char *vendor, int ordinal);
-int device_alloc(uint64_t *address, size_t size);
-int device_free(uint64_t address);
-int device_put(uint64_t address, void *from, size_t size, uint64_t stream);
-int device_get(void *to, uint64_t address, size_t size, uint64_t stream);
-int device_stream(uint64_t *stream);
-int device_sync(uint64_t stream);
-int device_query(uint64_t stream);
+typedef uint64_t W;
+
+// One vendor's calls. All return 0 or the driver's code.
+struct device {
+    int (*count)(W *count);
+    int (*open)(int ordinal); // makes it this thread's GPU
+    int (*alloc)(W *address, size_t size);
+    int (*free)(W address);
+    int (*copy)(W to, W from, size_t size, W stream);
+    int (*stream)(W *stream);
+    int (*query)(W stream); // DEVICE_NOT_READY while it is busy
+    int (*sync)(W stream);
+};
+
+enum { DEVICE_NOT_READY = 600 };
+
+extern const struct device *device; // the one that was opened last
+
+const struct device *device_of(const char *vendor);
+int device_copy(W to, W from, size_t size, W stream); // and waits
+
+// Maps new CUDA memory, as PyTorch's expandable segments do, in pieces of this size.
+enum { SEGMENT = 2 << 20 };
+int cuda_map(W *address, size_t size); // at a new address if *address is 0
+int cuda_unmap(W address, size_t size);
 
 // Calls a function that takes up to 11 integers and pointers.
-int call_words(void *function, const uint64_t a[11]);
+int call_words(void *function, const W a[11]);
+
+// Finds a function of hetlink.h, and loads the library if need be.
+void *hetlink_symbol(const char *name);
 
 #endif

@@ -1,5 +1,5 @@
-// One rank, as an ordinary C program that knows only the NCCL API. A test
-// drives it line by line (see ../harness):
+// One rank, as an ordinary C program that knows only the NCCL API and
+// hetlink.h. A test drives it line by line (see ../harness):
 //
 //   <serial> <here|thread|background> <command> <arguments>
 //
@@ -15,17 +15,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "device.h"
-
-typedef struct {
-    unsigned char bytes[128];
-} nccl_id;
-
-struct request {
-    char line[2048], text[4096];
-    char *words[16]; // serial, where, command, arguments
-    uint64_t value;
-};
+#include "request.h"
 
 static void *vendor_library;
 static void *comms[16]; // where a group leaves its communicators
@@ -35,10 +25,14 @@ static void *symbol(const char *name) {
     return found || !vendor_library ? found : dlsym(vendor_library, name);
 }
 
-static const char *word(struct request *r, int i) { return r->words[3 + i] ? r->words[3 + i] : "0"; }
+token token_in(struct request *r, int i) {
+    token t;
+    for (size_t k = 0; k < sizeof t; k++) sscanf(word(r, i) + 2 * k, "%2hhx", &t.bytes[k]);
+    return t;
+}
 
-static uint64_t number(struct request *r, int i) {
-    return strcmp(word(r, i), "out") == 0 ? (uint64_t)&r->value : strtoull(word(r, i), NULL, 0);
+void answer_token(struct request *r, const token *t) {
+    for (size_t i = 0; i < sizeof *t; i++) sprintf(r->text + 2 * i, "%02x", t->bytes[i]);
 }
 
 static int with_last_error(struct request *r, int code) {
@@ -54,9 +48,9 @@ static int do_call(struct request *r) {
 }
 
 static int get_id(struct request *r, void *function) {
-    nccl_id id;
+    token id;
     int code = with_last_error(r, call_words(function, (uint64_t[11]){(uint64_t)&id}));
-    for (size_t i = 0; i < sizeof id && code == 0; i++) sprintf(r->text + 2 * i, "%02x", id.bytes[i]);
+    if (code == 0) answer_token(r, &id);
     return code;
 }
 
@@ -65,13 +59,12 @@ static int do_vendor_id(struct request *r) { return get_id(r, dlsym(vendor_libra
 
 // init <ranks> <rank> <id> [<slot> [<magic of a config>]]
 static int do_init(struct request *r) {
-    int (*plain)(void **, int, nccl_id, int) = symbol("ncclCommInitRank");
-    int (*configured)(void **, int, nccl_id, int, void *) = symbol("ncclCommInitRankConfig");
+    int (*plain)(void **, int, token, int) = symbol("ncclCommInitRank");
+    int (*configured)(void **, int, token, int, void *) = symbol("ncclCommInitRankConfig");
     uint64_t config[8] = {sizeof config, number(r, 4)};
     int ranks = number(r, 0), rank = number(r, 1);
     void **comm = &comms[number(r, 3)];
-    nccl_id id;
-    for (size_t i = 0; i < sizeof id; i++) sscanf(word(r, 2) + 2 * i, "%2hhx", &id.bytes[i]);
+    token id = token_in(r, 2);
     int code = config[1] ? configured(comm, ranks, id, rank, config) : plain(comm, ranks, id, rank);
     r->value = (uint64_t)*comm;
     return with_last_error(r, code);
@@ -82,8 +75,8 @@ static int transfer(struct request *r, int to_device) {
     size_t size = number(r, 1);
     char *bytes = malloc(size);
     FILE *file = fopen(word(r, 3), to_device ? "r" : "w");
-    int failed = to_device ? fread(bytes, 1, size, file) != size || device_put(number(r, 0), bytes, size, number(r, 2))
-                           : device_get(bytes, number(r, 0), size, number(r, 2)) || fwrite(bytes, 1, size, file) != size;
+    int failed = to_device ? fread(bytes, 1, size, file) != size || device_copy(number(r, 0), (W)bytes, size, number(r, 2))
+                           : device_copy((W)bytes, number(r, 0), size, number(r, 2)) || fwrite(bytes, 1, size, file) != size;
     free(bytes);
     return fclose(file) || failed;
 }
@@ -105,7 +98,7 @@ static int do_fork(struct request *r) {
 static int do_call_in_child(struct request *r) {
     int status;
     pid_t child = fork();
-    if (child == 0) exit(do_call(r));
+    if (child == 0) exit(*word(r, 0) == 'h' ? do_api(r) : do_call(r));
     return waitpid(child, &status, 0) == child && WIFEXITED(status) ? WEXITSTATUS(status) : -1;
 }
 
@@ -132,17 +125,21 @@ static void tidy_up(void) {
 
 static int do_handle(struct request *r) { return signal(number(r, 0), on_term) == SIG_ERR; }
 static int do_tidy(struct request *r) { return r->value = 0, atexit(tidy_up); }
-static int do_count(struct request *r) { return device_count(word(r, 0), &r->value); }
-static int do_device(struct request *r) { return device_open(word(r, 0), number(r, 1)); }
+static int do_count(struct request *r) { return device_of(word(r, 0))->count(&r->value); }
+static int do_device(struct request *r) { return (device = device_of(word(r, 0)))->open(number(r, 1)); }
 static int do_library(struct request *r) { return !(vendor_library = dlopen(word(r, 0), RTLD_NOW | RTLD_LOCAL)); }
 static int do_comm(struct request *r) { return r->value = (uint64_t)comms[number(r, 0)], 0; }
-static int do_alloc(struct request *r) { return device_alloc(&r->value, number(r, 0)); }
-static int do_free(struct request *r) { return device_free(number(r, 0)); }
+static int do_alloc(struct request *r) { return device->alloc(&r->value, number(r, 0)); }
+static int do_free(struct request *r) { return device->free(number(r, 0)); }
+static int do_map(struct request *r) { return r->value = number(r, 0), cuda_map(&r->value, number(r, 1)); }
+static int do_unmap(struct request *r) { return cuda_unmap(number(r, 0), number(r, 1)); }
+static int do_fault(struct request *r) { return setenv("SIM_FAULT", word(r, 0), 1); }
+static int do_scalar(struct request *r) { return r->value = (W)memcpy(malloc(8), &(W){number(r, 0)}, 8), 0; }
 static int do_put(struct request *r) { return transfer(r, 1); }
 static int do_get(struct request *r) { return transfer(r, 0); }
-static int do_stream(struct request *r) { return device_stream(&r->value); }
-static int do_sync(struct request *r) { return device_sync(number(r, 0)); }
-static int do_query(struct request *r) { return device_query(number(r, 0)); }
+static int do_stream(struct request *r) { return device->stream(&r->value); }
+static int do_sync(struct request *r) { return device->sync(number(r, 0)); }
+static int do_query(struct request *r) { return device->query(number(r, 0)); }
 static int do_exit(struct request *r) { exit(number(r, 0)); }
 static int do_vanish(struct request *r) { _exit(number(r, 0)); }
 
@@ -155,7 +152,8 @@ static const struct {
     COMMAND(call),  COMMAND(id),    COMMAND(vendor_id), COMMAND(init),   COMMAND(metrics), COMMAND(fork),  COMMAND(call_in_child),
     COMMAND(tick),  COMMAND(count), COMMAND(device),    COMMAND(library), COMMAND(comm),   COMMAND(alloc), COMMAND(free),
     COMMAND(put),   COMMAND(get),   COMMAND(stream),    COMMAND(sync),   COMMAND(query),   COMMAND(exit),  COMMAND(vanish),
-    COMMAND(handle), COMMAND(tidy),
+    COMMAND(handle), COMMAND(tidy), COMMAND(map), COMMAND(unmap), COMMAND(fault), COMMAND(scalar),
+    COMMAND(api), COMMAND(api_id), COMMAND(join), COMMAND(listen), COMMAND(dial), COMMAND(churn), COMMAND(time_sends), COMMAND(time_copies),
 };
 
 static void *answer(void *arg) {

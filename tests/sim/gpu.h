@@ -1,13 +1,23 @@
-// A simulated GPU, behind the simulated CUDA and HIP drivers. It is as strict
-// as hardware: the CPU cannot touch its memory, its streams run late and have a
-// bounded queue, freeing waits for the whole device, addresses are reused, and
-// a kernel that strays ends the process.
+// A simulated GPU, behind the simulated CUDA, HIP and Level Zero drivers. It is
+// as strict as hardware: the CPU cannot touch its memory, its streams run late and
+// have a bounded queue, freeing waits for the whole device, addresses are reused,
+// imports keep freed memory alive, and a kernel that strays ends the process.
 //
 //   SIM_GPU_ID=n     the first GPU's identity; by default no two processes share one
 //   SIM_ONE_QUEUE=1  all streams share one hardware queue
 //   SIM_BLOCKING=1   a launch returns when its kernel has ended
-//   SIM_FAULT=pin    pinning is refused
-//   SIM_FAULT=mirror the GPU gets a private copy of pinned memory
+//   SIM_FAULT=a,b    ways to misbehave, read anew each time:
+//
+//   pin          pinning is refused
+//   host-memory  the driver has no host memory of its own
+//   pin-mirror   the GPU gets a private copy of pinned memory
+//   oom          the GPU is full
+//   export       there are no IPC handles
+//   import       they cannot be opened
+//   mirror       an import is a private copy
+//   drop         writes to an import are seen only by the writer
+//   endless      a copy that touches an import never ends
+//   stall        no copy ends
 #ifndef SIM_GPU_H
 #define SIM_GPU_H
 
@@ -17,31 +27,56 @@
 
 #pragma GCC visibility push(hidden)
 
-enum { SIM_GPUS = 2 };
+enum { SIM_GPUS = 2, SIM_GRANULE = 2 << 20 };
 
 // Codes that CUDA and HIP agree on.
 enum { SIM_OK = 0, SIM_INVALID = 1, SIM_NO_MEMORY = 2, SIM_BAD_HANDLE = 400, SIM_NOT_FOUND = 500, SIM_NOT_READY = 600 };
 
-// memory.c
-struct sim_pointer {
-    uint64_t device, host; // host is 0 for device memory
-    int gpu;
-};
-int sim_alloc(int gpu, size_t size, uint64_t *address);
-int sim_free(uint64_t address);
-int sim_pin(int gpu, void *host, size_t size);
-int sim_unpin(void *host);
-bool sim_describe(uint64_t address, struct sim_pointer *out);
-uint8_t *sim_bytes(uint64_t address, size_t size); // what a device address holds
+#define SET(out, value) (*(out) = (value), SIM_OK)
+
+// machine.c. A GPU is named by its ordinal among the visible ones.
+extern const char *const sim_visibility[]; // each driver's variables, outermost first
+int sim_gpus(void);
 void sim_uuid(int gpu, char out[16]);
+bool sim_has_fault(const char *name);
+
+// memory.c. Physical memory is a descriptor.
+enum sim_kind { SIM_DEVICE, SIM_PINNED, SIM_HOST, SIM_IMPORTED, SIM_VIRTUAL };
+struct sim_pointer {
+    uint64_t device, host;   // host is 0 for device memory
+    uint64_t base, size, id; // of the allocation
+    enum sim_kind kind;
+    int gpu, fd;
+    bool imported;
+};
+extern const bool sim_unified; // the GPU sees host memory at the host's addresses
+int sim_alloc(int gpu, size_t size, uint64_t *address);
+int sim_pin(int gpu, void *host, size_t size);
+int sim_alloc_host(int gpu, size_t size, void **host);
+int sim_import(int gpu, int fd, uint64_t *address);
+int sim_free(uint64_t address, enum sim_kind kind);
+int sim_physical(size_t size); // -1 if there is none
+int sim_reserve(size_t size, uint64_t *address);
+int sim_unreserve(uint64_t address);
+int sim_map(uint64_t address, size_t size, int fd, bool imported);
+int sim_grant(int gpu, uint64_t address, size_t size);
+bool sim_describe(uint64_t address, struct sim_pointer *out);
+uint8_t *sim_reach(uint64_t address, size_t size); // what the GPU sees there, or NULL
+uint8_t *sim_bytes(uint64_t address, size_t size); // the same, or the end of the process
+
+// handles.c: IPC handles of CUDA's and HIP's kind, which need no descriptor.
+int sim_handle_get(uint64_t address, void *handle);
+int sim_handle_open(int gpu, const void *handle, uint64_t *address);
 
 // streams.c. A NULL stream is the GPU's default one.
 void *sim_stream_create(int gpu);
+int sim_stream_destroy(int gpu, void *stream);
+int sim_stream_gpu(void *stream); // -1 if it is none
 int sim_stream_check(int gpu, void *stream);
 int sim_stream_query(int gpu, void *stream);
 int sim_stream_sync(int gpu, void *stream);
 void sim_device_sync(void);
-int sim_copy(int gpu, void *stream, void *host, uint64_t device, size_t size, bool to_device);
+int sim_copy(int gpu, void *stream, uint64_t to, uint64_t from, size_t size);
 int sim_memset(int gpu, void *stream, uint64_t device, int value, size_t size);
 int sim_launch(int gpu, void *stream, void *function, unsigned blocks, unsigned threads, void **params);
 void *sim_event_create(void);
@@ -51,8 +86,12 @@ int sim_event_query(void *event);
 
 // kernel.c: the product's own kernel source, compiled for the CPU.
 void *sim_function(const char *name);
+size_t sim_parameter_size(unsigned index);
 void *sim_kernel_capture(unsigned blocks, void **params);
 void sim_kernel_run(void *captured);
+
+// Starts a thread that takes no signals.
+void sim_spawn(void *(*run)(void *), void *arg);
 
 #pragma GCC visibility pop
 

@@ -3,23 +3,29 @@
 // every signature and layout. SIM_ARCH names the GPU's architecture.
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "gpu.h"
 
 #ifdef SIM_VENDOR_HEADERS
 #include <hip/hip_runtime_api.h>
 #else
-typedef int hipError_t, hipDevice_t, hipStreamCaptureStatus;
+typedef int hipError_t, hipDevice_t, hipStreamCaptureStatus, hipPointer_attribute, hipMemcpyKind;
 typedef void *hipStream_t, *hipEvent_t, *hipModule_t, *hipFunction_t, *hipDeviceptr_t;
 typedef struct { char bytes[16]; } hipUUID;
+typedef struct { char reserved[64]; } hipIpcMemHandle_t;
 typedef struct { char before[396], gcnArchName[256], after[140]; } hipDeviceProp_t;
 typedef struct {
     int memoryType, device;
     void *devicePointer, *hostPointer;
     int isManaged, allocationFlags;
 } hipPointerAttribute_t;
-enum { hipErrorInvalidDevice = 101, hipErrorInvalidImage = 200, hipHostRegisterMapped = 2 };
+enum { hipErrorInvalidDevice = 101, hipErrorInvalidImage = 200, hipHostRegisterMapped = 2, hipHostMallocMapped = 2 };
+enum { HIP_POINTER_ATTRIBUTE_BUFFER_ID = 7, hipMemcpyDefault = 4, hipDeviceMallocFinegrained = 1 };
 #endif
+
+const char *const sim_visibility[] = {"ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", NULL};
+const bool sim_unified = false;
 
 static __thread int gpu, last_error;
 
@@ -28,20 +34,18 @@ static hipError_t note(int result) {
     return (hipError_t)result;
 }
 
-#define SET(out, value) (*(out) = (value), SIM_OK)
-
 hipError_t hipGetLastError(void) { return (hipError_t)__atomic_exchange_n(&last_error, 0, __ATOMIC_RELAXED); }
 const char *hipGetErrorName(hipError_t code) { return code == 2 ? "hipErrorOutOfMemory" : "hipError"; }
-hipError_t hipGetDeviceCount(int *count) { return note(SET(count, SIM_GPUS)); }
+hipError_t hipGetDeviceCount(int *count) { return note(SET(count, sim_gpus())); }
 hipError_t hipGetDevice(int *device) { return note(SET(device, gpu)); }
-hipError_t hipSetDevice(int device) { return note(device >= 0 && device < SIM_GPUS ? SET(&gpu, device) : hipErrorInvalidDevice); }
+hipError_t hipSetDevice(int device) { return note(device >= 0 && device < sim_gpus() ? SET(&gpu, device) : hipErrorInvalidDevice); }
 hipError_t hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device) { return sim_uuid(device, uuid->bytes), note(SIM_OK); }
 
 static hipError_t describe(void *properties, size_t size, size_t arch_offset, int device) {
     const char *arch = getenv("SIM_ARCH");
     memset(properties, 0, size);
     strcpy((char *)properties + arch_offset, arch ? arch : "gfx90a:sramecc+:xnack-");
-    return note(device < SIM_GPUS ? SIM_OK : hipErrorInvalidDevice);
+    return note(device < sim_gpus() ? SIM_OK : hipErrorInvalidDevice);
 }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *p, int device) { return describe(p, sizeof *p, offsetof(hipDeviceProp_t, gcnArchName), device); }
@@ -51,9 +55,31 @@ hipError_t hipGetDevicePropertiesR0600(void *p, int device) { return describe(p,
 #endif
 
 hipError_t hipMalloc(void **address, size_t size) { return note(sim_alloc(gpu, size, (uint64_t *)address)); }
-hipError_t hipFree(void *address) { return note(sim_free((uint64_t)address)); }
+hipError_t hipFree(void *address) { return note(sim_free((uint64_t)address, SIM_DEVICE)); }
 hipError_t hipHostRegister(void *host, size_t size, unsigned flags) { return note(flags & hipHostRegisterMapped ? sim_pin(gpu, host, size) : SIM_INVALID); }
-hipError_t hipHostUnregister(void *host) { return note(sim_unpin(host)); }
+hipError_t hipHostUnregister(void *host) { return note(sim_free((uint64_t)host, SIM_PINNED)); }
+hipError_t hipHostMalloc(void **host, size_t size, unsigned flags) { return note(flags & hipHostMallocMapped ? sim_alloc_host(gpu, size, host) : SIM_INVALID); }
+hipError_t hipHostFree(void *host) { return note(sim_free((uint64_t)host, SIM_HOST)); }
+hipError_t hipExtMallocWithFlags(void **address, size_t size, unsigned flags) { return flags == hipDeviceMallocFinegrained ? hipMalloc(address, size) : note(SIM_INVALID); }
+
+hipError_t hipMemGetAddressRange(hipDeviceptr_t *base, size_t *size, hipDeviceptr_t address) {
+    struct sim_pointer p;
+    return note(sim_describe((uint64_t)address, &p) ? (*base = (void *)p.base, SET(size, p.size)) : SIM_NOT_FOUND);
+}
+
+hipError_t hipPointerGetAttribute(void *out, hipPointer_attribute attribute, hipDeviceptr_t address) {
+    struct sim_pointer p;
+    return note(attribute == HIP_POINTER_ATTRIBUTE_BUFFER_ID && sim_describe((uint64_t)address, &p) ? SET((uint32_t *)out, p.id) : SIM_INVALID);
+}
+
+hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t *handle, void *address) { return note(sim_handle_get((uint64_t)address, handle)); }
+hipError_t hipIpcCloseMemHandle(void *address) { return note(sim_free((uint64_t)address, SIM_IMPORTED)); }
+
+// The one flag has changed its value. ROCm 6 refuses a handle that has this process's id, whichever namespace it came from.
+hipError_t hipIpcOpenMemHandle(void **address, hipIpcMemHandle_t handle, unsigned flags) {
+    bool own = SIM_ROCM >= 6 && memcmp(handle.reserved + 48, &(int32_t){getpid()}, sizeof(int32_t)) == 0;
+    return note(own || flags != (SIM_ROCM >= 6) ? SIM_INVALID : sim_handle_open(gpu, &handle, (uint64_t *)address));
+}
 
 hipError_t hipHostGetDevicePointer(void **out, void *host, unsigned flags) {
     struct sim_pointer p;
@@ -71,11 +97,13 @@ hipError_t hipPointerGetAttributes(hipPointerAttribute_t *out, const void *addre
 }
 
 hipError_t hipMemsetAsync(void *to, int value, size_t size, hipStream_t stream) { return note(sim_memset(gpu, stream, (uint64_t)to, value, size)); }
-hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t to, void *from, size_t size, hipStream_t stream) { return note(sim_copy(gpu, stream, from, (uint64_t)to, size, true)); }
-hipError_t hipMemcpyDtoHAsync(void *to, hipDeviceptr_t from, size_t size, hipStream_t stream) { return note(sim_copy(gpu, stream, to, (uint64_t)from, size, false)); }
+
+hipError_t hipMemcpyAsync(void *to, const void *from, size_t size, hipMemcpyKind kind, hipStream_t stream) {
+    return note(kind == hipMemcpyDefault ? sim_copy(gpu, stream, (uint64_t)to, (uint64_t)from, size) : SIM_INVALID);
+}
 
 hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) { return note(flags > 1 ? SIM_INVALID : SET(stream, sim_stream_create(gpu))); }
-hipError_t hipStreamDestroy(hipStream_t stream) { return note(sim_stream_check(gpu, stream)); }
+hipError_t hipStreamDestroy(hipStream_t stream) { return note(sim_stream_destroy(gpu, stream)); }
 hipError_t hipStreamQuery(hipStream_t stream) { return note(sim_stream_query(gpu, stream)); }
 hipError_t hipStreamSynchronize(hipStream_t stream) { return note(sim_stream_sync(gpu, stream)); }
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) { return *status = 0, note(sim_stream_check(gpu, stream)); }

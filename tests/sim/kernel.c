@@ -81,6 +81,8 @@ static void *run_blocks(void *arg) {
 
 void *sim_function(const char *name) { return strcmp(name, "hetlink_ring") == 0 ? (void *)hetlink_ring : NULL; }
 
+size_t sim_parameter_size(unsigned index) { return index ? sizeof(struct wiring) : sizeof(struct plan); }
+
 void *sim_kernel_capture(unsigned blocks, void **params) {
     struct launch *launch = malloc(sizeof *launch);
     *launch = (struct launch){*(struct plan *)params[0], *(struct wiring *)params[1], blocks, 0};

@@ -1,105 +1,177 @@
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "gpu.h"
 
-// Each allocation takes the first free window of inaccessible addresses.
-enum { WINDOWS = 256 };
-static const uint64_t WINDOW = 8ull << 30;
+// Each allocation takes the first free window of inaccessible addresses. Its
+// bytes lie at the same place in a second such space.
+enum { WINDOWS = 1024, MAPPINGS = 2048, ANONYMOUS = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE };
+static const uint64_t WINDOW = 2ull << 30, SPACE = WINDOWS * (2ull << 30);
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static uint64_t base;
-static struct window {
-    uint8_t *bytes, *pinned;
-    size_t size;
-    int gpu;
-} windows[WINDOWS];
+static uint64_t space, last_id;
+static bool taken[WINDOWS];
+static struct mapping {
+    struct sim_pointer p; // its first byte; the size is 0 if it is unused
+    uint8_t *bytes;       // NULL until access is granted
+} mappings[MAPPINGS];
+static int mappings_used;
 
-static bool has_fault(const char *name) {
-    const char *fault = getenv("SIM_FAULT");
-    return fault && strcmp(fault, name) == 0;
-}
+static uint8_t *shadow(uint64_t address) { return (uint8_t *)(address + SPACE); }
 
-static int add(struct window w, uint64_t *address) {
+int sim_reserve(size_t size, uint64_t *address) {
     int result = SIM_NO_MEMORY;
     pthread_mutex_lock(&lock);
-    if (!base) base = (uint64_t)mmap(NULL, WINDOWS * WINDOW, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    for (int i = 0; i < WINDOWS && result != SIM_OK && w.bytes && w.size < WINDOW; i++)
-        if (!windows[i].bytes) windows[i] = w, *address = base + i * WINDOW, result = SIM_OK;
+    if (!space) space = (uint64_t)mmap(NULL, 2 * SPACE, PROT_NONE, ANONYMOUS, -1, 0);
+    for (int i = 0; i < WINDOWS && result != SIM_OK && size < WINDOW; i++)
+        if (!taken[i]) taken[i] = true, result = SET(address, space + i * WINDOW);
     pthread_mutex_unlock(&lock);
     return result;
 }
 
-// Finds the window with this device address, or with this pinned host address.
-static int find(uint64_t address, struct window *w, uint64_t *offset) {
-    int found = -1;
+int sim_unreserve(uint64_t address) {
+    struct sim_pointer p;
+    if (address - space >= SPACE || (address - space) % WINDOW || sim_describe(address, &p)) return SIM_INVALID;
+    return __atomic_exchange_n(&taken[(address - space) / WINDOW], false, __ATOMIC_SEQ_CST) ? SIM_OK : SIM_INVALID;
+}
+
+static int add(struct sim_pointer p, uint8_t *bytes) {
     pthread_mutex_lock(&lock);
-    for (int i = 0; i < WINDOWS && found < 0; i++) {
-        *offset = address - (base + i * WINDOW);
-        if (*offset >= WINDOW && windows[i].pinned) *offset = address - (uint64_t)windows[i].pinned;
-        if (windows[i].bytes && *offset < windows[i].size) *w = windows[i], found = i;
+    int i = 0;
+    while (mappings[i].p.size)
+        if (++i == MAPPINGS) abort();
+    p.base = p.device, p.id = ++last_id;
+    mappings[i] = (struct mapping){p, bytes};
+    if (i == mappings_used) mappings_used++;
+    pthread_mutex_unlock(&lock);
+    return SIM_OK;
+}
+
+// Finds the mapping with this device address, or with this host address, and describes the byte.
+static struct mapping *find(uint64_t address, struct mapping *out) {
+    struct mapping *found = NULL;
+    pthread_mutex_lock(&lock);
+    for (struct mapping *m = mappings; m < mappings + mappings_used && !found; m++) {
+        uint64_t offset = address - m->p.device;
+        if (offset >= m->p.size && m->p.host) offset = address - m->p.host;
+        if (offset >= m->p.size) continue;
+        *out = *(found = m);
+        out->p.device += offset, out->p.host += m->p.host ? offset : 0, out->bytes += m->bytes ? offset : 0;
     }
     pthread_mutex_unlock(&lock);
     return found;
 }
 
-static int drop(uint64_t address, bool pinned) {
-    struct window w;
-    uint64_t offset;
-    int i = find(address, &w, &offset);
-    if (i < 0 || offset != 0 || pinned != (w.pinned != NULL)) return SIM_INVALID;
-    sim_device_sync();
-    pthread_mutex_lock(&lock);
-    windows[i] = (struct window){0};
-    pthread_mutex_unlock(&lock);
-    if (w.bytes != w.pinned) free(w.bytes);
-    return SIM_OK;
+bool sim_describe(uint64_t address, struct sim_pointer *out) {
+    struct mapping m;
+    return find(address, &m) && (*out = m.p, true);
+}
+
+int sim_physical(size_t size) {
+    int fd = sim_has_fault("oom") ? -1 : memfd_create("sim-gpu", MFD_CLOEXEC);
+    return fd < 0 || ftruncate(fd, size) == 0 ? fd : -1;
+}
+
+static size_t size_of(int fd) {
+    struct stat file;
+    return fcntl(fd, F_GET_SEALS) >= 0 && fstat(fd, &file) == 0 ? file.st_size : 0; // only a memfd has seals
+}
+
+// An import holds no descriptor, as in a real driver.
+static uint8_t *attach(struct sim_pointer *p, int fd) {
+    bool mirror = p->imported && sim_has_fault("mirror"), drop = p->imported && sim_has_fault("drop");
+    int flags = mirror ? ANONYMOUS : drop ? MAP_PRIVATE : MAP_SHARED;
+    uint8_t *bytes = mmap(shadow(p->device), p->size, PROT_READ | PROT_WRITE, MAP_FIXED | flags, mirror ? -1 : fd, 0);
+    if (bytes == MAP_FAILED || (mirror && pread(fd, bytes, p->size, 0) < 0)) abort();
+    madvise(bytes, p->size, MADV_DONTFORK);
+    p->fd = p->imported ? -1 : fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    return bytes;
+}
+
+static int place(int gpu, int fd, enum sim_kind kind, uint64_t *address) {
+    struct sim_pointer p = {.size = size_of(fd), .kind = kind, .gpu = gpu, .imported = kind == SIM_IMPORTED};
+    int result = p.size ? sim_reserve(p.size, &p.device) : SIM_INVALID;
+    if (result) return result;
+    uint8_t *bytes = attach(&p, fd);
+    if (kind == SIM_DEVICE) memset(bytes, 0xa5, p.size); // nothing promises zeros
+    return *address = p.device, add(p, bytes);
 }
 
 int sim_alloc(int gpu, size_t size, uint64_t *address) {
-    if (size == 0) return SIM_INVALID;
-    uint8_t *bytes = malloc(size);
-    if (bytes) memset(bytes, 0xa5, size); // nothing promises zeros
-    return add((struct window){bytes, NULL, size, gpu}, address);
+    int fd = sim_physical(size), result = fd < 0 ? SIM_NO_MEMORY : place(gpu, fd, SIM_DEVICE, address);
+    if (fd >= 0) close(fd);
+    return result;
 }
 
-int sim_free(uint64_t address) { return drop(address, false); }
+int sim_import(int gpu, int fd, uint64_t *address) { return sim_has_fault("import") ? SIM_INVALID : place(gpu, fd, SIM_IMPORTED, address); }
+
+int sim_map(uint64_t address, size_t size, int fd, bool imported) {
+    struct sim_pointer p = {.device = address, .size = size, .kind = SIM_VIRTUAL, .imported = imported}, other;
+    if (address - space >= SPACE || !taken[(address - space) / WINDOW] || size % SIM_GRANULE || size != size_of(fd) || sim_describe(address, &other))
+        return SIM_INVALID;
+    attach(&p, fd);
+    return add(p, NULL);
+}
+
+int sim_grant(int gpu, uint64_t address, size_t size) {
+    struct mapping m, *found = find(address, &m);
+    if (!found || m.p.kind != SIM_VIRTUAL || m.p.base != address || m.p.size != size) return SIM_INVALID;
+    found->p.gpu = gpu, found->bytes = shadow(address);
+    return SIM_OK;
+}
+
+static int add_host(int gpu, void *host, size_t size, enum sim_kind kind) {
+    struct sim_pointer p = {.device = (uint64_t)host, .host = (uint64_t)host, .size = size, .kind = kind, .gpu = gpu, .fd = -1};
+    if (!sim_unified && sim_reserve(size, &p.device)) return SIM_NO_MEMORY;
+    // Only staging memory: a kernel that could not see the small status page would never end.
+    return add(p, sim_has_fault("pin-mirror") && size > 65536 ? calloc(1, size) : host);
+}
 
 int sim_pin(int gpu, void *host, size_t size) {
     struct sim_pointer known;
-    uint64_t address;
-    if (has_fault("pin")) return SIM_NO_MEMORY;
+    if (sim_has_fault("pin")) return SIM_NO_MEMORY;
     if (sim_describe((uint64_t)host, &known) || msync(host, size, MS_ASYNC) != 0) return SIM_INVALID;
-    // Only the rings: a kernel that could not see the small status page would never end.
-    bool mirror = has_fault("mirror") && size > 65536;
-    return add((struct window){mirror ? calloc(1, size) : host, host, size, gpu}, &address);
+    return add_host(gpu, host, size, SIM_PINNED);
 }
 
-int sim_unpin(void *host) { return drop((uint64_t)host, true); }
+int sim_alloc_host(int gpu, size_t size, void **host) {
+    if (sim_has_fault("host-memory") || posix_memalign(host, 4096, size)) return SIM_NO_MEMORY;
+    return add_host(gpu, memset(*host, 0xa5, size), size, SIM_HOST);
+}
 
-bool sim_describe(uint64_t address, struct sim_pointer *out) {
-    struct window w;
-    uint64_t offset;
-    int i = find(address, &w, &offset);
-    if (i >= 0) *out = (struct sim_pointer){base + i * WINDOW + offset, w.pinned ? (uint64_t)w.pinned + offset : 0, w.gpu};
-    return i >= 0;
+int sim_free(uint64_t address, enum sim_kind kind) {
+    struct mapping m, *found = find(address, &m);
+    if (!found || m.p.kind != kind || m.p.device != m.p.base) return SIM_INVALID;
+    sim_device_sync();
+    pthread_mutex_lock(&lock);
+    *found = (struct mapping){0};
+    pthread_mutex_unlock(&lock);
+    if (m.p.fd >= 0) close(m.p.fd);
+    if (!m.p.host) mmap(shadow(m.p.base), m.p.size, PROT_NONE, ANONYMOUS | MAP_FIXED, -1, 0);
+    if (m.p.host && m.bytes != (uint8_t *)m.p.host) free(m.bytes);
+    if (kind == SIM_HOST) free((void *)m.p.host);
+    return kind == SIM_VIRTUAL || m.p.base == m.p.host ? SIM_OK : sim_unreserve(m.p.base);
+}
+
+uint8_t *sim_reach(uint64_t address, size_t size) {
+    struct mapping first, m;
+    if (!find(address, &first) || first.p.device != address) return NULL;
+    // Only virtual memory runs on into the next mapping.
+    for (m = first; m.bytes && m.p.base + m.p.size - address < size;)
+        if (m.p.kind != SIM_VIRTUAL || !find(m.p.base + m.p.size, &m)) return NULL;
+    return m.bytes ? first.bytes : NULL;
 }
 
 uint8_t *sim_bytes(uint64_t address, size_t size) {
-    struct window w;
-    uint64_t offset;
-    if (find(address, &w, &offset) >= 0 && address - base < WINDOWS * WINDOW && size <= w.size - offset) return w.bytes + offset;
+    uint8_t *bytes = sim_reach(address, size);
+    if (bytes) return bytes;
     fprintf(stderr, "simulated GPU: illegal access to %zu bytes at %#llx\n", size, (unsigned long long)address);
     abort();
-}
-
-void sim_uuid(int gpu, char out[16]) {
-    const char *id = getenv("SIM_GPU_ID");
-    memset(out, 0, 16);
-    snprintf(out, 16, "%d", gpu + (id ? atoi(id) : SIM_GPUS * getpid()));
 }

@@ -1,5 +1,4 @@
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -15,11 +14,10 @@ struct mark {
 };
 
 struct op {
-    enum { COPY, FILL, KERNEL, WAIT } kind;
-    void *host;
-    uint64_t device;
+    enum { COPY, FILL, KERNEL, WAIT, HANG } kind;
+    void *to, *from; // from is also the captured launch
     size_t size;
-    int value; // COPY: towards the device
+    int value;
     struct mark mark;
 };
 
@@ -33,8 +31,8 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct stream {
     struct queue *queue;
     int gpu;
-} streams[STREAMS];
-static int stream_count = SIM_GPUS; // the default streams come first
+    bool open;
+} streams[STREAMS]; // the default ones come first
 
 static void await(struct mark m) {
     pthread_mutex_lock(&lock);
@@ -48,20 +46,16 @@ static void perform(struct op op) {
         return;
     }
     usleep(20); // long enough to catch a caller that does not wait
+    while (op.kind == HANG) pause();
     if (op.kind == KERNEL)
-        sim_kernel_run(op.host);
+        sim_kernel_run(op.from);
     else if (op.kind == FILL)
-        memset(sim_bytes(op.device, op.size), op.value, op.size);
-    else if (op.value)
-        memcpy(sim_bytes(op.device, op.size), op.host, op.size);
+        memset(op.to, op.value, op.size);
     else
-        memcpy(op.host, sim_bytes(op.device, op.size), op.size);
+        memcpy(op.to, op.from, op.size);
 }
 
 static void *serve(void *arg) {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, NULL);
     for (struct queue *q = arg;;) {
         pthread_mutex_lock(&lock);
         while (q->done == q->added) pthread_cond_wait(&changed, &lock);
@@ -76,21 +70,19 @@ static void *serve(void *arg) {
     return NULL;
 }
 
-int sim_stream_check(int gpu, void *handle) {
+int sim_stream_gpu(void *handle) {
     struct stream *s = handle;
-    return !s || (s >= streams && s < streams + STREAMS && s->gpu == gpu) ? SIM_OK : SIM_BAD_HANDLE;
+    return s >= streams && s < streams + STREAMS && s->open ? s->gpu : -1;
 }
+
+int sim_stream_check(int gpu, void *handle) { return !handle || (gpu >= 0 && sim_stream_gpu(handle) == gpu) ? SIM_OK : SIM_BAD_HANDLE; }
 
 // Returns the end of a stream, with an operation added if one is given.
 static int extend(int gpu, void *handle, const struct op *op, struct mark *end) {
     if (sim_stream_check(gpu, handle)) return SIM_BAD_HANDLE;
     struct stream *s = getenv("SIM_ONE_QUEUE") ? &streams[0] : handle ? handle : &streams[gpu];
     pthread_mutex_lock(&lock);
-    if (!s->queue) {
-        pthread_t thread;
-        s->queue = calloc(1, sizeof *s->queue);
-        pthread_create(&thread, NULL, serve, s->queue);
-    }
+    if (!s->queue) sim_spawn(serve, s->queue = calloc(1, sizeof *s->queue));
     struct queue *q = s->queue;
     if (op) {
         while (q->added - q->done == QUEUE) pthread_cond_wait(&changed, &lock);
@@ -103,10 +95,17 @@ static int extend(int gpu, void *handle, const struct op *op, struct mark *end) 
 }
 
 void *sim_stream_create(int gpu) {
-    int i = __atomic_fetch_add(&stream_count, 1, __ATOMIC_SEQ_CST);
-    if (i >= STREAMS) abort();
-    streams[i].gpu = gpu;
-    return &streams[i];
+    pthread_mutex_lock(&lock);
+    struct stream *s = &streams[SIM_GPUS];
+    while (s->open || (s->queue && s->queue->done < s->queue->added))
+        if (++s == streams + STREAMS) abort();
+    s->gpu = gpu, s->open = true;
+    pthread_mutex_unlock(&lock);
+    return s;
+}
+
+int sim_stream_destroy(int gpu, void *stream) {
+    return !stream || sim_stream_check(gpu, stream) ? SIM_BAD_HANDLE : SET(&((struct stream *)stream)->open, false);
 }
 
 int sim_stream_query(int gpu, void *stream) {
@@ -131,18 +130,29 @@ void sim_device_sync(void) {
     }
 }
 
-int sim_copy(int gpu, void *stream, void *host, uint64_t device, size_t size, bool to_device) {
-    return extend(gpu, stream, &(struct op){COPY, host, device, size, to_device, {0}}, NULL);
+// Memory that the driver does not know is the host's.
+static void *operand(uint64_t address, size_t size, bool *imported) {
+    struct sim_pointer p;
+    if (!sim_describe(address, &p)) return (void *)address;
+    *imported |= p.imported;
+    return sim_reach(p.device, size);
+}
+
+int sim_copy(int gpu, void *stream, uint64_t to, uint64_t from, size_t size) {
+    bool imported = false;
+    struct op op = {.kind = COPY, .to = operand(to, size, &imported), .from = operand(from, size, &imported), .size = size};
+    if (sim_has_fault("stall") || (imported && sim_has_fault("endless"))) op.kind = HANG;
+    return op.to && op.from ? extend(gpu, stream, &op, NULL) : SIM_INVALID;
 }
 
 int sim_memset(int gpu, void *stream, uint64_t device, int value, size_t size) {
-    return extend(gpu, stream, &(struct op){FILL, NULL, device, size, value, {0}}, NULL);
+    return extend(gpu, stream, &(struct op){.kind = FILL, .to = sim_bytes(device, size), .size = size, .value = value}, NULL);
 }
 
 int sim_launch(int gpu, void *stream, void *function, unsigned blocks, unsigned threads, void **params) {
     if (function != sim_function("hetlink_ring") || sim_stream_check(gpu, stream)) return SIM_BAD_HANDLE;
     if (blocks == 0 || threads == 0 || threads > 512) return SIM_INVALID;
-    extend(gpu, stream, &(struct op){.kind = KERNEL, .host = sim_kernel_capture(blocks, params)}, NULL);
+    extend(gpu, stream, &(struct op){.kind = KERNEL, .from = sim_kernel_capture(blocks, params)}, NULL);
     return getenv("SIM_BLOCKING") ? sim_stream_sync(gpu, stream) : SIM_OK;
 }
 

@@ -4,12 +4,11 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/mem"
-	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -18,7 +17,7 @@ const probeSize = 8 // bytes from each rank
 
 // build makes the communicator. Either every rank gets one or none does.
 func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicator, error) {
-	status, err := gpu.NewStatus(j.Size * probeSize)
+	status, err := gpu.NewStatus(j.Device, j.Size*probeSize)
 	if err != nil {
 		return nil, err
 	}
@@ -55,16 +54,6 @@ func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicat
 	return c, nil
 }
 
-func (n neighbour) describe() string {
-	switch {
-	case n.channel == nil:
-		return "nobody"
-	case n.shared:
-		return n.channel.Lane().Name
-	}
-	return n.channel.Lane().Name + " (relayed)"
-}
-
 // connect gives the communicator its channels and rings.
 func (j *joining) connect(ctx context.Context, c *Communicator) (err error) {
 	if c.size == 1 {
@@ -79,68 +68,16 @@ func (j *joining) connect(ctx context.Context, c *Communicator) (err error) {
 	c.to.ring.Geometry, c.from.ring.Geometry = c.Geometry, c.Geometry
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	offered := make(chan struct{})
-	go func() {
-		defer close(offered)
-		if err := c.to.offerRing(ctx); err != nil {
-			cancel(blame(c.name(c.next()), err))
-		}
-	}()
-	if err := c.from.takeRing(ctx); err != nil {
-		cancel(blame(c.name(c.prev()), err))
+	var making sync.WaitGroup
+	for n, rank := range map[*neighbour]int{&c.to: c.next(), &c.from: c.prev()} {
+		making.Go(func() {
+			if err := (edge{n, j.Device, j.member, c.members[rank], n == &c.to, c.timeout}).makeRing(ctx); err != nil {
+				cancel(blame(c.name(rank), err))
+			}
+		})
 	}
-	<-offered
+	making.Wait()
 	return context.Cause(ctx)
-}
-
-// offerRing makes the ring that this rank writes, and shares it if it can.
-func (n *neighbour) offerRing(ctx context.Context) (err error) {
-	offer := uint64(wire.TagRelayed)
-	if n.channel.Lane().Local {
-		if n.ring.Segment, err = mem.NewShared(n.ring.RingSize()); err == nil {
-			err = n.channel.Share(ctx, n.ring.Segment)
-		}
-		if n.sharedOrFallBack(ctx, err) {
-			offer = wire.TagShared
-		}
-	}
-	if err := n.channel.Tell(ctx, offer, nil); err != nil {
-		return err
-	}
-	answer, _, err := n.channel.Hear(ctx, 0)
-	n.shared = offer == wire.TagShared && answer == wire.TagShared
-	return cmp.Or(err, n.ensureRing())
-}
-
-// takeRing maps the ring that this rank reads, or makes its own.
-func (n *neighbour) takeRing(ctx context.Context) error {
-	offer, _, err := n.channel.Hear(ctx, 0)
-	if err != nil {
-		return err
-	}
-	answer := uint64(wire.TagRelayed)
-	if offer == wire.TagShared {
-		n.ring.Segment, err = n.channel.Shared(ctx, n.ring.RingSize())
-		if n.shared = n.sharedOrFallBack(ctx, err); n.shared {
-			answer = wire.TagShared
-		}
-	}
-	return cmp.Or(n.channel.Tell(ctx, answer, nil), n.ensureRing())
-}
-
-func (n *neighbour) sharedOrFallBack(ctx context.Context, err error) bool {
-	if err != nil && ctx.Err() == nil && n.channel.Err() == nil {
-		metrics.Fallbacks.Add(1)
-		logging.Log.Warn("cannot share a staging ring; copying through the lane instead", "cause", err)
-	}
-	return err == nil
-}
-
-func (n *neighbour) ensureRing() (err error) {
-	if n.ring.Segment == nil {
-		n.ring.Segment, err = mem.NewPrivate(n.ring.RingSize())
-	}
-	return err
 }
 
 // open puts the device and the engine to work on the rings.
@@ -171,9 +108,8 @@ func (c *Communicator) probe(ctx context.Context) error {
 		c.control(gpu.Abort)
 	})()
 	token := func(rank int) uint64 { return c.members[rank].Address.Secret.ID() }
-	tokens := c.status.Scratch()
+	tokens, all := c.status.Scratch()
 	binary.LittleEndian.PutUint64(tokens[c.rank*probeSize:], token(c.rank))
-	all := gpu.AddressOf(tokens)
 	if err := c.start(c.allGather(all+uint64(c.rank*probeSize), all, probeSize), gpu.Stream{Own: true}); err != nil {
 		return err
 	}
@@ -186,7 +122,7 @@ func (c *Communicator) probe(ctx context.Context) error {
 	}
 	for rank := range c.size {
 		if binary.LittleEndian.Uint64(tokens[rank*probeSize:]) != token(rank) {
-			return cmp.Or(c.failure(), fault.Device.Errorf("the probe from %s arrived damaged", c.name(rank)))
+			return cmp.Or(c.failure(), fault.Device.Errorf("the probe from %s arrived damaged; leave ipc out of HETLINK_LANES if GPUs cannot reach each other", c.name(rank)))
 		}
 	}
 	return nil

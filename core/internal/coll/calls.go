@@ -14,6 +14,8 @@ type Call struct {
 	Count    uint64
 	Type     wire.Type
 	Stream   uintptr
+	// For wire.PreMulSum: the bits of one element, or else its address.
+	Scalar, ScalarAt uint64
 }
 
 // bytes returns the size of Count elements, if so many copies of them are allowed.
@@ -49,7 +51,11 @@ func (c *Communicator) AllReduce(call Call, op wire.Op) error {
 	if err != nil || bytes == 0 {
 		return err
 	}
-	return c.run(c.allReduce(call.Src, call.Dst, call.Count, call.Type, op), call.Stream, true)
+	p := c.allReduce(call.Src, call.Dst, call.Count, call.Type, op)
+	if op == wire.PreMulSum {
+		p.Scale, p.ScaleAt = call.Scalar, call.ScalarAt
+	}
+	return c.run(p, call.Stream, true)
 }
 
 // AllGather leaves every rank's Src in every rank's Dst, in the order of the ranks.

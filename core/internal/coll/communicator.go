@@ -1,5 +1,5 @@
 // Package coll owns communicators: how ranks meet, which plan each runs, and
-// what happens when one fails. It calls link, gpu, mem and wire.
+// what happens when one fails. It calls link, ipc, gpu, mem and wire.
 //
 // The ranks form a ring. Each reads chunks from one staging ring and writes
 // them to another. On one host two neighbours share the ring between them;
@@ -15,19 +15,12 @@ import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
-	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-const (
-	// abortGoodbye is how long Abort gives its neighbours to hear of it.
-	abortGoodbye = 250 * time.Millisecond
-	// freeWithin bounds the wait for the driver, which may hold a free back
-	// until some other communicator's kernel has ended.
-	freeWithin = 2 * time.Second
-)
+// abortGoodbye is how long Abort gives its neighbours to hear of it.
+const abortGoodbye = 250 * time.Millisecond
 
 var errClosed = fault.Usage.Errorf("the communicator is closed")
 
@@ -54,13 +47,6 @@ type Communicator struct {
 	engine   sync.WaitGroup
 
 	leaving, freeing sync.Once
-}
-
-// neighbour is the previous or the next rank.
-type neighbour struct {
-	channel *link.Channel
-	ring    mem.Ring
-	shared  bool // it has the same ring mapped
 }
 
 func (c *Communicator) run(p gpu.Plan, stream uintptr, needsDst bool) error {
@@ -219,26 +205,17 @@ func (c *Communicator) channels() (channels []*link.Channel) {
 func (c *Communicator) free() {
 	c.freeing.Do(func() {
 		c.Account()
-		freed := make(chan struct{})
-		unmap := func() {
-			for _, segment := range []*mem.Segment{c.from.ring.Segment, c.to.ring.Segment, c.retireStatus()} {
-				if segment != nil {
-					segment.Close()
-				}
-			}
+		unused := func() {
+			c.from.free()
+			c.to.free()
+			c.retireStatus().Close()
 		}
-		go func() {
-			defer close(freed)
+		gpu.Release(func() {
 			if c.queue == nil {
-				unmap()
+				unused()
 			} else {
-				c.queue.Close(unmap)
+				c.queue.Close(unused)
 			}
-		}()
-		select {
-		case <-freed:
-		case <-time.After(freeWithin):
-			logging.Log.Info("the GPU is busy; the communicator's memory will be freed when it is not", "rank", c.rank)
-		}
+		})
 	})
 }

@@ -12,7 +12,6 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -216,19 +215,19 @@ func (c *Communicator) Account() {
 		return
 	}
 	if sent := c.status.Sent.Load(); c.to.shared {
-		c.to.channel.Lane().Traffic.Sent.Add(sent - c.sent)
+		c.to.traffic().Sent.Add(sent - c.sent)
 		c.sent = sent
 	}
 	if received := c.status.Received.Load(); c.from.shared {
-		c.from.channel.Lane().Traffic.Received.Add(received - c.received)
+		c.from.traffic().Received.Add(received - c.received)
 		c.received = received
 	}
 }
 
-// retireStatus returns the status's segment, which nothing will touch again.
-func (c *Communicator) retireStatus() *mem.Segment {
+// retireStatus returns the status's memory, which nothing will touch again.
+func (c *Communicator) retireStatus() gpu.Pinned {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.unmapped = true
-	return c.status.Segment
+	return c.status.Pinned
 }

@@ -19,6 +19,7 @@ const rootName = "the process that made the unique id"
 type Self struct {
 	Rank, Size int
 	Device     gpu.Device
+	IPC        bool // the lane is allowed
 	Island     string
 	HostID     string // overrides the host
 	// Library names the vendor's library, if the caller could use it instead
@@ -53,6 +54,9 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 		Address: j.listener.Address(), Library: self.Library, Island: self.Island,
 	}
 	j.member.Host, j.member.Machine = identify(self.HostID)
+	if self.IPC {
+		j.member.Features |= wire.FeatureIPC
+	}
 
 	if j.root, err = node.Dial(ctx, root); errors.Is(err, link.ErrNotListening) {
 		return nil, nil, fault.Usage.Errorf("the unique id has been used already; every communicator needs a new one")

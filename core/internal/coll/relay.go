@@ -32,7 +32,7 @@ func (r *relay) add(n neighbour, outbound bool) {
 	if n.shared {
 		return
 	}
-	l := &leg{channel: n.channel, ring: n.ring, outbound: outbound, requests: make([]link.Request, n.ring.Slots)}
+	l := &leg{channel: n.channel, ring: n.ring.Ring, outbound: outbound, requests: make([]link.Request, n.ring.Slots)}
 	// The link's own threads raise the flags, so a chunk waits for no poller.
 	var chunk uint64
 	onDone := func(request *link.Request) {

@@ -29,8 +29,11 @@ func (pl place) allReduce(src, dst, count uint64, t wire.Type, op wire.Op) gpu.P
 		Src: src, Dst: dst, SrcLen: total, Total: total,
 		Segment: roundUp(divideUp(total, uint64(pl.size)), 16), Segments: uint32(pl.size), First: uint32(pl.rank),
 		Signature: wire.ReduceSignature(wire.AllReduce, count, t, op),
-		Op:        uint32(op), Ranks: uint32(pl.size), Element: gpu.ElementOf(t),
 	}
+	if pl.size == 1 && op != wire.PreMulSum {
+		op = wire.Sum // which leaves every bit as it is
+	}
+	p.SetReduction(t, op, pl.size)
 	pl.lay(&p,
 		phase{1, gpu.Load | gpu.Give},
 		phase{pl.size - 2, gpu.Take | gpu.Load | gpu.Give},
@@ -80,7 +83,7 @@ func storeUnless(inPlace bool) uint32 {
 // lay fills in the steps and cuts the segments into pieces.
 func (pl place) lay(p *gpu.Plan, phases ...phase) {
 	if pl.size == 1 {
-		phases, p.Op = []phase{{1, gpu.Load | storeUnless(p.Dst == 0)}}, uint32(wire.Sum)
+		phases = []phase{{1, gpu.Load | storeUnless(p.Dst == 0)}}
 	}
 	for i, ph := range phases {
 		steps := uint32(ph.steps)

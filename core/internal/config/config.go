@@ -29,6 +29,9 @@ type Config struct {
 	Log        slog.Level
 }
 
+// IPC reports whether the ipc lane is allowed.
+func (c Config) IPC() bool { return slices.Contains(c.Lanes, "ipc") }
+
 type setting struct {
 	name     string
 	fallback string // the default
@@ -37,7 +40,7 @@ type setting struct {
 }
 
 var settings = []setting{
-	{"HETLINK_LANES", "ipc,shm,rdma,tcp", "a list from ipc, shm, rdma and tcp that includes shm or tcp", parseLanes},
+	{"HETLINK_LANES", "ipc,shm,rdma,tcp", "a list from ipc, shm, rdma and tcp that includes shm or tcp, and shm if it has ipc", parseLanes},
 	{"HETLINK_IFNAME", "", "interface names, as for NCCL_SOCKET_IFNAME", parseInterfaces},
 	{"HETLINK_PORTS", "0", "a port or a range such as 40000-40100", parsePorts},
 	{"HETLINK_ISLAND", "", "a name of at most 255 bytes", func(c *Config, v string) error { return parseName(&c.Island, v) }},
@@ -74,7 +77,8 @@ func parseLanes(c *Config, value string) error {
 			return errValue
 		}
 	}
-	if !slices.Contains(c.Lanes, "shm") && !slices.Contains(c.Lanes, "tcp") {
+	// The ipc lane finds its peer, and keeps its flags, through the shm lane.
+	if !slices.Contains(c.Lanes, "shm") && (c.IPC() || !slices.Contains(c.Lanes, "tcp")) {
 		return errValue
 	}
 	return nil

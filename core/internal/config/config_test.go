@@ -37,7 +37,7 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 
 func TestBadValuesNameTheVariable(t *testing.T) {
 	for name, values := range map[string][]string{
-		"HETLINK_LANES":   {"tpc", ",", "rdma"},
+		"HETLINK_LANES":   {"tpc", ",", "rdma", "ipc", "ipc,tcp"},
 		"HETLINK_PORTS":   {"70000", "9-1", "-1", "0-9", "http"},
 		"HETLINK_TIMEOUT": {"0", "-3", "soon", "nan", "999h"},
 		"HETLINK_LOG":     {"loud"},

@@ -1,5 +1,5 @@
-// Package gpu owns the contract between communicators and the processors that
-// run their plans. The backends live below it and may call mem and wire.
+// Package gpu owns the contract between the core and the processors that run
+// its plans and hold its buffers. The backends live below it and may call mem and wire.
 package gpu
 
 import (
@@ -12,8 +12,8 @@ import (
 type Device interface {
 	// Info describes the device.
 	Info() Info
-	// Open pins the wiring's memory and returns a queue that works on it. It
-	// loads all code too, so that Run never has to.
+	// Open returns a queue that works on the wiring's memory. It loads all
+	// code too, so that Run never has to.
 	Open(Wiring) (Queue, error)
 	// Use runs f with this device as the calling thread's current one.
 	Use(f func()) error
@@ -29,7 +29,7 @@ type Info struct {
 
 // Wiring is the memory through which a queue meets its neighbours and the engine.
 type Wiring struct {
-	In, Out mem.Ring // without a segment when there is only one rank
+	In, Out Ring // without a segment when there is only one rank
 	Status  Status
 	// Flush keeps a plan from ending until its last chunk has left Out, which
 	// would be lost with this process.
@@ -37,6 +37,13 @@ type Wiring struct {
 	// Pause lets the engine work on the thread of a queue that runs there. It
 	// then backs off, unless it is given nil.
 	Pause func(*spin.Backoff)
+}
+
+// Ring is a staging ring, and where a device sees it.
+type Ring struct {
+	mem.Ring
+	Address, Data uint64 // of the headers and of the slots
+	OnGPU         bool   // the slots are in a GPU's memory, and the segment has only headers
 }
 
 // Queue runs plans one after another. Run and Close are called by one thread at a time.
@@ -49,9 +56,9 @@ type Queue interface {
 	Replayable() bool
 	// Idle reports whether every plan that was started has ended.
 	Idle() bool
-	// Close waits until the queue is idle, unpins its memory and calls unpinned.
-	// While a graph refers to that memory, the last two are put off.
-	Close(unpinned func())
+	// Close waits until the queue is idle and calls unused, which may free the
+	// wiring's memory. That is put off while a graph refers to it.
+	Close(unused func())
 }
 
 // Stream is a vendor's stream.

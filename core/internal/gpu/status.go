@@ -3,8 +3,6 @@ package gpu
 import (
 	"sync/atomic"
 	"unsafe"
-
-	"github.com/hetlink/hetlink/core/internal/mem"
 )
 
 // Bits of Words.Control.
@@ -32,26 +30,23 @@ func (w *Words) Stuck() bool {
 	return w.StarvedByPrev.Load()|w.StarvedByNext.Load()|w.Mismatch.Load() != 0
 }
 
-// Status is a segment with the Words at its start and scratch room after them.
+// Status is pinned memory with the Words at its start and scratch room after them.
 type Status struct {
-	*mem.Segment
+	Pinned
 	*Words
 }
 
 const scratchOffset = 256
 
 // NewStatus returns a status with so many bytes of scratch room.
-func NewStatus(scratch int) (Status, error) {
+func NewStatus(d Device, scratch int) (Status, error) {
 	const page = 4096
-	segment, err := mem.NewPrivate((scratchOffset + scratch + page - 1) / page * page)
+	p, err := NewPinned(d, (scratchOffset+scratch+page-1)/page*page)
 	if err != nil {
 		return Status{}, err
 	}
-	return Status{segment, (*Words)(unsafe.Pointer(&segment.Bytes[0]))}, nil
+	return Status{p, (*Words)(unsafe.Pointer(&p.Bytes[0]))}, nil
 }
 
-// Scratch returns memory that both the CPU and the device can use.
-func (s Status) Scratch() []byte { return s.Bytes[scratchOffset:] }
-
-// AddressOf returns the address of memory outside Go's heap.
-func AddressOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
+// Scratch returns memory for the CPU, and the device's address for it.
+func (s Status) Scratch() ([]byte, uint64) { return s.Bytes[scratchOffset:], s.Address + scratchOffset }

@@ -29,7 +29,7 @@ type Lane interface {
 // Info describes a lane.
 type Info struct {
 	Name    string
-	Local   bool // its sockets can carry a shared segment
+	Local   bool // its sockets can carry descriptors
 	Traffic *metrics.Traffic
 }
 

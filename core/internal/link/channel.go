@@ -15,13 +15,13 @@ var errWindow = fault.Usage.Errorf("more than %d requests in flight on a channel
 // receive, and only a few small messages are sent before it is posted, so a
 // channel whose reader is slow holds up no other. Any goroutine may call its methods.
 type Channel struct {
-	link     *link
-	id       uint32
-	opened   chan struct{}    // the acceptor has proved the secret
-	done     chan struct{}    // it has ended and all requests are complete
-	told     chan struct{}    // the peer knows that it has ended
-	drained  chan struct{}    // the last send completed
-	segments chan *sys.Socket // each is about to pass a segment
+	link    *link
+	id      uint32
+	opened  chan struct{}    // the acceptor has proved the secret
+	done    chan struct{}    // it has ended and all requests are complete
+	told    chan struct{}    // the peer knows that it has ended
+	drained chan struct{}    // the last send completed
+	sides   chan *sys.Socket // for SideSocket
 
 	// Guarded by the link's mu.
 	err         error

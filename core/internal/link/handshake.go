@@ -86,15 +86,15 @@ func (n *Node) admit(ln lane.Lane, socket *sys.Socket) {
 	var l *link
 	var conn lane.Stream
 	err := socket.Within(ctx, func() (err error) {
-		if hello, l, err = n.answer(ln, socket); err == nil && hello.Purpose != wire.ShareSegment {
+		if hello, l, err = n.answer(ln, socket); err == nil && hello.Purpose != wire.SideSocket {
 			conn, err = ln.Open(socket, false)
 		}
 		return err
 	})
 	switch {
 	case err != nil:
-	case hello.Purpose == wire.ShareSegment:
-		err = l.offerSegment(ctx, hello.Number, socket)
+	case hello.Purpose == wire.SideSocket:
+		err = l.offerSide(ctx, hello.Number, socket)
 	case hello.Purpose == wire.NewLink:
 		n.mu.Lock()
 		n.accepted[l.key.ID()] = l
@@ -149,7 +149,7 @@ func (n *Node) judge(ln lane.Lane, hello wire.Hello) (wire.Key, *link, wire.Verd
 	switch ls, l := n.listeners[hello.KeyID], n.accepted[hello.KeyID]; {
 	case ls != nil && hello.Purpose == wire.NewLink:
 		return ls.secret, nil, wire.Welcome
-	case l != nil && l.lane == ln && (hello.Purpose == wire.NewStream || hello.Purpose == wire.ShareSegment):
+	case l != nil && l.lane == ln && (hello.Purpose == wire.NewStream || hello.Purpose == wire.SideSocket):
 		return l.key, l, wire.Welcome
 	}
 	return wire.Key{}, nil, wire.UnknownKey

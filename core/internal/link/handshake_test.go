@@ -1,6 +1,7 @@
 package link
 
 import (
+	"errors"
 	"io"
 	"testing"
 	"time"
@@ -125,8 +126,19 @@ func TestSegmentIsSharedOnlyAtItsSize(t *testing.T) {
 			ours, err := mem.NewShared(size)
 			require.NoError(p, err)
 			defer ours.Close()
-			require.NoError(p, a.Share(p.ctx, ours))
-			theirs, err := b.Shared(p.ctx, 8192)
+			dialed := make(chan error)
+			go func() {
+				socket, err := a.SideSocket(p.ctx)
+				if err == nil {
+					defer socket.Close()
+					err = ours.Send(socket)
+				}
+				dialed <- err
+			}()
+			socket, err := b.SideSocket(p.ctx)
+			require.NoError(p, errors.Join(err, <-dialed))
+			defer socket.Close()
+			theirs, err := mem.Receive(socket, 8192)
 			if size != 8192 {
 				require.ErrorContains(p, err, "has 4096 bytes, not 8192")
 				continue

@@ -23,7 +23,7 @@ var (
 func (l *link) newChannel(id uint32) *Channel {
 	c := &Channel{
 		link: l, id: id, opened: make(chan struct{}), done: make(chan struct{}), told: make(chan struct{}),
-		drained: make(chan struct{}, 1), segments: make(chan *sys.Socket),
+		drained: make(chan struct{}, 1), sides: make(chan *sys.Socket),
 	}
 	l.channels[id] = c
 	return c

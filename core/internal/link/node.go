@@ -1,5 +1,5 @@
 // Package link owns the connection to each peer: the handshake, the channels
-// on it, and the streams under it. It calls the lanes, sys, mem and wire.
+// on it, and the streams under it. It calls the lanes, sys and wire.
 //
 // A link belongs to the process that dialed it, which opens its channels and
 // replaces its streams. The first stream, the lead, carries control frames and
@@ -92,6 +92,9 @@ func newNode(lanes []lane.Lane, timeout time.Duration) (*Node, error) {
 	}
 	return n, nil
 }
+
+// ID names the process.
+func (n *Node) ID() uint64 { return n.self.Node }
 
 // Timeout returns the silence after which a peer counts as lost.
 func (n *Node) Timeout() time.Duration { return n.timeout }

@@ -36,6 +36,9 @@ func NewPrivate(size int) (*Segment, error) {
 	return mapSegment(-1, size, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 }
 
+// Over returns a segment over memory that is somebody else's, and not to be closed.
+func Over(b []byte) *Segment { return &Segment{Bytes: b, fd: -1} }
+
 // NewShared returns a segment that can be sent to one other process. It is a
 // memfd, so the size of /dev/shm does not matter and a kill leaves nothing behind.
 func NewShared(size int) (s *Segment, err error) {

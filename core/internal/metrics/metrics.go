@@ -17,10 +17,12 @@ type Traffic struct {
 
 // The process's counters.
 var (
+	IPC       Traffic
 	SHM       Traffic
 	TCP       Traffic
 	Fallbacks atomic.Uint64
 	Pinned    atomic.Int64
+	Imports   atomic.Int64
 )
 
 // Text renders every metric in the Prometheus text format.
@@ -29,17 +31,18 @@ func Text() string {
 	declare := func(name, kind, help string) {
 		fmt.Fprintf(&b, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, kind)
 	}
-	perLane := func(name, help string, shm, tcp uint64) {
+	perLane := func(name, help string, ipc, shm, tcp uint64) {
 		declare(name, "counter", help)
-		fmt.Fprintf(&b, "%[1]s{lane=\"shm\"} %[2]d\n%[1]s{lane=\"tcp\"} %[3]d\n", name, shm, tcp)
+		fmt.Fprintf(&b, "%[1]s{lane=\"ipc\"} %[2]d\n%[1]s{lane=\"shm\"} %[3]d\n%[1]s{lane=\"tcp\"} %[4]d\n", name, ipc, shm, tcp)
 	}
 	single := func(name, kind, help string, value any) {
 		declare(name, kind, help)
 		fmt.Fprintln(&b, name, value)
 	}
-	perLane("hetlink_sent_bytes_total", "Payload bytes sent.", SHM.Sent.Load(), TCP.Sent.Load())
-	perLane("hetlink_received_bytes_total", "Payload bytes received.", SHM.Received.Load(), TCP.Received.Load())
+	perLane("hetlink_sent_bytes_total", "Payload bytes sent.", IPC.Sent.Load(), SHM.Sent.Load(), TCP.Sent.Load())
+	perLane("hetlink_received_bytes_total", "Payload bytes received.", IPC.Received.Load(), SHM.Received.Load(), TCP.Received.Load())
 	single("hetlink_fallbacks_total", "counter", "Times a preferred path failed and another was used.", Fallbacks.Load())
 	single("hetlink_pinned_bytes", "gauge", "Host memory pinned for GPUs.", Pinned.Load())
+	single("hetlink_ipc_imports", "gauge", "Allocations of other processes' GPUs that are mapped.", Imports.Load())
 	return b.String()
 }

@@ -91,6 +91,7 @@ func Dial(ctx context.Context, addr unix.Sockaddr) (*Socket, error) {
 }
 
 func (s *Socket) connect(ctx context.Context, addr unix.Sockaddr) error {
+	addr = clone(addr)
 	err := unix.Connect(s.fd, addr)
 	for errors.Is(err, unix.EAGAIN) && ctx.Err() == nil { // a Unix listener's backlog is full
 		time.Sleep(time.Millisecond)
@@ -109,6 +110,19 @@ func (s *Socket) connect(ctx context.Context, addr unix.Sockaddr) error {
 		return nil
 	}
 	return err
+}
+
+// clone lets goroutines share an address, which unix writes to whenever it is used.
+func clone(addr unix.Sockaddr) unix.Sockaddr {
+	switch a := addr.(type) {
+	case *unix.SockaddrInet4:
+		return &unix.SockaddrInet4{Port: a.Port, Addr: a.Addr}
+	case *unix.SockaddrInet6:
+		return &unix.SockaddrInet6{Port: a.Port, Addr: a.Addr, ZoneId: a.ZoneId}
+	case *unix.SockaddrUnix:
+		return &unix.SockaddrUnix{Name: a.Name}
+	}
+	return addr
 }
 
 // Within runs f and interrupts its reads and writes when ctx ends. After an

@@ -61,17 +61,25 @@ const IDSize = 128
 // Neither is a family here, so a rank without the preload fails at once.
 const idMagic = "hetlink\x00\xff\xff"
 
-// A net plugin's handle has the same form as an id, but the two cannot be confused.
-const handleMagic = "hetlink\x00\xfe\xff"
+// Handle is the kind of listener that a handle leads to. A handle has the same
+// form as an id, but none can be taken for another.
+type Handle string
+
+// The kinds of handle.
+const (
+	HostHandle Handle = "hetlink\x00\xfe\xff" // for channels between host buffers, as the net plugin has
+	AnyHandle  Handle = "hetlink\x00\xfd\xff" // for channels between buffers in any memory
+)
 
 const idChecksum = IDSize - 4
 
 // What parsing finds in place of a good id or handle of hetlink's.
 var (
-	ErrVendorID      = errors.New("the unique id was made by NCCL or RCCL, not by hetlink")
-	ErrDamagedID     = errors.New("the unique id is damaged, or did not come from ncclGetUniqueId")
-	ErrForeignHandle = errors.New("the handle was not made by hetlink; every rank must use the same net plugin")
-	ErrDamagedHandle = errors.New("the handle is damaged")
+	ErrVendorID       = errors.New("the unique id was made by NCCL or RCCL, not by hetlink")
+	ErrDamagedID      = errors.New("the unique id is damaged, or did not come from ncclGetUniqueId")
+	ErrForeignHandle  = errors.New("the handle was not made by hetlink; every rank must use the same net plugin")
+	ErrDamagedHandle  = errors.New("the handle is damaged")
+	ErrDamagedAddress = errors.New("the address is damaged, or is not a listener's")
 )
 
 func seal(magic string, a Address) (sealed [IDSize]byte) {
@@ -101,15 +109,17 @@ func ParseID(id [IDSize]byte) (Address, error) {
 	return Address{}, ErrDamagedID
 }
 
-// MakeHandle returns the handle of a listener for channels.
-func MakeHandle(listener Address) [IDSize]byte { return seal(handleMagic, listener) }
+// Make returns the handle of a listener.
+func (h Handle) Make(listener Address) [IDSize]byte { return seal(string(h), listener) }
 
-// ParseHandle returns the listener's address.
-func ParseHandle(handle [IDSize]byte) (Address, error) {
-	if listener, ok := unseal(handleMagic, handle); ok {
+// Parse returns the listener's address.
+func (h Handle) Parse(handle [IDSize]byte) (Address, error) {
+	switch listener, ok := unseal(string(h), handle); {
+	case ok:
 		return listener, nil
-	}
-	if bytes.HasPrefix(handle[:], []byte(handleMagic)) {
+	case h == AnyHandle:
+		return Address{}, ErrDamagedAddress
+	case bytes.HasPrefix(handle[:], []byte(h)):
 		return Address{}, ErrDamagedHandle
 	}
 	return Address{}, ErrForeignHandle

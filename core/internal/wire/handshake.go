@@ -64,9 +64,9 @@ type Purpose uint8
 
 // The purposes of a connection.
 const (
-	NewLink      Purpose = 1 // stream 1 of a new link; proves a listener's secret
-	NewStream    Purpose = 2 // a further stream; proves the link's key
-	ShareSegment Purpose = 3 // carries one memfd for a channel; proves the link's key
+	NewLink    Purpose = 1 // stream 1 of a new link; proves a listener's secret
+	NewStream  Purpose = 2 // a further stream; proves the link's key
+	SideSocket Purpose = 3 // carries descriptors for a channel; proves the link's key
 )
 
 // Hello opens a connection.
@@ -76,7 +76,7 @@ type Hello struct {
 	Features               uint64
 	Node                   uint64 // the process that the dialer wants
 	KeyID                  uint64
-	Number                 uint32 // of the stream, or of the channel that gets a segment
+	Number                 uint32 // of the stream, or of the channel that gets a side socket
 	TimeoutMillis          uint32
 	Nonce                  [16]byte
 }

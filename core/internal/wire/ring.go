@@ -76,10 +76,13 @@ const (
 	Max
 	Min
 	Avg
+	PreMulSum
 	Ops // their number
 )
 
-func (o Op) String() string { return nameOf(o, "sum", "prod", "max", "min", "avg") }
+func (o Op) String() string {
+	return nameOf(o, "sum", "prod", "max", "min", "avg", "pre-multiplied sum")
+}
 
 // Collective is a kind of call.
 type Collective uint8

@@ -21,10 +21,13 @@ const (
 
 func (v Vendor) String() string { return nameOf(v, "host", "cuda", "rocm", "xpu") }
 
+// FeatureIPC means that the rank may use the IPC lane.
+const FeatureIPC = 1
+
 // Member is what a rank tells the root, and the root tells every rank.
 type Member struct {
 	Rank, Size uint32
-	Features   uint64 // schedules and calls beyond those of version 1
+	Features   uint64
 	Vendor     Vendor
 	GPU        [16]byte // its UUID
 	Address    Address
@@ -105,7 +108,8 @@ const (
 	TagRoster   = 2 // root to rank
 	TagVendorID = 3 // rank 0 to root, root to rank
 	TagReady    = 4 // rank to root and back: this rank's rings work; all ranks' do
-	TagShared   = 5 // rank to next rank: a segment was sent for the ring; next to rank: it is in use
-	TagRelayed  = 6 // the same two ways: the ring is relayed over the channel
+	TagWorks    = 5 // between neighbours, both ways at once: a step in making their ring worked here
+	TagFails    = 6 // in its place: a Reason why not
 	TagLost     = 7 // rank to previous rank: a Reason that names a lost rank
+	TagSide     = 8 // dialer to acceptor, on any channel: a side socket is open, or a Reason why not
 )

@@ -75,11 +75,11 @@ func TestGoldenID(t *testing.T) {
 
 func TestGoldenHandle(t *testing.T) {
 	want := [IDSize]byte(golden(t, "6865746c696e6b00 feff "+addressHex+strings.Repeat("00", 64)+"885c7725"))
-	require.Equal(t, want, MakeHandle(address))
-	got, err := ParseHandle(want)
+	require.Equal(t, want, HostHandle.Make(address))
+	got, err := HostHandle.Parse(want)
 	require.NoError(t, err)
 	require.Equal(t, address, got)
-	_, err = ParseHandle(MakeID(address))
+	_, err = HostHandle.Parse(MakeID(address))
 	require.ErrorIs(t, err, ErrForeignHandle)
 }
 
@@ -116,6 +116,26 @@ func TestGoldenRoster(t *testing.T) {
 
 	_, err = ParseRoster(AppendRoster(nil, true, Geometry{32, 1 << 30}, [][]byte{golden(t, first), golden(t, memberHex)}), 2)
 	require.Error(t, err)
+}
+
+func TestGoldenIPCOrders(t *testing.T) {
+	const spanHex = "0100000000000000 0200000000000000 0300000000000000 "
+	span := Span{1, 2, 3}
+	require.Equal(t, span, ParseSpan(golden(t, spanHex)))
+	roundTrip(t, Order{Kind: Pull, Spans: []Span{span, span}}, ParseOrder, "04 00 0200 "+spanHex+spanHex)
+	roundTrip(t, Order{Import, true, []Span{span}, [64]byte{0: 7, 63: 9}}, ParseOrder, "01 01 0100 "+spanHex+"07"+strings.Repeat("00", 62)+"09")
+	for _, bad := range []Order{{Kind: Import}, {Kind: Echo, Spans: make([]Span, 2)}, {Kind: Forget, Spans: make([]Span, MaxImports+1)}} {
+		_, err := ParseOrder(bad.Append(nil))
+		require.ErrorIs(t, err, ErrMalformed)
+	}
+}
+
+func TestGoldenNote(t *testing.T) {
+	roundTrip(t, Note{1, 2, 3, XPU, key}, ParseNote, "0100000000000000 0200000000000000 03000000 03 "+keyHex)
+	handle := AnyHandle.Make(address)
+	require.Equal(t, golden(t, "6865746c696e6b00 fdff "+addressHex), handle[:60])
+	_, err := HostHandle.Parse(handle)
+	require.ErrorIs(t, err, ErrForeignHandle)
 }
 
 func TestGoldenSignatures(t *testing.T) {

@@ -21,6 +21,7 @@ const (
 
 var (
 	library driver.Library
+	loaded  = driver.Watch{Names: []string{soname}}
 
 	cuInit            = library.Func("cuInit", "i")
 	cuGetErrorName    = library.Func("cuGetErrorName", "ip")
@@ -38,6 +39,11 @@ var (
 		HostRegister:        library.Func("cuMemHostRegister_v2", "pli"),
 		HostDevicePointer:   library.Func("cuMemHostGetDevicePointer_v2", "ppi"),
 		HostUnregister:      library.Func("cuMemHostUnregister", "p"),
+		HostAlloc:           library.Func("cuMemHostAlloc", "pli"),
+		HostFree:            library.Func("cuMemFreeHost", "p"),
+		AddressRange:        library.Func("cuMemGetAddressRange_v2", "ppl"),
+		PointerAttribute:    cuPointerProperty,
+		StreamQuery:         library.Func("cuStreamQuery", "p"),
 		Malloc:              library.Func("cuMemAlloc_v2", "pl"),
 		Free:                library.Func("cuMemFree_v2", "l"),
 		MemsetAsync:         library.Func("cuMemsetD8Async", "lilp"),
@@ -62,34 +68,23 @@ var (
 	}
 )
 
-var state struct {
-	sync.Mutex
-	bound   bool
-	devices map[[2]uint64]*driver.Device // by context and its id, which a reset changes
+func init() {
+	library.Explain = func(code int32) string {
+		var name uintptr
+		cuGetErrorName.Status(uintptr(code), driver.Ptr(&name))
+		return driver.String(name)
+	}
 }
 
-func bind(handle driver.Handle) (err error) {
-	if !state.bound {
-		library.Explain = func(code int32) string {
-			var name uintptr
-			cuGetErrorName.Status(uintptr(code), driver.Ptr(&name))
-			return driver.String(name)
-		}
-		err = library.Bind(handle)
-		state.bound, state.devices = err == nil, map[[2]uint64]*driver.Device{}
-	}
-	return err
-}
+var state = struct {
+	sync.Mutex
+	primaries map[int32]context
+	devices   map[[2]uint64]*driver.Device // by context and its id, which a reset changes
+}{primaries: map[int32]context{}, devices: map[[2]uint64]*driver.Device{}}
 
 // Current returns the GPU whose context is current on this thread, or nil.
-func Current() (gpu.Device, error) {
-	state.Lock()
-	defer state.Unlock()
-	handle := driver.Loaded(soname)
-	if handle == nil {
-		return nil, nil
-	}
-	if err := bind(handle); err != nil {
+func Current() (gpu.GPU, error) {
+	if ok, err := library.Ready(loaded.Handle()); !ok {
 		return nil, err
 	}
 	var current uintptr
@@ -101,35 +96,42 @@ func Current() (gpu.Device, error) {
 
 // Default returns the GPU that CUDA uses for a thread that has chosen none, or
 // nil if the process can see no GPU.
-func Default() (gpu.Device, error) {
-	state.Lock()
-	defer state.Unlock()
-	handle := driver.Load(soname)
-	if handle == nil {
-		return nil, nil
-	}
-	if err := bind(handle); err != nil {
+func Default() (gpu.GPU, error) {
+	if ok, err := library.Ready(driver.Load(soname)); !ok {
 		return nil, err
 	}
-	if code := cuInit.Status(0); code == errNoDevice || code == errStubLibrary {
+	code := cuInit.Status(0)
+	if code == errNoDevice || code == errStubLibrary {
 		return nil, nil
 	}
-	var first int32
-	var primary context
-	err := cuInit.Call(0)
-	if err == nil {
-		err = cuDeviceGet.Call(driver.Ptr(&first), 0)
+	if code != 0 {
+		return nil, cuInit.Failure(code)
 	}
-	if err == nil {
-		err = cuPrimaryRetain.Call(driver.Ptr(&primary), uintptr(first))
+	return primary(0)
+}
+
+// primary returns a GPU in its primary context, which it retains for good.
+func primary(ordinal int32) (gpu.GPU, error) {
+	var err error
+	state.Lock()
+	ctx := state.primaries[ordinal]
+	if ctx == 0 {
+		var handle int32
+		if err = cuDeviceGet.Call(driver.Ptr(&handle), uintptr(ordinal)); err == nil {
+			err = cuPrimaryRetain.Call(driver.Ptr(&ctx), uintptr(handle))
+		}
+		state.primaries[ordinal] = ctx
 	}
+	state.Unlock()
 	if err != nil {
 		return nil, err
 	}
-	return device(primary)
+	return device(ctx)
 }
 
-func device(ctx context) (gpu.Device, error) {
+func device(ctx context) (gpu.GPU, error) {
+	state.Lock()
+	defer state.Unlock()
 	key := [2]uint64{uint64(ctx)}
 	if cuCtxGetID.Exists() {
 		cuCtxGetID.Status(uintptr(ctx), driver.Ptr(&key[1]))

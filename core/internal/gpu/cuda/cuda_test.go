@@ -2,27 +2,43 @@ package cuda
 
 import (
 	"testing"
+	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
 )
 
 func TestDeclarationsMatchNVIDIAsHeader(t *testing.T) {
-	drivertest.Check(t, "#include <cuda.h>", library.Funcs, map[string]uintptr{
-		"CUDA_ERROR_NO_DEVICE":                errNoDevice,
-		"CUDA_ERROR_STUB_LIBRARY":             errStubLibrary,
-		"CUDA_ERROR_NOT_READY":                driver.NotReady,
-		"CU_POINTER_ATTRIBUTE_DEVICE_POINTER": attributeDevicePointer,
-		"CU_MEMHOSTREGISTER_PORTABLE":         driver.RegisterPortable,
-		"CU_MEMHOSTREGISTER_DEVICEMAP":        driver.RegisterMapped,
-		"CU_STREAM_NON_BLOCKING":              driver.StreamNonBlocking,
-		"CU_EVENT_DISABLE_TIMING":             driver.EventDisableTiming,
-		"CU_STREAM_CAPTURE_MODE_RELAXED":      driver.CaptureModeRelaxed,
-		"CU_STREAM_CAPTURE_STATUS_NONE":       0,
-		"CU_EVENT_WAIT_EXTERNAL":              driver.EventExternal,
-		"CU_EVENT_RECORD_EXTERNAL":            driver.EventExternal,
-		"CU_USER_OBJECT_NO_DESTRUCTOR_SYNC":   driver.NoDestructorSync,
-		"CU_GRAPH_USER_OBJECT_MOVE":           driver.MoveReference,
-		"sizeof(CUuuid)":                      16,
+	drivertest.Check(t, "#include <stddef.h>\n#include <cuda.h>\nCUipcMemHandle h;", library.Funcs, map[string]uintptr{
+		"CUDA_ERROR_NO_DEVICE":                     errNoDevice,
+		"CUDA_ERROR_STUB_LIBRARY":                  errStubLibrary,
+		"CUDA_ERROR_NOT_READY":                     driver.NotReady,
+		"CU_POINTER_ATTRIBUTE_DEVICE_POINTER":      attributeDevicePointer,
+		"CU_MEMHOSTREGISTER_PORTABLE":              driver.RegisterPortable,
+		"CU_MEMHOSTREGISTER_DEVICEMAP":             driver.RegisterMapped,
+		"CU_STREAM_NON_BLOCKING":                   driver.StreamNonBlocking,
+		"CU_EVENT_DISABLE_TIMING":                  driver.EventDisableTiming,
+		"CU_STREAM_CAPTURE_MODE_RELAXED":           driver.CaptureModeRelaxed,
+		"CU_STREAM_CAPTURE_STATUS_NONE":            0,
+		"CU_EVENT_WAIT_EXTERNAL":                   driver.EventExternal,
+		"CU_EVENT_RECORD_EXTERNAL":                 driver.EventExternal,
+		"CU_USER_OBJECT_NO_DESTRUCTOR_SYNC":        driver.NoDestructorSync,
+		"CU_GRAPH_USER_OBJECT_MOVE":                driver.MoveReference,
+		"CU_MEMHOSTALLOC_PORTABLE":                 driver.RegisterPortable,
+		"CU_MEMHOSTALLOC_DEVICEMAP":                driver.RegisterMapped,
+		"CU_POINTER_ATTRIBUTE_BUFFER_ID":           driver.AttributeBufferID,
+		"CU_POINTER_ATTRIBUTE_CONTEXT":             attributeContext,
+		"CU_POINTER_ATTRIBUTE_MEMORY_TYPE":         attributeMemoryType,
+		"CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL":      attributeOrdinal,
+		"CU_MEMORYTYPE_DEVICE":                     memoryTypeDevice,
+		"CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS":       driver.LazyPeerAccess,
+		"CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR": handleTypeFD,
+		"CU_MEM_LOCATION_TYPE_DEVICE":              locationDevice,
+		"CU_MEM_ACCESS_FLAGS_PROT_READWRITE":       accessReadWrite,
+		"sizeof(CUmemAccessDesc)":                  unsafe.Sizeof(access{}),
+		"offsetof(CUmemAccessDesc, location.id)":   unsafe.Offsetof(access{}.ordinal),
+		"offsetof(CUmemAccessDesc, flags)":         unsafe.Offsetof(access{}.flags),
+		"sizeof(CUipcMemHandle)":                   64,
+		"sizeof(CUuuid)":                           16,
 	}, "-isystem", drivertest.Dep(t, "cuda/targets/x86_64-linux/include"))
 }

@@ -16,15 +16,19 @@ const (
 	EventDisableTiming = 2
 	CaptureModeRelaxed = 2
 	NotReady           = 600
+	AttributeBufferID  = 7
+	LazyPeerAccess     = 1
 )
 
 // Calls are the functions that have the same shape in CUDA and HIP.
 type Calls struct {
 	HostRegister, HostDevicePointer, HostUnregister *Func
+	HostAlloc, HostFree                             *Func
+	AddressRange, PointerAttribute                  *Func
 	Malloc, Free, MemsetAsync                       *Func
 	StreamCreate, StreamDestroy, StreamWaitEvent    *Func
 	EventCreate, EventDestroy, EventRecord          *Func
-	EventQuery                                      *Func
+	EventQuery, StreamQuery                         *Func
 	ModuleLoad, ModuleFunction, Launch              *Func
 	IsCapturing, ExchangeCaptureMode                *Func
 	Graphs                                          GraphCalls
@@ -39,6 +43,12 @@ type Vendor interface {
 	Locate(scratch *Scratch, address uint64) uint64
 	// Code returns the kernel in a form that ModuleLoad takes.
 	Code() (string, error)
+
+	// These do the work of their namesakes in gpu, with the GPU current.
+	Alloc(address *uint64, size uint64) error
+	Copy(dst, src, size uint64, stream uintptr) error
+	Export(base uint64, h *gpu.Handle) (done func(), err error)
+	Import(h gpu.Handle) (address uint64, unmap func(), err error)
 }
 
 // Scratch takes a call's results without an allocation.

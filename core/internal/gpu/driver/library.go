@@ -1,6 +1,5 @@
-// Package driver owns what CUDA and HIP have in common: a library opened at
-// run time, and a queue that launches the kernel through it. It calls gpu,
-// kernel and mem.
+// Package driver owns vendors' libraries, which it opens at run time, and the
+// device that CUDA and HIP have in common. It calls gpu and kernel.
 package driver
 
 /*
@@ -11,13 +10,13 @@ package driver
 #include <stdlib.h>
 
 typedef uintptr_t word;
-typedef struct { word at[11]; } arguments;
+typedef struct { word at[14]; } arguments;
 
-// Every driver call takes only integers and pointers, and the caller clears up
-// after it, so one signature fits all.
+// Every driver call takes only words, and the caller clears up after it, so one
+// signature fits all. The first six go in registers and the rest on the stack.
 static word hl_call(word f, arguments a) {
-    return ((word (*)(word, word, word, word, word, word, word, word, word, word, word))f)(
-        a.at[0], a.at[1], a.at[2], a.at[3], a.at[4], a.at[5], a.at[6], a.at[7], a.at[8], a.at[9], a.at[10]);
+    return ((word (*)(word, word, word, word, word, word, word, word, word, word, word, word, word, word))f)(
+        a.at[0], a.at[1], a.at[2], a.at[3], a.at[4], a.at[5], a.at[6], a.at[7], a.at[8], a.at[9], a.at[10], a.at[11], a.at[12], a.at[13]);
 }
 
 static const char *hl_file_of(word address) {
@@ -29,6 +28,8 @@ import "C"
 
 import (
 	"fmt"
+	"strings"
+	"sync"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
@@ -40,12 +41,16 @@ type Library struct {
 	Funcs []*Func
 	// Explain names an error code.
 	Explain func(code int32) string
+
+	binding sync.Mutex
+	bound   bool
 }
 
 // Func is a function that returns a status.
 type Func struct {
 	Name string
-	// Params has a letter for each: p for a pointer, i for 32 bits, l for 64.
+	// Params has a letter for each: p for a pointer, i for 32 bits, l for 64,
+	// h for a handle of 64 bytes that is passed by value.
 	Params   string
 	optional bool
 	library  *Library
@@ -72,8 +77,7 @@ type Handle unsafe.Pointer
 // Load opens the first of the named libraries that exists.
 func Load(names ...string) Handle { return open(names, C.RTLD_LAZY) }
 
-// Loaded opens the first of the named libraries that the process already has.
-func Loaded(names ...string) Handle { return open(names, C.RTLD_LAZY|C.RTLD_NOLOAD) }
+func loaded(names []string) Handle { return open(names, C.RTLD_LAZY|C.RTLD_NOLOAD) }
 
 func open(names []string, mode C.int) Handle {
 	for _, name := range names {
@@ -92,6 +96,27 @@ func (l *Library) Bind(handle Handle) error {
 		name := C.CString(f.Name)
 		f.address = uintptr(C.dlsym(unsafe.Pointer(handle), name))
 		if C.free(unsafe.Pointer(name)); f.address == 0 && !f.optional {
+			return Missing(f)
+		}
+	}
+	return nil
+}
+
+// Ready binds the library once it has a handle, and reports whether it is bound.
+func (l *Library) Ready(handle Handle) (ready bool, err error) {
+	l.binding.Lock()
+	defer l.binding.Unlock()
+	if !l.bound && handle != nil {
+		err = l.Bind(handle)
+		l.bound = err == nil
+	}
+	return l.bound, err
+}
+
+// Missing returns an error that names the first function that cannot be called.
+func Missing(funcs ...*Func) error {
+	for _, f := range funcs {
+		if !f.Exists() {
 			return fault.Device.Errorf("the GPU driver is too old: it has no %s", f.Name)
 		}
 	}
@@ -104,11 +129,16 @@ func (f *Func) Exists() bool { return f != nil && f.address != 0 }
 // File returns the path of the library that holds the function.
 func (f *Func) File() string { return C.GoString(C.hl_file_of(C.word(f.address))) }
 
-func (f *Func) raw(args []uintptr) uintptr {
-	if len(args) != len(f.Params) {
-		panic(fmt.Sprintf("%s takes %d arguments, not %d", f.Name, len(f.Params), len(args)))
-	}
+func (f *Func) raw(args []uintptr, handle *[64]byte) uintptr {
 	var a C.arguments
+	count := len(args)
+	if handle != nil { // a struct of this size goes on the stack, wherever it stands
+		*(*[64]byte)(unsafe.Pointer(&a.at[6])) = *handle
+		count++
+	}
+	if count != len(f.Params) || strings.Contains(f.Params, "h") != (handle != nil) {
+		panic(fmt.Sprintf("%s takes %q, not %d arguments", f.Name, f.Params, count))
+	}
 	for i, arg := range args {
 		a.at[i] = C.word(arg)
 	}
@@ -116,17 +146,31 @@ func (f *Func) raw(args []uintptr) uintptr {
 }
 
 // Status calls the function and returns its code. Pass pointers through Ptr.
-func (f *Func) Status(args ...uintptr) int32 { return int32(f.raw(args)) }
+func (f *Func) Status(args ...uintptr) int32 { return int32(f.raw(args, nil)) }
+
+// Word calls a function that returns a pointer.
+func (f *Func) Word(args ...uintptr) uintptr { return f.raw(args, nil) }
 
 // Text calls a function that returns a constant string.
-func (f *Func) Text(args ...uintptr) string { return String(f.raw(args)) }
+func (f *Func) Text(args ...uintptr) string { return String(f.Word(args...)) }
 
-// Call is Status with an error that names the function and the code.
-func (f *Func) Call(args ...uintptr) error {
-	if code := f.Status(args...); code != 0 {
-		return fault.Device.Errorf("%s: %s (%d)", f.Name, f.library.Explain(code), code)
+// Call is Status with an error, which a function that is missing gives too.
+func (f *Func) Call(args ...uintptr) error { return f.CallWith(nil, args...) }
+
+// CallWith is Call for a function that takes a handle, beside the other arguments.
+func (f *Func) CallWith(handle *[64]byte, args ...uintptr) error {
+	if !f.Exists() {
+		return Missing(f)
 	}
-	return nil
+	return f.Failure(int32(f.raw(args, handle)))
+}
+
+// Failure returns an error that names the function and its code, or nil for 0.
+func (f *Func) Failure(code int32) error {
+	if code == 0 {
+		return nil
+	}
+	return fault.Device.Errorf("%s: %s (%d)", f.Name, f.library.Explain(code), code)
 }
 
 // String copies the C string at an address.

@@ -32,6 +32,7 @@ type pointerAttributes struct {
 
 var (
 	library driver.Library
+	loaded  = driver.Watch{Names: sonames("libamdhip64")}
 
 	hipGetErrorName   = library.Func("hipGetErrorName", "i")
 	hipGetLastError   = library.Func("hipGetLastError", "")
@@ -47,6 +48,11 @@ var (
 		HostRegister:        library.Func("hipHostRegister", "pli"),
 		HostDevicePointer:   library.Func("hipHostGetDevicePointer", "ppi"),
 		HostUnregister:      library.Func("hipHostUnregister", "p"),
+		HostAlloc:           library.Func("hipHostMalloc", "pli"),
+		HostFree:            library.Func("hipHostFree", "p"),
+		AddressRange:        library.Func("hipMemGetAddressRange", "ppp"),
+		PointerAttribute:    library.Optional("hipPointerGetAttribute", "pip"),
+		StreamQuery:         library.Func("hipStreamQuery", "p"),
 		Malloc:              library.Func("hipMalloc", "pl"),
 		Free:                library.Func("hipFree", "p"),
 		MemsetAsync:         library.Func("hipMemsetAsync", "pilp"),
@@ -65,11 +71,17 @@ var (
 	}
 )
 
-var state struct {
-	sync.Mutex
-	handle  driver.Handle
-	devices map[int32]*driver.Device
+func init() {
+	library.Explain = func(code int32) string {
+		hipGetLastError.Status() // or the host would take our error for its own
+		return hipGetErrorName.Text(uintptr(code))
+	}
 }
+
+var state = struct {
+	sync.Mutex
+	devices map[int32]*driver.Device
+}{devices: map[int32]*driver.Device{}}
 
 // sonames returns the names that a ROCm library may have, newest first.
 func sonames(base string) []string {
@@ -78,22 +90,9 @@ func sonames(base string) []string {
 
 // Current returns this thread's GPU, or nil if the process has none. A program
 // that uses HIP has loaded it by now, so this never loads it.
-func Current() (gpu.Device, error) {
-	state.Lock()
-	defer state.Unlock()
-	if state.handle == nil {
-		handle := driver.Loaded(sonames("libamdhip64")...)
-		if handle == nil {
-			return nil, nil
-		}
-		library.Explain = func(code int32) string {
-			hipGetLastError.Status() // or the host would take our error for its own
-			return hipGetErrorName.Text(uintptr(code))
-		}
-		if err := library.Bind(handle); err != nil {
-			return nil, err
-		}
-		state.handle, state.devices = handle, map[int32]*driver.Device{}
+func Current() (gpu.GPU, error) {
+	if ok, err := library.Ready(loaded.Handle()); !ok {
+		return nil, err
 	}
 	var count, ordinal int32
 	if hipGetDeviceCount.Call(driver.Ptr(&count)) != nil || count == 0 {
@@ -102,6 +101,12 @@ func Current() (gpu.Device, error) {
 	if err := hipGetDevice.Call(driver.Ptr(&ordinal)); err != nil {
 		return nil, err
 	}
+	return deviceAt(ordinal)
+}
+
+func deviceAt(ordinal int32) (gpu.GPU, error) {
+	state.Lock()
+	defer state.Unlock()
 	if state.devices[ordinal] == nil {
 		d, err := describe(ordinal)
 		if err != nil {

@@ -18,7 +18,7 @@ import (
 func TestDeclarationsMatchAMDsHeader(t *testing.T) {
 	var a pointerAttributes
 	funcs := slices.DeleteFunc(slices.Concat(library.Funcs, compiler.Funcs), func(f *driver.Func) bool { return f == hipProperties6 })
-	drivertest.Check(t, "#include <stddef.h>\n#include <hip/hip_runtime_api.h>\n#include <hip/hiprtc.h>", funcs, map[string]uintptr{
+	drivertest.Check(t, "#include <stddef.h>\n#include <hip/hip_runtime_api.h>\n#include <hip/hiprtc.h>\nhipIpcMemHandle_t h;", funcs, map[string]uintptr{
 		"hipErrorNotReady":                               driver.NotReady,
 		"hipHostRegisterPortable":                        driver.RegisterPortable,
 		"hipHostRegisterMapped":                          driver.RegisterMapped,
@@ -26,6 +26,13 @@ func TestDeclarationsMatchAMDsHeader(t *testing.T) {
 		"hipEventDisableTiming":                          driver.EventDisableTiming,
 		"hipStreamCaptureModeRelaxed":                    driver.CaptureModeRelaxed,
 		"hipStreamCaptureStatusNone":                     0,
+		"hipHostMallocPortable":                          driver.RegisterPortable,
+		"hipHostMallocMapped":                            driver.RegisterMapped,
+		"HIP_POINTER_ATTRIBUTE_BUFFER_ID":                driver.AttributeBufferID,
+		"hipIpcMemLazyEnablePeerAccess":                  oldLazyPeerAccess,
+		"hipDeviceMallocFinegrained":                     fineGrained,
+		"hipMemcpyDefault":                               copyDefault,
+		"sizeof(hipIpcMemHandle_t)":                      64,
 		"sizeof(hipUUID)":                                16,
 		"offsetof(hipDeviceProp_t, gcnArchName)":         archOffset5,
 		"sizeof(((hipDeviceProp_t *)0)->gcnArchName)":    archSize,
@@ -38,19 +45,12 @@ func TestDeclarationsMatchAMDsHeader(t *testing.T) {
 }
 
 func TestRealRuntimeHasEverySymbol(t *testing.T) {
-	runtime, err := elf.Open(drivertest.Dep(t, "rocm/lib/libamdhip64.so.6"))
-	require.NoError(t, err)
-	defer func() { require.NoError(t, runtime.Close()) }()
-	symbols, err := runtime.DynamicSymbols()
-	require.NoError(t, err)
-	for _, f := range library.Funcs {
-		require.True(t, slices.ContainsFunc(symbols, func(s elf.Symbol) bool { return s.Name == f.Name }), f.Name)
-	}
+	drivertest.Exports(t, drivertest.Dep(t, "rocm/lib/libamdhip64.so.6"), library.Funcs)
 }
 
 func TestRealCompilerBuildsTheKernel(t *testing.T) {
 	path := drivertest.Dep(t, "rocm/lib/libhiprtc.so.6")
-	for _, arch := range []string{"gfx90a:sramecc+:xnack-", "gfx942", "gfx1100"} {
+	for _, arch := range []string{"gfx1011", "gfx90a:sramecc+:xnack-", "gfx942", "gfx1100"} {
 		code, err := compile(arch, func() driver.Handle { return driver.Load(path) })
 		require.NoError(t, err)
 		object, err := elf.NewFile(strings.NewReader(code))

@@ -35,7 +35,7 @@ func findCompiler() driver.Handle {
 	if handle := driver.Load(append(paths, sonames("libhiprtc")...)...); handle != nil {
 		return handle
 	}
-	return state.handle
+	return loaded.Handle()
 }
 
 // compile returns the kernel's code object for one architecture.

@@ -3,10 +3,10 @@
 package host
 
 import (
+	"encoding/binary"
 	"errors"
 	"os"
 	"sync/atomic"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -40,12 +40,17 @@ type queue struct {
 func (*queue) Replayable() bool { return false }
 func (*queue) Idle() bool       { return true }
 
-func (*queue) Close(unpinned func()) { unpinned() }
+func (*queue) Close(unused func()) { unused() }
 
 // Run leaves Status.Done behind the plan's serial if it could not finish.
 func (q *queue) Run(p *gpu.Plan, _ gpu.Stream) error {
 	if err := checkBuffers(p); err != nil {
 		return err
+	}
+	if p.ScaleAt != 0 {
+		var scale [8]byte
+		copy(scale[:], gpu.BytesAt(p.ScaleAt, uint64(p.Element.Bits/8)))
+		p.Scale = binary.LittleEndian.Uint64(scale[:])
 	}
 	for i := range p.Items {
 		it := p.Item(i)
@@ -124,11 +129,11 @@ func (q *queue) move(p *gpu.Plan, it gpu.Item) {
 		out = q.Out.Slot(it.Given)[:it.Size]
 	}
 	if it.Does&gpu.Store != 0 {
-		dst = memory(p.Dst+it.Offset, it.Size)
+		dst = gpu.BytesAt(p.Dst+it.Offset, it.Size)
 	}
 	if it.Does&gpu.Load != 0 {
-		switch own := memory(p.Src+it.Offset-p.SrcStart, it.Size); {
-		case data == nil && wire.Op(p.Op) != wire.Avg:
+		switch own := gpu.BytesAt(p.Src+it.Offset-p.SrcStart, it.Size); {
+		case data == nil && wire.Op(p.Op) < wire.Avg:
 			data = own
 		case dst != nil:
 			data, dst = reduce(p, it.Does, dst, data, own), nil
@@ -140,25 +145,25 @@ func (q *queue) move(p *gpu.Plan, it gpu.Item) {
 	copy(dst, data)
 }
 
-func memory(address, size uint64) []byte {
-	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
-}
-
 // checkBuffers touches both ends of each buffer, which finds a wrong pointer,
 // and most wrong counts, before any other rank is involved.
 func checkBuffers(p *gpu.Plan) error {
-	if p.Src != 0 && !usable(p.Src, p.SrcLen, false) {
+	if p.Src != 0 && !Usable(p.Src, p.SrcLen, false) {
 		return fault.Argument.Errorf("the send buffer (%d bytes at %#x) is not readable host memory, and this rank has no GPU", p.SrcLen, p.Src)
 	}
-	if p.Dst != 0 && !usable(p.Dst, p.Total, true) {
+	if p.Dst != 0 && !Usable(p.Dst, p.Total, true) {
 		return fault.Argument.Errorf("the receive buffer (%d bytes at %#x) is not writable host memory, and this rank has no GPU", p.Total, p.Dst)
+	}
+	if p.ScaleAt != 0 && !Usable(p.ScaleAt, uint64(p.Element.Bits/8), false) {
+		return fault.Argument.Errorf("the scalar at %#x is not readable host memory, and this rank has no GPU", p.ScaleAt)
 	}
 	return nil
 }
 
-// usable lets the kernel do the touching. A fault of our own could reach a
-// handler that the host has put in place of Go's.
-func usable(address, size uint64, write bool) bool {
+// Usable reports whether both ends of a buffer can be touched. The kernel does
+// the touching: a fault of our own could reach a handler that the host has put
+// in place of Go's.
+func Usable(address, size uint64, write bool) bool {
 	var ends [2]byte
 	local := []unix.Iovec{{Base: &ends[0], Len: 2}}
 	remote := []unix.RemoteIovec{{Base: uintptr(address), Len: 1}, {Base: uintptr(address + size - 1), Len: 1}}

@@ -1,8 +1,8 @@
 package host
 
 import (
-	"math"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -10,32 +10,53 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// Finite values of the OCP and IEEE types are checked through the built libraries.
-func TestEdgesOfNarrowFloats(t *testing.T) {
-	inf, nan, negativeZero := float32(math.Inf(1)), float32(math.NaN()), float32(math.Copysign(0, -1))
+// BenchmarkSum compares the float32 sum with a copy of as many bytes, in turns.
+// A collective does both in pieces of 512 KiB. Every other result is checked by
+// the conformance suite in gpu.
+func BenchmarkSum(b *testing.B) {
+	var p gpu.Plan
+	p.SetReduction(wire.Float32, wire.Sum, 2)
+	const slot, large = 512 << 10, 256 << 20
 	for _, c := range []struct {
-		t     wire.Type
-		value float32
-		code  uint32
-		exact bool
+		name        string
+		size, piece int
+		inPlace     bool
 	}{
-		{wire.Float16, 65504, 0x7bff, true}, {wire.Float16, 65519, 0x7bff, false}, {wire.Float16, 65520, 0x7c00, false},
-		{wire.Float16, -inf, 0xfc00, true}, {wire.Float16, 0x1p-24, 1, true}, {wire.Float16, 0x1p-25, 0, false},
-		{wire.Float16, negativeZero, 0x8000, true}, {wire.BFloat16, inf, 0x7f80, true}, {wire.BFloat16, 0x1p-133, 1, true},
-		{wire.Float8E4M3, 448, 0x7e, true}, {wire.Float8E4M3, -1000, 0xfe, false}, {wire.Float8E5M2, 57344, 0x7b, true},
-		{wire.Float8E4M3FNUZ, 240, 0x7f, true}, {wire.Float8E4M3FNUZ, 1, 0x40, true}, {wire.Float8E4M3FNUZ, -0x1p-10, 0x81, true},
-		{wire.Float8E4M3FNUZ, negativeZero, 0, false}, {wire.Float8E5M2FNUZ, 57344, 0x7f, true}, {wire.Float8E5M2FNUZ, -1e-9, 0, false},
+		{"cached/in-place", slot, slot, true}, {"cached/apart", slot, slot, false},
+		{"pieces/in-place", large, slot, true}, {"pieces/apart", large, slot, false},
+		{"whole/in-place", large, large, true}, {"whole/apart", large, large, false},
 	} {
-		e := gpu.ElementOf(c.t)
-		require.Equal(t, c.code, narrow(&e, c.value), "%v %v", c.t, c.value)
-		require.Equal(t, c.exact, math.Float32bits(widen(&e, c.code)) == math.Float32bits(c.value), "%v %#x", c.t, c.code)
-		require.True(t, math.IsNaN(float64(widen(&e, narrow(&e, nan)))), c.t)
-	}
-}
-
-func TestMaxAndMinPreferANumber(t *testing.T) {
-	for _, op := range []wire.Op{wire.Max, wire.Min} {
-		require.Equal(t, 2.0, apply(op, math.NaN(), 2))
-		require.Equal(t, 2.0, apply(op, 2, math.NaN()))
+		b.Run(c.name, func(b *testing.B) {
+			x, y, z, copied := make([]float32, c.size/4), make([]float32, c.size/4), make([]float32, c.size/4), make([]float32, c.size/4)
+			for i := range x {
+				x[i], y[i], z[i], copied[i] = float32(i%7+1), 1, 1, 1
+			}
+			if c.inPlace {
+				z = y
+			}
+			timed := func(f func(from, to int)) (took time.Duration) {
+				for range 2 { // the first pass fills the cache
+					start := time.Now()
+					for from := 0; from < len(x); from += c.piece / 4 {
+						f(from, from+c.piece/4)
+					}
+					took = time.Since(start)
+				}
+				return took
+			}
+			var summing, copying time.Duration
+			for b.Loop() {
+				summing += timed(func(i, k int) { reduce(&p, 0, view[byte](z[i:k]), view[byte](x[i:k]), view[byte](y[i:k])) })
+				copying += timed(func(i, k int) { copy(copied[i:k], x[i:k]) })
+			}
+			sums := map[bool]int{true: 2 * b.N, false: 1}[c.inPlace]
+			for i := range z {
+				if z[i] != float32(1+sums*(i%7+1)) || copied[i] != x[i] {
+					require.FailNow(b, "wrong result", "element %d", i)
+				}
+			}
+			b.ReportMetric(float64(c.size*b.N)/float64(summing), "GB/s")
+			b.ReportMetric(float64(copying)/float64(summing), "of-memcpy")
+		})
 	}
 }

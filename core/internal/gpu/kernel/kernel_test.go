@@ -14,11 +14,34 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+	"github.com/hetlink/hetlink/tests/harness"
 )
 
 func TestPTXIsFresh(t *testing.T) {
 	first, _, _ := strings.Cut(kernel.PTX, "\n")
 	require.Contains(t, first, fmt.Sprintf("%x", sha256.Sum256([]byte(kernel.Source))), "run make kernels")
+}
+
+var spirvFiles = []string{"ring.spv", "ring-no-doubles.spv"}
+
+func run(t *testing.T, name string, args ...string) {
+	out, err := exec.Command(name, args...).CombinedOutput()
+	require.NoError(t, err, string(out))
+}
+
+func TestKernelsAreReproduced(t *testing.T) {
+	drivertest.Dep(t, "llvm/bin/clang-15")
+	fresh := t.TempDir()
+	run(t, "make", "-C", harness.Root(), "kernels", "KERNELS_TO="+fresh)
+	for _, name := range append(spirvFiles, "ring.ptx") {
+		run(t, "cmp", name, filepath.Join(fresh, name))
+	}
+}
+
+func TestSPIRVIsValid(t *testing.T) {
+	for _, name := range spirvFiles {
+		run(t, drivertest.Dep(t, "llvm/bin/spirv-val"), name)
+	}
 }
 
 func TestArgumentsHaveGosSizes(t *testing.T) {
@@ -30,7 +53,6 @@ func TestArgumentsHaveGosSizes(t *testing.T) {
 func TestPTXAssembles(t *testing.T) {
 	ptxas := drivertest.Dep(t, "ptxas/bin/ptxas")
 	for _, arch := range []string{"sm_75", "sm_90", "sm_120"} {
-		out, err := exec.Command(ptxas, "-arch", arch, "-o", filepath.Join(t.TempDir(), "cubin"), "ring.ptx").CombinedOutput()
-		require.NoError(t, err, string(out))
+		run(t, ptxas, "-arch", arch, "-o", filepath.Join(t.TempDir(), "cubin"), "ring.ptx")
 	}
 }

@@ -1,14 +1,19 @@
 // The one kernel: it runs a whole plan (see ../plan.go), reading and writing
-// the pinned rings itself, so a collective of any size is one launch and needs
+// the rings itself, so a collective of any size is one launch and needs
 // no later help from the driver.
 //
-// It is written in what C, CUDA and HIP have in common, and includes nothing.
-// After a change, `make kernels` regenerates ring.ptx.
+// It is written in what C, CUDA, HIP and OpenCL have in common, and includes
+// nothing. After a change, `make kernels` regenerates the PTX and the SPIR-V.
 
 typedef unsigned char u8;
 typedef unsigned int u32;
+#if defined(__OPENCL_C_VERSION__)
+typedef unsigned long u64;
+typedef long i64;
+#else
 typedef unsigned long long u64;
 typedef long long i64;
+#endif
 typedef struct __attribute__((aligned(16))) { u64 lo, hi; } vec;
 
 #if defined(__HIPCC_RTC__) || defined(__CUDA__)
@@ -54,12 +59,39 @@ INLINE vec load_slot(vec *p) {
     asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(v.lo), "=l"(v.hi) : "l"(p) : "memory");
     return v;
 }
+#elif defined(__OPENCL_C_VERSION__)
+#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+#pragma OPENCL FP_CONTRACT OFF
+#define KERNEL kernel
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static
+#define SHARED local
+#define AT(address, size) ((u8 *)(global u8 *)(address))
+#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define THREAD ((u32)get_local_id(0))
+#define THREADS ((u32)get_local_size(0))
+#define BLOCKS ((u32)get_num_groups(0))
+#define FETCH_ADD(p, n) atom_add((volatile global u64 *)(p), n)
+#define FENCE(scope) atomic_work_item_fence(CLK_GLOBAL_MEM_FENCE, memory_order_acq_rel, scope)
+#define DEVICE_FENCE() FENCE(memory_scope_device)
+#define SYSTEM_FENCE() FENCE(memory_scope_all_svm_devices)
+#define EVERY_THREAD_FENCE() SYSTEM_FENCE()
+// No atomics on the host's memory, which the bus may not carry: a fence before
+// each poll drops what is cached.
+#define PAUSE() SYSTEM_FENCE()
+INLINE u64 peek(u64 *p) { return *(volatile global u64 *)p; }
+INLINE void poke(u64 *p, u64 v) { *(volatile global u64 *)p = v; }
+INLINE vec load_slot(vec *p) {
+    ulong2 both = *(volatile global ulong2 *)p;
+    vec v = {both.x, both.y};
+    return v;
+}
 #endif
 
 // Each of these mirrors its namesake in Go, where it is explained.
 enum { TAKE = 1, LOAD = 2, STORE = 4, GIVE = 8, FINISH = 16, PHASES = 5 };
 enum { ABORT = 1, PREV_CUT = 2, NEXT_CUT = 4 };
-enum { SUM, PROD, MAX, MIN, AVG };
+enum { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM };
 enum { SIGNED, UNSIGNED, SINGLE, DOUBLE, NARROW };
 
 struct element {
@@ -67,7 +99,7 @@ struct element {
 };
 
 struct plan {
-    u64 src, dst, src_start, src_len, total, segment, piece, signature, serial;
+    u64 src, dst, src_start, src_len, total, segment, piece, signature, serial, scale, scale_at;
     u32 items, rounds, width, steps, segments, first, takes, gives;
     u32 until[PHASES], does[PHASES];
     u32 op, ranks;
@@ -75,8 +107,8 @@ struct plan {
 };
 
 struct wiring {
-    u64 in, out, status, state;
-    u32 slots, slot_size, data_offset, flush;
+    u64 in, out, in_data, out_data, status, state;
+    u32 slots, slot_size, flush, unused;
 };
 
 struct status {
@@ -135,55 +167,87 @@ INLINE u32 narrow(struct element e, float f) {
     return bits_of(f) >> 31 && (code || e.nan != sign) ? code | sign : code;
 }
 
-// Like fmax and fmin, these prefer a number to a NaN.
-#define APPLY(op, x, y)                                    \
-    ((op) == PROD  ? (x) * (y)                             \
-     : (op) == MAX ? ((x) > (y) || (y) != (y) ? (x) : (y)) \
-     : (op) == MIN ? ((x) < (y) || (y) != (y) ? (x) : (y)) \
-                   : (x) + (y))
+// The maximum and the minimum prefer a number to a NaN, and put -0 below +0.
+#define APPLY(op, x, y, x_is_negative)                                                      \
+    ((op) == PROD                 ? (x) * (y)                                               \
+     : (op) != MAX && (op) != MIN ? (x) + (y)                                               \
+     : (x) == (y)                 ? (((x_is_negative) != 0) == ((op) == MIN) ? (x) : (y))   \
+     : (y) != (y) || ((op) == MAX ? (x) > (y) : (x) < (y)) ? (x) : (y))
 
-INLINE u64 reduce_integer(struct element e, u32 op, u32 ranks, u32 does, u64 taken, u64 own) {
-    u32 spare = 64 - e.bits;
+// What a step does to each element.
+struct arithmetic {
+    u32 op, ranks, does;
+    u64 scale;
+};
+
+INLINE u64 reduce_integer(struct element e, struct arithmetic m, u64 taken, u64 own) {
+    u32 spare = 64 - e.bits, op = m.op;
+    if (op == PRE_MUL_SUM) own *= m.scale;
     // Flipping the sign bit orders signed numbers as unsigned ones.
-    u64 flip = e.kind == SIGNED && (op == MAX || op == MIN) ? 1ull << (e.bits - 1) : 0, r = own;
+    u64 flip = e.kind == SIGNED && (op == MAX || op == MIN) ? (u64)1 << (e.bits - 1) : 0, r = own;
     taken ^= flip, own ^= flip;
-    if (does & TAKE)
-        r = flip ^ (op == PROD ? taken * own : op == SUM || op == AVG ? taken + own : (taken > own) == (op == MAX) ? taken : own);
-    if (op != AVG || !(does & FINISH)) return r;
-    return e.kind == SIGNED ? (u64)(((i64)(r << spare) >> spare) / (i64)ranks) : (r << spare >> spare) / ranks;
+    if (m.does & TAKE)
+        r = flip ^ (op == PROD ? taken * own : op != MAX && op != MIN ? taken + own : (taken > own) == (op == MAX) ? taken : own);
+    if (op != AVG || !(m.does & FINISH)) return r;
+    return e.kind == SIGNED ? (u64)(((i64)(r << spare) >> spare) / (i64)m.ranks) : (r << spare >> spare) / m.ranks;
+}
+
+INLINE u32 reduce_float(struct element e, struct arithmetic m, u32 taken, u32 own) {
+    int single = e.kind == SINGLE;
+    float x = single ? float_of(taken) : widen(e, taken), y = single ? float_of(own) : widen(e, own);
+    if (m.op == PRE_MUL_SUM && !single)
+        y = widen(e, narrow(e, y * widen(e, (u32)m.scale)));
+    else if (m.op >= AVG)
+        y *= float_of((u32)m.scale);
+    if (m.does & TAKE) y = APPLY(m.op, x, y, bits_of(x) >> 31);
+    return single ? bits_of(y) : narrow(e, y);
 }
 
 // Reduces the elements in one word of a chunk and one of this rank's source.
-OUTLINE u64 reduce(struct element e, u32 op, u32 ranks, u32 does, u64 taken, u64 own) {
+OUTLINE u64 reduce(struct element e, struct arithmetic m, u64 taken, u64 own) {
+#ifndef WITHOUT_DOUBLES
     if (e.kind == DOUBLE) {
-        double x, y;
+        double x, y, scale;
         __builtin_memcpy(&x, &taken, sizeof x);
         __builtin_memcpy(&y, &own, sizeof y);
-        if (op == AVG) y *= 1.0 / ranks;
-        if (does & TAKE) y = APPLY(op, x, y);
+        __builtin_memcpy(&scale, &m.scale, sizeof scale);
+        if (m.op >= AVG) y *= scale;
+        if (m.does & TAKE) y = APPLY(m.op, x, y, taken >> 63);
         __builtin_memcpy(&own, &y, sizeof own);
         return own;
     }
-    u64 mask = ~0ull >> (64 - e.bits), result = 0;
+#endif
+    u64 mask = ~(u64)0 >> (64 - e.bits), result = 0;
     for (u32 at = 0; at < 64; at += e.bits) {
         u64 a = taken >> at & mask, b = own >> at & mask;
-        if (e.kind == SIGNED || e.kind == UNSIGNED) {
-            b = reduce_integer(e, op, ranks, does, a, b);
-        } else {
-            float x = e.kind == SINGLE ? float_of((u32)a) : widen(e, (u32)a);
-            float y = e.kind == SINGLE ? float_of((u32)b) : widen(e, (u32)b);
-            if (op == AVG) y *= 1.0f / (float)ranks;
-            if (does & TAKE) y = APPLY(op, x, y);
-            b = e.kind == SINGLE ? bits_of(y) : narrow(e, y);
-        }
+        b = e.kind == SIGNED || e.kind == UNSIGNED ? reduce_integer(e, m, a, b) : reduce_float(e, m, (u32)a, (u32)b);
         result |= (b & mask) << at;
     }
     return result;
 }
 
+// Gradients are mostly summed in these three types, so each has a short way.
+
 INLINE u64 add_singles(u64 a, u64 b) {
     return bits_of(float_of((u32)a) + float_of((u32)b)) |
            (u64)bits_of(float_of((u32)(a >> 32)) + float_of((u32)(b >> 32))) << 32;
+}
+
+INLINE u64 add_shorts(u32 mantissa, u32 bias, u64 a, u64 b) {
+    u32 infinity = (2 * bias + 1) << mantissa;
+    struct element e = {NARROW, 16, mantissa, bias, infinity - 1, infinity, infinity, 0x7fff};
+    u64 sum = 0;
+    for (u32 at = 0; at < 64; at += 16) sum |= (u64)narrow(e, widen(e, a >> at & 0xffff) + widen(e, b >> at & 0xffff)) << at;
+    return sum;
+}
+
+OUTLINE u64 add_halves(u64 a, u64 b) { return add_shorts(10, 15, a, b); }
+OUTLINE u64 add_bfloats(u64 a, u64 b) { return add_shorts(7, 127, a, b); }
+
+INLINE u64 combine(const struct plan *p, struct arithmetic m, u64 taken, u64 own) {
+    if (m.op == SUM && p->element.kind == SINGLE) return add_singles(taken, own);
+    if (m.op == SUM && p->element.bits == 16) return p->element.bias == 15 ? add_halves(taken, own) : add_bfloats(taken, own);
+    return reduce(p->element, m, taken, own);
 }
 
 // Moving a piece. Slots are always aligned and have room for a whole last
@@ -200,52 +264,61 @@ OUTLINE void store_bytes(u8 *p, u32 size, vec v) {
     for (u32 i = 0; i < size && i < 16; i++) p[i] = (u8)((i < 8 ? v.lo : v.hi) >> 8 * (i % 8));
 }
 
-INLINE u8 *slot_data(const struct wiring *w, u64 ring, u64 chunk) {
-    return AT(ring + w->data_offset + (u64)(chunk % w->slots) * w->slot_size, w->slot_size);
+INLINE u8 *slot_data(const struct wiring *w, u64 data, u64 chunk) {
+    return AT(data + (u64)(chunk % w->slots) * w->slot_size, w->slot_size);
 }
 
-INLINE void move_vector(const struct plan *p, struct item it, u32 at, vec v, u8 *src, u8 *dst, u8 *out) {
-    u32 left = it.size - at;
-    if (it.does & LOAD) {
-        vec own = left >= 16 && (u64)src % 16 == 0 ? *(vec *)(src + at) : load_bytes(src + at, left);
-        if (it.does & TAKE && p->op == SUM && p->element.kind == SINGLE) {
-            own.lo = add_singles(v.lo, own.lo);
-            own.hi = add_singles(v.hi, own.hi);
-        } else if (it.does & TAKE || p->op == AVG) {
-            own.lo = reduce(p->element, p->op, p->ranks, it.does, v.lo, own.lo);
-            own.hi = reduce(p->element, p->op, p->ranks, it.does, v.hi, own.hi);
-        }
-        v = own;
+// Where a piece comes from and goes to; what the step does not use is NULL.
+struct places {
+    u8 *in, *src, *out, *dst;
+    u32 size;
+};
+
+struct operands {
+    vec taken, own;
+};
+
+INLINE struct operands fetch(struct places to, u32 at) {
+    struct operands o = {{0, 0}, {0, 0}};
+    if (at >= to.size) return o;
+    if (to.in) o.taken = load_slot((vec *)(to.in + at));
+    if (to.src) o.own = to.size - at >= 16 && (u64)to.src % 16 == 0 ? *(vec *)(to.src + at) : load_bytes(to.src + at, to.size - at);
+    return o;
+}
+
+INLINE void deliver(const struct plan *p, struct arithmetic m, struct places to, u32 at, struct operands o) {
+    if (at >= to.size) return;
+    vec v = o.taken;
+    if (to.src) {
+        v = o.own;
+        if (to.in || m.op >= AVG) v.lo = combine(p, m, o.taken.lo, v.lo), v.hi = combine(p, m, o.taken.hi, v.hi);
     }
-    if (it.does & GIVE) *(vec *)(out + at) = v;
-    if (it.does & STORE) {
-        if (left >= 16 && (u64)dst % 16 == 0)
-            *(vec *)(dst + at) = v;
+    if (to.out) *(vec *)(to.out + at) = v;
+    if (to.dst) {
+        if (to.size - at >= 16 && (u64)to.dst % 16 == 0)
+            *(vec *)(to.dst + at) = v;
         else
-            store_bytes(dst + at, left, v);
+            store_bytes(to.dst + at, to.size - at, v);
     }
 }
 
 INLINE void move(const struct plan *p, const struct wiring *w, struct item it) {
     if (it.size == 0) return;
-    u8 *in = it.does & TAKE ? slot_data(w, w->in, it.taken) : 0;
-    u8 *out = it.does & GIVE ? slot_data(w, w->out, it.given) : 0;
-    u8 *src = it.does & LOAD ? AT(p->src + it.offset - p->src_start, it.size) : 0;
-    u8 *dst = it.does & STORE ? AT(p->dst + it.offset, it.size) : 0;
+    struct places to = {0, 0, 0, 0, it.size};
+    if (it.does & TAKE) to.in = slot_data(w, w->in_data, it.taken);
+    if (it.does & GIVE) to.out = slot_data(w, w->out_data, it.given);
+    if (it.does & LOAD) to.src = AT(p->src + it.offset - p->src_start, it.size);
+    if (it.does & STORE) to.dst = AT(p->dst + it.offset, it.size);
+    struct arithmetic m = {p->op, p->ranks, it.does, p->scale};
+    if (p->scale_at) m.scale = load_bytes(AT(p->scale_at, p->element.bits / 8), p->element.bits / 8).lo;
     u32 stride = 16 * THREADS;
     for (u32 at = 16 * THREAD; at < it.size; at += 4 * stride) {
-        // Four reads in flight for each thread hide the bus's latency.
-        vec a = {0, 0}, b = a, c = a, d = a;
-        if (in) {
-            a = load_slot((vec *)(in + at));
-            if (at + stride < it.size) b = load_slot((vec *)(in + at + stride));
-            if (at + 2 * stride < it.size) c = load_slot((vec *)(in + at + 2 * stride));
-            if (at + 3 * stride < it.size) d = load_slot((vec *)(in + at + 3 * stride));
-        }
-        move_vector(p, it, at, a, src, dst, out);
-        if (at + stride < it.size) move_vector(p, it, at + stride, b, src, dst, out);
-        if (at + 2 * stride < it.size) move_vector(p, it, at + 2 * stride, c, src, dst, out);
-        if (at + 3 * stride < it.size) move_vector(p, it, at + 3 * stride, d, src, dst, out);
+        // Four reads of each kind in flight for each thread hide the bus's latency.
+        struct operands a = fetch(to, at), b = fetch(to, at + stride), c = fetch(to, at + 2 * stride), d = fetch(to, at + 3 * stride);
+        deliver(p, m, to, at, a);
+        deliver(p, m, to, at + stride, b);
+        deliver(p, m, to, at + 2 * stride, c);
+        deliver(p, m, to, at + 3 * stride, d);
     }
 }
 
@@ -350,7 +423,7 @@ KERNEL void hetlink_ring(struct plan p, struct wiring w) {
     if (THREAD == 0) taken = peek(&state->taken), given = peek(&state->given), aborted = peek(&state->aborted);
     for (u64 turn = 0;; turn++) {
         if (THREAD == 0) {
-            u64 i = BLOCKS == 1 ? turn : FETCH_ADD(&state->next_item, 1ull);
+            u64 i = BLOCKS == 1 ? turn : FETCH_ADD(&state->next_item, (u64)1);
             struct item next = {0, 0, 0, 0, 0};
             if (i < p.items && !aborted) {
                 next = item_of(&p, (u32)i, taken, given);
@@ -376,7 +449,7 @@ KERNEL void hetlink_ring(struct plan p, struct wiring w) {
     FETCH_ADD(&state->received, received);
     if (BLOCKS > 1) {
         DEVICE_FENCE();
-        if (FETCH_ADD(&state->blocks_done, 1ull) != BLOCKS - 1) return;
+        if (FETCH_ADD(&state->blocks_done, (u64)1) != BLOCKS - 1) return;
         DEVICE_FENCE();
     }
     conclude(&p, &w, status, state);

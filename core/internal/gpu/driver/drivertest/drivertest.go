@@ -2,10 +2,11 @@
 package drivertest
 
 import (
+	"debug/elf"
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -18,7 +19,7 @@ import (
 // Dep returns the path of something that `make test` fetches, or skips the test.
 func Dep(t *testing.T, path string) string {
 	t.Helper()
-	full := filepath.Join(harness.Root(), ".deps", path)
+	full := harness.Dep(path)
 	if _, err := os.Stat(full); err != nil {
 		t.Skipf("needs .deps/%s", path)
 	}
@@ -26,7 +27,8 @@ func Dep(t *testing.T, path string) string {
 }
 
 // Check compiles a call to each function, with warnings for any argument of
-// the wrong kind or width, and asserts the value of each C expression.
+// the wrong kind or width, and asserts the value of each C expression. The
+// prelude declares h if a function takes a handle.
 func Check(t *testing.T, prelude string, funcs []*driver.Func, values map[string]uintptr, flags ...string) {
 	t.Helper()
 	source := prelude + "\nvoid check(void *p, unsigned char i, unsigned long l) {\n"
@@ -40,4 +42,17 @@ func Check(t *testing.T, prelude string, funcs []*driver.Func, values map[string
 	cc.Stdin = strings.NewReader(source + "}\n")
 	out, err := cc.CombinedOutput()
 	require.NoError(t, err, string(out))
+}
+
+// Exports checks that a vendor's library has every function.
+func Exports(t *testing.T, path string, funcs []*driver.Func) {
+	t.Helper()
+	library, err := elf.Open(path)
+	require.NoError(t, err)
+	defer func() { require.NoError(t, library.Close()) }()
+	symbols, err := library.DynamicSymbols()
+	require.NoError(t, err)
+	for _, f := range funcs {
+		require.True(t, slices.ContainsFunc(symbols, func(s elf.Symbol) bool { return s.Name == f.Name }), f.Name)
+	}
 }

@@ -1,0 +1,96 @@
+// The functions of hetlink.h. They are C so that a forked child gets an error where Go would hang.
+#include "api.h"
+
+#include <stdio.h>
+
+#include "_cgo_export.h"
+#include "guard.h"
+
+static __thread char last_error[HL_API_ERROR_SIZE];
+
+const char *hetlink_last_error(void) { return last_error; }
+
+size_t hetlink_metrics(char *buffer, size_t size) {
+    if (size > 0) buffer[0] = '\0';
+    if (!hl_enter(false)) return 0;
+    size_t length = hlgo_metrics(buffer, size);
+    hl_leave();
+    return length;
+}
+
+static hetlink_status to_go(const char *name, struct hl_api_call call) {
+    if (!hl_enter(call.verb == HL_DIAL || call.verb == HL_JOIN || call.verb == HL_ACCEPT)) {
+        snprintf(last_error, sizeof last_error, "%s: %s", name, HL_FORKED_MESSAGE);
+        return HETLINK_ERROR_USAGE;
+    }
+    call.name = name, call.error = last_error;
+    hetlink_status status = hlgo_api(&call);
+    hl_leave();
+    return status;
+}
+
+#define TO_GO(...) to_go(__func__, (struct hl_api_call){__VA_ARGS__})
+#define AT(pointer) ((uintptr_t)(pointer))
+
+hetlink_status hetlink_use_level_zero(void *context, void *device) {
+    return TO_GO(HL_USE_LEVEL_ZERO, .context = AT(context), .device = AT(device));
+}
+
+hetlink_status hetlink_listen(hetlink_listener *listener, hetlink_address *address) {
+    return TO_GO(HL_LISTEN, .out = listener, .token = address);
+}
+
+hetlink_status hetlink_accept(hetlink_listener listener, int timeout_ms, hetlink_channel *channel) {
+    return TO_GO(HL_ACCEPT, .handle = listener, .timeout = timeout_ms, .out = channel);
+}
+
+hetlink_status hetlink_dial(const hetlink_address *address, hetlink_channel *channel) {
+    return TO_GO(HL_DIAL, .token = address, .out = channel);
+}
+
+hetlink_status hetlink_send(hetlink_channel channel, const void *buffer, size_t size, hetlink_request *request) {
+    return TO_GO(HL_SEND, .handle = channel, .buffer = AT(buffer), .size = size, .out = request);
+}
+
+hetlink_status hetlink_receive(hetlink_channel channel, void *buffer, size_t size, hetlink_request *request) {
+    return TO_GO(HL_RECEIVE, .handle = channel, .buffer = AT(buffer), .size = size, .out = request);
+}
+
+hetlink_status hetlink_wait(hetlink_request request, int timeout_ms, size_t *size) {
+    return TO_GO(HL_WAIT, .handle = request, .timeout = timeout_ms, .out = size);
+}
+
+hetlink_status hetlink_deregister(const void *buffer, size_t size) { return TO_GO(HL_DEREGISTER, .buffer = AT(buffer), .size = size); }
+
+hetlink_status hetlink_new_id(hetlink_id *id) { return TO_GO(HL_NEW_ID, .token = id); }
+
+hetlink_status hetlink_join(const hetlink_id *id, int rank, int ranks, hetlink_communicator *communicator) {
+    return TO_GO(HL_JOIN, .token = id, .rank = rank, .ranks = ranks, .out = communicator);
+}
+
+#define DATA .handle = communicator, .buffer = AT(send), .receive = AT(receive), .size = count, .type = type, .stream = AT(stream)
+
+hetlink_status hetlink_all_reduce(hetlink_communicator communicator, const void *send, void *receive, size_t count,
+                                  hetlink_type type, hetlink_op op, void *stream) {
+    return TO_GO(HL_API_ALL_REDUCE, DATA, .op = op);
+}
+
+hetlink_status hetlink_all_gather(hetlink_communicator communicator, const void *send, void *receive, size_t count,
+                                  hetlink_type type, void *stream) {
+    return TO_GO(HL_API_ALL_GATHER, DATA);
+}
+
+hetlink_status hetlink_broadcast(hetlink_communicator communicator, const void *send, void *receive, size_t count,
+                                 hetlink_type type, int root, void *stream) {
+    return TO_GO(HL_API_BROADCAST, DATA, .rank = root);
+}
+
+#define OF_HANDLE(name, verb) \
+    hetlink_status name(uint64_t handle) { return TO_GO(verb, .handle = handle); }
+
+OF_HANDLE(hetlink_listener_close, HL_LISTENER_CLOSE)
+OF_HANDLE(hetlink_channel_close, HL_CHANNEL_CLOSE)
+OF_HANDLE(hetlink_channel_abort, HL_CHANNEL_ABORT)
+OF_HANDLE(hetlink_communicator_status, HL_COMMUNICATOR_STATUS)
+OF_HANDLE(hetlink_communicator_close, HL_COMMUNICATOR_CLOSE)
+OF_HANDLE(hetlink_communicator_abort, HL_COMMUNICATOR_ABORT)

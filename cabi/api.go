@@ -1,0 +1,121 @@
+package cabi
+
+// #include "api.h"
+import "C"
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/core"
+)
+
+// apiCall is a call of hetlink.h.
+type apiCall C.struct_hl_api_call
+
+var verbs = [C.HL_API_VERBS]func(*apiCall) error{
+	C.HL_USE_LEVEL_ZERO:      func(c *apiCall) error { return core.UseLevelZero(uintptr(c.context), uintptr(c.device)) },
+	C.HL_LISTEN:              listen,
+	C.HL_ACCEPT:              on(&listeners, "listener", accept),
+	C.HL_LISTENER_CLOSE:      ending(&listeners, "listener", func(ls *core.Listener) error { ls.Close(); return nil }),
+	C.HL_DIAL:                dial,
+	C.HL_SEND:                on(&channels, "channel", posting((*core.Channel).Send)),
+	C.HL_RECEIVE:             on(&channels, "channel", posting((*core.Channel).Receive)),
+	C.HL_WAIT:                on(&requests, "request", wait),
+	C.HL_CHANNEL_CLOSE:       ending(&channels, "channel", func(c *core.Channel) error { return c.Close(context.Background()) }),
+	C.HL_CHANNEL_ABORT:       ending(&channels, "channel", func(c *core.Channel) error { c.Abort(errAborted); return nil }),
+	C.HL_DEREGISTER:          func(c *apiCall) error { core.Deregister(uintptr(c.buffer), uint64(c.size)); return nil },
+	C.HL_NEW_ID:              newID,
+	C.HL_JOIN:                join,
+	C.HL_API_ALL_REDUCE:      on(&communicators, "communicator", collective),
+	C.HL_API_ALL_GATHER:      on(&communicators, "communicator", collective),
+	C.HL_API_BROADCAST:       on(&communicators, "communicator", collective),
+	C.HL_COMMUNICATOR_STATUS: on(&communicators, "communicator", func(_ *apiCall, c *core.Communicator) error { return c.Err() }),
+	C.HL_COMMUNICATOR_CLOSE:  ending(&communicators, "communicator", (*core.Communicator).Close),
+	C.HL_COMMUNICATOR_ABORT:  ending(&communicators, "communicator", func(c *core.Communicator) error { c.Abort(); return nil }),
+}
+
+var statuses = map[error]C.int{
+	core.ErrArgument:    C.HETLINK_ERROR_ARGUMENT,
+	core.ErrUsage:       C.HETLINK_ERROR_USAGE,
+	core.ErrRemote:      C.HETLINK_ERROR_REMOTE,
+	core.ErrDevice:      C.HETLINK_ERROR_DEVICE,
+	core.ErrUnsupported: C.HETLINK_ERROR_UNSUPPORTED,
+}
+
+var errPending = errors.New("the time ran out")
+
+//export hlgo_api
+func hlgo_api(call *C.struct_hl_api_call) C.int {
+	err := func() (err error) {
+		defer Recover(&err)
+		return verbs[call.verb]((*apiCall)(call))
+	}()
+	if err == nil {
+		return C.HETLINK_OK
+	}
+	if errors.Is(err, errPending) {
+		return C.HETLINK_PENDING
+	}
+	CopyString(unsafe.Pointer(call.error), C.HL_API_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
+	if status, known := statuses[core.Kind(err)]; known {
+		return status
+	}
+	return C.HETLINK_ERROR_SYSTEM
+}
+
+func badArgument(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", core.ErrArgument, fmt.Sprintf(format, args...))
+}
+
+// on gives f the object behind the call's handle.
+func on[T any](handles *Handles[T], what string, f func(*apiCall, *T) error) func(*apiCall) error {
+	return func(c *apiCall) error {
+		object := handles.Get(uintptr(c.handle))
+		if object == nil {
+			return badArgument("%#x is not a %s, or has ended", c.handle, what)
+		}
+		return f(c, object)
+	}
+}
+
+// ending keeps the handle alive during f, so that another thread can abort.
+func ending[T any](handles *Handles[T], what string, f func(*T) error) func(*apiCall) error {
+	return on(handles, what, func(c *apiCall, object *T) error {
+		defer handles.Remove(uintptr(c.handle))
+		return f(object)
+	})
+}
+
+// giving puts a handle for the new object where the caller wants it.
+func giving[T any](c *apiCall, handles *Handles[T], create func() (*T, error)) error {
+	if c.out == nil {
+		return badArgument("the pointer for the handle is NULL")
+	}
+	*c.out = 0
+	object, err := create()
+	if err == nil {
+		*c.out = C.uint64_t(handles.Add(object))
+	}
+	return err
+}
+
+var expired = func() context.Context {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	cancel(errPending)
+	return ctx
+}()
+
+// limit returns a context that ends with errPending.
+func (c *apiCall) limit() (context.Context, context.CancelFunc) {
+	switch {
+	case c.timeout < 0:
+		return context.Background(), func() {}
+	case c.timeout == 0:
+		return expired, func() {}
+	}
+	return context.WithTimeoutCause(context.Background(), time.Duration(c.timeout)*time.Millisecond, errPending)
+}

@@ -1,0 +1,130 @@
+package core
+
+import (
+	"context"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/lane/tcp"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Interface is a network interface that hetlink may use.
+type Interface struct {
+	Name    string
+	PCIPath string // its device in sysfs; empty for a virtual one
+	Speed   int    // in Mbit/s; 0 if unknown
+}
+
+// Interfaces returns the interfaces that the settings choose, or without any
+// setting those most likely to reach other hosts.
+func Interfaces() (interfaces []Interface, err error) {
+	_, cfg, err := start()
+	if err != nil {
+		return nil, err
+	}
+	nics, err := tcp.Preferred(cfg.Interfaces)
+	for _, nic := range nics {
+		path, speed := nic.Hardware()
+		interfaces = append(interfaces, Interface{nic.Name, path, speed})
+	}
+	return interfaces, err
+}
+
+// HostListener takes the channels that are dialed to its address.
+type HostListener struct {
+	ls      *link.Listener
+	address Address
+}
+
+// ListenHost returns a listener that peers on other hosts try first on the named
+// interface, if there is one.
+func ListenHost(preferred string) (*HostListener, error) {
+	node, _, err := start()
+	if err != nil {
+		return nil, err
+	}
+	ls := node.Listen()
+	return &HostListener{ls, wire.HostHandle.Make(tcp.Prefer(ls.Address(), preferred))}, nil
+}
+
+// Address returns what a peer needs to dial.
+func (ls *HostListener) Address() Address { return ls.address }
+
+// TryAccept returns a channel that a peer has opened, or nil.
+func (ls *HostListener) TryAccept() *HostChannel { return newHostChannel(ls.ls.TryAccept()) }
+
+// Close refuses further channels. Those that were accepted live on.
+func (ls *HostListener) Close() { ls.ls.Close() }
+
+// DialOptions adjust a DialHost.
+type DialOptions struct {
+	TrafficClass uint8 // the IP header's byte, on what the dialer sends
+}
+
+// DialHost opens a channel to a listener.
+func DialHost(ctx context.Context, to Address, options DialOptions) (*HostChannel, error) {
+	address, err := wire.HostHandle.Parse(to)
+	if err != nil {
+		return nil, fault.Argument.Errorf("%w", err)
+	}
+	node, _, err := start()
+	if err != nil {
+		return nil, err
+	}
+	c, err := node.DialClass(ctx, address, options.TrafficClass)
+	return newHostChannel(c), err
+}
+
+// HostRequest is one send or receive. It may be used again once it is done.
+type HostRequest = link.Request
+
+// HostChannel is a Channel for buffers that are known to be in host memory. It
+// asks no driver, has no worker, and gives each message a tag.
+type HostChannel struct{ c *link.Channel }
+
+func newHostChannel(c *link.Channel) *HostChannel {
+	if c == nil {
+		return nil
+	}
+	channel := &HostChannel{c}
+	track(channel, c.Leave)
+	return channel
+}
+
+// Send starts to send buf, which belongs to the channel until r is done.
+func (c *HostChannel) Send(r *HostRequest, buf []byte, tag uint64) error {
+	return c.c.Send(r, buf, tag)
+}
+
+// Receive posts buf for the next message, which may be shorter.
+func (c *HostChannel) Receive(r *HostRequest, buf []byte) error { return c.c.Receive(r, buf) }
+
+// Poll makes progress on the caller's thread, which is quicker than waiting
+// for hetlink's own. It is never needed.
+func (c *HostChannel) Poll() { c.c.Poll() }
+
+// Lane names the lane that the channel runs on.
+func (c *HostChannel) Lane() string { return c.c.Lane().Name }
+
+// Peer describes the other end, for messages.
+func (c *HostChannel) Peer() string { return c.c.Peer() }
+
+// Err returns why the channel ended, or nil.
+func (c *HostChannel) Err() error { return c.c.Err() }
+
+// Done is closed when the channel has ended and holds no buffer.
+func (c *HostChannel) Done() <-chan struct{} { return c.c.Done() }
+
+// Close delivers what was sent and says goodbye. It gives up when ctx ends or
+// at the time-out, and returns an error if a send was not delivered.
+func (c *HostChannel) Close(ctx context.Context) error {
+	defer untrack(c)
+	return c.c.Close(ctx)
+}
+
+// Abort ends the channel now, with an error for both sides. It needs no peer.
+func (c *HostChannel) Abort(reason error) {
+	defer untrack(c)
+	c.c.Abort(reason)
+}

@@ -1,0 +1,274 @@
+package gpu_test
+
+import (
+	"bytes"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/mem"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/tests/reference"
+)
+
+const (
+	patience = time.Minute
+	room     = 1 << 20 // in each buffer
+)
+
+// suite runs on other threads than the one that chose the device.
+func suite(t *testing.T, b backend) {
+	tests := map[string]func(*bench){"reductions": reduces, "bad buffers": refusesBadBuffers, "abort": aborts, "mismatch": noticesAnotherCall}
+	if b.gpus != nil {
+		tests["identity"], tests["allocations"], tests["host memory"] = identifies, tellsAllocationsApart, seesHostMemory
+	}
+	for name, test := range tests {
+		t.Run(name, func(t *testing.T) { test(newBench(t, b)) })
+		require.Zero(t, metrics.Pinned.Load())
+	}
+}
+
+// bench is a queue whose neighbours the test plays.
+type bench struct {
+	*testing.T
+	backend
+	gpu.Wiring
+	queue  gpu.Queue
+	copier gpu.Copier // nil if the device has no memory of its own
+	stage  gpu.Pinned
+
+	src, dst, scalar uint64
+	chunks, plans    uint64
+}
+
+func must[T any](value T, err error) func(testing.TB) T {
+	return func(t testing.TB) T {
+		t.Helper()
+		require.NoError(t, err)
+		return value
+	}
+}
+
+func newBench(t *testing.T, back backend) *bench {
+	b := &bench{T: t, backend: back}
+	b.In, b.Out, b.stage = b.ring(), b.ring(), b.pinned(room)
+	b.Status = must(gpu.NewStatus(b.Device, 0))(t)
+	b.Pause = func(backoff *spin.Backoff) {
+		if backoff != nil {
+			backoff.Pause()
+		}
+	}
+	if g, ok := b.Device.(gpu.GPU); ok {
+		b.copier = must(g.NewCopier())(t)
+		t.Cleanup(b.copier.Close)
+	}
+	b.src, b.dst, b.scalar = b.alloc(), b.alloc(), b.alloc()
+	b.queue = must(b.Open(b.Wiring))(t)
+	t.Cleanup(func() {
+		b.Status.Control.Or(gpu.Abort)
+		b.queue.Close(b.Status.Close)
+	})
+	return b
+}
+
+func (b *bench) pinned(size int) gpu.Pinned {
+	p := must(gpu.NewPinned(b.Device, size))(b)
+	b.Cleanup(p.Close)
+	return p
+}
+
+func (b *bench) ring() gpu.Ring {
+	geometry := wire.Geometry{Slots: 4, SlotSize: room / 2}
+	p := b.pinned(geometry.RingSize())
+	return gpu.Ring{Ring: mem.Ring{Segment: p.Segment, Geometry: geometry}, Address: p.Address, Data: p.Address + uint64(geometry.DataOffset())}
+}
+
+func (b *bench) alloc() uint64 {
+	g, ok := b.Device.(gpu.GPU)
+	if !ok {
+		return b.pinned(room).Address
+	}
+	address, free, err := g.Alloc(room)
+	require.NoError(b, err)
+	b.Cleanup(free)
+	return address
+}
+
+func (b *bench) copy(dst, src uint64, size int) {
+	if b.copier == nil {
+		copy(gpu.BytesAt(dst, uint64(size)), gpu.BytesAt(src, uint64(size)))
+	} else {
+		require.NoError(b, gpu.Copy(b.copier, dst, src, uint64(size), patience))
+	}
+}
+
+func (b *bench) put(address uint64, data []byte) {
+	b.copy(address, b.stage.Address, copy(b.stage.Bytes, data))
+}
+
+func (b *bench) get(address uint64, size int) []byte {
+	b.copy(b.stage.Address, address, size)
+	return bytes.Clone(b.stage.Bytes[:size])
+}
+
+// lastStep is the plan of the rank that finishes a reduction among four, in two pieces.
+func (b *bench) lastStep(t wire.Type, op wire.Op, size, misalign uint64) gpu.Plan {
+	b.plans++
+	p := gpu.Plan{
+		Src: b.src + misalign, Dst: b.dst + misalign, SrcLen: size, Total: size, Segment: size, Piece: (size/2 + 127) / 128 * 128,
+		Signature: 42, Serial: b.plans, Items: 2, Rounds: 1, Width: 2, Steps: 1, Segments: 1, Takes: 1, Gives: 1,
+		Until: [gpu.Phases]uint32{1}, Does: [gpu.Phases]uint32{gpu.Take | gpu.Load | gpu.Finish | gpu.Store | gpu.Give},
+	}
+	p.SetReduction(t, op, 4)
+	return p
+}
+
+func (b *bench) eventually(condition func() bool) {
+	require.Eventually(b, condition, patience, 100*time.Microsecond)
+}
+
+// run gives a plan its chunks, and returns those that it gave.
+func (b *bench) run(p gpu.Plan, taken []byte) (given []byte) {
+	for i, chunk := range slices.Collect(slices.Chunk(taken, int(p.Piece))) {
+		n := b.chunks + uint64(i)
+		b.In.Publish(n, copy(b.In.Slot(n), chunk), uint64(p.Signature))
+	}
+	require.NoError(b, b.queue.Run(&p, gpu.Stream{Own: true}))
+	b.eventually(func() bool { return b.Status.Done.Load() == p.Serial })
+	for end := b.chunks + 2; b.chunks < end; b.chunks++ {
+		require.True(b, b.In.Freed(b.chunks) && b.Out.Filled(b.chunks))
+		given = append(given, b.Out.Chunk(b.chunks)...)
+		b.Out.Free(b.chunks)
+	}
+	return given
+}
+
+func reduces(b *bench) {
+	for _, e := range reference.Elements {
+		more := 65_536 + 3
+		if e.Size > 2 || testing.Short() {
+			more = 4099
+		}
+		xs, ys := e.Pairs(more)
+		var taken, own []byte
+		for i := range xs {
+			taken, own = e.Append(taken, xs[i]), e.Append(own, ys[i])
+		}
+		scalar := uint64(0xfd)
+		if e.IsFloat() {
+			scalar = e.Encode(-0.3)
+		}
+		b.put(b.scalar, e.Append(nil, scalar))
+		for op := range wire.Ops {
+			misalign := uint64((e.Code + int(op)) % 3 * e.Size)
+			p := b.lastStep(wire.Type(e.Code), op, uint64(len(own)), misalign)
+			if op == wire.PreMulSum && e.Code%2 == 0 {
+				p.Scale = scalar
+			} else if op == wire.PreMulSum {
+				p.ScaleAt = b.scalar
+			}
+			b.put(p.Src, own)
+			given := b.run(p, taken)
+			require.True(b, bytes.Equal(given, b.get(p.Dst, len(own))), "%s %v: the next rank gets other bits", e.Name, op)
+			for i := range xs {
+				if got, want := e.At(given, i), e.LastStep(int(op), xs[i], ys[i], scalar); !e.Same(got, want) {
+					require.Failf(b, "wrong result", "%s %v of %#x and %#x is %#x, not %#x", e.Name, op, xs[i], ys[i], got, want)
+				}
+			}
+		}
+	}
+}
+
+func refusesBadBuffers(b *bench) {
+	for _, spoil := range []func(*gpu.Plan){
+		func(p *gpu.Plan) { p.Src = 0x1000 },
+		func(p *gpu.Plan) { p.Dst = 0x1000 },
+		func(p *gpu.Plan) { p.ScaleAt = 0x1000 },
+		func(p *gpu.Plan) { p.Total = 1<<39 + 1<<30 },
+	} {
+		p := b.lastStep(wire.Int32, wire.PreMulSum, 1024, 0)
+		spoil(&p)
+		require.ErrorIs(b, b.queue.Run(&p, gpu.Stream{Own: true}), fault.Argument)
+	}
+	require.Zero(b, b.Status.Done.Load())
+}
+
+// stuck starts a plan that cannot end, and checks that only an abort releases it.
+func (b *bench) stuck(why func() bool) {
+	p := b.lastStep(wire.Int32, wire.Sum, 1024, 0)
+	returned := make(chan error)
+	go func() { returned <- b.queue.Run(&p, gpu.Stream{Own: true}) }()
+	b.eventually(why)
+	require.Zero(b, b.Status.Done.Load())
+	require.True(b, b.gpus == nil || !b.queue.Idle())
+	b.Status.Control.Or(gpu.Abort)
+	require.NoError(b, <-returned)
+	b.eventually(b.queue.Idle)
+	require.False(b, b.Out.Filled(0))
+}
+
+func aborts(b *bench) {
+	b.Status.Control.Or(gpu.PrevCut)
+	b.stuck(func() bool { return b.Status.StarvedByPrev.Load() != 0 })
+}
+
+func noticesAnotherCall(b *bench) {
+	b.In.Publish(0, 512, 43)
+	b.stuck(func() bool { return b.Status.Mismatch.Load() != 0 })
+	require.Equal(b, [2]uint64{42, 43}, [2]uint64{b.Status.Ours.Load(), b.Status.Theirs.Load()})
+}
+
+func identifies(b *bench) {
+	seen := map[[16]byte]bool{{}: true}
+	for _, g := range b.gpus {
+		require.False(b, seen[g.Info().UUID])
+		seen[g.Info().UUID] = true
+		address, free, err := g.Alloc(room)
+		require.NoError(b, err)
+		require.Equal(b, g, must(b.find(address+room-1))(b))
+		free()
+		require.Nil(b, must(b.find(address))(b))
+	}
+	require.Nil(b, must(b.find(gpu.AddressOf(b.stage.Bytes)))(b))
+	require.Nil(b, must(b.find(0x1000))(b))
+}
+
+func tellsAllocationsApart(b *bench) {
+	g, ids, addresses := b.Device.(gpu.GPU), map[uint64]bool{}, map[uint64]bool{}
+	for range 10 {
+		address, free, err := g.Alloc(4 * room)
+		require.NoError(b, err)
+		a := must(g.Allocation(address + room + 1))(b)
+		require.Equal(b, gpu.Allocation{ID: a.ID, Base: address, Size: 4 * room}, a)
+		h, done, err := g.Export(a)
+		require.NoError(b, err)
+		require.Equal(b, a.Size, h.Size)
+		done()
+		free()
+		ids[a.ID], addresses[address] = true, true
+	}
+	require.Len(b, ids, 10)
+	require.Less(b, len(addresses), 10, "no address came back, so this shows nothing")
+}
+
+func seesHostMemory(b *bench) {
+	own, address, free, err := b.Device.(gpu.GPU).AllocHost(room)
+	require.NoError(b, err)
+	defer free()
+	shared := must(gpu.Pin(b.Device, must(mem.NewShared(room))(b)))(b)
+	defer shared.Close()
+	for _, size := range []int{1, 4097, room - 3} {
+		data := reference.Noise(size, 0)
+		copy(own[1:], data)
+		b.copy(b.src+2, address+1, size)
+		b.copy(b.dst, b.src+2, size)
+		b.copy(shared.Address+3, b.dst, size)
+		require.True(b, bytes.Equal(data, shared.Bytes[3:][:size]))
+	}
+}

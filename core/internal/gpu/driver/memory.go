@@ -1,0 +1,122 @@
+package driver
+
+import (
+	"fmt"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+)
+
+// undo returns a function that gives a resource back. That fails only if the
+// context is broken or gone, and the resource with it.
+func (d *Device) undo(f *Func, resource uintptr) func() {
+	return func() { _ = d.aside(func() error { return f.Call(resource) }) }
+}
+
+// Allocation implements gpu.GPU.
+func (d *Device) Allocation(address uint64) (gpu.Allocation, error) {
+	a := new(gpu.Allocation)
+	err := d.aside(func() error {
+		if err := d.calls.AddressRange.Call(Ptr(&a.Base), Ptr(&a.Size), uintptr(address)); err != nil {
+			return err
+		}
+		return d.calls.PointerAttribute.Call(Ptr(&a.ID), AttributeBufferID, uintptr(address)) // HIP writes 32 bits
+	})
+	return *a, err
+}
+
+// Alloc implements gpu.GPU.
+func (d *Device) Alloc(size uint64) (address uint64, free func(), err error) {
+	err = d.aside(func() error { return d.vendor.Alloc(&address, size) })
+	return address, d.undo(d.calls.Free, uintptr(address)), err
+}
+
+// Pin implements gpu.GPU.
+func (d *Device) Pin(b []byte) (address uint64, unpin func(), err error) {
+	host := uintptr(gpu.AddressOf(b))
+	if err = d.aside(func() error {
+		return d.calls.HostRegister.Call(host, uintptr(len(b)), RegisterPortable|RegisterMapped)
+	}); err != nil {
+		return 0, nil, err
+	}
+	return d.mapped(host, d.undo(d.calls.HostUnregister, host))
+}
+
+// AllocHost implements gpu.GPU.
+func (d *Device) AllocHost(size int) (b []byte, address uint64, free func(), err error) {
+	var host uintptr
+	if err = d.aside(func() error {
+		return d.calls.HostAlloc.Call(Ptr(&host), uintptr(size), RegisterPortable|RegisterMapped)
+	}); err != nil {
+		return nil, 0, nil, err
+	}
+	address, free, err = d.mapped(host, d.undo(d.calls.HostFree, host))
+	return gpu.BytesAt(uint64(host), uint64(size)), address, free, err
+}
+
+func (d *Device) mapped(host uintptr, release func()) (address uint64, _ func(), err error) {
+	if err = d.aside(func() error { return d.calls.HostDevicePointer.Call(Ptr(&address), host, 0) }); err != nil {
+		gpu.Release(release)
+	}
+	return address, release, err
+}
+
+// Export implements gpu.GPU.
+func (d *Device) Export(a gpu.Allocation) (h gpu.Handle, done func(), err error) {
+	h = gpu.Handle{FD: -1, Size: a.Size}
+	err = d.aside(func() (err error) { done, err = d.vendor.Export(a.Base, &h); return err })
+	return h, done, err
+}
+
+// Import implements gpu.GPU.
+func (d *Device) Import(h gpu.Handle) (address uint64, unmap func(), err error) {
+	var inContext func()
+	err = d.aside(func() (err error) { address, inContext, err = d.vendor.Import(h); return err })
+	return address, func() { _ = d.aside(func() error { inContext(); return nil }) }, err
+}
+
+// IPCCalls share a whole allocation by a handle that needs no descriptor.
+type IPCCalls struct{ Get, Open, Close *Func }
+
+// Export is Vendor.Export.
+func (c IPCCalls) Export(base uint64, h *gpu.Handle) (func(), error) {
+	return func() {}, c.Get.Call(Ptr(&h.Bytes), uintptr(base))
+}
+
+// Import is Vendor.Import.
+func (c IPCCalls) Import(h gpu.Handle, flags uintptr) (address uint64, unmap func(), err error) {
+	if err = Missing(c.Close); err == nil {
+		err = c.Open.CallWith(&h.Bytes, Ptr(&address), flags)
+	}
+	return address, func() { _ = c.Close.Call(uintptr(address)) }, err // as for undo
+}
+
+type copier struct {
+	*Device
+	stream uintptr
+}
+
+// NewCopier implements gpu.GPU.
+func (d *Device) NewCopier() (gpu.Copier, error) {
+	c := &copier{Device: d}
+	if err := d.aside(func() error { return d.calls.StreamCreate.Call(Ptr(&c.stream), StreamNonBlocking) }); err != nil {
+		return nil, fmt.Errorf("make a stream for copies: %w", err)
+	}
+	return c, nil
+}
+
+func (c *copier) Start(dst, src, size uint64) error {
+	return c.aside(func() error { return c.vendor.Copy(dst, src, size, c.stream) })
+}
+
+func (c *copier) Done() (done bool, err error) {
+	err = c.aside(func() error {
+		code := c.calls.StreamQuery.Status(c.stream)
+		if done = code != NotReady; done {
+			return c.calls.StreamQuery.Failure(code)
+		}
+		return nil
+	})
+	return done, err
+}
+
+func (c *copier) Close() { c.undo(c.calls.StreamDestroy, c.stream)() }

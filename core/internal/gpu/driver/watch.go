@@ -1,0 +1,48 @@
+package driver
+
+/*
+#define _GNU_SOURCE
+#include <link.h>
+
+static int first_object(struct dl_phdr_info *info, size_t size, void *loads) {
+    *(unsigned long long *)loads = info->dlpi_adds;
+    return 1;
+}
+
+static unsigned long long hl_loads(void) {
+    unsigned long long loads = 0;
+    dl_iterate_phdr(first_object, &loads);
+    return loads;
+}
+*/
+import "C"
+
+import "sync"
+
+// Watch finds a library that the process has loaded by itself. Looking for one
+// searches the disk, so it looks again only after something has been loaded.
+type Watch struct {
+	Names []string
+
+	mu     sync.Mutex
+	loads  C.ulonglong
+	handle Handle
+}
+
+// Handle returns the first of the libraries that the process has, or nil.
+func (w *Watch) Handle() Handle {
+	w.mu.Lock()
+	handle, seen := w.handle, w.loads
+	w.mu.Unlock()
+	if handle != nil {
+		return handle
+	}
+	// Not under the lock: a library's constructor may call us with the loader's held.
+	if loads := C.hl_loads(); loads != seen {
+		handle = loaded(w.Names)
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.handle, w.loads = handle, loads
+	}
+	return handle
+}

@@ -1,0 +1,66 @@
+package hip
+
+import (
+	"encoding/binary"
+	"os"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+)
+
+const (
+	fineGrained = 1
+	copyDefault = 4
+	// oldLazyPeerAccess is the only flag that early releases of ROCm 5 take for an import.
+	oldLazyPeerAccess = 0
+	// ownerOffset is where ROCm 6 keeps the exporter's process id in a handle.
+	ownerOffset = 48
+)
+
+var (
+	hipMallocWithFlags = library.Func("hipExtMallocWithFlags", "pli")
+	hipMemcpyAsync     = library.Func("hipMemcpyAsync", "pplip")
+
+	ipc = driver.IPCCalls{
+		Get:   library.Optional("hipIpcGetMemHandle", "pp"),
+		Open:  library.Optional("hipIpcOpenMemHandle", "phi"),
+		Close: library.Optional("hipIpcCloseMemHandle", "p"),
+	}
+)
+
+// Find returns the GPU whose memory an address is, or nil.
+func Find(address uint64) (gpu.GPU, error) {
+	if ok, err := library.Ready(loaded.Handle()); !ok {
+		return nil, err
+	}
+	a := new(pointerAttributes)
+	if hipPointerInfo.Call(driver.Ptr(a), uintptr(address)) != nil || a.devicePointer == 0 || a.hostPointer != 0 {
+		return nil, nil //nolint:nilerr // ROCm 5 answers for the host's memory with an error
+	}
+	return deviceAt(a.device)
+}
+
+// Alloc asks for fine-grained memory: a running kernel does not see another
+// GPU's writes to the usual kind.
+func (device) Alloc(address *uint64, size uint64) error {
+	return hipMallocWithFlags.Call(driver.Ptr(address), uintptr(size), fineGrained)
+}
+
+func (device) Copy(dst, src, size uint64, stream uintptr) error {
+	return hipMemcpyAsync.Call(uintptr(dst), uintptr(src), uintptr(size), copyDefault, stream)
+}
+
+func (device) Export(base uint64, h *gpu.Handle) (func(), error) { return ipc.Export(base, h) }
+
+// Import hides the exporter's process id if it equals ours, as it may in
+// another PID namespace. HIP would refuse the handle as this process's own.
+func (device) Import(h gpu.Handle) (uint64, func(), error) {
+	if owner := h.Bytes[ownerOffset:][:4]; int(binary.LittleEndian.Uint32(owner)) == os.Getpid() {
+		clear(owner)
+	}
+	address, unmap, err := ipc.Import(h, driver.LazyPeerAccess)
+	if err != nil && !hipProperties6.Exists() {
+		return ipc.Import(h, oldLazyPeerAccess)
+	}
+	return address, unmap, err
+}

@@ -1,0 +1,135 @@
+#include "go_asm.h"
+#include "textflag.h"
+
+// Buffers may have any alignment, and dst may be one of the sources.
+
+#define NEXT(loop) \
+	DECQ CX;    \
+	JNZ  loop;  \
+	VZEROUPPER; \
+	RET
+
+// ROUTINE runs if AX names it. Its operation takes Y0 and Y1 and leaves Y0.
+#define ROUTINE(name, loop, skip, operation) \
+	CMPQ       AX, name;       \
+	JNE        skip;           \
+loop:                              \
+	VMOVDQU    (SI)(BX*1), Y0; \
+	VMOVDQU    (DX)(BX*1), Y1; \
+	operation;                 \
+	VMOVDQU    Y0, (DI)(BX*1); \
+	ADDQ       $32, BX;        \
+	NEXT(loop);                \
+skip:
+
+#define PLAIN(instruction) instruction Y1, Y0, Y0
+
+// The instruction returns its second operand for a NaN or for two zeros. So a
+// NaN is first replaced by the other operand, and then both orders are merged.
+#define EXTREME(compare, blend, pick, merge) \
+	compare $3, Y0, Y0, Y2; \
+	blend   Y2, Y1, Y0, Y0; \
+	compare $3, Y1, Y1, Y2; \
+	blend   Y2, Y0, Y1, Y1; \
+	pick    Y1, Y0, Y2;     \
+	pick    Y0, Y1, Y3;     \
+	merge   Y2, Y3, Y0
+
+#define ARGUMENTS \
+	MOVQ dst+0(FP), DI; \
+	MOVQ src+8(FP), SI; \
+	MOVQ vectors+16(FP), CX
+
+#define ADVANCE(written, read) \
+	ADDQ $written, DI; \
+	ADDQ $read, SI;    \
+	NEXT(loop)
+
+#define SCALE(broadcast, multiply) \
+	ARGUMENTS;              \
+	MOVQ      by+24(FP), AX; \
+	broadcast (AX), Y1;     \
+loop:                           \
+	multiply  (SI), Y1, Y0; \
+	VMOVDQU   Y0, (DI);     \
+	ADVANCE(32, 32)
+
+TEXT ·combineAVX2(SB), NOSPLIT, $0-40
+	MOVQ routine+0(FP), AX
+	MOVQ dst+8(FP), DI
+	MOVQ x+16(FP), SI
+	MOVQ y+24(FP), DX
+	MOVQ vectors+32(FP), CX
+	XORQ BX, BX
+	ROUTINE($const_addF32, a0, b0, PLAIN(VADDPS))
+	ROUTINE($const_mulF32, a1, b1, PLAIN(VMULPS))
+	ROUTINE($const_maxF32, a2, b2, EXTREME(VCMPPS, VBLENDVPS, VMAXPS, VPAND))
+	ROUTINE($const_minF32, a3, b3, EXTREME(VCMPPS, VBLENDVPS, VMINPS, VPOR))
+	ROUTINE($const_addF64, a4, b4, PLAIN(VADDPD))
+	ROUTINE($const_mulF64, a5, b5, PLAIN(VMULPD))
+	ROUTINE($const_maxF64, a6, b6, EXTREME(VCMPPD, VBLENDVPD, VMAXPD, VPAND))
+	ROUTINE($const_minF64, a7, b7, EXTREME(VCMPPD, VBLENDVPD, VMINPD, VPOR))
+	ROUTINE($const_addI8, a8, b8, PLAIN(VPADDB))
+	ROUTINE($const_maxI8, a9, b9, PLAIN(VPMAXSB))
+	ROUTINE($const_minI8, a10, b10, PLAIN(VPMINSB))
+	ROUTINE($const_maxU8, a11, b11, PLAIN(VPMAXUB))
+	ROUTINE($const_minU8, a12, b12, PLAIN(VPMINUB))
+	ROUTINE($const_addI32, a13, b13, PLAIN(VPADDD))
+	ROUTINE($const_mulI32, a14, b14, PLAIN(VPMULLD))
+	ROUTINE($const_maxI32, a15, b15, PLAIN(VPMAXSD))
+	ROUTINE($const_minI32, a16, b16, PLAIN(VPMINSD))
+	ROUTINE($const_maxU32, a17, b17, PLAIN(VPMAXUD))
+	ROUTINE($const_minU32, a18, b18, PLAIN(VPMINUD))
+	ROUTINE($const_addI64, a19, b19, PLAIN(VPADDQ))
+	UNDEF
+
+TEXT ·scaleF32AVX2(SB), NOSPLIT, $0-32
+	SCALE(VBROADCASTSS, VMULPS)
+
+TEXT ·scaleF64AVX2(SB), NOSPLIT, $0-32
+	SCALE(VBROADCASTSD, VMULPD)
+
+TEXT ·widenF16AVX2(SB), NOSPLIT, $0-24
+	ARGUMENTS
+
+loop:
+	VCVTPH2PS (SI), Y0
+	VMOVDQU   Y0, (DI)
+	ADVANCE(32, 16)
+
+TEXT ·narrowF16AVX2(SB), NOSPLIT, $0-24
+	ARGUMENTS
+
+loop:
+	VMOVDQU   (SI), Y0
+	VCVTPS2PH $0, Y0, (DI)
+	ADVANCE(16, 32)
+
+TEXT ·widenBF16AVX2(SB), NOSPLIT, $0-24
+	ARGUMENTS
+
+loop:
+	VPMOVZXWD (SI), Y0
+	VPSLLD    $16, Y0, Y0
+	VMOVDQU   Y0, (DI)
+	ADVANCE(32, 16)
+
+// Adding 0x7fff and the lowest bit that stays rounds to nearest, ties to even.
+TEXT ·narrowBF16AVX2(SB), NOSPLIT, $0-24
+	ARGUMENTS
+	VPCMPEQD Y4, Y4, Y4
+	VPSRLD   $17, Y4, Y4 // 0x7fff, which is also the NaN
+
+loop:
+	VMOVDQU      (SI), Y0
+	VCMPPS       $3, Y0, Y0, Y2
+	VPSLLD       $15, Y0, Y1
+	VPSRLD       $31, Y1, Y1
+	VPADDD       Y4, Y0, Y0
+	VPADDD       Y1, Y0, Y0
+	VPSRLD       $16, Y0, Y0
+	VBLENDVPS    Y2, Y4, Y0, Y0
+	VEXTRACTI128 $1, Y0, X1
+	VPACKUSDW    X1, X0, X0
+	VMOVDQU      X0, (DI)
+	ADVANCE(16, 32)

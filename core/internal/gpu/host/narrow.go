@@ -1,0 +1,104 @@
+package host
+
+import (
+	"math"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// block elements of each operand stay in the first cache as float32.
+const block = 1024
+
+func reduceNarrow(p *gpu.Plan, _ uint32, dst, taken, own []byte) {
+	var xs, ys [block]float32
+	e, op, size := &p.Element, wire.Op(p.Op), int(p.Element.Bits/8)
+	for at := 0; at < len(own); at += block * size {
+		end := min(at+block*size, len(own))
+		x, y := xs[:(end-at)/size], ys[:(end-at)/size]
+		widenAll(e, y, own[at:end])
+		switch op {
+		case wire.Avg:
+			scale(y, y, scaleOf[float32](p))
+		case wire.PreMulSum: // the product is rounded to the type, as in NCCL
+			scale(y, y, widen(e, uint32(p.Scale)))
+			narrowAll(e, dst[at:end], y)
+			widenAll(e, y, dst[at:end])
+		}
+		if taken != nil {
+			widenAll(e, x, taken[at:end])
+			combine(op, y, x, y)
+		}
+		narrowAll(e, dst[at:end], y)
+	}
+}
+
+func widenAll(e *gpu.Element, dst []float32, src []byte) {
+	if e.Bits == 8 {
+		for i, code := range src {
+			dst[i] = widen(e, uint32(code))
+		}
+		return
+	}
+	codes := view[uint16](src)
+	for i := widenVectors(e, dst, codes); i < len(codes); i++ {
+		dst[i] = widen(e, uint32(codes[i]))
+	}
+}
+
+func narrowAll(e *gpu.Element, dst []byte, src []float32) {
+	if e.Bits == 8 {
+		for i, f := range src {
+			dst[i] = byte(narrow(e, f))
+		}
+		return
+	}
+	codes := view[uint16](dst)
+	for i := narrowVectors(e, codes, src); i < len(codes); i++ {
+		codes[i] = uint16(narrow(e, src[i]))
+	}
+}
+
+const (
+	signBit  = 1 << 31
+	infinity = 0x7f800000
+	quietNaN = 0x7fc00000
+)
+
+func widen(e *gpu.Element, code uint32) float32 {
+	sign := uint32(1) << (e.Bits - 1)
+	magnitude := code & (sign - 1)
+	bits := math.Float32bits(math.Float32frombits(magnitude<<(23-e.Mantissa)) * math.Float32frombits((254-e.Bias)<<23))
+	if magnitude > e.Largest || code == e.NaN {
+		if bits = quietNaN; e.Infinity != 0 && magnitude == e.Infinity {
+			bits = infinity
+		}
+	}
+	if code&sign != 0 {
+		bits |= signBit
+	}
+	return math.Float32frombits(bits)
+}
+
+// narrow rounds to nearest, ties to even.
+func narrow(e *gpu.Element, f float32) (code uint32) {
+	bits, sign, shift := math.Float32bits(f), uint32(1)<<(e.Bits-1), 23-e.Mantissa
+	switch magnitude := bits &^ signBit; {
+	case magnitude > infinity:
+		return e.NaN
+	case magnitude < (128-e.Bias)<<23:
+		// Adding a number whose last place is the smallest subnormal rounds for us.
+		anchor := (128 - e.Bias + shift) << 23
+		code = math.Float32bits(math.Float32frombits(magnitude)+math.Float32frombits(anchor)) - anchor
+	default:
+		magnitude -= (127 - e.Bias) << 23
+		code = (magnitude + 1<<(shift-1) - 1 + magnitude>>shift&1) >> shift
+	}
+	if code > e.Largest {
+		code = e.Overflow
+	}
+	if bits&signBit != 0 && (code != 0 || e.NaN != sign) {
+		code |= sign
+	}
+	return code
+}

@@ -1,0 +1,75 @@
+package gpu
+
+import (
+	"time"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/spin"
+)
+
+// GPU is a Device with memory of its own, which the CPU never touches. Any
+// thread may call it. The calls that give something back may wait until the
+// whole GPU is idle, so they belong inside Release.
+type GPU interface {
+	Device
+	// Allocation asks the driver which allocation holds an address.
+	Allocation(address uint64) (Allocation, error)
+	// Alloc returns memory that another GPU may write while a kernel reads it.
+	Alloc(size uint64) (address uint64, free func(), err error)
+	// Pin lets the GPU use whole pages of host memory, at the address returned.
+	Pin(b []byte) (address uint64, unpin func(), err error)
+	// AllocHost returns the driver's own host memory, which needs no pinning.
+	AllocHost(size int) (b []byte, address uint64, free func(), err error)
+	// NewCopier returns a stream that nothing else uses.
+	NewCopier() (Copier, error)
+	// Export returns a handle for another process, good until done is called.
+	Export(Allocation) (h Handle, done func(), err error)
+	// Import maps another process's allocation. The caller still owns h.FD.
+	Import(h Handle) (address uint64, unmap func(), err error)
+}
+
+// Allocation is one of the driver's allocations or, under a virtual-memory
+// allocator, one mapping. An address may come back after a free; an ID does not.
+type Allocation struct{ ID, Base, Size uint64 }
+
+// Handle names an allocation for another process of the same vendor.
+type Handle struct {
+	Bytes [64]byte
+	FD    int // -1 if it needs none
+	Size  uint64
+}
+
+// Copier runs one copy at a time, between any memory that its GPU can use.
+type Copier interface {
+	Start(dst, src, size uint64) error
+	Done() (bool, error)
+	Close()
+}
+
+// ErrEndless means that a copy is still running. No driver can cancel one, so
+// its copier and its buffers must be left alone for good.
+var ErrEndless = fault.Device.Errorf("a copy on the GPU did not end")
+
+// Copy copies and waits, for at most the limit.
+func Copy(c Copier, dst, src, size uint64, limit time.Duration) error {
+	if err := c.Start(dst, src, size); err != nil {
+		return err
+	}
+	var backoff spin.Backoff
+	defer backoff.Reset()
+	for ; backoff.Waited() < limit; backoff.Pause() {
+		if done, err := c.Done(); done || err != nil {
+			return err
+		}
+	}
+	return fault.Device.Errorf("%w within %v", ErrEndless, limit)
+}
+
+// AddressOf returns the address of memory outside Go's heap.
+func AddressOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }
+
+// BytesAt returns the host memory at an address outside Go's heap.
+func BytesAt(address, size uint64) []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
+}

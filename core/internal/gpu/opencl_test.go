@@ -1,0 +1,100 @@
+package gpu_test
+
+import (
+	"errors"
+	"runtime"
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
+	"github.com/hetlink/hetlink/core/internal/gpu/host"
+	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+)
+
+var (
+	cl = driver.Library{Explain: func(int32) string { return "failed" }}
+
+	clPlatforms = cl.Func("clGetPlatformIDs", "ipp")
+	clDevices   = cl.Func("clGetDeviceIDs", "plipp")
+	clContext   = cl.Func("clCreateContext", "pipppp")
+	clQueue     = cl.Func("clCreateCommandQueueWithProperties", "pppp")
+	clProgram   = cl.Func("clCreateProgramWithIL", "pplp")
+	clBuild     = cl.Func("clBuildProgram", "pipppp")
+	clKernel    = cl.Func("clCreateKernel", "ppp")
+	clArgument  = cl.Func("clSetKernelArg", "pilp")
+	clLaunch    = cl.Func("clEnqueueNDRangeKernel", "ppipppipp")
+	clFlush     = cl.Func("clFlush", "p")
+	clFinish    = cl.Func("clFinish", "p")
+)
+
+// clDevice runs the committed SPIR-V on a CPU, where a kernel may use any address.
+type clDevice struct {
+	host.Device
+	queue, function uintptr
+}
+
+func openCL(t *testing.T) gpu.Device {
+	require.NoError(t, cl.Bind(driver.Load(drivertest.Dep(t, "pocl/lib/libOpenCL.so.1"))))
+	const typeCPU = 2
+	var platform, device uintptr
+	require.NoError(t, clPlatforms.Call(1, driver.Ptr(&platform), 0))
+	require.NoError(t, clDevices.Call(platform, typeCPU, 1, driver.Ptr(&device), 0))
+	create := func(f *driver.Func, args ...uintptr) uintptr {
+		var code int32
+		object := f.Word(append(args, driver.Ptr(&code))...)
+		require.NoError(t, f.Failure(code))
+		return object
+	}
+	context := create(clContext, 0, 1, driver.Ptr(&device), 0, 0)
+	program := create(clProgram, context, driver.Ptr(&kernel.SPIRV[0]), uintptr(len(kernel.SPIRV)))
+	require.NoError(t, clBuild.Call(program, 0, 0, 0, 0, 0))
+	name, free := driver.CString(kernel.Name)
+	defer free()
+	return clDevice{queue: create(clQueue, context, device, 0), function: create(clKernel, program, name)}
+}
+
+type clRunner struct {
+	clDevice
+	kernel.Launch
+	state        gpu.Pinned
+	global, size uintptr
+}
+
+func (d clDevice) Open(w gpu.Wiring) (_ gpu.Queue, err error) {
+	q := &clRunner{clDevice: d, Launch: kernel.NewLaunch(w), size: 16}
+	q.state, err = gpu.NewPinned(d, kernel.StateSize)
+	q.Wiring.State = q.state.Address
+	return q, err
+}
+
+func (q *clRunner) Run(p *gpu.Plan, _ gpu.Stream) error {
+	defer runtime.KeepAlive(q)
+	usable := func(address uint64) uint64 {
+		if host.Usable(address, 1, false) {
+			return address
+		}
+		return 0
+	}
+	if err := q.Prepare(p, q.Info(), usable, false); err != nil {
+		return err
+	}
+	q.global = q.size * uintptr(q.Blocks())
+	return errors.Join(
+		clArgument.Call(q.function, 0, unsafe.Sizeof(q.Plan), driver.Ptr(&q.Plan)),
+		clArgument.Call(q.function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)),
+		clLaunch.Call(q.queue, q.function, 1, 0, driver.Ptr(&q.global), driver.Ptr(&q.size), 0, 0, 0),
+		clFlush.Call(q.queue))
+}
+
+func (*clRunner) Replayable() bool { return false }
+func (q *clRunner) Idle() bool     { return clFinish.Call(q.queue) == nil }
+
+func (q *clRunner) Close(unused func()) {
+	q.Idle()
+	q.state.Close()
+	unused()
+}

@@ -1,0 +1,96 @@
+package ze
+
+import (
+	"encoding/binary"
+	"fmt"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/core/internal/sys"
+)
+
+const pageSize = 4096
+
+func inspect(context uintptr, address uint64) (p allocationProperties, owner uintptr, err error) {
+	p.stype = typeAllocation
+	err = zeAllocProperties.Call(context, uintptr(address), driver.Ptr(&p), driver.Ptr(&owner))
+	return p, owner, err
+}
+
+func (d *device) Allocation(address uint64) (a gpu.Allocation, err error) {
+	p, _, err := inspect(d.context, address)
+	if a.ID = p.id; err == nil {
+		err = zeAddressRange.Call(d.context, uintptr(address), driver.Ptr(&a.Base), driver.Ptr(&a.Size))
+	}
+	return a, err
+}
+
+func (d *device) freeing(address uint64) func() {
+	return func() { zeFree.Status(d.context, uintptr(address)) }
+}
+
+func (d *device) Alloc(size uint64) (address uint64, free func(), err error) {
+	descriptor := describe(typeDeviceMemory, uncached)
+	defer runtime.KeepAlive(descriptor)
+	err = zeAllocDevice.Call(d.context, driver.Ptr(descriptor), uintptr(size), pageSize, d.handle, driver.Ptr(&address))
+	return address, d.freeing(address), err
+}
+
+func (d *device) allocHost(size int, next uintptr) (address uint64, free func(), err error) {
+	descriptor := describe(typeHostMemory, uncached)
+	descriptor.next = next
+	defer runtime.KeepAlive(descriptor)
+	err = zeAllocHost.Call(d.context, driver.Ptr(descriptor), uintptr(size), pageSize, driver.Ptr(&address))
+	return address, d.freeing(address), err
+}
+
+func (d *device) Pin(b []byte) (uint64, func(), error) {
+	if !d.pins {
+		return 0, nil, fault.Device.Errorf("the Level Zero driver has no %s", systemMemoryExtension)
+	}
+	existing := &systemMemory{head{stype: typeSystemMemory}, gpu.AddressOf(b), uint64(len(b))}
+	defer runtime.KeepAlive(existing)
+	return d.allocHost(len(b), driver.Ptr(existing))
+}
+
+func (d *device) AllocHost(size int) ([]byte, uint64, func(), error) {
+	address, free, err := d.allocHost(size, 0)
+	if err != nil {
+		return nil, 0, nil, err
+	}
+	return gpu.BytesAt(address, uint64(size)), address, free, nil
+}
+
+// Export relies on a handle starting with a descriptor, as Intel's do.
+func (d *device) Export(a gpu.Allocation) (h gpu.Handle, done func(), err error) {
+	if err := zeIpcGet.Call(d.context, uintptr(a.Base), driver.Ptr(&h.Bytes)); err != nil {
+		return h, nil, err
+	}
+	h.FD, h.Size = int(binary.LittleEndian.Uint32(h.Bytes[:])), a.Size
+	// Without the call, the driver closes the descriptor when the memory is freed.
+	return h, func() { _ = zeIpcPut.CallWith(&h.Bytes, d.context) }, nil
+}
+
+// Import puts our own descriptor in the handle, with another number than the
+// exporter's. Intel's driver takes an unchanged handle as a request to fetch
+// the descriptor by process id, which is wrong in another PID namespace.
+func (d *device) Import(h gpu.Handle) (address uint64, unmap func(), err error) {
+	if err := driver.Missing(zeIpcClose); err != nil {
+		return 0, nil, err
+	}
+	theirs := int(binary.LittleEndian.Uint32(h.Bytes[:]))
+	for fd := theirs; fd == theirs; {
+		if fd, err = unix.FcntlInt(uintptr(h.FD), unix.F_DUPFD_CLOEXEC, 0); err != nil {
+			return 0, nil, fmt.Errorf("take the peer's descriptor: %w", err)
+		}
+		sys.Own(fd)
+		defer sys.CloseOwned(fd)
+		binary.LittleEndian.PutUint32(h.Bytes[:], uint32(fd))
+	}
+	err = zeIpcOpen.CallWith(&h.Bytes, d.context, d.handle, 0, driver.Ptr(&address))
+	return address, func() { zeIpcClose.Status(d.context, uintptr(address)) }, err
+}

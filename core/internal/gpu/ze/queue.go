@@ -1,0 +1,184 @@
+package ze
+
+import (
+	"cmp"
+	"runtime"
+	"sync"
+	"time"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+)
+
+// buildFlags keep the compiler from taking addresses for 32-bit offsets.
+const buildFlags = "-ze-opt-greater-than-4GB-buffer-required"
+
+type queue struct {
+	*stream
+	kernel.Launch
+	function  uintptr
+	freeState func()
+	groups    [3]uint32
+	zero      byte
+
+	// Each launch waits for the event of the one before, because the rings have
+	// one user at a time whichever lists the caller picks.
+	chaining sync.Mutex
+	chain    []uintptr
+}
+
+func (d *device) Open(w gpu.Wiring) (gpu.Queue, error) {
+	s, err := d.newStream(d.computes)
+	q := &queue{stream: s, Launch: kernel.NewLaunch(w), groups: [3]uint32{1, 1, 1}}
+	if err == nil {
+		err = q.createKernel()
+	}
+	if err == nil {
+		err = q.createState()
+	}
+	if err != nil {
+		gpu.Release(func() { q.Close(func() {}) })
+		return nil, err
+	}
+	return q, nil
+}
+
+func (d *device) loadModule() (uintptr, error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.module != 0 {
+		return d.module, nil
+	}
+	code := kernel.SPIRV
+	if !d.doubles {
+		code = kernel.SPIRVWithoutDoubles
+	}
+	flags, free := driver.CString(buildFlags)
+	defer free()
+	descriptor := &moduleDescriptor{head: head{stype: typeModule}, size: uintptr(len(code)), code: driver.Ptr(&code[0]), buildFlags: flags}
+	defer runtime.KeepAlive(descriptor)
+	var module uintptr
+	err := zeModuleCreate.Call(d.context, d.handle, driver.Ptr(descriptor), driver.Ptr(&module), 0)
+	if err == nil {
+		d.module = module
+	}
+	return d.module, err
+}
+
+// createKernel gives the queue a kernel of its own, since a kernel holds its arguments.
+func (q *queue) createKernel() error {
+	module, err := q.loadModule()
+	if err != nil {
+		return err
+	}
+	name, free := driver.CString(kernel.Name)
+	defer free()
+	descriptor := &kernelDescriptor{head: head{stype: typeKernel}, name: name}
+	defer runtime.KeepAlive(descriptor)
+	if err := zeKernelCreate.Call(module, driver.Ptr(descriptor), driver.Ptr(&q.function)); err != nil {
+		return err
+	}
+	var size [3]uint32
+	if err := zeSuggestGroup.Call(q.function, kernel.Threads, 1, 1, driver.Ptr(&size[0]), driver.Ptr(&size[1]), driver.Ptr(&size[2])); err != nil {
+		return err
+	}
+	return cmp.Or(zeSetGroup.Call(q.function, uintptr(size[0]), 1, 1), zeSetIndirect.Call(q.function, accessesAnyUSM))
+}
+
+func (q *queue) createState() error {
+	state, free, err := q.Alloc(kernel.StateSize)
+	if err != nil {
+		return err
+	}
+	q.Wiring.State, q.freeState = state, free
+	if err := zeSetArgument.Call(q.function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)); err != nil {
+		return err
+	}
+	return q.extend(func(ended uintptr) error {
+		return zeFill.Call(q.list, uintptr(state), driver.Ptr(&q.zero), 1, kernel.StateSize, ended, 0, 0)
+	})
+}
+
+// extend adds an operation to the chain.
+func (q *queue) extend(operation func(ended uintptr) error) error {
+	q.chaining.Lock()
+	defer q.chaining.Unlock()
+	for len(q.chain) > 1 && zeEventQuery.Status(q.chain[1]) == 0 {
+		if err := q.recycle(q.chain[0]); err != nil {
+			return err
+		}
+		q.chain = q.chain[1:]
+	}
+	ended, err := q.event()
+	if err == nil {
+		err = operation(ended)
+	}
+	if err == nil {
+		q.chain = append(q.chain, ended)
+	}
+	return err
+}
+
+// Run takes an immediate command list for a stream. Barriers make one that is
+// not in order behave like one that is.
+func (q *queue) Run(p *gpu.Plan, stream gpu.Stream) error {
+	list := stream.Handle
+	switch {
+	case stream.Own:
+		list = q.list
+	case list == 0:
+		return fault.Argument.Errorf("the stream is NULL; on Level Zero it must be an immediate command list")
+	case p.Element.Class == gpu.Double && !q.doubles:
+		return fault.Unsupported.Errorf("%v GPU %d has no float64 arithmetic", q.info.Vendor, q.info.Ordinal)
+	}
+	if err := q.Prepare(p, q.info, q.locate, false); err != nil {
+		return err
+	}
+	if err := zeBarrier.Call(list, 0, 0, 0); err != nil {
+		return fault.Argument.Errorf("stream %#x cannot be used: %v", list, err.Error())
+	}
+	q.groups[0] = q.Blocks()
+	if err := zeSetArgument.Call(q.function, 0, unsafe.Sizeof(q.Plan), driver.Ptr(&q.Plan)); err != nil {
+		return err
+	}
+	if err := q.extend(func(ended uintptr) error {
+		return zeLaunch.Call(list, q.function, driver.Ptr(&q.groups), ended, 1, driver.Ptr(&q.chain[len(q.chain)-1]))
+	}); err != nil {
+		return err
+	}
+	return zeBarrier.Call(list, 0, 0, 0)
+}
+
+func (q *queue) locate(address uint64) uint64 {
+	p, owner, err := inspect(q.context, address)
+	if err != nil || p.kind == memoryUnknown || (p.kind == memoryDevice && owner != q.handle) {
+		return 0
+	}
+	return address
+}
+
+func (*queue) Replayable() bool { return false }
+
+func (q *queue) Idle() bool {
+	q.chaining.Lock()
+	defer q.chaining.Unlock()
+	// After any other error nothing is running either.
+	return len(q.chain) == 0 || zeEventQuery.Status(q.chain[len(q.chain)-1]) != notReady
+}
+
+func (q *queue) Close(unused func()) {
+	for !q.Idle() {
+		time.Sleep(time.Millisecond)
+	}
+	if q.function != 0 {
+		zeKernelDestroy.Status(q.function)
+	}
+	if q.freeState != nil {
+		q.freeState()
+	}
+	q.stream.Close()
+	unused()
+}

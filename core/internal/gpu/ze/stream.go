@@ -1,0 +1,100 @@
+package ze
+
+import (
+	"runtime"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+)
+
+const eventsPerPool = 32
+
+// stream is an immediate command list, and events for whatever runs on its GPU.
+type stream struct {
+	*device
+	list          uintptr
+	pools, events []uintptr
+	spare         []uintptr // events that are reset and unused
+}
+
+func (d *device) newStream(group uint32) (*stream, error) {
+	s := &stream{device: d}
+	descriptor := describe(typeQueue, group, 0, 0, asynchronous)
+	defer runtime.KeepAlive(descriptor)
+	return s, zeListCreate.Call(d.context, d.handle, driver.Ptr(descriptor), driver.Ptr(&s.list))
+}
+
+// event returns an event that is not signalled.
+func (s *stream) event() (event uintptr, err error) {
+	if last := len(s.spare) - 1; last >= 0 {
+		event, s.spare = s.spare[last], s.spare[:last]
+		return event, nil
+	}
+	index := len(s.events) % eventsPerPool
+	ofPool, ofEvent := describe(typeEventPool, hostVisible, eventsPerPool), describe(typeEvent, uint32(index), scopeHost, scopeHost)
+	defer runtime.KeepAlive(ofPool)
+	defer runtime.KeepAlive(ofEvent)
+	if len(s.events) == len(s.pools)*eventsPerPool {
+		var pool uintptr
+		if err := zePoolCreate.Call(s.context, driver.Ptr(ofPool), 1, driver.Ptr(&s.handle), driver.Ptr(&pool)); err != nil {
+			return 0, err
+		}
+		s.pools = append(s.pools, pool)
+	}
+	if err = zeEventCreate.Call(s.pools[len(s.pools)-1], driver.Ptr(ofEvent), driver.Ptr(&event)); err == nil {
+		s.events = append(s.events, event)
+	}
+	return event, err
+}
+
+// recycle takes back an event that nothing waits for any more.
+func (s *stream) recycle(event uintptr) error {
+	err := zeEventReset.Call(event)
+	if err == nil {
+		s.spare = append(s.spare, event)
+	}
+	return err
+}
+
+func (s *stream) Close() {
+	if s.list != 0 {
+		zeListDestroy.Status(s.list)
+	}
+	for _, event := range s.events {
+		zeEventDestroy.Status(event)
+	}
+	for _, pool := range s.pools {
+		zePoolDestroy.Status(pool)
+	}
+}
+
+type copier struct {
+	*stream
+	ended uintptr
+}
+
+func (d *device) NewCopier() (gpu.Copier, error) {
+	s, err := d.newStream(d.copies)
+	if err != nil {
+		return nil, err
+	}
+	return &copier{stream: s}, nil
+}
+
+func (c *copier) Start(dst, src, size uint64) (err error) {
+	if c.ended, err = c.event(); err != nil {
+		return err
+	}
+	return zeCopy.Call(c.list, uintptr(dst), uintptr(src), uintptr(size), c.ended, 0, 0)
+}
+
+func (c *copier) Done() (bool, error) {
+	code := zeEventQuery.Status(c.ended)
+	if code == 0 {
+		return true, c.recycle(c.ended)
+	}
+	if code == notReady {
+		return false, nil
+	}
+	return false, zeEventQuery.Failure(code)
+}

@@ -1,0 +1,119 @@
+package ipc
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// cache remembers what the importer has mapped. Its key holds the driver's id
+// and is asked for on every use, so an address that was freed and has come back
+// misses. An import keeps freed memory from returning, so an entry goes when
+// its buffer is deregistered, is found to be freed, or has been idle.
+type cache struct {
+	entries  map[gpu.Allocation]*entry
+	clock    uint64 // counts uses
+	expiring bool
+}
+
+type entry struct {
+	number, used uint64
+	refused      error // it cannot be shared, and is not tried again
+}
+
+// register returns the part of a buffer that lies in its first allocation, which the importer then has.
+func (e *Exporter) register(ctx context.Context, address, size uint64) (wire.Span, error) {
+	a, err := e.Own.Allocation(address)
+	if err == nil && address-a.Base >= a.Size {
+		err = fmt.Errorf("the driver puts %#x in the %d bytes at %#x", address, a.Size, a.Base)
+	}
+	if err != nil {
+		return wire.Span{}, err
+	}
+	e.clock++
+	known := e.entries[a]
+	if known == nil {
+		e.makeRoom(ctx)
+		known = &entry{number: e.clock, refused: e.export(ctx, a, e.clock)}
+		e.entries[a] = known
+	}
+	known.used = e.clock
+	return wire.Span{Number: known.number, Offset: address - a.Base, Length: min(size, a.Base+a.Size-address)}, known.refused
+}
+
+func (e *Exporter) export(ctx context.Context, a gpu.Allocation, number uint64) error {
+	h, done, err := e.Own.Export(a)
+	if err != nil {
+		return err
+	}
+	defer done()
+	return e.order(ctx, wire.Order{Kind: wire.Import, Spans: []wire.Span{{Number: number, Length: h.Size}}, Handle: h.Bytes}, h.FD)
+}
+
+// makeRoom drops what has been freed, since CUDA refuses to map an address
+// again before then, and the entry that was used longest ago if that is not enough.
+func (e *Exporter) makeRoom(ctx context.Context) {
+	oldest := e.clock
+	e.forget(ctx, func(a gpu.Allocation, known *entry) bool {
+		oldest = min(oldest, known.used)
+		now, err := e.Own.Allocation(a.Base)
+		return err != nil || now != a
+	})
+	if len(e.entries) == wire.MaxImports {
+		e.forget(ctx, func(_ gpu.Allocation, known *entry) bool { return known.used == oldest })
+	}
+}
+
+func (e *Exporter) forget(ctx context.Context, goes func(gpu.Allocation, *entry) bool) {
+	o := wire.Order{Kind: wire.Forget}
+	for a, known := range e.entries {
+		if !goes(a, known) {
+			continue
+		}
+		if delete(e.entries, a); known.refused == nil {
+			o.Spans = append(o.Spans, wire.Span{Number: known.number})
+		}
+	}
+	if len(o.Spans) > 0 {
+		_ = e.order(ctx, o, -1) // a path that breaks releases everything
+	}
+}
+
+// expireLater drops the entries that go unused for a third of the time-out. The caller holds mu.
+func (e *Exporter) expireLater() {
+	if e.expiring || len(e.entries) == 0 {
+		return
+	}
+	e.expiring = true
+	then := e.clock
+	time.AfterFunc(e.timeout/3, func() {
+		e.mu.Lock()
+		defer e.mu.Unlock()
+		e.forget(context.Background(), func(_ gpu.Allocation, known *entry) bool { return known.used <= then })
+		e.expiring = false
+		e.expireLater()
+	})
+}
+
+var exporters sync.Map // of *Exporter
+
+// Deregister returns once no peer has mapped any allocation that overlaps the
+// buffer. It waits for a silent peer for at most the time-out.
+func Deregister(address, size uint64) {
+	var asking sync.WaitGroup
+	for key := range exporters.Range {
+		asking.Go(func() {
+			e := key.(*Exporter)
+			e.mu.Lock()
+			defer e.mu.Unlock()
+			e.forget(context.Background(), func(a gpu.Allocation, _ *entry) bool {
+				return address-a.Base < a.Size || a.Base-address < size
+			})
+		})
+	}
+	asking.Wait()
+}

@@ -1,0 +1,209 @@
+package ipc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Importer is the end of a path that maps the other's memory.
+type Importer struct {
+	end
+	imports map[uint64]mapping // by the exporter's number
+	scratch uint64
+
+	// The receive that orders to pull are for.
+	address, size, pulled uint64
+	overrun               error // a copy may still be writing to it
+}
+
+type mapping struct {
+	address, size uint64
+	unmap         func()
+}
+
+// hung holds the error of each Pair on which a copy never ended. Another try
+// would leave another stream stuck.
+var hung sync.Map
+
+// NewImporter takes over the socket.
+func NewImporter(socket *sys.Socket, pair Pair, timeout time.Duration) *Importer {
+	return &Importer{end: end{Pair: pair, socket: socket, timeout: timeout}, imports: map[uint64]mapping{}}
+}
+
+// Serve obeys orders until the exporter hangs up or ctx ends.
+func (im *Importer) Serve(ctx context.Context) {
+	defer im.socket.Close()
+	_ = im.socket.Within(ctx, func() error { // the exporter reports a path that breaks
+		for {
+			if err := im.answer(); err != nil {
+				return err
+			}
+		}
+	})
+}
+
+func (im *Importer) answer() error {
+	record, err := im.read()
+	if err != nil {
+		return err
+	}
+	o, err := wire.ParseOrder(record)
+	if err != nil {
+		return err
+	}
+	fd := -1
+	if o.WithFD {
+		fd, err = im.socket.ReceiveFD()
+	}
+	if err == nil {
+		err = im.obey(o, fd)
+	}
+	if fd >= 0 {
+		sys.CloseOwned(fd)
+	}
+	if err != nil {
+		return im.write(wire.AppendReason(nil, err))
+	}
+	return im.write(nil)
+}
+
+func (im *Importer) obey(o wire.Order, fd int) error {
+	im.mu.Lock()
+	defer im.mu.Unlock()
+	defer func() {
+		if im.endless != nil {
+			hung.Store(im.Pair, im.endless)
+		}
+	}()
+	switch o.Kind {
+	case wire.Import:
+		return im.open(o.Spans[0].Number, gpu.Handle{Bytes: o.Handle, FD: fd, Size: o.Spans[0].Length})
+	case wire.Forget:
+		im.forget(o.Spans)
+		return nil
+	case wire.Echo:
+		return im.echo(o.Spans[0])
+	case wire.Pull:
+		return im.pull(o.Spans)
+	}
+	return fmt.Errorf("there is no order of kind %d", o.Kind)
+}
+
+func (im *Importer) open(number uint64, h gpu.Handle) error {
+	if cause, found := hung.Load(im.Pair); found {
+		return cause.(error)
+	}
+	if _, taken := im.imports[number]; taken || len(im.imports) == wire.MaxImports {
+		return fmt.Errorf("there is no room for import %d", number)
+	}
+	address, unmap, err := im.Own.Import(h)
+	if err != nil {
+		return err
+	}
+	if a, err := im.Own.Allocation(address); err == nil && a.Base+a.Size-address < h.Size {
+		gpu.Release(unmap)
+		return fmt.Errorf("the imported memory is shorter than the %d bytes that were promised", h.Size)
+	}
+	metrics.Imports.Add(1)
+	im.imports[number] = mapping{address, h.Size, func() { unmap(); metrics.Imports.Add(-1) }}
+	return nil
+}
+
+func (im *Importer) forget(spans []wire.Span) {
+	var gone []mapping
+	for _, s := range spans {
+		if m, found := im.imports[s.Number]; found && im.endless == nil {
+			gone = append(gone, m)
+		}
+		delete(im.imports, s.Number)
+	}
+	gpu.Release(func() {
+		for _, m := range gone {
+			m.unmap()
+		}
+	})
+}
+
+func (im *Importer) locate(s wire.Span) (uint64, error) {
+	m := im.imports[s.Number]
+	if s.Length == 0 || s.Offset > m.size || s.Length > m.size-s.Offset {
+		return 0, fmt.Errorf("import %d has no %d bytes at offset %d", s.Number, s.Length, s.Offset)
+	}
+	return m.address + s.Offset, nil
+}
+
+// Locate returns the address of memory that was lent. It is good until Close if Serve has ended.
+func (im *Importer) Locate(s wire.Span) (uint64, error) {
+	im.mu.Lock()
+	defer im.mu.Unlock()
+	return im.locate(s)
+}
+
+func (im *Importer) echo(s wire.Span) error {
+	length := min(s.Length, probeSize)
+	s.Length = 2 * length
+	theirs, err := im.locate(s)
+	if err == nil && im.scratch == 0 {
+		im.scratch, err = im.alloc(probeSize)
+	}
+	if err == nil {
+		err = im.copy(im.scratch, theirs, length, im.probeLimit())
+	}
+	if err == nil {
+		err = im.copy(theirs+length, im.scratch, length, im.probeLimit())
+	}
+	return err
+}
+
+func (im *Importer) pull(spans []wire.Span) error {
+	for _, s := range spans {
+		theirs, err := im.locate(s)
+		if err != nil {
+			return err
+		}
+		if s.Length > im.size-im.pulled {
+			return errors.New("no receive has room for the bytes")
+		}
+		if err := im.copy(im.address+im.pulled, theirs, s.Length, im.timeout); err != nil {
+			im.overrun = im.endless
+			return err
+		}
+		im.pulled += s.Length
+	}
+	return nil
+}
+
+// Expect lets the exporter fill a buffer, until Finish.
+func (im *Importer) Expect(address, size uint64) {
+	im.mu.Lock()
+	defer im.mu.Unlock()
+	im.address, im.size, im.pulled = address, size, 0
+}
+
+// Finish takes the buffer back, and returns how much of it is filled. After an
+// error the GPU may yet write to it.
+func (im *Importer) Finish() (pulled uint64, err error) {
+	im.mu.Lock()
+	defer im.mu.Unlock()
+	pulled, im.size, im.pulled = im.pulled, 0, 0
+	return pulled, im.overrun
+}
+
+// Close releases every import. Serve must have ended.
+func (im *Importer) Close() {
+	im.mu.Lock()
+	defer im.mu.Unlock()
+	for _, m := range im.imports {
+		im.held = append(im.held, m.unmap)
+	}
+	clear(im.imports)
+	im.release()
+}

@@ -1,0 +1,145 @@
+package transfer
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+var (
+	errWindow    = fault.Usage.Errorf("more than %d requests in flight on a channel", wire.Window)
+	errMalformed = fault.Remote.Errorf("the peer sent a %w", wire.ErrMalformed)
+)
+
+// direction is what sending and receiving have in common.
+type direction struct {
+	*Channel
+	body *link.Channel
+
+	posting sync.Mutex
+	closed  bool
+	posted  atomic.Int32 // requests that are not complete
+	queue   chan *Request
+	backlog atomic.Int32 // requests that the worker has yet to get past
+
+	// The worker's own.
+	pieces [slots]link.Request
+	stages stages
+	gpus   []gpu.GPU // by their numbers
+}
+
+// pathKey is the sender's and the receiver's numbers for their GPUs.
+type pathKey [2]uint32
+
+func (d *direction) init(c *Channel, body *link.Channel) {
+	d.Channel, d.body, d.queue = c, body, make(chan *Request, wire.Window)
+	d.stages.timeout = c.node.Timeout()
+}
+
+// admit counts a request in. The caller holds posting.
+func (d *direction) admit(r *Request, b Buffer) error {
+	if d.closed {
+		return link.ErrClosed
+	}
+	if d.posted.Load() == wire.Window {
+		return errWindow
+	}
+	d.posted.Add(1)
+	r.reset(d, b)
+	return nil
+}
+
+func (d *direction) enqueue(r *Request) {
+	d.backlog.Add(1)
+	d.queue <- r
+}
+
+// serve is the worker.
+func (d *direction) serve(handle func(*Request)) {
+	for r := range d.queue {
+		if handle(r); d.backlog.Add(-1) == 0 {
+			d.body.Rest()
+		}
+	}
+}
+
+// shut refuses further requests. The worker ends after those that it has.
+func (d *direction) shut() {
+	d.posting.Lock()
+	defer d.posting.Unlock()
+	if !d.closed {
+		d.closed = true
+		close(d.queue)
+	}
+}
+
+// mayShare reports whether the IPC lane could carry a buffer.
+func (d *direction) mayShare(b Buffer) bool { return b.GPU != nil && d.node.IPC && d.body.Lane().Local }
+
+// describe returns the note about a buffer on a GPU.
+func (d *direction) describe(b Buffer) wire.Note {
+	if !slices.Contains(d.gpus, b.GPU) {
+		d.gpus = append(d.gpus, b.GPU)
+	}
+	info := b.GPU.Info()
+	return wire.Note{Size: b.Size, Node: d.node.ID(), Number: uint32(slices.Index(d.gpus, b.GPU)), Vendor: info.Vendor, GPU: info.UUID}
+}
+
+// await needs no limit: a link request ends with its channel.
+func await(r *link.Request) error { return r.Wait(context.Background()) }
+
+func (d *direction) tell(on *link.Channel, tag uint64, note wire.Note) error {
+	r := &d.pieces[0]
+	if err := on.Send(r, note.Append(nil), tag); err != nil {
+		return err
+	}
+	return await(r)
+}
+
+func (d *direction) hear(tags ...uint64) (tag uint64, note wire.Note, err error) {
+	r, raw := &d.pieces[0], make([]byte, wire.MaxNote)
+	if err = d.body.Receive(r, raw); err == nil {
+		err = await(r)
+	}
+	if err != nil {
+		return 0, note, err
+	}
+	if note, err = wire.ParseNote(raw[:r.Size()]); err != nil || !slices.Contains(tags, r.Tag()) {
+		return 0, note, errMalformed
+	}
+	return r.Tag(), note, nil
+}
+
+// pipeline takes a body from an offset on through the link, with a piece in
+// flight for each slot. It calls start and later end for each piece, in order.
+func (d *direction) pipeline(b Buffer, from uint64, start, end func(*link.Request, piece) error) error {
+	count := (b.Size - from + wire.PieceSize - 1) / wire.PieceSize
+	var s *stage
+	if b.GPU != nil && count > 0 {
+		var err error
+		if s, err = d.stages.get(b.GPU, slots*wire.PieceSize); err != nil {
+			return err
+		}
+	}
+	cut := func(n uint64) piece {
+		offset := from + n*wire.PieceSize
+		return piece{s, n % slots * wire.PieceSize, b.Address + offset, min(wire.PieceSize, b.Size-offset)}
+	}
+	for started, ended := uint64(0), uint64(0); ended < count; ended++ {
+		for ; started < min(count, ended+slots); started++ {
+			if err := start(&d.pieces[started%slots], cut(started)); err != nil {
+				return err
+			}
+		}
+		if err := end(&d.pieces[ended%slots], cut(ended)); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,85 @@
+// The rank's commands that use hetlink.h.
+#include <stdio.h>
+#include <time.h>
+
+#include "../../cabi/hetlink.h"
+#include "request.h"
+
+#define API(name, ...) explained(r, ((__typeof__(hetlink_##name) *)hetlink_symbol("hetlink_" #name))(__VA_ARGS__))
+
+static int explained(struct request *r, int status) {
+    if (status > 0) snprintf(r->text, sizeof r->text, "%s", ((const char *(*)(void))hetlink_symbol("hetlink_last_error"))());
+    return status;
+}
+
+int do_api(struct request *r) {
+    W args[11];
+    for (int i = 0; i < 11; i++) args[i] = number(r, i + 1);
+    return explained(r, call_words(hetlink_symbol(word(r, 0)), args));
+}
+
+int do_api_id(struct request *r) {
+    token id;
+    return API(new_id, (hetlink_id *)&id) ?: (answer_token(r, &id), 0);
+}
+
+// join <ranks> <rank> <id>
+int do_join(struct request *r) {
+    token id = token_in(r, 2);
+    return API(join, (hetlink_id *)&id, number(r, 1), number(r, 0), &r->value);
+}
+
+int do_listen(struct request *r) {
+    token address;
+    return API(listen, &r->value, (hetlink_address *)&address) ?: (answer_token(r, &address), 0);
+}
+
+int do_dial(struct request *r) {
+    token address = token_in(r, 0);
+    return API(dial, (hetlink_address *)&address, &r->value);
+}
+
+// The first arguments of the commands below: <send|receive> <channel>
+static int move(struct request *r, W buffer, size_t size) {
+    hetlink_request request;
+    int status = *word(r, 0) == 's' ? API(send, number(r, 1), (void *)buffer, size, &request) : API(receive, number(r, 1), (void *)buffer, size, &request);
+    return status ?: API(wait, request, HETLINK_FOREVER, NULL);
+}
+
+// churn <role> <channel> <stream> <buffers> <size>: each message has a buffer
+// of its own, and bytes of its own. Only some are deregistered.
+int do_churn(struct request *r) {
+    W stream = number(r, 2), size = number(r, 4), buffer, *want = malloc(size), *got = malloc(size);
+    int failed = 0, sending = *word(r, 0) == 's';
+    for (; r->value < number(r, 3) && !failed; r->value++) {
+        for (W i = 0; i < size / 8; i++) want[i] = r->value << 32 | i;
+        failed = device->alloc(&buffer, size) ?: sending ? device_copy(buffer, (W)want, size, stream) : 0;
+        failed = failed ?: move(r, buffer, size);
+        if (!failed && !sending) failed = device_copy((W)got, buffer, size, stream) ?: memcmp(got, want, size) != 0;
+        if (!failed && r->value % 3 == 0) failed = API(deregister, (void *)buffer, size);
+        failed = failed ?: device->free(buffer);
+    }
+    return free(want), free(got), failed;
+}
+
+static W now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * 1000000000ull + t.tv_nsec;
+}
+
+// time_sends <role> <channel> <buffer> <size> <count> gives nanoseconds.
+int do_time_sends(struct request *r) {
+    int failed = 0;
+    W start = now();
+    for (W i = 0; i < number(r, 4) && !failed; i++) failed = move(r, number(r, 2), number(r, 3));
+    return r->value = now() - start, failed;
+}
+
+// time_copies <to> <from> <stream> <size> <count> does too.
+int do_time_copies(struct request *r) {
+    int failed = 0;
+    W start = now();
+    for (W i = 0; i < number(r, 4) && !failed; i++) failed = device_copy(number(r, 0), number(r, 1), number(r, 3), number(r, 2));
+    return r->value = now() - start, failed;
+}

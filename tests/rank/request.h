@@ -1,0 +1,40 @@
+// One line from the test, and its answer.
+#ifndef RANK_REQUEST_H
+#define RANK_REQUEST_H
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "device.h"
+
+struct request {
+    char line[2048], text[4096];
+    char *words[16]; // serial, where, command, arguments
+    uint64_t value;
+};
+
+static inline const char *word(struct request *r, int i) { return r->words[3 + i] ? r->words[3 + i] : "0"; }
+
+static inline uint64_t number(struct request *r, int i) {
+    return strcmp(word(r, i), "out") == 0 ? (uint64_t)&r->value : strtoull(word(r, i), NULL, 0);
+}
+
+// An id or an address.
+typedef struct {
+    unsigned char bytes[128];
+} token;
+
+token token_in(struct request *r, int i);
+void answer_token(struct request *r, const token *t);
+
+// api.c: commands that use hetlink.h.
+int do_api(struct request *r);
+int do_api_id(struct request *r);
+int do_join(struct request *r);
+int do_listen(struct request *r);
+int do_dial(struct request *r);
+int do_churn(struct request *r);
+int do_time_sends(struct request *r);
+int do_time_copies(struct request *r);
+
+#endif

@@ -1,0 +1,38 @@
+// What makes the simulated Level Zero a driver for the real loader, which finds
+// it through ZE_ENABLE_ALT_DRIVERS.
+#include <level_zero/ze_ddi.h>
+
+#include "ze.h"
+
+static ze_result_t api_version(ze_driver_handle_t driver, ze_api_version_t *version) { return CHECKED(driver, SET(version, ZE_API_VERSION_CURRENT)); }
+
+static ze_result_t properties(ze_driver_handle_t driver, ze_driver_properties_t *p) { return CHECKED(driver, SET(&p->driverVersion, 1)); }
+
+#define TABLE(Name, type, ...)                                                        \
+    ze_result_t zeGet##Name##ProcAddrTable(ze_api_version_t version, type *table) { \
+        *table = (type){__VA_ARGS__};                                                 \
+        return CHECKED(ZE_MAJOR_VERSION(version) == 1, SIM_OK);                       \
+    }
+#define F(Name, Function) .pfn##Function = ze##Name##Function
+
+TABLE(Global, ze_global_dditable_t, F(, Init))
+TABLE(Driver, ze_driver_dditable_t, F(Driver, Get), F(Driver, GetExtensionProperties), .pfnGetApiVersion = api_version, .pfnGetProperties = properties)
+TABLE(Device, ze_device_dditable_t, F(Device, Get), F(Device, GetProperties), F(Device, GetModuleProperties), F(Device, GetCommandQueueGroupProperties))
+TABLE(Context, ze_context_dditable_t, F(Context, Create))
+TABLE(CommandList, ze_command_list_dditable_t, F(CommandList, CreateImmediate), F(CommandList, Destroy), F(CommandList, AppendBarrier),
+      F(CommandList, AppendMemoryCopy), F(CommandList, AppendMemoryFill), F(CommandList, AppendLaunchKernel))
+TABLE(EventPool, ze_event_pool_dditable_t, F(EventPool, Create), F(EventPool, Destroy))
+TABLE(Event, ze_event_dditable_t, F(Event, Create), F(Event, Destroy), F(Event, QueryStatus), F(Event, HostReset))
+TABLE(Module, ze_module_dditable_t, F(Module, Create))
+TABLE(Kernel, ze_kernel_dditable_t, F(Kernel, Create), F(Kernel, Destroy), F(Kernel, SuggestGroupSize), F(Kernel, SetGroupSize),
+      F(Kernel, SetIndirectAccess), F(Kernel, SetArgumentValue))
+
+ze_result_t zeGetMemProcAddrTable(ze_api_version_t version, ze_mem_dditable_t *table) {
+    *table = (ze_mem_dditable_t){
+        F(Mem, AllocDevice),     F(Mem, AllocHost),    F(Mem, Free),          F(Mem, GetAllocProperties),
+        F(Mem, GetAddressRange), F(Mem, GetIpcHandle), F(Mem, OpenIpcHandle), F(Mem, CloseIpcHandle),
+    };
+    // It is the first entry after those that the header has.
+    if (version >= ZE_MAKE_VERSION(1, 6)) *(void **)(table + 1) = (void *)zeMemPutIpcHandle;
+    return ZE_RESULT_SUCCESS;
+}
