@@ -16,15 +16,17 @@ import (
 
 func (j *job) misbehave(r *harness.Rank, fault string) { j.ok(r.Send(harness.Here, "fault", fault)) }
 
-// without returns the settings for a simulated driver that lacks a function.
-func (j *job) without(kind harness.Kind, function string) []string {
+// without returns the settings for a simulated driver that lacks some functions.
+func (j *job) without(kind harness.Kind, functions ...string) []string {
 	dir := j.TempDir()
 	files, err := os.ReadDir(harness.Sim(kind.Sim))
 	require.NoError(j, err)
 	for _, file := range files {
 		library, err := os.ReadFile(harness.Sim(kind.Sim + "/" + file.Name()))
 		require.NoError(j, err)
-		library = bytes.ReplaceAll(library, []byte(function+"\x00"), []byte("_"+function[1:]+"\x00"))
+		for _, function := range functions {
+			library = bytes.ReplaceAll(library, []byte(function+"\x00"), []byte("_"+function[1:]+"\x00"))
+		}
 		require.NoError(j, os.WriteFile(filepath.Join(dir, file.Name()), library, 0o600))
 	}
 	return []string{"LD_LIBRARY_PATH=" + dir, "RANK_HIP=" + filepath.Join(dir, "libamdhip64.so")}
@@ -65,9 +67,9 @@ func (j *job) arrives(a, b end, p prepared) {
 
 func TestBrokenIPCFallsBackAndSaysWhyOnce(t *testing.T) {
 	const damaged = "the probe's bytes did not arrive"
-	opens := map[string]string{"cuda": "cuIpcOpenMemHandle_v2", "rocm": "hipIpcOpenMemHandle", "xpu": "zeMemOpenIpcHandle"}
+	opens := map[string]string{"cuda": "cuMemImportFromShareableHandle cuIpcOpenMemHandle_v2", "rocm": "hipIpcOpenMemHandle", "xpu": "zeMemOpenIpcHandle"}
 	for fault, cause := range map[string]string{
-		"mirror": damaged, "drop": damaged, "endless": "a copy on the GPU did not end within 500ms", "import": "Open.*Handle",
+		"mirror": damaged, "drop": damaged, "endless": "a copy on the GPU did not end within 500ms", "import": "(Open|Import).*Handle",
 		"export": "Get.*Handle", "oom": "(?i)out_?of_?(device_)?memory", "missing": "driver is too old: it has no .*Open.*Handle",
 	} {
 		t.Run(fault, func(t *testing.T) {
@@ -75,7 +77,7 @@ func TestBrokenIPCFallsBackAndSaysWhyOnce(t *testing.T) {
 			eachOf(t, gpus, func(j *job, kind harness.Kind) {
 				j.options.Env = []string{"HETLINK_TIMEOUT=2"}
 				if fault == "missing" {
-					j.options.Env = append(j.options.Env, j.without(kind, opens[kind.Vendor])...)
+					j.options.Env = append(j.options.Env, j.without(kind, strings.Fields(opens[kind.Vendor])...)...)
 				}
 				first, second := j.add(kind), j.add(kind)
 				messages := []prepared{j.prepare(first, second, long), j.prepare(first, second, 3_000_001), j.prepare(first, second, long)}
@@ -109,6 +111,21 @@ func TestBrokenIPCFallsBackAndSaysWhyOnce(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestProbeThatWasOnlySlowIsTriedAgain(t *testing.T) {
+	j := newJob(t, "HETLINK_TIMEOUT=2")
+	first, second := j.add(harness.SimCUDA), j.add(harness.SimCUDA, "SIM_FAULT=endless")
+	a, b := j.connect(first, second)
+	j.arrives(a, b, j.prepare(first, second, long))
+	j.misbehave(second, "none")
+	j.ok(second.Send(harness.Here, "free", j.upload(second, noise(1, 0)))) // which waits for the copy
+	c, d := j.connect(first, second)
+	j.message(c, d, long)
+	require.EqualValues(t, long, j.metric(first, harness.SentOn("ipc")))
+	j.ok(a.API("channel_close", a.channel))
+	j.ok(b.API("channel_close", b.channel))
+	j.hangUp(c, d)
 }
 
 func TestBufferThatCannotBeSharedIsStagedAndOthersAreNot(t *testing.T) {

@@ -71,19 +71,26 @@ func TestIPCNeedsBothRanksToAllowIt(t *testing.T) {
 
 // acrossPIDNamespaces makes both ranks process 1, and neither can see the other.
 func (j *job) acrossPIDNamespaces(kind harness.Kind) {
-	wrapper := []string{"unshare", "--user", "--map-root-user", "--pid", "--kill-child"}
+	wrapper := []string{"unshare", "--user", "--map-root-user", "--pid", "--mount-proc", "--kill-child"}
 	if exec.Command(wrapper[0], append(wrapper[1:], "true")...).Run() != nil {
 		j.Skip("needs user and PID namespaces")
 	}
 	j.options.Wrapper = wrapper
 	a, b := j.connect(j.add(kind), j.add(kind))
 	require.Equal(j, [2]int{1, 1}, [2]int{a.Call("getpid").Wait().Code, b.Call("getpid").Wait().Code})
-	j.message(a, b, 1<<20)
-	j.message(b, a, 1<<20)
-	j.hangUp(a, b)
+	data := noise(2<<20, 0)
+	for _, way := range [][2]end{{a, b}, {b, a}} {
+		at := way[0].Do("alloc", len(data))
+		if kind.Vendor == "cuda" { // only its virtual memory crosses
+			at = way[0].Do("map", 0, len(data))
+		}
+		require.NoError(j, way[0].Put(at.Value, data))
+		j.deliver(way[0], way[1], at.Value, data)
+	}
 	j.join().allReduce(float32s, 1<<18, sum, layout{})
-	j.carried("ipc", 2<<20)
-	j.finish()
+	j.carried("ipc", 3<<20)
+	require.Empty(j, a.Log()+b.Log())
+	j.message(a, b, 1<<20)
 }
 
 func TestIPCAcrossPIDNamespaces(t *testing.T) { eachOf(t, gpus, (*job).acrossPIDNamespaces) }
@@ -139,6 +146,29 @@ func (j *job) addressComesBack(a, b end) {
 
 func TestAddressThatComesBackIsNeverStale(t *testing.T) {
 	eachOf(t, drivers, func(j *job, kind harness.Kind) { j.addressComesBack(j.connect(j.add(kind), j.add(kind))) })
+}
+
+func TestAddressThatComesBackOnAnotherChannelIsShared(t *testing.T) {
+	j := newJob(t)
+	first, second := j.add(harness.SimCUDA), j.add(harness.SimCUDA)
+	a, b := j.connect(first, second)
+	c, d := j.connect(first, second)
+	for range 3 {
+		j.message(a, b, long)
+		j.message(c, d, long)
+	}
+	require.EqualValues(t, 6*long, j.metric(first, harness.SentOn("ipc")))
+}
+
+// Without a flush that hetlink cannot make, such a GPU's kernel may miss another's writes.
+func TestSomeAMDGPUsShareRingsOnlyWithThemselves(t *testing.T) {
+	for id, lane := range map[string]string{"1": "ipc", "5": "shm"} {
+		j := newJob(t, "SIM_ARCH=gfx1100", "SIM_GPU_ID=1")
+		j.add(harness.SimROCm6, "SIM_GPU_ID="+id)
+		j.join(harness.SimROCm6).allReduce(float32s, 100_003, sum, layout{})
+		j.carried(lane, 400_000)
+		j.finish()
+	}
 }
 
 // virtualMemory sends across mappings, and again after some of them are replaced.

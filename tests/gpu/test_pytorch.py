@@ -79,7 +79,8 @@ class SharedGPU(unittest.TestCase):
                 self.assertLess(results[0]["idle_cpu"], 0.05, "still polling for a dead graph")
 
     def test_allocators_and_exit_without_destroy(self):
-        allocators = {"shm": "expandable_segments:True", "tcp": "backend:cudaMallocAsync"}
+        expandable = "expandable_segments:True"
+        allocators = {"ipc": expandable, "shm": expandable, "tcp": "backend:cudaMallocAsync"}
         command = ["scenarios.py", "collectives", "careless"]
         jobs = {
             lane: (command, 2, launch.hetlink(lane, PYTORCH_CUDA_ALLOC_CONF=allocator))

@@ -101,7 +101,7 @@ CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr address) { return
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return IN_CONTEXT(sim_free(address, SIM_IMPORTED)); }
 
 CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *address, CUipcMemHandle handle, unsigned flags) {
-    return IN_CONTEXT(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS ? sim_handle_open(GPU, &handle, (uint64_t *)address) : SIM_INVALID);
+    return IN_CONTEXT(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS ? sim_handle_open(GPU, &handle, true, (uint64_t *)address) : SIM_INVALID);
 }
 
 // Virtual memory. A handle is a descriptor of its own, with this bit if it was imported.

@@ -16,8 +16,8 @@
 //   import       they cannot be opened
 //   mirror       an import is a private copy
 //   drop         writes to an import are seen only by the writer
-//   endless      a copy that touches an import never ends
-//   stall        no copy ends
+//   endless      a copy that touches an import waits until this fault is lifted
+//   stall        so does every copy
 #ifndef SIM_GPU_H
 #define SIM_GPU_H
 
@@ -30,7 +30,7 @@
 enum { SIM_GPUS = 2, SIM_GRANULE = 2 << 20 };
 
 // Codes that CUDA and HIP agree on.
-enum { SIM_OK = 0, SIM_INVALID = 1, SIM_NO_MEMORY = 2, SIM_BAD_HANDLE = 400, SIM_NOT_FOUND = 500, SIM_NOT_READY = 600 };
+enum { SIM_OK = 0, SIM_INVALID = 1, SIM_NO_MEMORY = 2, SIM_ALREADY_MAPPED = 208, SIM_BAD_HANDLE = 400, SIM_NOT_FOUND = 500, SIM_NOT_READY = 600 };
 
 #define SET(out, value) (*(out) = (value), SIM_OK)
 
@@ -65,8 +65,9 @@ uint8_t *sim_reach(uint64_t address, size_t size); // what the GPU sees there, o
 uint8_t *sim_bytes(uint64_t address, size_t size); // the same, or the end of the process
 
 // handles.c: IPC handles of CUDA's and HIP's kind, which need no descriptor.
+// CUDA's do not cross PID namespaces, nor open while a freed one of the same address is open.
 int sim_handle_get(uint64_t address, void *handle);
-int sim_handle_open(int gpu, const void *handle, uint64_t *address);
+int sim_handle_open(int gpu, const void *handle, bool like_cuda, uint64_t *address);
 
 // streams.c. A NULL stream is the GPU's default one.
 void *sim_stream_create(int gpu);

@@ -60,7 +60,7 @@ hipError_t hipHostRegister(void *host, size_t size, unsigned flags) { return not
 hipError_t hipHostUnregister(void *host) { return note(sim_free((uint64_t)host, SIM_PINNED)); }
 hipError_t hipHostMalloc(void **host, size_t size, unsigned flags) { return note(flags & hipHostMallocMapped ? sim_alloc_host(gpu, size, host) : SIM_INVALID); }
 hipError_t hipHostFree(void *host) { return note(sim_free((uint64_t)host, SIM_HOST)); }
-hipError_t hipExtMallocWithFlags(void **address, size_t size, unsigned flags) { return flags == hipDeviceMallocFinegrained ? hipMalloc(address, size) : note(SIM_INVALID); }
+hipError_t hipExtMallocWithFlags(void **address, size_t size, unsigned flags) { return flags == hipDeviceMallocFinegrained || (SIM_ROCM >= 6 && flags == 3) ? hipMalloc(address, size) : note(SIM_INVALID); }
 
 hipError_t hipMemGetAddressRange(hipDeviceptr_t *base, size_t *size, hipDeviceptr_t address) {
     struct sim_pointer p;
@@ -78,7 +78,7 @@ hipError_t hipIpcCloseMemHandle(void *address) { return note(sim_free((uint64_t)
 // The one flag has changed its value. ROCm 6 refuses a handle that has this process's id, whichever namespace it came from.
 hipError_t hipIpcOpenMemHandle(void **address, hipIpcMemHandle_t handle, unsigned flags) {
     bool own = SIM_ROCM >= 6 && memcmp(handle.reserved + 48, &(int32_t){getpid()}, sizeof(int32_t)) == 0;
-    return note(own || flags != (SIM_ROCM >= 6) ? SIM_INVALID : sim_handle_open(gpu, &handle, (uint64_t *)address));
+    return note(own || flags != (SIM_ROCM >= 6) ? SIM_INVALID : sim_handle_open(gpu, &handle, false, (uint64_t *)address));
 }
 
 hipError_t hipHostGetDevicePointer(void **out, void *host, unsigned flags) {

@@ -46,7 +46,7 @@ static void perform(struct op op) {
         return;
     }
     usleep(20); // long enough to catch a caller that does not wait
-    while (op.kind == HANG) pause();
+    while (op.kind == HANG && (sim_has_fault("stall") || sim_has_fault("endless"))) usleep(10000);
     if (op.kind == KERNEL)
         sim_kernel_run(op.from);
     else if (op.kind == FILL)

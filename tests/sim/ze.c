@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 const char *const sim_visibility[] = {"ZE_AFFINITY_MASK", NULL};
 const bool sim_unified = true;
@@ -93,11 +94,12 @@ ze_result_t zeMemGetAddressRange(ze_context_handle_t context, const void *addres
     return CHECKED(context && sim_describe((uint64_t)address, &p), (*base = (void *)p.base, SET(size, p.size)));
 }
 
-// A handle has a descriptor first, and a copy of it by which Intel's driver tells whether it was replaced.
+// A handle has a descriptor, a copy of it, and a process id. Unless the importer
+// changes the first and clears the last, one of Intel's releases would use the id.
 ze_result_t zeMemGetIpcHandle(ze_context_handle_t context, const void *address, ze_ipc_mem_handle_t *handle) {
     struct sim_pointer p;
     if (!context || sim_has_fault("export") || !sim_describe((uint64_t)address, &p) || p.kind != SIM_DEVICE) return result_of(SIM_INVALID);
-    memcpy(handle, (int[16]){p.fd, p.fd}, sizeof *handle);
+    memcpy(handle, (int[16]){p.fd, p.fd, [4] = getpid()}, sizeof *handle);
     return ZE_RESULT_SUCCESS;
 }
 
@@ -107,9 +109,9 @@ ze_result_t zeMemPutIpcHandle(ze_context_handle_t context, ze_ipc_mem_handle_t h
 }
 
 ze_result_t zeMemOpenIpcHandle(ze_context_handle_t context, ze_device_handle_t device, ze_ipc_mem_handle_t handle, uint32_t flags, void **out) {
-    int fds[2];
+    int fds[5];
     memcpy(fds, &handle, sizeof fds);
-    return CHECKED(context && !flags && sim_ze_gpu(device) >= 0 && fds[0] != fds[1], sim_import(sim_ze_gpu(device), fds[0], (uint64_t *)out));
+    return CHECKED(context && flags <= 2 && sim_ze_gpu(device) >= 0 && fds[0] != fds[1] && !fds[4], sim_import(sim_ze_gpu(device), fds[0], (uint64_t *)out));
 }
 
 ze_result_t zeMemCloseIpcHandle(ze_context_handle_t context, const void *address) { return CHECKED(context, sim_free((uint64_t)address, SIM_IMPORTED)); }

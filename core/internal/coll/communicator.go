@@ -206,8 +206,8 @@ func (c *Communicator) free() {
 	c.freeing.Do(func() {
 		c.Account()
 		unused := func() {
+			c.to.free() // imports first
 			c.from.free()
-			c.to.free()
 			c.retireStatus().Close()
 		}
 		gpu.Release(func() {

@@ -57,6 +57,9 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 	if self.IPC {
 		j.member.Features |= wire.FeatureIPC
 	}
+	if info.SeesPeers {
+		j.member.Features |= wire.FeaturePeerRings
+	}
 
 	if j.root, err = node.Dial(ctx, root); errors.Is(err, link.ErrNotListening) {
 		return nil, nil, fault.Usage.Errorf("the unique id has been used already; every communicator needs a new one")

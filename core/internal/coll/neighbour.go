@@ -105,8 +105,12 @@ func (e edge) agree(ctx context.Context, trouble error, detail []byte) (theirs [
 
 func (e edge) tryIPC(ctx context.Context) error {
 	own, isGPU := e.device.(gpu.GPU)
+	needs := uint64(wire.FeatureIPC)
+	if e.self.GPU != e.peer.GPU {
+		needs |= wire.FeaturePeerRings
+	}
 	// No driver lets a process import from itself.
-	if !isGPU || e.self.Vendor != e.peer.Vendor || e.self.Features&e.peer.Features&wire.FeatureIPC == 0 || e.self.Address.Node == e.peer.Address.Node {
+	if !isGPU || e.self.Vendor != e.peer.Vendor || e.self.Features&e.peer.Features&needs != needs || e.self.Address.Node == e.peer.Address.Node {
 		return nil
 	}
 	pair, size := ipc.Pair{Own: own, Peer: e.peer.GPU}, uint64(e.ring.Slots)*uint64(e.ring.SlotSize)

@@ -241,11 +241,12 @@ func identifies(b *bench) {
 
 func tellsAllocationsApart(b *bench) {
 	g, ids, addresses := b.Device.(gpu.GPU), map[uint64]bool{}, map[uint64]bool{}
-	for range 10 {
-		address, free, err := g.Alloc(4 * room)
+	for i := range uint64(10) {
+		size := (3 + i%2) * room // CUDA has a kind of memory for each
+		address, free, err := g.Alloc(size)
 		require.NoError(b, err)
 		a := must(g.Allocation(address + room + 1))(b)
-		require.Equal(b, gpu.Allocation{ID: a.ID, Base: address, Size: 4 * room}, a)
+		require.Equal(b, gpu.Allocation{ID: a.ID, Base: address, Size: size}, a)
 		h, done, err := g.Export(a)
 		require.NoError(b, err)
 		require.Equal(b, a.Size, h.Size)

@@ -25,6 +25,9 @@ type Info struct {
 	Ordinal int // -1 for the host
 	UUID    [16]byte
 	FNUZ    bool // its FP8 types are the FNUZ ones
+	// SeesPeers says that a running kernel sees what another GPU writes to its
+	// memory. Some of AMD's need a flush that only the writer can make.
+	SeesPeers bool
 }
 
 // Wiring is the memory through which a queue meets its neighbours and the engine.

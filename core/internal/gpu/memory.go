@@ -16,6 +16,7 @@ type GPU interface {
 	// Allocation asks the driver which allocation holds an address.
 	Allocation(address uint64) (Allocation, error)
 	// Alloc returns memory that another GPU may write while a kernel reads it.
+	// Memory that is meant for export has a multiple of Granule bytes.
 	Alloc(size uint64) (address uint64, free func(), err error)
 	// Pin lets the GPU use whole pages of host memory, at the address returned.
 	Pin(b []byte) (address uint64, unpin func(), err error)
@@ -28,6 +29,9 @@ type GPU interface {
 	// Import maps another process's allocation. The caller still owns h.FD.
 	Import(h Handle) (address uint64, unmap func(), err error)
 }
+
+// Granule is the least that drivers share without what lies around it.
+const Granule = 2 << 20
 
 // Allocation is one of the driver's allocations or, under a virtual-memory
 // allocator, one mapping. An address may come back after a free; an ID does not.

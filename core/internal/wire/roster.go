@@ -21,8 +21,11 @@ const (
 
 func (v Vendor) String() string { return nameOf(v, "host", "cuda", "rocm", "xpu") }
 
-// FeatureIPC means that the rank may use the IPC lane.
-const FeatureIPC = 1
+// The features of a member.
+const (
+	FeatureIPC       = 1 << iota // it may use the IPC lane
+	FeaturePeerRings             // another GPU may write a ring that lies in its own
+)
 
 // Member is what a rank tells the root, and the root tells every rank.
 type Member struct {

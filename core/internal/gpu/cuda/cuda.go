@@ -141,7 +141,7 @@ func device(ctx context) (gpu.GPU, error) {
 	}
 	var ordinal int32
 	var err error
-	info := gpu.Info{Vendor: wire.CUDA}
+	info := gpu.Info{Vendor: wire.CUDA, SeesPeers: true}
 	if useErr := driver.NewDevice(&calls, ctx, info).Use(func() {
 		if err = cuCtxGetDevice.Call(driver.Ptr(&ordinal)); err == nil {
 			err = cuDeviceGetUUID.Call(driver.Ptr(&info.UUID), uintptr(ordinal))

@@ -45,7 +45,7 @@ type Vendor interface {
 	Code() (string, error)
 
 	// These do the work of their namesakes in gpu, with the GPU current.
-	Alloc(address *uint64, size uint64) error
+	Alloc(size uint64) (address uint64, free func(), err error)
 	Copy(dst, src, size uint64, stream uintptr) error
 	Export(base uint64, h *gpu.Handle) (done func(), err error)
 	Import(h gpu.Handle) (address uint64, unmap func(), err error)

@@ -25,9 +25,15 @@ func (d *Device) Allocation(address uint64) (gpu.Allocation, error) {
 }
 
 // Alloc implements gpu.GPU.
-func (d *Device) Alloc(size uint64) (address uint64, free func(), err error) {
-	err = d.aside(func() error { return d.vendor.Alloc(&address, size) })
-	return address, d.undo(d.calls.Free, uintptr(address)), err
+func (d *Device) Alloc(size uint64) (uint64, func(), error) {
+	return d.acquire(func() (uint64, func(), error) { return d.vendor.Alloc(size) })
+}
+
+// acquire runs f, and later what undoes it, with the GPU current.
+func (d *Device) acquire(f func() (uint64, func(), error)) (address uint64, release func(), err error) {
+	var undo func()
+	err = d.aside(func() (err error) { address, undo, err = f(); return err })
+	return address, func() { _ = d.aside(func() error { undo(); return nil }) }, err
 }
 
 // Pin implements gpu.GPU.
@@ -68,10 +74,8 @@ func (d *Device) Export(a gpu.Allocation) (h gpu.Handle, done func(), err error)
 }
 
 // Import implements gpu.GPU.
-func (d *Device) Import(h gpu.Handle) (address uint64, unmap func(), err error) {
-	var inContext func()
-	err = d.aside(func() (err error) { address, inContext, err = d.vendor.Import(h); return err })
-	return address, func() { _ = d.aside(func() error { inContext(); return nil }) }, err
+func (d *Device) Import(h gpu.Handle) (uint64, func(), error) {
+	return d.acquire(func() (uint64, func(), error) { return d.vendor.Import(h) })
 }
 
 // IPCCalls share a whole allocation by a handle that needs no descriptor.

@@ -132,6 +132,7 @@ func describe(ordinal int32) (*driver.Device, error) {
 	}
 	arch := unix.ByteSliceToString(properties[offset:][:archSize])
 	info.FNUZ = strings.HasPrefix(arch, "gfx94")
+	info.SeesPeers = info.FNUZ || strings.HasPrefix(arch, "gfx90a") || strings.HasPrefix(arch, "gfx95")
 	return driver.NewDevice(&calls, device{ordinal, arch}, info), nil
 }
 

@@ -10,6 +10,7 @@ import (
 
 const (
 	fineGrained = 1
+	uncached    = 3 // from ROCm 6 on
 	copyDefault = 4
 	// oldLazyPeerAccess is the only flag that early releases of ROCm 5 take for an import.
 	oldLazyPeerAccess = 0
@@ -40,10 +41,13 @@ func Find(address uint64) (gpu.GPU, error) {
 	return deviceAt(a.device)
 }
 
-// Alloc asks for fine-grained memory: a running kernel does not see another
-// GPU's writes to the usual kind.
-func (device) Alloc(address *uint64, size uint64) error {
-	return hipMallocWithFlags.Call(driver.Ptr(address), uintptr(size), fineGrained)
+// Alloc asks for uncached memory, or else fine-grained: a running kernel does
+// not see another GPU's writes to the usual kind.
+func (device) Alloc(size uint64) (address uint64, free func(), err error) {
+	if !hipProperties6.Exists() || hipMallocWithFlags.Call(driver.Ptr(&address), uintptr(size), uncached) != nil {
+		err = hipMallocWithFlags.Call(driver.Ptr(&address), uintptr(size), fineGrained)
+	}
+	return address, func() { _ = calls.Free.Call(uintptr(address)) }, err
 }
 
 func (device) Copy(dst, src, size uint64, stream uintptr) error {

@@ -32,7 +32,7 @@ const (
 	asynchronous   = 2
 	hostVisible    = 1
 	scopeHost      = 4
-	uncached       = 2 // for host and for device memory
+	uncached       = 2 // for host, device and imported memory
 	memoryUnknown  = 0
 	memoryDevice   = 2
 	accessesAnyUSM = 7

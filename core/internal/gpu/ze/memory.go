@@ -13,7 +13,11 @@ import (
 	"github.com/hetlink/hetlink/core/internal/sys"
 )
 
-const pageSize = 4096
+const (
+	pageSize = 4096
+	// ownerOffset is where a handle has the exporter's process id, or else zeros.
+	ownerOffset = 16
+)
 
 func inspect(context uintptr, address uint64) (p allocationProperties, owner uintptr, err error) {
 	p.stype = typeAllocation
@@ -75,13 +79,14 @@ func (d *device) Export(a gpu.Allocation) (h gpu.Handle, done func(), err error)
 	return h, func() { _ = zeIpcPut.CallWith(&h.Bytes, d.context) }, nil
 }
 
-// Import puts our own descriptor in the handle, with another number than the
-// exporter's. Intel's driver takes an unchanged handle as a request to fetch
-// the descriptor by process id, which is wrong in another PID namespace.
+// Import puts our own descriptor in the handle. Intel's driver would otherwise
+// fetch one by process id, which finds other memory in another PID namespace.
+// Some releases refrain if the id is 0, and some if the number has changed.
 func (d *device) Import(h gpu.Handle) (address uint64, unmap func(), err error) {
 	if err := driver.Missing(zeIpcClose); err != nil {
 		return 0, nil, err
 	}
+	clear(h.Bytes[ownerOffset:][:4])
 	theirs := int(binary.LittleEndian.Uint32(h.Bytes[:]))
 	for fd := theirs; fd == theirs; {
 		if fd, err = unix.FcntlInt(uintptr(h.FD), unix.F_DUPFD_CLOEXEC, 0); err != nil {
@@ -91,6 +96,6 @@ func (d *device) Import(h gpu.Handle) (address uint64, unmap func(), err error) 
 		defer sys.CloseOwned(fd)
 		binary.LittleEndian.PutUint32(h.Bytes[:], uint32(fd))
 	}
-	err = zeIpcOpen.CallWith(&h.Bytes, d.context, d.handle, 0, driver.Ptr(&address))
+	err = zeIpcOpen.CallWith(&h.Bytes, d.context, d.handle, uncached, driver.Ptr(&address))
 	return address, func() { zeIpcClose.Status(d.context, uintptr(address)) }, err
 }

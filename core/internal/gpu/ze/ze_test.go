@@ -43,6 +43,7 @@ func TestDeclarationsMatchIntelsHeader(t *testing.T) {
 		"ZE_EVENT_SCOPE_FLAG_HOST":                         scopeHost,
 		"ZE_DEVICE_MEM_ALLOC_FLAG_BIAS_UNCACHED":           uncached,
 		"ZE_HOST_MEM_ALLOC_FLAG_BIAS_UNCACHED":             uncached,
+		"ZE_IPC_MEMORY_FLAG_BIAS_UNCACHED":                 uncached,
 		"ZE_MEMORY_TYPE_UNKNOWN":                           memoryUnknown,
 		"ZE_MEMORY_TYPE_DEVICE":                            memoryDevice,
 		"ZE_MODULE_FORMAT_IL_SPIRV":                        0,

@@ -39,6 +39,9 @@ func (e *Exporter) register(ctx context.Context, address, size uint64) (wire.Spa
 	if known == nil {
 		e.makeRoom(ctx)
 		known = &entry{number: e.clock, refused: e.export(ctx, a, e.clock)}
+		if known.refused != nil && e.sweepOthers(ctx) {
+			known.refused = e.export(ctx, a, e.clock)
+		}
 		e.entries[a] = known
 	}
 	known.used = e.clock
@@ -54,18 +57,35 @@ func (e *Exporter) export(ctx context.Context, a gpu.Allocation, number uint64) 
 	return e.order(ctx, wire.Order{Kind: wire.Import, Spans: []wire.Span{{Number: number, Length: h.Size}}, Handle: h.Bytes}, h.FD)
 }
 
-// makeRoom drops what has been freed, since CUDA refuses to map an address
-// again before then, and the entry that was used longest ago if that is not enough.
+func (e *Exporter) freed(a gpu.Allocation, _ *entry) bool {
+	now, err := e.Own.Allocation(a.Base)
+	return err != nil || now != a
+}
+
+// makeRoom drops what has been freed, and the entry that was used longest ago if that is not enough.
 func (e *Exporter) makeRoom(ctx context.Context) {
-	oldest := e.clock
-	e.forget(ctx, func(a gpu.Allocation, known *entry) bool {
-		oldest = min(oldest, known.used)
-		now, err := e.Own.Allocation(a.Base)
-		return err != nil || now != a
-	})
-	if len(e.entries) == wire.MaxImports {
-		e.forget(ctx, func(_ gpu.Allocation, known *entry) bool { return known.used == oldest })
+	if e.forget(ctx, e.freed); len(e.entries) < wire.MaxImports {
+		return
 	}
+	oldest := e.clock
+	for _, known := range e.entries {
+		oldest = min(oldest, known.used)
+	}
+	e.forget(ctx, func(_ gpu.Allocation, known *entry) bool { return known.used == oldest })
+}
+
+// sweepOthers reports whether another idle path had freed memory. CUDA refuses
+// to map an address again while the importing process has it from before.
+func (e *Exporter) sweepOthers(ctx context.Context) (found bool) {
+	for key := range exporters.Range {
+		if other := key.(*Exporter); other != e && other.Pair == e.Pair && other.mu.TryLock() {
+			before := len(other.entries)
+			other.forget(context.WithoutCancel(ctx), other.freed)
+			found = found || len(other.entries) < before
+			other.mu.Unlock()
+		}
+	}
+	return found
 }
 
 func (e *Exporter) forget(ctx context.Context, goes func(gpu.Allocation, *entry) bool) {

@@ -101,7 +101,7 @@ func (e *Exporter) Lend(ctx context.Context, size uint64) (address uint64, span 
 }
 
 func (e *Exporter) lendNew(ctx context.Context, size uint64) (address uint64, span wire.Span, err error) {
-	if address, err = e.alloc(size); err == nil {
+	if address, err = e.alloc((size + gpu.Granule - 1) / gpu.Granule * gpu.Granule); err == nil {
 		span, err = e.register(ctx, address, size)
 	}
 	return address, span, err

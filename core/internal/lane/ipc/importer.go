@@ -18,6 +18,7 @@ type Importer struct {
 	end
 	imports map[uint64]mapping // by the exporter's number
 	scratch uint64
+	closed  bool
 
 	// The receive that orders to pull are for.
 	address, size, pulled uint64
@@ -29,9 +30,32 @@ type mapping struct {
 	unmap         func()
 }
 
-// hung holds the error of each Pair on which a copy never ended. Another try
-// would leave another stream stuck.
+// hung holds, by Pair, an importer whose copy has not ended. Another try would
+// leave another stream stuck.
 var hung sync.Map
+
+// stillHung asks again, because the copy may only have stood behind a long kernel.
+func (im *Importer) stillHung() error {
+	value, found := hung.Load(im.Pair)
+	if !found || im.endless != nil {
+		return im.endless
+	}
+	other := value.(*Importer)
+	if !other.mu.TryLock() {
+		return gpu.ErrEndless
+	}
+	defer other.mu.Unlock()
+	if other.endless != nil {
+		if done, _ := other.copier.Done(); !done {
+			return other.endless
+		}
+		if other.endless = nil; other.closed {
+			other.release()
+		}
+	}
+	hung.CompareAndDelete(im.Pair, other)
+	return nil
+}
 
 // NewImporter takes over the socket.
 func NewImporter(socket *sys.Socket, pair Pair, timeout time.Duration) *Importer {
@@ -80,7 +104,7 @@ func (im *Importer) obey(o wire.Order, fd int) error {
 	defer im.mu.Unlock()
 	defer func() {
 		if im.endless != nil {
-			hung.Store(im.Pair, im.endless)
+			hung.Store(im.Pair, im)
 		}
 	}()
 	switch o.Kind {
@@ -98,8 +122,8 @@ func (im *Importer) obey(o wire.Order, fd int) error {
 }
 
 func (im *Importer) open(number uint64, h gpu.Handle) error {
-	if cause, found := hung.Load(im.Pair); found {
-		return cause.(error)
+	if err := im.stillHung(); err != nil {
+		return err
 	}
 	if _, taken := im.imports[number]; taken || len(im.imports) == wire.MaxImports {
 		return fmt.Errorf("there is no room for import %d", number)
@@ -122,8 +146,8 @@ func (im *Importer) forget(spans []wire.Span) {
 	for _, s := range spans {
 		if m, found := im.imports[s.Number]; found && im.endless == nil {
 			gone = append(gone, m)
+			delete(im.imports, s.Number)
 		}
-		delete(im.imports, s.Number)
 	}
 	gpu.Release(func() {
 		for _, m := range gone {
@@ -205,5 +229,6 @@ func (im *Importer) Close() {
 		im.held = append(im.held, m.unmap)
 	}
 	clear(im.imports)
+	im.closed = true
 	im.release()
 }

@@ -84,8 +84,8 @@ func (e *end) copy(dst, src, size uint64, limit time.Duration) (err error) {
 
 // release gives back what is held. The caller holds mu.
 func (e *end) release() {
-	held := e.held
-	if e.held = nil; e.endless == nil {
+	if held := e.held; e.endless == nil {
+		e.held = nil
 		gpu.Release(func() {
 			for _, undo := range slices.Backward(held) {
 				undo()
