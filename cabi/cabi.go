@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"runtime"
 	"runtime/debug"
+	"sync"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core"
@@ -22,6 +23,10 @@ func init() {
 	// no garbage collector thread for each core of a large machine.
 	runtime.GOMAXPROCS(min(max(runtime.NumCPU(), 2), 32))
 }
+
+// UsesGPU puts hetlink's goodbye at exit ahead of the teardown of a GPU runtime
+// that was started after hetlink's first use.
+var UsesGPU = sync.OnceFunc(func() { C.hl_watch_exit() })
 
 // Recover turns a panic into *err when it is deferred, so that none reaches C.
 func Recover(err *error) {

@@ -52,7 +52,11 @@ func posting(post func(*core.Channel, *core.Request, uintptr, uint64) error) fun
 	return func(c *apiCall, channel *core.Channel) error {
 		return giving(c, &requests, func() (*core.Request, error) {
 			r := new(core.Request)
-			return r, post(channel, r, uintptr(c.buffer), uint64(c.size))
+			err := post(channel, r, uintptr(c.buffer), uint64(c.size))
+			if r.OnGPU() {
+				UsesGPU()
+			}
+			return r, err
 		})
 	}
 }

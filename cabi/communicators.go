@@ -32,6 +32,9 @@ func join(c *apiCall) error {
 		if err != nil {
 			return nil, err
 		}
+		if device.Ordinal() >= 0 {
+			UsesGPU()
+		}
 		joined, _, err := core.Join(context.Background(), *(*core.ID)(c.token), core.Member{Rank: int(c.rank), Size: int(c.ranks), Device: device})
 		return joined, err
 	})

@@ -50,16 +50,16 @@ static void adopt_handlers(bool always) {
 static void at_exit(int status, void *unused) {
     (void)unused;
     // A signal handler may call exit in the middle of a call, where Go cannot be entered again.
-    if (!forked && depth == 0) hlgo_exit(status);
+    static bool done;
+    if (!forked && depth == 0 && !done) done = true, hlgo_exit(status);
 }
 
-// Registered on first use, and so run before the GPU runtime's own teardown.
-static void watch_exit(void) { on_exit(at_exit, NULL); }
+void hl_watch_exit(void) { on_exit(at_exit, NULL); }
 
 bool hl_enter(bool lengthy) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (forked) return false;
-    pthread_once(&once, watch_exit);
+    pthread_once(&once, hl_watch_exit);
     adopt_handlers(lengthy);
     depth++;
     return true;

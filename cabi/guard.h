@@ -12,5 +12,6 @@ void hl_leave(void);
 #define HL_FORKED_MESSAGE "hetlink cannot be used in a process that was forked after its parent first used it; start it with exec or spawn"
 
 void hl_restore_limit(void);
+void hl_watch_exit(void);
 
 #endif

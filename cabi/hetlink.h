@@ -37,7 +37,8 @@ size_t hetlink_metrics(char *buffer, size_t size);
 
 /* Level Zero has no current device, so a thread names its ze_context_handle_t
  * and ze_device_handle_t before it joins a communicator; two NULLs undo that.
- * Both must outlive hetlink's use of them. CUDA and HIP need no such call. */
+ * Both must outlive hetlink's channels and communicators, which must be closed
+ * while the device is idle. CUDA and HIP need no such call. */
 hetlink_status hetlink_use_level_zero(void *context, void *device);
 
 /* A handle is never 0, and one that has ended is refused. */
@@ -63,8 +64,8 @@ hetlink_status hetlink_dial(const hetlink_address *address, hetlink_channel *cha
 
 /* Both return at once; each way may have 256 requests in flight. The GPU must
  * be done with the buffer, which is the channel's until the request completes.
- * A send may not complete before its receive is posted. A message may be
- * shorter than its receive, but not longer. */
+ * A send completes once it has arrived, and so only after its receive is posted.
+ * A message may be shorter than its receive, but not longer. */
 hetlink_status hetlink_send(hetlink_channel channel, const void *buffer, size_t size, hetlink_request *request);
 hetlink_status hetlink_receive(hetlink_channel channel, void *buffer, size_t size, hetlink_request *request);
 /* Every request needs one wait that does not return HETLINK_PENDING, which ends
@@ -72,13 +73,14 @@ hetlink_status hetlink_receive(hetlink_channel channel, void *buffer, size_t siz
 hetlink_status hetlink_wait(hetlink_request request, int timeout_ms, size_t *size);
 
 /* Both end the handle, whatever they return, and complete every request. Close
- * first delivers what was sent, for at most HETLINK_TIMEOUT; abort needs no peer. */
+ * first delivers what was sent, for at most HETLINK_TIMEOUT; abort needs no peer,
+ * but waits for a copy that is running on the GPU. */
 hetlink_status hetlink_channel_close(hetlink_channel channel);
 hetlink_status hetlink_channel_abort(hetlink_channel channel);
 
 /* A peer on this host may keep a GPU buffer that was sent to it mapped for a
  * while. After this it does not, so freeing the buffer returns its memory at
- * once. Results never depend on this call. */
+ * once, unless its GPU is busy for over two seconds. Results never depend on this call. */
 hetlink_status hetlink_deregister(const void *buffer, size_t size);
 
 /* Communicators run collectives. On a GPU a call is ordered with its stream (a

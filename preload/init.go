@@ -63,6 +63,8 @@ func initRank(call *C.struct_hl_call) (err error) {
 	}
 	if in.member.Device.Ordinal() < 0 {
 		C.hl_note_host_rank()
+	} else {
+		cabi.UsesGPU()
 	}
 	if in.library.serves(in.member.Device) {
 		in.member.Library = in.library

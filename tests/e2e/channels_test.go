@@ -81,7 +81,7 @@ func (j *job) hangUp(ends ...end) {
 	}
 }
 
-// Around the limits of eager and inline messages and of a piece, and more than the stage holds.
+// Around the limits of an inline message and of a piece, and more than the stage holds.
 var sizes = []int{1, 0, 2, 4099, 65_536, 65_537, 1 << 20, 1<<20 + 1, 9_500_003}
 
 func (j *job) everySize(from, to end, lane string) {
@@ -175,23 +175,36 @@ func TestChannelWithinOneProcessIsStaged(t *testing.T) {
 	require.Zero(t, j.metric(r, fallbacks))
 }
 
+// One sender closes without waiting; the other waits, and then vanishes.
 func TestSenderThatLeavesAtOnceLosesNoData(t *testing.T) {
-	onLanes(t, allLanes, func(j *job, _ string) {
-		a, b := j.connect(j.add(harness.SimROCm6), j.add(harness.SimROCm6))
-		large, short := noise(2_000_003, 1), noise(100, 2)
-		first, second := j.upload(b.Rank, make([]byte, len(large))), j.upload(b.Rank, make([]byte, len(short)))
-		receive := j.post(b, "receive", first, len(large))
-		j.post(a, "send", j.upload(a.Rank, large), len(large))
-		j.post(a, "send", j.upload(a.Rank, short), len(short))
-		j.hangUp(a)
-		require.NoError(j, a.Finish())
-		j.ok(b.wait(receive))
-		j.ok(b.wait(j.post(b, "receive", second, len(short))))
-		j.holds(b.Rank, first, large, "the long message")
-		j.holds(b.Rank, second, short, "the short message")
-		j.refused(b.API("receive", b.channel, second, 1, "out"), apiRemote, "the peer closed the channel")
-		j.hangUp(b)
-	})
+	for _, vanish := range []bool{false, true} {
+		onLanes(t, allLanes, func(j *job, _ string) {
+			a, b := j.connect(j.add(harness.SimROCm6), j.add(harness.SimROCm6))
+			var messages []prepared
+			var receives []uint64
+			for i, size := range append([]int{2_000_003}, slices.Repeat([]int{65_536}, 30)...) {
+				messages = append(messages, j.prepare(a.Rank, b.Rank, size))
+				receives = append(receives, j.post(b, "receive", messages[i].result, size))
+			}
+			b.Signal(syscall.SIGSTOP)
+			time.AfterFunc(100*time.Millisecond, func() { b.Signal(syscall.SIGCONT) })
+			var sends []uint64
+			for _, p := range messages {
+				sends = append(sends, j.post(a, "send", p.source, len(p.data)))
+			}
+			if vanish {
+				a.wait(sends[len(sends)-1])
+				a.Do("vanish", 0)
+			} else {
+				j.hangUp(a)
+			}
+			require.NoError(j, a.Finish())
+			for i, p := range messages {
+				j.ok(b.wait(receives[i]))
+				j.holds(b.Rank, p.result, p.data, i)
+			}
+		})
+	}
 }
 
 func TestWaitsEndWhenThePeerDoes(t *testing.T) {
@@ -203,6 +216,9 @@ func TestWaitsEndWhenThePeerDoes(t *testing.T) {
 				at := j.upload(a.Rank, noise(400_000, 0))
 				send, receive := j.post(a, "send", at, 200_000), j.post(a, "receive", at+200_000, 200_000)
 				require.Equal(j, apiPending, a.API("wait", send, 20, 0).Wait().Code)
+				second := a.Send(harness.Background, "api", "hetlink_wait", receive, forever, 0)
+				first := a.Send(harness.Background, "api", "hetlink_wait", receive, forever, 0)
+				time.Sleep(50 * time.Millisecond)
 				switch ending {
 				case "kill":
 					j.forkChild(b.Rank)
@@ -213,7 +229,9 @@ func TestWaitsEndWhenThePeerDoes(t *testing.T) {
 					require.NoError(j, b.Finish())
 				}
 				j.refused(a.wait(send), apiRemote, message)
-				j.refused(a.wait(receive), apiRemote, message)
+				codes := []int{first.Wait().Code, second.Wait().Code} // one that came late finds no request
+				require.Contains(j, codes, apiRemote)
+				require.Subset(j, []int{apiRemote, apiArgument}, codes)
 				j.refused(a.API("channel_close", a.channel), apiRemote, message)
 				j.holdsNothing(a.Rank)
 			})

@@ -7,7 +7,9 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -70,7 +72,7 @@ func TestBrokenIPCFallsBackAndSaysWhyOnce(t *testing.T) {
 	opens := map[string]string{"cuda": "cuMemImportFromShareableHandle cuIpcOpenMemHandle_v2", "rocm": "hipIpcOpenMemHandle", "xpu": "zeMemOpenIpcHandle"}
 	for fault, cause := range map[string]string{
 		"mirror": damaged, "drop": damaged, "endless": "a copy on the GPU did not end within 500ms", "import": "(Open|Import).*Handle",
-		"export": "Get.*Handle", "oom": "(?i)out_?of_?(device_)?memory", "missing": "driver is too old: it has no .*Open.*Handle",
+		"block": "import blocks: no answer within 1s", "export": "Get.*Handle", "oom": "(?i)out_?of_?(device_)?memory", "missing": "driver is too old: it has no .*Open.*Handle",
 	} {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel() // some mostly wait
@@ -141,6 +143,58 @@ func TestBufferThatCannotBeSharedIsStagedAndOthersAreNot(t *testing.T) {
 		j.warnedOnce(a.Rank, "Open.*Handle")
 		j.hangUp(a, b)
 	})
+}
+
+func TestBufferThatWasRefusedOnceIsTriedAgain(t *testing.T) {
+	j := newJob(t)
+	a, b := j.connect(j.add(harness.SimROCm6), j.add(harness.SimROCm6))
+	j.message(a, b, long)
+	p := j.prepare(a.Rank, b.Rank, long)
+	j.misbehave(b.Rank, "import")
+	j.arrives(a, b, p)
+	j.misbehave(b.Rank, "none")
+	for deadline := time.Now().Add(8 * time.Second); j.metric(a.Rank, harness.SentOn("ipc")) == long; time.Sleep(100 * time.Millisecond) {
+		require.Less(t, time.Now(), deadline)
+		j.arrives(a, b, p)
+	}
+}
+
+// As after Ctrl-Z, with a copy running.
+func TestJobThatWasStoppedBlamesNoGPU(t *testing.T) {
+	j := newJob(t, "HETLINK_TIMEOUT=2")
+	a, b := j.connect(j.add(harness.SimCUDA), j.add(harness.SimCUDA))
+	j.message(a, b, long)
+	p := j.prepare(a.Rank, b.Rank, long)
+	j.misbehave(b.Rank, "endless")
+	send, receive := j.post(a, "send", p.source, long), j.post(b, "receive", p.result, long)
+	require.Equal(t, apiPending, b.API("wait", receive, 100, 0).Wait().Code)
+	for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGCONT} {
+		a.Signal(signal)
+		b.Signal(signal)
+		time.Sleep(map[syscall.Signal]time.Duration{syscall.SIGSTOP: 2500, syscall.SIGCONT: 50}[signal] * time.Millisecond)
+	}
+	j.misbehave(b.Rank, "none")
+	j.ok(a.wait(send))
+	j.ok(b.wait(receive))
+	j.holds(b.Rank, p.result, p.data, "a message")
+	require.EqualValues(t, 2*long, j.metric(a.Rank, harness.SentOn("ipc")))
+}
+
+// The receiver cannot unmap while its collective waits.
+func TestBusyReceiverStillPulls(t *testing.T) {
+	j := newJob(t, "HETLINK_TIMEOUT=2")
+	busy := j.join(harness.SimROCm6, harness.Host).ranks[0]
+	a, b := j.connect(j.add(harness.SimROCm6), busy)
+	j.ok(j.startSum(busy, harness.Here, 10))
+	busy.Stream = j.ok(busy.Send(harness.Here, "stream"))
+	for range 3 {
+		p := j.prepare(a.Rank, busy, long)
+		j.arrives(a, b, p)
+		j.ok(a.Send(harness.Here, "free", p.source))
+	}
+	require.EqualValues(t, 3*long, j.metric(a.Rank, harness.SentOn("ipc")))
+	j.ok(j.startSum(j.ranks[1], harness.Here, 10))
+	j.eventually(func() bool { return j.metric(busy, imports) == 0 }, "the unmaps were dropped")
 }
 
 // Such a copy may yet write to the buffer, so nothing else can take its place.

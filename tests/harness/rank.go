@@ -160,7 +160,9 @@ func (r *Rank) listen(output io.Reader) {
 		}
 		reply.Text = strings.SplitN(lines.Text(), " ", 4)[3]
 		r.mu.Lock()
-		r.waiting[serial] <- reply
+		if p := r.waiting[serial]; p != nil {
+			p <- reply
+		}
 		delete(r.waiting, serial)
 		r.mu.Unlock()
 	}

@@ -127,7 +127,7 @@ CUresult cuMemExportToShareableHandle(void *out, CUmemGenericAllocationHandle ha
 }
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *fd, CUmemAllocationHandleType type) {
-    return AFTER_INIT(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !sim_has_fault("import") ? hold(handle, (intptr_t)fd, IMPORTED) : SIM_INVALID);
+    return AFTER_INIT(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && sim_may_import() ? hold(handle, (intptr_t)fd, IMPORTED) : SIM_INVALID);
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) { return AFTER_INIT(close((int)handle) ? SIM_INVALID : SIM_OK); }

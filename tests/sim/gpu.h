@@ -14,6 +14,7 @@
 //   oom          the GPU is full
 //   export       there are no IPC handles
 //   import       they cannot be opened
+//   block        opening one waits until this fault is lifted
 //   mirror       an import is a private copy
 //   drop         writes to an import are seen only by the writer
 //   endless      a copy that touches an import waits until this fault is lifted
@@ -53,6 +54,7 @@ extern const bool sim_unified; // the GPU sees host memory at the host's address
 int sim_alloc(int gpu, size_t size, uint64_t *address);
 int sim_pin(int gpu, void *host, size_t size);
 int sim_alloc_host(int gpu, size_t size, void **host);
+bool sim_may_import(void);
 int sim_import(int gpu, int fd, uint64_t *address);
 int sim_free(uint64_t address, enum sim_kind kind);
 int sim_physical(size_t size); // -1 if there is none

@@ -110,7 +110,12 @@ int sim_alloc(int gpu, size_t size, uint64_t *address) {
     return result;
 }
 
-int sim_import(int gpu, int fd, uint64_t *address) { return sim_has_fault("import") ? SIM_INVALID : place(gpu, fd, SIM_IMPORTED, address); }
+bool sim_may_import(void) {
+    while (sim_has_fault("block")) usleep(10000);
+    return !sim_has_fault("import");
+}
+
+int sim_import(int gpu, int fd, uint64_t *address) { return sim_may_import() ? place(gpu, fd, SIM_IMPORTED, address) : SIM_INVALID; }
 
 int sim_map(uint64_t address, size_t size, int fd, bool imported) {
     struct sim_pointer p = {.device = address, .size = size, .kind = SIM_VIRTUAL, .imported = imported}, other;

@@ -55,6 +55,9 @@ type Copier interface {
 // its copier and its buffers must be left alone for good.
 var ErrEndless = fault.Device.Errorf("a copy on the GPU did not end")
 
+// longestPause is what a poll counts for at most, so a process that was stopped does not blame its GPU.
+const longestPause = 50 * time.Millisecond
+
 // Copy copies and waits, for at most the limit.
 func Copy(c Copier, dst, src, size uint64, limit time.Duration) error {
 	if err := c.Start(dst, src, size); err != nil {
@@ -62,12 +65,15 @@ func Copy(c Copier, dst, src, size uint64, limit time.Duration) error {
 	}
 	var backoff spin.Backoff
 	defer backoff.Reset()
-	for ; backoff.Waited() < limit; backoff.Pause() {
+	for ran, before := time.Duration(0), time.Duration(0); ; backoff.Pause() {
 		if done, err := c.Done(); done || err != nil {
 			return err
 		}
+		now := backoff.Waited()
+		if ran, before = ran+min(now-before, longestPause), now; ran > limit {
+			return fault.Device.Errorf("%w within %v", ErrEndless, limit)
+		}
 	}
-	return fault.Device.Errorf("%w within %v", ErrEndless, limit)
 }
 
 // AddressOf returns the address of memory outside Go's heap.

@@ -168,6 +168,16 @@ func (s *Socket) Close() {
 // Own marks fd to be closed in forked children, until CloseOwned.
 func Own(fd int) { C.hl_own(C.int(fd)) }
 
+// DupOwned returns an owned copy of a descriptor.
+func DupOwned(fd int) (int, error) {
+	fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return -1, fmt.Errorf("copy a descriptor: %w", err)
+	}
+	Own(fd)
+	return fd, nil
+}
+
 // CloseOwned closes a descriptor that was given to Own.
 func CloseOwned(fd int) {
 	C.hl_disown(C.int(fd))

@@ -2,7 +2,6 @@ package transfer
 
 import (
 	"cmp"
-	"context"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -164,7 +163,7 @@ func (in *receiver) answer(offer wire.Note, b Buffer) (uint64, error) {
 
 // open returns a path that expects the buffer, or nil. The sender says why not.
 func (in *receiver) open(pair ipc.Pair, b Buffer) *ipc.Importer {
-	socket, err := in.body.SideSocket(context.Background())
+	socket, err := in.body.SideSocket(in.ctx)
 	if err != nil {
 		return nil
 	}

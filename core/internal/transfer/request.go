@@ -59,6 +59,10 @@ func (r *Request) complete(size uint64, err error) {
 	}
 	r.way.posted.Add(-1)
 	r.finished.Store(true)
+	r.signal()
+}
+
+func (r *Request) signal() {
 	select {
 	case r.wake <- struct{}{}:
 	default:
@@ -78,6 +82,9 @@ func (r *Request) Done() bool {
 
 // Err returns why a done request failed.
 func (r *Request) Err() error { return r.err }
+
+// OnGPU reports whether the request's buffer is a GPU's.
+func (r *Request) OnGPU() bool { return r.buffer.GPU != nil }
 
 // Size returns the length of a done request's message.
 func (r *Request) Size() uint64 { return r.size }
@@ -111,5 +118,6 @@ func (r *Request) sleep(ctx context.Context) error {
 			return context.Cause(ctx)
 		}
 	}
+	r.signal() // for any other waiter
 	return r.err
 }

@@ -1,8 +1,6 @@
 package transfer
 
 import (
-	"context"
-
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/lane/ipc"
 	"github.com/hetlink/hetlink/core/internal/link"
@@ -39,9 +37,9 @@ func (s *sender) post(r *Request, b Buffer) error {
 	return err
 }
 
-// inline leaves the request to the link, unless it fails.
+// inline leaves the request to the link, unless it fails. It is never eager, so a send that is done has arrived.
 func (s *sender) inline(r *Request, message []byte) error {
-	r.head.OnDone, r.head.Choose, r.head.Eager, r.linked = r.onSent, nil, true, true
+	r.head.OnDone, r.head.Choose, r.linked = r.onSent, nil, true
 	err := s.heads.Send(&r.head, message, wire.TagInline)
 	if err != nil {
 		r.linked = false
@@ -127,7 +125,7 @@ func (s *sender) offer(b Buffer) (pulled uint64, err error) {
 }
 
 func (s *sender) open(pair ipc.Pair) (*ipc.Exporter, error) {
-	socket, err := s.body.SideSocket(context.Background())
+	socket, err := s.body.SideSocket(s.ctx)
 	if err != nil {
 		return nil, err
 	}

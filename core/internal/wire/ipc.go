@@ -29,17 +29,21 @@ func (r *reader) span() Span { return Span{r.u64(), r.u64(), r.u64()} }
 
 // Order is one request on an IPC path. Its answer is a Reason, or empty for success.
 type Order struct {
-	Kind   OrderKind
-	WithFD bool // a descriptor follows
-	Spans  []Span
-	Handle [64]byte // in an Import; only the vendor's driver reads it
+	Kind    OrderKind
+	WithFD  bool // a descriptor follows
+	Patient bool // in a Forget: answer once the memory is unmapped
+	Spans   []Span
+	Handle  [64]byte // in an Import; only the vendor's driver reads it
 }
 
 // Append encodes the order.
 func (o Order) Append(b []byte) []byte {
 	flags := byte(0)
 	if o.WithFD {
-		flags = 1
+		flags |= 1
+	}
+	if o.Patient {
+		flags |= 2
 	}
 	b = le.AppendUint16(append(b, byte(o.Kind), flags), uint16(len(o.Spans)))
 	for _, s := range o.Spans {
@@ -54,8 +58,8 @@ func (o Order) Append(b []byte) []byte {
 // ParseOrder decodes an order and ignores fields that follow the known ones.
 func ParseOrder(b []byte) (Order, error) {
 	r := reader{rest: b}
-	o := Order{Kind: OrderKind(r.u8()), WithFD: r.u8()&1 != 0}
-	count := r.u16()
+	kind, flags, count := r.u8(), r.u8(), r.u16()
+	o := Order{Kind: OrderKind(kind), WithFD: flags&1 != 0, Patient: flags&2 != 0}
 	if count > MaxImports || (count != 1 && (o.Kind == Import || o.Kind == Echo)) {
 		return o, ErrMalformed
 	}

@@ -2,10 +2,7 @@ package ze
 
 import (
 	"encoding/binary"
-	"fmt"
 	"runtime"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -89,10 +86,9 @@ func (d *device) Import(h gpu.Handle) (address uint64, unmap func(), err error) 
 	clear(h.Bytes[ownerOffset:][:4])
 	theirs := int(binary.LittleEndian.Uint32(h.Bytes[:]))
 	for fd := theirs; fd == theirs; {
-		if fd, err = unix.FcntlInt(uintptr(h.FD), unix.F_DUPFD_CLOEXEC, 0); err != nil {
-			return 0, nil, fmt.Errorf("take the peer's descriptor: %w", err)
+		if fd, err = sys.DupOwned(h.FD); err != nil {
+			return 0, nil, err
 		}
-		sys.Own(fd)
 		defer sys.CloseOwned(fd)
 		binary.LittleEndian.PutUint32(h.Bytes[:], uint32(fd))
 	}

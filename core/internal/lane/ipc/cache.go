@@ -22,8 +22,12 @@ type cache struct {
 
 type entry struct {
 	number, used uint64
-	refused      error // it cannot be shared, and is not tried again
+	refused      error // why it could not be shared
+	tried        time.Time
 }
+
+// retryAfter keeps memory that can never be shared from costing a try on each send.
+const retryAfter = time.Second
 
 // register returns the part of a buffer that lies in its first allocation, which the importer then has.
 func (e *Exporter) register(ctx context.Context, address, size uint64) (wire.Span, error) {
@@ -36,9 +40,10 @@ func (e *Exporter) register(ctx context.Context, address, size uint64) (wire.Spa
 	}
 	e.clock++
 	known := e.entries[a]
-	if known == nil {
+	if known == nil || (known.refused != nil && time.Since(known.tried) > retryAfter) {
+		delete(e.entries, a)
 		e.makeRoom(ctx)
-		known = &entry{number: e.clock, refused: e.export(ctx, a, e.clock)}
+		known = &entry{number: e.clock, refused: e.export(ctx, a, e.clock), tried: time.Now()}
 		if known.refused != nil && e.sweepOthers(ctx) {
 			known.refused = e.export(ctx, a, e.clock)
 		}
@@ -64,14 +69,14 @@ func (e *Exporter) freed(a gpu.Allocation, _ *entry) bool {
 
 // makeRoom drops what has been freed, and the entry that was used longest ago if that is not enough.
 func (e *Exporter) makeRoom(ctx context.Context) {
-	if e.forget(ctx, e.freed); len(e.entries) < wire.MaxImports {
+	if e.forget(ctx, false, e.freed); len(e.entries) < wire.MaxImports {
 		return
 	}
 	oldest := e.clock
 	for _, known := range e.entries {
 		oldest = min(oldest, known.used)
 	}
-	e.forget(ctx, func(_ gpu.Allocation, known *entry) bool { return known.used == oldest })
+	e.forget(ctx, false, func(_ gpu.Allocation, known *entry) bool { return known.used == oldest })
 }
 
 // sweepOthers reports whether another idle path had freed memory. CUDA refuses
@@ -80,7 +85,7 @@ func (e *Exporter) sweepOthers(ctx context.Context) (found bool) {
 	for key := range exporters.Range {
 		if other := key.(*Exporter); other != e && other.Pair == e.Pair && other.mu.TryLock() {
 			before := len(other.entries)
-			other.forget(context.WithoutCancel(ctx), other.freed)
+			other.forget(context.WithoutCancel(ctx), false, other.freed)
 			found = found || len(other.entries) < before
 			other.mu.Unlock()
 		}
@@ -88,8 +93,8 @@ func (e *Exporter) sweepOthers(ctx context.Context) (found bool) {
 	return found
 }
 
-func (e *Exporter) forget(ctx context.Context, goes func(gpu.Allocation, *entry) bool) {
-	o := wire.Order{Kind: wire.Forget}
+func (e *Exporter) forget(ctx context.Context, patient bool, goes func(gpu.Allocation, *entry) bool) {
+	o := wire.Order{Kind: wire.Forget, Patient: patient}
 	for a, known := range e.entries {
 		if !goes(a, known) {
 			continue
@@ -113,7 +118,7 @@ func (e *Exporter) expireLater() {
 	time.AfterFunc(e.timeout/3, func() {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		e.forget(context.Background(), func(_ gpu.Allocation, known *entry) bool { return known.used <= then })
+		e.forget(context.Background(), false, func(_ gpu.Allocation, known *entry) bool { return known.used <= then })
 		e.expiring = false
 		e.expireLater()
 	})
@@ -130,7 +135,7 @@ func Deregister(address, size uint64) {
 			e := key.(*Exporter)
 			e.mu.Lock()
 			defer e.mu.Unlock()
-			e.forget(context.Background(), func(a gpu.Allocation, _ *entry) bool {
+			e.forget(context.Background(), true, func(a gpu.Allocation, _ *entry) bool {
 				return address-a.Base < a.Size || a.Base-address < size
 			})
 		})

@@ -38,7 +38,7 @@ func (e *Exporter) order(ctx context.Context, o wire.Order, fd int) error {
 	if e.broken != nil {
 		return e.broken
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, e.timeout, fmt.Errorf("no answer within %v", e.timeout))
+	ctx, cancel := within(ctx, e.timeout)
 	defer cancel()
 	var answer []byte
 	o.WithFD = fd >= 0

@@ -4,11 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -19,6 +17,7 @@ type Importer struct {
 	imports map[uint64]mapping // by the exporter's number
 	scratch uint64
 	closed  bool
+	blocked error // an import did not return
 
 	// The receive that orders to pull are for.
 	address, size, pulled uint64
@@ -28,33 +27,6 @@ type Importer struct {
 type mapping struct {
 	address, size uint64
 	unmap         func()
-}
-
-// hung holds, by Pair, an importer whose copy has not ended. Another try would
-// leave another stream stuck.
-var hung sync.Map
-
-// stillHung asks again, because the copy may only have stood behind a long kernel.
-func (im *Importer) stillHung() error {
-	value, found := hung.Load(im.Pair)
-	if !found || im.endless != nil {
-		return im.endless
-	}
-	other := value.(*Importer)
-	if !other.mu.TryLock() {
-		return gpu.ErrEndless
-	}
-	defer other.mu.Unlock()
-	if other.endless != nil {
-		if done, _ := other.copier.Done(); !done {
-			return other.endless
-		}
-		if other.endless = nil; other.closed {
-			other.release()
-		}
-	}
-	hung.CompareAndDelete(im.Pair, other)
-	return nil
 }
 
 // NewImporter takes over the socket.
@@ -112,6 +84,9 @@ func (im *Importer) obey(o wire.Order, fd int) error {
 		return im.open(o.Spans[0].Number, gpu.Handle{Bytes: o.Handle, FD: fd, Size: o.Spans[0].Length})
 	case wire.Forget:
 		im.forget(o.Spans)
+		if o.Patient {
+			awaitUnmaps(min(im.probeLimit(), patientWait))
+		}
 		return nil
 	case wire.Echo:
 		return im.echo(o.Spans[0])
@@ -119,41 +94,6 @@ func (im *Importer) obey(o wire.Order, fd int) error {
 		return im.pull(o.Spans)
 	}
 	return fmt.Errorf("there is no order of kind %d", o.Kind)
-}
-
-func (im *Importer) open(number uint64, h gpu.Handle) error {
-	if err := im.stillHung(); err != nil {
-		return err
-	}
-	if _, taken := im.imports[number]; taken || len(im.imports) == wire.MaxImports {
-		return fmt.Errorf("there is no room for import %d", number)
-	}
-	address, unmap, err := im.Own.Import(h)
-	if err != nil {
-		return err
-	}
-	if a, err := im.Own.Allocation(address); err == nil && a.Base+a.Size-address < h.Size {
-		gpu.Release(unmap)
-		return fmt.Errorf("the imported memory is shorter than the %d bytes that were promised", h.Size)
-	}
-	metrics.Imports.Add(1)
-	im.imports[number] = mapping{address, h.Size, func() { unmap(); metrics.Imports.Add(-1) }}
-	return nil
-}
-
-func (im *Importer) forget(spans []wire.Span) {
-	var gone []mapping
-	for _, s := range spans {
-		if m, found := im.imports[s.Number]; found && im.endless == nil {
-			gone = append(gone, m)
-			delete(im.imports, s.Number)
-		}
-	}
-	gpu.Release(func() {
-		for _, m := range gone {
-			m.unmap()
-		}
-	})
 }
 
 func (im *Importer) locate(s wire.Span) (uint64, error) {
@@ -230,5 +170,6 @@ func (im *Importer) Close() {
 	}
 	clear(im.imports)
 	im.closed = true
+	awaitUnmaps(briefWait)
 	im.release()
 }

@@ -7,6 +7,7 @@
 package ipc
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -57,6 +58,25 @@ type end struct {
 
 // probeLimit leaves the exporter time to hear why a probe failed.
 func (e *end) probeLimit() time.Duration { return e.timeout / 4 }
+
+// within limits ctx in steps, so time for which the process was stopped counts as one at most.
+func within(ctx context.Context, limit time.Duration) (context.Context, func()) {
+	const steps = 8
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		ticker := time.NewTicker(limit / steps)
+		defer ticker.Stop()
+		for range steps {
+			select {
+			case <-ticker.C:
+			case <-ctx.Done():
+				return
+			}
+		}
+		cancel(fmt.Errorf("no answer within %v", limit))
+	}()
+	return ctx, func() { cancel(nil) }
+}
 
 func (e *end) alloc(size uint64) (uint64, error) {
 	address, free, err := e.Own.Alloc(size)
