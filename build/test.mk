@@ -6,7 +6,7 @@ ZE_INCLUDE := .deps/ze-old/usr/include
 
 SIM_GPU := $(patsubst %,tests/sim/%.c,machine memory handles streams kernel)
 SIM_ZE := tests/sim/ze.c tests/sim/ze_lists.c
-SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h $(KERNEL).cu
+SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h $(KERNEL).cu $(KERNEL_PARTS)
 SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -o $@
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
@@ -56,7 +56,7 @@ out/e2e.test out/gpu.test out/host.test: $(GO_SOURCES)
 	$(NEED_GO)
 	@$(GO) test -c -ldflags='-s -w' -o $@ $(PACKAGE)
 
-.PHONY: rig demo test test-long test-gpu gpu-kit bench-host bench lint
+.PHONY: rig demo test test-long test-gpu gpu-kit bench-host bench-ranks bench lint
 rig: all $(RIG)
 
 demo: rig out/demo
@@ -82,6 +82,9 @@ test-gpu: gpu-kit
 
 bench-host: out/host.test
 	out/host.test -test.run - -test.bench Sum
+
+bench-ranks:
+	$(GO) test ./core/internal/coll -run - -bench ManyRanks -benchtime 1x
 
 bench: gpu-kit bench-host
 	HETLINK_TEST_GPU=1 out/e2e.test -test.run - -test.bench Send -test.benchtime 1x

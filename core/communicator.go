@@ -82,12 +82,41 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 		self.Library, self.NewVendorID = m.Library.Name(), m.Library.NewID
 	}
 	joined, libraryID, err := coll.Join(ctx, node, root, self)
+	return adopt(joined), libraryID, err
+}
+
+func adopt(joined *coll.Communicator) *Communicator {
 	if joined == nil {
-		return nil, libraryID, err
+		return nil
 	}
-	c = &Communicator{joined}
+	c := &Communicator{joined}
 	track(c, joined.Exit)
-	return c, nil, nil
+	return c
+}
+
+// NoColor puts a rank in none of the communicators of a Split.
+const NoColor = coll.NoColor
+
+// Child is a rank's part in a communicator that was made from another. It has
+// one of what Join returns, or neither for NoColor.
+type Child struct {
+	Communicator *Communicator
+	LibraryID    []byte
+	Rank, Size   int
+}
+
+func newChild(c coll.Child, err error) (Child, error) {
+	return Child{adopt(c.Communicator), c.VendorID, c.Rank, c.Size}, err
+}
+
+// Split makes a communicator of the ranks of each colour, in the order of their keys. Every rank calls it.
+func (c *Communicator) Split(color, key int32) (Child, error) { return newChild(c.c.Split(color, key)) }
+
+// Shrink makes a communicator of all ranks but the excluded ones, which do not
+// call it and need not be alive. It works after a failure too. With abort it
+// first releases the calls in flight, and c is then only good for closing.
+func (c *Communicator) Shrink(excluded []int, abort bool) (Child, error) {
+	return newChild(c.c.Shrink(excluded, abort))
 }
 
 // Call holds the arguments that all collectives have.
@@ -97,7 +126,7 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 // buffers must stay in place and alive until then.
 type Call struct {
 	Send, Receive uintptr
-	Count         uint64 // elements in Send
+	Count         uint64 // elements in Send or, for ReduceScatter, in Receive
 	Type          Type
 	Stream        uintptr // on Level Zero, an immediate command list
 	// For PreMulSum: the bits of one element or, unless ScalarAt is 0, where the
@@ -118,6 +147,16 @@ func (c *Communicator) AllReduce(call Call, op Op) error {
 	return c.c.AllReduce(call.internal(), wire.Op(op))
 }
 
+// ReduceScatter leaves each rank its part of the reduction, in the order of the ranks.
+func (c *Communicator) ReduceScatter(call Call, op Op) error {
+	return c.c.ReduceScatter(call.internal(), wire.Op(op))
+}
+
+// Reduce leaves the reduction in the root's Receive, and ignores the others'.
+func (c *Communicator) Reduce(call Call, op Op, root int) error {
+	return c.c.Reduce(call.internal(), wire.Op(op), root)
+}
+
 // AllGather leaves every rank's Send in every Receive, in the order of the ranks.
 func (c *Communicator) AllGather(call Call) error { return c.c.AllGather(call.internal()) }
 
@@ -125,6 +164,25 @@ func (c *Communicator) AllGather(call Call) error { return c.c.AllGather(call.in
 func (c *Communicator) Broadcast(call Call, root int) error {
 	return c.c.Broadcast(call.internal(), root)
 }
+
+// Transfer is a send to a Peer if Sends is set, and otherwise a receive from it,
+// of so many Bytes at an Address. The nth send between two ranks fills the nth
+// receive, which must have its size. One of no bytes does nothing.
+type Transfer = coll.Transfer
+
+// Exchange runs transfers so that none waits for another. It is ordered with
+// every one of the streams, of which there is at least one, as a Call is with its own.
+// The first transfer each way between two ranks waits for the peer's call.
+func (c *Communicator) Exchange(transfers []Transfer, streams ...uintptr) error {
+	if len(streams) == 0 {
+		return fault.Argument.Errorf("an exchange needs a stream")
+	}
+	return c.c.Exchange(transfers, streams)
+}
+
+// Connect does only that first waiting. A thread that drives several ranks
+// connects them all at once, before it calls Exchange on each.
+func (c *Communicator) Connect(transfers []Transfer) error { return c.c.Connect(transfers) }
 
 // Err returns the sticky error, or nil. Streams keep waiting until Abort.
 func (c *Communicator) Err() error { return c.c.Err() }

@@ -1,11 +1,13 @@
 package core
 
 import (
+	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/cuda"
 	"github.com/hetlink/hetlink/core/internal/gpu/hip"
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/gpu/ze"
+	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // Device is where a rank's buffers live. The zero value is the host.
@@ -43,6 +45,22 @@ func (d Device) backend() gpu.Device {
 		return host.Device{}
 	}
 	return d.gpu
+}
+
+// Sibling returns the CUDA or ROCm GPU with this ordinal, of the same vendor. The host's is the host.
+func (d Device) Sibling(ordinal int) (Device, error) {
+	if d.gpu == nil {
+		return d, nil
+	}
+	at := map[wire.Vendor]func(int32) (gpu.GPU, error){wire.CUDA: cuda.At, wire.ROCm: hip.At}[d.gpu.Info().Vendor]
+	if at == nil {
+		return Device{}, fault.Unsupported.Errorf("%s GPUs cannot be chosen by number", d.Vendor())
+	}
+	g, err := at(int32(ordinal))
+	if err != nil {
+		return Device{}, fault.Argument.Errorf("there is no %s GPU %d: %v", d.Vendor(), ordinal, err.Error())
+	}
+	return Device{g}, nil
 }
 
 // Vendor returns "cuda", "rocm", "xpu" or "host".

@@ -13,21 +13,40 @@ typedef struct {
 
 enum hl_verb {
     HL_GET_ID,
-    HL_INIT,
+    // From here to HL_GROUP_END, they block on a rank without a GPU.
     HL_ALL_REDUCE,
+    HL_REDUCE_SCATTER,
+    HL_REDUCE,
     HL_ALL_GATHER,
     HL_BROADCAST,
+    HL_SEND,
+    HL_RECV,
+    HL_GATHER,
+    HL_SCATTER,
+    HL_ALL_TO_ALL,
+    HL_ALL_TO_ALL_V,
     HL_GROUP_END,
     HL_CREATE_OP,
     HL_DESTROY_OP,
+    HL_REGISTER,
+    HL_DEREGISTER,
+    HL_SETTLE, // op is the verb of a call on an empty cell
     HL_COUNT,
     HL_USER_RANK,
     HL_DEVICE,
     HL_ASYNC_ERROR,
+    // The rest may block on any rank.
+    HL_INIT,
+    HL_INIT_ALL,
+    HL_SPLIT,
+    HL_SHRINK,
     HL_FINALIZE,
     HL_DESTROY,
     HL_ABORT,
 };
+
+// A handle whose low bits are these points to a cell, which holds the real one once there is one.
+enum { HL_CELL = 2 };
 
 // The vendor's library, as far as making a communicator needs it.
 struct hl_vendor {
@@ -42,8 +61,12 @@ struct hl_call {
     enum hl_verb verb;
     uintptr_t comm, send, receive, stream;
     size_t count;
-    int type, op, root;
-    int nranks, rank;
+    int type, op, root; // or peer
+    int nranks, rank, color, key;
+    const int *excluded, *devices; // nranks of them
+    struct {
+        const size_t *counts, *offsets;
+    } uneven[2]; // to send, and to receive
     const nccl_id *id;
     const void *config;
     const struct hl_vendor *vendor; // NULL if none is loaded

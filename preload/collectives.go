@@ -61,8 +61,8 @@ func (c *communicator) collective(call *C.struct_hl_call) error {
 	if call.group == nil {
 		return k.run()
 	}
-	g := groupAt(call.group)
-	g.collectives = append(g.collectives, k)
+	b := groupAt(call.group).batchOf(c)
+	b.collectives = append(b.collectives, k)
 	return nil
 }
 
@@ -70,6 +70,10 @@ func (k collective) run() error {
 	switch k.verb {
 	case C.HL_ALL_REDUCE:
 		return k.comm.AllReduce(k.Call, k.op)
+	case C.HL_REDUCE_SCATTER:
+		return k.comm.ReduceScatter(k.Call, k.op)
+	case C.HL_REDUCE:
+		return k.comm.Reduce(k.Call, k.op, k.root)
 	case C.HL_ALL_GATHER:
 		return k.comm.AllGather(k.Call)
 	default:

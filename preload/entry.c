@@ -9,9 +9,8 @@ static bool has_host_rank;
 void hl_note_host_rank(void) { __atomic_store_n(&has_host_rank, true, __ATOMIC_RELAXED); }
 
 static bool is_lengthy(enum hl_verb verb) {
-    if (verb == HL_ALL_REDUCE || verb == HL_ALL_GATHER || verb == HL_BROADCAST || verb == HL_GROUP_END)
-        return __atomic_load_n(&has_host_rank, __ATOMIC_RELAXED);
-    return verb == HL_INIT || verb == HL_FINALIZE || verb == HL_DESTROY || verb == HL_ABORT;
+    if (verb >= HL_ALL_REDUCE && verb <= HL_GROUP_END) return __atomic_load_n(&has_host_rank, __ATOMIC_RELAXED);
+    return verb >= HL_INIT;
 }
 
 int hetlink_private_nccl(struct hl_call *call) {

@@ -19,6 +19,8 @@ type communicator struct {
 	*core.Communicator
 	member  core.Member
 	userOps userOps
+	library library
+	config  []byte // for its children
 }
 
 var communicators cabi.Handles[communicator]
@@ -53,6 +55,10 @@ func dispatch(call *C.struct_hl_call) (err error) {
 		return err
 	case C.HL_INIT:
 		return initRank(call)
+	case C.HL_INIT_ALL:
+		return initAll(call)
+	case C.HL_SETTLE:
+		return settle(call)
 	case C.HL_GROUP_END:
 		return endGroup(call.group)
 	}
@@ -61,8 +67,14 @@ func dispatch(call *C.struct_hl_call) (err error) {
 		return cabi.Invalid("%#x is not a communicator, or has been destroyed", call.comm)
 	}
 	switch call.verb {
-	case C.HL_ALL_REDUCE, C.HL_ALL_GATHER, C.HL_BROADCAST:
+	case C.HL_ALL_REDUCE, C.HL_REDUCE_SCATTER, C.HL_REDUCE, C.HL_ALL_GATHER, C.HL_BROADCAST:
 		return comm.collective(call)
+	case C.HL_SEND, C.HL_RECV, C.HL_GATHER, C.HL_SCATTER, C.HL_ALL_TO_ALL, C.HL_ALL_TO_ALL_V:
+		return comm.transfer(call)
+	case C.HL_SPLIT, C.HL_SHRINK:
+		return comm.derive(call)
+	case C.HL_DEREGISTER:
+		return nil
 	case C.HL_CREATE_OP:
 		return comm.createOp(call)
 	case C.HL_DESTROY_OP:
@@ -88,6 +100,8 @@ func (c *communicator) query(call *C.struct_hl_call) error {
 		return cabi.Invalid("the pointer for the result is NULL")
 	}
 	switch call.verb {
+	case C.HL_REGISTER: // data goes through the rings, so there is nothing to keep
+		*(*C.uintptr_t)(call.out) = call.send
 	case C.HL_COUNT:
 		*out = C.int(c.member.Size)
 	case C.HL_USER_RANK:

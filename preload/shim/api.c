@@ -25,6 +25,10 @@ static int to_go(const char *name, struct hl_call call) {
 
 #define TO_GO(...) to_go(__func__, (struct hl_call){__VA_ARGS__})
 
+int hl_settle(const char *name, void *cell, enum hl_verb verb, void *out) {
+    return to_go(name, (struct hl_call){HL_SETTLE, .comm = (uintptr_t)cell, .op = verb, .out = out});
+}
+
 int ncclGetVersion(int *version) {
     TRY_VENDOR(ncclGetVersion, (version));
     if (!version) return hl_refuse(NCCL_INVALID_ARGUMENT, "%s: the pointer for the result is NULL", __func__);
@@ -57,6 +61,11 @@ EXPORT int ncclCommInitRankScalable(void **comm, int nranks, int rank, int count
     RETURN_VENDOR(ncclCommInitRankScalable, (comm, nranks, rank, count, ids, config), NULL);
 }
 
+EXPORT int ncclCommInitAll(void **comms, int count, const int *devices) {
+    TRY_VENDOR(ncclCommInitAll, (comms, count, devices));
+    return TO_GO(HL_INIT_ALL, .out = comms, .nranks = count, .devices = devices);
+}
+
 static int vendor_group_start(void) { RETURN_VENDOR(ncclGroupStart, (), NULL); }
 static int vendor_group_end(void) { RETURN_VENDOR(ncclGroupEnd, (), NULL); }
 
@@ -87,22 +96,59 @@ EXPORT int ncclGroupSimulateEnd(void *estimate) {
 }
 
 // Defines a function of a communicator, whose arguments for Go come last.
-#define ROUTED(name, params, args, ...)                                         \
-    EXPORT int name params {                                                    \
-        if (is_ours(comm)) return TO_GO(__VA_ARGS__, .comm = (uintptr_t)comm); \
-        RETURN_VENDOR(name, args, comm);                                        \
+#define ROUTED(name, params, args, verb, ...)                                         \
+    EXPORT int name params {                                                          \
+        SETTLE(#name, verb, ((struct hl_call){__VA_ARGS__}).out)                       \
+        if (is_ours(comm)) return TO_GO(verb, __VA_ARGS__, .comm = (uintptr_t)comm); \
+        RETURN_VENDOR(name, args, comm);                                              \
     }
 
 #define DATA(from, to) .send = (uintptr_t)from, .receive = (uintptr_t)to, .count = count, .type = type, .stream = (uintptr_t)stream
 
-ROUTED(ncclAllReduce, (const void *from, void *to, size_t count, int type, int op, void *comm, void *stream),
-       (from, to, count, type, op, comm, stream), HL_ALL_REDUCE, DATA(from, to), .op = op)
-ROUTED(ncclAllGather, (const void *from, void *to, size_t count, int type, void *comm, void *stream),
-       (from, to, count, type, comm, stream), HL_ALL_GATHER, DATA(from, to))
-ROUTED(ncclBroadcast, (const void *from, void *to, size_t count, int type, int root, void *comm, void *stream),
-       (from, to, count, type, root, comm, stream), HL_BROADCAST, DATA(from, to), .root = root)
-ROUTED(ncclBcast, (void *buffer, size_t count, int type, int root, void *comm, void *stream),
-       (buffer, count, type, root, comm, stream), HL_BROADCAST, DATA(buffer, buffer), .root = root)
+#define REDUCING(name, verb)                                                                               \
+    ROUTED(name, (const void *from, void *to, size_t count, int type, int op, void *comm, void *stream), \
+           (from, to, count, type, op, comm, stream), verb, DATA(from, to), .op = op)
+#define ROOTED(name, verb)                                                                                   \
+    ROUTED(name, (const void *from, void *to, size_t count, int type, int root, void *comm, void *stream), \
+           (from, to, count, type, root, comm, stream), verb, DATA(from, to), .root = root)
+#define AMONG_ALL(name, verb)                                                                      \
+    ROUTED(name, (const void *from, void *to, size_t count, int type, void *comm, void *stream), \
+           (from, to, count, type, comm, stream), verb, DATA(from, to))
+#define WITH_PEER(name, verb)                                                              \
+    ROUTED(name, (void *buffer, size_t count, int type, int peer, void *comm, void *stream), \
+           (buffer, count, type, peer, comm, stream), verb, DATA(buffer, buffer), .root = peer)
+#define UNEVEN(name)                                                                                                           \
+    ROUTED(name,                                                                                                               \
+           (const void *from, const size_t *sent, const size_t *sent_at, void *to, const size_t *taken, const size_t *taken_at, \
+            int type, void *comm, void *stream),                                                                               \
+           (from, sent, sent_at, to, taken, taken_at, type, comm, stream), HL_ALL_TO_ALL_V, .send = (uintptr_t)from,           \
+           .receive = (uintptr_t)to, .type = type, .stream = (uintptr_t)stream, .uneven = {{sent, sent_at}, {taken, taken_at}})
+
+REDUCING(ncclAllReduce, HL_ALL_REDUCE)
+REDUCING(ncclReduceScatter, HL_REDUCE_SCATTER)
+ROOTED(ncclBroadcast, HL_BROADCAST)
+ROOTED(ncclGather, HL_GATHER)
+ROOTED(ncclScatter, HL_SCATTER)
+AMONG_ALL(ncclAllGather, HL_ALL_GATHER)
+AMONG_ALL(ncclAlltoAll, HL_ALL_TO_ALL)
+WITH_PEER(ncclSend, HL_SEND)
+WITH_PEER(ncclRecv, HL_RECV)
+WITH_PEER(ncclBcast, HL_BROADCAST)
+
+// RCCL's own.
+AMONG_ALL(ncclAllToAll, HL_ALL_TO_ALL)
+UNEVEN(ncclAllToAllv)
+UNEVEN(ncclAlltoAllv)
+
+ROUTED(ncclReduce, (const void *from, void *to, size_t count, int type, int op, int root, void *comm, void *stream),
+       (from, to, count, type, op, root, comm, stream), HL_REDUCE, DATA(from, to), .op = op, .root = root)
+ROUTED(ncclCommSplit, (void *comm, int color, int key, void **out, void *config), (comm, color, key, out, config),
+       HL_SPLIT, .color = color, .key = key, .out = out, .config = config)
+ROUTED(ncclCommShrink, (void *comm, int *excluded, int count, void **out, void *config, int flags), (comm, excluded, count, out, config, flags),
+       HL_SHRINK, .excluded = excluded, .nranks = count, .out = out, .config = config, .op = flags)
+ROUTED(ncclCommRegister, (void *comm, void *buffer, size_t size, void **out), (comm, buffer, size, out),
+       HL_REGISTER, .send = (uintptr_t)buffer, .out = out)
+ROUTED(ncclCommDeregister, (void *comm, void *handle), (comm, handle), HL_DEREGISTER, .out = handle)
 ROUTED(ncclRedOpCreatePreMulSum, (int *out, void *scalar, int type, int residence, void *comm), (out, scalar, type, residence, comm),
        HL_CREATE_OP, .out = out, .send = (uintptr_t)scalar, .type = type, .op = residence)
 ROUTED(ncclRedOpDestroy, (int op, void *comm), (op, comm), HL_DESTROY_OP, .op = op)
@@ -114,6 +160,7 @@ ROUTED(ncclCommGetAsyncError, (void *comm, int *out), (comm, out), HL_ASYNC_ERRO
 // NCCL lets these be called with NULL.
 #define ENDING(name, verb)                                              \
     EXPORT int name(void *comm) {                                       \
+        SETTLE(#name, verb, NULL)                                       \
         if (is_ours(comm)) return TO_GO(verb, .comm = (uintptr_t)comm); \
         if (!comm) return NCCL_SUCCESS;                                 \
         RETURN_VENDOR(name, (comm), comm);                              \

@@ -40,6 +40,7 @@ EXPORT const char *ncclGetLastError(void *comm) {
     static __thread char copy[HL_ERROR_SIZE];
     static void *cache;
     copy_error(copy, last_error);
+    if (is_cell(comm)) comm = in_cell(comm);
     __typeof__(ncclGetLastError) *own = copy[0] || is_ours(comm) ? NULL : hl_vendor_symbol(__func__, &cache);
     return own ? own(comm) : copy;
 }

@@ -4,6 +4,7 @@
 
 #define FORWARD(name, params, args)                   \
     EXPORT int name params {                          \
+        SETTLE(#name, HL_COUNT, NULL)                 \
         if (is_ours(comm)) return hl_not_built(#name); \
         RETURN_VENDOR(name, args, comm);              \
     }
@@ -17,29 +18,13 @@
 // Only the width of each argument matters here: a pointer or size, or an int.
 typedef uintptr_t P;
 
-#define SHAPE_ALL_TO_ALL(name) FORWARD(name, (P a, P b, P c, int d, void *comm, P e), (a, b, c, d, comm, e))
-#define SHAPE_UNEVEN(name) \
-    FORWARD(name, (P a, P b, P c, P d, P e, P f, int g, void *comm, P h), (a, b, c, d, e, f, g, comm, h))
-#define SHAPE_ROOTED(name) FORWARD(name, (P a, P b, P c, int d, int e, void *comm, P f), (a, b, c, d, e, comm, f))
-#define SHAPE_PEER(name) FORWARD(name, (P a, P b, int c, int d, void *comm, P e), (a, b, c, d, comm, e))
 #define SHAPE_POINTER(name) FORWARD(name, (void *comm, P a), (comm, a))
 #define SHAPE_POINTERS(name) FORWARD(name, (void *comm, P a, P b), (comm, a, b))
 #define SHAPE_FLAGS(name) FORWARD(name, (void *comm, int a), (comm, a))
 
-FORWARD_ALWAYS(ncclCommInitAll, (P a, int b, P c), (a, b, c))
 FORWARD_ALWAYS(ncclMemAlloc, (P a, P b), (a, b))
 FORWARD_ALWAYS(ncclMemFree, (P a), (a))
 
-FORWARD(ncclReduce, (P a, P b, P c, int d, int e, int f, void *comm, P g), (a, b, c, d, e, f, comm, g))
-SHAPE_ROOTED(ncclReduceScatter)
-SHAPE_ROOTED(ncclGather)
-SHAPE_ROOTED(ncclScatter)
-SHAPE_ALL_TO_ALL(ncclAlltoAll)
-SHAPE_PEER(ncclSend)
-SHAPE_PEER(ncclRecv)
-
-FORWARD(ncclCommSplit, (void *comm, int a, int b, P c, P d), (comm, a, b, c, d))
-FORWARD(ncclCommShrink, (void *comm, P a, int b, P c, P d, int e), (comm, a, b, c, d, e))
 FORWARD(ncclCommGrow, (void *comm, int a, P b, int c, P d, P e), (comm, a, b, c, d, e))
 SHAPE_POINTER(ncclCommGetUniqueId)
 SHAPE_FLAGS(ncclCommRevoke)
@@ -48,8 +33,6 @@ FORWARD(ncclCommResume, (void *comm), (comm))
 FORWARD(ncclCommMemStats, (void *comm, int a, P b), (comm, a, b))
 SHAPE_POINTER(ncclCommQueryProperties)
 
-FORWARD(ncclCommRegister, (void *comm, P a, P b, P c), (comm, a, b, c))
-SHAPE_POINTER(ncclCommDeregister)
 FORWARD(ncclCommWindowRegister, (void *comm, P a, P b, P c, int d), (comm, a, b, c, d))
 SHAPE_POINTER(ncclCommWindowDeregister)
 SHAPE_POINTERS(ncclWinGetUserPtr)
@@ -58,9 +41,6 @@ FORWARD(ncclSignal, (int a, int b, int c, int d, void *comm, P e), (a, b, c, d, 
 FORWARD(ncclWaitSignal, (int a, P b, void *comm, P c), (a, b, comm, c))
 
 // RCCL's own.
-SHAPE_ALL_TO_ALL(ncclAllToAll)
-SHAPE_UNEVEN(ncclAllToAllv)
-SHAPE_UNEVEN(ncclAlltoAllv)
 FORWARD(ncclAllReduceWithBias, (P a, P b, P c, int d, int e, void *comm, P f, P g), (a, b, c, d, e, comm, f, g))
 FORWARD(mscclRunAlgo, (P a, P b, P c, P d, P e, P f, P g, int h, int i, int j, int k, int l, void *comm, P m),
         (a, b, c, d, e, f, g, h, i, j, k, l, comm, m))
@@ -73,6 +53,7 @@ typedef struct {
 #define FORWARD_VALUE(type, name, params, args, nothing)                                    \
     EXPORT type name params {                                                               \
         static void *cache;                                                                 \
+        if (is_cell(comm) && !(comm = in_cell(comm))) return hl_not_built(#name), nothing;  \
         __typeof__(name) *own = is_ours(comm) ? NULL : hl_vendor_symbol(#name, &cache); \
         return own ? own args : (hl_not_built(#name), nothing);                             \
     }

@@ -12,6 +12,19 @@
 // Ours are odd; the vendor's are real pointers.
 static inline bool is_ours(const void *comm) { return (uintptr_t)comm & 1; }
 
+static inline bool is_cell(const void *comm) { return (uintptr_t)comm % 4 == HL_CELL; }
+
+// Returns the handle that a cell holds, or NULL while it is empty.
+static inline void *in_cell(void *cell) { return __atomic_load_n((void **)((uintptr_t)cell - HL_CELL), __ATOMIC_ACQUIRE); }
+
+// Replaces a cell by its handle, or returns Go's answer to a call that came before that.
+#define SETTLE(name, verb, out)                                                 \
+    if (is_cell(comm)) {                                                        \
+        int early = in_cell(comm) ? NCCL_SUCCESS : hl_settle(name, comm, verb, out); \
+        if (!in_cell(comm)) return early;                                       \
+        comm = in_cell(comm);                                                   \
+    }
+
 // errors.c: each records its message for ncclGetLastError.
 void hl_set_error(const char *message);
 __attribute__((format(printf, 2, 3))) int hl_refuse(int code, const char *format, ...);
@@ -42,6 +55,7 @@ int hl_left_vendor(int result);
     return hl_no_vendor(#name, comm)
 
 // api.c
+int hl_settle(const char *name, void *cell, enum hl_verb verb, void *out);
 EXPORT int ncclGetVersion(int *version);
 EXPORT int ncclGetUniqueId(nccl_id *id);
 EXPORT int ncclCommInitRank(void **comm, int nranks, nccl_id id, int rank);

@@ -120,7 +120,7 @@ func (j *job) preMultipliedSums() {
 			for k := range products {
 				products[k] = append(products[k], e.Reduce(prod, e.At(inputs[i], k), scalar))
 			}
-			at, residence := j.ok(r.Send(harness.Here, "scalar", scalar)), onHost
+			at, residence := j.ok(r.Send(harness.Here, "words", 8, scalar)), onHost
 			if (i+e.Code)%2 == 0 {
 				at, residence = j.upload(r, e.Append(nil, scalar)), onDevice
 			}

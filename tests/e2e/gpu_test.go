@@ -37,6 +37,10 @@ func TestGPU(t *testing.T) {
 			j.carried(lane, 25<<20)
 			j.finish()
 		},
+		"every other collective": func(j *job, _ string) {
+			j.join(realCUDA, harness.Host, realCUDA).everyOtherCollective()
+			j.finish()
+		},
 		"a killed rank": func(j *job, _ string) {
 			j.join(realCUDA, harness.Host, realCUDA).killedDuringACollective(1)
 		},
@@ -68,6 +72,7 @@ func TestGPU(t *testing.T) {
 		"rings": func(j *job) {
 			j.join(realCUDA, realCUDA).sweep(layouts[:2])
 			j.everyTypeAndOperation()
+			j.everyOtherCollective()
 			j.carried("ipc", 18<<20)
 			j.preMultipliedSums()
 		},

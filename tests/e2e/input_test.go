@@ -65,9 +65,7 @@ func TestCallsThatAreNotBuiltAreNamed(t *testing.T) {
 	j.ok(r.Send(harness.Here, "library", harness.Sim("libnccl.so.2"))) // which must never see our handle
 	j.join(harness.Host)
 	for name, before := range map[string]int{
-		"ncclReduce": 6, "ncclReduceScatter": 5, "ncclAlltoAll": 4, "ncclAllToAll": 4, "ncclAllToAllv": 7, "ncclGather": 5,
-		"ncclScatter": 5, "ncclSend": 4, "ncclRecv": 4, "ncclCommSplit": 0, "ncclCommShrink": 0, "ncclCommRegister": 0,
-		"ncclCommWindowRegister": 0, "ncclDevCommCreate": 0,
+		"ncclCommWindowRegister": 0, "ncclDevCommCreate": 0, "ncclCommGrow": 0, "ncclCommRevoke": 0, "ncclAllReduceWithBias": 5, "ncclSignal": 4,
 	} {
 		args := make([]any, before+1)
 		for i := range args {

@@ -78,6 +78,15 @@ class SharedGPU(unittest.TestCase):
                 self.assert_carried(results, lane, 30 * 20_000_000)
                 self.assertLess(results[0]["idle_cpu"], 0.05, "still polling for a dead graph")
 
+    def test_preload_carries_every_collective(self):
+        for lane, results in self.each_lane("every_collective"):
+            with self.subTest(lane):
+                self.assert_carried(results(), lane, 15_000_000)
+
+    def test_new_group_splits(self):
+        command = ["scenarios.py", "collectives", "eager"]
+        self.assert_carried(launch.run(command, 2, launch.hetlink("shm")), "shm", 160_000_000)
+
     def test_allocators_and_exit_without_destroy(self):
         expandable = "expandable_segments:True"
         allocators = {"ipc": expandable, "shm": expandable, "tcp": "backend:cudaMallocAsync"}

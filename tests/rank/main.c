@@ -57,11 +57,11 @@ static int get_id(struct request *r, void *function) {
 static int do_id(struct request *r) { return get_id(r, symbol("ncclGetUniqueId")); }
 static int do_vendor_id(struct request *r) { return get_id(r, dlsym(vendor_library, "ncclGetUniqueId")); }
 
-// init <ranks> <rank> <id> [<slot> [<magic of a config>]]
+// init <ranks> <rank> <id> [<slot> [<magic of a config> [<1 if it is non-blocking>]]]
 static int do_init(struct request *r) {
     int (*plain)(void **, int, token, int) = symbol("ncclCommInitRank");
     int (*configured)(void **, int, token, int, void *) = symbol("ncclCommInitRankConfig");
-    uint64_t config[8] = {sizeof config, number(r, 4)};
+    uint64_t config[8] = {sizeof config, number(r, 4), !number(r, 5)};
     int ranks = number(r, 0), rank = number(r, 1);
     void **comm = &comms[number(r, 3)];
     token id = token_in(r, 2);
@@ -123,6 +123,14 @@ static void tidy_up(void) {
         _exit(3);
 }
 
+// words <width> <values> gives the address of an array in host memory.
+static int do_words(struct request *r) {
+    char *array = malloc(sizeof r->words);
+    for (int i = 1; i < 13; i++) memcpy(array + (i - 1) * number(r, 0), &(W){number(r, i)}, number(r, 0));
+    return r->value = (W)array, 0;
+}
+
+static int do_word_at(struct request *r) { return r->value = ((W *)number(r, 0))[number(r, 1)], 0; }
 static int do_handle(struct request *r) { return signal(number(r, 0), on_term) == SIG_ERR; }
 static int do_tidy(struct request *r) { return r->value = 0, atexit(tidy_up); }
 static int do_count(struct request *r) { return device_of(word(r, 0))->count(&r->value); }
@@ -134,7 +142,6 @@ static int do_free(struct request *r) { return device->free(number(r, 0)); }
 static int do_map(struct request *r) { return r->value = number(r, 0), cuda_map(&r->value, number(r, 1)); }
 static int do_unmap(struct request *r) { return cuda_unmap(number(r, 0), number(r, 1)); }
 static int do_fault(struct request *r) { return setenv("SIM_FAULT", word(r, 0), 1); }
-static int do_scalar(struct request *r) { return r->value = (W)memcpy(malloc(8), &(W){number(r, 0)}, 8), 0; }
 static int do_put(struct request *r) { return transfer(r, 1); }
 static int do_get(struct request *r) { return transfer(r, 0); }
 static int do_stream(struct request *r) { return device->stream(&r->value); }
@@ -152,7 +159,7 @@ static const struct {
     COMMAND(call),  COMMAND(id),    COMMAND(vendor_id), COMMAND(init),   COMMAND(metrics), COMMAND(fork),  COMMAND(call_in_child),
     COMMAND(tick),  COMMAND(count), COMMAND(device),    COMMAND(library), COMMAND(comm),   COMMAND(alloc), COMMAND(free),
     COMMAND(put),   COMMAND(get),   COMMAND(stream),    COMMAND(sync),   COMMAND(query),   COMMAND(exit),  COMMAND(vanish),
-    COMMAND(handle), COMMAND(tidy), COMMAND(map), COMMAND(unmap), COMMAND(fault), COMMAND(scalar),
+    COMMAND(handle), COMMAND(tidy), COMMAND(map), COMMAND(unmap), COMMAND(fault), COMMAND(words), COMMAND(word_at),
     COMMAND(api), COMMAND(api_id), COMMAND(join), COMMAND(listen), COMMAND(dial), COMMAND(churn), COMMAND(time_sends), COMMAND(time_copies),
 };
 

@@ -39,7 +39,7 @@ static __thread int *stack[16], depth;
 CUresult cuInit(unsigned flags) { return flags ? SIM_INVALID : sim_gpus() == 0 ? CUDA_ERROR_NO_DEVICE : SET(&initialised, true); }
 CUresult cuGetErrorName(CUresult code, const char **name) { return SET(name, code == 2 ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR"); }
 CUresult cuDeviceGetCount(int *count) { return AFTER_INIT(SET(count, sim_gpus())); }
-CUresult cuDeviceGet(CUdevice *device, int ordinal) { return AFTER_INIT(SET(device, ordinal)); }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { return AFTER_INIT(ordinal >= 0 && ordinal < sim_gpus() ? SET(device, ordinal) : SIM_INVALID); }
 CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) { return AFTER_INIT((sim_uuid(device, uuid->bytes), SIM_OK)); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *ctx, CUdevice device) { return AFTER_INIT(device < sim_gpus() ? SET(ctx, (CUcontext)&contexts[device]) : SIM_INVALID); }
 CUresult cuCtxGetCurrent(CUcontext *ctx) { return AFTER_INIT(SET(ctx, depth ? (CUcontext)stack[depth - 1] : NULL)); }

@@ -89,8 +89,8 @@ int sim_event_query(void *event);
 
 // kernel.c: the product's own kernel source, compiled for the CPU.
 void *sim_function(const char *name);
-size_t sim_parameter_size(unsigned index);
-void *sim_kernel_capture(unsigned blocks, void **params);
+size_t sim_parameter_size(void *function, unsigned index); // 0 if it is no kernel
+void *sim_kernel_capture(void *function, unsigned blocks, void **params);
 void sim_kernel_run(void *captured);
 
 // Starts a thread that takes no signals.

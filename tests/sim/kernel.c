@@ -35,6 +35,7 @@ static void pause_block(void) {
 #define BLOCKS (block->blocks)
 #define BARRIER() swapcontext(&block->fibers[block->fiber], &block->scheduler)
 #define FETCH_ADD(p, n) __atomic_fetch_add(p, n, __ATOMIC_SEQ_CST)
+#define SWAP_IF(p, from, to) __sync_val_compare_and_swap(p, from, to)
 #define PAUSE() pause_block()
 #define DEVICE_FENCE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define SYSTEM_FENCE() DEVICE_FENCE()
@@ -46,13 +47,18 @@ static void pause_block(void) {
 #include "../../core/internal/gpu/kernel/ring.cu"
 
 struct launch {
-    struct plan plan;
+    void *function;
+    union {
+        struct plan plan;
+        struct exchange exchange;
+    };
     struct wiring wiring;
     unsigned blocks, started;
 };
 
 static void run_fiber(void) {
-    hetlink_ring(block->launch->plan, block->launch->wiring);
+    struct launch *l = block->launch;
+    l->function == hetlink_ring ? hetlink_ring(l->plan, l->wiring) : hetlink_exchange(l->exchange, l->wiring);
     block->finished++;
 }
 
@@ -79,13 +85,19 @@ static void *run_blocks(void *arg) {
     return NULL;
 }
 
-void *sim_function(const char *name) { return strcmp(name, "hetlink_ring") == 0 ? (void *)hetlink_ring : NULL; }
+void *sim_function(const char *name) {
+    return strcmp(name, "hetlink_ring") == 0 ? (void *)hetlink_ring : strcmp(name, "hetlink_exchange") == 0 ? (void *)hetlink_exchange : NULL;
+}
 
-size_t sim_parameter_size(unsigned index) { return index ? sizeof(struct wiring) : sizeof(struct plan); }
+size_t sim_parameter_size(void *function, unsigned index) {
+    if (function != hetlink_ring && function != hetlink_exchange) return 0;
+    return index ? sizeof(struct wiring) : function == hetlink_ring ? sizeof(struct plan) : sizeof(struct exchange);
+}
 
-void *sim_kernel_capture(unsigned blocks, void **params) {
+void *sim_kernel_capture(void *function, unsigned blocks, void **params) {
     struct launch *launch = malloc(sizeof *launch);
-    *launch = (struct launch){*(struct plan *)params[0], *(struct wiring *)params[1], blocks, 0};
+    *launch = (struct launch){.function = function, .wiring = *(struct wiring *)params[1], .blocks = blocks};
+    memcpy(&launch->plan, params[0], sim_parameter_size(function, 0));
     return launch;
 }
 

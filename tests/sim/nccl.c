@@ -46,6 +46,13 @@ int ncclCommInitRank(struct comm **out, int ranks, id unique, int rank) {
     return ncclGroupEnd() || rank >= ranks;
 }
 
+int ncclCommInitRankConfig(struct comm **out, int ranks, id unique, int rank, const int *config) {
+    enum { BLOCKING = 4, IN_PROGRESS = 7 };
+    return ncclCommInitRank(out, ranks, unique, rank) ?: config[BLOCKING] == 0 ? IN_PROGRESS : 0;
+}
+
+int ncclCommGetAsyncError(struct comm *comm, int *result) { return *result = !own(comm), 0; }
+
 int ncclCommInitAll(struct comm **out, int count, const int *devices) {
     id unique;
     int result = devices ? 4 : ncclGetUniqueId(&unique);

@@ -150,9 +150,9 @@ int sim_memset(int gpu, void *stream, uint64_t device, int value, size_t size) {
 }
 
 int sim_launch(int gpu, void *stream, void *function, unsigned blocks, unsigned threads, void **params) {
-    if (function != sim_function("hetlink_ring") || sim_stream_check(gpu, stream)) return SIM_BAD_HANDLE;
+    if (!sim_parameter_size(function, 0) || sim_stream_check(gpu, stream)) return SIM_BAD_HANDLE;
     if (blocks == 0 || threads == 0 || threads > 512) return SIM_INVALID;
-    extend(gpu, stream, &(struct op){.kind = KERNEL, .from = sim_kernel_capture(blocks, params)}, NULL);
+    extend(gpu, stream, &(struct op){.kind = KERNEL, .from = sim_kernel_capture(function, blocks, params)}, NULL);
     return getenv("SIM_BLOCKING") ? sim_stream_sync(gpu, stream) : SIM_OK;
 }
 

@@ -24,7 +24,7 @@ struct kernel {
     void *function;
     uint32_t threads;
     bool indirect, set[2];
-    uint64_t arguments[2][64];
+    uint64_t arguments[2][256];
 };
 
 // The lists that may run kernels.
@@ -151,5 +151,5 @@ ze_result_t zeKernelSetIndirectAccess(ze_kernel_handle_t k, uint32_t flags) { re
 
 ze_result_t zeKernelSetArgumentValue(ze_kernel_handle_t handle, uint32_t index, size_t size, const void *value) {
     struct kernel *k = LIVE(kernel, handle, function);
-    return CHECKED(index < 2 && size == sim_parameter_size(index), (memcpy(k->arguments[index], value, size), SET(&k->set[index], true)));
+    return CHECKED(index < 2 && size == sim_parameter_size(k->function, index), (memcpy(k->arguments[index], value, size), SET(&k->set[index], true)));
 }

@@ -24,8 +24,10 @@ func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicat
 	c := &Communicator{
 		place: place{j.Rank, j.Size, roster.Geometry}, members: roster.Members, timeout: j.node.Timeout(),
 		onHost: j.member.Vendor == wire.Host, status: status,
+		self: j.Self, routes: map[gpu.Way]*route{},
 		wake: make(chan struct{}, 1), stopping: make(chan struct{}),
 	}
+	c.openDoor(j.node, j.listener)
 	// The root tells us of trouble on the ranks that we do not talk to.
 	ctx, cancel := context.WithCancelCause(parent)
 	defer cancel(nil)
@@ -88,8 +90,9 @@ func (c *Communicator) open(device gpu.Device) (err error) {
 		c.relay.step()
 		c.watchNeighbours()
 	}
+	c.engine.Go(c.answerDoor)
 	c.queue, err = device.Open(gpu.Wiring{
-		In: c.from.ring, Out: c.to.ring, Status: c.status, Flush: c.size > 1 && !c.to.shared, Pause: c.pause,
+		In: c.from.ring, Out: c.to.ring, Status: c.status, Ranks: c.size, Flush: c.size > 1 && !c.to.shared, Pause: c.pause,
 	})
 	if err == nil && !c.onHost {
 		c.engine.Go(c.runEngine)

@@ -1,6 +1,7 @@
 package coll
 
 import (
+	"cmp"
 	"math/bits"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
@@ -36,26 +37,51 @@ func checkBuffers(p *gpu.Plan, needsDst bool) error {
 		return fault.Argument.Errorf("the send buffer is NULL")
 	case needsDst && p.Dst == 0:
 		return fault.Argument.Errorf("the receive buffer is NULL")
-	case p.SrcLen > 0 && p.Dst != 0 && p.Src != p.Dst+p.SrcStart && p.Src < p.Dst+p.Total && p.Dst < p.Src+p.SrcLen:
+	case p.SrcLen > 0 && p.Dst != 0 && p.Src-p.SrcStart != p.Dst-p.DstStart && p.Src < p.Dst+p.DstLen && p.Dst < p.Src+p.SrcLen:
 		return fault.Argument.Errorf("the send buffer at %#x and the receive buffer at %#x overlap, but the call is not in place", p.Src, p.Dst)
 	}
 	return nil
 }
 
-// AllReduce leaves the reduction of every rank's Src in every rank's Dst.
-func (c *Communicator) AllReduce(call Call, op wire.Op) error {
-	bytes, err := call.bytes(1)
+// reduction runs the plan of a reduction whose input is so many times Count elements.
+func (c *Communicator) reduction(call Call, op wire.Op, copies int, needsDst bool, plan func() gpu.Plan) error {
+	bytes, err := call.bytes(copies)
 	if err == nil && op >= wire.Ops {
 		err = fault.Argument.Errorf("there is no reduction %d", op)
 	}
 	if err != nil || bytes == 0 {
 		return err
 	}
-	p := c.allReduce(call.Src, call.Dst, call.Count, call.Type, op)
+	p := plan()
 	if op == wire.PreMulSum {
 		p.Scale, p.ScaleAt = call.Scalar, call.ScalarAt
 	}
-	return c.run(p, call.Stream, true)
+	return c.run(p, call.Stream, needsDst)
+}
+
+func (c *Communicator) checkRoot(root int) error {
+	if root < 0 || root >= c.size {
+		return fault.Argument.Errorf("root %d is not one of the ranks 0 to %d", root, c.size-1)
+	}
+	return nil
+}
+
+// AllReduce leaves the reduction of every rank's Src in every rank's Dst.
+func (c *Communicator) AllReduce(call Call, op wire.Op) error {
+	return c.reduction(call, op, 1, true, func() gpu.Plan { return c.allReduce(call.Src, call.Dst, call.Count, call.Type, op) })
+}
+
+// ReduceScatter leaves each rank its Count elements of the reduction.
+func (c *Communicator) ReduceScatter(call Call, op wire.Op) error {
+	return c.reduction(call, op, c.size, true, func() gpu.Plan { return c.reduceScatter(call.Src, call.Dst, call.Count, call.Type, op) })
+}
+
+// Reduce leaves the reduction in the root's Dst, and ignores the others'.
+func (c *Communicator) Reduce(call Call, op wire.Op, root int) error {
+	if err := c.checkRoot(root); err != nil {
+		return err
+	}
+	return c.reduction(call, op, 1, c.rank == root, func() gpu.Plan { return c.reduce(call.Src, call.Dst, call.Count, call.Type, op, root) })
 }
 
 // AllGather leaves every rank's Src in every rank's Dst, in the order of the ranks.
@@ -70,9 +96,7 @@ func (c *Communicator) AllGather(call Call) error {
 // Broadcast copies the root's Src to every rank's Dst. The root may have no Dst.
 func (c *Communicator) Broadcast(call Call, root int) error {
 	bytes, err := call.bytes(1)
-	if err == nil && (root < 0 || root >= c.size) {
-		err = fault.Argument.Errorf("root %d is not one of the ranks 0 to %d", root, c.size-1)
-	}
+	err = cmp.Or(err, c.checkRoot(root))
 	if err != nil || bytes == 0 {
 		return err
 	}

@@ -20,10 +20,8 @@ func (c *Communicator) runEngine() {
 			return
 		case <-c.wake:
 		}
-		if len(c.relay.legs) > 0 {
+		if c.observe(); len(c.relay.legs()) > 0 {
 			c.pump()
-		} else {
-			c.observe()
 		}
 	}
 }
@@ -33,10 +31,12 @@ func (c *Communicator) expecting() bool {
 	return c.launching.Load() || c.pending() || c.queue.Replayable()
 }
 
+// observe is enough while nothing is relayed.
 func (c *Communicator) observe() {
-	for c.expecting() && c.diagnose() == nil {
+	for len(c.relay.legs()) == 0 && c.expecting() && c.diagnose() == nil {
 		select {
 		case <-c.stopping:
+		case <-c.wake:
 		case <-time.After(checkEvery):
 		}
 	}

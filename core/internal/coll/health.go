@@ -6,12 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -38,6 +40,7 @@ type health struct {
 	left           bool
 	unmapped       bool   // the status must not be touched
 	sent, received uint64 // bytes already in the metrics
+	exchanged      [gpu.Routes][2]uint64
 }
 
 func (c *Communicator) name(rank int) string { return nameOf(c.members[rank]) }
@@ -126,6 +129,7 @@ func (c *Communicator) failLocked(err error) error {
 	if c.failed == nil {
 		c.failed = err
 		logging.Report(err)
+		c.die(err)
 		for _, channel := range c.channels() {
 			go channel.Abort(err)
 		}
@@ -155,6 +159,11 @@ func (c *Communicator) diagnoseLocked() error {
 	case s.Mismatch.Load() != 0:
 		return c.failLocked(fault.Usage.Errorf("the ranks made different calls: %s called %v, but %s called %v",
 			c.name(c.rank), wire.Signature(s.Ours.Load()), c.name(c.prev()), wire.Signature(s.Theirs.Load())))
+	case s.MismatchedWay.Load() != 0:
+		return c.failLocked(fault.Usage.Errorf("the ranks made different calls: %s receives a %v, but %s sends a %v",
+			c.name(c.rank), wire.Signature(s.Ours.Load()), c.name(gpu.Way(s.MismatchedWay.Load()-1).Peer()), wire.Signature(s.Theirs.Load())))
+	case s.StarvedWay.Load() != 0:
+		return c.failLocked(cmp.Or(c.lost, c.routes[gpu.Way(s.StarvedWay.Load()-1)].gone))
 	case s.StarvedByPrev.Load() != 0:
 		return c.failLocked(cmp.Or(c.lost, c.prevGone))
 	case s.StarvedByNext.Load() != 0:
@@ -221,6 +230,13 @@ func (c *Communicator) Account() {
 	if received := c.status.Received.Load(); c.from.shared {
 		c.from.traffic().Received.Add(received - c.received)
 		c.received = received
+	}
+	for kind, traffic := range map[int]*metrics.Traffic{gpu.Shared: &metrics.SHM, gpu.OnGPU: &metrics.IPC} {
+		for i, counter := range []*atomic.Uint64{&traffic.Sent, &traffic.Received} {
+			now := c.status.Exchanged[kind][i].Load()
+			counter.Add(now - c.exchanged[kind][i])
+			c.exchanged[kind][i] = now
+		}
 	}
 }
 

@@ -48,7 +48,11 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 	}
 	info := self.Device.Info()
 	j := &joining{Self: self, node: node, listener: node.Listen()}
-	defer j.listener.Close()
+	defer func() {
+		if c == nil { // or else it is the communicator's
+			j.listener.Close()
+		}
+	}()
 	j.member = wire.Member{
 		Rank: uint32(self.Rank), Size: uint32(self.Size), Vendor: info.Vendor, GPU: info.UUID,
 		Address: j.listener.Address(), Library: self.Library, Island: self.Island,

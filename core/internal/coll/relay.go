@@ -1,6 +1,7 @@
 package coll
 
 import (
+	"slices"
 	"sync/atomic"
 
 	"github.com/hetlink/hetlink/core/internal/link"
@@ -12,8 +13,8 @@ import (
 // filled slots are sent, and free ones are offered as credit. One goroutine
 // drives it at a time.
 type relay struct {
-	legs     []*leg
-	finished atomic.Uint64 // requests
+	all      atomic.Pointer[[]*leg] // a call may add to them while the engine runs
+	finished atomic.Uint64          // requests
 	seen     uint64
 	polling  bool
 }
@@ -50,13 +51,21 @@ func (r *relay) add(n neighbour, outbound bool) {
 	for i := range l.requests {
 		l.requests[i].OnDone = onDone
 	}
-	r.legs = append(r.legs, l)
+	all := append(slices.Clone(r.legs()), l)
+	r.all.Store(&all)
+}
+
+func (r *relay) legs() []*leg {
+	if all := r.all.Load(); all != nil {
+		return *all
+	}
+	return nil
 }
 
 // step posts what it can, and reports whether anything has moved since the last step.
 func (r *relay) step() bool {
 	activity := r.finished.Load()
-	for _, l := range r.legs {
+	for _, l := range r.legs() {
 		for l.post() {
 			l.posted++
 		}
@@ -79,13 +88,13 @@ func (l *leg) post() bool {
 	default:
 		return false
 	}
-	l.ended = err != nil // watchNeighbours reports it
+	l.ended = err != nil // whoever watches the channel reports it
 	return !l.ended
 }
 
 // poll reads the channels on this thread while hot, and hands them back after.
 func (r *relay) poll(hot bool) {
-	for _, l := range r.legs {
+	for _, l := range r.legs() {
 		if hot {
 			l.channel.Poll()
 		} else if r.polling {

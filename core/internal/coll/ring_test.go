@@ -3,6 +3,7 @@ package coll
 import (
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -19,6 +20,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/tests/reference"
 )
 
 const ranks = 3
@@ -62,7 +64,7 @@ func eachRank(t *testing.T, test func(t *testing.T, c *Communicator)) {
 }
 
 // sum checks one all-reduce, if it succeeds.
-func sum(t *testing.T, c *Communicator, count int) error {
+func sum(t testing.TB, c *Communicator, count int) error {
 	segment, err := mem.NewPrivate(4 * count)
 	if err != nil {
 		return err
@@ -77,12 +79,59 @@ func sum(t *testing.T, c *Communicator, count int) error {
 		return err
 	}
 	for i, v := range values {
-		if v != int32(ranks*i+ranks*(ranks-1)/2) {
+		if v != int32(c.size*i+c.size*(c.size-1)/2) {
 			t.Errorf("element %d is %d", i, v)
 			break
 		}
 	}
 	return nil
+}
+
+// rotate has every rank send to the next and the previous at once.
+func rotate(t *testing.T, c *Communicator, size int) error {
+	segment, err := mem.NewPrivate(3 * size)
+	if err != nil {
+		return err
+	}
+	defer segment.Close()
+	copy(segment.Bytes, reference.Noise(size, c.rank))
+	at, bytes := gpu.AddressOf(segment.Bytes), uint64(size)
+	if err := c.Exchange([]Transfer{
+		{c.next(), true, at, bytes}, {c.prev(), true, at, bytes}, {c.prev(), false, at + bytes, bytes}, {c.next(), false, at + 2*bytes, bytes},
+	}, []uintptr{0}); err != nil {
+		return err
+	}
+	assert.True(t, slices.Equal(segment.Bytes[size:], slices.Concat(reference.Noise(size, c.prev()), reference.Noise(size, c.next()))))
+	return nil
+}
+
+func TestRanksExchangeAndSplit(t *testing.T) {
+	eachRank(t, func(t *testing.T, c *Communicator) {
+		assert.NoError(t, rotate(t, c, 1_000_003))
+		if child, err := c.Split(int32(c.rank%2), int32(-c.rank)); assert.NoError(t, err) {
+			assert.NoError(t, sum(t, child.Communicator, 1021))
+			assert.NoError(t, child.Communicator.Close())
+		}
+		assert.NoError(t, c.Close())
+	})
+}
+
+func TestAbortWhileRanksConnectOrSplitEndsEveryRank(t *testing.T) {
+	for delay := range 20 {
+		eachRank(t, func(t *testing.T, c *Communicator) {
+			defer c.Abort()
+			if c.rank == delay%ranks {
+				time.AfterFunc(time.Duration(delay*delay)*100*time.Microsecond, c.Abort)
+			}
+			for rotate(t, c, 70_001) == nil {
+				child, err := c.Split(0, 0)
+				if err != nil {
+					return
+				}
+				child.Communicator.Abort()
+			}
+		})
+	}
 }
 
 func TestRingReducesAndCloses(t *testing.T) {

@@ -44,12 +44,14 @@ type guest struct {
 }
 
 // NewID starts a root in this process and returns the id that leads to it.
-func NewID(node *link.Node) [wire.IDSize]byte {
+func NewID(node *link.Node) [wire.IDSize]byte { return wire.MakeID(newRoot(node).listener.Address()) }
+
+func newRoot(node *link.Node) *root {
 	r := &root{node: node, listener: node.Listen(), arrivals: make(chan guest)}
 	r.ctx, r.fail = context.WithCancelCause(context.Background())
 	go r.admit()
 	go r.serve()
-	return wire.MakeID(r.listener.Address())
+	return r
 }
 
 func (r *root) admit() {

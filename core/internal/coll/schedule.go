@@ -26,14 +26,11 @@ type phase struct {
 func (pl place) allReduce(src, dst, count uint64, t wire.Type, op wire.Op) gpu.Plan {
 	total := count * t.Size()
 	p := gpu.Plan{
-		Src: src, Dst: dst, SrcLen: total, Total: total,
+		Src: src, Dst: dst, SrcLen: total, DstLen: total, Total: total,
 		Segment: roundUp(divideUp(total, uint64(pl.size)), 16), Segments: uint32(pl.size), First: uint32(pl.rank),
 		Signature: wire.ReduceSignature(wire.AllReduce, count, t, op),
 	}
-	if pl.size == 1 && op != wire.PreMulSum {
-		op = wire.Sum // which leaves every bit as it is
-	}
-	p.SetReduction(t, op, pl.size)
+	pl.reduces(&p, t, op)
 	pl.lay(&p,
 		phase{1, gpu.Load | gpu.Give},
 		phase{pl.size - 2, gpu.Take | gpu.Load | gpu.Give},
@@ -43,9 +40,49 @@ func (pl place) allReduce(src, dst, count uint64, t wire.Type, op wire.Op) gpu.P
 	return p
 }
 
+func (pl place) reduces(p *gpu.Plan, t wire.Type, op wire.Op) {
+	if pl.size == 1 && op != wire.PreMulSum {
+		op = wire.Sum // which leaves every bit as it is
+	}
+	p.SetReduction(t, op, pl.size)
+}
+
+// reduceScatter starts each segment just after the rank that keeps it.
+func (pl place) reduceScatter(src, dst, count uint64, t wire.Type, op wire.Op) gpu.Plan {
+	bytes := count * t.Size()
+	total := uint64(pl.size) * bytes
+	p := gpu.Plan{
+		Src: src, Dst: dst, SrcLen: total, DstStart: uint64(pl.rank) * bytes, DstLen: bytes, Total: total,
+		Segment: bytes, Segments: uint32(pl.size), First: uint32(pl.prev()),
+		Signature: wire.ReduceSignature(wire.ReduceScatter, count, t, op),
+	}
+	pl.reduces(&p, t, op)
+	pl.lay(&p,
+		phase{1, gpu.Load | gpu.Give},
+		phase{pl.size - 2, gpu.Take | gpu.Load | gpu.Give},
+		phase{1, gpu.Take | gpu.Load | gpu.Finish | gpu.Store})
+	return p
+}
+
+// reduce is a chain that ends at the root.
+func (pl place) reduce(src, dst, count uint64, t wire.Type, op wire.Op, root int) gpu.Plan {
+	bytes := count * t.Size()
+	p := gpu.Plan{Src: src, SrcLen: bytes, Total: bytes, Segment: bytes, Segments: 1, Signature: wire.RootedSignature(count, t, op, root)}
+	pl.reduces(&p, t, op)
+	does := uint32(gpu.Load | gpu.Give)
+	if pl.rank == root {
+		p.Dst, p.DstLen, does = dst, bytes, gpu.Load|gpu.Finish|gpu.Store
+	}
+	if pl.prev() != root {
+		does |= gpu.Take
+	}
+	pl.lay(&p, phase{1, does})
+	return p
+}
+
 func (pl place) allGather(src, dst, bytes uint64) gpu.Plan {
 	p := gpu.Plan{
-		Src: src, Dst: dst, SrcStart: uint64(pl.rank) * bytes, SrcLen: bytes, Total: uint64(pl.size) * bytes,
+		Src: src, Dst: dst, SrcStart: uint64(pl.rank) * bytes, SrcLen: bytes, DstLen: uint64(pl.size) * bytes, Total: uint64(pl.size) * bytes,
 		Segment: bytes, Segments: uint32(pl.size), First: uint32(pl.rank),
 		Signature: wire.CopySignature(wire.AllGather, bytes, 0),
 	}
@@ -58,7 +95,7 @@ func (pl place) allGather(src, dst, bytes uint64) gpu.Plan {
 
 func (pl place) broadcast(src, dst, bytes uint64, root int) gpu.Plan {
 	p := gpu.Plan{
-		Dst: dst, Total: bytes, Segment: bytes, Segments: 1,
+		Dst: dst, DstLen: bytes, Total: bytes, Segment: bytes, Segments: 1,
 		Signature: wire.CopySignature(wire.Broadcast, bytes, root),
 	}
 	does := uint32(gpu.Take | gpu.Store)

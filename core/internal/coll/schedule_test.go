@@ -3,6 +3,7 @@ package coll
 import (
 	"flag"
 	"os"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -76,34 +77,92 @@ func TestSchedulesEndAndCoverEveryByteOnce(t *testing.T) {
 		g := wire.Geometry{Slots: rapid.Uint32Range(2, 12).Draw(t, "slots"), SlotSize: 4096 << rapid.IntRange(2, 6).Draw(t, "slot size")}
 		count := rapid.Uint64Range(1, 400_000).Draw(t, "count")
 		root := rapid.IntRange(0, size-1).Draw(t, "root")
-		collective := wire.Collective(rapid.IntRange(0, 2).Draw(t, "collective"))
+		collective := rapid.IntRange(0, 4).Draw(t, "collective")
 
 		const src, dst = 1 << 40, 1 << 41
 		plans := make([]gpu.Plan, size)
 		for r := range plans {
 			pl := place{r, size, g}
 			plans[r] = []gpu.Plan{
-				wire.AllReduce: pl.allReduce(src, dst, count, wire.Float64, wire.Sum),
-				wire.Broadcast: pl.broadcast(src, dst, count, root),
-				wire.AllGather: pl.allGather(src, dst, count),
+				pl.allReduce(src, dst, count, wire.Float64, wire.Sum),
+				pl.broadcast(src, dst, count, root),
+				pl.allGather(src, dst, count),
+				pl.reduceScatter(src, dst, count, wire.Float64, wire.Sum),
+				pl.reduce(src, dst, count, wire.Float64, wire.Sum, root),
 			}[collective]
 			require.LessOrEqual(t, plans[r].Piece, uint64(g.SlotSize))
 		}
-		for _, pieces := range play(t, plans, int(g.Slots)) {
+		everyone, gathered := uint32(1)<<size-1, uint64(size)*count
+		for r, pieces := range play(t, plans, int(g.Slots)) {
 			ends := map[uint64]uint64{}
 			for _, p := range pieces {
 				ends[p.offset] = p.offset + p.size
-				require.Equal(t, []uint32{wire.AllReduce: 1<<size - 1, wire.Broadcast: 1 << root, wire.AllGather: 1 << (p.offset / count)}[collective], p.from)
-				require.True(t, collective != wire.AllReduce || p.size%8 == 0, "an element was split")
+				require.Equal(t, []uint32{everyone, 1 << root, 1 << (p.offset / count), everyone, everyone}[collective], p.from)
+				require.True(t, plans[r].Element.Bits == 0 || p.size%8 == 0, "an element was split")
 			}
-			var end uint64
+			kept := [][2]uint64{{0, 8 * count}, {0, count}, {0, gathered}, {8 * count * uint64(r), 8 * count}, {0, map[bool]uint64{true: 8 * count}[r == root]}}[collective]
+			require.Equal(t, kept, [2]uint64{plans[r].DstStart, plans[r].DstLen})
+			end := kept[0]
 			for range pieces {
 				require.Contains(t, ends, end)
 				end = ends[end]
 			}
-			require.Equal(t, plans[0].Total, end)
+			require.Equal(t, kept[0]+kept[1], end)
 		}
 	})
+}
+
+// Rings hold nothing here, so a send and its receive must be in running launches at once.
+func TestExchangesOfAnySizeEnd(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		size := rapid.IntRange(2, 16).Draw(t, "ranks")
+		transfers := make([][]Transfer, size)
+		for i := range uint64(rapid.IntRange(1, 900).Draw(t, "messages")) {
+			from, to := rapid.IntRange(0, size-1).Draw(t, "from"), rapid.IntRange(0, size-1).Draw(t, "to")
+			transfers[from] = append(transfers[from], Transfer{to, true, 1 << 20, i + 1})
+			transfers[to] = append(transfers[to], Transfer{from, false, 1 << 30, i + 1})
+		}
+		places, waiting, running := make([]place, size), make([][]*turn, size), make([][]gpu.Leg, size)
+		for r := range places {
+			var err error
+			places[r] = place{r, size, geometry}
+			waiting[r], err = places[r].turns(transfers[r])
+			require.NoError(t, err)
+		}
+		for moved := true; moved; {
+			moved = false
+			for r, pl := range places {
+				if len(running[r]) == 0 && len(waiting[r]) > 0 {
+					x := new(gpu.Exchange)
+					waiting[r] = pl.pack(x, waiting[r])
+					running[r], moved = x.Legs[:x.Count], true
+				}
+				running[r] = slices.DeleteFunc(running[r], func(l gpu.Leg) bool {
+					peer := l.Way.Peer()
+					if peer == r {
+						return true
+					}
+					i := slices.IndexFunc(running[peer], func(m gpu.Leg) bool { return m.Way == gpu.WayOf(r, !l.Way.Sends()) && m.Size == l.Size })
+					if i >= 0 {
+						running[peer], moved = slices.Delete(running[peer], i, i+1), true
+					}
+					return i >= 0
+				})
+				moved = moved || (len(running[r]) == 0 && len(waiting[r]) > 0)
+			}
+		}
+		require.Empty(t, slices.Concat(running...), "the ranks are deadlocked")
+	})
+}
+
+func TestRoutesPinABoundedAmount(t *testing.T) {
+	for size := 2; size <= 1025; size++ {
+		g := place{0, size, geometry}.routeGeometry()
+		require.LessOrEqual(t, (size-1)*int(g.Slots*g.SlotSize), 64<<20, size)
+	}
+	for size, want := range map[int]wire.Geometry{5: geometry, 6: {Slots: 16, SlotSize: 512 << 10}, 64: {Slots: 8, SlotSize: 128 << 10}, 65_536: {Slots: 4, SlotSize: 16 << 10}} {
+		require.Equal(t, want, place{0, size, geometry}.routeGeometry())
+	}
 }
 
 // Ranks of different releases must cut alike.

@@ -24,7 +24,7 @@ const (
 
 // suite runs on other threads than the one that chose the device.
 func suite(t *testing.T, b backend) {
-	tests := map[string]func(*bench){"reductions": reduces, "bad buffers": refusesBadBuffers, "abort": aborts, "mismatch": noticesAnotherCall}
+	tests := map[string]func(*bench){"reductions": reduces, "bad buffers": refusesBadBuffers, "abort": aborts, "mismatch": noticesAnotherCall, "exchanges": exchanges}
 	if b.gpus != nil {
 		tests["identity"], tests["allocations"], tests["host memory"] = identifies, tellsAllocationsApart, seesHostMemory
 	}
@@ -59,6 +59,7 @@ func newBench(t *testing.T, back backend) *bench {
 	b := &bench{T: t, backend: back}
 	b.In, b.Out, b.stage = b.ring(), b.ring(), b.pinned(room)
 	b.Status = must(gpu.NewStatus(b.Device, 0))(t)
+	b.Ranks = 2
 	b.Pause = func(backoff *spin.Backoff) {
 		if backoff != nil {
 			backoff.Pause()
@@ -121,7 +122,7 @@ func (b *bench) get(address uint64, size int) []byte {
 func (b *bench) lastStep(t wire.Type, op wire.Op, size, misalign uint64) gpu.Plan {
 	b.plans++
 	p := gpu.Plan{
-		Src: b.src + misalign, Dst: b.dst + misalign, SrcLen: size, Total: size, Segment: size, Piece: (size/2 + 127) / 128 * 128,
+		Src: b.src + misalign, Dst: b.dst + misalign, SrcLen: size, DstLen: size, Total: size, Segment: size, Piece: (size/2 + 127) / 128 * 128,
 		Signature: 42, Serial: b.plans, Items: 2, Rounds: 1, Width: 2, Steps: 1, Segments: 1, Takes: 1, Gives: 1,
 		Until: [gpu.Phases]uint32{1}, Does: [gpu.Phases]uint32{gpu.Take | gpu.Load | gpu.Finish | gpu.Store | gpu.Give},
 	}
@@ -190,7 +191,7 @@ func refusesBadBuffers(b *bench) {
 		func(p *gpu.Plan) { p.Src = 0x1000 },
 		func(p *gpu.Plan) { p.Dst = 0x1000 },
 		func(p *gpu.Plan) { p.ScaleAt = 0x1000 },
-		func(p *gpu.Plan) { p.Total = 1<<39 + 1<<30 },
+		func(p *gpu.Plan) { p.DstLen = 1<<39 + 1<<30 },
 	} {
 		p := b.lastStep(wire.Int32, wire.PreMulSum, 1024, 0)
 		spoil(&p)
@@ -222,6 +223,28 @@ func noticesAnotherCall(b *bench) {
 	b.In.Publish(0, 512, 43)
 	b.stuck(func() bool { return b.Status.Mismatch.Load() != 0 })
 	require.Equal(b, [2]uint64{42, 43}, [2]uint64{b.Status.Ours.Load(), b.Status.Theirs.Load()})
+}
+
+// exchanges sends to itself through one ring, more than that holds, and copies beside it.
+func exchanges(b *bench) {
+	const size, piece = 300_007, 16 << 10
+	for turn := range 3 {
+		data := reference.Noise(3*size, turn)
+		b.put(b.src, data)
+		b.plans++
+		x := gpu.Exchange{Serial: b.plans, Count: 5, Slots: b.In.Slots, SlotSize: b.In.SlotSize}
+		for i := range uint64(2) { // the receives first, which only works if no leg waits for another
+			leg := gpu.Leg{Size: size, Ring: b.In.Address, Data: b.In.Data, Piece: piece, First: uint32(i) * (size/piece + 1), Route: gpu.Shared}
+			x.Legs[i], x.Legs[2+i] = leg, leg
+			x.Legs[i].Dst, x.Legs[i].Way = b.dst+i*size, gpu.WayOf(1, false)
+			x.Legs[2+i].Src, x.Legs[2+i].Way = b.src+i*size, gpu.WayOf(1, true)
+		}
+		x.Legs[4] = gpu.Leg{Src: b.src + 2*size, Dst: b.dst + 2*size, Size: size, Piece: piece}
+		require.NoError(b, b.queue.Exchange(&x, gpu.Stream{Own: true}))
+		b.eventually(func() bool { return b.Status.Done.Load() == x.Serial })
+		require.True(b, bytes.Equal(data, b.get(b.dst, len(data))))
+		require.EqualValues(b, 2*size*(turn+1), b.Status.Exchanged[gpu.Shared][1].Load())
+	}
 }
 
 func identifies(b *bench) {

@@ -34,6 +34,7 @@ type Info struct {
 type Wiring struct {
 	In, Out Ring // without a segment when there is only one rank
 	Status  Status
+	Ranks   int
 	// Flush keeps a plan from ending until its last chunk has left Out, which
 	// would be lost with this process.
 	Flush bool
@@ -49,12 +50,14 @@ type Ring struct {
 	OnGPU         bool   // the slots are in a GPU's memory, and the segment has only headers
 }
 
-// Queue runs plans one after another. Run and Close are called by one thread at a time.
+// Queue runs plans one after another. Run, Exchange and Close are called by one thread at a time.
 type Queue interface {
 	// Run orders a plan with a stream and returns at once; the host's queue
 	// ignores the stream and returns when done. Status tells how the plan
 	// fared. If the stream is being captured, Run clears the plan's Serial.
 	Run(p *Plan, stream Stream) error
+	// Exchange is Run for sends and receives.
+	Exchange(x *Exchange, stream Stream) error
 	// Replayable reports whether a captured graph may run a plan at any time.
 	Replayable() bool
 	// Idle reports whether every plan that was started has ended.

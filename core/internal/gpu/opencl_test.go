@@ -34,7 +34,8 @@ var (
 // clDevice runs the committed SPIR-V on a CPU, where a kernel may use any address.
 type clDevice struct {
 	host.Device
-	queue, function uintptr
+	queue     uintptr
+	functions [kernel.Kernels]uintptr
 }
 
 func openCL(t *testing.T) gpu.Device {
@@ -52,9 +53,13 @@ func openCL(t *testing.T) gpu.Device {
 	context := create(clContext, 0, 1, driver.Ptr(&device), 0, 0)
 	program := create(clProgram, context, driver.Ptr(&kernel.SPIRV[0]), uintptr(len(kernel.SPIRV)))
 	require.NoError(t, clBuild.Call(program, 0, 0, 0, 0, 0))
-	name, free := driver.CString(kernel.Name)
-	defer free()
-	return clDevice{queue: create(clQueue, context, device, 0), function: create(clKernel, program, name)}
+	d := clDevice{queue: create(clQueue, context, device, 0)}
+	for i, text := range kernel.Names {
+		name, free := driver.CString(text)
+		defer free()
+		d.functions[i] = create(clKernel, program, name)
+	}
+	return d
 }
 
 type clRunner struct {
@@ -66,12 +71,15 @@ type clRunner struct {
 
 func (d clDevice) Open(w gpu.Wiring) (_ gpu.Queue, err error) {
 	q := &clRunner{clDevice: d, Launch: kernel.NewLaunch(w), size: 16}
-	q.state, err = gpu.NewPinned(d, kernel.StateSize)
+	q.state, err = gpu.NewPinned(d, int(q.StateSize))
 	q.Wiring.State = q.state.Address
 	return q, err
 }
 
-func (q *clRunner) Run(p *gpu.Plan, _ gpu.Stream) error {
+func (q *clRunner) Run(p *gpu.Plan, _ gpu.Stream) error          { return q.submit(p) }
+func (q *clRunner) Exchange(x *gpu.Exchange, _ gpu.Stream) error { return q.submit(x) }
+
+func (q *clRunner) submit(work any) error {
 	defer runtime.KeepAlive(q)
 	usable := func(address uint64) uint64 {
 		if host.Usable(address, 1, false) {
@@ -79,14 +87,15 @@ func (q *clRunner) Run(p *gpu.Plan, _ gpu.Stream) error {
 		}
 		return 0
 	}
-	if err := q.Prepare(p, q.Info(), usable, false); err != nil {
+	if err := q.Prepare(work, &kernel.Checker{Info: q.Info(), Locate: usable}); err != nil {
 		return err
 	}
-	q.global = q.size * uintptr(q.Blocks())
+	q.global = q.size * uintptr(q.Blocks)
+	argument, size := q.Argument()
 	return errors.Join(
-		clArgument.Call(q.function, 0, unsafe.Sizeof(q.Plan), driver.Ptr(&q.Plan)),
-		clArgument.Call(q.function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)),
-		clLaunch.Call(q.queue, q.function, 1, 0, driver.Ptr(&q.global), driver.Ptr(&q.size), 0, 0, 0),
+		clArgument.Call(q.functions[q.Kernel], 0, size, uintptr(argument)),
+		clArgument.Call(q.functions[q.Kernel], 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)),
+		clLaunch.Call(q.queue, q.functions[q.Kernel], 1, 0, driver.Ptr(&q.global), driver.Ptr(&q.size), 0, 0, 0),
 		clFlush.Call(q.queue))
 }
 

@@ -27,6 +27,7 @@ const Phases = 5
 type Plan struct {
 	Src, Dst         uint64 // addresses, or 0 if this rank does not use them
 	SrcStart, SrcLen uint64 // the part of the buffer that Src holds
+	DstStart, DstLen uint64
 	Total            uint64 // bytes in the buffer
 	Segment, Piece   uint64 // bytes in each; the last ones may be short or empty
 	Signature        wire.Signature

@@ -23,11 +23,9 @@ type Words struct {
 	StarvedByPrev, StarvedByNext atomic.Uint64
 	Mismatch                     atomic.Uint64 // set after Ours and Theirs
 	Ours, Theirs                 atomic.Uint64 // signatures
-}
-
-// Stuck reports whether a plan cannot go on.
-func (w *Words) Stuck() bool {
-	return w.StarvedByPrev.Load()|w.StarvedByNext.Load()|w.Mismatch.Load() != 0
+	// The same for an exchange: 1 + the Way.
+	StarvedWay, MismatchedWay atomic.Uint64
+	Exchanged                 [Routes][2]atomic.Uint64 // bytes sent and received
 }
 
 // Status is pinned memory with the Words at its start and scratch room after them.

@@ -58,3 +58,16 @@ func (r Ring) Progress() (sum uint64) {
 	}
 	return sum
 }
+
+func (r Ring) cut(producer bool) *atomic.Uint64 {
+	if producer {
+		return r.word(0, wire.SlotProducerCut)
+	}
+	return r.word(0, wire.SlotConsumerCut)
+}
+
+// Cut tells this process's producer, or its consumer, that the other side is gone.
+func (r Ring) Cut(producer bool) { r.cut(producer).Store(1) }
+
+// IsCut reports whether Cut was called.
+func (r Ring) IsCut(producer bool) bool { return r.cut(producer).Load() != 0 }

@@ -10,6 +10,10 @@ const (
 	SlotTag        = 16
 	SlotFreed      = 64 // 1 + the number of the last chunk consumed
 	SlotHeaderSize = 128
+
+	// In the first slot's header, where each side's process notes that the other is gone.
+	SlotProducerCut = 24
+	SlotConsumerCut = 72
 )
 
 const pageSize = 4096
@@ -92,9 +96,13 @@ const (
 	AllReduce Collective = iota
 	Broadcast
 	AllGather
+	ReduceScatter
+	Transfer // a send and its receive
 )
 
-func (c Collective) String() string { return nameOf(c, "all-reduce", "broadcast", "all-gather") }
+func (c Collective) String() string {
+	return nameOf(c, "all-reduce", "broadcast", "all-gather", "reduce-scatter", "transfer")
+}
 
 // MaxBytes bounds the buffer of one collective.
 const MaxBytes = 1<<40 - 1
@@ -108,6 +116,12 @@ func ReduceSignature(c Collective, count uint64, t Type, op Op) Signature {
 	return Signature(count | uint64(t)<<40 | uint64(op)<<48 | uint64(c)<<56)
 }
 
+// RootedSignature returns the signature of a reduction to one rank. It has so
+// much to say that its top bit alone marks it.
+func RootedSignature(count uint64, t Type, op Op, root int) Signature {
+	return Signature(count | uint64(root)<<40 | uint64(t)<<56 | uint64(op)<<60 | 1<<63)
+}
+
 // CopySignature returns the signature of a collective that only moves bytes,
 // whose type therefore does not matter.
 func CopySignature(c Collective, bytes uint64, root int) Signature {
@@ -116,8 +130,11 @@ func CopySignature(c Collective, bytes uint64, root int) Signature {
 
 func (s Signature) String() string {
 	count := uint64(s & MaxBytes)
+	if s>>63 != 0 {
+		return fmt.Sprintf("reduce (%v) of %d %v to rank %d", Op(s>>60&7), count, Type(s>>56&15), uint16(s>>40))
+	}
 	switch c := Collective(s >> 56); c {
-	case AllReduce:
+	case AllReduce, ReduceScatter:
 		return fmt.Sprintf("%v (%v) of %d %v", c, Op(s>>48), count, Type(s>>40))
 	case Broadcast:
 		return fmt.Sprintf("%v of %d bytes from rank %d", c, count, uint16(s>>40))

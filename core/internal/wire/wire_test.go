@@ -138,7 +138,16 @@ func TestGoldenNote(t *testing.T) {
 	require.ErrorIs(t, err, ErrForeignHandle)
 }
 
+func TestGoldenVisits(t *testing.T) {
+	roundTrip(t, Visit{1, -1, 3}, ParseVisit, "01000000 ffffffff 03000000")
+	roundTrip(t, Seat{1, 2, address}, ParseSeat, "01000000 02000000 3200 "+addressHex)
+}
+
 func TestGoldenSignatures(t *testing.T) {
+	require.EqualValues(t, uint64(0xd9_0103_0000000007), RootedSignature(7, BFloat16, PreMulSum, 259))
+	require.Equal(t, "reduce (pre-multiplied sum) of 7 bfloat16 to rank 259", RootedSignature(7, BFloat16, PreMulSum, 259).String())
+	require.EqualValues(t, 0x03_01_07_0000000007, ReduceSignature(ReduceScatter, 7, Float32, Prod))
+	require.EqualValues(t, 0x04_0000_0000000100, CopySignature(Transfer, 256, 0))
 	require.EqualValues(t, 0x00_04_09_0000000007, ReduceSignature(AllReduce, 7, BFloat16, Avg))
 	require.EqualValues(t, 0x01_0103_0000000100, CopySignature(Broadcast, 256, 259))
 	require.Equal(t, "broadcast of 256 bytes from rank 259", CopySignature(Broadcast, 256, 259).String())

@@ -107,11 +107,11 @@ func Default() (gpu.GPU, error) {
 	if code != 0 {
 		return nil, cuInit.Failure(code)
 	}
-	return primary(0)
+	return At(0)
 }
 
-// primary returns a GPU in its primary context, which it retains for good.
-func primary(ordinal int32) (gpu.GPU, error) {
+// At returns a GPU in its primary context, which it retains for good.
+func At(ordinal int32) (gpu.GPU, error) {
 	var err error
 	state.Lock()
 	ctx := state.primaries[ordinal]

@@ -41,7 +41,7 @@ func Find(address uint64) (gpu.GPU, error) {
 		return nil, nil
 	}
 	if q.owner == 0 { // virtual memory and pools belong to no context
-		return primary(q.ordinal)
+		return At(q.ordinal)
 	}
 	return device(q.owner)
 }

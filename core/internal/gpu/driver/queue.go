@@ -12,9 +12,10 @@ import (
 type queue struct {
 	*Device
 	kernel.Launch
-	function uintptr
-	unused   func()
-	own      uintptr // a private stream
+	functions [kernel.Kernels]uintptr
+	checker   kernel.Checker
+	unused    func()
+	own       uintptr // a private stream
 	// order follows every launch and precedes the next, because the rings have
 	// one user at a time whichever streams the caller picks.
 	order  uintptr
@@ -28,7 +29,7 @@ type queue struct {
 func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	d.reap()
 	q := &queue{Device: d, Launch: kernel.NewLaunch(w), graphs: newGraphs()}
-	q.params = [2]uintptr{Ptr(&q.Plan), Ptr(&q.Wiring)}
+	q.checker = kernel.Checker{Info: d.info, Locate: q.locate}
 	if err := d.aside(q.open); err != nil {
 		gpu.Release(func() { q.Close(func() {}) })
 		return nil, err
@@ -39,12 +40,12 @@ func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
 func (q *queue) open() error {
 	c := q.calls
 	for _, step := range []func() error{
-		func() (err error) { q.function, err = q.loadKernel(); return err },
+		func() (err error) { q.functions, err = q.loadKernels(); return err },
 		func() error { return c.StreamCreate.Call(Ptr(&q.own), StreamNonBlocking) },
 		func() error { return c.EventCreate.Call(Ptr(&q.order), EventDisableTiming) },
 		func() error { return c.EventCreate.Call(Ptr(&q.graphs.order), EventDisableTiming) },
-		func() error { return c.Malloc.Call(Ptr(&q.Wiring.State), kernel.StateSize) },
-		func() error { return c.MemsetAsync.Call(uintptr(q.Wiring.State), 0, kernel.StateSize, q.own) },
+		func() error { return c.Malloc.Call(Ptr(&q.Wiring.State), uintptr(q.StateSize)) },
+		func() error { return c.MemsetAsync.Call(uintptr(q.Wiring.State), 0, uintptr(q.StateSize), q.own) },
 		func() error { return c.EventRecord.Call(q.order, q.own) },
 	} {
 		if err := step(); err != nil {
@@ -54,25 +55,28 @@ func (q *queue) open() error {
 	return nil
 }
 
-func (q *queue) Run(p *gpu.Plan, stream gpu.Stream) error {
+func (q *queue) Run(p *gpu.Plan, stream gpu.Stream) error { return q.submit(p, stream) }
+
+func (q *queue) Exchange(x *gpu.Exchange, stream gpu.Stream) error { return q.submit(x, stream) }
+
+func (q *queue) submit(work any, stream gpu.Stream) error {
 	if stream.Own {
-		return q.aside(func() error { return q.run(p, q.own) })
+		return q.aside(func() error { return q.run(work, q.own) })
 	}
-	return q.with(&q.scratch, func() error { return q.run(p, stream.Handle) })
+	return q.with(&q.scratch, func() error { return q.run(work, stream.Handle) })
 }
 
-func (q *queue) run(p *gpu.Plan, stream uintptr) error {
+func (q *queue) run(work any, stream uintptr) error {
 	c := q.calls
 	q.scratch[0] = 0
 	if err := c.IsCapturing.Call(stream, Ptr(&q.scratch)); err != nil {
 		return fault.Argument.Errorf("stream %#x cannot be used: %v", stream, err.Error())
 	}
-	capturing := q.scratch[0] != 0
-	if err := q.Prepare(p, q.info, q.locate, capturing); err != nil {
+	q.checker.Capturing = q.scratch[0] != 0
+	if err := q.Prepare(work, &q.checker); err != nil {
 		return err
 	}
-	if capturing {
-		p.Serial, q.Plan.Serial = 0, 0
+	if q.checker.Capturing {
 		return q.capture(stream)
 	}
 	if err := c.StreamWaitEvent.Call(stream, q.order, 0); err != nil {
@@ -85,7 +89,9 @@ func (q *queue) run(p *gpu.Plan, stream uintptr) error {
 }
 
 func (q *queue) launch(stream uintptr) error {
-	return q.calls.Launch.Call(q.function, uintptr(q.Blocks()), 1, 1, kernel.Threads, 1, 1, 0, stream, Ptr(&q.params), 0)
+	argument, _ := q.Argument()
+	q.params = [2]uintptr{uintptr(argument), Ptr(&q.Wiring)}
+	return q.calls.Launch.Call(q.functions[q.Kernel], uintptr(q.Blocks), 1, 1, kernel.Threads, 1, 1, 0, stream, Ptr(&q.params), 0)
 }
 
 func (q *queue) locate(address uint64) uint64 { return q.vendor.Locate(&q.scratch, address) }

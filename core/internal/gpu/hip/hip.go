@@ -101,10 +101,11 @@ func Current() (gpu.GPU, error) {
 	if err := hipGetDevice.Call(driver.Ptr(&ordinal)); err != nil {
 		return nil, err
 	}
-	return deviceAt(ordinal)
+	return At(ordinal)
 }
 
-func deviceAt(ordinal int32) (gpu.GPU, error) {
+// At returns a GPU, once Current or Find has found one.
+func At(ordinal int32) (gpu.GPU, error) {
 	state.Lock()
 	defer state.Unlock()
 	if state.devices[ordinal] == nil {

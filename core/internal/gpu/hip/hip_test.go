@@ -56,7 +56,9 @@ func TestRealCompilerBuildsTheKernel(t *testing.T) {
 		object, err := elf.NewFile(strings.NewReader(code))
 		require.NoError(t, err)
 		require.Equal(t, elf.EM_AMDGPU, object.Machine)
-		require.Contains(t, code, kernel.Name+".kd")
+		for _, name := range kernel.Names {
+			require.Contains(t, code, name+".kd")
+		}
 		require.Contains(t, code, "amdhsa--"+arch)
 	}
 }

@@ -38,7 +38,7 @@ func Find(address uint64) (gpu.GPU, error) {
 	if hipPointerInfo.Call(driver.Ptr(a), uintptr(address)) != nil || a.devicePointer == 0 || a.hostPointer != 0 {
 		return nil, nil //nolint:nilerr // ROCm 5 answers for the host's memory with an error
 	}
-	return deviceAt(a.device)
+	return At(a.device)
 }
 
 // Alloc asks for uncached memory, or else fine-grained: a running kernel does

@@ -47,7 +47,7 @@ func compile(arch string, find func() driver.Handle) (string, error) {
 		return "", fault.Device.Errorf("libhiprtc was not found; hetlink needs it to compile its kernel for %s", arch)
 	}
 	var strs [5]uintptr
-	for i, s := range []string{kernel.Source, "hetlink.hip", "--gpu-architecture=" + arch, "-O3", "-ffp-contract=off"} {
+	for i, s := range []string{kernel.Source(), "hetlink.hip", "--gpu-architecture=" + arch, "-O3", "-ffp-contract=off"} {
 		var free func()
 		strs[i], free = driver.CString(s)
 		defer free()

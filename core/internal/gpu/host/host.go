@@ -23,7 +23,9 @@ type Device struct{}
 func (Device) Info() gpu.Info { return gpu.Info{Vendor: wire.Host, Ordinal: -1} }
 
 // Open implements gpu.Device.
-func (Device) Open(w gpu.Wiring) (gpu.Queue, error) { return &queue{Wiring: w}, nil }
+func (Device) Open(w gpu.Wiring) (gpu.Queue, error) {
+	return &queue{Wiring: w, chunks: map[gpu.Way]uint64{}}, nil
+}
 
 // Use implements gpu.Device.
 func (Device) Use(f func()) error {
@@ -33,7 +35,8 @@ func (Device) Use(f func()) error {
 
 type queue struct {
 	gpu.Wiring
-	taken, given uint64 // chunks of earlier plans
+	taken, given uint64             // chunks of earlier plans
+	chunks       map[gpu.Way]uint64 // and of earlier exchanges
 	backoff      spin.Backoff
 }
 
@@ -129,7 +132,7 @@ func (q *queue) move(p *gpu.Plan, it gpu.Item) {
 		out = q.Out.Slot(it.Given)[:it.Size]
 	}
 	if it.Does&gpu.Store != 0 {
-		dst = gpu.BytesAt(p.Dst+it.Offset, it.Size)
+		dst = gpu.BytesAt(p.Dst+it.Offset-p.DstStart, it.Size)
 	}
 	if it.Does&gpu.Load != 0 {
 		switch own := gpu.BytesAt(p.Src+it.Offset-p.SrcStart, it.Size); {
@@ -151,8 +154,8 @@ func checkBuffers(p *gpu.Plan) error {
 	if p.Src != 0 && !Usable(p.Src, p.SrcLen, false) {
 		return fault.Argument.Errorf("the send buffer (%d bytes at %#x) is not readable host memory, and this rank has no GPU", p.SrcLen, p.Src)
 	}
-	if p.Dst != 0 && !Usable(p.Dst, p.Total, true) {
-		return fault.Argument.Errorf("the receive buffer (%d bytes at %#x) is not writable host memory, and this rank has no GPU", p.Total, p.Dst)
+	if p.Dst != 0 && !Usable(p.Dst, p.DstLen, true) {
+		return fault.Argument.Errorf("the receive buffer (%d bytes at %#x) is not writable host memory, and this rank has no GPU", p.DstLen, p.Dst)
 	}
 	if p.ScaleAt != 0 && !Usable(p.ScaleAt, uint64(p.Element.Bits/8), false) {
 		return fault.Argument.Errorf("the scalar at %#x is not readable host memory, and this rank has no GPU", p.ScaleAt)

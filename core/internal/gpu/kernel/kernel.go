@@ -3,17 +3,18 @@
 package kernel
 
 import (
-	_ "embed" // for the files below
+	"cmp"
+	"embed"
+	"strings"
+	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 )
 
 var (
-	// Source is the kernel as HIP compiles it at run time.
-	//
-	//go:embed ring.cu
-	Source string
+	//go:embed ring.cu *.h
+	sources embed.FS
 
 	// PTX is Source compiled for every NVIDIA GPU from Pascal on.
 	//
@@ -31,11 +32,32 @@ var (
 	SPIRVWithoutDoubles []byte
 )
 
-// How to launch it.
+// Source returns what ring.cu includes as one text, for HIP to compile at run time.
+func Source() string {
+	var text []byte
+	top, _ := sources.ReadFile("ring.cu") // embedded files are there
+	for line := range strings.Lines(string(top)) {
+		if name, found := strings.CutPrefix(line, "#include "); found {
+			part, _ := sources.ReadFile(strings.Trim(name, "\"\n"))
+			text = append(text, part...)
+		}
+	}
+	return string(text)
+}
+
+// The kernels, for a gpu.Plan and for a gpu.Exchange. Each takes that and the Wiring.
 const (
-	Name      = "hetlink_ring"
-	Threads   = 512
-	StateSize = 64 // zeroed bytes of device memory for struct state
+	Ring = iota
+	Exchange
+	Kernels // their number
+)
+
+// Names are the kernels' in the code.
+var Names = [Kernels]string{"hetlink_ring", "hetlink_exchange"}
+
+// How to launch them.
+const (
+	Threads = 512
 
 	// hostBlocks keep the bus to the host full, and leave most of the GPU to the job.
 	hostBlocks = 16
@@ -48,16 +70,21 @@ type Wiring struct {
 	Slots, SlotSize, Flush, _               uint32
 }
 
-// Launch holds the kernel's two arguments.
+// Launch holds the next launch.
 type Launch struct {
-	Plan      gpu.Plan
+	Kernel    int
+	Blocks    uint32
 	Wiring    Wiring
-	maxBlocks uint32
+	StateSize uint64 // zeroed bytes of device memory for struct state
+
+	plan      gpu.Plan
+	exchange  gpu.Exchange
+	maxBlocks uint32 // for a plan
 }
 
 // NewLaunch leaves Wiring.State to the caller.
 func NewLaunch(w gpu.Wiring) Launch {
-	l := Launch{maxBlocks: hostBlocks, Wiring: Wiring{
+	l := Launch{maxBlocks: hostBlocks, StateSize: 8 * uint64(16+gpu.MaxLegs+2*w.Ranks), Wiring: Wiring{
 		In: w.In.Address, Out: w.Out.Address, InData: w.In.Data, OutData: w.Out.Data, Status: w.Status.Address,
 		Slots: w.In.Slots, SlotSize: w.In.SlotSize,
 	}}
@@ -70,33 +97,64 @@ func NewLaunch(w gpu.Wiring) Launch {
 	return l
 }
 
-// Blocks returns how many to launch. Items of one piece follow each other, so
-// more blocks than pieces would only wait.
-func (l *Launch) Blocks() uint32 { return min(l.Plan.Rounds*l.Plan.Width, l.maxBlocks) }
+// Argument returns the kernel's first argument, which stays where it is.
+func (l *Launch) Argument() (unsafe.Pointer, uintptr) {
+	if l.Kernel == Ring {
+		return unsafe.Pointer(&l.plan), unsafe.Sizeof(l.plan)
+	}
+	return unsafe.Pointer(&l.exchange), unsafe.Sizeof(l.exchange)
+}
 
-// Prepare takes a plan, after asking the driver about both ends of each buffer:
-// a kernel that strayed would take the job's whole context with it. The locate
-// function returns the address at which the GPU sees a byte, or 0 if it cannot.
-func (l *Launch) Prepare(p *gpu.Plan, info gpu.Info, locate func(uint64) uint64, capturing bool) error {
-	l.Plan = *p
-	for _, b := range [...]struct {
-		role    string
-		address *uint64
-		size    uint64
-	}{{"send", &l.Plan.Src, p.SrcLen}, {"receive", &l.Plan.Dst, p.Total}, {"scalar's", &l.Plan.ScaleAt, uint64(p.Element.Bits / 8)}} {
-		address := *b.address
-		if address == 0 {
-			continue
-		}
-		switch first := locate(address); {
-		case first == 0 && capturing: // a graph's own allocations do not exist yet
-		case first == 0:
-			return fault.Argument.Errorf("the %s buffer at %#x is not memory that %v GPU %d can use", b.role, address, info.Vendor, info.Ordinal)
-		case locate(address+b.size-1) != first+b.size-1:
-			return fault.Argument.Errorf("the %s buffer at %#x is shorter than the %d bytes that the call needs", b.role, address, b.size)
-		default:
-			*b.address = first
-		}
+// Checker asks a driver about both ends of each buffer: a kernel that strayed
+// would take the job's whole context with it.
+type Checker struct {
+	Info gpu.Info
+	// Locate returns the address at which the GPU sees a byte, or 0 if it cannot.
+	Locate    func(uint64) uint64
+	Capturing bool // a graph's own allocations do not exist yet
+}
+
+func (c *Checker) check(role string, address *uint64, size uint64) error {
+	if *address == 0 {
+		return nil
+	}
+	switch first := c.Locate(*address); {
+	case first == 0 && c.Capturing:
+	case first == 0:
+		return fault.Argument.Errorf("the %s buffer at %#x is not memory that %v GPU %d can use", role, *address, c.Info.Vendor, c.Info.Ordinal)
+	case c.Locate(*address+size-1) != first+size-1:
+		return fault.Argument.Errorf("the %s buffer at %#x is shorter than the %d bytes that the call needs", role, *address, size)
+	default:
+		*address = first
 	}
 	return nil
+}
+
+// Prepare takes a *gpu.Plan or a *gpu.Exchange, and clears its serial if it is being captured.
+func (l *Launch) Prepare(work any, c *Checker) (err error) {
+	switch w := work.(type) {
+	case *gpu.Plan:
+		if c.Capturing {
+			w.Serial = 0
+		}
+		// Items of one piece follow each other, so more blocks than pieces would only wait.
+		l.Kernel, l.plan, l.Blocks = Ring, *w, min(w.Rounds*w.Width, l.maxBlocks)
+		p := &l.plan
+		return cmp.Or(c.check("send", &p.Src, p.SrcLen), c.check("receive", &p.Dst, p.DstLen), c.check("scalar's", &p.ScaleAt, uint64(p.Element.Bits/8)))
+	case *gpu.Exchange:
+		if c.Capturing {
+			w.Serial = 0
+		}
+		l.Kernel, l.exchange = Exchange, *w
+		chunks, blocks := uint64(0), uint64(hostBlocks)
+		for i := range w.Count {
+			leg := &l.exchange.Legs[i]
+			if chunks += leg.Chunks(); leg.Route == gpu.OnGPU {
+				blocks = peerBlocks
+			}
+			err = cmp.Or(err, c.check("send", &leg.Src, leg.Size), c.check("receive", &leg.Dst, leg.Size))
+		}
+		l.Blocks = uint32(min(max(chunks, 1), blocks))
+	}
+	return err
 }

@@ -19,7 +19,7 @@ import (
 
 func TestPTXIsFresh(t *testing.T) {
 	first, _, _ := strings.Cut(kernel.PTX, "\n")
-	require.Contains(t, first, fmt.Sprintf("%x", sha256.Sum256([]byte(kernel.Source))), "run make kernels")
+	require.Contains(t, first, fmt.Sprintf("%x", sha256.Sum256([]byte(kernel.Source()))), "run make kernels")
 }
 
 var spirvFiles = []string{"ring.spv", "ring-no-doubles.spv"}
@@ -45,8 +45,11 @@ func TestSPIRVIsValid(t *testing.T) {
 }
 
 func TestArgumentsHaveGosSizes(t *testing.T) {
-	for i, size := range []uintptr{unsafe.Sizeof(gpu.Plan{}), unsafe.Sizeof(kernel.Wiring{})} {
-		require.Contains(t, kernel.PTX, fmt.Sprintf("%s_param_%d[%d]", kernel.Name, i, size))
+	for k, work := range [kernel.Kernels]uintptr{unsafe.Sizeof(gpu.Plan{}), unsafe.Sizeof(gpu.Exchange{})} {
+		for i, size := range []uintptr{work, unsafe.Sizeof(kernel.Wiring{})} {
+			require.Contains(t, kernel.PTX, fmt.Sprintf("%s_param_%d[%d]", kernel.Names[k], i, size))
+		}
+		require.LessOrEqual(t, work+unsafe.Sizeof(kernel.Wiring{}), uintptr(2048))
 	}
 }
 

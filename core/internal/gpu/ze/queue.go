@@ -19,7 +19,8 @@ const buildFlags = "-ze-opt-greater-than-4GB-buffer-required"
 type queue struct {
 	*stream
 	kernel.Launch
-	function  uintptr
+	functions [kernel.Kernels]uintptr
+	checker   kernel.Checker
 	freeState func()
 	groups    [3]uint32
 	zero      byte
@@ -33,11 +34,12 @@ type queue struct {
 func (d *device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	s, err := d.newStream(d.computes)
 	q := &queue{stream: s, Launch: kernel.NewLaunch(w), groups: [3]uint32{1, 1, 1}}
-	if err == nil {
-		err = q.createKernel()
-	}
+	q.checker = kernel.Checker{Info: d.info, Locate: q.locate}
 	if err == nil {
 		err = q.createState()
+	}
+	for i := 0; i < kernel.Kernels && err == nil; i++ {
+		err = q.createKernel(&q.functions[i], kernel.Names[i])
 	}
 	if err != nil {
 		gpu.Release(func() { q.Close(func() {}) })
@@ -69,36 +71,34 @@ func (d *device) loadModule() (uintptr, error) {
 }
 
 // createKernel gives the queue a kernel of its own, since a kernel holds its arguments.
-func (q *queue) createKernel() error {
+func (q *queue) createKernel(function *uintptr, text string) error {
 	module, err := q.loadModule()
 	if err != nil {
 		return err
 	}
-	name, free := driver.CString(kernel.Name)
+	name, free := driver.CString(text)
 	defer free()
 	descriptor := &kernelDescriptor{head: head{stype: typeKernel}, name: name}
 	defer runtime.KeepAlive(descriptor)
-	if err := zeKernelCreate.Call(module, driver.Ptr(descriptor), driver.Ptr(&q.function)); err != nil {
+	if err := zeKernelCreate.Call(module, driver.Ptr(descriptor), driver.Ptr(function)); err != nil {
 		return err
 	}
 	var size [3]uint32
-	if err := zeSuggestGroup.Call(q.function, kernel.Threads, 1, 1, driver.Ptr(&size[0]), driver.Ptr(&size[1]), driver.Ptr(&size[2])); err != nil {
+	if err := zeSuggestGroup.Call(*function, kernel.Threads, 1, 1, driver.Ptr(&size[0]), driver.Ptr(&size[1]), driver.Ptr(&size[2])); err != nil {
 		return err
 	}
-	return cmp.Or(zeSetGroup.Call(q.function, uintptr(size[0]), 1, 1), zeSetIndirect.Call(q.function, accessesAnyUSM))
+	return cmp.Or(zeSetGroup.Call(*function, uintptr(size[0]), 1, 1), zeSetIndirect.Call(*function, accessesAnyUSM),
+		zeSetArgument.Call(*function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)))
 }
 
 func (q *queue) createState() error {
-	state, free, err := q.Alloc(kernel.StateSize)
+	state, free, err := q.Alloc(q.StateSize)
 	if err != nil {
 		return err
 	}
 	q.Wiring.State, q.freeState = state, free
-	if err := zeSetArgument.Call(q.function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)); err != nil {
-		return err
-	}
 	return q.extend(func(ended uintptr) error {
-		return zeFill.Call(q.list, uintptr(state), driver.Ptr(&q.zero), 1, kernel.StateSize, ended, 0, 0)
+		return zeFill.Call(q.list, uintptr(state), driver.Ptr(&q.zero), 1, uintptr(q.StateSize), ended, 0, 0)
 	})
 }
 
@@ -122,30 +122,38 @@ func (q *queue) extend(operation func(ended uintptr) error) error {
 	return err
 }
 
-// Run takes an immediate command list for a stream. Barriers make one that is
-// not in order behave like one that is.
 func (q *queue) Run(p *gpu.Plan, stream gpu.Stream) error {
+	if p.Element.Class == gpu.Double && !q.doubles {
+		return fault.Unsupported.Errorf("%v GPU %d has no float64 arithmetic", q.info.Vendor, q.info.Ordinal)
+	}
+	return q.submit(p, stream)
+}
+
+func (q *queue) Exchange(x *gpu.Exchange, stream gpu.Stream) error { return q.submit(x, stream) }
+
+// submit takes an immediate command list for a stream. Barriers make one that is
+// not in order behave like one that is.
+func (q *queue) submit(work any, stream gpu.Stream) error {
 	list := stream.Handle
 	switch {
 	case stream.Own:
 		list = q.list
 	case list == 0:
 		return fault.Argument.Errorf("the stream is NULL; on Level Zero it must be an immediate command list")
-	case p.Element.Class == gpu.Double && !q.doubles:
-		return fault.Unsupported.Errorf("%v GPU %d has no float64 arithmetic", q.info.Vendor, q.info.Ordinal)
 	}
-	if err := q.Prepare(p, q.info, q.locate, false); err != nil {
+	if err := q.Prepare(work, &q.checker); err != nil {
 		return err
 	}
 	if err := zeBarrier.Call(list, 0, 0, 0); err != nil {
 		return fault.Argument.Errorf("stream %#x cannot be used: %v", list, err.Error())
 	}
-	q.groups[0] = q.Blocks()
-	if err := zeSetArgument.Call(q.function, 0, unsafe.Sizeof(q.Plan), driver.Ptr(&q.Plan)); err != nil {
+	q.groups[0] = q.Blocks
+	argument, size := q.Argument()
+	if err := zeSetArgument.Call(q.functions[q.Kernel], 0, size, uintptr(argument)); err != nil {
 		return err
 	}
 	if err := q.extend(func(ended uintptr) error {
-		return zeLaunch.Call(list, q.function, driver.Ptr(&q.groups), ended, 1, driver.Ptr(&q.chain[len(q.chain)-1]))
+		return zeLaunch.Call(list, q.functions[q.Kernel], driver.Ptr(&q.groups), ended, 1, driver.Ptr(&q.chain[len(q.chain)-1]))
 	}); err != nil {
 		return err
 	}
@@ -173,8 +181,10 @@ func (q *queue) Close(unused func()) {
 	for !q.Idle() {
 		time.Sleep(time.Millisecond)
 	}
-	if q.function != 0 {
-		zeKernelDestroy.Status(q.function)
+	for _, function := range q.functions {
+		if function != 0 {
+			zeKernelDestroy.Status(function)
+		}
 	}
 	if q.freeState != nil {
 		q.freeState()

@@ -1,0 +1,143 @@
+package coll
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// punctual is how long a rank waits for another before it starts to watch whether that one still lives.
+const punctual = 100 * time.Millisecond
+
+// door lets any rank reach any other once the communicator stands, so that a
+// channel is opened only when it is needed.
+type door struct {
+	node     *link.Node
+	listener *link.Listener
+
+	// Shrinking still works after a failure, and so it has the longer life.
+	alive, present context.Context
+	die, depart    context.CancelCauseFunc
+
+	boxes sync.Map // by purpose, of chan visitor
+}
+
+// purpose is a visit's tag and the rank that it is from.
+type purpose struct {
+	tag  uint64
+	rank int
+}
+
+type visitor struct {
+	wire.Visit
+	channel *link.Channel
+}
+
+func (d *door) openDoor(node *link.Node, listener *link.Listener) {
+	d.node, d.listener = node, listener
+	d.present, d.depart = context.WithCancelCause(context.Background())
+	d.alive, d.die = context.WithCancelCause(d.present)
+}
+
+func (d *door) lifeOf(tag uint64) context.Context {
+	if tag == wire.TagShrink {
+		return d.present
+	}
+	return d.alive
+}
+
+func (d *door) box(p purpose) chan visitor {
+	box, _ := d.boxes.LoadOrStore(p, make(chan visitor))
+	return box.(chan visitor)
+}
+
+// answerDoor runs until the listener is closed.
+func (c *Communicator) answerDoor() {
+	for {
+		channel, err := c.listener.Accept(context.Background())
+		if err != nil {
+			return
+		}
+		c.engine.Go(func() {
+			if err := c.usher(channel); err != nil {
+				channel.Abort(err)
+			}
+		})
+	}
+}
+
+// usher keeps a visitor until a call takes it. No call takes one that only watches.
+func (c *Communicator) usher(channel *link.Channel) error {
+	tag, raw, err := channel.Hear(c.present, wire.MaxNote)
+	if err != nil {
+		return err
+	}
+	v := visitor{channel: channel}
+	if v.Visit, err = wire.ParseVisit(raw); err != nil || int(v.Rank) >= c.size {
+		return wire.ErrMalformed
+	}
+	var box chan visitor
+	life := c.lifeOf(tag)
+	switch tag {
+	case wire.TagRoute, wire.TagSplit, wire.TagShrink:
+		box = c.box(purpose{tag, int(v.Rank)})
+	case wire.TagWatch:
+		life = c.lifeOf(uint64(v.Color))
+	default:
+		return fault.Unsupported.Errorf("%s knows no visit of kind %d", c.name(c.rank), tag)
+	}
+	select {
+	case box <- v:
+	case <-channel.Done():
+	case <-life.Done():
+		return context.Cause(life)
+	}
+	return nil
+}
+
+// visit opens a channel to a rank.
+func (c *Communicator) visit(ctx context.Context, rank int, tag uint64, v wire.Visit) (*link.Channel, error) {
+	v.Rank = uint32(c.rank)
+	channel, err := c.node.Dial(ctx, c.members[rank].Address)
+	switch {
+	case ctx.Err() != nil && err != nil:
+		return nil, context.Cause(ctx)
+	case errors.Is(err, link.ErrNotListening):
+		return nil, blame(c.name(rank), link.ErrPeerClosed)
+	case err != nil:
+		return nil, fault.KindOf(err).Errorf("%s cannot reach %s: %w", c.name(c.rank), c.name(rank), err)
+	}
+	if err := channel.Tell(ctx, tag, v.Append(nil)); err != nil {
+		channel.Abort(err)
+		return nil, blame(c.name(rank), err)
+	}
+	return channel, nil
+}
+
+// await returns a rank's visit, or an error once that rank is gone.
+func (c *Communicator) await(ctx context.Context, rank int, tag uint64) (visitor, error) {
+	var watch *link.Channel
+	var gone <-chan struct{}
+	for box, late := c.box(purpose{tag, rank}), time.After(punctual); ; {
+		select {
+		case v := <-box:
+			return v, nil
+		case <-ctx.Done():
+			return visitor{}, context.Cause(ctx)
+		case <-gone:
+			return visitor{}, blame(c.name(rank), watch.Err())
+		case <-late:
+			var err error
+			if watch, err = c.visit(ctx, rank, wire.TagWatch, wire.Visit{Color: int32(tag)}); err != nil {
+				return visitor{}, err
+			}
+			defer watch.Abort(errClosed) // late fires once
+			gone = watch.Done()
+		}
+	}
+}

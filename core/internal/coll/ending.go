@@ -1,0 +1,168 @@
+package coll
+
+import (
+	"cmp"
+	"context"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/spin"
+)
+
+// abortGoodbye is how long Abort gives its neighbours to hear of it.
+const abortGoodbye = 250 * time.Millisecond
+
+// Flush waits until every call has ended. It fails the communicator if they
+// make no progress for the time-out.
+func (c *Communicator) Flush() error {
+	c.calling.Lock()
+	defer c.calling.Unlock()
+	return c.flush()
+}
+
+func (c *Communicator) flush() error {
+	if c.hasLeft() {
+		return c.failure()
+	}
+	var backoff spin.Backoff
+	defer backoff.Reset()
+	for seen := c.progress(); c.pending() || !c.queue.Idle(); backoff.Pause() {
+		if err := c.diagnose(); err != nil {
+			return err
+		}
+		if now := c.progress(); now != seen {
+			seen = now
+			backoff.Reset()
+		}
+		if backoff.Waited() > c.timeout {
+			return c.fail(fault.Remote.Errorf("%s gave up on a collective that made no progress for %v while the communicator was closing",
+				c.name(c.rank), c.timeout))
+		}
+	}
+	return nil
+}
+
+// progress returns a number that changes whenever a chunk moves.
+func (c *Communicator) progress() uint64 {
+	sum := c.status.Done.Load()
+	if c.size > 1 {
+		sum += c.from.ring.Progress() + c.to.ring.Progress()
+	}
+	for _, r := range c.routes {
+		if r.ready {
+			sum += r.ring.Progress()
+		}
+	}
+	return sum
+}
+
+// Close waits for the calls in flight, says goodbye and frees everything.
+func (c *Communicator) Close() error {
+	err := c.Flush()
+	c.leave(c.timeout)
+	c.free()
+	return err
+}
+
+// Abort releases the calls in flight, whose results are then undefined, and
+// frees everything. It needs no peer, and any thread may call it at any time.
+func (c *Communicator) Abort() {
+	c.interrupt("aborted the communicator")
+	c.leave(abortGoodbye)
+	c.free()
+}
+
+// Exit is Close, or Abort if the process is failing, for a process that is
+// about to exit and whose GPU driver may be half gone.
+func (c *Communicator) Exit(failing bool) {
+	if !failing && c.calling.TryLock() {
+		_ = c.flush() // it has been logged
+		c.calling.Unlock()
+	}
+	c.interrupt("exited")
+	c.leave(abortGoodbye)
+}
+
+// interrupt fails the communicator only if it cuts a call short. Otherwise
+// this rank simply leaves, and those that are still finishing are undisturbed.
+func (c *Communicator) interrupt(what string) {
+	busy := !c.calling.TryLock()
+	if !busy {
+		busy = !c.hasLeft() && c.pending()
+		c.calling.Unlock()
+	}
+	if busy {
+		_ = c.fail(fault.Remote.Errorf("%s %s during a collective", c.name(c.rank), what))
+	}
+}
+
+// leave stops the queue and the engine, and ends the channels.
+func (c *Communicator) leave(patience time.Duration) {
+	c.control(gpu.Abort)
+	c.leaving.Do(func() {
+		c.depart(cmp.Or(c.failure(), blame(c.name(c.rank), link.ErrPeerClosed)))
+		c.listener.Close()
+		c.calling.Lock()
+		c.markLeft()
+		c.calling.Unlock()
+		close(c.stopping)
+		c.engine.Wait()
+
+		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		defer cancel()
+		var closing sync.WaitGroup
+		for _, channel := range c.channels() {
+			closing.Go(func() {
+				if failure := c.failure(); failure != nil {
+					channel.Abort(failure)
+				}
+				_ = channel.Close(ctx) // a neighbour that is gone needs no goodbye
+			})
+		}
+		closing.Wait()
+	})
+}
+
+// neighbours lists those whose rings this rank writes first, and so imports before what it lends.
+func (c *Communicator) neighbours() []*neighbour {
+	written, read := []*neighbour{&c.to}, []*neighbour{&c.from}
+	for way, r := range c.routes {
+		if way.Sends() {
+			written = append(written, &r.neighbour)
+		} else {
+			read = append(read, &r.neighbour)
+		}
+	}
+	return append(written, read...)
+}
+
+func (c *Communicator) channels() (channels []*link.Channel) {
+	for _, n := range c.neighbours() {
+		if n.channel != nil {
+			channels = append(channels, n.channel)
+		}
+	}
+	return channels
+}
+
+func (c *Communicator) free() {
+	c.freeing.Do(func() {
+		c.Account()
+		unused := func() {
+			for _, n := range c.neighbours() {
+				n.free()
+			}
+			c.retireStatus().Close()
+		}
+		gpu.Release(func() {
+			if c.queue == nil {
+				unused()
+			} else {
+				c.queue.Close(unused)
+			}
+		})
+	})
+}

@@ -1,0 +1,54 @@
+package gpu
+
+import "github.com/hetlink/hetlink/core/internal/wire"
+
+// MaxLegs keeps an Exchange within the 2 KiB of arguments that every GPU takes.
+const MaxLegs = 32
+
+// Exchange is sends and receives that progress together, each on the ring of
+// its own pair of ranks. It is struct exchange in the kernel.
+type Exchange struct {
+	Serial                 uint64         // as in a Plan
+	Signature              wire.Signature // each leg adds its size
+	Count, Slots, SlotSize uint32
+	_                      uint32
+	Legs                   [MaxLegs]Leg
+}
+
+// How a leg's ring reaches its peer.
+const (
+	Relayed = iota // a send ends only once its last chunk has left
+	Shared
+	OnGPU
+	Routes // their number
+)
+
+// Leg is a send, which has no Dst; a receive, which has no Src; or a copy, which has no ring.
+type Leg struct {
+	Src, Dst, Size uint64
+	Ring, Data     uint64 // the addresses of its headers and of its slots
+	Piece          uint32 // bytes in each chunk but the last
+	First          uint32 // chunks that earlier legs have on the ring
+	Way            Way
+	Route          uint32
+}
+
+// Chunks returns how many the leg has.
+func (l *Leg) Chunks() uint64 { return (l.Size + uint64(l.Piece) - 1) / uint64(l.Piece) }
+
+// Way numbers the rings between a rank and its peers.
+type Way uint32
+
+// WayOf returns the way to or from a peer.
+func WayOf(peer int, sending bool) Way {
+	if sending {
+		return Way(2 * peer)
+	}
+	return Way(2*peer + 1)
+}
+
+// Peer returns the rank at the other end.
+func (w Way) Peer() int { return int(w / 2) }
+
+// Sends reports whether this rank writes the ring.
+func (w Way) Sends() bool { return w%2 == 0 }

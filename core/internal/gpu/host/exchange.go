@@ -1,0 +1,92 @@
+package host
+
+import (
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/mem"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// errand is a leg on its way.
+type errand struct {
+	*gpu.Leg
+	ring        mem.Ring
+	first, done uint64 // chunks
+}
+
+// Exchange leaves Status.Done behind the serial if it could not finish.
+func (q *queue) Exchange(x *gpu.Exchange, _ gpu.Stream) error {
+	var room [gpu.MaxLegs]errand
+	errands, geometry := room[:x.Count], wire.Geometry{Slots: x.Slots, SlotSize: x.SlotSize}
+	for i := range errands {
+		l := &x.Legs[i]
+		if err := checkBuffers(&gpu.Plan{Src: l.Src, SrcLen: l.Size, Dst: l.Dst, DstLen: l.Size}); err != nil {
+			return err
+		}
+		errands[i] = errand{Leg: l, first: q.chunks[l.Way] + uint64(l.First)}
+		if l.Ring != 0 {
+			errands[i].ring = mem.Ring{Segment: mem.Over(gpu.BytesAt(l.Ring, uint64(geometry.RingSize()))), Geometry: geometry}
+		}
+	}
+	defer q.backoff.Reset()
+	for left := true; left; {
+		moved := false
+		left = false
+		for i := range errands {
+			e := &errands[i]
+			before := e.done
+			ended, stuck := q.advance(e, uint64(x.Signature)|e.Size)
+			if stuck {
+				return nil
+			}
+			left, moved = left || !ended, moved || e.done != before
+		}
+		switch {
+		case moved:
+			q.backoff.Reset()
+			q.Pause(nil)
+		case left && q.Status.Control.Load()&gpu.Abort != 0:
+			return nil
+		case left:
+			q.Pause(&q.backoff)
+		}
+	}
+	for _, e := range errands {
+		if e.Ring != 0 {
+			q.chunks[e.Way] += e.done
+			q.Status.Exchanged[e.Route][e.Way%2].Add(e.Size)
+		}
+	}
+	q.Status.Done.Store(x.Serial)
+	return nil
+}
+
+// advance moves the leg's next chunk if it can.
+func (q *queue) advance(e *errand, tag uint64) (ended, stuck bool) {
+	n, offset := e.first+e.done, e.done*uint64(e.Piece)
+	cut := e.Ring != 0 && e.ring.IsCut(e.Way.Sends()) // first: what came before the cut still counts
+	if offset >= e.Size {
+		return e.Ring == 0 || !e.Way.Sends() || e.Route != gpu.Relayed || cut || e.ring.Freed(n-1), false
+	}
+	size := min(uint64(e.Piece), e.Size-offset)
+	switch {
+	case e.Ring == 0:
+		copy(gpu.BytesAt(e.Dst+offset, size), gpu.BytesAt(e.Src+offset, size))
+	case e.Way.Sends() && e.ring.HasRoom(n):
+		e.ring.Publish(n, copy(e.ring.Slot(n), gpu.BytesAt(e.Src+offset, size)), tag)
+	case e.Way.Sends() || !e.ring.Filled(n):
+		if cut {
+			q.Status.StarvedWay.Store(uint64(e.Way) + 1)
+		}
+		return false, cut
+	case e.ring.Tag(n) != tag:
+		q.Status.Ours.Store(tag)
+		q.Status.Theirs.Store(e.ring.Tag(n))
+		q.Status.MismatchedWay.Store(uint64(e.Way) + 1)
+		return false, true
+	default:
+		copy(gpu.BytesAt(e.Dst+offset, size), e.ring.Slot(n))
+		e.ring.Free(n)
+	}
+	e.done++
+	return false, false
+}

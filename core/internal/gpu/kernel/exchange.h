@@ -1,0 +1,112 @@
+// The kernel for an exchange. Any block takes any chunk that is ready, so no leg
+// waits for another, however few blocks the GPU runs at once.
+
+// A chunk of a leg. The wiring has the leg's ring as both of its own.
+struct errand {
+    struct wiring ring;
+    struct item it;
+    u64 src, dst, signature;
+};
+
+INLINE u64 *chunks_on(const struct wiring *w, u32 way) { return (u64 *)AT(w->state + sizeof(struct state) + 8 * (u64)way, 8); }
+
+INLINE struct wiring ring_of(const struct exchange *x, struct leg l) {
+    struct wiring ring = {l.ring, l.ring, l.data, l.data, 0, 0, x->slots, x->slot_size, 0, 0};
+    return ring;
+}
+
+INLINE int is_cut(const struct wiring *ring, struct leg l) {
+    struct slot_header *first = header_of(ring, l.ring, 0);
+    return peek(l.src ? &first->producer_cut : &first->consumer_cut) != 0;
+}
+
+// Returns an errand that does nothing once every chunk is taken, or after an abort.
+INLINE struct errand claim(const struct exchange *x, const struct wiring *w, struct status *status, struct state *state, u32 *turn) {
+    struct errand e = {*w, {0, 0, 0, 0, 0}, 0, 0, 0};
+    for (u32 spins = 1, left = !peek(&state->aborted); left; spins++) {
+        left = 0;
+        for (u32 k = 0; k < x->count; k++) {
+            u32 i = ++*turn % x->count;
+            struct leg l = x->legs[i];
+            u64 n = peek(&state->claimed[i]), offset = n * l.piece, chunk = 0;
+            if (offset >= l.size) continue;
+            left = 1;
+            e.ring = ring_of(x, l);
+            if (l.ring) {
+                chunk = peek(chunks_on(w, l.way)) + l.first + n;
+                int cut = spins % 32 == 0 && is_cut(&e.ring, l); // first: what came before the cut still counts
+                struct slot_header *header = header_of(&e.ring, l.ring, chunk);
+                if (l.src ? chunk >= x->slots && peek(&header->freed) <= chunk - x->slots : peek(&header->filled) <= chunk) {
+                    if (cut) poke(&status->starved_way, l.way + 1);
+                    continue;
+                }
+            }
+            if (SWAP_IF(&state->claimed[i], n, n + 1) != n) continue;
+            e.signature = x->signature | l.size;
+            u64 theirs = l.src ? e.signature : peek(&header_of(&e.ring, l.ring, chunk)->tag);
+            if (theirs == e.signature) {
+                struct item it = {(u32)((l.src ? LOAD : TAKE) | (l.dst ? STORE : GIVE)), (u32)(l.size - offset < l.piece ? l.size - offset : l.piece),
+                                  offset, chunk, chunk};
+                e.it = it, e.src = l.src, e.dst = l.dst;
+                return e;
+            }
+            if (FETCH_ADD(&state->blamed, (u64)1) == 0) {
+                poke(&status->ours, e.signature);
+                poke(&status->theirs, theirs);
+                SYSTEM_FENCE();
+                poke(&status->mismatched_way, l.way + 1);
+            }
+            while (!(peek(&status->control) & ABORT)) PAUSE();
+            poke(&state->aborted, 1);
+            return e;
+        }
+        if (left && spins % 32 == 0 && peek(&status->control) & ABORT) left = 0, poke(&state->aborted, 1);
+        if (left) PAUSE();
+    }
+    return e;
+}
+
+INLINE void conclude_exchange(const struct exchange *x, const struct wiring *w, struct status *status, struct state *state) {
+    SYSTEM_FENCE(); // the relay must see every freed slot before it rests
+    for (u32 i = 0; i < x->count; i++) {
+        struct leg l = x->legs[i];
+        poke(&state->claimed[i], 0);
+        if (!l.ring || peek(&state->aborted)) continue;
+        u64 end = peek(chunks_on(w, l.way)) + (l.size + l.piece - 1) / l.piece;
+        u32 meter = 2 * l.route + l.way % 2;
+        poke(chunks_on(w, l.way), end);
+        poke(&state->exchanged[meter], peek(&state->exchanged[meter]) + l.size);
+        poke(&status->exchanged[meter], peek(&state->exchanged[meter]));
+        struct wiring ring = ring_of(x, l);
+        while (l.src && l.route == RELAYED && peek(&header_of(&ring, l.ring, end - 1)->freed) < end && !is_cut(&ring, l) &&
+               !(peek(&status->control) & ABORT))
+            PAUSE();
+    }
+    poke(&state->blocks_done, 0);
+    SYSTEM_FENCE();
+    if (x->serial) poke(&status->done, x->serial);
+}
+
+KERNEL void hetlink_exchange(struct exchange x, struct wiring w) {
+    SHARED struct errand shared_errand;
+    struct state *state = (struct state *)AT(w.state, sizeof(struct state));
+    struct status *status = (struct status *)AT(w.status, sizeof(struct status));
+    for (u32 turn = 0;;) {
+        if (THREAD == 0) shared_errand = claim(&x, &w, status, state, &turn);
+        BARRIER();
+        struct errand e = shared_errand;
+        if (!e.it.does) break;
+        struct places to = {0, 0, 0, 0, e.it.size};
+        if (e.it.does & TAKE) to.in = slot_data(&e.ring, e.ring.in_data, e.it.taken);
+        if (e.it.does & GIVE) to.out = slot_data(&e.ring, e.ring.out_data, e.it.given);
+        if (e.it.does & LOAD) to.src = AT(e.src + e.it.offset, e.it.size);
+        if (e.it.does & STORE) to.dst = AT(e.dst + e.it.offset, e.it.size);
+        struct arithmetic none = {COPY, 0, 0, 0};
+        EVERY_THREAD_FENCE();
+        carry(0, none, to);
+        EVERY_THREAD_FENCE();
+        BARRIER();
+        if (THREAD == 0) release(e.signature, &e.ring, e.it);
+    }
+    if (THREAD == 0 && is_last_block(state)) conclude_exchange(&x, &w, status, state);
+}

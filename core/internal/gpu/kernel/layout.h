@@ -1,0 +1,56 @@
+// Each of these mirrors its namesake in Go, where it is explained.
+enum { TAKE = 1, LOAD = 2, STORE = 4, GIVE = 8, FINISH = 16, PHASES = 5 };
+enum { ABORT = 1, PREV_CUT = 2, NEXT_CUT = 4 };
+enum { RELAYED, ROUTES = 3, MAX_LEGS = 32 };
+enum { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM, COPY = 255 };
+enum { SIGNED, UNSIGNED, SINGLE, DOUBLE, NARROW };
+
+struct element {
+    u32 kind, bits, mantissa, bias, largest, infinity, overflow, nan;
+};
+
+struct plan {
+    u64 src, dst, src_start, src_len, dst_start, dst_len, total, segment, piece, signature, serial, scale, scale_at;
+    u32 items, rounds, width, steps, segments, first, takes, gives;
+    u32 until[PHASES], does[PHASES];
+    u32 op, ranks;
+    struct element element;
+};
+
+struct leg {
+    u64 src, dst, size, ring, data;
+    u32 piece, first, way, route;
+};
+
+struct exchange {
+    u64 serial, signature;
+    u32 count, slots, slot_size, unused;
+    struct leg legs[MAX_LEGS];
+};
+
+struct wiring {
+    u64 in, out, in_data, out_data, status, state;
+    u32 slots, slot_size, flush, unused;
+};
+
+struct status {
+    u64 control, unused[7];
+    u64 done, sent, received, starved_by_prev, starved_by_next, mismatch, ours, theirs;
+    u64 starved_way, mismatched_way, exchanged[2 * ROUTES];
+};
+
+struct slot_header {
+    u64 filled, length, tag, producer_cut, unused[4], freed, consumer_cut, unused_too[6];
+};
+
+// In device memory. It outlives the launch, so a replayed graph carries on
+// from wherever the rings have got to. A count of chunks for each way follows it.
+struct state {
+    u64 next_item, blocks_done, taken, given, sent, received, aborted, blamed, unused[2];
+    u64 exchanged[2 * ROUTES], claimed[MAX_LEGS];
+};
+
+struct item {
+    u32 does, size;
+    u64 offset, taken, given;
+};

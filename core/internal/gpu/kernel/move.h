@@ -1,0 +1,76 @@
+// Moving a piece. Slots are always aligned and have room for a whole last
+// vector, so the bus sees only wide accesses however the user's buffers lie.
+
+OUTLINE vec load_bytes(const u8 *p, u32 size) {
+    vec v = {0, 0};
+    for (u32 i = 0; i < size && i < 8; i++) v.lo |= (u64)p[i] << 8 * i;
+    for (u32 i = 8; i < size && i < 16; i++) v.hi |= (u64)p[i] << 8 * (i - 8);
+    return v;
+}
+
+OUTLINE void store_bytes(u8 *p, u32 size, vec v) {
+    for (u32 i = 0; i < size && i < 16; i++) p[i] = (u8)((i < 8 ? v.lo : v.hi) >> 8 * (i % 8));
+}
+
+INLINE u8 *slot_data(const struct wiring *w, u64 data, u64 chunk) {
+    return AT(data + (u64)(chunk % w->slots) * w->slot_size, w->slot_size);
+}
+
+// Where a piece comes from and goes to; what the step does not use is NULL.
+struct places {
+    u8 *in, *src, *out, *dst;
+    u32 size;
+};
+
+struct operands {
+    vec taken, own;
+};
+
+INLINE struct operands fetch(struct places to, u32 at) {
+    struct operands o = {{0, 0}, {0, 0}};
+    if (at >= to.size) return o;
+    if (to.in) o.taken = load_slot((vec *)(to.in + at));
+    if (to.src) o.own = to.size - at >= 16 && (u64)to.src % 16 == 0 ? *(vec *)(to.src + at) : load_bytes(to.src + at, to.size - at);
+    return o;
+}
+
+INLINE void deliver(const struct plan *p, struct arithmetic m, struct places to, u32 at, struct operands o) {
+    if (at >= to.size) return;
+    vec v = o.taken;
+    if (to.src) {
+        v = o.own;
+        if (m.op != COPY && (to.in || m.op >= AVG)) v.lo = combine(p, m, o.taken.lo, v.lo), v.hi = combine(p, m, o.taken.hi, v.hi);
+    }
+    if (to.out) *(vec *)(to.out + at) = v;
+    if (to.dst) {
+        if (to.size - at >= 16 && (u64)to.dst % 16 == 0)
+            *(vec *)(to.dst + at) = v;
+        else
+            store_bytes(to.dst + at, to.size - at, v);
+    }
+}
+
+// A copy needs no plan.
+INLINE void carry(const struct plan *p, struct arithmetic m, struct places to) {
+    u32 stride = 16 * THREADS;
+    for (u32 at = 16 * THREAD; at < to.size; at += 4 * stride) {
+        // Four reads of each kind in flight for each thread hide the bus's latency.
+        struct operands a = fetch(to, at), b = fetch(to, at + stride), c = fetch(to, at + 2 * stride), d = fetch(to, at + 3 * stride);
+        deliver(p, m, to, at, a);
+        deliver(p, m, to, at + stride, b);
+        deliver(p, m, to, at + 2 * stride, c);
+        deliver(p, m, to, at + 3 * stride, d);
+    }
+}
+
+INLINE void move(const struct plan *p, const struct wiring *w, struct item it) {
+    if (it.size == 0) return;
+    struct places to = {0, 0, 0, 0, it.size};
+    if (it.does & TAKE) to.in = slot_data(w, w->in_data, it.taken);
+    if (it.does & GIVE) to.out = slot_data(w, w->out_data, it.given);
+    if (it.does & LOAD) to.src = AT(p->src + it.offset - p->src_start, it.size);
+    if (it.does & STORE) to.dst = AT(p->dst + it.offset - p->dst_start, it.size);
+    struct arithmetic m = {p->op, p->ranks, it.does, p->scale};
+    if (p->scale_at) m.scale = load_bytes(AT(p->scale_at, p->element.bits / 8), p->element.bits / 8).lo;
+    carry(p, m, to);
+}

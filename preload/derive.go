@@ -1,0 +1,72 @@
+package preload
+
+// #include "call.h"
+import "C"
+
+import (
+	"context"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/core"
+)
+
+// shrinkAbort is NCCL_SHRINK_ABORT.
+const shrinkAbort = 1
+
+// derive is ncclCommSplit and ncclCommShrink. A child whose ranks form one island is the vendor's.
+func (c *communicator) derive(call *C.struct_hl_call) error {
+	in, err := newInit(call)
+	if err != nil {
+		return err
+	}
+	if in.member, in.library = c.member, c.library; in.config == nil {
+		in.config = c.config
+	}
+	color, key, flags := int32(call.color), int32(call.key), call.op
+	var excluded []int
+	if call.verb == C.HL_SHRINK {
+		if call.excluded == nil || call.nranks <= 0 || int(call.nranks) >= c.member.Size || flags&^shrinkAbort != 0 {
+			return cabi.Invalid("shrinking needs a list of 1 to %d ranks, and flags of 0 or NCCL_SHRINK_ABORT", c.member.Size-1)
+		}
+		for _, rank := range unsafe.Slice(call.excluded, call.nranks) {
+			excluded = append(excluded, int(rank))
+		}
+	}
+	in.meet = func(context.Context) (core.Child, error) {
+		if excluded == nil {
+			return c.Split(color, key)
+		}
+		return c.Shrink(excluded, flags == shrinkAbort)
+	}
+	return submitInits(call, in)
+}
+
+// initAll is ncclCommInitAll in a process without a vendor's library.
+func initAll(call *C.struct_hl_call) error {
+	count := int(call.nranks)
+	if call.out == nil || count < 1 {
+		return cabi.Invalid("the array for the communicators is NULL, or their number is not positive")
+	}
+	current, err := currentDevice()
+	if err != nil {
+		return err
+	}
+	id, err := core.NewID()
+	if err != nil {
+		return err
+	}
+	var inits []*initCall
+	for rank, out := 0, unsafe.Slice((*uintptr)(call.out), count); rank < count; rank++ {
+		ordinal := rank
+		if call.devices != nil {
+			ordinal = int(unsafe.Slice(call.devices, count)[rank])
+		}
+		in := &initCall{out: &out[rank], member: core.Member{Rank: rank, Size: count}}
+		if in.member.Device, err = current.Sibling(ordinal); err != nil {
+			return err
+		}
+		out[rank], inits = 0, append(inits, in.with(id))
+	}
+	return submitInits(call, inits...)
+}
