@@ -20,7 +20,7 @@ func (c *communicator) derive(call *C.struct_hl_call) error {
 	if err != nil {
 		return err
 	}
-	if in.member, in.library = c.member, c.library; in.config == nil {
+	if in.parent, in.member, in.library = c, c.member, c.library; in.config == nil {
 		in.config = c.config
 	}
 	color, key, flags := int32(call.color), int32(call.key), call.op

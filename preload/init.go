@@ -1,12 +1,13 @@
 package preload
 
+// #include <string.h>
 // #include "call.h"
 import "C"
 
 import (
 	"cmp"
 	"context"
-	"slices"
+	"encoding/binary"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
@@ -25,11 +26,15 @@ const (
 	maxConfig   = 4096
 )
 
+// configNames are the offsets of netName and commName.
+var configNames = []int{32, 48}
+
 // initCall makes one rank of a communicator. It has copies of what a group lets go out of scope.
 type initCall struct {
 	out        *uintptr
 	member     core.Member
 	meet       func(context.Context) (core.Child, error)
+	parent     any // of a split or a shrink
 	config     []byte
 	background bool
 	library    library
@@ -47,6 +52,13 @@ func newInit(call *C.struct_hl_call) (*initCall, error) {
 			return nil, cabi.Invalid("the ncclConfig_t was not set up with NCCL_CONFIG_INITIALIZER")
 		}
 		in.config, in.background = C.GoBytes(call.config, C.int(head.size)), head.blocking == 0 && call.verb == C.HL_INIT
+	}
+	// The vendor may get the config after its owner has freed the names. The copies stay for good.
+	for _, offset := range configNames {
+		if field := in.config[min(offset, len(in.config)):]; len(field) >= 8 && binary.LittleEndian.Uint64(field) != 0 {
+			name := C.strdup((*C.char)(unsafe.Add(nil, binary.LittleEndian.Uint64(field))))
+			binary.LittleEndian.PutUint64(field, uint64(uintptr(unsafe.Pointer(name))))
+		}
 	}
 	return in, nil
 }
@@ -104,17 +116,28 @@ func submitInits(call *C.struct_hl_call, inits ...*initCall) error {
 
 // runInits lets one thread make several ranks of a communicator.
 func runInits(inits []*initCall) error {
-	var jobs []func() error
 	var started error
-	inits = slices.DeleteFunc(inits, func(in *initCall) bool {
+	var now []*initCall
+	// The children of one parent are made in the order of their calls, which is how ranks tell them apart.
+	queues := map[any][]*initCall{}
+	for _, in := range inits {
 		if in.background {
 			started = in.start()
-		} else {
-			jobs = append(jobs, func() error { return in.join(context.Background()) })
+			continue
 		}
-		return in.background
-	})
-	return cmp.Or(together(jobs), joinVendors(inits), started)
+		key := cmp.Or(in.parent, any(in))
+		now, queues[key] = append(now, in), append(queues[key], in)
+	}
+	var jobs []func() error
+	for _, queue := range queues {
+		jobs = append(jobs, func() (err error) {
+			for _, in := range queue {
+				err = cmp.Or(err, in.join(context.Background()))
+			}
+			return err
+		})
+	}
+	return cmp.Or(together(jobs), joinVendors(now), started)
 }
 
 func (in *initCall) join(ctx context.Context) error {

@@ -91,10 +91,45 @@ func TestShrinkGoesOnWithoutAKilledRank(t *testing.T) {
 		rest := j.among(calls, 1, 2, 3)
 		rest.allReduce(float32s, 100_003, sum, layout{})
 		for i, r := range rest.ranks {
-			j.ok(r.Call("ncclCommAbort", parents[i]))
+			require.Zero(j, j.ok(r.Call("ncclCommGetAsyncError", parents[i], "out")), "PyTorch asks the parent")
+			j.refused(r.Call("ncclBcast", j.upload(r, noise(8, 0)), 8, 0, 1, parents[i], r.Stream), remoteError, lostRank(0))
+			j.ok(r.Call("ncclCommDestroy", parents[i]))
 		}
 		rest.allReduce(float32s, 100_003, sum, layout{})
 	})
+}
+
+func TestShrinkThatMissesADeadRankFailsForAllAndMayBeRetried(t *testing.T) {
+	j := newJob(t).join(hosts(4)...)
+	j.ranks[1].Kill()
+	j.ranks[3].Kill()
+	for _, call := range []harness.Pending{j.shrink(j.ranks[0], 1, 3), j.shrink(j.ranks[2], 1, 3)} {
+		j.refused(call, remoteError, `rank 1 \(host`)
+	}
+	j.among([]harness.Pending{0: j.shrink(j.ranks[0], 1, 1, 3), 2: j.shrink(j.ranks[2], 1, 1, 3)}, 0, 2).allReduce(float32s, 7, sum, layout{})
+}
+
+func TestTwoSplitsInOneGroup(t *testing.T) {
+	j := newJob(t).join(hosts(4)...)
+	for range 8 {
+		var children []uint64
+		var calls []harness.Pending
+		for i, r := range j.ranks {
+			children = append(children, j.ok(r.Send(harness.Here, "words", 8)))
+			r.Call("ncclGroupStart")
+			r.Call("ncclCommSplit", r.Comm, i/2, 0, children[i], 0)
+			r.Call("ncclCommSplit", r.Comm, i%2, 0, children[i]+8, 0)
+			calls = append(calls, r.Call("ncclGroupEnd"))
+		}
+		for i, r := range j.ranks {
+			j.ok(calls[i])
+			for k, rank := range []int{i % 2, i / 2} {
+				child := r.Do("word_at", children[i], k).Value
+				require.EqualValues(t, rank, j.ok(r.Call("ncclCommUserRank", child, "out")))
+				require.EqualValues(t, 2, j.ok(r.Call("ncclCommCount", child, "out")))
+			}
+		}
+	}
 }
 
 func TestBadShrinksAreRefused(t *testing.T) {

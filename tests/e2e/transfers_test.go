@@ -208,6 +208,22 @@ func TestSenderThatExitsLosesNothing(t *testing.T) {
 	})
 }
 
+func TestSenderToAGatherNeedNotWaitForALateRank(t *testing.T) {
+	eachLane(t, func(j *job, _ string) {
+		j.join(harness.SimCUDA, harness.Host, harness.Host)
+		parts, result := j.noise(8), j.upload(j.ranks[0], make([]byte, 24))
+		var calls []harness.Pending
+		for i, r := range j.ranks {
+			if calls = append(calls, r.Call("ncclGather", j.upload(r, parts[i]), result, 8, uint8s.Code, 0, r.Comm, r.Stream)); i > 0 {
+				j.ok(calls[i])
+				j.ok(r.Call("ncclCommDestroy", r.Comm))
+			}
+		}
+		j.ok(calls[0])
+		j.holds(j.ranks[0], result, slices.Concat(parts...), "a gather")
+	})
+}
+
 // The peer is no neighbour in the ring, and may never have been connected.
 func TestTransferWithARankThatGoesIsAnError(t *testing.T) {
 	for _, c := range []struct {

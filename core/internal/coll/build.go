@@ -87,7 +87,6 @@ func (c *Communicator) open(device gpu.Device) (err error) {
 	if c.size > 1 {
 		c.relay.add(c.to, true)
 		c.relay.add(c.from, false)
-		c.relay.step()
 		c.watchNeighbours()
 	}
 	c.engine.Go(c.answerDoor)

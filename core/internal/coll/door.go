@@ -24,7 +24,24 @@ type door struct {
 	alive, present context.Context
 	die, depart    context.CancelCauseFunc
 
-	boxes sync.Map // by purpose, of chan visitor
+	boxes   sync.Map // by purpose, of chan visitor
+	shrinks sync.Map // by colour, of *attempt
+}
+
+// attempt ends when a shrink that this rank leads has failed, and so sends its visitors away.
+type attempt struct {
+	ctx  context.Context
+	fail context.CancelCauseFunc
+}
+
+func (d *door) attempt(color int32) *attempt {
+	a := new(attempt)
+	a.ctx, a.fail = context.WithCancelCause(d.present)
+	known, found := d.shrinks.LoadOrStore(color, a)
+	if found {
+		a.fail(nil)
+	}
+	return known.(*attempt)
 }
 
 // purpose is a visit's tag and the rank that it is from.
@@ -84,7 +101,12 @@ func (c *Communicator) usher(channel *link.Channel) error {
 	var box chan visitor
 	life := c.lifeOf(tag)
 	switch tag {
-	case wire.TagRoute, wire.TagSplit, wire.TagShrink:
+	case wire.TagShrink:
+		if life = c.attempt(v.Color).ctx; life.Err() != nil {
+			return context.Cause(life)
+		}
+		fallthrough
+	case wire.TagRoute, wire.TagSplit:
 		box = c.box(purpose{tag, int(v.Rank)})
 	case wire.TagWatch:
 		life = c.lifeOf(uint64(v.Color))

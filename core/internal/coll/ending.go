@@ -24,6 +24,9 @@ func (c *Communicator) Flush() error {
 }
 
 func (c *Communicator) flush() error {
+	if c.isForgiven() {
+		return nil
+	}
 	if c.hasLeft() {
 		return c.failure()
 	}

@@ -38,6 +38,7 @@ type health struct {
 	lostAt         time.Time
 	failed         error
 	left           bool
+	forgiven       bool   // a shrink has dealt with the failure
 	unmapped       bool   // the status must not be touched
 	sent, received uint64 // bytes already in the metrics
 	exchanged      [gpu.Routes][2]uint64
@@ -193,6 +194,9 @@ func (c *Communicator) needsEveryRank() bool { return c.plan.Segments > 1 }
 func (c *Communicator) Err() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.forgiven {
+		return nil
+	}
 	if c.left || c.status.Control.Load()&gpu.Abort != 0 {
 		return c.failed // a watchdog may ask while the process exits
 	}
@@ -201,6 +205,26 @@ func (c *Communicator) Err() error {
 		return c.failLocked(c.lost)
 	}
 	return err
+}
+
+// forgive keeps a failure that a shrink has dealt with out of Err and Close,
+// since PyTorch asks the parent next. New calls still get it, and no stream is left waiting.
+func (c *Communicator) forgive(aborted bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.left || (!aborted && (c.pending() || c.queue.Replayable())) {
+		return
+	}
+	if c.lost != nil {
+		_ = c.failLocked(c.lost)
+	}
+	c.forgiven = aborted || c.failed != nil
+}
+
+func (c *Communicator) isForgiven() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.forgiven
 }
 
 func (c *Communicator) hasLeft() bool {

@@ -2,6 +2,7 @@ package coll
 
 import (
 	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/hetlink/hetlink/core/internal/link"
@@ -14,7 +15,8 @@ import (
 // drives it at a time.
 type relay struct {
 	all      atomic.Pointer[[]*leg] // a call may add to them while the engine runs
-	finished atomic.Uint64          // requests
+	adding   sync.Mutex
+	finished atomic.Uint64 // requests
 	seen     uint64
 	polling  bool
 }
@@ -51,6 +53,11 @@ func (r *relay) add(n neighbour, outbound bool) {
 	for i := range l.requests {
 		l.requests[i].OnDone = onDone
 	}
+	for l.post() { // before the engine has it, which may be asleep
+		l.posted++
+	}
+	r.adding.Lock()
+	defer r.adding.Unlock()
 	all := append(slices.Clone(r.legs()), l)
 	r.all.Store(&all)
 }

@@ -6,9 +6,11 @@ import (
 	"errors"
 	"math/bits"
 	"sync"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -59,7 +61,6 @@ func (c *Communicator) connect(transfers []Transfer) error {
 		return err
 	}
 	var making sync.WaitGroup
-	var fresh []gpu.Way
 	for _, t := range transfers {
 		if way := t.way(); t.Peer != c.rank && t.Bytes > 0 && c.routes[way] == nil {
 			r := new(route)
@@ -67,7 +68,6 @@ func (c *Communicator) connect(transfers []Transfer) error {
 			c.mu.Lock()
 			c.routes[way] = r
 			c.mu.Unlock()
-			fresh = append(fresh, way)
 			making.Go(func() {
 				if err := c.makeRoute(way, r); err != nil {
 					_ = c.fail(c.own(blame(c.name(way.Peer()), err)))
@@ -75,24 +75,16 @@ func (c *Communicator) connect(transfers []Transfer) error {
 			})
 		}
 	}
-	if making.Wait(); len(fresh) == 0 {
-		return nil
-	}
-	if err := c.diagnose(); err != nil {
-		return err
-	}
-	for _, way := range fresh {
-		r := c.routes[way]
-		c.mu.Lock()
-		r.ready = true
-		c.mu.Unlock()
-		c.relay.add(r.neighbour, way.Sends())
-		go c.watchRoute(way, r)
-	}
-	return nil
+	making.Wait()
+	return c.diagnose()
 }
 
+// makeRoute puts the route to work at once, since its peer does not wait for the others.
 func (c *Communicator) makeRoute(way gpu.Way, r *route) (err error) {
+	late := time.AfterFunc(c.timeout, func() {
+		logging.Log.Warn("still waiting for a peer's first send or receive", "rank", c.rank, "peer", c.name(way.Peer()), "sending", way.Sends())
+	})
+	defer late.Stop()
 	var channel *link.Channel
 	if way.Sends() {
 		channel, err = c.visit(c.alive, way.Peer(), wire.TagRoute, wire.Visit{})
@@ -114,8 +106,14 @@ func (c *Communicator) makeRoute(way gpu.Way, r *route) (err error) {
 	}
 	if err = e.makeRing(c.alive); err != nil {
 		channel.Abort(cmp.Or(context.Cause(c.alive), c.own(err)))
+		return err
 	}
-	return err
+	c.mu.Lock()
+	r.ready = true
+	c.mu.Unlock()
+	c.relay.add(r.neighbour, way.Sends())
+	go c.watchRoute(way, r)
+	return nil
 }
 
 // watchRoute runs until the route's channel ends.

@@ -56,7 +56,15 @@ func (c *Communicator) Shrink(excluded []int, abort bool) (Child, error) {
 	for _, rank := range staying {
 		list = binary.LittleEndian.AppendUint32(list, uint32(rank))
 	}
-	return c.regroup(wire.TagShrink, staying, wire.Visit{Color: int32(crc32.ChecksumIEEE(list) >> 1)})
+	color := int32(crc32.ChecksumIEEE(list) >> 1)
+	if c.attempt(color).ctx.Err() != nil {
+		c.shrinks.Delete(color) // this is another try
+	}
+	child, err := c.regroup(wire.TagShrink, staying, wire.Visit{Color: color})
+	if err == nil {
+		c.forgive(abort)
+	}
+	return child, err
 }
 
 func (c *Communicator) ranksBut(excluded []int) (ranks []int) {
@@ -71,10 +79,10 @@ func (c *Communicator) ranksBut(excluded []int) (ranks []int) {
 // regroup has every rank ask the first for its place. That one stays until
 // all have joined, because the new roots are in its process.
 func (c *Communicator) regroup(tag uint64, ranks []int, wish wire.Visit) (child Child, err error) {
-	life := c.lifeOf(tag)
 	var leading sync.WaitGroup
+	ctx, cancel := context.WithCancelCause(c.lifeOf(tag))
+	defer cancel(nil)
 	defer leading.Wait()
-	ctx, cancel := context.WithCancelCause(life)
 	if c.rank == ranks[0] {
 		leading.Go(func() { c.lead(ctx, tag, ranks) })
 	}
@@ -85,11 +93,8 @@ func (c *Communicator) regroup(tag uint64, ranks []int, wish wire.Visit) (child 
 	}
 	if child, err = c.takePlace(ctx, leader, ranks[0]); err != nil {
 		leader.Abort(ownedBy(c.members[c.rank], err))
-		cancel(err)
 	}
 	_ = leader.Close(context.Background()) // it has nothing of ours left to receive
-	leading.Wait()
-	cancel(nil)
 	return child, err
 }
 
@@ -120,11 +125,18 @@ func (c *Communicator) takePlace(ctx context.Context, leader *link.Channel, lead
 func (c *Communicator) lead(ctx context.Context, tag uint64, ranks []int) {
 	visitors, err := c.assemble(ctx, tag, ranks)
 	if err != nil {
+		// Those that are still to come must hear of it too.
+		for _, v := range visitors {
+			if tag == wire.TagShrink {
+				c.attempt(v.Color).fail(err)
+			}
+		}
+		if tag == wire.TagSplit {
+			_ = c.fail(err)
+		}
 		for _, v := range visitors {
 			v.channel.Abort(err)
 		}
-		// Those that are still to come would otherwise wait for ever.
-		_ = c.fail(err)
 		return
 	}
 	slices.SortStableFunc(visitors, func(a, b visitor) int { return cmp.Or(cmp.Compare(a.Color, b.Color), cmp.Compare(a.Key, b.Key)) })

@@ -26,7 +26,7 @@ INLINE struct errand claim(const struct exchange *x, const struct wiring *w, str
     for (u32 spins = 1, left = !peek(&state->aborted); left; spins++) {
         left = 0;
         for (u32 k = 0; k < x->count; k++) {
-            u32 i = ++*turn % x->count;
+            u32 i = *turn = (*turn + 1) % x->count;
             struct leg l = x->legs[i];
             u64 n = peek(&state->claimed[i]), offset = n * l.piece, chunk = 0;
             if (offset >= l.size) continue;

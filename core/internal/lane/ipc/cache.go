@@ -83,7 +83,7 @@ func (e *Exporter) makeRoom(ctx context.Context) {
 // to map an address again while the importing process has it from before.
 func (e *Exporter) sweepOthers(ctx context.Context) (found bool) {
 	for key := range exporters.Range {
-		if other := key.(*Exporter); other != e && other.Pair == e.Pair && other.mu.TryLock() {
+		if other := key.(*Exporter); other != e && other.mu.TryLock() {
 			before := len(other.entries)
 			other.forget(context.WithoutCancel(ctx), false, other.freed)
 			found = found || len(other.entries) < before
