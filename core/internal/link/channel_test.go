@@ -63,7 +63,12 @@ func TestMessagesArriveWholeAndInOrder(t *testing.T) {
 	eachLane(t, patient, func(p *pair) {
 		p.traffic(150)
 		require.Equal(p, 1, p.links(0), "channels to one peer share a link")
-		require.EqualValues(p, 1+p.nodes[0].bulkStreams, p.lanes[0].opened.Load(), "large messages are striped")
+		// Live ones, not opened ones: a stream that the acceptor meets after a later one is replaced.
+		a, _ := p.connect()
+		require.Eventually(p, func() bool {
+			live, _ := a.link.streamCount()
+			return live == 1+p.nodes[0].bulkStreams
+		}, patient, time.Millisecond, "large messages are striped")
 	})
 }
 
