@@ -24,9 +24,18 @@ func init() {
 	runtime.GOMAXPROCS(min(max(runtime.NumCPU(), 2), 32))
 }
 
-// UsesGPU puts hetlink's goodbye at exit ahead of the teardown of a GPU runtime
+// usesGPU puts hetlink's goodbye at exit ahead of the teardown of a GPU runtime
 // that was started after hetlink's first use.
-var UsesGPU = sync.OnceFunc(func() { C.hl_watch_exit() })
+var usesGPU = sync.OnceFunc(func() { C.hl_watch_exit() })
+
+// CurrentDevice is core.CurrentDevice for a rank that is about to use it.
+func CurrentDevice() (core.Device, error) {
+	device, err := core.CurrentDevice()
+	if device.Ordinal() >= 0 {
+		usesGPU()
+	}
+	return device, err
+}
 
 // Recover turns a panic into *err when it is deferred, so that none reaches C.
 func Recover(err *error) {

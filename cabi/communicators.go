@@ -28,12 +28,9 @@ func join(c *apiCall) error {
 		if c.token == nil {
 			return nil, errNoID
 		}
-		device, err := core.CurrentDevice()
+		device, err := CurrentDevice()
 		if err != nil {
 			return nil, err
-		}
-		if device.Ordinal() >= 0 {
-			UsesGPU()
 		}
 		joined, _, err := core.Join(context.Background(), *(*core.ID)(c.token), core.Member{Rank: int(c.rank), Size: int(c.ranks), Device: device})
 		return joined, err

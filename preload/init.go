@@ -64,10 +64,8 @@ func newInit(call *C.struct_hl_call) (*initCall, error) {
 }
 
 func currentDevice() (core.Device, error) {
-	device, err := core.CurrentDevice()
-	if device.Ordinal() >= 0 {
-		cabi.UsesGPU()
-	} else if err == nil {
+	device, err := cabi.CurrentDevice()
+	if err == nil && device.Ordinal() < 0 {
 		C.hl_note_host_rank()
 	}
 	return device, err

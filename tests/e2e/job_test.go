@@ -183,7 +183,7 @@ func (j *job) carried(lane string, atLeast uint64) {
 // usedOnly allows the ipc lane its short messages on shm.
 func (j *job) usedOnly(r *harness.Rank, lane string) {
 	j.Helper()
-	for _, other := range []string{"ipc", "shm", "tcp"} {
+	for _, other := range allLanes {
 		if other != lane && (other != "shm" || lane != "ipc") {
 			require.Zero(j, j.metric(r, harness.SentOn(other)), other)
 		}

@@ -73,7 +73,7 @@ func (j *joining) connect(ctx context.Context, c *Communicator) (err error) {
 	var making sync.WaitGroup
 	for n, rank := range map[*neighbour]int{&c.to: c.next(), &c.from: c.prev()} {
 		making.Go(func() {
-			if err := (edge{n, j.Device, j.member, c.members[rank], n == &c.to, c.timeout}).makeRing(ctx); err != nil {
+			if err := c.edge(n, rank, n == &c.to).makeRing(ctx); err != nil {
 				cancel(blame(c.name(rank), err))
 			}
 		})

@@ -32,11 +32,12 @@ func (c *Communicator) flush() error {
 	}
 	var backoff spin.Backoff
 	defer backoff.Reset()
-	for seen := c.progress(); c.pending() || !c.queue.Idle(); backoff.Pause() {
+	neighbours := c.neighbours() // routes are added only under calling
+	for seen := c.progress(neighbours); c.pending() || !c.queue.Idle(); backoff.Pause() {
 		if err := c.diagnose(); err != nil {
 			return err
 		}
-		if now := c.progress(); now != seen {
+		if now := c.progress(neighbours); now != seen {
 			seen = now
 			backoff.Reset()
 		}
@@ -49,14 +50,11 @@ func (c *Communicator) flush() error {
 }
 
 // progress returns a number that changes whenever a chunk moves.
-func (c *Communicator) progress() uint64 {
+func (c *Communicator) progress(neighbours []*neighbour) uint64 {
 	sum := c.status.Done.Load()
-	if c.size > 1 {
-		sum += c.from.ring.Progress() + c.to.ring.Progress()
-	}
-	for _, r := range c.routes {
-		if r.ready {
-			sum += r.ring.Progress()
+	for _, n := range neighbours {
+		if n.ring.Segment != nil {
+			sum += n.ring.Progress()
 		}
 	}
 	return sum

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
@@ -31,17 +30,16 @@ const lossGrace = 500 * time.Millisecond
 //
 // Failing ends both channels with the reason, so it goes round the ring.
 type health struct {
-	mu             sync.Mutex
-	prevGone       error
-	nextGone       error
-	lost           error
-	lostAt         time.Time
-	failed         error
-	left           bool
-	forgiven       bool   // a shrink has dealt with the failure
-	unmapped       bool   // the status must not be touched
-	sent, received uint64 // bytes already in the metrics
-	exchanged      [gpu.Routes][2]uint64
+	mu        sync.Mutex
+	prevGone  error
+	nextGone  error
+	lost      error
+	lostAt    time.Time
+	failed    error
+	left      bool
+	forgiven  bool                  // a shrink has dealt with the failure
+	unmapped  bool                  // the status must not be touched
+	accounted [gpu.Routes][2]uint64 // bytes sent and received that are in the metrics
 }
 
 func (c *Communicator) name(rank int) string { return nameOf(c.members[rank]) }
@@ -77,22 +75,29 @@ func blame(name string, err error) error {
 	return err
 }
 
+// watch returns once a rank's channel has ended, with the cause in *gone.
+func (c *Communicator) watch(channel *link.Channel, rank int, gone *error) {
+	<-channel.Done()
+	cause := channel.Err()
+	err := blame(c.name(rank), cause)
+	c.mu.Lock()
+	*gone = err
+	c.mu.Unlock()
+	if !errors.Is(cause, link.ErrPeerClosed) {
+		c.noteLoss(err)
+	}
+}
+
 // watchNeighbours runs until the channels end.
 func (c *Communicator) watchNeighbours() {
-	watch := func(channel *link.Channel, rank int, gone *error, cut uint64) {
-		<-channel.Done()
-		cause := channel.Err()
-		err := blame(c.name(rank), cause)
-		c.mu.Lock()
-		*gone = err
-		c.mu.Unlock()
-		if !errors.Is(cause, link.ErrPeerClosed) {
-			c.noteLoss(err)
-		}
-		c.control(cut)
-	}
-	go watch(c.from.channel, c.prev(), &c.prevGone, gpu.PrevCut)
-	go watch(c.to.channel, c.next(), &c.nextGone, gpu.NextCut)
+	go func() {
+		c.watch(c.from.channel, c.prev(), &c.prevGone)
+		c.control(gpu.PrevCut)
+	}()
+	go func() {
+		c.watch(c.to.channel, c.next(), &c.nextGone)
+		c.control(gpu.NextCut)
+	}()
 	go func() {
 		if tag, reason, err := c.to.channel.Hear(context.Background(), wire.MaxReason); err == nil && tag == wire.TagLost {
 			c.noteLoss(wire.ParseReason(reason))
@@ -247,20 +252,17 @@ func (c *Communicator) Account() {
 	if c.unmapped {
 		return
 	}
-	if sent := c.status.Sent.Load(); c.to.shared {
-		c.to.traffic().Sent.Add(sent - c.sent)
-		c.sent = sent
-	}
-	if received := c.status.Received.Load(); c.from.shared {
-		c.from.traffic().Received.Add(received - c.received)
-		c.received = received
-	}
-	for kind, traffic := range map[int]*metrics.Traffic{gpu.Shared: &metrics.SHM, gpu.OnGPU: &metrics.IPC} {
-		for i, counter := range []*atomic.Uint64{&traffic.Sent, &traffic.Received} {
-			now := c.status.Exchanged[kind][i].Load()
-			counter.Add(now - c.exchanged[kind][i])
-			c.exchanged[kind][i] = now
+	for kind, traffic := range map[uint32]*metrics.Traffic{gpu.Shared: &metrics.SHM, gpu.OnGPU: &metrics.IPC} {
+		now := [2]uint64{c.status.Exchanged[kind][0].Load(), c.status.Exchanged[kind][1].Load()}
+		if c.to.kind() == kind {
+			now[0] += c.status.Sent.Load()
 		}
+		if c.from.kind() == kind {
+			now[1] += c.status.Received.Load()
+		}
+		traffic.Sent.Add(now[0] - c.accounted[kind][0])
+		traffic.Received.Add(now[1] - c.accounted[kind][1])
+		c.accounted[kind] = now
 	}
 }
 

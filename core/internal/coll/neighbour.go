@@ -39,6 +39,10 @@ type edge struct {
 	timeout    time.Duration
 }
 
+func (c *Communicator) edge(n *neighbour, peer int, writes bool) edge {
+	return edge{n, c.self.Device, c.members[c.rank], c.members[peer], writes, c.timeout}
+}
+
 func (n *neighbour) describe() string {
 	switch {
 	case n.channel == nil:
@@ -51,12 +55,14 @@ func (n *neighbour) describe() string {
 	return n.channel.Lane().Name + " (relayed)"
 }
 
-// traffic returns the counters for a shared ring.
-func (n *neighbour) traffic() *metrics.Traffic {
-	if n.ring.OnGPU {
-		return &metrics.IPC
+func (n *neighbour) kind() uint32 {
+	switch {
+	case n.ring.OnGPU:
+		return gpu.OnGPU
+	case n.shared:
+		return gpu.Shared
 	}
-	return n.channel.Lane().Traffic
+	return gpu.Relayed
 }
 
 // free belongs inside gpu.Release.

@@ -53,9 +53,7 @@ func (r *relay) add(n neighbour, outbound bool) {
 	for i := range l.requests {
 		l.requests[i].OnDone = onDone
 	}
-	for l.post() { // before the engine has it, which may be asleep
-		l.posted++
-	}
+	l.postAll() // before the engine has it, which may be asleep
 	r.adding.Lock()
 	defer r.adding.Unlock()
 	all := append(slices.Clone(r.legs()), l)
@@ -73,14 +71,18 @@ func (r *relay) legs() []*leg {
 func (r *relay) step() bool {
 	activity := r.finished.Load()
 	for _, l := range r.legs() {
-		for l.post() {
-			l.posted++
-		}
+		l.postAll()
 		activity += l.posted
 	}
 	moved := activity != r.seen
 	r.seen = activity
 	return moved
+}
+
+func (l *leg) postAll() {
+	for l.post() {
+		l.posted++
+	}
 }
 
 func (l *leg) post() bool {

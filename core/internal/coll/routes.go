@@ -3,7 +3,6 @@ package coll
 import (
 	"cmp"
 	"context"
-	"errors"
 	"math/bits"
 	"sync"
 	"time"
@@ -17,9 +16,7 @@ import (
 // route is the ring for sends to one peer, or for receives from it.
 type route struct {
 	neighbour
-	// Guarded by health's mu.
-	ready bool
-	gone  error
+	gone error // guarded by health's mu
 }
 
 // routeGeometry lets a rank's routes pin 64 MiB each way, up to 1,025 ranks. It is part of the wire format.
@@ -35,28 +32,18 @@ func (pl place) routeGeometry() wire.Geometry {
 	return g
 }
 
-func (n *neighbour) kind() uint32 {
-	switch {
-	case n.ring.OnGPU:
-		return gpu.OnGPU
-	case n.shared:
-		return gpu.Shared
-	}
-	return gpu.Relayed
-}
-
 // Connect makes the routes that the transfers lack. That waits for each such
 // peer to make its matching call, as it does in NCCL.
 func (c *Communicator) Connect(transfers []Transfer) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
+	if err := c.checkTransfers(transfers); err != nil {
+		return err
+	}
 	return c.connect(transfers)
 }
 
 func (c *Communicator) connect(transfers []Transfer) error {
-	if err := c.checkTransfers(transfers); err != nil {
-		return err
-	}
 	if err := c.diagnose(); err != nil {
 		return err
 	}
@@ -99,7 +86,7 @@ func (c *Communicator) makeRoute(way gpu.Way, r *route) (err error) {
 	c.mu.Lock()
 	r.channel = channel
 	c.mu.Unlock()
-	e := edge{&r.neighbour, c.self.Device, c.members[c.rank], c.members[way.Peer()], way.Sends(), c.timeout}
+	e := c.edge(&r.neighbour, way.Peer(), way.Sends())
 	// What follows has time limits, so first wait for the peer's call.
 	if _, failed, err := e.agree(c.alive, nil, nil); failed != nil || err != nil {
 		return cmp.Or(failed, err)
@@ -108,9 +95,6 @@ func (c *Communicator) makeRoute(way gpu.Way, r *route) (err error) {
 		channel.Abort(cmp.Or(context.Cause(c.alive), c.own(err)))
 		return err
 	}
-	c.mu.Lock()
-	r.ready = true
-	c.mu.Unlock()
 	c.relay.add(r.neighbour, way.Sends())
 	go c.watchRoute(way, r)
 	return nil
@@ -118,15 +102,10 @@ func (c *Communicator) makeRoute(way gpu.Way, r *route) (err error) {
 
 // watchRoute runs until the route's channel ends.
 func (c *Communicator) watchRoute(way gpu.Way, r *route) {
-	<-r.channel.Done()
-	cause := r.channel.Err()
-	err := blame(c.name(way.Peer()), cause)
-	if !errors.Is(cause, link.ErrPeerClosed) {
-		c.noteLoss(err)
-	}
+	c.watch(r.channel, way.Peer(), &r.gone)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if r.gone = err; !c.left {
+	if !c.left {
 		r.ring.Cut(way.Sends())
 	}
 }

@@ -126,13 +126,12 @@ func (c *Communicator) lead(ctx context.Context, tag uint64, ranks []int) {
 	visitors, err := c.assemble(ctx, tag, ranks)
 	if err != nil {
 		// Those that are still to come must hear of it too.
-		for _, v := range visitors {
-			if tag == wire.TagShrink {
-				c.attempt(v.Color).fail(err)
-			}
-		}
 		if tag == wire.TagSplit {
 			_ = c.fail(err)
+		} else {
+			for _, v := range visitors {
+				c.attempt(v.Color).fail(err)
+			}
 		}
 		for _, v := range visitors {
 			v.channel.Abort(err)

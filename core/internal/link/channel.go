@@ -9,7 +9,8 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-var errWindow = fault.Usage.Errorf("more than %d requests in flight on a channel", wire.Window)
+// ErrWindow refuses one request, and leaves the channel as it was.
+var ErrWindow = fault.Usage.Errorf("more than %d requests in flight on a channel", wire.Window)
 
 // Channel carries ordered messages both ways. The nth send fills the nth
 // receive, and only a few small messages are sent before it is posted, so a

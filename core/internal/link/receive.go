@@ -18,7 +18,7 @@ func (c *Channel) Receive(r *Request, buf []byte) error {
 		return c.err
 	}
 	if c.recvs.len() == wire.Window {
-		return errWindow
+		return ErrWindow
 	}
 	r.reset(c, buf)
 	if early != nil {

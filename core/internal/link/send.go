@@ -18,7 +18,7 @@ func (c *Channel) Send(r *Request, buf []byte, tag uint64) error {
 		return c.err
 	}
 	if c.sends.len() == wire.Window {
-		return errWindow
+		return ErrWindow
 	}
 	r.reset(c, buf)
 	r.seq, r.size, r.tag, r.mustAsk = c.nextSeq, uint64(len(buf)), tag, c.lastEager

@@ -71,18 +71,19 @@ func newChannel(node Node, heads, out, in *link.Channel) *Channel {
 }
 
 // parts lists the heads first. They end first, so theirs is the channel's error.
-func (c *Channel) parts() []*link.Channel { return []*link.Channel{c.heads, c.out.body, c.in.body} }
+func (c *Channel) parts() *parts { return &parts{c.heads, c.out.body, c.in.body} }
 
 // fail ends the channel, and returns its first error once the link holds no buffer.
 func (c *Channel) fail(err error) error {
-	for _, part := range c.parts() {
-		part.Abort(err)
-	}
+	c.parts().abort(err)
 	return c.heads.Err()
 }
 
 // blame words an error for this side: the peer's own trouble is a remote one here.
 func (c *Channel) blame(err error) error {
+	if err == nil { // before reason is allocated
+		return nil
+	}
 	var reason *wire.Reason
 	switch {
 	case errors.As(err, &reason) && reason.Kind != fault.Usage:

@@ -12,10 +12,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-var (
-	errWindow    = fault.Usage.Errorf("more than %d requests in flight on a channel", wire.Window)
-	errMalformed = fault.Remote.Errorf("the peer sent a %w", wire.ErrMalformed)
-)
+var errMalformed = fault.Remote.Errorf("the peer sent a %w", wire.ErrMalformed)
 
 // direction is what sending and receiving have in common.
 type direction struct {
@@ -48,7 +45,7 @@ func (d *direction) admit(r *Request, b Buffer) error {
 		return link.ErrClosed
 	}
 	if d.posted.Load() == wire.Window {
-		return errWindow
+		return link.ErrWindow
 	}
 	d.posted.Add(1)
 	r.reset(d, b)

@@ -62,9 +62,6 @@ const (
 // Size returns the bytes in one element.
 func (t Type) Size() uint64 { return [Types]uint64{1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1, 1, 1}[t] }
 
-// IsFloat reports whether the type is a floating-point one.
-func (t Type) IsFloat() bool { return t >= Float16 }
-
 func (t Type) String() string {
 	return nameOf(t, "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64",
 		"bfloat16", "float8_e4m3", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
