@@ -136,8 +136,9 @@ class SharedGPU(unittest.TestCase):
         self.assert_carried(launch.run(command, 2, launch.net_plugin("shm")), "shm", 12_000_000)
 
     def test_killed_rank_is_named(self):
-        # PyTorch would otherwise wait a minute for a debug dump before it ends the job.
-        for lane, results in self.each_lane("killed", TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="100"):
+        # PyTorch would otherwise take a minute over its debug records before it ends the job.
+        hurry = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100", "TORCH_FR_BUFFER_SIZE": "0"}
+        for lane, results in self.each_lane("killed", **hurry):
             link = lane.replace("ipc", "shm")
             named = rf"(?s)ended with \[(-6|1), -9\].*rank 1 \(cuda.* was lost on lane {link}"
             with self.subTest(lane), self.assertRaisesRegex(RuntimeError, named):
