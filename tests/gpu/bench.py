@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import launch
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-SIZES = [8, 512, 8 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB, 256 * MIB, GIB]
+SIZES = [8, 512, 8 * KIB, *(32 * KIB << n for n in range(8)), 16 * MIB, 64 * MIB, 256 * MIB, GIB]
 HEADLINE = 256 * MIB
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 

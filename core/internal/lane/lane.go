@@ -53,3 +53,10 @@ type Stream interface {
 	// Close ends the stream. No TryRead or TryWrite may run during or after it.
 	Close()
 }
+
+// Lender is a Stream that can send without a copy.
+type Lender interface {
+	// TryLend is TryWrite, but b is read at any time until the peer has it.
+	// The next write, of either kind, must go on with the bytes that were left.
+	TryLend(a, b []byte) (int, error)
+}

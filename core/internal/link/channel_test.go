@@ -45,6 +45,7 @@ func (p *pair) traffic(messages int) {
 			if n < messages {
 				want[i] = source[rng.IntN(largest):][:rng.IntN([]int{1, 100, 2 * smallMessage, largest}[rng.IntN(4)])]
 				sends[i].Eager, recvs[i].Watched = seed > 1 && rng.IntN(8) > 0, rng.IntN(2) == 0
+				sends[i].Lent = rng.IntN(2) == 0
 				assert.NoError(p, from.Send(&sends[i], want[i], uint64(n)))
 				assert.NoError(p, to.Receive(&recvs[i], got[i]))
 			}
@@ -63,6 +64,7 @@ func TestMessagesArriveWholeAndInOrder(t *testing.T) {
 	eachLane(t, patient, func(p *pair) {
 		p.traffic(150)
 		require.Equal(p, 1, p.links(0), "channels to one peer share a link")
+		require.Equal(p, p.lanes[0].Info().Name == "tcp", p.lanes[0].lent.Load() > 0, "lending")
 		// Live ones, not opened ones: a stream that the acceptor meets after a later one is replaced.
 		a, _ := p.connect()
 		require.Eventually(p, func() bool {
@@ -184,6 +186,38 @@ func TestAbortInFlightReleasesBuffersAndCorruptsNothing(t *testing.T) {
 			}
 		}
 		p.works(other, others, 1<<20)
+	})
+}
+
+// What the kernel holds of a lent buffer, and the rest of its frame, must join up.
+func TestAbortOfALentSendHarmsNoOtherChannel(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		other, others := p.connect()
+		p.works(other, others, 8<<20)
+		want := noise(16 << 20)
+		for round := range 30 {
+			a, b := p.connect()
+			got := make([]byte, len(want))
+			received := p.receive(b, got)
+			require.NoError(p, a.Send(&Request{Lent: true}, want, 0))
+			time.Sleep(time.Duration(round) * 200 * time.Microsecond)
+			a.Abort(fault.Device.Errorf("on fire"))
+			p.works(other, others, 3<<20)
+			require.True(p, received.Wait(p.ctx) != nil || string(got) == string(want))
+		}
+	})
+}
+
+func TestCreditGoesOutWhenPollingStopsWithoutAWord(t *testing.T) {
+	eachLane(t, time.Hour, func(p *pair) { // so that no heartbeat comes to the rescue
+		a, b := p.connect()
+		for range 50 {
+			p.works(a, b, 8)
+			b.Poll()
+			received := p.receive(b, make([]byte, 8))
+			require.NoError(p, a.Tell(p.ctx, 0, noise(8)))
+			require.NoError(p, received.sleep(p.ctx))
+		}
 	})
 }
 

@@ -145,7 +145,7 @@ func (c *Channel) release(streams []*stream) {
 		}
 		if s.current != nil && s.current.channel == c {
 			// The frame must be finished, and with its real bytes.
-			s.out.body = bytes.Clone(s.out.body)
+			s.out.body, s.out.lent = bytes.Clone(s.out.body), false
 		}
 		l.mu.Unlock()
 		s.writing.Unlock()

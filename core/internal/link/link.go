@@ -41,6 +41,7 @@ type link struct {
 
 	lead     atomic.Pointer[stream]
 	polled   atomic.Bool   // a caller is reading the lead itself
+	due      atomic.Bool   // and would find something to send
 	handback chan struct{} // that caller has stopped
 	short    chan struct{} // the dialer has fewer streams than it wants
 
@@ -51,6 +52,8 @@ type link struct {
 	wantStreams int
 	orphaned    time.Time // when the last live stream was lost
 	turn        int       // where the search for an idle stream starts
+	assisted    int       // the stream that a poller last wrote to
+	standingBy  int       // readers that leave the lead to a poller
 	channels    map[uint32]*Channel
 	lastChannel uint32
 	closing     int             // Close frames that the peer has yet to acknowledge
@@ -147,23 +150,5 @@ func (l *link) dismantle() {
 	}
 	for _, s := range l.live {
 		s.lose(context.Cause(l.ctx))
-	}
-}
-
-// poll reads the lead on the caller's thread, which saves a wake-up.
-func (l *link) poll() {
-	if !l.polled.Load() {
-		l.polled.Store(true)
-	}
-	if lead := l.lead.Load(); lead != nil && lead.reading.TryLock() {
-		lead.read(1)
-		lead.reading.Unlock()
-	}
-}
-
-// rest gives the lead back to its goroutine.
-func (l *link) rest() {
-	if l.polled.Swap(false) {
-		signal(l.handback)
 	}
 }

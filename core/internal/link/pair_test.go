@@ -27,6 +27,7 @@ type faulty struct {
 	silent     atomic.Bool
 	blackHole  atomic.Int64 // the stream, by the order of opening, whose bytes vanish
 	opened     atomic.Int64
+	lent       atomic.Int64 // writes
 }
 
 type faultyStream struct {
@@ -67,6 +68,14 @@ func (s *faultyStream) TryWrite(a, b []byte) (int, error) {
 		return len(a) + len(b), nil
 	}
 	return s.Stream.TryWrite(a, b)
+}
+
+func (s *faultyStream) TryLend(a, b []byte) (int, error) {
+	if lender, ok := s.Stream.(lane.Lender); ok {
+		s.lane.lent.Add(1)
+		return lender.TryLend(a, b)
+	}
+	return s.TryWrite(a, b)
 }
 
 // pair is two nodes on one lane.

@@ -62,10 +62,12 @@ func (s *stream) reader() {
 					s.conn.Mute(true)
 				}
 				timer.Reset(pollerGrace)
-				select {
-				case <-timer.C:
-				case <-l.handback:
-				}
+				l.standBy(func() {
+					select {
+					case <-timer.C:
+					case <-l.handback:
+					}
+				})
 			case muted:
 				muted = false
 				s.conn.Mute(false)

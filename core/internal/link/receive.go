@@ -12,7 +12,7 @@ import (
 // that have arrived can be received even after the channel has ended.
 func (c *Channel) Receive(r *Request, buf []byte) error {
 	c.link.mu.Lock()
-	defer c.link.unlock()
+	defer c.link.unlockForPoller()
 	early := c.parked[c.posted()]
 	if c.err != nil && early == nil {
 		return c.err

@@ -23,7 +23,7 @@ func (c *Channel) Send(r *Request, buf []byte, tag uint64) error {
 	r.reset(c, buf)
 	r.seq, r.size, r.tag, r.mustAsk = c.nextSeq, uint64(len(buf)), tag, c.lastEager
 	c.nextSeq++
-	c.lastEager = r.Eager && r.size <= wire.MaxEager && r.seq < c.credit+wire.EagerWindow && c.cutting == c.sends.len()
+	c.lastEager = r.Eager && r.size <= smallMessage && r.seq < c.credit+wire.EagerWindow && c.cutting == c.sends.len()
 	if c.lastEager {
 		c.sendEager(r)
 	} else {
@@ -63,6 +63,7 @@ func (c *Channel) schedule() {
 		c.link.widen()
 	}
 	if c.link.bulk.len() > 0 {
+		c.link.due.Store(true)
 		c.link.wakeBulk()
 	}
 }

@@ -36,12 +36,13 @@ var errRetired = errors.New("the peer retired the stream")
 // Each side's Retire says how many frames it got before its reader stopped, so
 // no frame is lost, repeated, or written into a buffer by two readers.
 type stream struct {
-	link  *link
-	id    uint32
-	conn  lane.Stream
-	work  chan struct{} // wakes the writer
-	dead  atomic.Bool
-	heard atomic.Bool // bytes came since the last heartbeat
+	link   *link
+	id     uint32
+	conn   lane.Stream
+	lender lane.Lender   // conn, if it is one
+	work   chan struct{} // wakes the writer
+	dead   atomic.Bool
+	heard  atomic.Bool // bytes came since the last heartbeat
 
 	reading sync.Mutex
 	in      inbound
@@ -63,6 +64,7 @@ type stream struct {
 // install puts a stream to work. The caller holds mu.
 func (l *link) install(id uint32, conn lane.Stream) {
 	s := &stream{link: l, id: id, conn: conn, work: make(chan struct{}, 1), idle: true}
+	s.lender, _ = conn.(lane.Lender)
 	l.streams[id], l.live = s, append(l.live, s)
 	l.regroup()
 	l.node.running.Go(s.reader)

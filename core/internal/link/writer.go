@@ -19,11 +19,18 @@ type frame struct {
 	own     []byte   // room for a copy of the payload, kept when the frame is recycled
 }
 
-// outbound is what is left to write of the current frame.
+// gather headers fit one write.
+const gather = 16
+
+// outbound is what is left to write of the current frame, and of frames
+// without a payload that go before it.
 type outbound struct {
-	raw        [wire.HeaderSize]byte
+	raw        [gather * wire.HeaderSize]byte
 	head, body []byte
+	lent       bool // body is
 }
+
+func (out *outbound) empty() bool { return len(out.head)+len(out.body) == 0 }
 
 func (l *link) newFrame(h wire.Header, payload []byte, c *Channel, r *Request) (f *frame) {
 	if l.spare.len() > 0 {
@@ -88,22 +95,30 @@ func (s *stream) next(takeBulk bool) *frame {
 	if !takeBulk {
 		return nil
 	}
-	for (!isLead || len(l.live) == 1) && l.bulk.len() > 0 {
+	var f *frame
+	if s.idle = false; !isLead || len(l.live) == 1 { // or cutting would call this writer again
+		f = l.nextChunk()
+	}
+	s.idle = f == nil
+	return f
+}
+
+// nextChunk cuts a large message of the channel whose turn it is, if any.
+func (l *link) nextChunk() *frame {
+	for l.bulk.len() > 0 {
 		c := l.bulk.pop()
 		if c.inTurn = false; c.err == nil {
-			s.idle = false
 			f := c.cut()
 			c.schedule()
 			return f
 		}
 	}
-	s.idle = true
 	return nil
 }
 
-// pick makes the next frame current, and reports whether there was one.
+// pick takes the next frames to write, and reports whether there were any.
 func (s *stream) pick(takeBulk bool) bool {
-	l := s.link
+	l, out := s.link, &s.out
 	l.mu.Lock()
 	if l.lead.Load() == s {
 		defer l.mu.Unlock() // our caller goes on to send what is queued
@@ -112,21 +127,36 @@ func (s *stream) pick(takeBulk bool) bool {
 	}
 	s.current = nil
 	s.settle()
-	h := wire.Header{Kind: wire.Ack}
-	if s.current = s.next(takeBulk); s.current != nil {
-		h, s.out.body = s.current.Header, s.current.payload
-		h.Number = uint16(s.sent)
-		s.sent++
-		s.unacked.push(s.current)
-	} else if other := s.owedAck(); other != nil {
-		h.Channel, h.Seq = other.id, other.acknowledge()
-	} else if !s.owesBeat {
-		return false
+	for out.head = out.raw[:0]; len(out.body) == 0 && len(out.head) < len(out.raw); {
+		if f := s.next(takeBulk); f != nil {
+			s.queueFrame(f)
+		} else if other := s.owedAck(); other != nil {
+			s.queueHeader(wire.Header{Kind: wire.Ack, Channel: other.id, Seq: other.acknowledge()})
+		} else if s.owesBeat {
+			s.queueHeader(wire.Header{Kind: wire.Ack})
+		} else {
+			break
+		}
 	}
+	return !out.empty()
+}
+
+// queueFrame makes a frame current. The caller holds writing and the link's mu.
+func (s *stream) queueFrame(f *frame) {
+	h := f.Header
+	h.Number = uint16(s.sent)
+	s.sent++
+	s.unacked.push(f)
+	s.current, s.out.body = f, f.payload
+	s.out.lent = f.request != nil && f.request.Lent && len(f.payload) > smallMessage
+	s.queueHeader(h)
+}
+
+func (s *stream) queueHeader(h wire.Header) {
 	h.Ack, s.owesBeat = uint32(s.acknowledge()), false
-	h.Put(&s.out.raw)
-	s.out.head = s.out.raw[:]
-	return true
+	at := len(s.out.head)
+	s.out.head = s.out.raw[:at+wire.HeaderSize]
+	h.Put((*[wire.HeaderSize]byte)(s.out.head[at:]))
 }
 
 // owedAck returns a stream whose acknowledgement this one should send, if any.
@@ -149,10 +179,10 @@ func (s *stream) acknowledge() uint64 {
 func (s *stream) write(takeBulk bool) (more, full bool) {
 	out := &s.out
 	for range batch {
-		if s.dead.Load() || (len(out.head)+len(out.body) == 0 && !s.pick(takeBulk)) {
+		if s.dead.Load() || (out.empty() && !s.pick(takeBulk)) {
 			return false, false
 		}
-		n, err := s.conn.TryWrite(out.head, out.body)
+		n, err := s.tryWrite()
 		if err != nil {
 			s.lose(err)
 		} else if n == 0 {
@@ -162,6 +192,13 @@ func (s *stream) write(takeBulk bool) (more, full bool) {
 		out.head, out.body = out.head[fromHead:], out.body[n-fromHead:]
 	}
 	return true, false
+}
+
+func (s *stream) tryWrite() (int, error) {
+	if s.out.lent && s.lender != nil {
+		return s.lender.TryLend(s.out.head, s.out.body)
+	}
+	return s.conn.TryWrite(s.out.head, s.out.body)
 }
 
 // push sends small frames on the caller's thread, and leaves the rest to the writer.

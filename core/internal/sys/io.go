@@ -11,7 +11,7 @@ import (
 // TryRead fills a and then b with what has arrived, and returns 0 if nothing
 // has. It must not run at the same time as Close.
 func (s *Socket) TryRead(a, b []byte) (int, error) {
-	n, errno := s.transfer(unix.SYS_RECVMSG, a, b)
+	n, errno := s.transfer(unix.SYS_RECVMSG, a, b, 0)
 	if errno == 0 && n == 0 {
 		return 0, io.EOF
 	}
@@ -21,17 +21,23 @@ func (s *Socket) TryRead(a, b []byte) (int, error) {
 // TryWrite sends as much of a and then b as there is room for. It must not run
 // at the same time as Close.
 func (s *Socket) TryWrite(a, b []byte) (int, error) {
-	n, errno := s.transfer(unix.SYS_SENDMSG, a, b)
+	n, errno := s.transfer(unix.SYS_SENDMSG, a, b, 0)
+	return n, failure(errno)
+}
+
+// TryStart is TryWrite for bytes that wait in the socket for those that follow.
+func (s *Socket) TryStart(a []byte) (int, error) {
+	n, errno := s.transfer(unix.SYS_SENDMSG, a, nil, unix.MSG_MORE)
 	return n, failure(errno)
 }
 
 // transfer never blocks, so it need not tell the scheduler. MSG_NOSIGNAL keeps
 // SIGPIPE from the host.
-func (s *Socket) transfer(call uintptr, a, b []byte) (int, unix.Errno) {
+func (s *Socket) transfer(call uintptr, a, b []byte, flags uintptr) (int, unix.Errno) {
 	iov := [2]unix.Iovec{{Base: unsafe.SliceData(a), Len: uint64(len(a))}, {Base: unsafe.SliceData(b), Len: uint64(len(b))}}
 	msg := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
 	for {
-		n, _, errno := unix.RawSyscall(call, uintptr(s.fd), uintptr(unsafe.Pointer(&msg)), unix.MSG_NOSIGNAL)
+		n, _, errno := unix.RawSyscall(call, uintptr(s.fd), uintptr(unsafe.Pointer(&msg)), flags|unix.MSG_NOSIGNAL)
 		if errno == 0 {
 			return int(n), 0
 		}

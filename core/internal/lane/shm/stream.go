@@ -97,7 +97,7 @@ func (s *stream) move(q *queue, limit uint64, a, b []byte) (int, error) {
 			span := q.data[q.position%queueSize:]
 			span = span[:min(len(span), len(p), int(start+limit-q.position))]
 			if q == &s.in {
-				copy(p, span)
+				copyOut(p, span)
 			} else {
 				copy(span, p)
 			}

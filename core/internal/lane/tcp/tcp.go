@@ -1,5 +1,5 @@
 // Package tcp owns the TCP lane: which addresses a process listens on, and how
-// its sockets are tuned. It calls sys and wire.
+// its sockets are tuned and written. It calls sys and wire.
 package tcp
 
 import (
@@ -99,7 +99,7 @@ func (Lane) Routes(peer wire.Address) (routes []unix.Sockaddr) {
 func (Lane) Open(socket *sys.Socket, _ bool) (lane.Stream, error) {
 	socket.SetOption(unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
 	socket.SetOption(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, unsentLimit)
-	return socket, nil
+	return &stream{Socket: socket}, nil
 }
 
 // Close implements lane.Lane.
