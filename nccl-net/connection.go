@@ -120,8 +120,7 @@ func (conn *connection) post(c *call) error {
 	r.state().Store(C.HL_SLOT_BUSY)
 	var err error
 	if conn.sending {
-		// After a failure NCCL writes to the buffer only when it aborts, which spoils its peers' results on any network.
-		r.parts[0].Eager, r.parts[0].Lent = true, true
+		r.parts[0].Eager = true
 		err = conn.Send(r.parts[0], r.buffers[0], conn.label(r.tags[0]))
 	}
 	for i := 0; !conn.sending && i < int(c.count) && err == nil; i++ {

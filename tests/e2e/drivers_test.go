@@ -259,6 +259,7 @@ func TestDriverThatLeavesNoWayGivesAClearError(t *testing.T) {
 				reply := call.Wait()
 				require.Contains(t, []int{deviceError, remoteError}, reply.Code)
 				require.Regexp(t, c.init, reply.Text)
+				require.NotRegexp(t, `\): rank \d+ \(`, reply.Text, "a rank is named twice")
 				j.holdsNothing(j.ranks[i])
 				require.NoError(t, j.ranks[i].Finish())
 			}

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -170,7 +171,9 @@ func TestExitHandlerMayDestroyTheCommunicator(t *testing.T) {
 func TestForkedChildGetsAnErrorAndKeepsNothing(t *testing.T) {
 	eachLane(t, func(j *job, _ string) {
 		r := j.join(mixed...).ranks[2]
-		j.allReduce(float32s, 500_009, sum, layout{})
+		for range 3 { // until every stream is in use
+			j.allReduce(float32s, 500_009, sum, layout{})
+		}
 		require.Equal(j, invalidUsage, r.Do("call_in_child", "ncclCommCount", r.Comm, "out").Code)
 		require.Contains(j, r.Log(), "forked")
 		j.allReduce(float32s, 7, sum, layout{}) // the child's exit said no goodbye for its parent
@@ -185,15 +188,22 @@ func TestForkedChildGetsAnErrorAndKeepsNothing(t *testing.T) {
 	})
 }
 
-// sockets returns a process's sockets and memfds.
-func sockets(pid int) (found []string) {
+// sockets returns a process's sockets and memfds, and the pipes that it does not share with the test.
+func sockets(pid int) []string {
+	ours := descriptors(os.Getpid())
+	return slices.DeleteFunc(descriptors(pid), func(target string) bool {
+		kind, _, _ := strings.Cut(target, ":")
+		return kind != "socket" && kind != "/memfd" && (kind != "pipe" || slices.Contains(ours, target))
+	})
+}
+
+func descriptors(pid int) (targets []string) {
 	paths, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid))
 	for _, path := range paths {
-		if target, _ := os.Readlink(path); strings.HasPrefix(target, "socket:") || strings.HasPrefix(target, "/memfd:") {
-			found = append(found, target)
-		}
+		target, _ := os.Readlink(path)
+		targets = append(targets, target)
 	}
-	return found
+	return targets
 }
 
 func TestCommunicatorsLeaveNothingBehind(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"sync"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -61,8 +62,13 @@ func (j *joining) connect(ctx context.Context, c *Communicator) (err error) {
 	if c.size == 1 {
 		return nil
 	}
-	if c.to.channel, err = j.node.Dial(ctx, c.members[c.next()].Address); err != nil {
-		return fault.KindOf(err).Errorf("%s cannot reach %s: %w", c.name(c.rank), c.name(c.next()), err)
+	if c.to.channel, err = c.dial(ctx, c.next()); err != nil {
+		select {
+		case <-ctx.Done(): // if the next rank has failed, the root says why
+			return context.Cause(ctx)
+		case <-time.After(lossGrace):
+			return err
+		}
 	}
 	if c.from.channel, err = j.listener.Accept(ctx); err != nil {
 		return err

@@ -122,9 +122,7 @@ func (c *Communicator) usher(channel *link.Channel) error {
 	return nil
 }
 
-// visit opens a channel to a rank.
-func (c *Communicator) visit(ctx context.Context, rank int, tag uint64, v wire.Visit) (*link.Channel, error) {
-	v.Rank = uint32(c.rank)
+func (c *Communicator) dial(ctx context.Context, rank int) (*link.Channel, error) {
 	channel, err := c.node.Dial(ctx, c.members[rank].Address)
 	switch {
 	case ctx.Err() != nil && err != nil:
@@ -132,7 +130,17 @@ func (c *Communicator) visit(ctx context.Context, rank int, tag uint64, v wire.V
 	case errors.Is(err, link.ErrNotListening):
 		return nil, blame(c.name(rank), link.ErrPeerClosed)
 	case err != nil:
-		return nil, fault.KindOf(err).Errorf("%s cannot reach %s: %w", c.name(c.rank), c.name(rank), err)
+		return nil, named{fault.KindOf(err).Errorf("%s cannot reach %s: %w", c.name(c.rank), c.name(rank), err)}
+	}
+	return channel, nil
+}
+
+// visit opens a channel to a rank.
+func (c *Communicator) visit(ctx context.Context, rank int, tag uint64, v wire.Visit) (*link.Channel, error) {
+	v.Rank = uint32(c.rank)
+	channel, err := c.dial(ctx, rank)
+	if err != nil {
+		return nil, err
 	}
 	if err := channel.Tell(ctx, tag, v.Append(nil)); err != nil {
 		channel.Abort(err)

@@ -51,12 +51,17 @@ func nameOf(m wire.Member) string {
 // own words an error of this rank's so that it makes sense on the others too.
 func (c *Communicator) own(err error) error { return ownedBy(c.members[c.rank], err) }
 
+// named is an error that already says which rank it is from.
+type named struct{ error }
+
+func (e named) Unwrap() error { return e.error }
+
 func ownedBy(m wire.Member, err error) error {
 	var reason *wire.Reason
-	if errors.Is(err, fault.Remote) || errors.As(err, &reason) {
+	if errors.Is(err, fault.Remote) || errors.As(err, &reason) || errors.As(err, new(named)) {
 		return err
 	}
-	return fault.KindOf(err).Errorf("%s: %w", nameOf(m), err)
+	return named{fault.KindOf(err).Errorf("%s: %w", nameOf(m), err)}
 }
 
 // blame words the error that ended a channel to the named peer.

@@ -51,8 +51,7 @@ func (r *relay) add(n neighbour, outbound bool) {
 		r.finished.Add(1)
 	}
 	for i := range l.requests {
-		// A failed send never frees its slot, so nothing writes there again.
-		l.requests[i].OnDone, l.requests[i].Lent = onDone, !n.ring.Segment.Foreign
+		l.requests[i].OnDone = onDone
 	}
 	l.postAll() // before the engine has it, which may be asleep
 	r.adding.Lock()

@@ -59,4 +59,8 @@ type Lender interface {
 	// TryLend is TryWrite, but b is read at any time until the peer has it.
 	// The next write, of either kind, must go on with the bytes that were left.
 	TryLend(a, b []byte) (int, error)
+	// Revoke breaks the stream, so that what was lent may be changed.
+	Revoke()
+	// Revoked reports whether bytes that were just read may have been changed, if they were lent.
+	Revoked() bool
 }

@@ -70,6 +70,7 @@ func (c *Channel) Tell(ctx context.Context, tag uint64, message []byte) error {
 func (c *Channel) Hear(ctx context.Context, limit int) (tag uint64, message []byte, err error) {
 	r, message := new(Request), make([]byte, limit)
 	if err = c.Receive(r, message); err == nil {
+		c.link.flush()
 		err = r.sleep(ctx)
 	}
 	if err != nil {

@@ -45,7 +45,6 @@ func (p *pair) traffic(messages int) {
 			if n < messages {
 				want[i] = source[rng.IntN(largest):][:rng.IntN([]int{1, 100, 2 * smallMessage, largest}[rng.IntN(4)])]
 				sends[i].Eager, recvs[i].Watched = seed > 1 && rng.IntN(8) > 0, rng.IntN(2) == 0
-				sends[i].Lent = rng.IntN(2) == 0
 				assert.NoError(p, from.Send(&sends[i], want[i], uint64(n)))
 				assert.NoError(p, to.Receive(&recvs[i], got[i]))
 			}
@@ -65,12 +64,7 @@ func TestMessagesArriveWholeAndInOrder(t *testing.T) {
 		p.traffic(150)
 		require.Equal(p, 1, p.links(0), "channels to one peer share a link")
 		require.Equal(p, p.lanes[0].Info().Name == "tcp", p.lanes[0].lent.Load() > 0, "lending")
-		// Live ones, not opened ones: a stream that the acceptor meets after a later one is replaced.
-		a, _ := p.connect()
-		require.Eventually(p, func() bool {
-			live, _ := a.link.streamCount()
-			return live == 1+p.nodes[0].bulkStreams
-		}, patient, time.Millisecond, "large messages are striped")
+		p.striped()
 	})
 }
 
@@ -189,36 +183,38 @@ func TestAbortInFlightReleasesBuffersAndCorruptsNothing(t *testing.T) {
 	})
 }
 
-// What the kernel holds of a lent buffer, and the rest of its frame, must join up.
-func TestAbortOfALentSendHarmsNoOtherChannel(t *testing.T) {
+// The receiver reads the chunk only after its buffer has been scribbled on, and may do so before the Close.
+func TestStalledReceiverGetsNoBytesFromAfterAnAbort(t *testing.T) {
 	eachLane(t, patient, func(p *pair) {
-		other, others := p.connect()
-		p.works(other, others, 8<<20)
-		want := noise(16 << 20)
-		for round := range 30 {
+		for range 20 {
+			other, others := p.striped()
 			a, b := p.connect()
-			got := make([]byte, len(want))
+			want, buffer, got := noise(2*smallMessage), noise(2*smallMessage), make([]byte, 2*smallMessage)
 			received := p.receive(b, got)
-			require.NoError(p, a.Send(&Request{Lent: true}, want, 0))
-			time.Sleep(time.Duration(round) * 200 * time.Microsecond)
+			p.await(a, func() bool { return a.credit > 0 })
+			p.lanes[1].deaf.Store(true)
+			p.send(a, buffer, 0)
+			time.Sleep(2 * time.Millisecond)
+			p.lanes[0].full.Store(1) // holds the Close back
 			a.Abort(fault.Device.Errorf("on fire"))
+			clear(buffer)
+			p.lanes[1].deaf.Store(false)
+			time.Sleep(5 * time.Millisecond)
+			p.heal()
+			require.True(p, received.Wait(p.ctx) != nil || string(got) == string(want), "completed with wrong bytes")
 			p.works(other, others, 3<<20)
-			require.True(p, received.Wait(p.ctx) != nil || string(got) == string(want))
 		}
 	})
 }
 
-func TestCreditGoesOutWhenPollingStopsWithoutAWord(t *testing.T) {
-	eachLane(t, time.Hour, func(p *pair) { // so that no heartbeat comes to the rescue
-		a, b := p.connect()
-		for range 50 {
-			p.works(a, b, 8)
-			b.Poll()
-			received := p.receive(b, make([]byte, 8))
-			require.NoError(p, a.Tell(p.ctx, 0, noise(8)))
-			require.NoError(p, received.sleep(p.ctx))
-		}
-	})
+// await waits for a condition on what the channel's link guards.
+func (p *pair) await(c *Channel, condition func() bool) {
+	p.Helper()
+	require.Eventually(p, func() bool {
+		c.link.mu.Lock()
+		defer c.link.mu.Unlock()
+		return condition()
+	}, patient, time.Millisecond)
 }
 
 func TestLostPeerIsAStickyError(t *testing.T) {
@@ -296,11 +292,7 @@ func TestEagerMessagesOutliveTheirSender(t *testing.T) {
 				p.sendEager(a, noise(100+n), 0)
 			}
 			if killed {
-				require.Eventually(p, func() bool {
-					a.link.mu.Lock()
-					defer a.link.mu.Unlock()
-					return a.link.urgent.len() == 0 && a.link.live[0].current == nil
-				}, patient, time.Millisecond)
+				p.await(a, func() bool { return a.link.urgent.len() == 0 && a.link.live[0].current == nil })
 				p.nodes[0].Close()
 			} else {
 				require.NoError(p, a.Close(p.ctx))

@@ -103,10 +103,17 @@ func (c *Channel) onClose(peerHas uint64, reason []byte) {
 	}
 }
 
-func (c *Channel) peerKnows() {
+func (c *Channel) isTold() bool {
 	select {
 	case <-c.told:
+		return true
 	default:
+		return false
+	}
+}
+
+func (c *Channel) peerKnows() {
+	if !c.isTold() {
 		close(c.told)
 	}
 }
@@ -142,6 +149,9 @@ func (c *Channel) release(streams []*stream) {
 		l.mu.Lock()
 		if s.in.channel == c {
 			s.in.unclaim()
+		}
+		if !c.isTold() { // or the peer discards the channel's chunks anyway
+			s.revoke(c)
 		}
 		if s.current != nil && s.current.channel == c {
 			// The frame must be finished, and with its real bytes.

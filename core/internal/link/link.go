@@ -50,10 +50,11 @@ type link struct {
 	live        []*stream          // by id; the first is the lead
 	lastStream  uint32
 	wantStreams int
-	orphaned    time.Time // when the last live stream was lost
-	turn        int       // where the search for an idle stream starts
-	assisted    int       // the stream that a poller last wrote to
-	standingBy  int       // readers that leave the lead to a poller
+	orphaned    time.Time   // when the last live stream was lost
+	turn        int         // where the search for an idle stream starts
+	assisted    int         // the stream that a poller last wrote to
+	reminder    *time.Timer // runs remind
+	reminding   bool
 	channels    map[uint32]*Channel
 	lastChannel uint32
 	closing     int             // Close frames that the peer has yet to acknowledge
@@ -76,6 +77,7 @@ func (l *link) start(first lane.Stream) {
 	l.mu.Lock()
 	l.ctx, l.cancel = context.WithCancelCause(l.node.ctx)
 	l.lastStream = 1
+	l.reminder = time.AfterFunc(pollerGrace, l.remind)
 	l.install(1, first)
 	l.mu.Unlock()
 	l.node.running.Go(l.watch)

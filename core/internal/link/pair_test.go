@@ -26,6 +26,9 @@ type faulty struct {
 	breakAfter atomic.Int64 // on average, in bytes; 0 for never
 	silent     atomic.Bool
 	blackHole  atomic.Int64 // the stream, by the order of opening, whose bytes vanish
+	full       atomic.Int64 // and the one that has no room
+	drowsy     atomic.Bool  // writers of large chunks do not wake
+	deaf       atomic.Bool  // reads wait
 	opened     atomic.Int64
 	lent       atomic.Int64 // writes
 }
@@ -44,7 +47,11 @@ func (f *faulty) Open(socket *sys.Socket, dialer bool) (lane.Stream, error) {
 		return nil, err
 	}
 	order := f.opened.Add(1)
-	return &faultyStream{Stream: s, lane: f, order: order, rng: rand.New(rand.NewPCG(1, uint64(order)))}, nil
+	wrapped := &faultyStream{Stream: s, lane: f, order: order, rng: rand.New(rand.NewPCG(1, uint64(order)))}
+	if lender, ok := s.(lane.Lender); ok {
+		return faultyLender{wrapped, lender}, nil
+	}
+	return wrapped, nil
 }
 
 func (s *faultyStream) breaks(n int) bool {
@@ -55,6 +62,9 @@ func (s *faultyStream) breaks(n int) bool {
 }
 
 func (s *faultyStream) TryRead(a, b []byte) (int, error) {
+	for s.lane.deaf.Load() {
+		time.Sleep(time.Millisecond)
+	}
 	n, err := s.Stream.TryRead(a, b)
 	if s.breaks(n) {
 		clear(a[:min(n, len(a))]) // these bytes are lost, and must come again
@@ -63,19 +73,39 @@ func (s *faultyStream) TryRead(a, b []byte) (int, error) {
 	return n, err
 }
 
-func (s *faultyStream) TryWrite(a, b []byte) (int, error) {
+func (s *faultyStream) TryWrite(a, b []byte) (int, error) { return s.write(s.Stream.TryWrite, a, b) }
+
+func (s *faultyStream) write(try func(a, b []byte) (int, error), a, b []byte) (int, error) {
 	if s.lane.silent.Load() || s.lane.blackHole.Load() == s.order {
 		return len(a) + len(b), nil
 	}
-	return s.Stream.TryWrite(a, b)
+	if s.lane.full.Load() == s.order {
+		return 0, nil
+	}
+	return try(a, b)
 }
 
-func (s *faultyStream) TryLend(a, b []byte) (int, error) {
-	if lender, ok := s.Stream.(lane.Lender); ok {
-		s.lane.lent.Add(1)
-		return lender.TryLend(a, b)
+// UntilWritten waits out the faults, which no socket will announce the end of.
+func (s *faultyStream) UntilWritten(try func(uintptr) bool) error {
+	for s.order > 1 && s.lane.drowsy.Load() {
+		time.Sleep(time.Millisecond)
 	}
-	return s.TryWrite(a, b)
+	return s.Stream.UntilWritten(func(fd uintptr) bool {
+		for s.lane.full.Load() == s.order && !try(fd) {
+			time.Sleep(time.Millisecond)
+		}
+		return try(fd)
+	})
+}
+
+type faultyLender struct {
+	*faultyStream
+	lane.Lender
+}
+
+func (s faultyLender) TryLend(a, b []byte) (int, error) {
+	s.lane.lent.Add(1)
+	return s.write(s.Lender.TryLend, a, b)
 }
 
 // pair is two nodes on one lane.
@@ -103,9 +133,32 @@ func eachLane(t *testing.T, timeout time.Duration, test func(p *pair)) {
 				defer p.nodes[i].Close()
 			}
 			p.listener = p.nodes[1].Listen()
+			defer p.heal()
 			test(p)
 		})
 	}
+}
+
+func (p *pair) heal() {
+	for _, ln := range p.lanes {
+		ln.full.Store(0)
+		ln.drowsy.Store(false)
+		ln.deaf.Store(false)
+	}
+}
+
+// striped returns a channel whose link has all its streams.
+func (p *pair) striped() (dialed, accepted *Channel) {
+	p.Helper()
+	dialed, accepted = p.connect()
+	p.works(dialed, accepted, 8<<20)
+	// Live ones, not opened ones: a stream that the acceptor meets after a later one is replaced.
+	require.Eventually(p, func() bool {
+		ours, _ := dialed.link.streamCount()
+		theirs, _ := accepted.link.streamCount()
+		return min(ours, theirs) == 1+p.nodes[0].bulkStreams
+	}, patient, time.Millisecond, "large messages are striped")
+	return dialed, accepted
 }
 
 func (p *pair) connect() (dialed, accepted *Channel) {

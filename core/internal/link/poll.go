@@ -26,8 +26,20 @@ func (l *link) assist() {
 	if s != nil {
 		more, _ := s.write(false)
 		if s.writing.Unlock(); more {
-			signal(s.work)
+			s.handOver()
 		}
+	}
+}
+
+// handOver leaves the rest of a chunk to the writer, and later chunks to other streams.
+func (s *stream) handOver() {
+	l := s.link
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	s.idle = false
+	signal(s.work)
+	if l.bulk.len() > 0 {
+		l.wakeBulk()
 	}
 }
 
@@ -52,30 +64,40 @@ func (l *link) seizeBulk() *stream {
 }
 
 // unlockForPoller is unlock for frames that can go together with the next poll.
-// If none comes, the reader that stands by sends them.
 func (l *link) unlockForPoller() {
-	if l.standingBy == 0 || l.urgent.len() == 0 {
+	if l.urgent.len() == 0 || !l.polled.Load() {
 		l.unlock()
 		return
 	}
 	l.due.Store(true)
+	if !l.reminding {
+		l.reminding = true
+		l.reminder.Reset(pollerGrace)
+	}
 	l.mu.Unlock()
 }
 
-// standBy runs wait, during which the lead is left to a poller.
-func (l *link) standBy(wait func()) {
+// remind sends what was held back for a poll that has not come.
+func (l *link) remind() {
 	l.mu.Lock()
-	l.standingBy++
-	l.mu.Unlock()
-	wait()
-	l.mu.Lock()
-	l.standingBy--
-	l.unlock()
+	defer l.unlock()
+	if l.reminding = false; l.urgent.len() > 0 {
+		l.polled.Store(false) // so that the next frames do not wait too
+	}
 }
 
 // rest gives the lead back to its goroutine.
 func (l *link) rest() {
 	if l.polled.Swap(false) {
 		signal(l.handback)
+	}
+	l.flush()
+}
+
+// flush sends what was held back for a poll.
+func (l *link) flush() {
+	if l.due.Load() {
+		l.mu.Lock()
+		l.unlock()
 	}
 }

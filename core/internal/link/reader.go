@@ -62,12 +62,10 @@ func (s *stream) reader() {
 					s.conn.Mute(true)
 				}
 				timer.Reset(pollerGrace)
-				l.standBy(func() {
-					select {
-					case <-timer.C:
-					case <-l.handback:
-					}
-				})
+				select {
+				case <-timer.C:
+				case <-l.handback:
+				}
 			case muted:
 				muted = false
 				s.conn.Mute(false)
@@ -97,6 +95,9 @@ func (s *stream) read(reads int) (more bool) {
 			into = in.spillRoom(len(in.dest))
 		}
 		n, err := s.conn.TryRead(into, in.buffer[kept:])
+		if n > 0 && in.open && in.Length > smallMessage && s.lender != nil && s.lender.Revoked() {
+			n, err = 0, errRevoked
+		}
 		direct := min(n, len(into))
 		if in.watched {
 			put(in.dest, into[:direct], true)

@@ -18,9 +18,6 @@ type Request struct {
 	Choose func(tag uint64) ([]byte, error)
 	// Eager lets a small send complete at once, from a copy. Close delivers it.
 	Eager bool
-	// Lent lets the kernel send from the buffer itself. If the send fails, what is
-	// then written to the buffer may still reach the peer, as the message.
-	Lent bool
 	// Watched says that a receive's buffer is read while it fills, so no byte may
 	// appear before those below it in the same 128.
 	Watched bool

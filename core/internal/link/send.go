@@ -4,7 +4,7 @@ import "github.com/hetlink/hetlink/core/internal/wire"
 
 const (
 	// smallMessage bytes take about as long to send as another thread takes to wake.
-	smallMessage = 32 << 10
+	smallMessage = wire.MaxCopied
 	chunkSize    = 512 << 10
 )
 

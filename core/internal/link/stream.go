@@ -26,7 +26,10 @@ const (
 	maxSkipped   = 1024 // stream ids in a row that never came to be
 )
 
-var errRetired = errors.New("the peer retired the stream")
+var (
+	errRetired = errors.New("the peer retired the stream")
+	errRevoked = errors.New("the stream was reset with a chunk in flight")
+)
 
 // stream is one of a link's streams.
 //
@@ -126,6 +129,7 @@ func (s *stream) stop(cause error) {
 	s.writing.Lock()
 	l.mu.Lock()
 	s.in.unclaim()
+	s.revoke(nil)
 	s.current, s.out = nil, outbound{}
 	s.stopped = true
 	l.live = slices.DeleteFunc(l.live, func(other *stream) bool { return other == s })
@@ -148,6 +152,18 @@ func (s *stream) stop(cause error) {
 	s.conn.Close()
 	signal(s.work)
 	signal(l.short)
+}
+
+// revoke breaks the stream if the kernel may still read a buffer of the channel's,
+// or with nil of any. The caller holds all three locks.
+func (s *stream) revoke(c *Channel) {
+	for i := 0; i < s.unacked.len() && !s.stopped; i++ {
+		if f := s.unacked.at(i); f.lent && (c == nil || f.channel == c) {
+			s.lender.Revoke()
+			s.lose(errRevoked)
+			return
+		}
+	}
 }
 
 func (l *link) awaitResume(cause error) {

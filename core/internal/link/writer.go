@@ -16,6 +16,7 @@ type frame struct {
 	payload []byte
 	channel *Channel // for Data and Close
 	request *Request // for Data that is not eager
+	lent    bool     // the kernel may still read the payload
 	own     []byte   // room for a copy of the payload, kept when the frame is recycled
 }
 
@@ -39,7 +40,7 @@ func (l *link) newFrame(h wire.Header, payload []byte, c *Channel, r *Request) (
 		f = new(frame)
 	}
 	h.Length = uint32(len(payload))
-	*f = frame{h, payload, c, r, f.own}
+	*f = frame{Header: h, payload: payload, channel: c, request: r, own: f.own}
 	return f
 }
 
@@ -148,7 +149,9 @@ func (s *stream) queueFrame(f *frame) {
 	s.sent++
 	s.unacked.push(f)
 	s.current, s.out.body = f, f.payload
-	s.out.lent = f.request != nil && f.request.Lent && len(f.payload) > smallMessage
+	// Not on the lead, which must outlive a revocation to tell the peer why.
+	f.lent = s.lender != nil && f.Length > smallMessage && s.link.lead.Load() != s
+	s.out.lent = f.lent
 	s.queueHeader(h)
 }
 
@@ -195,7 +198,7 @@ func (s *stream) write(takeBulk bool) (more, full bool) {
 }
 
 func (s *stream) tryWrite() (int, error) {
-	if s.out.lent && s.lender != nil {
+	if s.out.lent {
 		return s.lender.TryLend(s.out.head, s.out.body)
 	}
 	return s.conn.TryWrite(s.out.head, s.out.body)

@@ -15,9 +15,8 @@ import (
 
 // Segment is zeroed, page-aligned memory that a forked child does not inherit.
 type Segment struct {
-	Bytes   []byte
-	Foreign bool // somebody else may write to it once it is given up
-	fd      int  // the memfd while it can still be sent, else -1
+	Bytes []byte
+	fd    int // the memfd while it can still be sent, else -1
 }
 
 func mapSegment(fd, size, flags int) (*Segment, error) {
@@ -38,7 +37,7 @@ func NewPrivate(size int) (*Segment, error) {
 }
 
 // Over returns a segment over memory that is somebody else's, and not to be closed.
-func Over(b []byte) *Segment { return &Segment{Bytes: b, Foreign: true, fd: -1} }
+func Over(b []byte) *Segment { return &Segment{Bytes: b, fd: -1} }
 
 // NewShared returns a segment that can be sent to one other process. It is a
 // memfd, so the size of /dev/shm does not matter and a kill leaves nothing behind.

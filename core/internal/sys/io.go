@@ -54,6 +54,21 @@ func failure(errno unix.Errno) error {
 	return errno
 }
 
+// Reset aborts a TCP connection at once, whoever else has its descriptor. Like
+// Connected, it must not run at the same time as Close.
+func (s *Socket) Reset() {
+	nowhere := unix.RawSockaddr{Family: unix.AF_UNSPEC}
+	_, _, _ = unix.RawSyscall(unix.SYS_CONNECT, uintptr(s.fd), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
+}
+
+// Connected is false once either end has reset the connection, even while bytes remain to be read.
+func (s *Socket) Connected() bool {
+	var peer unix.RawSockaddrAny
+	size := uint32(unix.SizeofSockaddrAny)
+	_, _, errno := unix.RawSyscall(unix.SYS_GETPEERNAME, uintptr(s.fd), uintptr(unsafe.Pointer(&peer)), uintptr(unsafe.Pointer(&size)))
+	return errno != unix.ENOTCONN
+}
+
 // UntilRead calls try, and again whenever more may have arrived, until it
 // returns true or the socket is closed.
 func (s *Socket) UntilRead(try func(uintptr) bool) error { return s.raw.Read(try) }

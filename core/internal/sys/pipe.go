@@ -20,7 +20,10 @@ const (
 // ErrNoPipes says that the process has its share of pipes.
 var ErrNoPipes = errors.New("no pipe is left")
 
-var pipes atomic.Int32
+var (
+	pipes      atomic.Int32 // that are open
+	sparePipes = make(chan *Pipe, maxPipes)
+)
 
 // Pipe hands pages to a socket by reference, which spares the kernel its copy.
 type Pipe struct {
@@ -28,8 +31,12 @@ type Pipe struct {
 	held int
 }
 
-// NewPipe returns an empty pipe.
-func NewPipe() (*Pipe, error) {
+func takePipe() (*Pipe, error) {
+	select {
+	case p := <-sparePipes:
+		return p, nil
+	default:
+	}
 	if pipes.Add(1) > maxPipes {
 		pipes.Add(-1)
 		return nil, ErrNoPipes
@@ -42,29 +49,34 @@ func NewPipe() (*Pipe, error) {
 	Own(p.ends[0])
 	Own(p.ends[1])
 	if _, err := unix.FcntlInt(uintptr(p.ends[0]), unix.F_SETPIPE_SZ, pipeSize); err != nil {
-		p.Close()
+		p.close()
 		return nil, fmt.Errorf("enlarge a pipe: %w", err)
 	}
 	return p, nil
 }
 
-// Held returns how many bytes wait for Drain.
-func (p *Pipe) Held() int { return p.held }
-
-// Fill puts the start of b into an empty pipe. Whatever b holds when the peer
-// gets it is what the peer gets.
-func (p *Pipe) Fill(b []byte) error {
+// FillPipe returns a pipe with the start of b in it. Whatever b holds when the
+// peer gets it is what the peer gets.
+func FillPipe(b []byte) (*Pipe, error) {
+	p, err := takePipe()
+	if err != nil {
+		return nil, err
+	}
 	iov := unix.Iovec{Base: unsafe.SliceData(b), Len: uint64(len(b))}
 	n, errno := uintptr(0), unix.EINTR
 	for errno == unix.EINTR {
 		n, _, errno = unix.RawSyscall6(unix.SYS_VMSPLICE, uintptr(p.ends[1]), uintptr(unsafe.Pointer(&iov)), 1, unix.SPLICE_F_NONBLOCK, 0, 0)
 	}
 	if errno != 0 {
-		return fmt.Errorf("vmsplice: %w", errno)
+		p.close()
+		return nil, fmt.Errorf("vmsplice: %w", errno)
 	}
 	p.held = int(n)
-	return nil
+	return p, nil
 }
+
+// Held returns how many bytes wait for Drain.
+func (p *Pipe) Held() int { return p.held }
 
 // Drain sends as much of the pipe as there is room for. With more, the socket
 // waits for further bytes to fill its last packet.
@@ -87,8 +99,28 @@ func (p *Pipe) Drain(to *Socket, more bool) (sent int, err error) {
 	return sent, err
 }
 
-// Close drops what the pipe holds.
-func (p *Pipe) Close() {
+// Release drops what the pipe holds. An empty one is kept for the next FillPipe.
+func (p *Pipe) Release() {
+	if p.held > 0 {
+		p.close()
+	} else {
+		sparePipes <- p
+	}
+}
+
+// CloseSparePipes closes the pipes that were kept.
+func CloseSparePipes() {
+	for {
+		select {
+		case p := <-sparePipes:
+			p.close()
+		default:
+			return
+		}
+	}
+}
+
+func (p *Pipe) close() {
 	CloseOwned(p.ends[0])
 	CloseOwned(p.ends[1])
 	pipes.Add(-1)

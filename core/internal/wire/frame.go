@@ -10,10 +10,11 @@ import (
 // Limits of frames.
 const (
 	HeaderSize = 48
-	MaxChunk   = 4 << 20 // payload of a Data frame
-	MaxControl = 2048    // payload of any other frame
-	ChunkAlign = 128     // every chunk starts at a multiple of this
-	Window     = 256     // messages in flight on a channel, each way
+	MaxChunk   = 4 << 20  // payload of a Data frame
+	MaxCopied  = 32 << 10 // a longer payload may be sent by reference, and is void after a reset
+	MaxControl = 2048     // payload of any other frame
+	ChunkAlign = 128      // every chunk starts at a multiple of this
+	Window     = 256      // messages in flight on a channel, each way
 
 	MaxEager    = 64 << 10 // bytes in a message that is sent without credit
 	EagerWindow = 32       // how far such messages may run ahead of the credit

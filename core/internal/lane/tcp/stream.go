@@ -4,73 +4,82 @@ import (
 	"errors"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
 )
 
-// stream is a socket that can also send by reference. Bytes count as written
-// only once they have left the pipe, so the pipe holds the start of the next write.
+// stream is a socket that is also a lane.Lender. Bytes count as written only
+// once they have left the pipe, so the pipe holds the start of the next write.
 type stream struct {
 	*sys.Socket
-	pipe    *sys.Pipe // made on first use
-	refused bool
+	pipe          *sys.Pipe // only while it holds bytes
+	lent, refused bool
 }
 
-func (s *stream) holds() bool { return s.pipe != nil && s.pipe.Held() > 0 }
-
 func (s *stream) TryWrite(a, b []byte) (int, error) {
-	if s.holds() {
-		return s.pipe.Drain(s.Socket, false)
+	if s.pipe != nil {
+		return s.drain(b)
 	}
 	return s.Socket.TryWrite(a, b)
 }
 
-// TryLend implements lane.Lender.
 func (s *stream) TryLend(a, b []byte) (int, error) {
 	switch {
-	case len(b) == 0 || !s.canLend():
-		return s.TryWrite(a, b)
+	case s.refused || s.pipe != nil || len(b) == 0:
 	case len(a) > 0:
 		return s.TryStart(a)
-	case !s.holds():
-		if err := s.pipe.Fill(b); err != nil {
+	default:
+		var err error
+		// Pipes run out only while many sockets are full, and then the copy is not what is slow.
+		if s.pipe, err = sys.FillPipe(b); err != nil && !errors.Is(err, sys.ErrNoPipes) {
 			s.refuse(err)
-			return s.TryWrite(a, b)
 		}
+		s.lent = s.lent || s.pipe != nil
 	}
-	return s.pipe.Drain(s.Socket, s.pipe.Held() < len(b))
+	return s.TryWrite(a, b)
 }
 
-func (s *stream) canLend() bool {
-	if s.pipe == nil && !s.refused {
-		var err error
-		// Without a pipe for now, try again with the next chunk.
-		if s.pipe, err = sys.NewPipe(); err != nil && !errors.Is(err, sys.ErrNoPipes) {
-			s.refuse(err)
-		}
+func (s *stream) drain(b []byte) (int, error) {
+	n, err := s.pipe.Drain(s.Socket, s.pipe.Held() < len(b))
+	if err != nil || s.pipe.Held() == 0 {
+		s.pipe.Release()
+		s.pipe = nil
 	}
-	return s.pipe != nil
+	if err == nil || errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) {
+		return n, err
+	}
+	n, broken := s.Socket.TryWrite(nil, b)
+	if broken == nil {
+		s.refuse(err)
+	}
+	return n, broken
 }
 
 var explained sync.Once
 
-// refuse is for sandboxes that forbid vmsplice, and memory that a driver maps without pages.
+// refuse is for sandboxes that forbid the calls, and memory that a driver maps without pages.
 func (s *stream) refuse(cause error) {
 	s.refused = true
-	s.dropPipe()
 	metrics.Fallbacks.Add(1)
 	explained.Do(func() { logging.Log.Info("lane tcp cannot send by reference; copying", "cause", cause) })
 }
 
-func (s *stream) dropPipe() {
-	if s.pipe != nil {
-		s.pipe.Close()
-		s.pipe = nil
-	}
-}
+// Revoke drops what the kernel has yet to send. A peer on this host already
+// refers to the pages, and has the reset before this returns.
+func (s *stream) Revoke() { s.Reset() }
+
+func (s *stream) Revoked() bool { return !s.Connected() }
 
 func (s *stream) Close() {
 	s.Socket.Close()
-	s.dropPipe()
+	if s.pipe != nil {
+		s.pipe.Release()
+		s.pipe = nil
+	}
+	if s.lent {
+		sys.CloseSparePipes()
+	}
 }

@@ -58,7 +58,7 @@ func TestLentAndCopiedBytesJoinUp(t *testing.T) {
 			n, err = []func(a, b []byte) (int, error){s.TryLend, s.TryWrite}[rng.IntN(2)](nil, rest)
 			require.NoError(t, err)
 		}
-		if s.holds() {
+		if s.pipe != nil {
 			leftInPipe++
 		}
 		n, err := peer.Read(buf)
@@ -70,24 +70,43 @@ func TestLentAndCopiedBytesJoinUp(t *testing.T) {
 }
 
 func TestPipesAreBoundedAndComeBack(t *testing.T) {
-	first, peer := connected(t)
-	require.Equal(t, "new", overwritten(t, first, peer))
-	for n := 1; ; n++ {
-		require.LessOrEqual(t, n, 16)
-		if s, peer := connected(t); overwritten(t, s, peer) == "old" {
-			first.Close()
+	block := make([]byte, 1<<20)
+	var clogged []*stream
+	for {
+		s, peer := connected(t)
+		if overwritten(t, s, peer) == "old" {
+			require.Len(t, clogged, 16)
+			clogged[0].Close()
 			require.Equal(t, "new", overwritten(t, s, peer))
 			return
 		}
+		require.Less(t, len(clogged), 16)
+		for n, err := 1, error(nil); n > 0; require.NoError(t, err) {
+			n, err = s.TryLend(nil, block)
+		}
+		clogged = append(clogged, s)
 	}
 }
 
 func TestSandboxThatForbidsLendingGetsACopy(t *testing.T) {
-	s, peer := connected(t)
-	runtime.LockOSThread() // for good, so that the filter ends with this test
+	for name, call := range map[string]uint32{"vmsplice": unix.SYS_VMSPLICE, "splice": unix.SYS_SPLICE, "pipe": unix.SYS_PIPE2} {
+		t.Run(name, func(t *testing.T) {
+			s, peer := connected(t)
+			forbid(t, call)
+			before := metrics.Fallbacks.Load()
+			require.Equal(t, "old", overwritten(t, s, peer))
+			require.Equal(t, "old", overwritten(t, s, peer))
+			require.Equal(t, before+1, metrics.Fallbacks.Load())
+		})
+	}
+}
+
+// forbid makes a system call fail on this goroutine's thread, which ends with it.
+func forbid(t *testing.T, call uint32) {
+	runtime.LockOSThread()
 	filter := []unix.SockFilter{
 		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS}, // the call's number
-		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: unix.SYS_VMSPLICE, Jf: 1},
+		{Code: unix.BPF_JMP | unix.BPF_JEQ, K: call, Jf: 1},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW},
 	}
@@ -96,10 +115,6 @@ func TestSandboxThatForbidsLendingGetsACopy(t *testing.T) {
 	if _, _, errno := unix.RawSyscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(program))); errno != 0 {
 		t.Skip("needs seccomp filters")
 	}
-	before := metrics.Fallbacks.Load()
-	require.Equal(t, "old", overwritten(t, s, peer))
-	require.Equal(t, "old", overwritten(t, s, peer))
-	require.Equal(t, before+1, metrics.Fallbacks.Load())
 }
 
 func TestLendingToADeadPeerRaisesNoSignal(t *testing.T) {

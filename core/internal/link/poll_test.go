@@ -1,0 +1,87 @@
+package link
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// With this time-out, no heartbeat comes to the rescue.
+const endless = time.Hour
+
+func TestCreditGoesOutWhenPollingStopsWithoutAWord(t *testing.T) {
+	eachLane(t, endless, func(p *pair) {
+		a, b := p.connect()
+		for range 50 {
+			p.works(a, b, 8)
+			b.Poll()
+			received := p.receive(b, make([]byte, 8))
+			require.NoError(p, a.Tell(p.ctx, 0, noise(8)))
+			require.NoError(p, received.sleep(p.ctx))
+		}
+	})
+}
+
+func TestRestSendsHeldCreditAtOnce(t *testing.T) {
+	eachLane(t, endless, func(p *pair) {
+		a, b := p.connect()
+		p.await(b, func() bool {
+			b.link.reminding = true // so that no reminder comes either
+			return !b.link.reminder.Stop()
+		})
+		for range 50 {
+			b.Poll()
+			received := p.receive(b, make([]byte, 8))
+			b.Rest()
+			require.NoError(p, a.Tell(p.ctx, 0, noise(8)))
+			require.NoError(p, received.sleep(p.ctx))
+		}
+	})
+}
+
+func TestPollerWritesChunksWhileTheWritersSleep(t *testing.T) {
+	eachLane(t, endless, func(p *pair) {
+		a, b := p.striped()
+		p.lanes[0].drowsy.Store(true)
+		want, got := noise(smallMessage+1), make([]byte, smallMessage+1)
+		received := p.receive(b, got)
+		for p.send(a, want, 0); !received.Done(); a.Poll() {
+			require.NoError(p, p.ctx.Err())
+		}
+		require.Equal(p, want, got)
+	})
+}
+
+func TestChunkThatAPollerCouldNotFinishHoldsUpNoOther(t *testing.T) {
+	eachLane(t, endless, func(p *pair) {
+		a, b := p.striped()
+		other, others := p.connect()
+		received := p.receive(b, make([]byte, chunkSize))
+		var next *stream
+		p.await(a, func() bool {
+			l := a.link
+			next, l.assisted, l.turn = l.live[1], 0, 0 // the poller takes this one, and another writer is called
+			return a.credit > 1 && next.idle && l.live[2].idle
+		})
+		p.lanes[0].drowsy.Store(true)
+		p.lanes[0].full.Store(orderOf(next))
+		p.send(a, noise(chunkSize), 0)
+		a.Poll()
+		p.lanes[0].drowsy.Store(false)
+		for range 2 * p.nodes[0].bulkStreams {
+			beside := p.receive(others, make([]byte, chunkSize))
+			require.NoError(p, other.Tell(p.ctx, 0, noise(chunkSize)))
+			require.NoError(p, beside.sleep(p.ctx))
+		}
+		p.heal()
+		require.NoError(p, received.sleep(p.ctx))
+	})
+}
+
+func orderOf(s *stream) int64 {
+	if lender, ok := s.conn.(faultyLender); ok {
+		return lender.order
+	}
+	return s.conn.(*faultyStream).order
+}
