@@ -9,16 +9,26 @@
 	VZEROUPPER; \
 	RET
 
+#define VECTOR(at, operation) \
+	VMOVDQU at(SI)(BX*1), Y0; \
+	VMOVDQU at(DX)(BX*1), Y1; \
+	operation;                \
+	VMOVDQU Y0, at(DI)(BX*1)
+
 // ROUTINE runs if AX names it. Its operation takes Y0 and Y1 and leaves Y0.
+// The CPU's own prefetcher stops at each page, so this looks further ahead.
 #define ROUTINE(name, loop, skip, operation) \
 	CMPQ       AX, name;       \
 	JNE        skip;           \
 loop:                              \
-	VMOVDQU    (SI)(BX*1), Y0; \
-	VMOVDQU    (DX)(BX*1), Y1; \
-	operation;                 \
-	VMOVDQU    Y0, (DI)(BX*1); \
-	ADDQ       $32, BX;        \
+	PREFETCHT0 1024(SI)(BX*1); \
+	PREFETCHT0 1024(DX)(BX*1); \
+	PREFETCHT0 1024(DI)(BX*1); \
+	VECTOR(0, operation);      \
+	DECQ       CX;             \
+	JZ         done;           \
+	VECTOR(32, operation);     \
+	ADDQ       $64, BX;        \
 	NEXT(loop);                \
 skip:
 
@@ -82,6 +92,10 @@ TEXT ·combineAVX2(SB), NOSPLIT, $0-40
 	ROUTINE($const_minU32, a18, b18, PLAIN(VPMINUD))
 	ROUTINE($const_addI64, a19, b19, PLAIN(VPADDQ))
 	UNDEF
+
+done:
+	VZEROUPPER
+	RET
 
 TEXT ·scaleF32AVX2(SB), NOSPLIT, $0-32
 	SCALE(VBROADCASTSS, VMULPS)
