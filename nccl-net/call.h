@@ -53,6 +53,7 @@ enum hl_net_verb {
     HL_NET_RELEASE,
     HL_NET_CLOSE,
     HL_NET_CLOSE_LISTENER,
+    HL_NET_TUNE,
 };
 
 struct hl_net_call {
@@ -61,11 +62,14 @@ struct hl_net_call {
     struct hl_connection *connection;
     int device, traffic_class;
     void *handle;
-    int count; // of buffers, or of members
+    int count; // of buffers, members or algorithms
     void **buffers;
     const size_t *sizes;
     const int *numbers; // tags, or members
     int watched;        // the GPU may be polling flags inside the buffers
+    int tuned;          // this NCCL will ask the tuner
+    int protocols;
+    const float *costs; // for each algorithm and protocol
     void *out;
     char *message; // HL_ERROR_SIZE bytes, empty unless there is something for NCCL's log
 };

@@ -16,11 +16,12 @@ import (
 // NCCL derives both its number of channels and its choice of protocol from a
 // device's speed, in Mbit/s. Most speeds get two channels, which are too few
 // above 40 Gbit/s. High ones make it use LL, which doubles the bytes, for
-// messages far too large for it. These two get four channels, because NCCL
+// messages far too large for it. The first two get four channels, because NCCL
 // covers each with two rings of a lower rate.
 const (
 	topSpeed     = 39_000
 	virtualSpeed = 4_000 // the nearest such to the 10,000 that NCCL's Socket assumes
+	tunedSpeed   = 8_000 // eight channels, which suit only large collectives and so need the tuner
 )
 
 func reportedSpeed(nic core.Interface) int {
@@ -105,8 +106,12 @@ func (l *deviceList) with(index int, f func(*device)) error {
 	return nil
 }
 
-func (l *deviceList) describe(index int, out *C.struct_hl_device) error {
-	return l.with(index, func(d *device) { *out = d.props })
+func (l *deviceList) describe(index int, tuned bool, out *C.struct_hl_device) error {
+	return l.with(index, func(d *device) {
+		if *out = d.props; tuned && out.speed == virtualSpeed {
+			out.speed = tunedSpeed
+		}
+	})
 }
 
 // nextInterface spreads a virtual device's connections over its members.

@@ -102,4 +102,14 @@ struct net_v10 {
 struct net_v11 { NET_TABLE_11(11, net_members4) };
 struct net_v12 { NET_TABLE_11(12, net_members8) };
 
+// The tuner's table. Its costs are one array, though NCCL declares a pointer to pointers.
+#define NET_TUNER(...)                                                                                                       \
+    const char *name;                                                                                                        \
+    int (*init)(size_t ranks, size_t hosts, net_logger log, void **context);                                                 \
+    int (*tune)(void *context, int collective, size_t bytes, int grouped, float *costs, int algorithms, int protocols, __VA_ARGS__); \
+    int (*destroy)(void *context);
+
+struct net_tuner_v3 { NET_TUNER(int *channels) };
+struct net_tuner_v4 { NET_TUNER(int registered, int *channels) };
+
 #endif

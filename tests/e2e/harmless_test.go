@@ -89,7 +89,7 @@ func declared(t *testing.T) (names []string) {
 func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
 	for file, allowed := range map[string]string{
 		"libhetlink-preload.so": "^(nccl|msccl)[A-Z]", "libhetlink.so": "^hetlink_(private_|(" + strings.Join(declared(t), "|") + ")$)",
-		"libnccl-net-hetlink.so": `^ncclNetPlugin_v\d+$`, "librccl-net-hetlink.so": `^ncclNetPlugin_v\d+$`,
+		"libnccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`, "librccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`,
 	} {
 		library, err := elf.Open(filepath.Join(filepath.Dir(harness.Preload()), file))
 		require.NoError(t, err)

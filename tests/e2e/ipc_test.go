@@ -90,7 +90,9 @@ func (j *job) acrossPIDNamespaces(kind harness.Kind) {
 	j.join().allReduce(float32s, 1<<18, sum, layout{})
 	j.carried("ipc", 3<<20)
 	require.Empty(j, a.Log()+b.Log())
+	before := j.metric(a.Rank, harness.SentOn("ipc"))
 	j.message(a, b, 1<<20)
+	j.Logf("of a plain allocation, %d bytes took the ipc lane", j.metric(a.Rank, harness.SentOn("ipc"))-before)
 }
 
 func TestIPCAcrossPIDNamespaces(t *testing.T) { eachOf(t, gpus, (*job).acrossPIDNamespaces) }

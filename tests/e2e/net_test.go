@@ -109,7 +109,7 @@ func TestNetLayoutsArePinned(t *testing.T) {
 	require.NoError(t, err)
 	source := `#include "../../nccl-net/shim/abi.h"` + "\n"
 	structs := netEnd{out: string(table)}.lines("net_")
-	require.Len(t, structs, 2*(newestNet-5))
+	require.Len(t, structs, 2*(newestNet-5)+2)
 	for _, line := range structs {
 		fields := strings.Fields(line)
 		source += fmt.Sprintf("_Static_assert(sizeof(struct net_%s) == %s, \"size\");\n", fields[0], fields[1])
@@ -208,13 +208,27 @@ func TestNetMarksTheSendersSockets(t *testing.T) {
 
 func TestNetDevicesAreTheChosenInterfaces(t *testing.T) {
 	eachNet(t, 6, func(j *job, _ string, version int) {
-		lo := "lo speed 4000 path none members " + map[bool]string{false: "0", true: "1"}[version >= 9]
+		lo := map[bool]string{false: "lo speed 4000 path none members 0", true: "lo speed 8000 path none members 1"}[version >= 9]
 		want := []string{lo, lo}
 		if version >= 9 {
 			want = append(want, lo) // a virtual device, until the reload
 		}
 		require.Equal(j, want, j.net("devices", version)[0].lines("device "))
 	})
+}
+
+func TestNetTunerGivesSmallCollectivesFewerChannels(t *testing.T) {
+	byKiB := []string{ // at 16, 64, 512, 1,024, 2,048, 4,095 and 4,096
+		"tree 0 4 4 4 4 7 0", "ring 0 2 2 2 4 7 0", "nvls 0 0 0 0 0 0 0", "pat 0 2 2 2 4 7 0", "none 0 0 0 0 0 0 0",
+	}
+	for _, version := range []int{9, 10} { // with tuners 3 and 4
+		end := newJob(t).net("tuner", version)[0]
+		require.Equal(t, byKiB, end.lines("hosts 2"))
+		require.Len(t, end.lines("hosts 1"), len(byKiB))
+		for _, line := range end.lines("hosts 1") {
+			require.Regexp(t, `^[a-z]+( 0)+$`, line)
+		}
+	}
 }
 
 // Both processes share a network namespace that has two interfaces besides loopback.

@@ -210,6 +210,22 @@ static void traffic_class(void) {
     meet("counted");
 }
 
+// Shows the channels by size when each algorithm in turn is the cheapest, and when none is allowed.
+static void tuner(void) {
+    enum { ALGORITHMS = 7, PROTOCOLS = 3 };
+    static const char *names[ALGORITHMS + 1] = {"tree", "ring", [4] = "nvls", [6] = "pat", "none"};
+    static const size_t kib[] = {16, 64, 512, 1024, 2048, 4095, 4096};
+    for (int hosts = 1; hosts <= 2; hosts++)
+        for (int best = 0; best <= ALGORITHMS; best++) {
+            if (!names[best]) continue;
+            float costs[ALGORITHMS * PROTOCOLS];
+            for (int i = 0; i < ALGORITHMS * PROTOCOLS; i++) costs[i] = best == ALGORITHMS || i % PROTOCOLS == 1 ? -1 : i == best * PROTOCOLS + 2 ? 5 : 9;
+            printf("hosts %d %s", hosts, names[best]);
+            for (size_t i = 0; i < sizeof kib / sizeof *kib; i++) printf(" %d", net_tuned_channels(hosts, kib[i] << 10, costs, ALGORITHMS, PROTOCOLS));
+            puts("");
+        }
+}
+
 // A benchmark: the mean time of a test on a request that cannot finish.
 static void test_cost(void) {
     enum { CALLS = 5000000 };
@@ -233,7 +249,7 @@ static const struct {
 } scenarios[] = {
     SCENARIO(reload),    SCENARIO(lines),         SCENARIO(huge),            SCENARIO(oversize), SCENARIO(oversize_small),
     SCENARIO(wrong_tag), SCENARIO(killed_sender), SCENARIO(killed_receiver), SCENARIO(hasty),    SCENARIO(close_in_flight),
-    SCENARIO(bad_input), SCENARIO(devices),       SCENARIO(traffic_class),   SCENARIO(test_cost),
+    SCENARIO(bad_input), SCENARIO(devices),       SCENARIO(traffic_class),   SCENARIO(test_cost), SCENARIO(tuner),
 };
 
 int main(int argc, char **argv) {

@@ -157,8 +157,10 @@ func TestExchangesOfAnySizeEnd(t *testing.T) {
 
 func TestRoutesPinABoundedAmount(t *testing.T) {
 	for size := 2; size <= 1025; size++ {
-		g := place{0, size, geometry}.routeGeometry()
-		require.LessOrEqual(t, (size-1)*int(g.Slots*g.SlotSize), 64<<20, size)
+		for _, whole := range []wire.Geometry{geometry, ipcGeometry} {
+			g := place{0, size, whole}.routeGeometry()
+			require.LessOrEqual(t, (size-1)*int(g.Slots*g.SlotSize), 64<<20, size)
+		}
 	}
 	for size, want := range map[int]wire.Geometry{5: geometry, 6: {Slots: 16, SlotSize: 512 << 10}, 64: {Slots: 8, SlotSize: 128 << 10}, 65_536: {Slots: 4, SlotSize: 16 << 10}} {
 		require.Equal(t, want, place{0, size, geometry}.routeGeometry())
