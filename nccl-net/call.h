@@ -68,8 +68,8 @@ struct hl_net_call {
     const int *numbers; // tags, or members
     int watched;        // the GPU may be polling flags inside the buffers
     int tuned;          // this NCCL will ask the tuner
-    int protocols;
-    const float *costs; // for each algorithm and protocol
+    int ranks, protocols;
+    float *costs;       // for each algorithm and protocol
     void *out;
     char *message; // HL_ERROR_SIZE bytes, empty unless there is something for NCCL's log
 };

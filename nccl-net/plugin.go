@@ -63,7 +63,7 @@ func dispatch(c *call) (err error) {
 		return err
 	case C.HL_NET_TUNE:
 		costs := unsafe.Slice((*float32)(c.costs), c.count*c.protocols)
-		*(*C.int)(c.out) = C.int(channelsFor(uint64(*c.sizes), costs, int(c.protocols)))
+		*(*C.int)(c.out) = C.int(tune(int(c.ranks), uint64(*c.sizes), costTable{costs, int(c.protocols)}))
 		return nil
 	case C.HL_NET_LISTEN:
 		return listen(c)

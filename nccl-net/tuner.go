@@ -1,5 +1,7 @@
 package ncclnet
 
+import "slices"
+
 // NCCL's numbers for its algorithms. The others do not use this network as these do.
 const (
 	tree = 0
@@ -12,28 +14,43 @@ const (
 // microseconds whatever its size.
 const (
 	untunedUpTo = 16 << 10
-	perChannel  = 512 << 10
+	ringFrom    = 64 << 10
+	perChannel  = 1 << 20
 	untunedFrom = 8 * perChannel
 )
 
-// channelsFor returns the most channels that a collective should take, or 0 to leave that
-// to NCCL. The costs are NCCL's, by algorithm and protocol. Ranks must answer alike, and so must releases.
-func channelsFor(bytes uint64, costs []float32, protocols int) int {
-	if bytes <= untunedUpTo || bytes >= untunedFrom {
-		return 0
-	}
-	cheapest := -1
-	for i, cost := range costs {
-		if cost >= 0 && (cheapest < 0 || cost < costs[cheapest]) {
-			cheapest = i
+// costTable is NCCL's estimate for each algorithm and protocol. A negative one is not allowed.
+type costTable struct {
+	costs     []float32
+	protocols int
+}
+
+func allowed(cost float32) bool { return cost >= 0 }
+
+func (t costTable) of(algorithm int) []float32 { return t.costs[algorithm*t.protocols:][:t.protocols] }
+
+// cheapest returns the algorithm that NCCL will take, or -1.
+func (t costTable) cheapest() int {
+	best, algorithm := float32(0), -1
+	for i, cost := range t.costs {
+		if allowed(cost) && (algorithm < 0 || cost < best) {
+			best, algorithm = cost, i/t.protocols
 		}
 	}
-	switch wanted := int(bytes / perChannel); {
-	case cheapest < 0:
-	case cheapest/protocols == tree: // its messages are four times a ring's
-		return max(wanted, 4)
-	case cheapest/protocols == ring || cheapest/protocols == pat:
-		return max(wanted, 2)
+	return algorithm
+}
+
+// tune returns the most channels that a collective should take, or 0 to leave
+// that to NCCL. Ranks must answer alike, and so must releases.
+func tune(ranks int, bytes uint64, t costTable) (channels int) {
+	// A tree of two ranks has a ring's hops, but uses one direction at a time.
+	if ranks == 2 && bytes >= ringFrom && slices.ContainsFunc(t.of(ring), allowed) {
+		for protocol := range t.protocols {
+			t.of(tree)[protocol] = -1
+		}
 	}
-	return 0
+	if bytes <= untunedUpTo || bytes >= untunedFrom || !slices.Contains([]int{tree, ring, pat}, t.cheapest()) {
+		return 0
+	}
+	return max(int(bytes/perChannel), 2)
 }

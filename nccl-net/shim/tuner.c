@@ -1,16 +1,15 @@
 // ncclTunerPlugin_v3 and _v4, which NCCL looks for in its net plugin. Later releases still take v4.
 #include "plugin.h"
 
-// A communicator on one host has no context, and is left alone.
+// The context is the number of ranks, or 0 for a communicator on one host, which is left alone.
 static int init(size_t ranks, size_t hosts, net_logger log, void **context) {
-    static char networked;
-    *context = hosts > 1 ? &networked : NULL;
+    *context = (void *)(hosts > 1 ? ranks : 0);
     return NCCL_SUCCESS;
 }
 
 static int tune_v3(void *context, int collective, size_t bytes, int grouped, float *costs, int algorithms, int protocols, int *channels) {
     if (!context) return NCCL_SUCCESS;
-    return TO_GO(HL_NET_TUNE, .sizes = &bytes, .costs = costs, .count = algorithms, .protocols = protocols, .out = channels);
+    return TO_GO(HL_NET_TUNE, .ranks = (int)(uintptr_t)context, .sizes = &bytes, .costs = costs, .count = algorithms, .protocols = protocols, .out = channels);
 }
 
 static int tune_v4(void *context, int collective, size_t bytes, int grouped, float *costs, int algorithms, int protocols, int registered,

@@ -218,16 +218,16 @@ func TestNetDevicesAreTheChosenInterfaces(t *testing.T) {
 }
 
 func TestNetTunerGivesSmallCollectivesFewerChannels(t *testing.T) {
-	byKiB := []string{ // at 16, 64, 512, 1,024, 2,048, 4,095 and 4,096
-		"tree 0 4 4 4 4 7 0", "ring 0 2 2 2 4 7 0", "nvls 0 0 0 0 0 0 0", "pat 0 2 2 2 4 7 0", "none 0 0 0 0 0 0 0",
-	}
 	for _, version := range []int{9, 10} { // with tuners 3 and 4
-		end := newJob(t).net("tuner", version)[0]
-		require.Equal(t, byKiB, end.lines("hosts 2"))
-		require.Len(t, end.lines("hosts 1"), len(byKiB))
-		for _, line := range end.lines("hosts 1") {
-			require.Regexp(t, `^[a-z]+( 0)+$`, line)
-		}
+		require.Equal(t, []string{ // at 16, 32, 64, 2,048, 4,096, 8,191 and 8,192 KiB
+			"two ranks: T0 T2 R2 R2 R4 R7 R0",
+			"only a tree: T0 T2 T2 T2 T4 T7 T0",
+			"more ranks: T0 T2 T2 T2 T4 T7 T0",
+			"one host: T0 T0 T0 T0 T0 T0 T0",
+			"NVLS: N0 N0 N0 N0 N0 N0 N0",
+			"PAT: P0 P2 P2 P2 P4 P7 P0",
+			"nothing allowed: -0 -0 -0 -0 -0 -0 -0",
+		}, newJob(t).net("tuner", version)[0].lines("tuned"))
 	}
 }
 

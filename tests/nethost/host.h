@@ -30,7 +30,7 @@ int net_flush(void *comm, void **request);
 int net_test(void *request, int *done, int *sizes);
 int net_close(void *comm);
 int net_close_listener(void *listener);
-int net_tuned_channels(size_t hosts, size_t bytes, float *costs, int algorithms, int protocols);
+int net_tuned_channels(size_t ranks, size_t hosts, size_t bytes, float *costs, int algorithms, int protocols);
 
 // main.c
 void *connection(int number, int device); // the sender's or the receiver's end

@@ -210,20 +210,30 @@ static void traffic_class(void) {
     meet("counted");
 }
 
-// Shows the channels by size when each algorithm in turn is the cheapest, and when none is allowed.
+// Shows the algorithm and the channels for each size. NCCL's costs favour one algorithm, and may forbid the ring.
+static void show_tuning(const char *name, int ranks, int hosts, int favourite, bool has_ring) {
+    enum { RING = 1, ALGORITHMS = 7, PROTOCOLS = 3, CELLS = ALGORITHMS * PROTOCOLS };
+    static const size_t kib[] = {16, 32, 64, 2048, 4096, 8191, 8192};
+    printf("tuned %s:", name);
+    for (size_t size = 0; size < sizeof kib / sizeof *kib; size++) {
+        float costs[CELLS];
+        for (int i = 0; i < CELLS; i++) costs[i] = i == favourite * PROTOCOLS + 2 ? 5 : has_ring && i == RING * PROTOCOLS ? 9 : -1;
+        int channels = net_tuned_channels(ranks, hosts, kib[size] << 10, costs, ALGORITHMS, PROTOCOLS), best = -1;
+        for (int i = 0; i < CELLS; i++)
+            if (costs[i] >= 0 && (best < 0 || costs[i] < costs[best])) best = i;
+        printf(" %c%d", best < 0 ? '-' : "TRccNnP"[best / PROTOCOLS], channels);
+    }
+    puts("");
+}
+
 static void tuner(void) {
-    enum { ALGORITHMS = 7, PROTOCOLS = 3 };
-    static const char *names[ALGORITHMS + 1] = {"tree", "ring", [4] = "nvls", [6] = "pat", "none"};
-    static const size_t kib[] = {16, 64, 512, 1024, 2048, 4095, 4096};
-    for (int hosts = 1; hosts <= 2; hosts++)
-        for (int best = 0; best <= ALGORITHMS; best++) {
-            if (!names[best]) continue;
-            float costs[ALGORITHMS * PROTOCOLS];
-            for (int i = 0; i < ALGORITHMS * PROTOCOLS; i++) costs[i] = best == ALGORITHMS || i % PROTOCOLS == 1 ? -1 : i == best * PROTOCOLS + 2 ? 5 : 9;
-            printf("hosts %d %s", hosts, names[best]);
-            for (size_t i = 0; i < sizeof kib / sizeof *kib; i++) printf(" %d", net_tuned_channels(hosts, kib[i] << 10, costs, ALGORITHMS, PROTOCOLS));
-            puts("");
-        }
+    show_tuning("two ranks", 2, 2, 0, true);
+    show_tuning("only a tree", 2, 2, 0, false);
+    show_tuning("more ranks", 4, 2, 0, true);
+    show_tuning("one host", 2, 1, 0, true);
+    show_tuning("NVLS", 4, 2, 4, true);
+    show_tuning("PAT", 4, 4, 6, true);
+    show_tuning("nothing allowed", 2, 2, -1, false);
 }
 
 // A benchmark: the mean time of a test on a request that cannot finish.

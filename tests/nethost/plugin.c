@@ -118,12 +118,12 @@ int net_test(void *request, int *done, int *sizes) { return ANY(test(request, do
 int net_close(void *comm) { return sending ? ANY(close_send(comm)) : ANY(close_receive(comm)); }
 int net_close_listener(void *listener) { return ANY(close_listener(listener)); }
 
-int net_tuned_channels(size_t hosts, size_t bytes, float *costs, int algorithms, int protocols) {
+int net_tuned_channels(size_t ranks, size_t hosts, size_t bytes, float *costs, int algorithms, int protocols) {
     struct net_tuner_v3 *v3 = dlsym(library, "ncclTunerPlugin_v3");
     struct net_tuner_v4 *v4 = dlsym(library, "ncclTunerPlugin_v4");
     void *own;
     int channels = 0;
-    CHECK(v3 && v4 && (version < 10 ? v3->init : v4->init)(2, hosts, logger, &own) == 0);
+    CHECK(v3 && v4 && (version < 10 ? v3->init : v4->init)(ranks, hosts, logger, &own) == 0);
     CHECK(0 == (version < 10 ? v3->tune(own, 0, bytes, 1, costs, algorithms, protocols, &channels)
                              : v4->tune(own, 0, bytes, 1, costs, algorithms, protocols, 0, &channels)));
     CHECK((version < 10 ? v3->destroy : v4->destroy)(own) == 0);
