@@ -80,6 +80,6 @@ func (e Element) Pairs(more int) (xs, ys []uint64) {
 // Noise returns bytes that depend only on the arguments.
 func Noise(size, seed int) []byte {
 	b := make([]byte, size)
-	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(size)}).Read(b)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(size), byte(seed >> 8), byte(seed >> 16)}).Read(b)
 	return b
 }
