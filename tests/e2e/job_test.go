@@ -5,7 +5,6 @@ package e2e
 import (
 	"bytes"
 	"fmt"
-	"os"
 	"testing"
 	"time"
 
@@ -61,10 +60,7 @@ type job struct {
 }
 
 func newJob(t testing.TB, env ...string) *job {
-	dir, err := os.MkdirTemp("/tmp", "hl") // t.TempDir is too long for a Unix socket
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	return &job{TB: t, options: harness.Options{Dir: dir, Env: env}, where: harness.Here}
+	return &job{TB: t, options: harness.Options{Dir: harness.SocketDir(t), Env: env}, where: harness.Here}
 }
 
 // onLanes runs a test with a new job for each of the lanes.

@@ -1,7 +1,6 @@
 package coll
 
 import (
-	"os"
 	"runtime"
 	"slices"
 	"sync"
@@ -20,6 +19,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/tests/harness"
 	"github.com/hetlink/hetlink/tests/reference"
 )
 
@@ -31,11 +31,10 @@ func eachRank(t *testing.T, test func(t *testing.T, c *Communicator)) {
 	for _, lane := range []string{"shm", "tcp"} {
 		t.Run(lane, func(t *testing.T) {
 			defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
-			dir, err := os.MkdirTemp("/tmp", "hl")
-			require.NoError(t, err)
-			defer func() { _ = os.RemoveAll(dir) }()
+			dir := harness.SocketDir(t)
 			var nodes [ranks]*link.Node
 			for i := range nodes {
+				var err error
 				nodes[i], err = link.NewNode(config.Config{Lanes: []string{lane}, Interfaces: "=lo", Dir: dir, Timeout: 30 * time.Second})
 				require.NoError(t, err)
 				defer nodes[i].Close()

@@ -17,6 +17,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/tests/harness"
 )
 
 // usage is what the process holds.
@@ -35,12 +36,11 @@ func measure(t testing.TB) usage {
 
 // crowd joins host ranks in this process, each with a node of its own, and has them all-reduce.
 func crowd(t testing.TB, size int) (joining, reducing time.Duration, each usage) {
-	dir, err := os.MkdirTemp("/tmp", "hl")
-	require.NoError(t, err)
-	defer func() { _ = os.RemoveAll(dir) }()
+	dir := harness.SocketDir(t)
 	before := measure(t)
 	nodes, comms := make([]*link.Node, size), make([]*Communicator, size)
 	for i := range nodes {
+		var err error
 		nodes[i], err = link.NewNode(config.Config{Lanes: []string{"shm"}, Dir: dir, Timeout: 2 * time.Minute})
 		require.NoError(t, err)
 		defer nodes[i].Close()

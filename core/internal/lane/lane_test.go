@@ -15,6 +15,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/tests/reference"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -76,8 +77,7 @@ func TestBytesArriveInOrderBothWays(t *testing.T) {
 		defer a.Close()
 		defer b.Close()
 		for _, ends := range [][2]lane.Stream{{a, b}, {b, a}} {
-			sent, got, written := make([]byte, 20_000_003), make([]byte, 20_000_003), make(chan struct{})
-			_, _ = rand.NewChaCha8([32]byte{}).Read(sent)
+			sent, got, written := reference.Noise(20_000_003, 0), make([]byte, 20_000_003), make(chan struct{})
 			go func() { pump(t, sent, ends[0].TryWrite, ends[0].UntilWritten); close(written) }()
 			pump(t, got, ends[1].TryRead, ends[1].UntilRead)
 			<-written

@@ -16,6 +16,8 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane/shm"
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
 	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/tests/harness"
+	"github.com/hetlink/hetlink/tests/reference"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -120,14 +122,13 @@ type pair struct {
 func eachLane(t *testing.T, timeout time.Duration, test func(p *pair)) {
 	for _, name := range []string{"shm", "tcp"} {
 		t.Run(name, func(t *testing.T) {
-			dir, err := os.MkdirTemp("/tmp", "hl")
-			require.NoError(t, err)
-			defer func() { _ = os.RemoveAll(dir) }()
+			dir := harness.SocketDir(t)
 			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 			defer cancel()
 			p := &pair{T: t, ctx: ctx}
 			for i := range p.nodes {
 				p.lanes[i] = &faulty{Lane: map[string]lane.Lane{"shm": &shm.Lane{Dir: dir}, "tcp": tcp.Lane{Interfaces: "=lo"}}[name]}
+				var err error
 				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, timeout)
 				require.NoError(t, err)
 				defer p.nodes[i].Close()
@@ -201,8 +202,4 @@ func (p *pair) links(node int) int {
 	return len(n.dialed) + len(n.accepted)
 }
 
-func noise(size int) []byte {
-	b := make([]byte, size)
-	_, _ = rand.NewChaCha8([32]byte{byte(size)}).Read(b)
-	return b
-}
+func noise(size int) []byte { return reference.Noise(size, 0) }

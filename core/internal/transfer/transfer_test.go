@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
-	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -25,6 +24,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/tests/harness"
 	"github.com/hetlink/hetlink/tests/reference"
 )
 
@@ -85,10 +85,9 @@ type pair struct {
 
 func withPair(t *testing.T, test func(p *pair)) {
 	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
-	dir, err := os.MkdirTemp("/tmp", "hl")
-	require.NoError(t, err)
-	defer func() { _ = os.RemoveAll(dir) }()
+	dir := harness.SocketDir(t)
 	p := &pair{T: t, gpu: new(arena)}
+	var err error
 	p.gpu.Segment, err = mem.NewPrivate(1 << 30)
 	require.NoError(t, err)
 	defer p.gpu.Close()

@@ -16,6 +16,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/tests/reference"
 )
 
 func connected(t *testing.T) (*stream, *sys.Socket) {
@@ -49,8 +50,7 @@ func overwritten(t *testing.T, s *stream, peer *sys.Socket) string {
 
 func TestLentAndCopiedBytesJoinUp(t *testing.T) {
 	s, peer := connected(t)
-	rng, sent, got := rand.New(rand.NewPCG(1, 2)), make([]byte, 20_000_003), []byte(nil)
-	_, _ = rand.NewChaCha8([32]byte{}).Read(sent)
+	rng, sent, got := rand.New(rand.NewPCG(1, 2)), reference.Noise(20_000_003, 0), []byte(nil)
 	leftInPipe := 0
 	for rest, buf := sent, make([]byte, 100_000); len(got) < len(sent); {
 		for n := 1; n > 0 && len(rest) > 0; rest = rest[n:] {
