@@ -34,8 +34,8 @@ out/sim/libze_sim.so: tests/sim/ze_tables.c $(SIM_ZE) tests/sim/ze.h $(SIM_INPUT
 out/sim/rocm%/libhiprtc.so: tests/sim/hiprtc.c
 	$(SIM_CC) $<
 
-out/sim/libnccl.so.2 out/sim/librccl.so.1: tests/sim/nccl.c
-	$(SIM_CC) -fno-inline -Wl,-soname,$(@F) $<
+out/sim/libnccl.so.2 out/sim/librccl.so.1: $(wildcard tests/sim/nccl*) tests/sim/gpu.h
+	$(SIM_CC) -fno-inline -Wl,-soname,$(@F) $(filter %.c,$^) -ldl
 
 out/example: examples/hello.c dist/include/hetlink.h dist/lib/libhetlink.so
 	$(CC) $(WARNINGS) -std=c99 -pedantic $(CFLAGS) -Idist/include -o $@ $< -Ldist/lib -lhetlink -Wl,-rpath,'$$ORIGIN/../dist/lib'
@@ -75,9 +75,11 @@ test-long:
 # All that the GPU targets need from Go, for a GPU machine that has none.
 gpu-kit: rig out/e2e.test out/gpu.test out/host.test out/demo
 
+ON_GPU = HETLINK_TEST_GPU=1 HETLINK_TEST_NCCL=$$($(PYTHON) -c 'import nvidia.nccl as n; print(n.__path__[0])')/lib/libnccl.so.2
+
 test-gpu: gpu-kit
 	HETLINK_TEST_BACKEND=cuda out/gpu.test -test.v -test.run '^TestConformance'
-	HETLINK_TEST_GPU=1 out/e2e.test -test.v -test.run '^TestGPU'
+	$(ON_GPU) out/e2e.test -test.v -test.run '^TestGPU'
 	$(PYTHON) -m unittest discover --verbose --start-directory tests/gpu
 
 bench-host: out/host.test
@@ -87,8 +89,9 @@ bench-ranks:
 	$(GO) test ./core/internal/coll -run - -bench ManyRanks -benchtime 1x
 
 bench: gpu-kit bench-host
-	HETLINK_TEST_GPU=1 out/e2e.test -test.run - -test.bench Send -test.benchtime 1x
+	$(ON_GPU) out/e2e.test -test.run - -test.bench 'Send|Forwarding' -test.benchtime 1x
 	$(PYTHON) tests/gpu/bench.py
+	$(PYTHON) tests/gpu/bench_collectives.py
 	@dir=$$(mktemp -d /tmp/hetlink-bench.XXXXXX) && for role in send receive; do \
 		HETLINK_LANES=tcp HETLINK_IFNAME==lo out/nethost $(CURDIR)/dist/lib/libnccl-net-hetlink.so 12 test_cost $$role $$dir & \
 	done | sed -n 's/^test takes/plugin tcp: test on an unfinished request takes/p'; rm -r $$dir

@@ -50,17 +50,9 @@ const (
 type Member struct {
 	Rank, Size int
 	Device     Device
-	// Library is the vendor's collective library, if the caller has one and
-	// prefers it when it can take every rank.
+	// Library is the vendor's collective library, if the caller has one. It
+	// does the work among the ranks that it can take.
 	Library Library
-}
-
-// Library is a vendor's collective library.
-type Library interface {
-	// Name tells libraries, and their versions, apart.
-	Name() string
-	// NewID makes one of the library's own ids.
-	NewID() ([]byte, error)
 }
 
 // Communicator is one rank's handle. Any thread may call it.
@@ -79,7 +71,7 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	}
 	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host}
 	if m.Library != nil {
-		self.Library, self.NewVendorID = m.Library.Name(), m.Library.NewID
+		self.Library = library{m.Library}
 	}
 	joined, libraryID, err := coll.Join(ctx, node, root, self)
 	return adopt(joined), libraryID, err

@@ -48,13 +48,16 @@ enum hl_verb {
 // A handle whose low bits are these points to a cell, which holds the real one once there is one.
 enum { HL_CELL = 2 };
 
-// The vendor's library, as far as making a communicator needs it.
+struct hl_words {
+    uintptr_t at[8];
+};
+
+// The vendor's library.
 struct hl_vendor {
     int is_rccl, version;
-    int (*get_id)(nccl_id *id);
     int (*init)(void **comm, int nranks, const nccl_id *id, int rank, void *config);
-    int (*group_start)(void);
-    int (*group_end)(void);
+    void *(*symbol)(const char *name);
+    int (*invoke)(void *function, struct hl_words arguments);
 };
 
 struct hl_call {

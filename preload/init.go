@@ -84,7 +84,7 @@ func initRank(call *C.struct_hl_call) error {
 		return err
 	}
 	if in.library.serves(in.member.Device) {
-		in.member.Library = in.library
+		in.member.Library = islandLibrary{in.library, in.config}
 	}
 	return submitInits(call, in.with(*(*core.ID)(unsafe.Pointer(call.id))))
 }

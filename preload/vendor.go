@@ -1,10 +1,12 @@
 package preload
 
 /*
+#include <stdlib.h>
 #include "call.h"
 
-static int vendor_get_id(const struct hl_vendor *v, nccl_id *id) { return v->get_id(id); }
-static int vendor_group(const struct hl_vendor *v, int start) { return start ? v->group_start() : v->group_end(); }
+static void *vendor_symbol(const struct hl_vendor *v, const char *name) { return v->symbol(name); }
+static int vendor_invoke(const struct hl_vendor *v, void *function, struct hl_words w) { return v->invoke(function, w); }
+static const char *vendor_last_error(void *function) { return ((const char *(*)(void *))function)(NULL); }
 static int vendor_init(const struct hl_vendor *v, void **comm, int nranks, const nccl_id *id, int rank, void *config) {
     return v->init(comm, nranks, id, rank, config);
 }
@@ -15,6 +17,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"strings"
+	"sync"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
@@ -44,9 +48,37 @@ func (l library) Name() string {
 	return fmt.Sprint(name, " ", l.vendor.version)
 }
 
+// functions has what was found in the library, of which a process has one.
+var functions sync.Map
+
+func (l library) function(name string) unsafe.Pointer {
+	found, known := functions.Load(name)
+	if !known {
+		text := C.CString(name)
+		defer C.free(unsafe.Pointer(text))
+		found, _ = functions.LoadOrStore(name, C.vendor_symbol(l.vendor, text))
+	}
+	return found.(unsafe.Pointer)
+}
+
+// call calls a function whose arguments are all words. A pointer must be to the C heap.
+func (l library) call(name string, args ...uintptr) error {
+	function := l.function(name)
+	if function == nil {
+		return cabi.WithCode(C.NCCL_INVALID_USAGE, "%s has no %s", l.Name(), name)
+	}
+	var words C.struct_hl_words
+	for i, arg := range args {
+		words.at[i] = C.uintptr_t(arg)
+	}
+	return l.check(name, C.vendor_invoke(l.vendor, function, words))
+}
+
 func (l library) NewID() ([]byte, error) {
-	id := new(core.ID)
-	return id[:], l.check("ncclGetUniqueId", C.vendor_get_id(l.vendor, (*C.nccl_id)(unsafe.Pointer(id))))
+	id := C.calloc(1, C.sizeof_nccl_id)
+	defer C.free(id)
+	err := l.call("ncclGetUniqueId", uintptr(id))
+	return C.GoBytes(id, C.sizeof_nccl_id), err
 }
 
 func (l library) check(function string, code C.int) error {
@@ -56,7 +88,19 @@ func (l library) check(function string, code C.int) error {
 	case C.NCCL_IN_PROGRESS:
 		return errInProgress
 	}
-	return cabi.WithCode(int(code), "all ranks form one island, and %s of %s failed with code %d; NCCL_DEBUG=WARN shows why", function, l.Name(), code)
+	var cause string
+	if last := l.function("ncclGetLastError"); last != nil {
+		cause = strings.TrimSpace(C.GoString(C.vendor_last_error(last)))
+	}
+	return cabi.WithCode(int(code), "%s of %s failed with code %d inside an island: %s", function, l.Name(), code, cmp.Or(cause, "NCCL_DEBUG=WARN shows why"))
+}
+
+// init makes one of the library's communicators, on the current GPU.
+func (l library) init(out unsafe.Pointer, vendorID []byte, rank, size int, config []byte) error {
+	var id core.ID
+	copy(id[:], vendorID)
+	settings := unsafe.Pointer(unsafe.SliceData(config))
+	return l.check("ncclCommInitRank", C.vendor_init(l.vendor, (*unsafe.Pointer)(out), C.int(size), (*C.nccl_id)(unsafe.Pointer(&id)), C.int(rank), settings))
 }
 
 // joinVendors makes the communicators that are the vendor's, in a group of its own if there are several.
@@ -68,7 +112,7 @@ func joinVendors(inits []*initCall) (err error) {
 		}
 	}
 	if len(direct) > 1 {
-		C.vendor_group(direct[0].library.vendor, 1)
+		err = direct[0].library.call("ncclGroupStart")
 	}
 	for _, in := range direct {
 		if failed := in.joinVendor(); len(direct) == 1 || !errors.Is(failed, errInProgress) {
@@ -76,21 +120,14 @@ func joinVendors(inits []*initCall) (err error) {
 		}
 	}
 	if len(direct) > 1 {
-		err = cmp.Or(err, direct[0].library.check("ncclGroupEnd", C.vendor_group(direct[0].library.vendor, 0)))
+		err = cmp.Or(err, direct[0].library.call("ncclGroupEnd"))
 	}
 	return err
 }
 
-func (in *initCall) joinVendor() error {
-	var id core.ID
-	copy(id[:], in.vendorID)
-	comm, config := (*unsafe.Pointer)(unsafe.Pointer(in.out)), unsafe.Pointer(unsafe.SliceData(in.config))
-	size, rank := C.int(in.member.Size), C.int(in.member.Rank)
-	var code C.int
-	if err := in.member.Device.Use(func() {
-		code = C.vendor_init(in.library.vendor, comm, size, (*C.nccl_id)(unsafe.Pointer(&id)), rank, config)
-	}); err != nil {
-		return err
-	}
-	return in.library.check("ncclCommInitRank", code)
+func (in *initCall) joinVendor() (err error) {
+	useErr := in.member.Device.Use(func() {
+		err = in.library.init(unsafe.Pointer(in.out), in.vendorID, in.member.Rank, in.member.Size, in.config)
+	})
+	return cmp.Or(useErr, err)
 }

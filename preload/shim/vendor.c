@@ -76,15 +76,19 @@ int hl_left_vendor(int result) {
 // Go's way to the vendor. From inside, our own exports lead straight there.
 #define FROM_INSIDE(call) (hl_in_vendor++, hl_left_vendor(call))
 
-static int get_id(nccl_id *id) { return FROM_INSIDE(ncclGetUniqueId(id)); }
-static int group_start(void) { return FROM_INSIDE(ncclGroupStart()); }
-static int group_end(void) { return FROM_INSIDE(ncclGroupEnd()); }
+static void *symbol(const char *name) { return dlsym(library, name); }
+
+// The caller clears up after a call, so one signature fits all that take only words.
+static int invoke(void *function, struct hl_words w) {
+    int (*f)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t) = function;
+    return FROM_INSIDE(f(w.at[0], w.at[1], w.at[2], w.at[3], w.at[4], w.at[5], w.at[6], w.at[7]));
+}
 
 static int init(void **comm, int nranks, const nccl_id *id, int rank, void *config) {
     return FROM_INSIDE(config ? ncclCommInitRankConfig(comm, nranks, *id, rank, config) : ncclCommInitRank(comm, nranks, *id, rank));
 }
 
-static struct hl_vendor vendor = {.get_id = get_id, .init = init, .group_start = group_start, .group_end = group_end};
+static struct hl_vendor vendor = {.init = init, .symbol = symbol, .invoke = invoke};
 
 static void describe(void) {
     Dl_info info;

@@ -56,7 +56,7 @@ func TestSplitGivesAnIslandToItsVendor(t *testing.T) {
 		j.ok(r.Call("ncclCommDestroy", parent))
 	}
 	for first := range 2 {
-		(&job{TB: t, ranks: []*harness.Rank{j.ranks[first], j.ranks[first+2]}}).wentToTheVendor()
+		(&job{TB: t, where: j.where, ranks: []*harness.Rank{j.ranks[first], j.ranks[first+2]}}).wentToTheVendor()
 	}
 }
 

@@ -105,8 +105,8 @@ func (j *job) everyTypeAndOperation() {
 }
 
 // preMultipliedSums gives each rank its own scalar, on the host or on its device in turn.
-func (j *job) preMultipliedSums() {
-	const onDevice, onHost, count = 0, 1, 1009
+func (j *job) preMultipliedSums(count int, elements []reference.Element) {
+	const onDevice, onHost = 0, 1
 	for _, e := range elements {
 		inputs, _ := e.Problem(e.Exact, len(j.ranks), count, sum)
 		products := make([][]uint64, count)
@@ -146,7 +146,7 @@ func (j *job) preMultipliedSums() {
 
 func TestOneRankStillMultiplies(t *testing.T) {
 	for _, kind := range []harness.Kind{harness.Host, harness.SimXPU} {
-		newJob(t).join(kind).preMultipliedSums()
+		newJob(t).join(kind).preMultipliedSums(1009, elements)
 	}
 }
 
@@ -185,7 +185,7 @@ func TestAnyNumberOfRanks(t *testing.T) {
 func TestEveryTypeAndOperation(t *testing.T) {
 	j := newJob(t).join(harness.SimCUDA, harness.SimXPU, harness.SimROCm5, harness.Host) // four, so that averages are exact
 	j.everyTypeAndOperation()
-	j.preMultipliedSums()
+	j.preMultipliedSums(1009, elements)
 }
 
 func TestKernelAndHostRoundCorrectly(t *testing.T) {

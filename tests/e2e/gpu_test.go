@@ -57,6 +57,7 @@ func TestGPU(t *testing.T) {
 			j.finish()
 		},
 	}
+	scenarios["graphs"] = func(j *job, _ string) { j.join(realCUDA, realCUDA).replaysGraphs() }
 	for name, scenario := range scenarios {
 		t.Run(name, func(t *testing.T) { eachLane(t, scenario) })
 	}
@@ -74,7 +75,7 @@ func TestGPU(t *testing.T) {
 			j.everyTypeAndOperation()
 			j.everyOtherCollective()
 			j.carried("ipc", 18<<20)
-			j.preMultipliedSums()
+			j.preMultipliedSums(1009, elements)
 		},
 		"a killed rank":             func(j *job) { j.join(realCUDA, realCUDA, realCUDA).killedDuringACollective(1) },
 		"a root that exits at once": func(j *job) { j.join(realCUDA, realCUDA, realCUDA).rootExits("vanish") },
@@ -85,6 +86,57 @@ func TestGPU(t *testing.T) {
 	} {
 		t.Run("ipc, "+name, func(t *testing.T) { scenario(newJob(t)) })
 	}
+}
+
+// TestGPUIslands has real NCCL inside, from the file that HETLINK_TEST_NCCL names.
+func TestGPUIslands(t *testing.T) {
+	needGPU(t)
+	for name, scenario := range map[string]func(*job){
+		"every collective": func(j *job) {
+			j.joinIslands("ArAhr").sweep(layouts[1:3])
+			j.everyOtherCollective()
+			j.finishIslands("ArAhr")
+		},
+		"types and operations": func(j *job) { j.joinIslands("AhAA").islandsTakeEveryTypeAndOperation() },
+		"several chunks":       func(j *job) { j.joinIslands("AAB").severalChunks() },
+		"graphs":               func(j *job) { j.joinIslands("AAB").replaysGraphs() },
+		"experts":              func(j *job) { j.joinIslands("ABAC").dispatchAndCombine(16) },
+		"one queue": func(j *job) {
+			j.options.Env = append(j.options.Env, "CUDA_DEVICE_MAX_CONNECTIONS=1")
+			j.joinIslands("AAB").transfersProgressInsideAndAcrossAtOnce()
+			j.allReduce(float32s, 6_500_017, sum, layout{})
+		},
+		"ranks that disagree": func(j *job) {
+			j.joinIslands("AAAB").disagree(500_000, 500_001, float32s.Code, sum)
+			j.abortAll(j.ranks[1:2])
+		},
+		"a killed rank": func(j *job) { j.abortAll(j.joinIslands("AAAB").killInsideAnIsland(1)) },
+		"an abort":      func(j *job) { j.joinIslands("ABAA").abortInTheLibrary() },
+	} {
+		t.Run(name, func(t *testing.T) { eachLane(t, func(j *job, _ string) { scenario(j) }) })
+	}
+}
+
+// BenchmarkForwarding times real NCCL's shortest collective, on one rank and in
+// place, in turns through the preload and past it.
+func BenchmarkForwarding(b *testing.B) {
+	needGPU(b)
+	const calls, rounds = 20_000, 21
+	j := newJob(b).joinIslands("A")
+	r, data := j.ranks[0], noise(8, 0)
+	at := j.upload(r, data)
+	var times [2][]uint64
+	for turn := range 2 * rounds {
+		times[turn%2] = append(times[turn%2], j.ok(r.Send(harness.Here, "time_calls", turn%2, calls, "ncclAllReduce", at, at, 2, int32s.Code, sum, r.Comm, r.Stream)))
+	}
+	j.holds(r, at, data, "the sum of one rank")
+	through, direct := median(times[0])/calls, median(times[1])/calls
+	b.ReportMetric(direct, "ns-direct")
+	b.ReportMetric(through-direct, "ns-added")
+}
+
+func median(values []uint64) float64 {
+	return float64(slices.Sorted(slices.Values(values))[len(values)/2])
 }
 
 // BenchmarkSend compares a send over IPC with a copy inside the receiver's GPU.
@@ -105,8 +157,6 @@ func BenchmarkSend(b *testing.B) {
 	}
 	j.holds(to.Rank, spare, p.data, "the copy of what was sent")
 	require.EqualValues(b, (1+rounds*count)*size, j.metric(from.Rank, harness.SentOn("ipc")))
-	slices.Sort(sends)
-	slices.Sort(copies)
-	b.ReportMetric(size*count/float64(sends[rounds/2]), "GB/s")
-	b.ReportMetric(float64(copies[rounds/2])/float64(sends[rounds/2]), "of-a-device-copy")
+	b.ReportMetric(size*count/median(sends), "GB/s")
+	b.ReportMetric(median(copies)/median(sends), "of-a-device-copy")
 }

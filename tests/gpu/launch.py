@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,12 @@ def hetlink(lane: str | None = None, **settings: str) -> Env:
     return lambda rank: {"LD_PRELOAD": preload, "HETLINK_ISLAND": f"island{rank}", **settings}
 
 
+def islands(letters: str, lane: str, **settings: str) -> Env:
+    """The preload, with real NCCL among the ranks that have the same letter."""
+    inside, across = nccl_socket(), hetlink(lane, **settings)
+    return lambda rank: {**inside(rank), **across(rank), "HETLINK_ISLAND": letters[rank]}
+
+
 def metrics() -> dict[str, int]:
     """Returns hetlink's metrics for this process, or none if it was never loaded."""
     try:
@@ -59,6 +66,16 @@ def metrics() -> dict[str, int]:
 
 def sent(result: dict[str, Any], lane: str) -> int:
     return int(result["metrics"].get(f'hetlink_sent_bytes_total{{lane="{lane}"}}', 0))
+
+
+def assert_carried(results: list[dict[str, Any]], lane: str, at_least: int) -> None:
+    """Checks that every rank's data took this lane and no other, without a warning."""
+    others = {"ipc": ["tcp"], "shm": ["ipc", "tcp"], "tcp": ["ipc", "shm"]}[lane]
+    for result in results:
+        if sent(result, lane) < at_least or any(sent(result, other) for other in others):
+            raise AssertionError(f"not {at_least} bytes on {lane} alone: {result['metrics']}")
+        if "hetlink" in result["log"]:
+            raise AssertionError(result["log"])
 
 
 def free_port() -> int:
@@ -100,6 +117,15 @@ def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[d
             *_, result, observed = (x for x in log.read_text().splitlines() if x.startswith("{"))
             results.append({**json.loads(result), "metrics": json.loads(observed), "log": error})
         return results
+
+
+def run_all(
+    jobs: dict[Any, tuple[list[str], int, Env]], at_once: int = 4
+) -> Iterator[tuple[Any, Callable[[], list[dict[str, Any]]]]]:
+    """Yields each job's name and a function that returns its results."""
+    with ThreadPoolExecutor(at_once) as pool:
+        futures = {name: pool.submit(run, *job) for name, job in jobs.items()}
+    return ((name, future.result) for name, future in futures.items())
 
 
 @contextlib.contextmanager

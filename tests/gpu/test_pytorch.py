@@ -4,21 +4,14 @@
 """
 
 import unittest
-from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
 import launch
+from launch import assert_carried, run_all
 
 LANES = ("shm", "tcp")
 ALL_LANES = ("ipc", *LANES)
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
-
-
-def run_all(jobs, at_once=4):
-    """Yields each job's name and a function that returns its results."""
-    with ThreadPoolExecutor(at_once) as pool:
-        futures = {name: pool.submit(launch.run, *job) for name, job in jobs.items()}
-    return ((name, future.result) for name, future in futures.items())
 
 
 class SharedGPU(unittest.TestCase):
@@ -35,13 +28,6 @@ class SharedGPU(unittest.TestCase):
         "net plugin, tcp": ("tcp", launch.net_plugin("tcp")),
     }
 
-    def assert_carried(self, results, lane, at_least):
-        others = {"ipc": ["tcp"], "shm": ["ipc", "tcp"], "tcp": ["ipc", "shm"]}[lane]
-        for result in results:
-            self.assertGreaterEqual(launch.sent(result, lane), at_least)
-            self.assertEqual(sum(launch.sent(result, other) for other in others), 0)
-            self.assertNotIn("hetlink", result["log"])
-
     def test_ddp_trains_like_gloo(self):
         for size in (2, 3):
             jobs = {"gloo": (["train.py", "gloo"], size, launch.gloo())}
@@ -57,7 +43,7 @@ class SharedGPU(unittest.TestCase):
                         for a, b in zip(ours["losses"], theirs["losses"], strict=True):
                             self.assertAlmostEqual(a, b, delta=1e-3 * b)
                     gradients = len(reference[0]["losses"]) * reference[0]["bytes"]
-                    self.assert_carried(results, self.settings[name][0], gradients)
+                    assert_carried(results, self.settings[name][0], gradients)
 
     def each_lane(self, scenario, **settings):
         command = ["scenarios.py", scenario]
@@ -69,23 +55,23 @@ class SharedGPU(unittest.TestCase):
                 results = results()
                 self.assertTrue(results[0]["waiting"])
                 self.assertLess(max(r["pinned"] for r in results), 256 << 20)
-                self.assert_carried(results, lane, 4 << 30)
+                assert_carried(results, lane, 4 << 30)
 
     def test_captured_all_reduce_replays_on_new_data(self):
         for lane, results in self.each_lane("graph"):
             with self.subTest(lane):
                 results = results()
-                self.assert_carried(results, lane, 30 * 20_000_000)
+                assert_carried(results, lane, 30 * 20_000_000)
                 self.assertLess(results[0]["idle_cpu"], 0.05, "still polling for a dead graph")
 
     def test_preload_carries_every_collective(self):
         for lane, results in self.each_lane("every_collective"):
             with self.subTest(lane):
-                self.assert_carried(results(), lane, 15_000_000)
+                assert_carried(results(), lane, 15_000_000)
 
     def test_new_group_splits(self):
         command = ["scenarios.py", "collectives", "eager"]
-        self.assert_carried(launch.run(command, 2, launch.hetlink("shm")), "shm", 160_000_000)
+        assert_carried(launch.run(command, 2, launch.hetlink("shm")), "shm", 160_000_000)
 
     def test_allocators_and_exit_without_destroy(self):
         expandable = "expandable_segments:True"
@@ -97,7 +83,7 @@ class SharedGPU(unittest.TestCase):
         }
         for lane, results in run_all(jobs):
             with self.subTest(lane):
-                self.assert_carried(results(), lane, 160_000_000)
+                assert_carried(results(), lane, 160_000_000)
 
     def test_channel_takes_tensors_of_every_allocator(self):
         # PyTorch's pools under cudaMallocAsync cannot be exported, so they are staged.
@@ -112,9 +98,7 @@ class SharedGPU(unittest.TestCase):
                 self.assertGreater(launch.sent(results()[0], lanes[allocator]), 600_000_000)
 
     def test_one_island_goes_to_nccl(self):
-        def env(rank):
-            return {**launch.nccl_socket()(rank), **launch.hetlink("shm")(0)}
-
+        env = launch.islands("aa", "shm")
         for result in launch.run(["scenarios.py", "collectives", "eager"], 2, env):
             self.assertGreater(launch.sent(result, "shm"), 0, "hetlink did not introduce the ranks")
             self.assertLess(launch.sent(result, "shm"), 10_000, "hetlink carried the data")
@@ -129,11 +113,11 @@ class SharedGPU(unittest.TestCase):
             }
             for (lane, protocol), results in run_all(jobs):
                 with self.subTest(lane, protocol=protocol, ranks=size):
-                    self.assert_carried(results(), lane, 20_000_000)
+                    assert_carried(results(), lane, 20_000_000)
 
     def test_net_plugin_serves_later_communicators(self):
         command = ["scenarios.py", "one_after_another"]
-        self.assert_carried(launch.run(command, 2, launch.net_plugin("shm")), "shm", 12_000_000)
+        assert_carried(launch.run(command, 2, launch.net_plugin("shm")), "shm", 12_000_000)
 
     def test_killed_rank_is_named(self):
         # PyTorch would otherwise take a minute over its debug records before it ends the job.

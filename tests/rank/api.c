@@ -1,6 +1,5 @@
 // The rank's commands that use hetlink.h.
 #include <stdio.h>
-#include <time.h>
 
 #include "../../cabi/hetlink.h"
 #include "request.h"
@@ -12,11 +11,7 @@ static int explained(struct request *r, int status) {
     return status;
 }
 
-int do_api(struct request *r) {
-    W args[11];
-    for (int i = 0; i < 11; i++) args[i] = number(r, i + 1);
-    return explained(r, call_words(hetlink_symbol(word(r, 0)), args));
-}
+int do_api(struct request *r) { return explained(r, call_words(hetlink_symbol(word(r, 0)), arguments(r, 1).at)); }
 
 int do_api_id(struct request *r) {
     token id;
@@ -60,12 +55,6 @@ int do_churn(struct request *r) {
         failed = failed ?: device->free(buffer);
     }
     return free(want), free(got), failed;
-}
-
-static W now(void) {
-    struct timespec t;
-    clock_gettime(CLOCK_MONOTONIC, &t);
-    return t.tv_sec * 1000000000ull + t.tv_nsec;
 }
 
 // time_sends <role> <channel> <buffer> <size> <count> gives nanoseconds.

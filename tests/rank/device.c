@@ -2,6 +2,8 @@
 #include "device.h"
 
 #include <dlfcn.h>
+#include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -89,6 +91,13 @@ static int hip_query(W stream) { return HIP("hipStreamQuery", stream); }
 static int hip_sync(W stream) { return HIP("hipStreamSynchronize", stream); }
 
 static const struct device hip_device = {hip_count, hip_open, hip_alloc, hip_free, hip_copy, hip_stream, hip_query, hip_sync};
+
+int call_either(const char *name, const W a[11]) {
+    char full[64];
+    bool is_cuda = device == &cuda_device;
+    snprintf(full, sizeof full, "%s%s%s", is_cuda ? "cu" : "hip", name, is_cuda && strcmp(name, "StreamBeginCapture") == 0 ? "_v2" : "");
+    return call_words(dlsym(is_cuda ? cuda : hip, full), a);
+}
 
 // Level Zero. A descriptor is its type, two words for the next one, and its fields.
 

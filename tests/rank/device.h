@@ -31,6 +31,9 @@ enum { SEGMENT = 2 << 20 };
 int cuda_map(W *address, size_t size); // at a new address if *address is 0
 int cuda_unmap(W address, size_t size);
 
+// Calls a function that CUDA and HIP have alike, by its name after their prefix.
+int call_either(const char *name, const W a[11]);
+
 // Calls a function that takes up to 11 integers and pointers.
 int call_words(void *function, const W a[11]);
 

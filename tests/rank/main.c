@@ -41,10 +41,17 @@ static int with_last_error(struct request *r, int code) {
     return code;
 }
 
-static int do_call(struct request *r) {
-    uint64_t args[11];
-    for (int i = 0; i < 11; i++) args[i] = number(r, i + 1);
-    return with_last_error(r, call_words(symbol(word(r, 0)), args));
+static int do_call(struct request *r) { return with_last_error(r, call_words(symbol(word(r, 0)), arguments(r, 1).at)); }
+static int do_driver(struct request *r) { return call_either(word(r, 0), arguments(r, 1).at); }
+
+// time_calls <1 to pass the preload by> <count> <function> <arguments> gives nanoseconds.
+static int do_time_calls(struct request *r) {
+    void *function = number(r, 0) ? dlsym(vendor_library, word(r, 2)) : symbol(word(r, 2));
+    struct arguments args = arguments(r, 3);
+    W count = number(r, 1), start = now();
+    int failed = 0;
+    while (count-- > 0 && !failed) failed = call_words(function, args.at);
+    return r->value = now() - start, failed;
 }
 
 static int get_id(struct request *r, void *function) {
@@ -159,7 +166,7 @@ static const struct {
     COMMAND(call),  COMMAND(id),    COMMAND(vendor_id), COMMAND(init),   COMMAND(metrics), COMMAND(fork),  COMMAND(call_in_child),
     COMMAND(tick),  COMMAND(count), COMMAND(device),    COMMAND(library), COMMAND(comm),   COMMAND(alloc), COMMAND(free),
     COMMAND(put),   COMMAND(get),   COMMAND(stream),    COMMAND(sync),   COMMAND(query),   COMMAND(exit),  COMMAND(vanish),
-    COMMAND(handle), COMMAND(tidy), COMMAND(map), COMMAND(unmap), COMMAND(fault), COMMAND(words), COMMAND(word_at),
+    COMMAND(handle), COMMAND(tidy), COMMAND(map), COMMAND(unmap), COMMAND(fault), COMMAND(words), COMMAND(word_at), COMMAND(driver), COMMAND(time_calls),
     COMMAND(api), COMMAND(api_id), COMMAND(join), COMMAND(listen), COMMAND(dial), COMMAND(churn), COMMAND(time_sends), COMMAND(time_copies),
 };
 

@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "device.h"
 
@@ -13,10 +14,26 @@ struct request {
     uint64_t value;
 };
 
-static inline const char *word(struct request *r, int i) { return r->words[3 + i] ? r->words[3 + i] : "0"; }
+static inline const char *word(struct request *r, int i) { return 3 + i < 16 && r->words[3 + i] ? r->words[3 + i] : "0"; }
 
 static inline uint64_t number(struct request *r, int i) {
     return strcmp(word(r, i), "out") == 0 ? (uint64_t)&r->value : strtoull(word(r, i), NULL, 0);
+}
+
+struct arguments {
+    W at[11];
+};
+
+static inline struct arguments arguments(struct request *r, int first) {
+    struct arguments a;
+    for (int i = 0; i < 11; i++) a.at[i] = number(r, first + i);
+    return a;
+}
+
+static inline W now(void) {
+    struct timespec t;
+    clock_gettime(CLOCK_MONOTONIC, &t);
+    return t.tv_sec * 1000000000ull + t.tv_nsec;
 }
 
 // An id or an address.

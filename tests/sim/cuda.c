@@ -1,5 +1,5 @@
 // A simulated libcuda.so.1. With SIM_VENDOR_HEADERS it is built against
-// NVIDIA's header, which checks every signature. It has no graphs.
+// NVIDIA's header, which checks every signature.
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,9 +10,11 @@
 #ifdef SIM_VENDOR_HEADERS
 #include <cuda.h>
 #else
-typedef int CUresult, CUdevice, CUpointer_attribute, CUstreamCaptureStatus, CUmemAllocationHandleType;
+typedef int CUresult, CUdevice, CUpointer_attribute, CUstreamCaptureStatus, CUstreamCaptureMode, CUmemAllocationHandleType;
 typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
-typedef void *CUcontext, *CUstream, *CUevent, *CUmodule, *CUfunction;
+typedef void *CUcontext, *CUstream, *CUevent, *CUmodule, *CUfunction, *CUgraph, *CUgraphNode, *CUgraphExec, *CUuserObject;
+typedef void (*CUhostFn)(void *);
+typedef uint64_t cuuint64_t;
 typedef struct { char bytes[16]; } CUuuid;
 typedef struct { char reserved[64]; } CUipcMemHandle;
 typedef struct { int type, id; } CUmemLocation;
@@ -157,7 +159,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) { return IN_CONTEXT(fl
 CUresult cuStreamDestroy_v2(CUstream stream) { return IN_CONTEXT(sim_stream_destroy(GPU, stream)); }
 CUresult cuStreamQuery(CUstream stream) { return IN_CONTEXT(sim_stream_query(GPU, stream)); }
 CUresult cuStreamSynchronize(CUstream stream) { return IN_CONTEXT(sim_stream_sync(GPU, stream)); }
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { return *status = 0, IN_CONTEXT(sim_stream_check(GPU, stream)); }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { return *status = sim_capture_of(stream, NULL) != NULL, IN_CONTEXT(sim_stream_check(GPU, stream)); }
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) { return IN_CONTEXT(flags ? SIM_INVALID : sim_event_wait(GPU, event, stream)); }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) { return IN_CONTEXT(flags > 7 ? SIM_INVALID : SET(event, sim_event_create())); }
@@ -178,4 +180,41 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
                         unsigned shared, CUstream stream, void **params, void **extra) {
     if (gy * gz * by * bz != 1 || shared || extra) return (CUresult)SIM_INVALID;
     return IN_CONTEXT(sim_launch(GPU, stream, function, gx, bx, params));
+}
+
+CUresult cuStreamBeginCapture_v2(CUstream stream, CUstreamCaptureMode mode) { return IN_CONTEXT(mode > 2 ? SIM_INVALID : sim_capture_begin(GPU, stream)); }
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) { return IN_CONTEXT(sim_capture_end(stream, (void **)graph)); }
+CUresult cuGraphDestroy(CUgraph graph) { return IN_CONTEXT(sim_graph_hold(graph, -1)); }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return IN_CONTEXT(sim_graph_hold(graph, -1)); }
+CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) { return IN_CONTEXT(sim_graph_launch(GPU, graph, stream)); }
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *out, CUgraph graph, unsigned long long flags) {
+    return *out = (void *)graph, IN_CONTEXT(flags ? SIM_INVALID : sim_graph_hold(graph, 1));
+}
+
+// A stream's one dependency is its graph, and so is every node.
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph, const CUgraphNode **ends, size_t *count) {
+    static __thread CUgraphNode end;
+    *graph = sim_capture_of(stream, (unsigned long long *)id), end = (void *)*graph, *ends = &end, *count = 1;
+    return cuStreamIsCapturing(stream, status);
+}
+
+CUresult cuGraphAddEventWaitNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUevent event) {
+    return *node = (void *)graph, IN_CONTEXT(count == 1 && *after == *node ? sim_graph_add(graph, event, false) : SIM_INVALID);
+}
+
+CUresult cuGraphAddEventRecordNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUevent event) {
+    return *node = (void *)graph, IN_CONTEXT(count == 1 && *after == *node ? sim_graph_add(graph, event, true) : SIM_INVALID);
+}
+
+CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode *ends, size_t count, unsigned flags) {
+    return IN_CONTEXT(count == 1 && flags == 1 && (void *)*ends == sim_capture_of(stream, NULL) ? SIM_OK : SIM_INVALID);
+}
+
+CUresult cuUserObjectCreate(CUuserObject *object, void *argument, CUhostFn destroy, unsigned count, unsigned flags) {
+    return IN_CONTEXT(count == 1 && flags == 1 ? SET(object, sim_object_create(argument, destroy)) : SIM_INVALID);
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned count, unsigned flags) {
+    return IN_CONTEXT(count == 1 && flags == 1 ? sim_graph_retain(graph, object) : SIM_INVALID);
 }

@@ -6,6 +6,7 @@
 //   SIM_GPU_ID=n     the first GPU's identity; by default no two processes share one
 //   SIM_ONE_QUEUE=1  all streams share one hardware queue
 //   SIM_BLOCKING=1   a launch returns when its kernel has ended
+//   SIM_JITTER=n     each operation starts up to so many microseconds late
 //   SIM_FAULT=a,b    ways to misbehave, read anew each time:
 //
 //   pin          pinning is refused
@@ -86,16 +87,34 @@ void *sim_event_create(void);
 int sim_event_record(int gpu, void *event, void *stream);
 int sim_event_wait(int gpu, void *event, void *stream);
 int sim_event_query(void *event);
+int sim_call(int gpu, void *stream, void (*run)(void *), const void *argument, size_t size); // on a copy of it
+
+// Graphs, which run their operations one at a time in the order of their capture.
+void *sim_capture_of(void *stream, unsigned long long *id); // NULL if there is none
+int sim_capture_begin(int gpu, void *stream);
+int sim_capture_end(void *stream, void **graph);
+int sim_graph_add(void *graph, void *event, bool records);
+void *sim_object_create(void *argument, void (*destroy)(void *));
+int sim_graph_retain(void *graph, void *object);
+int sim_graph_hold(void *graph, int change); // an executable graph is the graph, held once more
+int sim_graph_launch(int gpu, void *graph, void *stream);
 
 // kernel.c: the product's own kernel source, compiled for the CPU.
 void *sim_function(const char *name);
 size_t sim_parameter_size(void *function, unsigned index); // 0 if it is no kernel
-void *sim_kernel_capture(void *function, unsigned blocks, void **params);
-void sim_kernel_run(void *captured);
+int sim_kernel_launch(int gpu, void *stream, void *function, unsigned blocks, void **params);
 
 // Starts a thread that takes no signals.
 void sim_spawn(void *(*run)(void *), void *arg);
 
 #pragma GCC visibility pop
+
+// What a driver exports for the simulated collective library.
+struct sim_services {
+    int (*call)(void *stream, void (*run)(void *), const void *argument, size_t size);
+    uint8_t *(*bytes)(uint64_t address, size_t size);
+    // Adds a rank's elements to a total, or starts it with them. The codes are NCCL's, and 5 scales first.
+    void (*reduce)(int type, int op, uint64_t scalar, bool starts, uint8_t *total, const uint8_t *part, size_t size);
+};
 
 #endif

@@ -10,8 +10,8 @@
 #ifdef SIM_VENDOR_HEADERS
 #include <hip/hip_runtime_api.h>
 #else
-typedef int hipError_t, hipDevice_t, hipStreamCaptureStatus, hipPointer_attribute, hipMemcpyKind;
-typedef void *hipStream_t, *hipEvent_t, *hipModule_t, *hipFunction_t, *hipDeviceptr_t;
+typedef int hipError_t, hipDevice_t, hipStreamCaptureStatus, hipStreamCaptureMode, hipPointer_attribute, hipMemcpyKind;
+typedef void *hipStream_t, *hipEvent_t, *hipModule_t, *hipFunction_t, *hipDeviceptr_t, *hipGraph_t, *hipGraphNode_t, *hipGraphExec_t;
 typedef struct { char bytes[16]; } hipUUID;
 typedef struct { char reserved[64]; } hipIpcMemHandle_t;
 typedef struct { char before[396], gcnArchName[256], after[140]; } hipDeviceProp_t;
@@ -36,6 +36,7 @@ static hipError_t note(int result) {
 
 hipError_t hipGetLastError(void) { return (hipError_t)__atomic_exchange_n(&last_error, 0, __ATOMIC_RELAXED); }
 const char *hipGetErrorName(hipError_t code) { return code == 2 ? "hipErrorOutOfMemory" : "hipError"; }
+hipError_t hipRuntimeGetVersion(int *version) { return note(SET(version, SIM_ROCM >= 6 ? 60241134 : 50731921)); }
 hipError_t hipGetDeviceCount(int *count) { return note(SET(count, sim_gpus())); }
 hipError_t hipGetDevice(int *device) { return note(SET(device, gpu)); }
 hipError_t hipSetDevice(int device) { return note(device >= 0 && device < sim_gpus() ? SET(&gpu, device) : hipErrorInvalidDevice); }
@@ -106,7 +107,7 @@ hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) { retur
 hipError_t hipStreamDestroy(hipStream_t stream) { return note(sim_stream_destroy(gpu, stream)); }
 hipError_t hipStreamQuery(hipStream_t stream) { return note(sim_stream_query(gpu, stream)); }
 hipError_t hipStreamSynchronize(hipStream_t stream) { return note(sim_stream_sync(gpu, stream)); }
-hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) { return *status = 0, note(sim_stream_check(gpu, stream)); }
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) { return *status = sim_capture_of(stream, NULL) != NULL, note(sim_stream_check(gpu, stream)); }
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) { return note(flags ? SIM_INVALID : sim_event_wait(gpu, event, stream)); }
 
 hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) { return note(flags > 7 ? SIM_INVALID : SET(event, sim_event_create())); }
@@ -128,4 +129,42 @@ hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, con
 hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                                  unsigned bz, unsigned shared, hipStream_t stream, void **params, void **extra) {
     return note(gy * gz * by * bz != 1 || shared || extra ? SIM_INVALID : sim_launch(gpu, stream, function, gx, bx, params));
+}
+
+hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) { return note(mode > 2 ? SIM_INVALID : sim_capture_begin(gpu, stream)); }
+hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) { return note(sim_capture_end(stream, (void **)graph)); }
+hipError_t hipGraphDestroy(hipGraph_t graph) { return note(sim_graph_hold(graph, -1)); }
+hipError_t hipGraphExecDestroy(hipGraphExec_t graph) { return note(sim_graph_hold(graph, -1)); }
+hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream) { return note(sim_graph_launch(gpu, graph, stream)); }
+
+hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t *out, hipGraph_t graph, unsigned long long flags) {
+    return *out = (void *)graph, note(flags ? SIM_INVALID : sim_graph_hold(graph, 1));
+}
+
+// A stream's one dependency is its graph, and so is every node.
+hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus *status, unsigned long long *id, hipGraph_t *graph,
+                                      const hipGraphNode_t **ends, size_t *count) {
+    static __thread hipGraphNode_t end;
+    *graph = sim_capture_of(stream, id), end = (void *)*graph, *ends = &end, *count = 1;
+    return hipStreamIsCapturing(stream, status);
+}
+
+hipError_t hipGraphAddEventWaitNode(hipGraphNode_t *node, hipGraph_t graph, const hipGraphNode_t *after, size_t count, hipEvent_t event) {
+    return *node = (void *)graph, note(count == 1 && *after == *node ? sim_graph_add(graph, event, false) : SIM_INVALID);
+}
+
+hipError_t hipGraphAddEventRecordNode(hipGraphNode_t *node, hipGraph_t graph, const hipGraphNode_t *after, size_t count, hipEvent_t event) {
+    return *node = (void *)graph, note(count == 1 && *after == *node ? sim_graph_add(graph, event, true) : SIM_INVALID);
+}
+
+hipError_t hipStreamUpdateCaptureDependencies(hipStream_t stream, hipGraphNode_t *ends, size_t count, unsigned flags) {
+    return note(count == 1 && flags == 1 && (void *)*ends == sim_capture_of(stream, NULL) ? SIM_OK : SIM_INVALID);
+}
+
+hipError_t hipUserObjectCreate(void **object, void *argument, void (*destroy)(void *), unsigned count, unsigned flags) {
+    return note(count == 1 && flags == 1 ? SET(object, sim_object_create(argument, destroy)) : SIM_INVALID);
+}
+
+hipError_t hipGraphRetainUserObject(hipGraph_t graph, void *object, unsigned count, unsigned flags) {
+    return note(count == 1 && flags == 1 ? sim_graph_retain(graph, object) : SIM_INVALID);
 }

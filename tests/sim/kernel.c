@@ -94,17 +94,35 @@ size_t sim_parameter_size(void *function, unsigned index) {
     return index ? sizeof(struct wiring) : function == hetlink_ring ? sizeof(struct plan) : sizeof(struct exchange);
 }
 
-void *sim_kernel_capture(void *function, unsigned blocks, void **params) {
-    struct launch *launch = malloc(sizeof *launch);
-    *launch = (struct launch){.function = function, .wiring = *(struct wiring *)params[1], .blocks = blocks};
-    memcpy(&launch->plan, params[0], sim_parameter_size(function, 0));
-    return launch;
+static void run_launch(void *launch) {
+    pthread_t second;
+    bool two = ((struct launch *)launch)->blocks > 1 && pthread_create(&second, NULL, run_blocks, launch) == 0;
+    run_blocks(launch);
+    if (two) pthread_join(second, NULL);
 }
 
-void sim_kernel_run(void *captured) {
-    pthread_t second;
-    bool two = ((struct launch *)captured)->blocks > 1 && pthread_create(&second, NULL, run_blocks, captured) == 0;
-    run_blocks(captured);
-    if (two) pthread_join(second, NULL);
-    free(captured);
+int sim_kernel_launch(int gpu, void *stream, void *function, unsigned blocks, void **params) {
+    struct launch launch = {.function = function, .wiring = *(struct wiring *)params[1], .blocks = blocks};
+    memcpy(&launch.plan, params[0], sim_parameter_size(function, 0));
+    return sim_call(gpu, stream, run_launch, &launch, sizeof launch);
 }
+
+static int call_on(void *stream, void (*run)(void *), const void *argument, size_t size) {
+    return sim_call(stream ? sim_stream_gpu(stream) : SIM_GPUS - 1, stream, run, argument, size);
+}
+
+static void reduce_bytes(int type, int op, uint64_t scalar, bool starts, uint8_t *total, const uint8_t *part, size_t size) {
+    const struct element elements[] = {
+        {.kind = SIGNED, .bits = 8},  {.kind = UNSIGNED, .bits = 8},  {.kind = SIGNED, .bits = 32}, {.kind = UNSIGNED, .bits = 32},
+        {.kind = SIGNED, .bits = 64}, {.kind = UNSIGNED, .bits = 64}, {NARROW, 16, 10, 15, 0x7bff, 0x7c00, 0x7c00, 0x7fff},
+        {.kind = SINGLE, .bits = 32}, {.kind = DOUBLE, .bits = 64},   {NARROW, 16, 7, 127, 0x7f7f, 0x7f80, 0x7f80, 0x7fff},
+    };
+    for (size_t at = 0; at < size; at += 8) {
+        u64 sum = 0, own = 0, length = size - at < 8 ? size - at : 8;
+        memcpy(&sum, total + at, length), memcpy(&own, part + at, length);
+        sum = reduce(elements[type], (struct arithmetic){op, 0, starts ? 0 : TAKE, scalar}, sum, own);
+        memcpy(total + at, &sum, length);
+    }
+}
+
+const struct sim_services simServices = {call_on, sim_bytes, reduce_bytes};

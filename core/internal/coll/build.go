@@ -1,24 +1,21 @@
 package coll
 
 import (
-	"cmp"
 	"context"
-	"encoding/binary"
+	"fmt"
 	"sync"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-const probeSize = 8 // bytes from each rank
-
 // build makes the communicator. Either every rank gets one or none does.
 func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicator, error) {
-	status, err := gpu.NewStatus(j.Device, j.Size*probeSize)
+	islands := archipelagoOf(roster.Members, j.Rank)
+	status, err := gpu.NewStatus(j.Device, max(j.Size, islands.probeWords())*probeSize)
 	if err != nil {
 		return nil, err
 	}
@@ -26,6 +23,7 @@ func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicat
 		place: place{j.Rank, j.Size, roster.Geometry}, members: roster.Members, timeout: j.node.Timeout(),
 		onHost: j.member.Vendor == wire.Host, status: status,
 		self: j.Self, routes: map[gpu.Way]*route{},
+		script: script{archipelago: islands}, scratch: func() {}, sorter: sorter{counts: map[gpu.Way]uint64{}},
 		wake: make(chan struct{}, 1), stopping: make(chan struct{}),
 	}
 	c.openDoor(j.node, j.listener)
@@ -42,6 +40,8 @@ func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicat
 	for _, step := range []func(context.Context) error{
 		func(ctx context.Context) error { return j.connect(ctx, c) },
 		func(context.Context) error { return c.open(j.Device) },
+		j.barrier, // so that nobody takes a visitor for the previous rank
+		c.settle,
 		j.barrier, // so that the probe's time limit covers no rank's slow start
 		c.probe,
 		j.barrier,
@@ -53,7 +53,7 @@ func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicat
 		}
 	}
 	logging.Log.Info("joined a communicator", "rank", c.rank, "ranks", c.size, "vendor", j.member.Vendor.String(),
-		"from", c.from.describe(), "to", c.to.describe())
+		"from", c.from.describe(), "to", c.to.describe(), "islands", islands.describe())
 	return c, nil
 }
 
@@ -97,7 +97,8 @@ func (c *Communicator) open(device gpu.Device) (err error) {
 	}
 	c.engine.Go(c.answerDoor)
 	c.queue, err = device.Open(gpu.Wiring{
-		In: c.from.ring, Out: c.to.ring, Status: c.status, Ranks: c.size, Flush: c.size > 1 && !c.to.shared, Pause: c.pause,
+		In: c.from.ring, Out: c.to.ring, Status: c.status, Ways: 2 * int(planes) * c.size, Flush: c.size > 1 && !c.to.shared, Pause: c.pause,
+		Wary: c.script.archipelago != nil && !c.script.alone(),
 	})
 	if err == nil && !c.onHost {
 		c.engine.Go(c.runEngine)
@@ -105,33 +106,36 @@ func (c *Communicator) open(device gpu.Device) (err error) {
 	return err
 }
 
-// probe gathers a token from every rank through the real path, because drivers
-// grant access to memory that their GPU then cannot see.
-func (c *Communicator) probe(ctx context.Context) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, c.timeout, fault.Device.Errorf(
-		"a probe of the staging rings did not come back within %v; some rank's GPU may not reach pinned host memory", c.timeout))
-	defer cancel()
-	defer context.AfterFunc(ctx, func() {
-		_ = c.fail(c.own(context.Cause(ctx)))
-		c.control(gpu.Abort)
-	})()
-	token := func(rank int) uint64 { return c.members[rank].Address.Secret.ID() }
-	tokens, all := c.status.Scratch()
-	binary.LittleEndian.PutUint64(tokens[c.rank*probeSize:], token(c.rank))
-	if err := c.start(c.allGather(all+uint64(c.rank*probeSize), all, probeSize), gpu.Stream{Own: true}); err != nil {
-		return err
+// settle gives a rank among islands its routes, its scratch memory and its library's communicator.
+func (c *Communicator) settle(ctx context.Context) error {
+	s := &c.script
+	if s.archipelago == nil {
+		return nil
 	}
-	var backoff spin.Backoff
-	defer backoff.Reset()
-	for ; c.pending(); backoff.Pause() {
-		if err := c.diagnose(); err != nil {
+	defer c.failWith(ctx)()
+	if g, ok := c.self.Device.(gpu.GPU); ok {
+		address, free, err := g.Alloc(s.scratchSize())
+		if err != nil {
+			return fmt.Errorf("allocate %d bytes for collectives among islands: %w", s.scratchSize(), err)
+		}
+		s.scratch, c.scratch = address, free
+	} else {
+		segment, err := mem.NewPrivate(int(s.scratchSize()))
+		if err != nil {
 			return err
 		}
+		s.scratch, c.scratch = gpu.AddressOf(segment.Bytes), segment.Close
 	}
-	for rank := range c.size {
-		if binary.LittleEndian.Uint64(tokens[rank*probeSize:]) != token(rank) {
-			return cmp.Or(c.failure(), fault.Device.Errorf("the probe from %s arrived damaged; leave ipc out of HETLINK_LANES if GPUs cannot reach each other", c.name(rank)))
-		}
+	if err := c.connect(s.routes()); err != nil || s.alone() {
+		return err
 	}
-	return nil
+	return c.joinIsland()
+}
+
+// failWith fails the communicator and releases its calls if ctx ends before stop is called.
+func (c *Communicator) failWith(ctx context.Context) (stop func() bool) {
+	return context.AfterFunc(ctx, func() {
+		_ = c.fail(c.own(context.Cause(ctx)))
+		c.release()
+	})
 }

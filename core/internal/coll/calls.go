@@ -30,6 +30,26 @@ func (call Call) bytes(copies int) (uint64, error) {
 	return call.Count * call.Type.Size(), nil
 }
 
+// shape is what kind of collective a plan is for. The zero value keeps it on the ring of all ranks.
+type shape struct {
+	reduces  bool
+	delivers bool // the whole buffer to every rank
+	blocks   bool // each rank has a block of its own in the buffer
+	rooted   bool
+	root     int
+}
+
+var (
+	allReduceShape     = shape{reduces: true, delivers: true}
+	reduceScatterShape = shape{reduces: true, blocks: true}
+	allGatherShape     = shape{delivers: true, blocks: true}
+)
+
+func reduceShape(root int) shape    { return shape{reduces: true, rooted: true, root: root} }
+func broadcastShape(root int) shape { return shape{delivers: true, rooted: true, root: root} }
+
+func (sh shape) needsDst(rank int) bool { return !sh.rooted || sh.reduces == (rank == sh.root) }
+
 // checkBuffers allows the buffers to overlap only in the one way that is in place.
 func checkBuffers(p *gpu.Plan, needsDst bool) error {
 	switch {
@@ -44,7 +64,7 @@ func checkBuffers(p *gpu.Plan, needsDst bool) error {
 }
 
 // reduction runs the plan of a reduction whose input is so many times Count elements.
-func (c *Communicator) reduction(call Call, op wire.Op, copies int, needsDst bool, plan func() gpu.Plan) error {
+func (c *Communicator) reduction(call Call, op wire.Op, copies int, sh shape, plan func() gpu.Plan) error {
 	bytes, err := call.bytes(copies)
 	if err == nil && op >= wire.Ops {
 		err = fault.Argument.Errorf("there is no reduction %d", op)
@@ -56,7 +76,7 @@ func (c *Communicator) reduction(call Call, op wire.Op, copies int, needsDst boo
 	if op == wire.PreMulSum {
 		p.Scale, p.ScaleAt = call.Scalar, call.ScalarAt
 	}
-	return c.run(p, call.Stream, needsDst)
+	return c.run(p, sh, call)
 }
 
 func (c *Communicator) checkRoot(root int) error {
@@ -68,12 +88,12 @@ func (c *Communicator) checkRoot(root int) error {
 
 // AllReduce leaves the reduction of every rank's Src in every rank's Dst.
 func (c *Communicator) AllReduce(call Call, op wire.Op) error {
-	return c.reduction(call, op, 1, true, func() gpu.Plan { return c.allReduce(call.Src, call.Dst, call.Count, call.Type, op) })
+	return c.reduction(call, op, 1, allReduceShape, func() gpu.Plan { return c.allReduce(call.Src, call.Dst, call.Count, call.Type, op) })
 }
 
 // ReduceScatter leaves each rank its Count elements of the reduction.
 func (c *Communicator) ReduceScatter(call Call, op wire.Op) error {
-	return c.reduction(call, op, c.size, true, func() gpu.Plan { return c.reduceScatter(call.Src, call.Dst, call.Count, call.Type, op) })
+	return c.reduction(call, op, c.size, reduceScatterShape, func() gpu.Plan { return c.reduceScatter(call.Src, call.Dst, call.Count, call.Type, op) })
 }
 
 // Reduce leaves the reduction in the root's Dst, and ignores the others'.
@@ -81,7 +101,7 @@ func (c *Communicator) Reduce(call Call, op wire.Op, root int) error {
 	if err := c.checkRoot(root); err != nil {
 		return err
 	}
-	return c.reduction(call, op, 1, c.rank == root, func() gpu.Plan { return c.reduce(call.Src, call.Dst, call.Count, call.Type, op, root) })
+	return c.reduction(call, op, 1, reduceShape(root), func() gpu.Plan { return c.reduce(call.Src, call.Dst, call.Count, call.Type, op, root) })
 }
 
 // AllGather leaves every rank's Src in every rank's Dst, in the order of the ranks.
@@ -90,7 +110,7 @@ func (c *Communicator) AllGather(call Call) error {
 	if err != nil || bytes == 0 {
 		return err
 	}
-	return c.run(c.allGather(call.Src, call.Dst, bytes), call.Stream, true)
+	return c.run(c.allGather(call.Src, call.Dst, bytes), allGatherShape, call)
 }
 
 // Broadcast copies the root's Src to every rank's Dst. The root may have no Dst.
@@ -100,5 +120,5 @@ func (c *Communicator) Broadcast(call Call, root int) error {
 	if err != nil || bytes == 0 {
 		return err
 	}
-	return c.run(c.broadcast(call.Src, call.Dst, bytes, root), call.Stream, c.rank != root)
+	return c.run(c.broadcast(call.Src, call.Dst, bytes, root), broadcastShape(root), call)
 }

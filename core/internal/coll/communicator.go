@@ -5,6 +5,7 @@
 // them to another. On one host two neighbours share the ring between them;
 // otherwise each has its own, and a relay carries the chunks over a channel.
 // Sends and receives have a further ring for each pair of ranks, made on first use.
+// Where ranks form islands, a script has their libraries work inside and such rings between.
 package coll
 
 import (
@@ -32,14 +33,20 @@ type Communicator struct {
 	queue    gpu.Queue
 	relay    relay
 	routes   map[gpu.Way]*route // written under both calling and health's mu
+	island   island
+	scratch  func() // frees the script's
 	health
 	door
 
-	calling   sync.Mutex // one call at a time; a host rank holds it throughout
-	plan      gpu.Plan
-	exchange  gpu.Exchange
-	launched  atomic.Uint64 // serial of the last plan
-	launching atomic.Bool
+	calling        sync.Mutex // one call at a time; a host rank holds it throughout
+	plan, marker   gpu.Plan
+	exchange       gpu.Exchange
+	script         script // without an archipelago if the ring carries everything
+	sorter         sorter
+	performance    performance
+	needsEveryRank bool          // the call does
+	launched       atomic.Uint64 // serial of the last plan
+	launching      atomic.Bool
 
 	wake     chan struct{} // for the engine
 	stopping chan struct{}
@@ -48,17 +55,19 @@ type Communicator struct {
 	leaving, freeing sync.Once
 }
 
-func (c *Communicator) run(p gpu.Plan, stream uintptr, needsDst bool) error {
-	if err := checkBuffers(&p, needsDst); err != nil {
+func (c *Communicator) run(p gpu.Plan, sh shape, call Call) error {
+	if err := checkBuffers(&p, sh.needsDst(c.rank)); err != nil {
 		return err
 	}
-	return c.start(p, gpu.Stream{Handle: stream})
+	return c.start(p, sh, call.Type, gpu.Stream{Handle: call.Stream})
 }
 
-func (c *Communicator) start(p gpu.Plan, stream gpu.Stream) error {
+func (c *Communicator) start(p gpu.Plan, sh shape, t wire.Type, stream gpu.Stream) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
-	c.plan = p
+	if c.plan = p; c.script.archipelago != nil && c.script.cast(sh, &c.plan) {
+		return c.playScript(t, stream)
+	}
 	if err := c.admit(); err != nil {
 		return err
 	}

@@ -106,7 +106,7 @@ func (c *Communicator) usher(channel *link.Channel) error {
 			return context.Cause(life)
 		}
 		fallthrough
-	case wire.TagRoute, wire.TagSplit:
+	case wire.TagRoute, wire.TagSlices, wire.TagTree, wire.TagIsland, wire.TagSplit:
 		box = c.box(purpose{tag, int(v.Rank)})
 	case wire.TagWatch:
 		life = c.lifeOf(uint64(v.Color))

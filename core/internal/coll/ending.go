@@ -32,9 +32,13 @@ func (c *Communicator) flush() error {
 	}
 	var backoff spin.Backoff
 	defer backoff.Reset()
+	check := c.diagnose
+	if c.script.archipelago != nil { // a call may be stuck where no ring shows it
+		check = func() error { return cmp.Or(c.Err(), c.diagnose()) }
+	}
 	neighbours := c.neighbours() // routes are added only under calling
 	for seen := c.progress(neighbours); c.pending() || !c.queue.Idle(); backoff.Pause() {
-		if err := c.diagnose(); err != nil {
+		if err := check(); err != nil {
 			return err
 		}
 		if now := c.progress(neighbours); now != seen {
@@ -63,6 +67,9 @@ func (c *Communicator) progress(neighbours []*neighbour) uint64 {
 // Close waits for the calls in flight, says goodbye and frees everything.
 func (c *Communicator) Close() error {
 	err := c.Flush()
+	if c.failure() != nil {
+		c.release()
+	}
 	c.leave(c.timeout)
 	c.free()
 	return err
@@ -72,6 +79,7 @@ func (c *Communicator) Close() error {
 // frees everything. It needs no peer, and any thread may call it at any time.
 func (c *Communicator) Abort() {
 	c.interrupt("aborted the communicator")
+	c.release()
 	c.leave(abortGoodbye)
 	c.free()
 }
@@ -84,7 +92,9 @@ func (c *Communicator) Exit(failing bool) {
 		c.calling.Unlock()
 	}
 	c.interrupt("exited")
-	c.leave(abortGoodbye)
+	if _, stuck := c.island.shut(); !stuck { // or its call would never let us leave
+		c.leave(abortGoodbye)
+	}
 }
 
 // interrupt fails the communicator only if it cuts a call short. Otherwise
@@ -153,6 +163,8 @@ func (c *Communicator) free() {
 	c.freeing.Do(func() {
 		c.Account()
 		unused := func() {
+			c.endIsland(false) // only now, because a library waits for its graphs
+			c.scratch()
 			for _, n := range c.neighbours() {
 				n.free()
 			}

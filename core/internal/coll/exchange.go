@@ -16,7 +16,7 @@ type Transfer struct {
 	Address, Bytes uint64
 }
 
-func (t Transfer) way() gpu.Way { return gpu.WayOf(t.Peer, t.Sends) }
+func (t Transfer) path() path { return path{userPlane, t.Peer, t.Sends} }
 
 func (c *Communicator) checkTransfers(transfers []Transfer) error {
 	for _, t := range transfers {
@@ -32,117 +32,156 @@ func (c *Communicator) checkTransfers(transfers []Transfer) error {
 	return nil
 }
 
-// turn is the nth send to the rank so far ahead, and the nth receive from the rank as far behind.
-type turn struct {
-	n, distance int
-	legs        []gpu.Leg
+// move is a leg, and when it is due. Its other end has the same turn, so
+// launches that take moves in that order cannot wait in a circle.
+type move struct {
+	gpu.Leg
+	turn uint64
 }
 
-// turns orders transfers alike on every rank: a send and its receive are in
-// the same turn. So launches that each take whole turns cannot wait in a circle.
-func (pl place) turns(transfers []Transfer) ([]*turn, error) {
-	var ordered []*turn
-	g, counts, index := pl.routeGeometry(), map[gpu.Way]int{}, map[[2]int]*turn{}
+// sorter holds what sorting a group's transfers needs, from one call to the next.
+type sorter struct {
+	moves  []move
+	parts  []Part
+	counts map[gpu.Way]uint64
+}
+
+// sort gives the library the transfers with its other ranks. Of the rest, a turn
+// is the nth send to the rank so far ahead, and the nth receive from the rank as far behind.
+func (s *sorter) sort(pl place, mates []int, transfers []Transfer) error {
+	s.moves, s.parts = s.moves[:0], s.parts[:0]
+	clear(s.counts)
 	for _, t := range transfers {
 		if t.Bytes == 0 {
 			continue
 		}
-		leg := gpu.Leg{Size: t.Bytes, Way: t.way(), Dst: t.Address}
+		leg, part := gpu.Leg{Size: t.Bytes, Way: t.path().way(pl.size)}, Part{Bytes: t.Bytes}
 		distance := (pl.rank - t.Peer + pl.size) % pl.size
 		if t.Sends {
-			leg.Src, leg.Dst, distance = t.Address, 0, (pl.size-distance)%pl.size
+			leg.Src, part.Send, part.Verb, distance = t.Address, t.Address, Send, (pl.size-distance)%pl.size
+		} else {
+			leg.Dst, part.Receive, part.Verb = t.Address, t.Address, Receive
 		}
-		leg.Piece = uint32(min(max(roundUp(divideUp(t.Bytes, uint64(g.Slots/2)), wire.ChunkAlign), minPiece), uint64(g.SlotSize)))
-		key := [2]int{counts[leg.Way], distance}
-		if counts[leg.Way]++; index[key] == nil {
-			index[key] = &turn{n: key[0], distance: distance}
-			ordered = append(ordered, index[key])
-		}
-		index[key].legs = append(index[key].legs, leg)
-	}
-	for _, t := range ordered {
-		if t.distance > 0 {
+		var inside bool
+		if part.Peer, inside = slices.BinarySearch(mates, t.Peer); inside && distance > 0 {
+			s.parts = append(s.parts, part)
 			continue
 		}
-		if len(t.legs) != 2 || t.legs[0].Size != t.legs[1].Size {
-			return nil, fault.Usage.Errorf("a send to this rank itself needs a receive of the same size in its group, and a receive such a send")
-		}
-		l := t.legs[0]
-		if l.Src, l.Dst, t.legs = l.Src|t.legs[1].Src, l.Dst|t.legs[1].Dst, nil; l.Src != l.Dst {
-			t.legs = []gpu.Leg{l}
-		}
+		s.moves = append(s.moves, move{leg, s.counts[leg.Way]<<32 | uint64(distance)})
+		s.counts[leg.Way]++
 	}
-	slices.SortFunc(ordered, func(a, b *turn) int { return cmp.Or(a.n-b.n, a.distance-b.distance) })
-	return ordered, nil
+	slices.SortFunc(s.moves, func(a, b move) int { return cmp.Or(cmp.Compare(a.turn, b.turn), cmp.Compare(a.Way, b.Way)) })
+	return s.pairCopies(pl.rank)
 }
 
-// pack moves as many turns into an exchange as fit, and returns the rest.
-func (pl place) pack(x *gpu.Exchange, turns []*turn) []*turn {
-	g := pl.routeGeometry()
-	*x = gpu.Exchange{Signature: wire.CopySignature(wire.Transfer, 0, 0), Slots: g.Slots, SlotSize: g.SlotSize}
-	for ; len(turns) > 0 && int(x.Count)+len(turns[0].legs) <= gpu.MaxLegs; turns = turns[1:] {
-		for _, leg := range turns[0].legs {
-			for _, earlier := range x.Legs[:x.Count] {
-				if earlier.Way == leg.Way {
-					leg.First += uint32(earlier.Chunks())
-				}
+// pairCopies makes one leg of a send to this rank itself and its receive.
+func (s *sorter) pairCopies(rank int) error {
+	kept := s.moves[:0]
+	for i := 0; i < len(s.moves); i++ {
+		m := s.moves[i]
+		if m.Way.Peer() == rank {
+			if i++; i == len(s.moves) || s.moves[i].turn != m.turn || s.moves[i].Size != m.Size {
+				return fault.Usage.Errorf("a send to this rank itself needs a receive of the same size in its group, and a receive such a send")
 			}
-			x.Legs[x.Count] = leg
-			x.Count++
+			m.Dst = s.moves[i].Dst
+		}
+		if m.Src != m.Dst {
+			kept = append(kept, m)
 		}
 	}
-	return turns
+	s.moves = kept
+	return nil
+}
+
+// pack puts as many moves in an exchange as fit without parting a turn's two, and returns the rest.
+func pack(x *gpu.Exchange, g wire.Geometry, moves []move) []move {
+	count := min(len(moves), gpu.MaxLegs)
+	if count < len(moves) && moves[count].turn == moves[count-1].turn {
+		count--
+	}
+	x.Count, x.Slots, x.SlotSize = uint32(count), g.Slots, g.SlotSize
+	for i, m := range moves[:count] {
+		m.Piece = uint32(min(max(roundUp(divideUp(m.Size, uint64(g.Slots/2)), wire.ChunkAlign), minPiece), uint64(g.SlotSize)))
+		for _, earlier := range x.Legs[:i] {
+			if earlier.Way == m.Way {
+				m.First += uint32(earlier.Chunks())
+			}
+		}
+		x.Legs[i] = m.Leg
+	}
+	return moves[count:]
+}
+
+// Connect makes the routes that the transfers lack. That waits for each such
+// peer to make its matching call, as it does in NCCL.
+func (c *Communicator) Connect(transfers []Transfer) error {
+	c.calling.Lock()
+	defer c.calling.Unlock()
+	return c.prepare(transfers)
+}
+
+func (c *Communicator) prepare(transfers []Transfer) error {
+	var mates []int
+	if c.script.archipelago != nil {
+		mates = c.script.mates()
+	}
+	if err := c.checkTransfers(transfers); err != nil {
+		return err
+	}
+	if err := c.sorter.sort(c.place, mates, transfers); err != nil {
+		return err
+	}
+	var lacking []path
+	for _, m := range c.sorter.moves {
+		if m.Way.Peer() != c.rank && c.routes[m.Way] == nil {
+			lacking = append(lacking, path{userPlane, m.Way.Peer(), m.Way.Sends()})
+		}
+	}
+	return c.connect(lacking)
 }
 
 // Exchange runs transfers together, ordered with every one of the streams.
 func (c *Communicator) Exchange(transfers []Transfer, streams []uintptr) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
-	if err := c.checkTransfers(transfers); err != nil {
+	s := &c.sorter
+	if err := c.prepare(transfers); err != nil || len(s.moves)+len(s.parts) == 0 {
 		return err
 	}
-	turns, err := c.turns(transfers)
-	if err == nil {
-		err = c.connect(transfers)
-	}
-	if err != nil || len(turns) == 0 {
-		return err
-	}
+	c.exchange = gpu.Exchange{Signature: wire.CopySignature(wire.Transfer, 0, 0), Sized: 1}
+	c.needsEveryRank = false
+	p := c.perform(gpu.Stream{Handle: streams[0]})
 	// Launches follow each other whatever their streams, so empty ones tie the other streams in.
-	tie := func() (err error) {
+	tie := func() {
 		for _, stream := range streams[1:] {
-			c.pack(&c.exchange, nil)
-			err = cmp.Or(err, c.launchExchange(stream))
-		}
-		return err
-	}
-	if err := tie(); err != nil {
-		return err
-	}
-	for first := true; len(turns) > 0; first = false {
-		turns = c.pack(&c.exchange, turns)
-		if err := c.launchExchange(streams[0]); err != nil && first {
-			return err
-		} else if err != nil {
-			return c.fail(c.own(err)) // the peers have had part of the group
+			p.joinOn(gpu.Stream{Handle: stream})
 		}
 	}
-	return tie()
+	if tie(); len(s.parts) == 0 {
+		p.across(userPlane, s.moves, gpu.NoFork)
+	} else {
+		p.check(s.parts)
+		p.join()
+		p.across(userPlane, s.moves, gpu.ForkForProgress)
+		p.inside(s.parts)
+		p.join()
+	}
+	tie()
+	return p.outcome()
 }
 
-func (c *Communicator) launchExchange(stream uintptr) error {
+func (c *Communicator) launchExchange(stream gpu.Stream) error {
 	x := &c.exchange
 	for i := range x.Legs[:x.Count] {
-		if l := &x.Legs[i]; l.Way.Peer() != c.rank {
-			r := c.routes[l.Way]
-			l.Ring, l.Data, l.Route = r.ring.Address, r.ring.Data, r.kind()
+		l := &x.Legs[i]
+		if r := c.routes[l.Way]; r != nil {
+			l.Ring, l.Data, l.Route = r.ring.Address, r.ring.Data, uint8(r.kind())
 		}
 	}
-	c.plan = gpu.Plan{} // it needs no rank but its peers
 	if err := c.admitExchange(); err != nil {
 		return err
 	}
-	return c.launch(&x.Serial, func() error { return c.queue.Exchange(x, gpu.Stream{Handle: stream}) })
+	return c.launch(&x.Serial, func() error { return c.queue.Exchange(x, stream) })
 }
 
 // admitExchange refuses a send that nobody will take. A receive may find what a peer sent before it left.

@@ -30,16 +30,17 @@ const lossGrace = 500 * time.Millisecond
 //
 // Failing ends both channels with the reason, so it goes round the ring.
 type health struct {
-	mu        sync.Mutex
-	prevGone  error
-	nextGone  error
-	lost      error
-	lostAt    time.Time
-	failed    error
-	left      bool
-	forgiven  bool                  // a shrink has dealt with the failure
-	unmapped  bool                  // the status must not be touched
-	accounted [gpu.Routes][2]uint64 // bytes sent and received that are in the metrics
+	mu         sync.Mutex
+	prevGone   error
+	nextGone   error
+	lost       error
+	lostAt     time.Time
+	troubledAt time.Time // when the island's library was first seen to have an error
+	failed     error
+	left       bool
+	forgiven   bool                  // a shrink has dealt with the failure
+	unmapped   bool                  // the status must not be touched
+	accounted  [gpu.Routes][2]uint64 // bytes sent and received that are in the metrics
 }
 
 func (c *Communicator) name(rank int) string { return nameOf(c.members[rank]) }
@@ -172,7 +173,7 @@ func (c *Communicator) diagnoseLocked() error {
 			c.name(c.rank), wire.Signature(s.Ours.Load()), c.name(c.prev()), wire.Signature(s.Theirs.Load())))
 	case s.MismatchedWay.Load() != 0:
 		return c.failLocked(fault.Usage.Errorf("the ranks made different calls: %s receives a %v, but %s sends a %v",
-			c.name(c.rank), wire.Signature(s.Ours.Load()), c.name(gpu.Way(s.MismatchedWay.Load()-1).Peer()), wire.Signature(s.Theirs.Load())))
+			c.name(c.rank), wire.Signature(s.Ours.Load()), c.name(gpu.Way(s.MismatchedWay.Load()-1).Peer()%c.size), wire.Signature(s.Theirs.Load())))
 	case s.StarvedWay.Load() != 0:
 		return c.failLocked(cmp.Or(c.lost, c.routes[gpu.Way(s.StarvedWay.Load()-1)].gone))
 	case s.StarvedByPrev.Load() != 0:
@@ -192,16 +193,16 @@ func (c *Communicator) admit() error {
 		return err
 	}
 	gone := cmp.Or(c.lost, c.nextGone, c.prevGone)
-	if gone != nil && (c.needsEveryRank() || (c.plan.Gives > 0 && c.nextGone != nil)) {
+	c.needsEveryRank = c.plan.Segments > 1
+	if gone != nil && (c.needsEveryRank || (c.plan.Gives > 0 && c.nextGone != nil)) {
 		return c.failLocked(gone)
 	}
 	return nil
 }
 
-func (c *Communicator) needsEveryRank() bool { return c.plan.Segments > 1 }
-
 // Err returns the communicator's sticky error, or nil while it is healthy.
 func (c *Communicator) Err() error {
+	_, inside := c.island.use(Island.Err)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.forgiven {
@@ -213,6 +214,12 @@ func (c *Communicator) Err() error {
 	err := c.diagnoseLocked()
 	if err == nil && c.lost != nil && time.Since(c.lostAt) >= lossGrace {
 		return c.failLocked(c.lost)
+	}
+	if inside != nil && c.troubledAt.IsZero() {
+		c.troubledAt = time.Now()
+	}
+	if err == nil && inside != nil && time.Since(c.troubledAt) >= lossGrace { // time for news that names a rank
+		return c.failLocked(cmp.Or(c.lost, c.own(inside)))
 	}
 	return err
 }

@@ -2,26 +2,59 @@ package coll
 
 import (
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// oneIsland reports whether one vendor library can take all these ranks. It
-// cannot if two of them share a GPU.
-func oneIsland(members []wire.Member) bool {
-	type gpu struct {
+func hasLibrary(m wire.Member) bool {
+	return m.Library != "" && (m.Vendor == wire.CUDA || m.Vendor == wire.ROCm)
+}
+
+// findIslands groups the ranks that one vendor library can take, which it cannot
+// if two share a GPU. Islands are in the order of their first ranks.
+func findIslands(members []wire.Member) (islands [][]int) {
+	type kind struct {
+		vendor          wire.Vendor
+		library, island string
+	}
+	type seat struct {
+		kind
 		machine string
-		uuid    [16]byte
+		gpu     [16]byte
 	}
-	first, used := members[0], map[gpu]bool{}
-	for _, m := range members {
-		if m.Vendor != first.Vendor || m.Library != first.Library || m.Island != first.Island || used[gpu{m.Machine, m.GPU}] {
-			return false
+	// The nth rank on a GPU joins the nth island of its kind.
+	sharers, ofKind := map[seat]int{}, map[kind][]int{}
+	for rank, m := range members {
+		if !hasLibrary(m) {
+			islands = append(islands, []int{rank})
+			continue
 		}
-		used[gpu{m.Machine, m.GPU}] = true
+		k := kind{m.Vendor, m.Library, m.Island}
+		n := sharers[seat{k, m.Machine, m.GPU}]
+		if sharers[seat{k, m.Machine, m.GPU}]++; n == len(ofKind[k]) {
+			ofKind[k], islands = append(ofKind[k], len(islands)), append(islands, nil)
+		}
+		islands[ofKind[k][n]] = append(islands[ofKind[k][n]], rank)
 	}
-	return first.Vendor != wire.Host && first.Library != ""
+	return islands
+}
+
+// oneIsland reports whether the vendor's library can take the whole communicator.
+func oneIsland(members []wire.Member) bool {
+	return len(findIslands(members)) == 1 && hasLibrary(members[0])
+}
+
+// shareAProcess reports whether one thread may drive several ranks, in which
+// case a vendor's call that waits for its peers could wait for ever.
+func shareAProcess(members []wire.Member) bool {
+	nodes := make([]uint64, len(members))
+	for i, m := range members {
+		nodes[i] = m.Address.Node
+	}
+	slices.Sort(nodes)
+	return len(slices.Compact(nodes)) < len(members)
 }
 
 // identify returns the host's name, and what tells hosts apart as NCCL does.

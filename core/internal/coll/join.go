@@ -21,11 +21,8 @@ type Self struct {
 	Device     gpu.Device
 	IPC        bool // the lane is allowed
 	Island     string
-	HostID     string // overrides the host
-	// Library names the vendor's library, if the caller could use it instead
-	// of a Communicator. NewVendorID then makes that library's id on rank 0.
-	Library     string
-	NewVendorID func() ([]byte, error)
+	HostID     string  // overrides the host
+	Library    Library // the vendor's, if the caller has one
 }
 
 // joining is a rank on its way into a communicator.
@@ -55,9 +52,12 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 	}()
 	j.member = wire.Member{
 		Rank: uint32(self.Rank), Size: uint32(self.Size), Vendor: info.Vendor, GPU: info.UUID,
-		Address: j.listener.Address(), Library: self.Library, Island: self.Island,
+		Address: j.listener.Address(), Island: self.Island,
 	}
 	j.member.Host, j.member.Machine = identify(self.HostID)
+	if self.Library != nil {
+		j.member.Library = self.Library.Name()
+	}
 	if self.IPC {
 		j.member.Features |= wire.FeatureIPC
 	}
@@ -114,7 +114,7 @@ func (j *joining) shareVendorID(ctx context.Context) ([]byte, error) {
 		id, err := expect(ctx, j.root, wire.TagVendorID, maxVendorID)
 		return id, blame(rootName, err)
 	}
-	id, err := j.NewVendorID()
+	id, err := j.Library.NewID()
 	if err != nil {
 		return nil, err
 	}

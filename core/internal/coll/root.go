@@ -34,8 +34,8 @@ func geometryFor(members []wire.Member) wire.Geometry {
 // may be minutes apart, as when one prepares the data.
 const joinTimeouts = 60
 
-// barriers is how often ranks meet after the roster: rings set up, and probed.
-const barriers = 2
+// barriers is how often ranks meet after the roster: their ring is set up, their islands are, and both are probed.
+const barriers = 3
 
 // root is where the ranks of one communicator meet.
 type root struct {

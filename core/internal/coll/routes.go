@@ -19,10 +19,30 @@ type route struct {
 	gone error // guarded by health's mu
 }
 
-// routeGeometry lets a rank's routes pin 64 MiB each way, up to 1,025 ranks. It is part of the wire format.
-func (pl place) routeGeometry() wire.Geometry {
-	g := pl.Geometry
-	for halvings := bits.Len(uint(max(pl.size-2, 0))) - 2; halvings > 0; halvings-- {
+// plane is a use for routes. Each has its own, so that a send may wait in its ring while a collective passes.
+type plane int
+
+const (
+	userPlane plane = iota
+	slicePlane
+	treePlane
+	planes // their number
+)
+
+var planeTags = [planes]uint64{wire.TagRoute, wire.TagSlices, wire.TagTree}
+
+// path names a route.
+type path struct {
+	plane plane
+	peer  int
+	sends bool
+}
+
+func (p path) way(ranks int) gpu.Way { return gpu.WayOf(int(p.plane)*ranks+p.peer, p.sends) }
+
+// routeGeometry lets routes to so many peers pin 64 MiB, for up to 1,024. It is part of the wire format.
+func routeGeometry(g wire.Geometry, peers int) wire.Geometry {
+	for halvings := bits.Len(uint(max(peers-1, 0))) - 2; halvings > 0; halvings-- {
 		if g.Slots > 8 || (g.SlotSize <= 16<<10 && g.Slots > 4) {
 			g.Slots /= 2
 		} else if g.SlotSize > 16<<10 {
@@ -32,32 +52,31 @@ func (pl place) routeGeometry() wire.Geometry {
 	return g
 }
 
-// Connect makes the routes that the transfers lack. That waits for each such
-// peer to make its matching call, as it does in NCCL.
-func (c *Communicator) Connect(transfers []Transfer) error {
-	c.calling.Lock()
-	defer c.calling.Unlock()
-	if err := c.checkTransfers(transfers); err != nil {
-		return err
+func (c *Communicator) geometryOf(on plane) wire.Geometry {
+	switch on {
+	case slicePlane:
+		return routeGeometry(c.Geometry, int(divideUp(uint64(c.script.widest), uint64(c.script.narrowest)))+1)
+	case treePlane:
+		return treeGeometry
 	}
-	return c.connect(transfers)
+	return routeGeometry(c.Geometry, c.size-1)
 }
 
-func (c *Communicator) connect(transfers []Transfer) error {
-	if err := c.diagnose(); err != nil {
+func (c *Communicator) connect(paths []path) error {
+	if err := c.diagnose(); err != nil || len(paths) == 0 {
 		return err
 	}
 	var making sync.WaitGroup
-	for _, t := range transfers {
-		if way := t.way(); t.Peer != c.rank && t.Bytes > 0 && c.routes[way] == nil {
+	for _, p := range paths {
+		if way := p.way(c.size); c.routes[way] == nil {
 			r := new(route)
-			r.ring.Geometry = c.routeGeometry()
+			r.ring.Geometry = c.geometryOf(p.plane)
 			c.mu.Lock()
 			c.routes[way] = r
 			c.mu.Unlock()
 			making.Go(func() {
-				if err := c.makeRoute(way, r); err != nil {
-					_ = c.fail(c.own(blame(c.name(way.Peer()), err)))
+				if err := c.makeRoute(p, r); err != nil {
+					_ = c.fail(c.own(blame(c.name(p.peer), err)))
 				}
 			})
 		}
@@ -67,17 +86,17 @@ func (c *Communicator) connect(transfers []Transfer) error {
 }
 
 // makeRoute puts the route to work at once, since its peer does not wait for the others.
-func (c *Communicator) makeRoute(way gpu.Way, r *route) (err error) {
+func (c *Communicator) makeRoute(p path, r *route) (err error) {
 	late := time.AfterFunc(c.timeout, func() {
-		logging.Log.Warn("still waiting for a peer's first send or receive", "rank", c.rank, "peer", c.name(way.Peer()), "sending", way.Sends())
+		logging.Log.Warn("still waiting for a peer's first send or receive", "rank", c.rank, "peer", c.name(p.peer), "sending", p.sends)
 	})
 	defer late.Stop()
 	var channel *link.Channel
-	if way.Sends() {
-		channel, err = c.visit(c.alive, way.Peer(), wire.TagRoute, wire.Visit{})
+	if p.sends {
+		channel, err = c.visit(c.alive, p.peer, planeTags[p.plane], wire.Visit{})
 	} else {
 		var v visitor
-		v, err = c.await(c.alive, way.Peer(), wire.TagRoute)
+		v, err = c.await(c.alive, p.peer, planeTags[p.plane])
 		channel = v.channel
 	}
 	if err != nil {
@@ -86,7 +105,7 @@ func (c *Communicator) makeRoute(way gpu.Way, r *route) (err error) {
 	c.mu.Lock()
 	r.channel = channel
 	c.mu.Unlock()
-	e := c.edge(&r.neighbour, way.Peer(), way.Sends())
+	e := c.edge(&r.neighbour, p.peer, p.sends)
 	// What follows has time limits, so first wait for the peer's call.
 	if _, failed, err := e.agree(c.alive, nil, nil); failed != nil || err != nil {
 		return cmp.Or(failed, err)
@@ -95,17 +114,17 @@ func (c *Communicator) makeRoute(way gpu.Way, r *route) (err error) {
 		channel.Abort(cmp.Or(context.Cause(c.alive), c.own(err)))
 		return err
 	}
-	c.relay.add(r.neighbour, way.Sends())
-	go c.watchRoute(way, r)
+	c.relay.add(r.neighbour, p.sends)
+	go c.watchRoute(p, r)
 	return nil
 }
 
 // watchRoute runs until the route's channel ends.
-func (c *Communicator) watchRoute(way gpu.Way, r *route) {
-	c.watch(r.channel, way.Peer(), &r.gone)
+func (c *Communicator) watchRoute(p path, r *route) {
+	c.watch(r.channel, p.peer, &r.gone)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.left {
-		r.ring.Cut(way.Sends())
+		r.ring.Cut(p.sends)
 	}
 }

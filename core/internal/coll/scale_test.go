@@ -68,10 +68,10 @@ func crowd(t testing.TB, size int) (joining, reducing time.Duration, each usage)
 	return joining, reducing, usage{(after.kibibytes - before.kibibytes) / size, (after.descriptors - before.descriptors) / size}
 }
 
-// A rank has a listener and a link to each neighbour. Its link to the root may not have closed yet.
+// A rank has a listener and a link to each neighbour, and on average four in the tree. Its link to the root may not have closed yet.
 func TestRanksOpenOnlyTheLinksThatTheyUse(t *testing.T) {
 	_, _, each := crowd(t, 128)
-	require.LessOrEqual(t, each.descriptors, 5)
+	require.LessOrEqual(t, each.descriptors, 9)
 }
 
 func BenchmarkManyRanks(b *testing.B) {

@@ -110,6 +110,14 @@ func (pl place) broadcast(src, dst, bytes uint64, root int) gpu.Plan {
 	return p
 }
 
+// notice turns a plan into one that only compares signatures. It keeps the buffers, so that the queue checks them.
+func notice(p gpu.Plan) gpu.Plan {
+	p.Total, p.Segment, p.Hasty = 0, 0, 1
+	p.Items, p.Rounds, p.Width, p.Steps, p.Takes, p.Gives = 2, 1, 1, 2, 1, 1
+	p.Until, p.Does = [gpu.Phases]uint32{1, 2}, [gpu.Phases]uint32{gpu.Give, gpu.Take}
+	return p
+}
+
 func storeUnless(inPlace bool) uint32 {
 	if inPlace {
 		return 0

@@ -122,19 +122,18 @@ func TestExchangesOfAnySizeEnd(t *testing.T) {
 			transfers[from] = append(transfers[from], Transfer{to, true, 1 << 20, i + 1})
 			transfers[to] = append(transfers[to], Transfer{from, false, 1 << 30, i + 1})
 		}
-		places, waiting, running := make([]place, size), make([][]*turn, size), make([][]gpu.Leg, size)
-		for r := range places {
-			var err error
-			places[r] = place{r, size, geometry}
-			waiting[r], err = places[r].turns(transfers[r])
-			require.NoError(t, err)
+		waiting, running := make([][]move, size), make([][]gpu.Leg, size)
+		for r := range size {
+			s := sorter{counts: map[gpu.Way]uint64{}}
+			require.NoError(t, s.sort(place{r, size, geometry}, nil, transfers[r]))
+			waiting[r] = s.moves
 		}
 		for moved := true; moved; {
 			moved = false
-			for r, pl := range places {
+			for r := range size {
 				if len(running[r]) == 0 && len(waiting[r]) > 0 {
 					x := new(gpu.Exchange)
-					waiting[r] = pl.pack(x, waiting[r])
+					waiting[r] = pack(x, geometry, waiting[r])
 					running[r], moved = x.Legs[:x.Count], true
 				}
 				running[r] = slices.DeleteFunc(running[r], func(l gpu.Leg) bool {
@@ -158,12 +157,12 @@ func TestExchangesOfAnySizeEnd(t *testing.T) {
 func TestRoutesPinABoundedAmount(t *testing.T) {
 	for size := 2; size <= 1025; size++ {
 		for _, whole := range []wire.Geometry{geometry, ipcGeometry} {
-			g := place{0, size, whole}.routeGeometry()
+			g := routeGeometry(whole, size-1)
 			require.LessOrEqual(t, (size-1)*int(g.Slots*g.SlotSize), 64<<20, size)
 		}
 	}
 	for size, want := range map[int]wire.Geometry{5: geometry, 6: {Slots: 16, SlotSize: 512 << 10}, 64: {Slots: 8, SlotSize: 128 << 10}, 65_536: {Slots: 4, SlotSize: 16 << 10}} {
-		require.Equal(t, want, place{0, size, geometry}.routeGeometry())
+		require.Equal(t, want, routeGeometry(geometry, size-1))
 	}
 }
 

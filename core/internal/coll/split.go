@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
-	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -49,7 +48,7 @@ func (c *Communicator) Shrink(excluded []int, abort bool) (Child, error) {
 	}
 	if abort {
 		c.interrupt("aborted the communicator")
-		c.control(gpu.Abort)
+		c.release()
 	}
 	// Ranks that disagree on who stays get different colours.
 	staying, list := c.ranksBut(excluded), []byte(nil)

@@ -1,6 +1,10 @@
 package gpu
 
-import "github.com/hetlink/hetlink/core/internal/wire"
+import (
+	"math"
+
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
 
 // Classes of element.
 const (
@@ -42,3 +46,28 @@ var elements = [wire.Types]Element{
 
 // ElementOf describes a type.
 func ElementOf(t wire.Type) Element { return elements[t] }
+
+// Reduction is what work does to elements. It is struct reduction in the kernel. The zero value copies.
+type Reduction struct {
+	// What each input is multiplied by. For a pre-multiplied sum that is one
+	// element, which is read from ScaleAt unless that is 0. For an average it is a
+	// float64 if the elements are, and otherwise a float32.
+	Scale, ScaleAt uint64
+	Op, Ranks      uint32
+	Element        Element
+}
+
+// SetReduction fills in all but a pre-multiplied sum's scalar.
+func (r *Reduction) SetReduction(t wire.Type, op wire.Op, ranks int) {
+	r.Op, r.Ranks, r.Element = uint32(op), uint32(ranks), ElementOf(t)
+	if op == wire.Avg && t == wire.Float64 {
+		r.Scale = math.Float64bits(1 / float64(ranks))
+	} else if op == wire.Avg {
+		r.Scale = uint64(math.Float32bits(1 / float32(ranks)))
+	}
+}
+
+// Scales reports whether each input is multiplied before it is added.
+func (r *Reduction) Scales() bool {
+	return wire.Op(r.Op) == wire.PreMulSum || (wire.Op(r.Op) == wire.Avg && r.Element.Class > Unsigned)
+}

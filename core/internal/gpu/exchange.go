@@ -8,10 +8,11 @@ const MaxLegs = 32
 // Exchange is sends and receives that progress together, each on the ring of
 // its own pair of ranks. It is struct exchange in the kernel.
 type Exchange struct {
-	Serial                 uint64         // as in a Plan
-	Signature              wire.Signature // each leg adds its size
+	Serial                 uint64 // as in a Plan
+	Signature              wire.Signature
 	Count, Slots, SlotSize uint32
-	_                      uint32
+	Sized                  uint32 // each leg adds its size to the signature
+	Reduction                     // but each leg has its own Op
 	Legs                   [MaxLegs]Leg
 }
 
@@ -23,14 +24,18 @@ const (
 	Routes // their number
 )
 
-// Leg is a send, which has no Dst; a receive, which has no Src; or a copy, which has no ring.
+// Leg is a send, which has no Dst; a receive, which reduces what comes with its
+// Src if it has one; or a copy, which is a send to a Dst and has no ring.
 type Leg struct {
 	Src, Dst, Size uint64
 	Ring, Data     uint64 // the addresses of its headers and of its slots
 	Piece          uint32 // bytes in each chunk but the last
 	First          uint32 // chunks that earlier legs have on the ring
 	Way            Way
-	Route          uint32
+	Route          uint8
+	Op             wire.Op // Sum leaves a Src alone if nothing comes
+	Finishes       bool    // as a step with Finish
+	_              uint8
 }
 
 // Chunks returns how many the leg has.

@@ -34,10 +34,13 @@ type Info struct {
 type Wiring struct {
 	In, Out Ring // without a segment when there is only one rank
 	Status  Status
-	Ranks   int
+	Ways    int // that exchanges may use
 	// Flush keeps a plan from ending until its last chunk has left Out, which
 	// would be lost with this process.
 	Flush bool
+	// Wary has work look for an abort before it starts, and not only when it waits:
+	// a library's call that the abort released has left it half a result.
+	Wary bool
 	// Pause lets the engine work on the thread of a queue that runs there. It
 	// then backs off, unless it is given nil.
 	Pause func(*spin.Backoff)
@@ -67,8 +70,30 @@ type Queue interface {
 	Close(unused func())
 }
 
+// Forker is a Queue that can share its streams with a vendor's library. Others ignore a Fork.
+type Forker interface {
+	// Private returns the stream that Own stands for.
+	Private() uintptr
+	// Check refuses a leg's buffers as Exchange would, and launches nothing.
+	Check(l Leg, stream Stream) error
+}
+
 // Stream is a vendor's stream.
 type Stream struct {
 	Handle uintptr
 	Own    bool // use the queue's private stream instead
+	Fork   Fork
 }
+
+// Fork lets an exchange run beside what the caller puts on the stream next. It
+// starts after what is there, which must end in another launch of the queue's, and
+// the next launch without a fork waits for it.
+type Fork uint8
+
+// The forks.
+const (
+	NoFork Fork = iota
+	// ForkForSpeed is none in a graph, whose branches each rank's driver may run in an order of its own.
+	ForkForSpeed
+	ForkForProgress
+)

@@ -1,10 +1,6 @@
 package gpu
 
-import (
-	"math"
-
-	"github.com/hetlink/hetlink/core/internal/wire"
-)
+import "github.com/hetlink/hetlink/core/internal/wire"
 
 // What a step does with its piece. With Take and Load it reduces the two.
 const (
@@ -32,28 +28,14 @@ type Plan struct {
 	Segment, Piece   uint64 // bytes in each; the last ones may be short or empty
 	Signature        wire.Signature
 	Serial           uint64 // goes to Words.Done at the end, unless it is 0
-	// What each input is multiplied by. For a pre-multiplied sum that is one
-	// element, which is read from ScaleAt unless that is 0. For an average it is a
-	// float64 if the elements are, and otherwise a float32.
-	Scale, ScaleAt uint64
 
 	Items                uint32
 	Rounds, Width, Steps uint32
 	Segments, First      uint32
 	Takes, Gives         uint32         // steps of a round that do so: the last and the first ones
 	Until, Does          [Phases]uint32 // steps before Until[i] do Does[i]
-	Op, Ranks            uint32
-	Element              Element
-}
-
-// SetReduction fills in what the plan does to elements.
-func (p *Plan) SetReduction(t wire.Type, op wire.Op, ranks int) {
-	p.Op, p.Ranks, p.Element = uint32(op), uint32(ranks), ElementOf(t)
-	if op == wire.Avg && t == wire.Float64 {
-		p.Scale = math.Float64bits(1 / float64(ranks))
-	} else if op == wire.Avg {
-		p.Scale = uint64(math.Float32bits(1 / float32(ranks)))
-	}
+	Hasty, _             uint32         // a hasty plan leaves Wiring.Flush to the next
+	Reduction
 }
 
 // Item is one piece of one step.

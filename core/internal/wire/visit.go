@@ -7,6 +7,10 @@ const (
 	TagSplit  = 11
 	TagShrink = 12
 	TagPlace  = 13 // the answer to those two: a Seat
+
+	TagSlices = 26 // as TagRoute, for collectives from one island to the next
+	TagTree   = 27 // and for those between islands' leaders
+	TagIsland = 28 // to the island's leader, which answers with TagVendorID
 )
 
 // Visit says who has opened a channel, and for a split what it wishes.

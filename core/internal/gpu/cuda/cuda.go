@@ -60,10 +60,12 @@ var (
 		IsCapturing:         library.Func("cuStreamIsCapturing", "pp"),
 		ExchangeCaptureMode: library.Optional("cuThreadExchangeStreamCaptureMode", "p"),
 		Graphs: driver.GraphCalls{
-			CaptureInfo:     library.Optional("cuStreamGetCaptureInfo_v2", "pppppp"),
-			RecordWithFlags: library.Optional("cuEventRecordWithFlags", "ppi"),
-			ObjectCreate:    library.Optional("cuUserObjectCreate", "pppii"),
-			RetainObject:    library.Optional("cuGraphRetainUserObject", "ppii"),
+			CaptureInfo:        library.Optional("cuStreamGetCaptureInfo_v2", "pppppp"),
+			AddWait:            library.Optional("cuGraphAddEventWaitNode", "ppplp"),
+			AddRecord:          library.Optional("cuGraphAddEventRecordNode", "ppplp"),
+			UpdateDependencies: library.Optional("cuStreamUpdateCaptureDependencies", "ppli"),
+			ObjectCreate:       library.Optional("cuUserObjectCreate", "pppii"),
+			RetainObject:       library.Optional("cuGraphRetainUserObject", "ppii"),
 		},
 	}
 )
@@ -172,3 +174,5 @@ func (context) Locate(s *driver.Scratch, address uint64) uint64 {
 }
 
 func (context) Code() (string, error) { return kernel.PTX, nil }
+
+func (context) CanCapture() error { return nil }

@@ -43,6 +43,8 @@ type Vendor interface {
 	Locate(scratch *Scratch, address uint64) uint64
 	// Code returns the kernel in a form that ModuleLoad takes.
 	Code() (string, error)
+	// CanCapture says why graphs would not work, although their calls exist.
+	CanCapture() error
 
 	// These do the work of their namesakes in gpu, with the GPU current.
 	Alloc(size uint64) (address uint64, free func(), err error)

@@ -12,28 +12,30 @@ static uintptr_t hl_graph_gone(void) { return (uintptr_t)graph_gone; }
 import "C"
 
 import (
+	"cmp"
 	"sync/atomic"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 )
 
-// CUDA's flags for graphs.
+// Flags for graphs, which have the same value in CUDA and HIP.
 const (
-	EventExternal    = 1 // to wait and to record
+	SetDependencies  = 1
 	NoDestructorSync = 1
 	MoveReference    = 1
 )
 
-// GraphCalls are what capturing needs. A vendor may leave them out.
+// GraphCalls are what capturing needs. An old driver may lack some.
 type GraphCalls struct {
-	CaptureInfo, RecordWithFlags, ObjectCreate, RetainObject *Func
+	CaptureInfo, AddWait, AddRecord, UpdateDependencies, ObjectCreate, RetainObject *Func
 }
 
 type graphs struct {
 	live    *atomic.Int64 // graphs that hold a launch; on the C heap
 	current uint64        // id of the last capture
 	order   uintptr       // the event between launches of one capture
+	side    uintptr       // the stream for forks, which is of no other use until its capture ends
 }
 
 func newGraphs() graphs { return graphs{live: (*atomic.Int64)(C.calloc(1, 8))} }
@@ -42,34 +44,56 @@ func (g *graphs) close() { C.free(unsafe.Pointer(g.live)) }
 
 func (q *queue) Replayable() bool { return q.graphs.live.Load() > 0 }
 
-// capture adds the launch to a graph. External event nodes order each replay
-// with the eager calls and the other graphs around it.
+// capture adds the launch to a graph. Event nodes order each replay with the
+// eager calls and the other graphs around it.
 func (q *queue) capture(stream uintptr) error {
 	c, g := q.calls, &q.calls.Graphs
-	if !g.CaptureInfo.Exists() || !g.RecordWithFlags.Exists() || !g.ObjectCreate.Exists() || !g.RetainObject.Exists() {
-		return fault.Unsupported.Errorf("graph capture is not supported with this %v driver", q.info.Vendor)
+	if err := cmp.Or(q.vendor.CanCapture(), Missing(g.CaptureInfo, g.AddWait, g.AddRecord, g.UpdateDependencies, g.ObjectCreate, g.RetainObject)); err != nil {
+		return fault.Unsupported.Errorf("graphs cannot be captured across islands: %v", err.Error())
 	}
-	var id uint64
-	var graph uintptr
-	err := g.CaptureInfo.Call(stream, Ptr(&q.scratch), Ptr(&id), Ptr(&graph), 0, 0)
+	at, err := q.captureOf(stream)
 	switch {
 	case err != nil:
-	case id == q.graphs.current:
+	case at.id == q.graphs.current:
 		err = c.StreamWaitEvent.Call(stream, q.graphs.order, 0)
 	default:
-		if err = q.watch(graph); err == nil {
-			err = c.StreamWaitEvent.Call(stream, q.order, EventExternal)
+		if err = q.watch(at.graph); err == nil {
+			err = q.addNode(g.AddWait, stream)
 		}
 	}
 	if err == nil {
 		err = q.launch(stream)
 	}
 	if err == nil {
-		err = g.RecordWithFlags.Call(q.order, stream, EventExternal)
+		err = q.addNode(g.AddRecord, stream)
 	}
 	if err == nil {
-		q.graphs.current = id
+		q.graphs.current = at.id
 		err = c.EventRecord.Call(q.graphs.order, stream)
+	}
+	return err
+}
+
+// capturePoint is where a stream has got to in its graph.
+type capturePoint struct {
+	id                 uint64
+	graph, ends, count uintptr
+}
+
+func (q *queue) captureOf(stream uintptr) (*capturePoint, error) {
+	at := new(capturePoint)
+	return at, q.calls.Graphs.CaptureInfo.Call(stream, Ptr(&q.scratch), Ptr(&at.id), Ptr(&at.graph), Ptr(&at.ends), Ptr(&at.count))
+}
+
+// addNode waits for or records the queue's order. The flags that make a stream's
+// calls do that came late to HIP, which skips such a wait if the event's last stream is gone.
+func (q *queue) addNode(add *Func, stream uintptr) error {
+	at, err := q.captureOf(stream)
+	if err == nil {
+		err = add.Call(Ptr(&q.scratch), at.graph, at.ends, at.count, q.order)
+	}
+	if err == nil {
+		err = q.calls.Graphs.UpdateDependencies.Call(stream, Ptr(&q.scratch), 1, SetDependencies)
 	}
 	return err
 }

@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -20,6 +21,8 @@ type queue struct {
 	// one user at a time whichever streams the caller picks.
 	order  uintptr
 	graphs graphs
+	// fork carries the order to the side stream and back. That one is 0 unless it has yet to be joined.
+	fork, side uintptr
 
 	scratch Scratch
 	params  [2]uintptr
@@ -42,6 +45,8 @@ func (q *queue) open() error {
 	for _, step := range []func() error{
 		func() (err error) { q.functions, err = q.loadKernels(); return err },
 		func() error { return c.StreamCreate.Call(Ptr(&q.own), StreamNonBlocking) },
+		func() error { return c.StreamCreate.Call(Ptr(&q.graphs.side), StreamNonBlocking) },
+		func() error { return c.EventCreate.Call(Ptr(&q.fork), EventDisableTiming) },
 		func() error { return c.EventCreate.Call(Ptr(&q.order), EventDisableTiming) },
 		func() error { return c.EventCreate.Call(Ptr(&q.graphs.order), EventDisableTiming) },
 		func() error { return c.Malloc.Call(Ptr(&q.Wiring.State), uintptr(q.StateSize)) },
@@ -61,20 +66,43 @@ func (q *queue) Exchange(x *gpu.Exchange, stream gpu.Stream) error { return q.su
 
 func (q *queue) submit(work any, stream gpu.Stream) error {
 	if stream.Own {
-		return q.aside(func() error { return q.run(work, q.own) })
+		return q.aside(func() error { return q.run(work, q.own, stream.Fork) })
 	}
-	return q.with(&q.scratch, func() error { return q.run(work, stream.Handle) })
+	return q.with(&q.scratch, func() error { return q.run(work, stream.Handle, stream.Fork) })
 }
 
-func (q *queue) run(work any, stream uintptr) error {
-	c := q.calls
+func (q *queue) Private() uintptr { return q.own }
+
+func (q *queue) Check(l gpu.Leg, stream gpu.Stream) error {
+	return q.with(&q.scratch, func() error { return cmp.Or(q.inspect(stream.Handle), q.checker.CheckLeg(&l)) })
+}
+
+// inspect finds out whether a stream is being captured.
+func (q *queue) inspect(stream uintptr) error {
 	q.scratch[0] = 0
-	if err := c.IsCapturing.Call(stream, Ptr(&q.scratch)); err != nil {
+	if err := q.calls.IsCapturing.Call(stream, Ptr(&q.scratch)); err != nil {
 		return fault.Argument.Errorf("stream %#x cannot be used: %v", stream, err.Error())
 	}
 	q.checker.Capturing = q.scratch[0] != 0
+	return nil
+}
+
+func (q *queue) run(work any, stream uintptr, fork gpu.Fork) error {
+	c := q.calls
+	if err := q.inspect(stream); err != nil {
+		return err
+	}
 	if err := q.Prepare(work, &q.checker); err != nil {
 		return err
+	}
+	if fork == gpu.ForkForProgress || (fork == gpu.ForkForSpeed && !q.checker.Capturing) {
+		return q.launchBeside(stream)
+	}
+	if q.side != 0 {
+		if err := q.follow(stream, q.side); err != nil {
+			return err
+		}
+		q.side = 0
 	}
 	if q.checker.Capturing {
 		return q.capture(stream)
@@ -86,6 +114,29 @@ func (q *queue) run(work any, stream uintptr) error {
 		return err
 	}
 	return c.EventRecord.Call(q.order, stream)
+}
+
+// launchBeside records nothing after its kernel, which on one hardware queue would hold up what is to run beside it.
+func (q *queue) launchBeside(stream uintptr) error {
+	if q.side == 0 {
+		side := q.own
+		if q.checker.Capturing {
+			side = q.graphs.side
+		}
+		if err := q.follow(side, stream); err != nil {
+			return err
+		}
+		q.side = side
+	}
+	return q.launch(q.side)
+}
+
+// follow has a stream wait for what is on another.
+func (q *queue) follow(stream, leader uintptr) error {
+	if err := q.calls.EventRecord.Call(q.fork, leader); err != nil {
+		return err
+	}
+	return q.calls.StreamWaitEvent.Call(stream, q.fork, 0)
 }
 
 func (q *queue) launch(stream uintptr) error {
@@ -102,6 +153,9 @@ func (q *queue) Idle() bool {
 	_ = q.aside(func() error {
 		if q.order != 0 {
 			status = q.calls.EventQuery.Status(q.order)
+		}
+		if status == 0 && q.own != 0 && q.side == q.own { // a call was cut short
+			status = q.calls.StreamQuery.Status(q.own)
 		}
 		return nil
 	})
@@ -143,7 +197,10 @@ func (q *queue) release() {
 		for _, resource := range []struct {
 			release *Func
 			handle  uintptr
-		}{{c.Free, uintptr(q.Wiring.State)}, {c.EventDestroy, q.order}, {c.EventDestroy, q.graphs.order}, {c.StreamDestroy, q.own}} {
+		}{
+			{c.Free, uintptr(q.Wiring.State)}, {c.EventDestroy, q.order}, {c.EventDestroy, q.graphs.order}, {c.EventDestroy, q.fork},
+			{c.StreamDestroy, q.own}, {c.StreamDestroy, q.graphs.side},
+		} {
 			if resource.handle != 0 {
 				resource.release.Status(resource.handle)
 			}

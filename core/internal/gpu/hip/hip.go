@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -36,6 +37,7 @@ var (
 
 	hipGetErrorName   = library.Func("hipGetErrorName", "i")
 	hipGetLastError   = library.Func("hipGetLastError", "")
+	hipRuntimeVersion = library.Func("hipRuntimeGetVersion", "p")
 	hipGetDeviceCount = library.Func("hipGetDeviceCount", "p")
 	hipGetDevice      = library.Func("hipGetDevice", "p")
 	hipSetDevice      = library.Func("hipSetDevice", "i")
@@ -68,6 +70,14 @@ var (
 		Launch:              library.Func("hipModuleLaunchKernel", "piiiiiiippp"),
 		IsCapturing:         library.Func("hipStreamIsCapturing", "pp"),
 		ExchangeCaptureMode: library.Optional("hipThreadExchangeStreamCaptureMode", "p"),
+		Graphs: driver.GraphCalls{
+			CaptureInfo:        library.Optional("hipStreamGetCaptureInfo_v2", "pppppp"),
+			AddWait:            library.Optional("hipGraphAddEventWaitNode", "ppplp"),
+			AddRecord:          library.Optional("hipGraphAddEventRecordNode", "ppplp"),
+			UpdateDependencies: library.Optional("hipStreamUpdateCaptureDependencies", "ppli"),
+			ObjectCreate:       library.Optional("hipUserObjectCreate", "pppii"),
+			RetainObject:       library.Optional("hipGraphRetainUserObject", "ppii"),
+		},
 	}
 )
 
@@ -169,3 +179,13 @@ func (d device) Locate(s *driver.Scratch, address uint64) uint64 {
 }
 
 func (d device) Code() (string, error) { return compile(d.arch, findCompiler) }
+
+// CanCapture needs executable graphs to keep their graph's user objects, or a live one would look gone.
+func (device) CanCapture() error {
+	const minor, major = 100_000, 10_000_000
+	var version int32
+	if err := hipRuntimeVersion.Call(driver.Ptr(&version)); err != nil || version >= 6*major+2*minor {
+		return err
+	}
+	return fault.Unsupported.Errorf("that needs ROCm 6.2 or later, and this is %d.%d", version/major, version%major/minor)
+}

@@ -17,7 +17,8 @@ import (
 
 func TestDeclarationsMatchAMDsHeader(t *testing.T) {
 	var a pointerAttributes
-	funcs := slices.DeleteFunc(slices.Concat(library.Funcs, compiler.Funcs), func(f *driver.Func) bool { return f == hipProperties6 })
+	later := []*driver.Func{hipProperties6, calls.Graphs.ObjectCreate, calls.Graphs.RetainObject} // than the header
+	funcs := slices.DeleteFunc(slices.Concat(library.Funcs, compiler.Funcs), func(f *driver.Func) bool { return slices.Contains(later, f) })
 	drivertest.Check(t, "#include <stddef.h>\n#include <hip/hip_runtime_api.h>\n#include <hip/hiprtc.h>\nhipIpcMemHandle_t h;", funcs, map[string]uintptr{
 		"hipErrorNotReady":                               driver.NotReady,
 		"hipHostRegisterPortable":                        driver.RegisterPortable,
@@ -26,6 +27,7 @@ func TestDeclarationsMatchAMDsHeader(t *testing.T) {
 		"hipEventDisableTiming":                          driver.EventDisableTiming,
 		"hipStreamCaptureModeRelaxed":                    driver.CaptureModeRelaxed,
 		"hipStreamCaptureStatusNone":                     0,
+		"hipStreamSetCaptureDependencies":                driver.SetDependencies,
 		"hipHostMallocPortable":                          driver.RegisterPortable,
 		"hipHostMallocMapped":                            driver.RegisterMapped,
 		"HIP_POINTER_ATTRIBUTE_BUFFER_ID":                driver.AttributeBufferID,

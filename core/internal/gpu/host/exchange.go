@@ -27,6 +27,7 @@ func (q *queue) Exchange(x *gpu.Exchange, _ gpu.Stream) error {
 			errands[i].ring = mem.Ring{Segment: mem.Over(gpu.BytesAt(l.Ring, uint64(geometry.RingSize()))), Geometry: geometry}
 		}
 	}
+	loadScalar(&x.Reduction)
 	defer q.backoff.Reset()
 	for left := true; left; {
 		moved := false
@@ -34,7 +35,7 @@ func (q *queue) Exchange(x *gpu.Exchange, _ gpu.Stream) error {
 		for i := range errands {
 			e := &errands[i]
 			before := e.done
-			ended, stuck := q.advance(e, uint64(x.Signature)|e.Size)
+			ended, stuck := q.advance(x, e)
 			if stuck {
 				return nil
 			}
@@ -61,18 +62,26 @@ func (q *queue) Exchange(x *gpu.Exchange, _ gpu.Stream) error {
 }
 
 // advance moves the leg's next chunk if it can.
-func (q *queue) advance(e *errand, tag uint64) (ended, stuck bool) {
+func (q *queue) advance(x *gpu.Exchange, e *errand) (ended, stuck bool) {
 	n, offset := e.first+e.done, e.done*uint64(e.Piece)
 	cut := e.Ring != 0 && e.ring.IsCut(e.Way.Sends()) // first: what came before the cut still counts
 	if offset >= e.Size {
 		return e.Ring == 0 || !e.Way.Sends() || e.Route != gpu.Relayed || cut || e.ring.Freed(n-1), false
 	}
-	size := min(uint64(e.Piece), e.Size-offset)
+	size, tag, does := min(uint64(e.Piece), e.Size-offset), uint64(x.Signature)|e.Size*uint64(x.Sized), uint32(0)
+	if x.Op = uint32(e.Op); e.Finishes {
+		does = gpu.Finish
+	}
+	var own []byte
+	if e.Src != 0 {
+		own = gpu.BytesAt(e.Src+offset, size)
+	}
 	switch {
 	case e.Ring == 0:
-		copy(gpu.BytesAt(e.Dst+offset, size), gpu.BytesAt(e.Src+offset, size))
+		copy(gpu.BytesAt(e.Dst+offset, size), own)
 	case e.Way.Sends() && e.ring.HasRoom(n):
-		e.ring.Publish(n, copy(e.ring.Slot(n), gpu.BytesAt(e.Src+offset, size)), tag)
+		carry(&x.Reduction, does, nil, own, e.ring.Slot(n)[:size], nil)
+		e.ring.Publish(n, int(size), tag)
 	case e.Way.Sends() || !e.ring.Filled(n):
 		if cut {
 			q.Status.StarvedWay.Store(uint64(e.Way) + 1)
@@ -84,7 +93,7 @@ func (q *queue) advance(e *errand, tag uint64) (ended, stuck bool) {
 		q.Status.MismatchedWay.Store(uint64(e.Way) + 1)
 		return false, true
 	default:
-		copy(gpu.BytesAt(e.Dst+offset, size), e.ring.Slot(n))
+		carry(&x.Reduction, does, e.ring.Slot(n)[:size], own, nil, gpu.BytesAt(e.Dst+offset, size))
 		e.ring.Free(n)
 	}
 	e.done++

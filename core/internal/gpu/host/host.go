@@ -50,11 +50,7 @@ func (q *queue) Run(p *gpu.Plan, _ gpu.Stream) error {
 	if err := checkBuffers(p); err != nil {
 		return err
 	}
-	if p.ScaleAt != 0 {
-		var scale [8]byte
-		copy(scale[:], gpu.BytesAt(p.ScaleAt, uint64(p.Element.Bits/8)))
-		p.Scale = binary.LittleEndian.Uint64(scale[:])
-	}
+	loadScalar(&p.Reduction)
 	for i := range p.Items {
 		it := p.Item(i)
 		it.Taken, it.Given = it.Taken+q.taken, it.Given+q.given
@@ -75,7 +71,7 @@ func (q *queue) Run(p *gpu.Plan, _ gpu.Stream) error {
 	taken, given := p.Chunks()
 	q.taken, q.given = q.taken+taken, q.given+given
 	// A next rank that is gone needs nothing more, and our result is whole.
-	if q.Flush && given > 0 && !q.wait(func() bool { return q.Out.Freed(q.given - 1) }, gpu.NextCut, nil) &&
+	if q.Flush && p.Hasty == 0 && q.given > 0 && !q.wait(func() bool { return q.Out.Freed(q.given - 1) }, gpu.NextCut, nil) &&
 		q.Status.Control.Load()&gpu.NextCut == 0 {
 		return nil
 	}
@@ -124,7 +120,7 @@ func (q *queue) move(p *gpu.Plan, it gpu.Item) {
 	if it.Size == 0 {
 		return
 	}
-	var data, out, dst []byte
+	var data, own, out, dst []byte
 	if it.Does&gpu.Take != 0 {
 		data = q.In.Slot(it.Taken)[:it.Size]
 	}
@@ -135,17 +131,32 @@ func (q *queue) move(p *gpu.Plan, it gpu.Item) {
 		dst = gpu.BytesAt(p.Dst+it.Offset-p.DstStart, it.Size)
 	}
 	if it.Does&gpu.Load != 0 {
-		switch own := gpu.BytesAt(p.Src+it.Offset-p.SrcStart, it.Size); {
-		case data == nil && wire.Op(p.Op) < wire.Avg:
-			data = own
-		case dst != nil:
-			data, dst = reduce(p, it.Does, dst, data, own), nil
-		default:
-			data, out = reduce(p, it.Does, out, data, own), nil
-		}
+		own = gpu.BytesAt(p.Src+it.Offset-p.SrcStart, it.Size)
+	}
+	carry(&p.Reduction, it.Does, data, own, out, dst)
+}
+
+// carry writes what came, the rank's own or their reduction to a slot and a destination. Any may be nil.
+func carry(r *gpu.Reduction, does uint32, data, own, out, dst []byte) {
+	switch {
+	case own == nil:
+	case data == nil && wire.Op(r.Op) < wire.Avg:
+		data = own
+	case dst != nil:
+		data, dst = reduce(r, does, dst, data, own), nil
+	default:
+		data, out = reduce(r, does, out, data, own), nil
 	}
 	copy(out, data)
 	copy(dst, data)
+}
+
+func loadScalar(r *gpu.Reduction) {
+	if r.ScaleAt != 0 {
+		var scale [8]byte
+		copy(scale[:], gpu.BytesAt(r.ScaleAt, uint64(r.Element.Bits/8)))
+		r.Scale = binary.LittleEndian.Uint64(scale[:])
+	}
 }
 
 // checkBuffers touches both ends of each buffer, which finds a wrong pointer,

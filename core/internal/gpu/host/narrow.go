@@ -10,7 +10,7 @@ import (
 // block elements of each operand stay in the first cache as float32.
 const block = 1024
 
-func reduceNarrow(p *gpu.Plan, _ uint32, dst, taken, own []byte) {
+func reduceNarrow(p *gpu.Reduction, _ uint32, dst, taken, own []byte) {
 	var xs, ys [block]float32
 	e, op, size := &p.Element, wire.Op(p.Op), int(p.Element.Bits/8)
 	for at := 0; at < len(own); at += block * size {
@@ -101,4 +101,13 @@ func narrow(e *gpu.Element, f float32) (code uint32) {
 		code |= sign
 	}
 	return code
+}
+
+// Reciprocal returns the bits of 1/n as a float of this type.
+func Reciprocal(t wire.Type, n int) uint64 {
+	var r gpu.Reduction
+	if r.SetReduction(t, wire.Avg, n); r.Element.Class == gpu.Narrow {
+		return uint64(narrow(&r.Element, scaleOf[float32](&r)))
+	}
+	return r.Scale
 }

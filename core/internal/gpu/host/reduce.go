@@ -16,7 +16,7 @@ type float interface{ float32 | float64 }
 
 // reduce combines a chunk, if there is one, with this rank's own elements. It
 // returns dst, which may be own.
-func reduce(p *gpu.Plan, does uint32, dst, taken, own []byte) []byte {
+func reduce(p *gpu.Reduction, does uint32, dst, taken, own []byte) []byte {
 	f := reduceNarrow
 	switch e := p.Element; [2]uint32{e.Class, e.Bits} {
 	case [2]uint32{gpu.Signed, 8}:
@@ -44,8 +44,8 @@ func view[T, From any](b []From) []T {
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(b))), uintptr(len(b))*unsafe.Sizeof(*new(From))/unsafe.Sizeof(*new(T)))
 }
 
-// scaleOf returns the plan's scale, whose low bytes hold it.
-func scaleOf[T integer | float](p *gpu.Plan) T { return *(*T)(unsafe.Pointer(&p.Scale)) }
+// scaleOf returns the scale, whose low bytes hold it.
+func scaleOf[T integer | float](p *gpu.Reduction) T { return *(*T)(unsafe.Pointer(&p.Scale)) }
 
 // extreme prefers a number to a NaN, and puts -0 below +0.
 func extreme[T integer | float](op wire.Op, x, y T) T {
@@ -86,7 +86,7 @@ func scale[T integer | float](dst, src []T, by T) {
 }
 
 // reduceIntegers averages by dividing last, as NCCL does.
-func reduceIntegers[T integer](p *gpu.Plan, does uint32, dst, taken, own []byte) {
+func reduceIntegers[T integer](p *gpu.Reduction, does uint32, dst, taken, own []byte) {
 	op, result, mine := wire.Op(p.Op), view[T](dst), view[T](own)
 	if op == wire.PreMulSum {
 		scale(result, mine, scaleOf[T](p))
@@ -109,7 +109,7 @@ func reduceIntegers[T integer](p *gpu.Plan, does uint32, dst, taken, own []byte)
 }
 
 // reduceFloats averages by scaling first, as NCCL does, so the sum cannot overflow.
-func reduceFloats[T float](p *gpu.Plan, _ uint32, dst, taken, own []byte) {
+func reduceFloats[T float](p *gpu.Reduction, _ uint32, dst, taken, own []byte) {
 	op, result, mine := wire.Op(p.Op), view[T](dst), view[T](own)
 	if op >= wire.Avg {
 		scale(result, mine, scaleOf[T](p))

@@ -14,7 +14,7 @@ import (
 // A collective does both in pieces of 512 KiB. Every other result is checked by
 // the conformance suite in gpu.
 func BenchmarkSum(b *testing.B) {
-	var p gpu.Plan
+	var p gpu.Reduction
 	p.SetReduction(wire.Float32, wire.Sum, 2)
 	const slot, large = 512 << 10, 256 << 20
 	for _, c := range []struct {

@@ -111,8 +111,8 @@ INLINE u64 add_shorts(u32 mantissa, u32 bias, u64 a, u64 b) {
 OUTLINE u64 add_halves(u64 a, u64 b) { return add_shorts(10, 15, a, b); }
 OUTLINE u64 add_bfloats(u64 a, u64 b) { return add_shorts(7, 127, a, b); }
 
-INLINE u64 combine(const struct plan *p, struct arithmetic m, u64 taken, u64 own) {
-    if (m.op == SUM && p->element.kind == SINGLE) return add_singles(taken, own);
-    if (m.op == SUM && p->element.bits == 16) return p->element.bias == 15 ? add_halves(taken, own) : add_bfloats(taken, own);
-    return reduce(p->element, m, taken, own);
+INLINE u64 combine(const struct element *e, struct arithmetic m, u64 taken, u64 own) {
+    if (m.op == SUM && e->kind == SINGLE) return add_singles(taken, own);
+    if (m.op == SUM && e->bits == 16) return e->bias == 15 ? add_halves(taken, own) : add_bfloats(taken, own);
+    return reduce(*e, m, taken, own);
 }

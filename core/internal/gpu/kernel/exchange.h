@@ -5,7 +5,7 @@
 struct errand {
     struct wiring ring;
     struct item it;
-    u64 src, dst, signature;
+    u64 src, dst, signature, op;
 };
 
 INLINE u64 *chunks_on(const struct wiring *w, u32 way) { return (u64 *)AT(w->state + sizeof(struct state) + 8 * (u64)way, 8); }
@@ -15,14 +15,16 @@ INLINE struct wiring ring_of(const struct exchange *x, struct leg l) {
     return ring;
 }
 
+INLINE int sends(struct leg l) { return l.way % 2 == 0; }
+
 INLINE int is_cut(const struct wiring *ring, struct leg l) {
     struct slot_header *first = header_of(ring, l.ring, 0);
-    return peek(l.src ? &first->producer_cut : &first->consumer_cut) != 0;
+    return peek(sends(l) ? &first->producer_cut : &first->consumer_cut) != 0;
 }
 
 // Returns an errand that does nothing once every chunk is taken, or after an abort.
 INLINE struct errand claim(const struct exchange *x, const struct wiring *w, struct status *status, struct state *state, u32 *turn) {
-    struct errand e = {*w, {0, 0, 0, 0, 0}, 0, 0, 0};
+    struct errand e = {*w, {0, 0, 0, 0, 0}, 0, 0, 0, 0};
     for (u32 spins = 1, left = !peek(&state->aborted); left; spins++) {
         left = 0;
         for (u32 k = 0; k < x->count; k++) {
@@ -36,18 +38,18 @@ INLINE struct errand claim(const struct exchange *x, const struct wiring *w, str
                 chunk = peek(chunks_on(w, l.way)) + l.first + n;
                 int cut = spins % 32 == 0 && is_cut(&e.ring, l); // first: what came before the cut still counts
                 struct slot_header *header = header_of(&e.ring, l.ring, chunk);
-                if (l.src ? chunk >= x->slots && peek(&header->freed) <= chunk - x->slots : peek(&header->filled) <= chunk) {
+                if (sends(l) ? chunk >= x->slots && peek(&header->freed) <= chunk - x->slots : peek(&header->filled) <= chunk) {
                     if (cut) poke(&status->starved_way, l.way + 1);
                     continue;
                 }
             }
             if (SWAP_IF(&state->claimed[i], n, n + 1) != n) continue;
-            e.signature = x->signature | l.size;
-            u64 theirs = l.src ? e.signature : peek(&header_of(&e.ring, l.ring, chunk)->tag);
+            e.signature = x->signature | (x->sized ? l.size : 0);
+            u64 theirs = sends(l) ? e.signature : peek(&header_of(&e.ring, l.ring, chunk)->tag);
             if (theirs == e.signature) {
-                struct item it = {(u32)((l.src ? LOAD : TAKE) | (l.dst ? STORE : GIVE)), (u32)(l.size - offset < l.piece ? l.size - offset : l.piece),
-                                  offset, chunk, chunk};
-                e.it = it, e.src = l.src, e.dst = l.dst;
+                u32 does = (sends(l) ? 0 : TAKE) | (l.src ? LOAD : 0) | (l.dst ? STORE : GIVE) | (l.finish ? FINISH : 0);
+                struct item it = {does, (u32)(l.size - offset < l.piece ? l.size - offset : l.piece), offset, chunk, chunk};
+                e.it = it, e.src = l.src, e.dst = l.dst, e.op = l.op;
                 return e;
             }
             if (FETCH_ADD(&state->blamed, (u64)1) == 0) {
@@ -78,7 +80,7 @@ INLINE void conclude_exchange(const struct exchange *x, const struct wiring *w, 
         poke(&state->exchanged[meter], peek(&state->exchanged[meter]) + l.size);
         poke(&status->exchanged[meter], peek(&state->exchanged[meter]));
         struct wiring ring = ring_of(x, l);
-        while (l.src && l.route == RELAYED && peek(&header_of(&ring, l.ring, end - 1)->freed) < end && !is_cut(&ring, l) &&
+        while (sends(l) && l.route == RELAYED && peek(&header_of(&ring, l.ring, end - 1)->freed) < end && !is_cut(&ring, l) &&
                !(peek(&status->control) & ABORT))
             PAUSE();
     }
@@ -91,6 +93,7 @@ KERNEL void hetlink_exchange(struct exchange x, struct wiring w) {
     SHARED struct errand shared_errand;
     struct state *state = (struct state *)AT(w.state, sizeof(struct state));
     struct status *status = (struct status *)AT(w.status, sizeof(struct status));
+    if (THREAD == 0) starts_aborted(&w, status, state);
     for (u32 turn = 0;;) {
         if (THREAD == 0) shared_errand = claim(&x, &w, status, state, &turn);
         BARRIER();
@@ -101,9 +104,8 @@ KERNEL void hetlink_exchange(struct exchange x, struct wiring w) {
         if (e.it.does & GIVE) to.out = slot_data(&e.ring, e.ring.out_data, e.it.given);
         if (e.it.does & LOAD) to.src = AT(e.src + e.it.offset, e.it.size);
         if (e.it.does & STORE) to.dst = AT(e.dst + e.it.offset, e.it.size);
-        struct arithmetic none = {COPY, 0, 0, 0};
         EVERY_THREAD_FENCE();
-        carry(0, none, to);
+        carry(&x.reduction, (u32)e.op, e.it.does, to);
         EVERY_THREAD_FENCE();
         BARRIER();
         if (THREAD == 0) release(e.signature, &e.ring, e.it);

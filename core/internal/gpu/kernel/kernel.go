@@ -67,7 +67,7 @@ const (
 // Wiring is struct wiring.
 type Wiring struct {
 	In, Out, InData, OutData, Status, State uint64 // as the GPU sees them
-	Slots, SlotSize, Flush, _               uint32
+	Slots, SlotSize, Flush, Wary            uint32
 }
 
 // Launch holds the next launch.
@@ -84,12 +84,15 @@ type Launch struct {
 
 // NewLaunch leaves Wiring.State to the caller.
 func NewLaunch(w gpu.Wiring) Launch {
-	l := Launch{maxBlocks: hostBlocks, StateSize: 8 * uint64(16+gpu.MaxLegs+2*w.Ranks), Wiring: Wiring{
+	l := Launch{maxBlocks: hostBlocks, StateSize: 8 * uint64(16+gpu.MaxLegs+w.Ways), Wiring: Wiring{
 		In: w.In.Address, Out: w.Out.Address, InData: w.In.Data, OutData: w.Out.Data, Status: w.Status.Address,
 		Slots: w.In.Slots, SlotSize: w.In.SlotSize,
 	}}
 	if w.Flush {
 		l.Wiring.Flush = 1
+	}
+	if w.Wary {
+		l.Wiring.Wary = 1
 	}
 	if w.In.OnGPU && w.Out.OnGPU {
 		l.maxBlocks = peerBlocks
@@ -130,6 +133,15 @@ func (c *Checker) check(role string, address *uint64, size uint64) error {
 	return nil
 }
 
+// CheckLeg also gives the leg the GPU's addresses for its buffers.
+func (c *Checker) CheckLeg(l *gpu.Leg) error {
+	return cmp.Or(c.check("send", &l.Src, l.Size), c.check("receive", &l.Dst, l.Size))
+}
+
+func (c *Checker) checkScalar(r *gpu.Reduction) error {
+	return c.check("scalar's", &r.ScaleAt, uint64(r.Element.Bits/8))
+}
+
 // Prepare takes a *gpu.Plan or a *gpu.Exchange, and clears its serial if it is being captured.
 func (l *Launch) Prepare(work any, c *Checker) (err error) {
 	switch w := work.(type) {
@@ -140,19 +152,20 @@ func (l *Launch) Prepare(work any, c *Checker) (err error) {
 		// Items of one piece follow each other, so more blocks than pieces would only wait.
 		l.Kernel, l.plan, l.Blocks = Ring, *w, min(w.Rounds*w.Width, l.maxBlocks)
 		p := &l.plan
-		return cmp.Or(c.check("send", &p.Src, p.SrcLen), c.check("receive", &p.Dst, p.DstLen), c.check("scalar's", &p.ScaleAt, uint64(p.Element.Bits/8)))
+		return cmp.Or(c.check("send", &p.Src, p.SrcLen), c.check("receive", &p.Dst, p.DstLen), c.checkScalar(&p.Reduction))
 	case *gpu.Exchange:
 		if c.Capturing {
 			w.Serial = 0
 		}
 		l.Kernel, l.exchange = Exchange, *w
+		err = c.checkScalar(&l.exchange.Reduction)
 		chunks, blocks := uint64(0), uint64(hostBlocks)
 		for i := range w.Count {
 			leg := &l.exchange.Legs[i]
 			if chunks += leg.Chunks(); leg.Route == gpu.OnGPU {
 				blocks = peerBlocks
 			}
-			err = cmp.Or(err, c.check("send", &leg.Src, leg.Size), c.check("receive", &leg.Dst, leg.Size))
+			err = cmp.Or(err, c.CheckLeg(leg))
 		}
 		l.Blocks = uint32(min(max(chunks, 1), blocks))
 	}

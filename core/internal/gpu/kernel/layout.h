@@ -2,35 +2,43 @@
 enum { TAKE = 1, LOAD = 2, STORE = 4, GIVE = 8, FINISH = 16, PHASES = 5 };
 enum { ABORT = 1, PREV_CUT = 2, NEXT_CUT = 4 };
 enum { RELAYED, ROUTES = 3, MAX_LEGS = 32 };
-enum { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM, COPY = 255 };
+enum { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM };
 enum { SIGNED, UNSIGNED, SINGLE, DOUBLE, NARROW };
 
 struct element {
     u32 kind, bits, mantissa, bias, largest, infinity, overflow, nan;
 };
 
-struct plan {
-    u64 src, dst, src_start, src_len, dst_start, dst_len, total, segment, piece, signature, serial, scale, scale_at;
-    u32 items, rounds, width, steps, segments, first, takes, gives;
-    u32 until[PHASES], does[PHASES];
+struct reduction {
+    u64 scale, scale_at;
     u32 op, ranks;
     struct element element;
 };
 
+struct plan {
+    u64 src, dst, src_start, src_len, dst_start, dst_len, total, segment, piece, signature, serial;
+    u32 items, rounds, width, steps, segments, first, takes, gives;
+    u32 until[PHASES], does[PHASES];
+    u32 hasty, unused;
+    struct reduction reduction;
+};
+
 struct leg {
     u64 src, dst, size, ring, data;
-    u32 piece, first, way, route;
+    u32 piece, first, way;
+    u8 route, op, finish, unused;
 };
 
 struct exchange {
     u64 serial, signature;
-    u32 count, slots, slot_size, unused;
+    u32 count, slots, slot_size, sized;
+    struct reduction reduction;
     struct leg legs[MAX_LEGS];
 };
 
 struct wiring {
     u64 in, out, in_data, out_data, status, state;
-    u32 slots, slot_size, flush, unused;
+    u32 slots, slot_size, flush, wary;
 };
 
 struct status {

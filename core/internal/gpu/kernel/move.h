@@ -34,12 +34,12 @@ INLINE struct operands fetch(struct places to, u32 at) {
     return o;
 }
 
-INLINE void deliver(const struct plan *p, struct arithmetic m, struct places to, u32 at, struct operands o) {
+INLINE void deliver(const struct element *e, struct arithmetic m, struct places to, u32 at, struct operands o) {
     if (at >= to.size) return;
     vec v = o.taken;
     if (to.src) {
         v = o.own;
-        if (m.op != COPY && (to.in || m.op >= AVG)) v.lo = combine(p, m, o.taken.lo, v.lo), v.hi = combine(p, m, o.taken.hi, v.hi);
+        if (to.in || m.op >= AVG) v.lo = combine(e, m, o.taken.lo, v.lo), v.hi = combine(e, m, o.taken.hi, v.hi);
     }
     if (to.out) *(vec *)(to.out + at) = v;
     if (to.dst) {
@@ -50,16 +50,17 @@ INLINE void deliver(const struct plan *p, struct arithmetic m, struct places to,
     }
 }
 
-// A copy needs no plan.
-INLINE void carry(const struct plan *p, struct arithmetic m, struct places to) {
+INLINE void carry(const struct reduction *r, u32 op, u32 does, struct places to) {
+    struct arithmetic m = {op, r->ranks, does, r->scale};
+    if (r->scale_at) m.scale = load_bytes(AT(r->scale_at, r->element.bits / 8), r->element.bits / 8).lo;
     u32 stride = 16 * THREADS;
     for (u32 at = 16 * THREAD; at < to.size; at += 4 * stride) {
         // Four reads of each kind in flight for each thread hide the bus's latency.
         struct operands a = fetch(to, at), b = fetch(to, at + stride), c = fetch(to, at + 2 * stride), d = fetch(to, at + 3 * stride);
-        deliver(p, m, to, at, a);
-        deliver(p, m, to, at + stride, b);
-        deliver(p, m, to, at + 2 * stride, c);
-        deliver(p, m, to, at + 3 * stride, d);
+        deliver(&r->element, m, to, at, a);
+        deliver(&r->element, m, to, at + stride, b);
+        deliver(&r->element, m, to, at + 2 * stride, c);
+        deliver(&r->element, m, to, at + 3 * stride, d);
     }
 }
 
@@ -70,7 +71,5 @@ INLINE void move(const struct plan *p, const struct wiring *w, struct item it) {
     if (it.does & GIVE) to.out = slot_data(w, w->out_data, it.given);
     if (it.does & LOAD) to.src = AT(p->src + it.offset - p->src_start, it.size);
     if (it.does & STORE) to.dst = AT(p->dst + it.offset - p->dst_start, it.size);
-    struct arithmetic m = {p->op, p->ranks, it.does, p->scale};
-    if (p->scale_at) m.scale = load_bytes(AT(p->scale_at, p->element.bits / 8), p->element.bits / 8).lo;
-    carry(p, m, to);
+    carry(&p->reduction, p->reduction.op, it.does, to);
 }

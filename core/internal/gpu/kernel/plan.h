@@ -75,6 +75,11 @@ INLINE void release(u64 signature, const struct wiring *w, struct item it) {
     if (it.does & TAKE) poke(&header_of(w, w->in, it.taken)->freed, it.taken + 1);
 }
 
+INLINE u64 starts_aborted(const struct wiring *w, struct status *status, struct state *state) {
+    if (w->wary && peek(&status->control) & ABORT) poke(&state->aborted, 1);
+    return peek(&state->aborted);
+}
+
 INLINE int is_last_block(struct state *state) {
     if (BLOCKS == 1) return 1;
     DEVICE_FENCE();
@@ -93,7 +98,7 @@ INLINE void conclude(const struct plan *p, const struct wiring *w, struct status
     poke(&status->sent, peek(&state->sent));
     poke(&status->received, peek(&state->received));
     SYSTEM_FENCE(); // the relay must see every freed slot before it rests
-    if (w->flush && p->gives && !peek(&state->aborted))
+    if (w->flush && !p->hasty && given && !peek(&state->aborted))
         wait_above(status, &header_of(w, w->out, given - 1)->freed, given - 1, NEXT_CUT, 0);
     if (p->serial) poke(&status->done, p->serial);
 }
@@ -104,7 +109,7 @@ KERNEL void hetlink_ring(struct plan p, struct wiring w) {
     struct state *state = (struct state *)AT(w.state, sizeof(struct state));
     struct status *status = (struct status *)AT(w.status, sizeof(struct status));
     u64 taken = 0, given = 0, aborted = 0, sent = 0, received = 0;
-    if (THREAD == 0) taken = peek(&state->taken), given = peek(&state->given), aborted = peek(&state->aborted);
+    if (THREAD == 0) taken = peek(&state->taken), given = peek(&state->given), aborted = starts_aborted(&w, status, state);
     for (u64 turn = 0;; turn++) {
         if (THREAD == 0) {
             u64 i = BLOCKS == 1 ? turn : FETCH_ADD(&state->next_item, (u64)1);

@@ -1,0 +1,105 @@
+package coll
+
+import (
+	"cmp"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/host"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// performance is a call that takes several launches. It is the stage of a real
+// communicator, and does nothing after its first error.
+type performance struct {
+	c      *Communicator
+	stream gpu.Stream
+	call   Call    // for the library
+	op     wire.Op // likewise
+	begun  bool    // peers may have had part of it
+	err    error
+}
+
+// perform starts one. The caller holds calling.
+func (c *Communicator) perform(stream gpu.Stream) *performance {
+	c.performance = performance{c: c, stream: stream, call: Call{Stream: stream.Handle}}
+	if _, forks := c.queue.(gpu.Forker); forks && stream.Own {
+		c.performance.call.Stream = c.queue.(gpu.Forker).Private()
+	}
+	return &c.performance
+}
+
+// outcome fails the communicator if the call broke off half-way.
+func (p *performance) outcome() error {
+	if p.err != nil && p.begun {
+		return p.c.fail(p.c.own(p.err))
+	}
+	return p.err
+}
+
+// check spares the library transfers with buffers that would end the job.
+func (p *performance) check(parts []Part) {
+	for _, part := range parts {
+		p.err = cmp.Or(p.err, p.c.queue.(gpu.Forker).Check(gpu.Leg{Src: part.Send, Dst: part.Receive, Size: part.Bytes}, p.stream))
+	}
+}
+
+func (p *performance) inside(parts []Part) {
+	if p.err != nil {
+		return
+	}
+	used, err := p.c.island.use(func(i Island) error {
+		return p.c.onDevice(func() error { return i.Run(parts, p.call, p.op) })
+	})
+	if p.begun, p.err = true, err; !used {
+		p.err = errClosed
+	}
+}
+
+func (p *performance) across(on plane, moves []move, fork gpu.Fork) {
+	c, stream := p.c, p.stream
+	stream.Fork = fork
+	for p.err == nil && len(moves) > 0 {
+		moves = pack(&c.exchange, c.geometryOf(on), moves)
+		if p.err = c.launchExchange(stream); p.err == nil {
+			p.begun = true
+		}
+	}
+}
+
+func (p *performance) join() { p.joinOn(p.stream) }
+
+// joinOn launches nothing but the order. It is also what Flush waits for.
+func (p *performance) joinOn(stream gpu.Stream) {
+	if c := p.c; p.err == nil {
+		if p.err = c.diagnose(); p.err == nil {
+			c.marker = gpu.Plan{Rounds: 1, Width: 1}
+			p.err = c.launch(&c.marker.Serial, func() error { return c.queue.Run(&c.marker, stream) })
+		}
+	}
+}
+
+// playScript starts with a notice to the next rank, because a library whose ranks
+// disagree hangs or mixes up their bytes. Nothing answers it, and no rank
+// enters the library before it has seen that the rank before it made the same call.
+func (c *Communicator) playScript(t wire.Type, stream gpu.Stream) error {
+	s, p := &c.script, c.perform(stream)
+	c.plan = notice(c.plan)
+	if err := c.admit(); err != nil {
+		return err
+	}
+	if err := c.launch(&c.plan.Serial, func() error { return c.queue.Run(&c.plan, stream) }); err != nil {
+		return err
+	}
+	p.begun, p.op = true, wire.Op(s.Op)
+	p.call.Type, p.call.Scalar, p.call.ScalarAt = t, s.Scale, s.ScaleAt
+	// The library would average over its island.
+	if p.op == wire.Avg && s.Scales() {
+		p.op, p.call.Scalar = wire.PreMulSum, host.Reciprocal(t, c.size)
+	} else if p.op == wire.Avg {
+		p.op = wire.Sum
+	}
+	c.exchange = gpu.Exchange{Signature: s.Signature, Reduction: s.Reduction}
+	c.needsEveryRank, s.stage = true, p
+	s.play()
+	return p.outcome()
+}

@@ -1,0 +1,60 @@
+"""Whole workloads on four ranks in two islands, with real NCCL inside."""
+
+import unittest
+
+import launch
+
+# What DDP's and the object collectives' own small messages, and setting up a route, may add.
+SLACK = 10_000
+
+
+class SharedGPU(unittest.TestCase):
+    """The ranks take turns on the GPU, which makes every step take milliseconds."""
+
+    replays = 10
+    cases = (("aabb", "tcp"), ("aaba", "shm"))
+
+    def assert_only_what_must_crossed(self, letters, name, ranks):
+        """Between two islands, a byte crosses once, or once each way if it is all-reduced."""
+        expected = 2 * ranks[0].get("reduced", 0) + ranks[0].get("spread", 0)
+        for letter, rank in zip(letters, ranks, strict=True):
+            sent = zip(letters, rank.get("sent", [0] * 4), strict=True)
+            expected += sum(size for other, size in sent if other != letter)
+        if name == "ddp inside an island":
+            expected = 0
+        crossed = sum(rank["crossed"] for rank in ranks)
+        print(f"{letters} {name}: {crossed} bytes crossed, {expected} expected")
+        self.assertAlmostEqual(crossed, expected, delta=SLACK)
+
+    def test_workloads_match_one_device(self):
+        command = ["islands.py", str(self.replays)]
+        jobs = {case: (command, 4, launch.islands(*case)) for case in self.cases}
+        for (letters, lane), results in launch.run_all(jobs, at_once=2):
+            with self.subTest(letters, lane=lane):
+                results = results()
+                for name in results[0]["workloads"]:
+                    with self.subTest(name):
+                        ranks = [result["workloads"][name] for result in results]
+                        self.assert_only_what_must_crossed(letters, name, ranks)
+                launch.assert_carried(results, lane, 10_000_000)
+
+    def test_library_opens_by_path(self):
+        def env(lane):
+            preloaded = launch.islands("aba", lane)
+            return lambda rank: {**preloaded(rank), **launch.gloo()(rank), "LD_PRELOAD": ""}
+
+        command = ["by_path.py", str(launch.LIB / "libhetlink-preload.so")]
+        for lane, results in launch.run_all({x: (command, 3, env(x)) for x in ("shm", "tcp")}):
+            with self.subTest(lane):
+                launch.assert_carried(results(), lane, 4_000_000)
+
+
+class UnderMPS(SharedGPU):
+    """The ranks' kernels run at the same time, as they would on separate GPUs."""
+
+    replays = 1000
+    cases = tuple((x, lane) for x in ("aabb", "aaba") for lane in ("shm", "tcp", "ipc"))
+
+    @classmethod
+    def setUpClass(cls):
+        cls.enterClassContext(launch.mps())
