@@ -27,7 +27,7 @@ var layouts = []layout{{false, 0}, {true, 0}, {false, 4}, {true, 1}, {false, 7}}
 func (j *job) exchange(function string, l layout, inputs [][]byte, want []byte, stride int, args ...any) {
 	j.Helper()
 	what := fmt.Sprintf("%s%v %+v", function, args, l)
-	margin := 256 + l.misalign
+	margin := j.margin(l.misalign)
 	guarded := func(b []byte) []byte {
 		guard := bytes.Repeat([]byte{0xee}, margin)
 		return slices.Concat(guard, b, guard)

@@ -13,6 +13,7 @@ import (
 // addWithLibrary starts a process that has loaded its vendor's library locally, as Python does.
 func (j *job) addWithLibrary(kind harness.Kind, env ...string) *harness.Rank {
 	r := j.add(kind, env...)
+	j.aligned = true
 	library := harness.Sim(map[string]string{"cuda": "libnccl.so.2", "rocm": "librccl.so.1"}[kind.Vendor])
 	if kind == realCUDA {
 		library = os.Getenv("HETLINK_TEST_NCCL")

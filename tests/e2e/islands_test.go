@@ -309,6 +309,7 @@ func TestBadBuffersDoNotReachTheLibrary(t *testing.T) {
 	at := j.upload(r, noise(4096, 0))
 	j.refused(r.Call("ncclAllReduce", at, 0x1000, 8, float32s.Code, sum, r.Comm, r.Stream), invalidArgument, "the receive buffer at 0x1000")
 	j.refused(r.Call("ncclAllReduce", at, at, 1<<20, float32s.Code, sum, r.Comm, r.Stream), invalidArgument, "is shorter than")
+	j.refused(r.Call("ncclAllReduce", at, at+34, 8, float32s.Code, sum, r.Comm, r.Stream), invalidArgument, "float32 must be aligned to 4 bytes")
 	j.refused(r.Call("ncclSend", 0x1000, 8, 0, 1, r.Comm, r.Stream), invalidArgument, "the send buffer at 0x1000")
 	j.refused(r.Call("ncclRecv", at, 1<<20, 0, 1, r.Comm, r.Stream), invalidArgument, "the receive buffer .* is shorter than")
 	j.everyOtherCollective()

@@ -56,7 +56,8 @@ type job struct {
 	options  harness.Options
 	ranks    []*harness.Rank
 	where    harness.Where
-	messages int // so far, which seeds the next
+	aligned  bool // buffers start at multiples of 8, as a vendor's library needs
+	messages int  // so far, which seeds the next
 }
 
 func newJob(t testing.TB, env ...string) *job {
@@ -72,6 +73,14 @@ func onLanes(t *testing.T, lanes []string, test func(j *job, lane string)) {
 
 // eachLane is onLanes for those that any two ranks can use.
 func eachLane(t *testing.T, test func(j *job, lane string)) { onLanes(t, []string{"shm", "tcp"}, test) }
+
+// margin returns the size of a guard, which misaligns what follows it as far as the job allows.
+func (j *job) margin(misalign int) int {
+	if j.aligned {
+		misalign *= 8
+	}
+	return 256 + misalign
+}
 
 // add starts one more process.
 func (j *job) add(kind harness.Kind, env ...string) *harness.Rank {

@@ -19,7 +19,7 @@ var everyone = []harness.Kind{harness.SimCUDA, harness.SimCUDA, harness.SimROCm6
 // each has every rank make a call on its own input, and checks its result and the guards round it.
 func (j *job) each(what any, inputs, wants [][]byte, call func(i int, r *harness.Rank, from, to uint64) harness.Pending) {
 	j.Helper()
-	guard := noise(131, 9)
+	guard := noise(j.margin(3), 9)
 	var sources, results []uint64
 	var calls []harness.Pending
 	for i, r := range j.ranks {

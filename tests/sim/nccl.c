@@ -122,7 +122,7 @@ static int add(struct comm *comm, void *stream, struct task t, size_t count) {
     bool reads = t.verb == REDUCE || t.verb == SEND || (t.verb == BROADCAST && t.peer == comm->rank);
     bool writes = t.verb == BROADCAST || t.verb == RECEIVE || (t.verb == REDUCE && t.peer == comm->rank);
     if ((reads && !t.from) || (writes && !t.to) || (unsigned)t.type >= 10 || t.op == 4 || (unsigned)t.peer >= (unsigned)ranks) return INVALID_ARGUMENT;
-    if (group.count == GROUP || (group.count && (group.comm != comm || group.stream != stream))) abort();
+    if ((t.from | t.to) % SIZES[t.type] || group.count == GROUP || (group.count && (group.comm != comm || group.stream != stream))) abort();
     if (t.op == BUILT_IN_OPS && !(t.scalar = comm->scalar).live) return INVALID_ARGUMENT;
     t.size = size_of(count, t.type);
     ncclGroupStart();

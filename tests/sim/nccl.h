@@ -1,7 +1,7 @@
 // A simulated libnccl.so.2 and librccl.so.1, on a simulated GPU's streams. Like
 // the real ones it calls its own exports, defers a group's calls, and hangs until
 // an abort if its ranks disagree or one is gone. It ends the process when it is
-// given a communicator or an id that is not its own.
+// given a communicator or an id that is not its own, or a misaligned element.
 //
 //   SIM_NCCL_VERSION=n
 //   SIM_FAULT=library-init, library-call, library-async   that fails

@@ -3,6 +3,7 @@ package coll
 import (
 	"cmp"
 
+	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -83,6 +84,9 @@ func (p *performance) joinOn(stream gpu.Stream) {
 // enters the library before it has seen that the rank before it made the same call.
 func (c *Communicator) playScript(t wire.Type, stream gpu.Stream) error {
 	s, p := &c.script, c.perform(stream)
+	if s.reduces && !s.alone() && (s.Src|s.Dst)%t.Size() != 0 { // the library's kernel would fault
+		return fault.Argument.Errorf("inside an island, buffers of %v must be aligned to %d bytes, but these are at %#x and %#x", t, t.Size(), s.Src, s.Dst)
+	}
 	c.plan = notice(c.plan)
 	if err := c.admit(); err != nil {
 		return err
