@@ -67,8 +67,8 @@ struct hl_net_call {
     const size_t *sizes;
     const int *numbers; // tags, or members
     int watched;        // the GPU may be polling flags inside the buffers
-    int tuned;          // this NCCL will ask the tuner
-    int ranks, protocols;
+    int version;        // of the plugin interface
+    int hosts, ranks, protocols;
     float *costs;       // for each algorithm and protocol
     void *out;
     char *message; // HL_ERROR_SIZE bytes, empty unless there is something for NCCL's log

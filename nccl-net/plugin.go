@@ -50,7 +50,7 @@ func dispatch(c *call) (err error) {
 		*(*C.int)(c.out) = C.int(devices.count())
 		return nil
 	case C.HL_NET_DESCRIBE:
-		return devices.describe(int(c.device), c.tuned != 0, (*C.struct_hl_device)(c.out))
+		return devices.describe(int(c.device), c.version >= tunedFrom, (*C.struct_hl_device)(c.out))
 	case C.HL_NET_MAY_MERGE:
 		*(*bool)(c.out) = devices.mayMerge()
 		return nil
@@ -63,7 +63,7 @@ func dispatch(c *call) (err error) {
 		return err
 	case C.HL_NET_TUNE:
 		costs := unsafe.Slice((*float32)(c.costs), c.count*c.protocols)
-		*(*C.int)(c.out) = C.int(tune(int(c.ranks), uint64(*c.sizes), costTable{costs, int(c.protocols)}))
+		*(*C.int)(c.out) = C.int(tune(int(c.hosts), int(c.ranks), uint64(*c.sizes), costTable{costs, int(c.protocols)}))
 		return nil
 	case C.HL_NET_LISTEN:
 		return listen(c)

@@ -19,6 +19,9 @@ const (
 	untunedFrom = 8 * perChannel
 )
 
+// tunedFrom is the first version of the net plugin whose hosts all ask this tuner.
+const tunedFrom = 9
+
 // costTable is NCCL's estimate for each algorithm and protocol. A negative one is not allowed.
 type costTable struct {
 	costs     []float32
@@ -42,7 +45,10 @@ func (t costTable) cheapest() int {
 
 // tune returns the most channels that a collective should take, or 0 to leave
 // that to NCCL. Ranks must answer alike, and so must releases.
-func tune(ranks int, bytes uint64, t costTable) (channels int) {
+func tune(hosts, ranks int, bytes uint64, t costTable) (channels int) {
+	if hosts <= 1 { // the network is not used
+		return 0
+	}
 	// A tree of two ranks has a ring's hops, but uses one direction at a time.
 	if ranks == 2 && bytes >= ringFrom && slices.ContainsFunc(t.of(ring), allowed) {
 		for protocol := range t.protocols {

@@ -4,7 +4,9 @@ package preload
 import "C"
 
 import (
+	"errors"
 	"math/bits"
+	"sync"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
@@ -13,6 +15,8 @@ import (
 
 // maxBytes is what core allows in one buffer. Checking it here keeps sums from overflowing.
 const maxBytes = 1 << 40
+
+var inPlace sync.Once
 
 // transfers spells a call out as sends and receives, so that it matches the
 // same exchange made of those on another rank.
@@ -51,7 +55,11 @@ func (c *communicator) transfers(call *C.struct_hl_call) (list []core.Transfer, 
 			add(call.verb == C.HL_SCATTER, rank, uint64(rank)*size, size)
 		}
 	case C.HL_ALL_TO_ALL:
-		if from, to, total := uint64(call.send), uint64(call.receive), uint64(ranks)*size; ranks > 1 && from < to+total && to < from+total {
+		switch from, to, total := uint64(call.send), uint64(call.receive), uint64(ranks)*size; {
+		case ranks == 1 || from >= to+total || to >= from+total:
+		case from == to: // NCCL takes it too, and benchmarks time it
+			inPlace.Do(func() { core.Report(errors.New("an all-to-all in place has no defined result, as in NCCL")) })
+		default:
 			return nil, cabi.Invalid("the send buffer at %#x and the receive buffer at %#x overlap", from, to)
 		}
 		for rank := range ranks {

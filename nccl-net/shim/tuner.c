@@ -1,15 +1,15 @@
 // ncclTunerPlugin_v3 and _v4, which NCCL looks for in its net plugin. Later releases still take v4.
 #include "plugin.h"
 
-// The context is the number of ranks, or 0 for a communicator on one host, which is left alone.
+// The context holds the numbers of hosts and of ranks.
 static int init(size_t ranks, size_t hosts, net_logger log, void **context) {
-    *context = (void *)(hosts > 1 ? ranks : 0);
+    *context = (void *)(hosts << 32 | ranks);
     return NCCL_SUCCESS;
 }
 
 static int tune_v3(void *context, int collective, size_t bytes, int grouped, float *costs, int algorithms, int protocols, int *channels) {
-    if (!context) return NCCL_SUCCESS;
-    return TO_GO(HL_NET_TUNE, .ranks = (int)(uintptr_t)context, .sizes = &bytes, .costs = costs, .count = algorithms, .protocols = protocols, .out = channels);
+    return TO_GO(HL_NET_TUNE, .hosts = (uintptr_t)context >> 32, .ranks = (int)(uintptr_t)context, .sizes = &bytes, .costs = costs,
+                 .count = algorithms, .protocols = protocols, .out = channels);
 }
 
 static int tune_v4(void *context, int collective, size_t bytes, int grouped, float *costs, int algorithms, int protocols, int registered,

@@ -52,12 +52,13 @@ func TestGPU(t *testing.T) {
 			j.join(realCUDA, harness.Host).allReduce(float32s, 1_000_003, sum, layout{})
 			j.finish()
 		},
+		"graphs":                                 func(j *job, _ string) { j.join(realCUDA, realCUDA).replaysGraphs() },
+		"an all-to-all that meets an all-reduce": func(j *job, _ string) { j.join(harness.Host, realCUDA).allToAllMeetsAllReduce(true) },
 		"several streams": func(j *job, _ string) {
 			j.join(realCUDA, realCUDA).staysOrderedAcrossStreams()
 			j.finish()
 		},
 	}
-	scenarios["graphs"] = func(j *job, _ string) { j.join(realCUDA, realCUDA).replaysGraphs() }
 	for name, scenario := range scenarios {
 		t.Run(name, func(t *testing.T) { eachLane(t, scenario) })
 	}

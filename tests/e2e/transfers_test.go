@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -273,6 +274,60 @@ func TestSendAndReceiveOfDifferentSizesAreTold(t *testing.T) {
 		j.failedCall(j.ranks[0], j.transfer(j.ranks[0], "ncclRecv", 1, 999), invalidUsage, message)
 		j.asyncError(j.ranks[1], invalidUsage, message)
 	}
+}
+
+// allToAllMeetsAllReduce has rank 1 make the first, and all others the second.
+func (j *job) allToAllMeetsAllReduce(connected bool) {
+	if connected {
+		j.allToAll(func(int, int) int { return 8 }, true)
+	}
+	var calls []harness.Pending
+	for i, r := range j.ranks {
+		if at := j.upload(r, noise(800, 0)); i == 1 {
+			calls = append(calls, r.Call("ncclAlltoAll", at, at+400, 100, uint8s.Code, r.Comm, r.Stream))
+		} else {
+			calls = append(calls, r.Call("ncclAllReduce", at, at, 200, float32s.Code, sum, r.Comm, r.Stream))
+		}
+	}
+	for i, r := range j.ranks {
+		j.failedCall(r, calls[i], invalidUsage, `rank 1 .* receives a transfer of 100 bytes, but its sender, rank 0 .* called all-reduce \(sum\) of 200 float32`)
+	}
+}
+
+func TestReceiveFromARankThatIsInACollectiveIsTold(t *testing.T) {
+	for _, letters := range []string{"ch", "hcr", "crc"} {
+		t.Run(letters, func(t *testing.T) {
+			newJob(t, harness.Lanes("tcp")).joinIslands(letters).allToAllMeetsAllReduce(true)
+			newJob(t).joinIslands(letters).allToAllMeetsAllReduce(false)
+		})
+	}
+}
+
+// A broadcast needs nobody, so its root may send afterwards what is received before.
+func TestReceiveMayWaitForASendThatFollowsABroadcast(t *testing.T) {
+	j := newJob(t).join(harness.Host, harness.SimCUDA)
+	root, other := j.ranks[0], j.ranks[1]
+	for range 2 {
+		at := j.upload(other, make([]byte, 16))
+		other.Call("ncclRecv", at, 8, uint8s.Code, 0, other.Comm, other.Stream)
+		other.Call("ncclBcast", at+8, 8, uint8s.Code, 0, other.Comm, other.Stream)
+		j.ok(root.Call("ncclBcast", j.upload(root, noise(8, 2)), 8, uint8s.Code, 0, root.Comm, root.Stream))
+		time.Sleep(400 * time.Millisecond)
+		j.ok(j.transfer(root, "ncclSend", 1, 8))
+		j.holds(other, at, slices.Concat(noise(8, 1), noise(8, 2)), "a receive and a broadcast")
+	}
+	j.finish()
+}
+
+func TestAllToAllInPlaceWarnsOnce(t *testing.T) {
+	j := newJob(t).join(hosts(2)...)
+	for _, r := range j.ranks {
+		at := j.upload(r, noise(16, 0))
+		r.Call("ncclAlltoAll", at, at, 8, 0, r.Comm, r.Stream)
+		r.Call("ncclAlltoAll", at, at, 8, 0, r.Comm, r.Stream)
+	}
+	require.NoError(t, j.ranks[0].Finish())
+	require.Equal(t, 1, strings.Count(j.ranks[0].Log(), "an all-to-all in place has no defined result"))
 }
 
 func TestBadTransfersAreRefusedAndHarmNothing(t *testing.T) {

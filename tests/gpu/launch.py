@@ -100,7 +100,7 @@ def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[d
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline and any(p.poll() is None for p in ranks):
             if any(p.poll() for p in ranks):  # the others get a moment to say what they saw
-                deadline = min(deadline, time.monotonic() + 20)
+                deadline = min(deadline, time.monotonic() + 10)
             time.sleep(0.1)
         for process in ranks:
             process.kill()

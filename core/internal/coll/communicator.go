@@ -43,6 +43,7 @@ type Communicator struct {
 	exchange       gpu.Exchange
 	script         script // without an archipelago if the ring carries everything
 	sorter         sorter
+	awaited        wire.Signature // of the first receive from the previous rank
 	performance    performance
 	needsEveryRank bool          // the call does
 	launched       atomic.Uint64 // serial of the last plan

@@ -74,7 +74,7 @@ func (c *Communicator) pause(backoff *spin.Backoff) {
 	c.relay.poll(backoff.Hot())
 	backoff.Pause()
 	// The ranks between us and a lost one may be idle, and never pass the failure on.
-	if backoff.Waited() > lossGrace && c.needsEveryRank && c.Err() != nil {
+	if (c.isDeadlocked() || (backoff.Waited() > lossGrace && c.needsEveryRank)) && c.Err() != nil {
 		c.control(gpu.Abort)
 	}
 }

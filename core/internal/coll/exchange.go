@@ -134,11 +134,15 @@ func (c *Communicator) prepare(transfers []Transfer) error {
 	var lacking []path
 	for _, m := range c.sorter.moves {
 		if m.Way.Peer() != c.rank && c.routes[m.Way] == nil {
-			lacking = append(lacking, path{userPlane, m.Way.Peer(), m.Way.Sends()})
+			if lacking = append(lacking, path{userPlane, m.Way.Peer(), m.Way.Sends()}); m.Way == c.fromPrev() && m.turn>>32 == 0 {
+				c.awaited = wire.CopySignature(wire.Transfer, m.Size, 0)
+			}
 		}
 	}
 	return c.connect(lacking)
 }
+
+func (pl place) fromPrev() gpu.Way { return gpu.WayOf(pl.prev(), false) }
 
 // Exchange runs transfers together, ordered with every one of the streams.
 func (c *Communicator) Exchange(transfers []Transfer, streams []uintptr) error {
@@ -148,7 +152,7 @@ func (c *Communicator) Exchange(transfers []Transfer, streams []uintptr) error {
 	if err := c.prepare(transfers); err != nil || len(s.moves)+len(s.parts) == 0 {
 		return err
 	}
-	c.exchange = gpu.Exchange{Signature: wire.CopySignature(wire.Transfer, 0, 0), Sized: 1}
+	c.exchange = gpu.Exchange{Signature: wire.CopySignature(wire.Transfer, 0, 0), Sized: 1, FromPrev: c.fromPrev()}
 	c.needsEveryRank = false
 	p := c.perform(gpu.Stream{Handle: streams[0]})
 	// Launches follow each other whatever their streams, so empty ones tie the other streams in.

@@ -174,6 +174,9 @@ func (c *Communicator) diagnoseLocked() error {
 	case s.MismatchedWay.Load() != 0:
 		return c.failLocked(fault.Usage.Errorf("the ranks made different calls: %s receives a %v, but %s sends a %v",
 			c.name(c.rank), wire.Signature(s.Ours.Load()), c.name(gpu.Way(s.MismatchedWay.Load()-1).Peer()%c.size), wire.Signature(s.Theirs.Load())))
+	case c.isDeadlocked():
+		return c.failLocked(fault.Usage.Errorf("the ranks made different calls: %s receives a %v, but its sender, %s, called %v",
+			c.name(c.rank), wire.Signature(s.Awaited.Load()), c.name(c.prev()), wire.Signature(s.Instead.Load())))
 	case s.StarvedWay.Load() != 0:
 		return c.failLocked(cmp.Or(c.lost, c.routes[gpu.Way(s.StarvedWay.Load()-1)].gone))
 	case s.StarvedByPrev.Load() != 0:
@@ -182,6 +185,11 @@ func (c *Communicator) diagnoseLocked() error {
 		return c.failLocked(cmp.Or(c.lost, c.nextGone))
 	}
 	return nil
+}
+
+// isDeadlocked reports whether a receive waits for a rank that waits for this one in a collective.
+func (c *Communicator) isDeadlocked() bool {
+	return wire.Signature(c.status.Instead.Load()).NeedsEveryRank()
 }
 
 // admit refuses the next plan if it cannot succeed. Only a broadcast can do

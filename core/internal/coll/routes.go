@@ -95,9 +95,7 @@ func (c *Communicator) makeRoute(p path, r *route) (err error) {
 	if p.sends {
 		channel, err = c.visit(c.alive, p.peer, planeTags[p.plane], wire.Visit{})
 	} else {
-		var v visitor
-		v, err = c.await(c.alive, p.peer, planeTags[p.plane])
-		channel = v.channel
+		channel, err = c.awaitRoute(p)
 	}
 	if err != nil {
 		return err
@@ -117,6 +115,31 @@ func (c *Communicator) makeRoute(p path, r *route) (err error) {
 	c.relay.add(r.neighbour, p.sends)
 	go c.watchRoute(p, r)
 	return nil
+}
+
+// awaitRoute looks out for a previous rank that has made a collective in place of its first send, as the queue does for later ones.
+func (c *Communicator) awaitRoute(p path) (*link.Channel, error) {
+	if p.way(c.size) == c.fromPrev() {
+		var looking sync.WaitGroup
+		ctx, stop := context.WithCancel(c.alive)
+		defer looking.Wait()
+		defer stop()
+		looking.Go(func() {
+			for c.diagnose() == nil {
+				select {
+				case <-ctx.Done():
+					return
+				case <-time.After(punctual):
+				}
+				if !c.pending() && !c.queue.Replayable() && c.queue.Idle() {
+					c.status.Awaited.Store(uint64(c.awaited))
+					c.status.Instead.Store(c.from.ring.Waiting())
+				}
+			}
+		})
+	}
+	v, err := c.await(c.alive, p.peer, planeTags[p.plane])
+	return v.channel, err
 }
 
 // watchRoute runs until the route's channel ends.

@@ -232,7 +232,7 @@ func exchanges(b *bench) {
 		data := reference.Noise(3*size, turn)
 		b.put(b.src, data)
 		b.plans++
-		x := gpu.Exchange{Serial: b.plans, Count: 5, Sized: 1, Slots: b.In.Slots, SlotSize: b.In.SlotSize}
+		x := gpu.Exchange{Serial: b.plans, Count: 5, Sized: 1, FromPrev: gpu.WayOf(0, false), Slots: b.In.Slots, SlotSize: b.In.SlotSize}
 		for i := range uint64(2) { // the receives first, which only works if no leg waits for another
 			leg := gpu.Leg{Size: size, Ring: b.In.Address, Data: b.In.Data, Piece: piece, First: uint32(i) * (size/piece + 1), Route: gpu.Shared}
 			x.Legs[i], x.Legs[2+i] = leg, leg

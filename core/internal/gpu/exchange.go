@@ -12,6 +12,7 @@ type Exchange struct {
 	Signature              wire.Signature
 	Count, Slots, SlotSize uint32
 	Sized                  uint32 // each leg adds its size to the signature
+	FromPrev, _            Way    // a sized leg on this way watches the In ring too
 	Reduction                     // but each leg has its own Op
 	Legs                   [MaxLegs]Leg
 }

@@ -25,7 +25,9 @@ type Words struct {
 	Ours, Theirs                 atomic.Uint64 // signatures
 	// The same for an exchange: 1 + the Way.
 	StarvedWay, MismatchedWay atomic.Uint64
-	Exchanged                 [Routes][2]atomic.Uint64 // bytes sent and received
+	// A receive's signature and, set after it, that of a collective which its sender has gone on to.
+	Awaited, Instead atomic.Uint64
+	Exchanged        [Routes][2]atomic.Uint64 // bytes sent and received
 }
 
 // Status is pinned memory with the Words at its start and scratch room after them.

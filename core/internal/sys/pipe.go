@@ -21,8 +21,8 @@ const (
 var ErrNoPipes = errors.New("no pipe is left")
 
 var (
-	pipes      atomic.Int32 // that are open
-	sparePipes = make(chan *Pipe, maxPipes)
+	pipes      atomic.Int32                   // that are open
+	sparePipes [maxPipes]atomic.Pointer[Pipe] // all streams share them, and so without a lock
 )
 
 // Pipe hands pages to a socket by reference, which spares the kernel its copy.
@@ -31,11 +31,18 @@ type Pipe struct {
 	held int
 }
 
+func takeSpare() *Pipe {
+	for i := range sparePipes {
+		if p := sparePipes[i].Load(); p != nil && sparePipes[i].CompareAndSwap(p, nil) {
+			return p
+		}
+	}
+	return nil
+}
+
 func takePipe() (*Pipe, error) {
-	select {
-	case p := <-sparePipes:
+	if p := takeSpare(); p != nil {
 		return p, nil
-	default:
 	}
 	if pipes.Add(1) > maxPipes {
 		pipes.Add(-1)
@@ -101,22 +108,18 @@ func (p *Pipe) Drain(to *Socket, more bool) (sent int, err error) {
 
 // Release drops what the pipe holds. An empty one is kept for the next FillPipe.
 func (p *Pipe) Release() {
-	if p.held > 0 {
-		p.close()
-	} else {
-		sparePipes <- p
+	for i := 0; i < maxPipes && p.held == 0; i++ {
+		if sparePipes[i].CompareAndSwap(nil, p) {
+			return
+		}
 	}
+	p.close()
 }
 
 // CloseSparePipes closes the pipes that were kept.
 func CloseSparePipes() {
-	for {
-		select {
-		case p := <-sparePipes:
-			p.close()
-		default:
-			return
-		}
+	for p := takeSpare(); p != nil; p = takeSpare() {
+		p.close()
 	}
 }
 

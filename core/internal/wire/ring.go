@@ -125,6 +125,12 @@ func CopySignature(c Collective, bytes uint64, root int) Signature {
 	return Signature(bytes | uint64(root)<<40 | uint64(c)<<56)
 }
 
+// NeedsEveryRank reports whether no rank can finish the call before all have made it.
+func (s Signature) NeedsEveryRank() bool {
+	c := Collective(s >> 56)
+	return s != 0 && (c == AllReduce || c == AllGather || c == ReduceScatter)
+}
+
 func (s Signature) String() string {
 	count := uint64(s & MaxBytes)
 	if s>>63 != 0 {

@@ -83,6 +83,10 @@ func (q *queue) advance(x *gpu.Exchange, e *errand) (ended, stuck bool) {
 		carry(&x.Reduction, does, nil, own, e.ring.Slot(n)[:size], nil)
 		e.ring.Publish(n, int(size), tag)
 	case e.Way.Sends() || !e.ring.Filled(n):
+		if e.Way == x.FromPrev && x.Sized != 0 && q.In.Filled(q.taken) && !e.ring.Filled(n) {
+			q.Status.Awaited.Store(tag)
+			q.Status.Instead.Store(q.In.Tag(q.taken))
+		}
 		if cut {
 			q.Status.StarvedWay.Store(uint64(e.Way) + 1)
 		}

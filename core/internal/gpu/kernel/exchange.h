@@ -22,6 +22,16 @@ INLINE int is_cut(const struct wiring *ring, struct leg l) {
     return peek(sends(l) ? &first->producer_cut : &first->consumer_cut) != 0;
 }
 
+// Says what the previous rank has put in its other ring, while a chunk from it is still missing.
+OUTLINE void report_instead(struct status *status, struct slot_header *other, u64 taken, struct slot_header *header, u64 chunk, u64 awaited) {
+    if (peek(&other->filled) <= taken) return;
+    SYSTEM_FENCE();
+    if (peek(&header->filled) > chunk) return;
+    poke(&status->awaited, awaited);
+    SYSTEM_FENCE();
+    poke(&status->instead, peek(&other->tag));
+}
+
 // Returns an errand that does nothing once every chunk is taken, or after an abort.
 INLINE struct errand claim(const struct exchange *x, const struct wiring *w, struct status *status, struct state *state, u32 *turn) {
     struct errand e = {*w, {0, 0, 0, 0, 0}, 0, 0, 0, 0};
@@ -40,6 +50,8 @@ INLINE struct errand claim(const struct exchange *x, const struct wiring *w, str
                 struct slot_header *header = header_of(&e.ring, l.ring, chunk);
                 if (sends(l) ? chunk >= x->slots && peek(&header->freed) <= chunk - x->slots : peek(&header->filled) <= chunk) {
                     if (cut) poke(&status->starved_way, l.way + 1);
+                    if (spins % 1024 == 0 && l.way == x->from_prev && x->sized)
+                        report_instead(status, header_of(w, w->in, peek(&state->taken)), peek(&state->taken), header, chunk, x->signature | l.size);
                     continue;
                 }
             }

@@ -31,7 +31,7 @@ struct leg {
 
 struct exchange {
     u64 serial, signature;
-    u32 count, slots, slot_size, sized;
+    u32 count, slots, slot_size, sized, from_prev, unused;
     struct reduction reduction;
     struct leg legs[MAX_LEGS];
 };
@@ -44,7 +44,7 @@ struct wiring {
 struct status {
     u64 control, unused[7];
     u64 done, sent, received, starved_by_prev, starved_by_next, mismatch, ours, theirs;
-    u64 starved_way, mismatched_way, exchanged[2 * ROUTES];
+    u64 starved_way, mismatched_way, awaited, instead, exchanged[2 * ROUTES];
 };
 
 struct slot_header {
