@@ -79,7 +79,7 @@ ON_GPU = HETLINK_TEST_GPU=1 HETLINK_TEST_NCCL=$$($(PYTHON) -c 'import nvidia.ncc
 
 test-gpu: gpu-kit
 	HETLINK_TEST_BACKEND=cuda out/gpu.test -test.v -test.run '^TestConformance'
-	$(ON_GPU) out/e2e.test -test.v -test.run '^TestGPU'
+	$(ON_GPU) out/e2e.test -test.v -test.run '^TestGPU(Islands)?$$'
 	$(PYTHON) -m unittest discover --verbose --start-directory tests/gpu
 
 bench-host: out/host.test

@@ -69,10 +69,7 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	if err != nil {
 		return nil, nil, err
 	}
-	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host}
-	if m.Library != nil {
-		self.Library = library{m.Library}
-	}
+	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library}
 	joined, libraryID, err := coll.Join(ctx, node, root, self)
 	return adopt(joined), libraryID, err
 }
@@ -102,13 +99,16 @@ func newChild(c coll.Child, err error) (Child, error) {
 }
 
 // Split makes a communicator of the ranks of each colour, in the order of their keys. Every rank calls it.
-func (c *Communicator) Split(color, key int32) (Child, error) { return newChild(c.c.Split(color, key)) }
+// The library is as in a Member.
+func (c *Communicator) Split(color, key int32, library Library) (Child, error) {
+	return newChild(c.c.Split(color, key, library))
+}
 
 // Shrink makes a communicator of all ranks but the excluded ones, which do not
 // call it and need not be alive. It works after a failure too. With abort it
 // first releases the calls in flight, and c is then only good for closing.
-func (c *Communicator) Shrink(excluded []int, abort bool) (Child, error) {
-	return newChild(c.c.Shrink(excluded, abort))
+func (c *Communicator) Shrink(excluded []int, abort bool, library Library) (Child, error) {
+	return newChild(c.c.Shrink(excluded, abort, library))
 }
 
 // Call holds the arguments that all collectives have.
@@ -175,6 +175,10 @@ func (c *Communicator) Exchange(transfers []Transfer, streams ...uintptr) error 
 // Connect does only that first waiting. A thread that drives several ranks
 // connects them all at once, before it calls Exchange on each.
 func (c *Communicator) Connect(transfers []Transfer) error { return c.c.Connect(transfers) }
+
+// Key is the same on every rank. A thread that has transfers on several
+// communicators calls Exchange in its order, since a library's first one waits for its peer.
+func (c *Communicator) Key() uint64 { return c.c.Key() }
 
 // Err returns the sticky error, or nil. Streams keep waiting until Abort.
 func (c *Communicator) Err() error { return c.c.Err() }

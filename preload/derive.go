@@ -23,6 +23,7 @@ func (c *communicator) derive(call *C.struct_hl_call) error {
 	if in.parent, in.member, in.library = c, c.member, c.library; in.config == nil {
 		in.config = c.config
 	}
+	in.offerLibrary()
 	color, key, flags := int32(call.color), int32(call.key), call.op
 	var excluded []int
 	if call.verb == C.HL_SHRINK {
@@ -35,9 +36,9 @@ func (c *communicator) derive(call *C.struct_hl_call) error {
 	}
 	in.meet = func(context.Context) (core.Child, error) {
 		if excluded == nil {
-			return c.Split(color, key)
+			return c.Split(color, key, in.member.Library)
 		}
-		return c.Shrink(excluded, flags == shrinkAbort)
+		return c.Shrink(excluded, flags == shrinkAbort, in.member.Library)
 	}
 	return submitInits(call, in)
 }

@@ -87,6 +87,7 @@ func endGroup(slot *C.uintptr_t) error {
 	if len(connects) > 1 {
 		_ = together(connects) // each exchange meets its error again
 	}
+	slices.SortStableFunc(onGPUs, func(a, b *batch) int { return cmp.Compare(a.comm.Key(), b.comm.Key()) })
 	for _, b := range onGPUs {
 		err = cmp.Or(b.runTransfers(), err)
 	}

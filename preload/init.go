@@ -83,10 +83,14 @@ func initRank(call *C.struct_hl_call) error {
 	if in.member.Device, err = currentDevice(); err != nil {
 		return err
 	}
+	in.offerLibrary()
+	return submitInits(call, in.with(*(*core.ID)(unsafe.Pointer(call.id))))
+}
+
+func (in *initCall) offerLibrary() {
 	if in.library.serves(in.member.Device) {
 		in.member.Library = islandLibrary{in.library, in.config}
 	}
-	return submitInits(call, in.with(*(*core.ID)(unsafe.Pointer(call.id))))
 }
 
 // with has the rank meet the others by an id.

@@ -6,6 +6,9 @@ import "C"
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
+	"runtime"
 	"slices"
 	"sync"
 	"unsafe"
@@ -23,7 +26,8 @@ type islandLibrary struct {
 type island struct {
 	library
 	*words
-	asking sync.Mutex // guards the word for an error
+	asking sync.Mutex // guards ended and the word for an error
+	ended  bool
 }
 
 // words are those that the library reads and writes. They are on the C heap,
@@ -38,73 +42,97 @@ func addressOf[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
 
 func (l islandLibrary) Join(id []byte, rank, size int) (core.Island, error) {
 	i := &island{library: l.library, words: (*words)(C.calloc(1, C.size_t(unsafe.Sizeof(words{}))))}
-	// A call that does not block would launch from another thread, and so out of order with ours.
+	// A call that does not block takes a thread of its own.
 	config := slices.Clone(l.config)
 	if config != nil {
 		(*configHead)(unsafe.Pointer(&config[0])).blocking = 1
 	}
-	return i, l.init(unsafe.Pointer(&i.comm), id, rank, size, config)
+	return i, i.await(l.init(unsafe.Pointer(&i.comm), id, rank, size, config))
 }
 
-func (i *island) Run(parts []core.Part, call core.Call, op core.Op) (err error) {
-	element, code := uintptr(slices.Index(types, call.Type)), uintptr(slices.Index(ops, op))
-	if op == core.PreMulSum {
-		scalar, residence := call.ScalarAt, uintptr(scalarOnDevice)
-		if i.scalar = call.Scalar; scalar == 0 {
+// await makes a call block although NCCL_COMM_BLOCKING says otherwise, or it would launch out of order with ours.
+func (i *island) await(err error) error {
+	for ; errors.Is(err, errInProgress); runtime.Gosched() {
+		err = i.state()
+	}
+	return err
+}
+
+func (i *island) Run(g *core.Group) (err error) {
+	element, op := uintptr(slices.Index(types, core.Type(g.Type))), uintptr(slices.Index(ops, core.Op(g.Op)))
+	scales := core.Op(g.Op) == core.PreMulSum
+	if scales {
+		scalar, residence := uintptr(g.ScalarAt), uintptr(scalarOnDevice)
+		if i.scalar = g.Scalar; scalar == 0 {
 			scalar, residence = addressOf(&i.scalar), scalarOnHost
 		}
 		if err := i.call("ncclRedOpCreatePreMulSum", addressOf(&i.op), scalar, element, residence, i.comm); err != nil {
 			return err
 		}
-		code = uintptr(i.op)
+		op = uintptr(i.op)
 	}
 	if err := i.call("ncclGroupStart"); err != nil {
 		return err
 	}
-	for _, p := range parts {
-		err = cmp.Or(err, i.enqueue(p, call, element, code))
+	for _, p := range g.Parts {
+		err = cmp.Or(err, begun(i.enqueue(p, g, element, op)))
 	}
-	if op == core.PreMulSum { // before the group ends, which is where an abort may free the communicator
-		err = cmp.Or(err, i.call("ncclRedOpDestroy", code, i.comm))
+	if scales { // before the group ends, which is where an abort may free the communicator
+		err = cmp.Or(err, i.call("ncclRedOpDestroy", op, i.comm))
 	}
-	return cmp.Or(err, i.call("ncclGroupEnd"))
+	return cmp.Or(err, i.await(i.call("ncclGroupEnd")))
 }
 
-func (i *island) enqueue(p core.Part, call core.Call, element, op uintptr) error {
+// begun takes a call that is in progress for a success.
+func begun(err error) error {
+	if errors.Is(err, errInProgress) {
+		return nil
+	}
+	return err
+}
+
+func (i *island) enqueue(p core.Part, g *core.Group, element, op uintptr) error {
 	const byteType = 0 // ncclInt8
 	from, to, bytes, peer := uintptr(p.Send), uintptr(p.Receive), uintptr(p.Bytes), uintptr(p.Peer)
 	switch p.Verb {
 	case core.PartReduce:
-		return i.call("ncclReduce", from, to, bytes/uintptr(call.Type.Size()), element, op, peer, i.comm, call.Stream)
+		return i.call("ncclReduce", from, to, bytes/uintptr(g.Type.Size()), element, op, peer, i.comm, g.Stream)
 	case core.PartReduceScatter:
-		return i.call("ncclReduceScatter", from, to, bytes/uintptr(call.Type.Size()), element, op, i.comm, call.Stream)
+		return i.call("ncclReduceScatter", from, to, bytes/uintptr(g.Type.Size()), element, op, i.comm, g.Stream)
 	case core.PartBroadcast:
-		return i.call("ncclBroadcast", from, to, bytes, byteType, peer, i.comm, call.Stream)
+		return i.call("ncclBroadcast", from, to, bytes, byteType, peer, i.comm, g.Stream)
 	case core.PartAllGather:
-		return i.call("ncclAllGather", from, to, bytes, byteType, i.comm, call.Stream)
+		return i.call("ncclAllGather", from, to, bytes, byteType, i.comm, g.Stream)
 	case core.PartSend:
-		return i.call("ncclSend", from, bytes, byteType, peer, i.comm, call.Stream)
+		return i.call("ncclSend", from, bytes, byteType, peer, i.comm, g.Stream)
 	default:
-		return i.call("ncclRecv", to, bytes, byteType, peer, i.comm, call.Stream)
+		return i.call("ncclRecv", to, bytes, byteType, peer, i.comm, g.Stream)
 	}
 }
 
-func (i *island) Err() error {
+func (i *island) state() error {
 	i.asking.Lock()
 	defer i.asking.Unlock()
-	err := i.call("ncclCommGetAsyncError", i.comm, addressOf(&i.result))
-	if err != nil || i.result == C.NCCL_IN_PROGRESS {
+	if i.ended {
+		return fmt.Errorf("%w: the communicator was aborted", core.ErrUsage)
+	}
+	if err := i.call("ncclCommGetAsyncError", i.comm, addressOf(&i.result)); err != nil {
 		return err
 	}
 	return i.check("a call", i.result)
 }
 
+func (i *island) Err() error { return begun(i.state()) }
+
 func (i *island) End(abort bool) {
+	i.asking.Lock()
+	i.ended = true
+	i.asking.Unlock()
 	name := "ncclCommDestroy"
 	if abort {
 		name = "ncclCommAbort"
 	}
-	if err := i.call(name, i.comm); err != nil {
+	if err := begun(i.call(name, i.comm)); err != nil {
 		core.Report(err)
 	}
 }

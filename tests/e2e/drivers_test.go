@@ -237,7 +237,7 @@ func TestRefusedPinningFallsBackToTheDriversMemory(t *testing.T) {
 func TestDriverThatLeavesNoWayGivesAClearError(t *testing.T) {
 	for fault, c := range map[string]struct{ init, channel string }{
 		"pin,host-memory": {`rank 1 \(cuda.*pin \d+ bytes of staging memory: cuMemHostRegister_v2: CUDA_ERROR_OUT_OF_MEMORY.*cuMemHostAlloc`, "cuMemHostAlloc"},
-		"pin-mirror":      {"a probe of the staging rings did not come back within 2s", "cuda GPU 1 does not see pinned host memory"},
+		"pin-mirror":      {"a probe did not come back within 2s; .* staging rings", "cuda GPU 1 does not see pinned host memory"},
 		"oom":             {`rank 1 \(cuda.*cuMemAlloc_v2: CUDA_ERROR_OUT_OF_MEMORY`, ""},
 	} {
 		t.Run(fault, func(t *testing.T) {

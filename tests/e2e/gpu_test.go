@@ -111,8 +111,9 @@ func TestGPUIslands(t *testing.T) {
 			j.joinIslands("AAAB").disagree(500_000, 500_001, float32s.Code, sum)
 			j.abortAll(j.ranks[1:2])
 		},
-		"a killed rank": func(j *job) { j.abortAll(j.joinIslands("AAAB").killInsideAnIsland(1)) },
-		"an abort":      func(j *job) { j.joinIslands("ABAA").abortInTheLibrary() },
+		"a killed rank":                    func(j *job) { j.abortAll(j.joinIslands("AAAB").killInsideAnIsland(1)) },
+		"an abort before the outward step": func(j *job) { j.joinIslands("AABB").leaveBeforeTheOutwardStep("ncclCommAbort") },
+		"an abort":                         func(j *job) { j.joinIslands("ABAA").abortInTheLibrary() },
 	} {
 		t.Run(name, func(t *testing.T) { eachLane(t, func(j *job, _ string) { scenario(j) }) })
 	}

@@ -78,6 +78,37 @@ func TestGraphsReplayAmongEagerCalls(t *testing.T) {
 	}
 }
 
+func (j *job) captureSums() (graphs []uint64) {
+	for _, r := range j.ranks {
+		at := j.upload(r, noise(8, 0))
+		graphs = append(graphs, j.capture(r, func() { j.ok(r.Call("ncclAllReduce", at, at, 2, int32s.Code, sum, r.Comm, r.Stream)) }))
+	}
+	return graphs
+}
+
+func TestAbortDuringAReplayIsToldToAll(t *testing.T) {
+	j := newJob(t).joinIslands("cccr")
+	graphs := j.captureSums()
+	for _, i := range []int{0, 1, 3} {
+		j.driver(j.ranks[i], "GraphLaunch", graphs[i], j.ranks[i].Stream)
+	}
+	j.ok(j.ranks[1].Call("ncclCommAbort", j.ranks[1].Comm))
+	for _, i := range []int{0, 2, 3} {
+		j.asyncError(j.ranks[i], remoteError, `rank 1 .* aborted the communicator during a collective`)
+	}
+}
+
+// The library's communicator is destroyed once its graphs are gone, at the next init.
+func TestInitDoesNotWaitForAnEarlierIslandsEnd(t *testing.T) {
+	j := newJob(t, "SIM_FAULT=library-destroy").joinIslands("ccr")
+	for i, graph := range j.captureSums() {
+		j.ok(j.ranks[i].Call("ncclCommDestroy", j.ranks[i].Comm))
+		j.driver(j.ranks[i], "GraphExecDestroy", graph)
+	}
+	j.ranks = j.ranks[1:]
+	j.join().allReduce(float32s, 1021, sum, layout{})
+}
+
 func TestCaptureIsRefusedOnAnOldROCm(t *testing.T) {
 	j := newJob(t).join(harness.SimROCm5, harness.SimCUDA)
 	r := j.ranks[0]

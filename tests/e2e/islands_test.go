@@ -256,6 +256,62 @@ func TestAbortPassesNoHalfResultToAnotherIsland(t *testing.T) {
 	newJob(t).joinIslands("crcc").abortInTheLibrary()
 }
 
+// Rank 0 waits for the other island, with the library's broadcast of the sum queued behind that.
+func (j *job) leaveBeforeTheOutwardStep(function string) {
+	for _, i := range []int{0, 1, 3} {
+		j.ok(j.startSum(j.ranks[i], harness.Here, 1000))
+	}
+	time.Sleep(300 * time.Millisecond)
+	if r := j.ranks[0]; function == "exit" {
+		r.Do("exit", 1)
+	} else {
+		j.ok(r.Call(function, r.Comm))
+	}
+	j.asyncError(j.ranks[1], remoteError, `rank 0 .* during a collective`)
+	j.abortAll(j.ranks[1:2])
+}
+
+func TestAbortOrExitPassesNoHalfResultToTheOwnIsland(t *testing.T) {
+	for _, function := range []string{"ncclCommAbort", "exit"} {
+		newJob(t).joinIslands("ccrr").leaveBeforeTheOutwardStep(function)
+	}
+}
+
+func TestLibraryThatDoesNotBlock(t *testing.T) {
+	j := newJob(t, "NCCL_COMM_BLOCKING=0").joinIslands("ccr")
+	j.everyOtherCollective()
+	j.finishIslands("ccr")
+}
+
+func TestSplitsConfigReachesItsIslands(t *testing.T) {
+	j := newJob(t).joinIslands("ccr")
+	var calls []harness.Pending
+	for _, r := range j.ranks {
+		calls = append(calls, r.Call("ncclCommSplit", r.Comm, 0, 0, "out", j.ok(r.Send(harness.Here, "words", 8, 64, configMagic, 7<<32|1))))
+	}
+	j.among(calls, 0, 1, 2)
+	require.EqualValues(t, 7, j.ok(j.ranks[0].Call("simLatestClusterSize", "out")))
+}
+
+// A library's first transfer waits for its peer, so both must take the communicators in one order.
+func TestGroupOfFirstTransfersOnTwoCommunicators(t *testing.T) {
+	j := newJob(t).joinIslands("ccr")
+	second, results := j.split(make([][2]int, 3)...), make([]uint64, 2)
+	var ends []harness.Pending
+	for i, r := range j.ranks[:2] {
+		comms, from := []uint64{r.Comm, j.ok(second[i])}, j.upload(r, noise(8, i))
+		results[i] = j.upload(r, make([]byte, 8))
+		r.Call("ncclGroupStart")
+		r.Call("ncclSend", from, 8, uint8s.Code, 1-i, comms[i], r.Stream)
+		r.Call("ncclRecv", results[i], 8, uint8s.Code, 1-i, comms[1-i], r.Stream)
+		ends = append(ends, r.Call("ncclGroupEnd"))
+	}
+	for i, r := range j.ranks[:2] {
+		j.ok(ends[i])
+		j.holds(r, results[i], noise(8, 1-i), "a group on two communicators")
+	}
+}
+
 func TestShrinkMakesNewIslands(t *testing.T) {
 	j := newJob(t).joinIslands("cccrr")
 	j.killInsideAnIsland(1)

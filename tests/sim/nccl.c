@@ -32,6 +32,8 @@ static struct comm *own(struct comm *comm) {
 
 static bool has_fault(const char *name) { return getenv("SIM_FAULT") && strstr(getenv("SIM_FAULT"), name); }
 
+static int success(void) { return getenv("NCCL_COMM_BLOCKING") ? IN_PROGRESS : 0; }
+
 int ncclGetVersion(int *version) {
     const char *chosen = getenv("SIM_NCCL_VERSION");
     return *version = chosen ? atoi(chosen) : 22809, 0;
@@ -43,9 +45,15 @@ int ncclGroupEnd(void) {
     if (depth == 0) return INVALID_USAGE;
     if (--depth > 0 || group.count == 0) return 0;
     while (has_fault("library-connect") && !group.comm->aborted) usleep(1000);
+    struct comm *c = group.comm;
+    for (int waits = 0; waits < 2; waits++) // first transfers wait for each other
+        for (struct task *t = group.tasks; t < group.tasks + group.count; t++) {
+            if (t->verb >= SEND) c->shared->met[c->rank][t->peer] = true;
+            while (waits && t->verb >= SEND && !c->shared->met[t->peer][c->rank] && !c->aborted) usleep(1000);
+        }
     size_t size = offsetof(struct group, tasks) + group.count * sizeof(struct task);
     bool failed = group.comm->aborted || has_fault("library-call") || group.comm->gpu->call(group.stream, sim_run_group, &group, size);
-    return group.count = 0, failed ? SYSTEM_ERROR : 0;
+    return group.count = 0, failed ? SYSTEM_ERROR : success();
 }
 
 int ncclGetUniqueId(id *out) {
@@ -73,12 +81,14 @@ int ncclCommInitRank(struct comm **out, int ranks, id unique, int rank) {
     live++;
     if (++c->shared->joined == ranks) unlink(path);
     while (depth == 0 && c->shared->joined < ranks) usleep(1000);
-    return 0;
+    return success();
 }
 
 int ncclCommInitRankConfig(struct comm **out, int ranks, id unique, int rank, const int *config) {
-    enum { BLOCKING = 4 };
-    return ncclCommInitRank(out, ranks, unique, rank) ?: config[BLOCKING] == 0 ? IN_PROGRESS : 0;
+    enum { BLOCKING = 4, CLUSTER_SIZE };
+    int result = ncclCommInitRank(out, ranks, unique, rank);
+    if (!result) (*out)->cluster_size = config[CLUSTER_SIZE];
+    return result ?: config[BLOCKING] == 0 ? IN_PROGRESS : 0;
 }
 
 int ncclCommInitAll(struct comm **out, int count, const int *devices) {
@@ -94,6 +104,7 @@ const char *ncclGetLastError(struct comm *comm) { return comm && !own(comm) ? ""
 
 // Its memory stays, for the work that is still queued, but any further call ends the process.
 int ncclCommDestroy(struct comm *comm) {
+    while (has_fault("library-destroy")) usleep(1000);
     own(comm)->self = NULL;
     live--;
     return 0;
@@ -167,4 +178,5 @@ int simIdOf(struct comm *comm, uint64_t *magic) { return *magic = own(comm)->mag
 int simGroupDepth(int *out) { return *out = depth, 0; }
 int simLive(int *count) { return *count = live, 0; }
 int simLatestRanks(int *ranks) { return *ranks = latest ? latest->ranks : 1, 0; }
+int simLatestClusterSize(int *size) { return *size = latest->cluster_size, 0; }
 int simLatestBytes(uint64_t *bytes) { return *bytes = latest ? latest->bytes : 0, 0; }

@@ -5,6 +5,8 @@
 //
 //   SIM_NCCL_VERSION=n
 //   SIM_FAULT=library-init, library-call, library-async   that fails
+//   NCCL_COMM_BLOCKING=0                                  an init and a group's end say that they are in progress
+//   SIM_FAULT=library-destroy                             destroying waits for ever
 //   SIM_FAULT=library-connect                             a group's end waits for an abort
 #ifndef SIM_NCCL_H
 #define SIM_NCCL_H
@@ -20,6 +22,7 @@ static const int SIZES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2}; // it has no FP8, lik
 // The file that a communicator's ranks share.
 struct shared {
     atomic_int joined;
+    atomic_bool met[RANKS][RANKS]; // the first has had a transfer with the second
     struct post {
         atomic_ullong arrivals;
         uint64_t signature;
@@ -34,7 +37,7 @@ struct shared {
 struct comm {
     struct comm *self;
     uint64_t magic;
-    int ranks, rank;
+    int ranks, rank, cluster_size; // from its config
     struct shared *shared;
     const struct sim_services *gpu;
     struct scalar {

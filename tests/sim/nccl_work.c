@@ -3,12 +3,11 @@
 
 #include "nccl.h"
 
-// Returns false after an abort.
-static bool meet(struct comm *c) {
+// As in NCCL, an abort only ends the waiting. The work goes on with whatever is there.
+static void meet(struct comm *c) {
     unsigned long long arrivals = ++c->shared->posts[c->rank].arrivals;
     for (int rank = 0; rank < c->ranks; rank++)
         while (c->shared->posts[rank].arrivals < arrivals && !c->aborted) usleep(30);
-    return !c->aborted;
 }
 
 static void run_piece(struct comm *c, const struct task *t, uint64_t at, size_t size) {
@@ -20,7 +19,7 @@ static void run_piece(struct comm *c, const struct task *t, uint64_t at, size_t 
         c->gpu->reduce(t->type, t->op, scalar, true, own->bytes, c->gpu->bytes(t->from + at, size), size);
     else if (t->peer == c->rank)
         memcpy(own->bytes, c->gpu->bytes(t->from + at, size), size);
-    if (!meet(c)) return;
+    meet(c);
     for (int rank = 0; rank < c->ranks; rank++)
         while (posts[rank].signature != own->signature && !c->aborted) usleep(1000);
     if (t->verb == BROADCAST) memcpy(c->gpu->bytes(t->to + at, size), posts[t->peer].bytes, size);
@@ -49,7 +48,7 @@ void sim_run_group(void *group) {
     struct group *g = group;
     struct comm *c = g->comm;
     for (struct task *t = g->tasks; t < g->tasks + g->count; t++)
-        for (uint64_t at = 0; t->verb <= BROADCAST && at < t->size && !c->aborted; at += PIECE)
+        for (uint64_t at = 0; t->verb <= BROADCAST && at < t->size; at += PIECE)
             run_piece(c, t, at, t->size - at < PIECE ? t->size - at : PIECE);
     for (bool left = true; left && !c->aborted;) {
         bool moved = left = false;

@@ -2,7 +2,6 @@ package coll
 
 import (
 	"fmt"
-	"iter"
 	"slices"
 
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -24,7 +23,8 @@ var treeGeometry = wire.Geometry{Slots: 4, SlotSize: 32 << 10}
 // and their first ranks, the leaders, form a tree.
 type archipelago struct {
 	islands           [][]int
-	home, index       int // this rank is islands[home][index]
+	home, index       int   // this rank is islands[home][index]
+	branches          []int // the islands next to home in the tree
 	ranks             int
 	narrowest, widest int
 	small, room       uint64 // smallBytes and chunkRoom, but in tests
@@ -43,6 +43,12 @@ func newArchipelago(islands [][]int, rank int, small, room uint64) *archipelago 
 		for step := multiple; multiple%uint64(n) != 0 && multiple <= small; {
 			multiple += step
 		}
+	}
+	if a.home > 0 {
+		a.branches = []int{(a.home - 1) / treeArity}
+	}
+	for k := treeArity*a.home + 1; k <= treeArity*(a.home+1) && k < len(islands); k++ {
+		a.branches = append(a.branches, k)
 	}
 	if a.even = vector * uint64(len(islands)) * multiple; a.even > small {
 		a.even = vector
@@ -70,6 +76,9 @@ func (a *archipelago) describe() string {
 	return fmt.Sprintf("%d, with %d ranks on this one", len(a.islands), len(a.mates()))
 }
 
+// hasLibraries reports whether any island has several ranks. It takes nil too.
+func (a *archipelago) hasLibraries() bool { return a != nil && a.widest > 1 }
+
 func (a *archipelago) mates() []int { return a.islands[a.home] }
 func (a *archipelago) alone() bool  { return len(a.mates()) == 1 }
 
@@ -89,18 +98,6 @@ func (a *archipelago) islandOf(rank int) int {
 func (a *archipelago) partners(island int) (from, to int) {
 	ours, theirs := len(a.mates()), len(a.islands[island])
 	return a.index * theirs / ours, ((a.index+1)*theirs-1)/ours + 1
-}
-
-// branches yields the islands next to this one in the tree.
-func (a *archipelago) branches() iter.Seq[int] {
-	return func(yield func(int) bool) {
-		if a.home > 0 && !yield((a.home-1)/treeArity) {
-			return
-		}
-		for k := treeArity*a.home + 1; k <= treeArity*(a.home+1) && k < len(a.islands) && yield(k); {
-			k++
-		}
-	}
 }
 
 // towards returns the branch that leads to an island, or this one's own number.
@@ -136,7 +133,7 @@ func (a *archipelago) routes() (routes []path) {
 				routes = append(routes, path{slicePlane, rank, sends})
 			}
 		}
-		for branch := range a.branches() {
+		for _, branch := range a.branches {
 			if a.index == 0 {
 				routes = append(routes, path{treePlane, a.islands[branch][0], sends})
 			}

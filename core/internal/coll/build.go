@@ -98,7 +98,7 @@ func (c *Communicator) open(device gpu.Device) (err error) {
 	c.engine.Go(c.answerDoor)
 	c.queue, err = device.Open(gpu.Wiring{
 		In: c.from.ring, Out: c.to.ring, Status: c.status, Ways: 2 * int(planes) * c.size, Flush: c.size > 1 && !c.to.shared, Pause: c.pause,
-		Wary: c.script.archipelago != nil && !c.script.alone(),
+		Wary: c.script.hasLibraries(),
 	})
 	if err == nil && !c.onHost {
 		c.engine.Go(c.runEngine)

@@ -69,6 +69,10 @@ func (c *Communicator) start(p gpu.Plan, sh shape, t wire.Type, stream gpu.Strea
 	if c.plan = p; c.script.archipelago != nil && c.script.cast(sh, &c.plan) {
 		return c.playScript(t, stream)
 	}
+	return c.launchPlan(stream)
+}
+
+func (c *Communicator) launchPlan(stream gpu.Stream) error {
 	if err := c.admit(); err != nil {
 		return err
 	}
@@ -100,6 +104,9 @@ func (c *Communicator) launch(serial *uint64, submit func() error) error {
 	}
 	return nil
 }
+
+// Key is the same on every rank.
+func (c *Communicator) Key() uint64 { return c.token(0) }
 
 // pending reports whether a plan has yet to end. Replayed graphs do not count.
 func (c *Communicator) pending() bool { return c.status.Done.Load() < c.launched.Load() }

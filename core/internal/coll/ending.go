@@ -32,13 +32,9 @@ func (c *Communicator) flush() error {
 	}
 	var backoff spin.Backoff
 	defer backoff.Reset()
-	check := c.diagnose
-	if c.script.archipelago != nil { // a call may be stuck where no ring shows it
-		check = func() error { return cmp.Or(c.Err(), c.diagnose()) }
-	}
 	neighbours := c.neighbours() // routes are added only under calling
 	for seen := c.progress(neighbours); c.pending() || !c.queue.Idle(); backoff.Pause() {
-		if err := check(); err != nil {
+		if err := c.trouble(); err != nil {
 			return err
 		}
 		if now := c.progress(neighbours); now != seen {
@@ -51,6 +47,14 @@ func (c *Communicator) flush() error {
 		}
 	}
 	return nil
+}
+
+// trouble is diagnose for one who waits. A script may be stuck where no ring shows it.
+func (c *Communicator) trouble() error {
+	if c.script.archipelago != nil && c.needsEveryRank {
+		_ = c.Err() // which makes it sticky
+	}
+	return c.diagnose()
 }
 
 // progress returns a number that changes whenever a chunk moves.
@@ -102,7 +106,7 @@ func (c *Communicator) Exit(failing bool) {
 func (c *Communicator) interrupt(what string) {
 	busy := !c.calling.TryLock()
 	if !busy {
-		busy = !c.hasLeft() && c.pending()
+		busy = !c.hasLeft() && (c.pending() || (c.queue != nil && c.queue.Replayable() && !c.queue.Idle()))
 		c.calling.Unlock()
 	}
 	if busy {
@@ -110,9 +114,28 @@ func (c *Communicator) interrupt(what string) {
 	}
 }
 
+// stopQueue lets what the island's library has queued run on half a result. So
+// after a failure it first gives the other ranks time to hear, and hold their streams.
+func (c *Communicator) stopQueue() {
+	c.mu.Lock()
+	since := time.Since(c.failedAt)
+	c.mu.Unlock()
+	if c.script.hasLibraries() && !c.script.alone() && since < abortGoodbye {
+		time.Sleep(abortGoodbye - since)
+	}
+	c.control(gpu.Abort)
+}
+
+// release ends the waiting of every call in flight.
+func (c *Communicator) release() {
+	if c.stopQueue(); c.island.joined.Load() != nil {
+		gpu.Release(func() { c.endIsland(true) })
+	}
+}
+
 // leave stops the queue and the engine, and ends the channels.
 func (c *Communicator) leave(patience time.Duration) {
-	c.control(gpu.Abort)
+	c.stopQueue()
 	c.leaving.Do(func() {
 		c.depart(cmp.Or(c.failure(), blame(c.name(c.rank), link.ErrPeerClosed)))
 		c.listener.Close()
@@ -163,12 +186,12 @@ func (c *Communicator) free() {
 	c.freeing.Do(func() {
 		c.Account()
 		unused := func() {
-			c.endIsland(false) // only now, because a library waits for its graphs
 			c.scratch()
 			for _, n := range c.neighbours() {
 				n.free()
 			}
 			c.retireStatus().Close()
+			c.endIsland(false) // last, because a library waits for its graphs and its other ranks
 		}
 		gpu.Release(func() {
 			if c.queue == nil {

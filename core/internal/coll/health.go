@@ -28,7 +28,8 @@ const lossGrace = 500 * time.Millisecond
 //	the next rank reports a loss -----> lost --passed on to the previous rank
 //	lost --a new call needs every rank, or Err after lossGrace--> failed
 //
-// Failing ends both channels with the reason, so it goes round the ring.
+// Failing ends both channels with the reason, so it goes round the ring. Where
+// libraries take part, a neighbour's failure is this rank's without any grace.
 type health struct {
 	mu         sync.Mutex
 	prevGone   error
@@ -37,6 +38,7 @@ type health struct {
 	lostAt     time.Time
 	troubledAt time.Time // when the island's library was first seen to have an error
 	failed     error
+	failedAt   time.Time
 	left       bool
 	forgiven   bool                  // a shrink has dealt with the failure
 	unmapped   bool                  // the status must not be touched
@@ -89,7 +91,10 @@ func (c *Communicator) watch(channel *link.Channel, rank int, gone *error) {
 	c.mu.Lock()
 	*gone = err
 	c.mu.Unlock()
-	if !errors.Is(cause, link.ErrPeerClosed) {
+	switch {
+	case errors.As(cause, new(*wire.Reason)) && c.script.hasLibraries() && !c.hasLeft():
+		_ = c.fail(err) // at once, because that rank's abort will release its library
+	case !errors.Is(cause, link.ErrPeerClosed):
 		c.noteLoss(err)
 	}
 }
@@ -139,7 +144,9 @@ func (c *Communicator) fail(err error) error {
 
 func (c *Communicator) failLocked(err error) error {
 	if c.failed == nil {
-		c.failed = err
+		if c.failed, c.failedAt = err, time.Now(); !c.unmapped {
+			c.status.Control.Or(gpu.Hold)
+		}
 		logging.Report(err)
 		c.die(err)
 		for _, channel := range c.channels() {

@@ -21,12 +21,22 @@ type Library interface {
 
 // Island is a library's communicator. It is called with its GPU current, except for Err.
 type Island interface {
-	// Run enqueues parts as one group. Those that reduce use op and the call's type and scalar.
-	Run(parts []Part, call Call, op wire.Op) error
+	// Run enqueues a group.
+	Run(*Group) error
 	// Err returns the library's asynchronous error.
 	Err() error
 	// End frees it. With abort that releases its calls, even one that is still in Run.
 	End(abort bool)
+}
+
+// Group is calls that run together on a stream.
+type Group struct {
+	Parts  []Part
+	Stream uintptr
+	// For the parts that reduce, as in a Call. The operation is never an average.
+	Type             wire.Type
+	Op               wire.Op
+	Scalar, ScalarAt uint64
 }
 
 // Verb is a kind of Part.
@@ -85,14 +95,6 @@ func (i *island) shut() (joined *Island, stuck bool) {
 func (c *Communicator) endIsland(abort bool) {
 	if joined, _ := c.island.shut(); joined != nil {
 		_ = c.self.Device.Use(func() { (*joined).End(abort) }) // without its context it is gone already
-	}
-}
-
-// release ends the waiting of every call in flight.
-func (c *Communicator) release() {
-	c.control(gpu.Abort)
-	if c.island.joined.Load() != nil {
-		gpu.Release(func() { c.endIsland(true) })
 	}
 }
 

@@ -27,14 +27,16 @@ func (a *archipelago) probeWords() int {
 // probe passes a token from every rank through the real paths, because drivers
 // grant access to memory that their GPU then cannot see.
 func (c *Communicator) probe(ctx context.Context) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, c.timeout, fault.Device.Errorf(
-		"a probe of the staging rings did not come back within %v; some rank's GPU may not reach pinned host memory", c.timeout))
-	defer cancel()
-	defer c.failWith(ctx)()
-	if err := c.probeRing(); err != nil || c.script.archipelago == nil {
+	within := func(step func() error, suspect string) error {
+		ctx, cancel := context.WithTimeoutCause(ctx, c.timeout, fault.Device.Errorf("a probe did not come back within %v; %s", c.timeout, suspect))
+		defer cancel()
+		defer c.failWith(ctx)()
+		return step()
+	}
+	if err := within(c.probeRing, "some rank's GPU may not reach the pinned host memory of the staging rings"); err != nil || c.script.archipelago == nil {
 		return err
 	}
-	return c.probeIslands()
+	return within(c.probeIslands, "the library of some island may be unable to connect its ranks, which NCCL_DEBUG=INFO shows")
 }
 
 func (c *Communicator) token(rank int) uint64 { return c.members[rank].Address.Secret.ID() }
@@ -81,7 +83,7 @@ func (c *Communicator) probeWith(p gpu.Plan, sh shape) error {
 	var backoff spin.Backoff
 	defer backoff.Reset()
 	for ; c.pending(); backoff.Pause() {
-		if err := c.diagnose(); err != nil {
+		if err := c.trouble(); err != nil {
 			return err
 		}
 	}

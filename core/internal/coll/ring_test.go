@@ -107,7 +107,7 @@ func rotate(t *testing.T, c *Communicator, size int) error {
 func TestRanksExchangeAndSplit(t *testing.T) {
 	eachRank(t, func(t *testing.T, c *Communicator) {
 		assert.NoError(t, rotate(t, c, 1_000_003))
-		if child, err := c.Split(int32(c.rank%2), int32(-c.rank)); assert.NoError(t, err) {
+		if child, err := c.Split(int32(c.rank%2), int32(-c.rank), nil); assert.NoError(t, err) {
 			assert.NoError(t, sum(t, child.Communicator, 1021))
 			assert.NoError(t, child.Communicator.Close())
 		}
@@ -123,7 +123,7 @@ func TestAbortWhileRanksConnectOrSplitEndsEveryRank(t *testing.T) {
 				time.AfterFunc(time.Duration(delay*delay)*100*time.Microsecond, c.Abort)
 			}
 			for rotate(t, c, 70_001) == nil {
-				child, err := c.Split(0, 0)
+				child, err := c.Split(0, 0, nil)
 				if err != nil {
 					return
 				}

@@ -53,7 +53,7 @@ func (s *script) cast(sh shape, p *gpu.Plan) bool {
 	switch {
 	case sh == shape{}:
 		return false
-	case s.widest > 1 && p.Element.Class == gpu.Narrow && p.Element.Bits == 8:
+	case s.hasLibraries() && p.Element.Class == gpu.Narrow && p.Element.Bits == 8:
 		return false // few libraries and GPUs reduce FP8
 	case sh.blocks:
 		s.length, limit, unit = p.Segment, limit/uint64(s.ranks), vector
@@ -67,7 +67,7 @@ func (s *script) cast(sh shape, p *gpu.Plan) bool {
 		limit = s.room // its outward step needs room for whole chunks
 	}
 	body, most := s.length-s.tail, uint64(maxLaunches/(2*len(s.islands)))
-	if limit -= limit % unit; s.widest == 1 || limit == 0 || most == 0 {
+	if limit -= limit % unit; !s.hasLibraries() || limit == 0 || most == 0 {
 		return false
 	}
 	chunks := divideUp(body, limit)
@@ -233,16 +233,12 @@ func (s *script) climb(g segment, fork gpu.Fork) {
 		s.moves = append(s.moves, move{Leg: s.leg(g, 0, g.size, path{treePlane, s.islands[island][0], sends}, r)})
 	}
 	up, fresh := s.towards(s.hub), true
-	for branch := range s.branches() {
+	for _, branch := range s.branches {
 		if branch != up && s.reduces {
-			add(branch, false, role{fresh: fresh})
+			add(branch, false, role{fresh: fresh, finishes: up == s.home && branch == s.branches[len(s.branches)-1]})
+			s.runMoves(treePlane, fork) // one after another, because they add to the same bytes
 			fresh = false
 		}
-	}
-	// One after another, because they add to the same bytes.
-	for i, all := 0, s.moves; s.reduces && i < len(all); i++ {
-		all[i].Finishes, s.moves = up == s.home && i == len(all)-1, all[:0]
-		s.stage.across(treePlane, all[i:i+1], fork)
 	}
 	if up != s.home && s.reduces {
 		add(up, true, role{fresh: fresh})
@@ -252,7 +248,7 @@ func (s *script) climb(g segment, fork gpu.Fork) {
 		add(up, false, role{final: true})
 		s.runMoves(treePlane, fork)
 	}
-	for branch := range s.branches() {
+	for _, branch := range s.branches {
 		if branch != up && s.delivers {
 			add(branch, true, role{final: true})
 		}

@@ -27,20 +27,20 @@ type Child struct {
 }
 
 // Split makes a communicator of the ranks of each colour, in the order of their keys. Every rank calls it.
-func (c *Communicator) Split(color, key int32) (Child, error) {
+func (c *Communicator) Split(color, key int32, library Library) (Child, error) {
 	if color < NoColor {
 		return Child{}, fault.Argument.Errorf("the colour %d is negative", color)
 	}
 	if err := c.Err(); err != nil {
 		return Child{}, err
 	}
-	return c.regroup(wire.TagSplit, c.ranksBut(nil), wire.Visit{Color: color, Key: key})
+	return c.regroup(wire.TagSplit, c.ranksBut(nil), wire.Visit{Color: color, Key: key}, library)
 }
 
 // Shrink makes a communicator of all ranks but some, which need not be alive.
 // It works after a failure too. With abort it first releases the calls in
 // flight, and this communicator is then only good for closing.
-func (c *Communicator) Shrink(excluded []int, abort bool) (Child, error) {
+func (c *Communicator) Shrink(excluded []int, abort bool, library Library) (Child, error) {
 	for _, rank := range excluded {
 		if rank < 0 || rank >= c.size || rank == c.rank {
 			return Child{}, fault.Argument.Errorf("rank %d cannot exclude rank %d of %d", c.rank, rank, c.size)
@@ -59,7 +59,7 @@ func (c *Communicator) Shrink(excluded []int, abort bool) (Child, error) {
 	if c.attempt(color).ctx.Err() != nil {
 		c.shrinks.Delete(color) // this is another try
 	}
-	child, err := c.regroup(wire.TagShrink, staying, wire.Visit{Color: color})
+	child, err := c.regroup(wire.TagShrink, staying, wire.Visit{Color: color}, library)
 	if err == nil {
 		c.forgive(abort)
 	}
@@ -77,7 +77,7 @@ func (c *Communicator) ranksBut(excluded []int) (ranks []int) {
 
 // regroup has every rank ask the first for its place. That one stays until
 // all have joined, because the new roots are in its process.
-func (c *Communicator) regroup(tag uint64, ranks []int, wish wire.Visit) (child Child, err error) {
+func (c *Communicator) regroup(tag uint64, ranks []int, wish wire.Visit, library Library) (child Child, err error) {
 	var leading sync.WaitGroup
 	ctx, cancel := context.WithCancelCause(c.lifeOf(tag))
 	defer cancel(nil)
@@ -90,7 +90,7 @@ func (c *Communicator) regroup(tag uint64, ranks []int, wish wire.Visit) (child 
 		cancel(err)
 		return Child{}, err
 	}
-	if child, err = c.takePlace(ctx, leader, ranks[0]); err != nil {
+	if child, err = c.takePlace(ctx, leader, ranks[0], library); err != nil {
 		leader.Abort(ownedBy(c.members[c.rank], err))
 	}
 	_ = leader.Close(context.Background()) // it has nothing of ours left to receive
@@ -103,7 +103,7 @@ func (c *Communicator) patience(ctx context.Context, rank int, times time.Durati
 	return context.WithTimeoutCause(ctx, limit, fault.Remote.Errorf("%s did not make the call within %v", c.name(rank), limit))
 }
 
-func (c *Communicator) takePlace(ctx context.Context, leader *link.Channel, leaderRank int) (child Child, err error) {
+func (c *Communicator) takePlace(ctx context.Context, leader *link.Channel, leaderRank int, library Library) (child Child, err error) {
 	waiting, cancel := c.patience(ctx, leaderRank, 2)
 	defer cancel()
 	raw, err := expect(waiting, leader, wire.TagPlace, wire.MaxMember)
@@ -115,7 +115,7 @@ func (c *Communicator) takePlace(ctx context.Context, leader *link.Channel, lead
 		return child, err
 	}
 	self := c.self
-	self.Rank, self.Size = int(seat.Rank), int(seat.Size)
+	self.Rank, self.Size, self.Library = int(seat.Rank), int(seat.Size), library
 	child = Child{Rank: self.Rank, Size: self.Size}
 	child.Communicator, child.VendorID, err = Join(ctx, c.node, seat.Root, self)
 	return child, err

@@ -14,17 +14,16 @@ import (
 type performance struct {
 	c      *Communicator
 	stream gpu.Stream
-	call   Call    // for the library
-	op     wire.Op // likewise
-	begun  bool    // peers may have had part of it
+	group  Group // for the library
+	begun  bool  // peers may have had part of it
 	err    error
 }
 
 // perform starts one. The caller holds calling.
 func (c *Communicator) perform(stream gpu.Stream) *performance {
-	c.performance = performance{c: c, stream: stream, call: Call{Stream: stream.Handle}}
+	c.performance = performance{c: c, stream: stream, group: Group{Stream: stream.Handle}}
 	if _, forks := c.queue.(gpu.Forker); forks && stream.Own {
-		c.performance.call.Stream = c.queue.(gpu.Forker).Private()
+		c.performance.group.Stream = c.queue.(gpu.Forker).Private()
 	}
 	return &c.performance
 }
@@ -48,8 +47,9 @@ func (p *performance) inside(parts []Part) {
 	if p.err != nil {
 		return
 	}
+	p.group.Parts = parts
 	used, err := p.c.island.use(func(i Island) error {
-		return p.c.onDevice(func() error { return i.Run(parts, p.call, p.op) })
+		return p.c.onDevice(func() error { return i.Run(&p.group) })
 	})
 	if p.begun, p.err = true, err; !used {
 		p.err = errClosed
@@ -88,19 +88,16 @@ func (c *Communicator) playScript(t wire.Type, stream gpu.Stream) error {
 		return fault.Argument.Errorf("inside an island, buffers of %v must be aligned to %d bytes, but these are at %#x and %#x", t, t.Size(), s.Src, s.Dst)
 	}
 	c.plan = notice(c.plan)
-	if err := c.admit(); err != nil {
+	if err := c.launchPlan(stream); err != nil {
 		return err
 	}
-	if err := c.launch(&c.plan.Serial, func() error { return c.queue.Run(&c.plan, stream) }); err != nil {
-		return err
-	}
-	p.begun, p.op = true, wire.Op(s.Op)
-	p.call.Type, p.call.Scalar, p.call.ScalarAt = t, s.Scale, s.ScaleAt
+	g := &p.group
+	p.begun, g.Type, g.Op, g.Scalar, g.ScalarAt = true, t, wire.Op(s.Op), s.Scale, s.ScaleAt
 	// The library would average over its island.
-	if p.op == wire.Avg && s.Scales() {
-		p.op, p.call.Scalar = wire.PreMulSum, host.Reciprocal(t, c.size)
-	} else if p.op == wire.Avg {
-		p.op = wire.Sum
+	if g.Op == wire.Avg && s.Scales() {
+		g.Op, g.Scalar = wire.PreMulSum, host.Reciprocal(t, c.size)
+	} else if g.Op == wire.Avg {
+		g.Op = wire.Sum
 	}
 	c.exchange = gpu.Exchange{Signature: s.Signature, Reduction: s.Reduction}
 	c.needsEveryRank, s.stage = true, p

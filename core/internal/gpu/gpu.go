@@ -38,8 +38,8 @@ type Wiring struct {
 	// Flush keeps a plan from ending until its last chunk has left Out, which
 	// would be lost with this process.
 	Flush bool
-	// Wary has work look for an abort before it starts, and not only when it waits:
-	// a library's call that the abort released has left it half a result.
+	// Wary is for ranks that a vendor's library may hand half a result, as it does once
+	// any has aborted. Work then looks for Abort before it starts, and no plan ends during Hold.
 	Wary bool
 	// Pause lets the engine work on the thread of a queue that runs there. It
 	// then backs off, unless it is given nil.

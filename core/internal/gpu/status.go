@@ -10,6 +10,7 @@ const (
 	Abort   = 1 << iota // stop waiting, and do nothing further
 	PrevCut             // no more chunks will come
 	NextCut             // no more room will be made
+	Hold                // the communicator has failed; see Wiring.Wary
 )
 
 // Words is how the engine and a running plan talk. It is struct status in the kernel.

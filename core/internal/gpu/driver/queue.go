@@ -3,6 +3,7 @@ package driver
 import (
 	"cmp"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
@@ -178,15 +179,21 @@ func (q *queue) Close(unused func()) {
 // reap releases the closed queues whose graphs are gone. It waits for the next
 // Open, because graphs often go while the process exits and the driver with it.
 func (d *Device) reap() {
+	var gone []*queue
 	d.mu.Lock()
-	defer d.mu.Unlock()
 	d.closed = slices.DeleteFunc(d.closed, func(q *queue) bool {
-		gone := !q.Replayable()
-		if gone {
-			q.release()
+		if q.Replayable() {
+			return false
 		}
-		return gone
+		gone = append(gone, q)
+		return true
 	})
+	d.mu.Unlock()
+	var releasing sync.WaitGroup
+	for _, q := range gone {
+		releasing.Go(func() { gpu.Release(q.release) })
+	}
+	releasing.Wait()
 }
 
 func (q *queue) release() {

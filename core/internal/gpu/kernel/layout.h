@@ -1,6 +1,6 @@
 // Each of these mirrors its namesake in Go, where it is explained.
 enum { TAKE = 1, LOAD = 2, STORE = 4, GIVE = 8, FINISH = 16, PHASES = 5 };
-enum { ABORT = 1, PREV_CUT = 2, NEXT_CUT = 4 };
+enum { ABORT = 1, PREV_CUT = 2, NEXT_CUT = 4, HOLD = 8 };
 enum { RELAYED, ROUTES = 3, MAX_LEGS = 32 };
 enum { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM };
 enum { SIGNED, UNSIGNED, SINGLE, DOUBLE, NARROW };

@@ -100,6 +100,7 @@ INLINE void conclude(const struct plan *p, const struct wiring *w, struct status
     SYSTEM_FENCE(); // the relay must see every freed slot before it rests
     if (w->flush && !p->hasty && given && !peek(&state->aborted))
         wait_above(status, &header_of(w, w->out, given - 1)->freed, given - 1, NEXT_CUT, 0);
+    while (w->wary && (peek(&status->control) & (HOLD | ABORT)) == HOLD) PAUSE();
     if (p->serial) poke(&status->done, p->serial);
 }
 
