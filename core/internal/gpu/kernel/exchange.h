@@ -105,6 +105,10 @@ KERNEL void hetlink_exchange(struct exchange x, struct wiring w) {
     SHARED struct errand shared_errand;
     struct state *state = (struct state *)AT(w.state, sizeof(struct state));
     struct status *status = (struct status *)AT(w.status, sizeof(struct status));
+    // Field by field, because a block copy out of x puts all of that on every thread's stack.
+    const struct element *t = &x.reduction.element;
+    struct reduction reduction = {x.reduction.scale, x.reduction.scale_at, 0, x.reduction.ranks,
+                                  {t->kind, t->bits, t->mantissa, t->bias, t->largest, t->infinity, t->overflow, t->nan}};
     if (THREAD == 0) starts_aborted(&w, status, state);
     for (u32 turn = 0;;) {
         if (THREAD == 0) shared_errand = claim(&x, &w, status, state, &turn);
@@ -117,7 +121,7 @@ KERNEL void hetlink_exchange(struct exchange x, struct wiring w) {
         if (e.it.does & LOAD) to.src = AT(e.src + e.it.offset, e.it.size);
         if (e.it.does & STORE) to.dst = AT(e.dst + e.it.offset, e.it.size);
         EVERY_THREAD_FENCE();
-        carry(&x.reduction, (u32)e.op, e.it.does, to);
+        carry(&reduction, (u32)e.op, e.it.does, to);
         EVERY_THREAD_FENCE();
         BARRIER();
         if (THREAD == 0) release(e.signature, &e.ring, e.it);

@@ -24,9 +24,10 @@ func TestPTXIsFresh(t *testing.T) {
 
 var spirvFiles = []string{"ring.spv", "ring-no-doubles.spv"}
 
-func run(t *testing.T, name string, args ...string) {
+func run(t *testing.T, name string, args ...string) string {
 	out, err := exec.Command(name, args...).CombinedOutput()
 	require.NoError(t, err, string(out))
+	return string(out)
 }
 
 func TestKernelsAreReproduced(t *testing.T) {
@@ -53,9 +54,12 @@ func TestArgumentsHaveGosSizes(t *testing.T) {
 	}
 }
 
-func TestPTXAssembles(t *testing.T) {
+// CUDA reserves 1 KiB of stack for each thread. For more it must wait until the GPU is idle, and takes hundreds of megabytes.
+func TestPTXAssemblesAndFitsTheDefaultStack(t *testing.T) {
 	ptxas := drivertest.Dep(t, "ptxas/bin/ptxas")
 	for _, arch := range []string{"sm_75", "sm_90", "sm_120"} {
-		run(t, ptxas, "-arch", arch, "-o", filepath.Join(t.TempDir(), "cubin"), "ring.ptx")
+		report := run(t, ptxas, "-v", "-arch", arch, "-o", filepath.Join(t.TempDir(), "cubin"), "ring.ptx")
+		require.Contains(t, report, "bytes stack frame")
+		require.NotRegexp(t, `\d{4} bytes (stack frame|cumulative stack)`, report)
 	}
 }
