@@ -42,6 +42,7 @@ test)
     from_debian ze-old libze1=1.8.12-1 libze-dev=1.8.12-1
     from_conda ze-new level-zero=1.33.1
     from_conda pocl pocl-cpu=7.1
+    from_conda torch pytorch-cpu=2.13.0 python=3.12
     ;&
 kernels)
     from_conda llvm clang-15=15.0.7 llvm-spirv-15=15.0.5

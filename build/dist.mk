@@ -1,6 +1,7 @@
 # The product, under dist/. Its libraries find each other wherever it is moved.
 DIST := dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/include/hetlink.h \
-	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so)
+	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so) \
+	$(patsubst preload/%,dist/lib/%,$(wildcard preload/python/hetlink/*.py preload/python/hetlink/py.typed preload/python/*.dist-info/*))
 
 .PHONY: all install FORCE
 all: $(DIST)
@@ -40,6 +41,9 @@ dist/lib/hetlink/lib%-net.so: dist/lib/lib%-net-hetlink.so
 
 dist/include/hetlink.h: cabi/hetlink.h
 	install -D -m 644 $< $@
+
+dist/lib/python/%: preload/python/%
+	@install -D -m 644 $< $@
 
 install: all
 	for file in $(DIST:dist/%=%); do install -D -m 644 dist/$$file "$(DESTDIR)$(PREFIX)/$$file" || exit; done

@@ -85,6 +85,20 @@ hetlink_status hetlink_broadcast(hetlink_communicator communicator, const void *
     return TO_GO(HL_API_BROADCAST, DATA, .rank = root);
 }
 
+hetlink_status hetlink_reduce(hetlink_communicator communicator, const void *send, void *receive, size_t count, hetlink_type type,
+                              hetlink_op op, int root, void *stream) {
+    return TO_GO(HL_API_REDUCE, DATA, .op = op, .rank = root);
+}
+
+hetlink_status hetlink_reduce_scatter(hetlink_communicator communicator, const void *send, void *receive, size_t count,
+                                      hetlink_type type, hetlink_op op, void *stream) {
+    return TO_GO(HL_API_REDUCE_SCATTER, DATA, .op = op);
+}
+
+hetlink_status hetlink_exchange(hetlink_communicator communicator, const hetlink_transfer *transfers, size_t count, void *stream) {
+    return TO_GO(HL_API_EXCHANGE, .handle = communicator, .token = transfers, .size = count, .stream = AT(stream));
+}
+
 #define OF_HANDLE(name, verb) \
     hetlink_status name(uint64_t handle) { return TO_GO(verb, .handle = handle); }
 

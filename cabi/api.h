@@ -21,6 +21,9 @@ enum hl_api_verb {
     HL_API_ALL_REDUCE,
     HL_API_ALL_GATHER,
     HL_API_BROADCAST,
+    HL_API_REDUCE,
+    HL_API_REDUCE_SCATTER,
+    HL_API_EXCHANGE,
     HL_COMMUNICATOR_STATUS,
     HL_COMMUNICATOR_CLOSE,
     HL_COMMUNICATOR_ABORT,
@@ -34,7 +37,7 @@ struct hl_api_call {
     uintptr_t handle, buffer, receive, stream, context, device;
     size_t size;
     int type, op, rank, ranks, timeout;
-    const void *token; // an address or an id
+    const void *token; // an address, an id or transfers
     uint64_t *out;
     const char *name;
     char *error;

@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"context"
+	"unsafe"
 
 	"github.com/hetlink/hetlink/core"
 )
@@ -49,9 +50,25 @@ func collective(c *apiCall, comm *core.Communicator) error {
 	switch c.verb {
 	case C.HL_API_ALL_REDUCE:
 		return comm.AllReduce(call, core.Op(c.op))
+	case C.HL_API_REDUCE:
+		return comm.Reduce(call, core.Op(c.op), int(c.rank))
+	case C.HL_API_REDUCE_SCATTER:
+		return comm.ReduceScatter(call, core.Op(c.op))
 	case C.HL_API_ALL_GATHER:
 		return comm.AllGather(call)
 	default:
 		return comm.Broadcast(call, int(c.rank))
 	}
+}
+
+func exchange(c *apiCall, comm *core.Communicator) error {
+	const most = 1 << 24
+	if (c.token == nil && c.size > 0) || c.size > most {
+		return badArgument("the array of transfers is NULL, or has more than %d", most)
+	}
+	transfers := make([]core.Transfer, c.size)
+	for i, t := range unsafe.Slice((*C.hetlink_transfer)(c.token), c.size) {
+		transfers[i] = core.Transfer{Peer: int(t.peer), Sends: t.sends != 0, Address: uint64(uintptr(t.buffer)), Bytes: uint64(t.size)}
+	}
+	return comm.Exchange(transfers, uintptr(c.stream))
 }

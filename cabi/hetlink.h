@@ -120,6 +120,25 @@ hetlink_status hetlink_all_gather(hetlink_communicator communicator, const void 
 hetlink_status hetlink_broadcast(hetlink_communicator communicator, const void *send, void *receive, size_t count,
                                  hetlink_type type, int root, void *stream);
 
+/* The root alone needs receive. */
+hetlink_status hetlink_reduce(hetlink_communicator communicator, const void *send, void *receive, size_t count,
+                              hetlink_type type, hetlink_op op, int root, void *stream);
+/* The count is that of the elements in receive. */
+hetlink_status hetlink_reduce_scatter(hetlink_communicator communicator, const void *send, void *receive, size_t count,
+                                      hetlink_type type, hetlink_op op, void *stream);
+
+typedef struct {
+    void *buffer;
+    size_t size; /* in bytes; a transfer of none does nothing */
+    int peer;
+    int sends; /* 0 for a receive */
+} hetlink_transfer;
+
+/* Runs sends and receives so that none waits for another. The nth send between
+ * two ranks fills the nth receive, which must have its size. The first transfer
+ * each way between two ranks waits for the peer's call, even on a GPU. */
+hetlink_status hetlink_exchange(hetlink_communicator communicator, const hetlink_transfer *transfers, size_t count, void *stream);
+
 /* Returns the communicator's error, if it has one. Its streams then wait until it is aborted. */
 hetlink_status hetlink_communicator_status(hetlink_communicator communicator);
 /* Both end the handle, whatever they return. Close waits for the calls in

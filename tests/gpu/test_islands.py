@@ -29,7 +29,8 @@ class SharedGPU(unittest.TestCase):
     def test_workloads_match_one_device(self):
         command = ["islands.py", str(self.replays)]
         jobs = {case: (command, 4, launch.islands(*case)) for case in self.cases}
-        for (letters, lane), results in launch.run_all(jobs, at_once=2):
+        # One at a time: a waiting kernel holds 16 multiprocessors, and eight ranks' can fill a GPU.
+        for (letters, lane), results in launch.run_all(jobs, at_once=1):
             with self.subTest(letters, lane=lane):
                 results = results()
                 for name in results[0]["workloads"]:

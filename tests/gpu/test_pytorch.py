@@ -45,6 +45,21 @@ class SharedGPU(unittest.TestCase):
                     gradients = len(reference[0]["losses"]) * reference[0]["bytes"]
                     assert_carried(results, self.settings[name][0], gradients)
 
+    def test_backend_trains_a_gpu_rank_with_a_cpu_rank(self):
+        def env(lane):
+            common = {"HETLINK_LANES": lane, "HETLINK_IFNAME": "lo"}
+            common["PYTHONPATH"] = str(launch.LIB / "python")
+            return lambda rank: {**common, **({"CUDA_VISIBLE_DEVICES": ""} if rank else {})}
+
+        command = ["../torch/train.py", "hetlink"]
+        for lane, results in run_all({x: (command, 2, env(x)) for x in LANES}):
+            with self.subTest(lane):
+                gpu, cpu = results = results()
+                self.assertEqual((gpu["device"], cpu["device"]), ("cuda", "cpu"))
+                self.assertEqual(gpu["gradients"], cpu["gradients"])
+                self.assertLess(gpu["losses"][-1], gpu["losses"][0] / 2)
+                assert_carried(results, lane, 5_000_000)
+
     def each_lane(self, scenario, **settings):
         command = ["scenarios.py", scenario]
         return run_all({x: (command, 2, launch.hetlink(x, **settings)) for x in ALL_LANES})

@@ -1,0 +1,227 @@
+"""The process group: PyTorch's collectives, checked and put on a line."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._api import Error
+from ._calls import Calls, Reduction
+from ._line import Line, Operation
+from ._register import NAME
+from ._work import Work
+
+Tensors = list[Tensor]
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(f"hetlink: {message}")
+
+
+def _only(items: Sequence[Any]) -> Any:
+    _require(len(items) == 1, f"a rank has one tensor in this call, not {len(items)}")
+    return items[0]
+
+
+class Group(dist.ProcessGroup):  # type: ignore[misc]
+    """Collectives share one line. Each direction between two ranks has its own for sends and
+    receives, because PyTorch hands those over one at a time and none may wait for another.
+    """
+
+    supports_splitting = False
+
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        super().__init__(rank, size)
+        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+        self._name = self._description = ""
+        self._lines: dict[str, Line] = {}
+        self._lock = threading.Lock()
+
+    def _line(self, name: str, rank: int, size: int, tensors: Tensors) -> Line:
+        _require(all(x.layout == torch.strided for x in tensors), "tensors must be dense")
+        with self._lock:
+            if name not in self._lines:
+                self._lines[name] = Line(self._store, name, rank, size, tensors)
+            return self._lines[name]
+
+    def _submit(self, operation: Operation, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        tensors, own = [*outputs, *inputs], opts.timeout.total_seconds() if opts else 0
+        line = self._line("the group", self._rank, self._size, tensors)
+        return line.submit(operation, tensors, outputs, own if own > 0 else self._timeout)
+
+    def _require_parts(self, parts: Tensors, like: Tensor) -> None:
+        _require(len(parts) == self._size, f"the list has {len(parts)} of {self._size} tensors")
+        _require(all(x.dtype == like.dtype for x in parts), "the tensors differ in type")
+
+    def _require_whole(self, whole: Tensor, part: Tensor) -> None:
+        _require(
+            whole.dtype == part.dtype and whole.numel() == self._size * part.numel(),
+            f"{whole.numel()} {whole.dtype} are not {self._size} times {part.numel()} {part.dtype}",
+        )
+
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        opts = opts or dist.AllreduceOptions()
+        reductions = [Reduction(opts.reduceOp, x.dtype) for x in tensors]
+
+        def operation(calls: Calls) -> None:
+            for x, how in zip(tensors, reductions, strict=True):
+                calls.all_reduce(x, how)
+
+        return self._submit(operation, tensors, [], opts)
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        x = _only(tensors)
+        how, root = Reduction(opts.reduceOp, x.dtype), opts.rootRank
+        return self._submit(lambda calls: calls.reduce(x, how, root), tensors, [], opts)
+
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        x, root = _only(tensors), opts.rootRank if opts else 0
+        return self._submit(lambda calls: calls.broadcast(x, root), tensors, [], opts)
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        for parts, x in zip(outputs, inputs, strict=True):
+            self._require_parts(parts, x)
+
+        def operation(calls: Calls) -> None:
+            for parts, x in zip(outputs, inputs, strict=True):
+                calls.all_gather_list(parts, x)
+
+        return self._submit(operation, [x for parts in outputs for x in parts], inputs, opts)
+
+    def allgather_coalesced(
+        self, outputs: list[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
+        return self.allgather([list(x) for x in zip(*outputs, strict=True)], inputs, opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        for whole, x in zip(outputs, inputs, strict=True):
+            self._require_whole(whole, x)
+
+        def operation(calls: Calls) -> None:
+            for whole, x in zip(outputs, inputs, strict=True):
+                calls.all_gather(whole, x)
+
+        return self._submit(operation, outputs, inputs, opts)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+        out, parts = _only(outputs), _only(inputs)
+        self._require_parts(parts, out)
+        how = Reduction(opts.reduceOp, out.dtype)
+        return self._submit(lambda c: c.reduce_scatter_list(out, parts, how), outputs, parts, opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        for out, whole in zip(outputs, inputs, strict=True):
+            self._require_whole(whole, out)
+        reductions = [Reduction(opts.reduceOp, x.dtype) for x in outputs]
+
+        def operation(calls: Calls) -> None:
+            for arguments in zip(outputs, inputs, reductions, strict=True):
+                calls.reduce_scatter(*arguments)
+
+        return self._submit(operation, outputs, inputs, opts)
+
+    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [whole], opts)
+
+    def _with_root(self, lists: list[Tensors], x: Tensor, root: int) -> tuple[Tensors, Any]:
+        """Returns the root's side of a gather or a scatter, and every rank's."""
+        parts = _only(lists) if root == self._rank else []
+        if root == self._rank:
+            self._require_parts(parts, x)
+        return parts, [*[None] * root, x]
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
+        parts, own = self._with_root(outputs, _only(inputs), opts.rootRank)
+        return self._submit(lambda calls: calls.exchange(own, parts), parts, inputs, opts)
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
+        parts, own = self._with_root(inputs, _only(outputs), opts.rootRank)
+        return self._submit(lambda calls: calls.exchange(parts, own), outputs, parts, opts)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        for parts in (outputs, inputs):
+            self._require_parts(parts, outputs[0])
+        return self._submit(lambda calls: calls.exchange(inputs, outputs), outputs, inputs, opts)
+
+    def _split(self, x: Tensor, sizes: list[int]) -> Tensors:
+        sizes = sizes or [len(x) // self._size] * self._size
+        _require(
+            len(sizes) == self._size and sum(sizes) == len(x),
+            f"{len(x)} rows cannot be split into {sizes} among {self._size} ranks",
+        )
+        return list(x.detach().split(sizes))
+
+    def all_to_all_single(
+        self, output: Tensor, whole: Tensor, received: list[int], sent: list[int], opts: Any = None
+    ) -> Work:
+        _require(output.dtype == whole.dtype, "the tensors differ in type")
+        source = whole.clone() if whole.data_ptr() == output.data_ptr() else whole
+        sends, receives = self._split(source, sent), self._split(output, received)
+        return self._submit(lambda c: c.exchange(sends, receives), [output], [source], opts)
+
+    def barrier(self, opts: Any = None) -> Work:
+        """On a GPU rank too, a tensor on the host has its result only once all ranks have come."""
+        token = torch.zeros(1, device="cpu")
+        how = Reduction(dist.AllreduceOptions().reduceOp, token.dtype)
+        return self._submit(lambda calls: calls.all_reduce(token, how), [], [token], opts)
+
+    def _transfer(self, tensors: Tensors, source: int, target: int) -> Work:
+        x, peer = _only(tensors), source + target - self._rank
+        _require(source != target and 0 <= peer < self._size, f"rank {peer} cannot be a peer")
+        name = f"the pair of ranks {source} (its rank 0) and {target}"
+        line = self._line(name, int(self._rank == target), 2, tensors)
+        return line.submit(lambda calls: calls.broadcast(x, 0), tensors, tensors, self._timeout)
+
+    def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
+        return self._transfer(tensors, self._rank, peer)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
+        return self._transfer(tensors, peer, self._rank)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
+        raise ValueError("hetlink: a receive must name its source")
+
+    def abort(self) -> None:
+        for line in list(self._lines.values()):
+            line.abort(Error("the group has been aborted"), fatal=False)
+
+    def shutdown(self) -> None:
+        for line in list(self._lines.values()):
+            line.close()
+
+    def _get_backend(self, device: torch.device) -> "Group":
+        return self
+
+    # PyTorch's C++ asks by these names.
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    allreduce_coalesced = allreduce
+    # The names before PyTorch 2.13.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single

@@ -1,0 +1,103 @@
+package e2e
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+// program returns a command of a fetched package, whose traffic stays on loopback.
+func program(t testing.TB, path string, env []string, args ...string) *exec.Cmd {
+	if _, err := os.Stat(harness.Dep(path)); err != nil {
+		t.Skip("needs", harness.Dep(path))
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), 2*harness.Patience)
+	t.Cleanup(cancel)
+	cmd := exec.CommandContext(ctx, harness.Dep(path), args...)
+	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) } // a launcher then ends its ranks
+	cmd.Env = slices.Concat(os.Environ(), []string{"HETLINK_IFNAME=lo", "HETLINK_DIR=" + harness.SocketDir(t), "CUDA_VISIBLE_DEVICES="}, env)
+	return cmd
+}
+
+func output(t testing.TB, cmd *exec.Cmd) string {
+	t.Helper()
+	var errors strings.Builder
+	cmd.Stderr = &errors
+	out, err := cmd.Output()
+	require.NoError(t, err, "%s\n%s", out, errors.String())
+	return string(out)
+}
+
+func freePort(t testing.TB) string {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	require.NoError(t, listener.Close())
+	return fmt.Sprint(listener.Addr().(*net.TCPAddr).Port)
+}
+
+// torchrun runs a script of tests/torch on stock PyTorch.
+func torchrun(t testing.TB, ranks int, script string, env ...string) string {
+	t.Helper()
+	env = append(env, "PYTHONPATH="+filepath.Join(harness.Root(), "dist/lib/python"), "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "PYTHONDONTWRITEBYTECODE=1")
+	args := strings.Fields(fmt.Sprintf("-m torch.distributed.run --nproc-per-node %d --master-addr 127.0.0.1 --master-port %s %s", ranks, freePort(t), script))
+	cmd := program(t, "torch/bin/python", env, args...)
+	cmd.Dir = filepath.Join(harness.Root(), "tests/torch")
+	return output(t, cmd)
+}
+
+func TestTorchBackendMatchesGloo(t *testing.T) {
+	for _, lane := range []string{"shm", "tcp"} {
+		require.Equal(t, 3, strings.Count(torchrun(t, 3, "collectives.py", harness.Lanes(lane)), "matches"))
+	}
+}
+
+type training struct {
+	Rank               int
+	Backend, Gradients string
+	Losses             []float64
+}
+
+func train(t *testing.T, arguments string, env ...string) (ranks [2]training) {
+	for line := range strings.Lines(torchrun(t, len(ranks), "train.py "+arguments, env...)) {
+		if rank := (training{}); json.Unmarshal([]byte(line), &rank) == nil {
+			ranks[rank.Rank] = rank
+		}
+	}
+	require.Equal(t, ranks[0].Gradients, ranks[1].Gradients, "the replicas differ")
+	return ranks
+}
+
+func TestTorchBackendTrainsLikeGloo(t *testing.T) {
+	const replaces = "HETLINK_TORCH_REPLACES=nccl,xccl,ccl"
+	want := train(t, "gloo sharded", replaces)
+	require.Equal(t, "gloo", want[0].Backend)
+	require.Less(t, want[0].Losses[19], want[0].Losses[0]/2)
+	for _, c := range [][]string{{"hetlink sharded"}, {"nccl", replaces}, {"xccl", replaces}, {"cpu:gloo,xpu:ccl", replaces}, {"", replaces}} {
+		for i, rank := range train(t, c[0], c[1:]...) {
+			require.Equal(t, "hetlink", rank.Backend, c)
+			require.InEpsilonSlice(t, want[i].Losses[:max(20, len(rank.Losses))], rank.Losses, 1e-5, c)
+		}
+	}
+}
+
+func TestTorchBackendNamesFaults(t *testing.T) {
+	require.Equal(t, 2, strings.Count(torchrun(t, 2, "faults.py"), "failed well"))
+}
+
+func BenchmarkTorchBackend(b *testing.B) {
+	for _, lane := range []string{"shm", "tcp"} {
+		b.Log(lane, torchrun(b, 2, "bench.py", harness.Lanes(lane)))
+	}
+}

@@ -1,0 +1,57 @@
+"""One of two ranks, which goes wrong in several ways, each in a group of its own."""
+
+import os
+import re
+import time
+from datetime import timedelta
+
+import hetlink
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def fails(call, message, kind=hetlink.Error):
+    try:
+        call()
+    except kind as error:
+        assert re.search(message, str(error)), error
+    else:
+        raise AssertionError(f"no error like {message}")
+
+
+def main():
+    for _ in range(2):  # the launcher's store still has the first group's id
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        dist.init_process_group("hetlink")
+        dist.barrier()
+    rank, x = dist.get_rank(), torch.ones(3)
+
+    group = dist.new_group()
+    fails(lambda: dist.all_reduce(x[: 2 + rank], group=group), "different calls.*of [23] float32")
+
+    unjoined, joined = (dist.new_group(timeout=timedelta(seconds=n)) for n in (0.5, 3))
+    waited = dist.new_group()
+    for group in (joined, waited):
+        dist.barrier(group)
+    if rank == 0:
+        fails(lambda: dist.all_reduce(x, group=unjoined), r"timed out after 0.5 s")
+        future = dist.all_reduce(x, group=joined, async_op=True).get_future()
+        fails(future.wait, "timed out after 3 s", RuntimeError)
+        fails(lambda: dist.barrier(joined), "timed out")
+        work = dist.all_reduce(x, group=waited, async_op=True)
+        fails(lambda: work.wait(timedelta(seconds=0.2)), "a wait timed out")
+    dist.barrier()
+
+    model = DistributedDataParallel(torch.nn.Linear(3, 3))
+    if rank == 1:
+        print("failed well", flush=True)
+        time.sleep(0.3)
+        os._exit(0)  # like a kill, but the launcher lets the other rank live
+    fails(model(x).sum().backward, r"rank 1 \(host.* was lost", RuntimeError)
+    print("failed well")
+
+
+if __name__ == "__main__":
+    main()
