@@ -42,6 +42,10 @@ test)
     from_debian ze-old libze1=1.8.12-1 libze-dev=1.8.12-1
     from_conda ze-new level-zero=1.33.1
     from_conda pocl pocl-cpu=7.1
+    from_debian fabric libfabric-dev=1.17.0-3 libfabric-bin=1.17.0-3 libfabric1=1.17.0-3 libibverbs1 librdmacm1 \
+        ibverbs-providers libpsm-infinipath1 libpsm2-2 libnl-3-200 libnl-route-3-200 libnuma1 libuuid1 libatomic1
+    [ ! -d fabric ] || ln -sf ../libpsm1/libpsm_infinipath.so.1.16 fabric/usr/lib/x86_64-linux-gnu/libpsm_infinipath.so.1
+    from_conda mpi openmpi=5.0.11 libfabric=2.6.0
     from_conda torch pytorch-cpu=2.13.0 python=3.12
     ;&
 kernels)

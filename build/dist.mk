@@ -3,8 +3,14 @@ DIST := dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/include/hetli
 	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so) \
 	$(patsubst preload/%,dist/lib/%,$(wildcard preload/python/hetlink/*.py preload/python/hetlink/py.typed preload/python/*.dist-info/*))
 
+# The provider is built against libfabric's headers: those that the tests fetch, or else the system's.
+FABRIC_INCLUDE := $(patsubst %/rdma/providers/fi_prov.h,%,$(firstword $(wildcard \
+	$(addsuffix /rdma/providers/fi_prov.h,$(FABRIC_PREFIX)/include .deps/fabric/usr/include /usr/include /usr/local/include))))
+DIST += $(if $(FABRIC_INCLUDE),dist/lib/libfabric/libhetlink-fi.so)
+
 .PHONY: all install FORCE
 all: $(DIST)
+	$(if $(FABRIC_INCLUDE),,@echo "The libfabric provider was left out. For it, install libfabric-dev or set FABRIC_PREFIX.")
 
 # Go knows best what is stale. A machine without Go uses what was built elsewhere.
 HAVE_GO := $(shell command -v $(GO))
@@ -33,6 +39,10 @@ dist/lib/libhetlink-preload.so: $(call shim,preload)
 dist/lib/lib%-net-hetlink.so: $(call shim,nccl-net)
 	@mkdir -p $(@D)
 	$(SHIM_CC) -Wno-unused-parameter -DDEFAULT_PLUGIN='"lib$*-net.so"'
+
+dist/lib/libfabric/libhetlink-fi.so: $(call shim,ccl-provider/fabric)
+	@mkdir -p $(@D)
+	$(SHIM_CC) -Wno-unused-parameter -isystem $(FABRIC_INCLUDE) -DLIBRARY='"../libhetlink.so"'
 
 # See hl_net_init. It is off the search path, so that it is nobody's default by accident.
 dist/lib/hetlink/lib%-net.so: dist/lib/lib%-net-hetlink.so

@@ -2,6 +2,7 @@
 PYTHON ?= python3
 CUDA_INCLUDE := .deps/cuda/targets/x86_64-linux/include
 HIP_INCLUDE := .deps/hip/usr/include
+FABRIC_LIB := .deps/fabric/usr/lib/x86_64-linux-gnu
 ZE_INCLUDE := .deps/ze-old/usr/include
 
 SIM_GPU := $(patsubst %,tests/sim/%.c,machine memory handles streams kernel)
@@ -10,6 +11,7 @@ SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h $(KERNEL).cu $(KERNEL_PARTS)
 SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -o $@
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
+	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
 # The simulated drivers are built against the vendors' headers once those are fetched.
@@ -45,6 +47,13 @@ out/nethost: $(wildcard tests/nethost/*) nccl-net/shim/abi.h
 out/rank out/nethost:
 	@mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -o $@ $(filter %.c,$^) -ldl -pthread
 
+out/fabric: $(filter-out %/mpi.c,$(wildcard tests/fabric/*)) tests/rank/device.c
+	$(CC) $(WARNINGS) $(CFLAGS) -isystem $(FABRIC_INCLUDE) -o $@ $(filter %.c,$^) -ldl \
+		-L$(FABRIC_LIB) -lfabric -Wl,-rpath-link,$(FABRIC_LIB):.deps/fabric/lib/x86_64-linux-gnu
+
+out/mpi: tests/fabric/mpi.c
+	$(CC) $(WARNINGS) $(CFLAGS) -isystem .deps/mpi/include -o $@ $< -ldl -L.deps/mpi/lib -lmpi -Wl,-rpath,$(CURDIR)/.deps/mpi/lib
+
 out/demo: $(GO_SOURCES)
 	$(NEED_GO)
 	@$(GO) build -ldflags='-s -w' -o $@ ./tests/demo
@@ -56,7 +65,7 @@ out/e2e.test out/gpu.test out/host.test: $(GO_SOURCES)
 	$(NEED_GO)
 	@$(GO) test -c -ldflags='-s -w' -o $@ $(PACKAGE)
 
-.PHONY: rig demo test test-long test-gpu gpu-kit bench-host bench-ranks bench lint
+.PHONY: rig demo test test-long test-gpu gpu-kit bench-host bench-ranks bench-cpu bench lint
 rig: all $(RIG)
 
 demo: rig out/demo
@@ -87,6 +96,11 @@ bench-host: out/host.test
 
 bench-ranks:
 	$(GO) test ./core/internal/coll -run - -bench ManyRanks -benchtime 1x
+
+bench-cpu:
+	@build/deps.sh test
+	@$(MAKE) --no-print-directory rig
+	$(GO) test ./tests/e2e -v -run - -bench 'Provider|TorchBackend' -benchtime 1x
 
 bench: gpu-kit bench-host
 	$(ON_GPU) out/e2e.test -test.run - -test.bench 'Send|Forwarding' -test.benchtime 1x

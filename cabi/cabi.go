@@ -24,15 +24,15 @@ func init() {
 	runtime.GOMAXPROCS(min(max(runtime.NumCPU(), 2), 32))
 }
 
-// usesGPU puts hetlink's goodbye at exit ahead of the teardown of a GPU runtime
+// UsesGPU puts hetlink's goodbye at exit ahead of the teardown of a GPU runtime
 // that was started after hetlink's first use.
-var usesGPU = sync.OnceFunc(func() { C.hl_watch_exit() })
+var UsesGPU = sync.OnceFunc(func() { C.hl_watch_exit() })
 
 // CurrentDevice is core.CurrentDevice for a rank that is about to use it.
 func CurrentDevice() (core.Device, error) {
 	device, err := core.CurrentDevice()
 	if device.Ordinal() >= 0 {
-		usesGPU()
+		UsesGPU()
 	}
 	return device, err
 }

@@ -54,7 +54,7 @@ func posting(post func(*core.Channel, *core.Request, uintptr, uint64) error) fun
 			r := new(core.Request)
 			err := post(channel, r, uintptr(c.buffer), uint64(c.size))
 			if r.OnGPU() {
-				usesGPU()
+				UsesGPU()
 			}
 			return r, err
 		})

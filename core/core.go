@@ -27,6 +27,9 @@ var (
 	ErrUnsupported error = fault.Unsupported // hetlink does not offer this
 )
 
+// ErrGoodbye is in a HostChannel's error if its peer closed it in good order.
+var ErrGoodbye = link.ErrPeerClosed
+
 // Kind returns which of the errors above err is.
 func Kind(err error) error { return fault.KindOf(err) }
 
@@ -56,6 +59,16 @@ func start() (*link.Node, config.Config, error) {
 		process.open = map[any]farewell{}
 	}
 	return process.node, cfg, err
+}
+
+// running is start for a hot path: it reads no settings once there is a node.
+func running() (node *link.Node, err error) {
+	process.Lock()
+	node = process.node
+	if process.Unlock(); node == nil {
+		node, _, err = start()
+	}
+	return node, err
 }
 
 func track(object any, end farewell) {

@@ -9,7 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifndef LIBRARY // from the shim's folder
 #define LIBRARY "libhetlink.so"
+#endif
 
 static void *entry;
 static const char *wanted;
@@ -34,7 +36,7 @@ static void load(void) {
     pthread_sigmask(SIG_SETMASK, &all, &before);
     void *library = hl_open_beside(LIBRARY);
     void *found = library ? dlsym(library, __atomic_load_n(&wanted, __ATOMIC_RELAXED)) : NULL;
-    if (!found) snprintf(failure, sizeof failure, "cannot load " LIBRARY ", which must be of this release and in the same folder: %s", dlerror());
+    if (!found) snprintf(failure, sizeof failure, "cannot load " LIBRARY ", which must be of this release and in its place: %s", dlerror());
     __atomic_store_n(&entry, found, __ATOMIC_RELEASE);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }

@@ -1,16 +1,10 @@
 package e2e
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
-	"net"
-	"os"
-	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -18,41 +12,12 @@ import (
 	"github.com/hetlink/hetlink/tests/harness"
 )
 
-// program returns a command of a fetched package, whose traffic stays on loopback.
-func program(t testing.TB, path string, env []string, args ...string) *exec.Cmd {
-	if _, err := os.Stat(harness.Dep(path)); err != nil {
-		t.Skip("needs", harness.Dep(path))
-	}
-	ctx, cancel := context.WithTimeout(t.Context(), 2*harness.Patience)
-	t.Cleanup(cancel)
-	cmd := exec.CommandContext(ctx, harness.Dep(path), args...)
-	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) } // a launcher then ends its ranks
-	cmd.Env = slices.Concat(os.Environ(), []string{"HETLINK_IFNAME=lo", "HETLINK_DIR=" + harness.SocketDir(t), "CUDA_VISIBLE_DEVICES="}, env)
-	return cmd
-}
-
-func output(t testing.TB, cmd *exec.Cmd) string {
-	t.Helper()
-	var errors strings.Builder
-	cmd.Stderr = &errors
-	out, err := cmd.Output()
-	require.NoError(t, err, "%s\n%s", out, errors.String())
-	return string(out)
-}
-
-func freePort(t testing.TB) string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	require.NoError(t, listener.Close())
-	return fmt.Sprint(listener.Addr().(*net.TCPAddr).Port)
-}
-
 // torchrun runs a script of tests/torch on stock PyTorch.
 func torchrun(t testing.TB, ranks int, script string, env ...string) string {
 	t.Helper()
 	env = append(env, "PYTHONPATH="+filepath.Join(harness.Root(), "dist/lib/python"), "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "PYTHONDONTWRITEBYTECODE=1")
 	args := strings.Fields(fmt.Sprintf("-m torch.distributed.run --nproc-per-node %d --master-addr 127.0.0.1 --master-port %s %s", ranks, freePort(t), script))
-	cmd := program(t, "torch/bin/python", env, args...)
+	cmd := program(t, "torch", harness.Dep("torch/bin/python"), env, args...)
 	cmd.Dir = filepath.Join(harness.Root(), "tests/torch")
 	return output(t, cmd)
 }

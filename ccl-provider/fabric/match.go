@@ -1,0 +1,135 @@
+package fabric
+
+import (
+	"runtime"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core"
+)
+
+// maxUnexpected bounds the bytes that wait for their receives. Beyond it, or
+// beyond maxQueued messages, a sender's next one stays in its channel.
+const maxUnexpected = 32 << 20
+
+// message has arrived: whole if it is short, and otherwise as an offer.
+type message struct {
+	head
+	from    *inbound
+	offered bool
+	bytes   []byte
+}
+
+// matcher pairs messages with receives, each in their order.
+type matcher struct {
+	directed   bool
+	posted     fifo[operation]
+	unexpected fifo[*message]
+	claimed    map[uintptr]*message // by the context of the peek
+	held       int                  // bytes
+}
+
+func (m *matcher) fits(op *operation, msg *message) bool {
+	tagged := op.flags&flagTagged != 0
+	return tagged == (msg.bits&bitTagged != 0) && (!tagged || (op.tag^msg.tag)&^op.ignore == 0) &&
+		(!m.directed || op.peer == nil || op.peer == msg.from.peer)
+}
+
+// arrive reports whether the message was taken. Its bytes are good only until then.
+func (e *endpoint) arrive(msg *message) bool {
+	for i := range e.posted.items() {
+		if e.fits(&e.posted.items()[i], msg) {
+			e.deliver(e.posted.take(i), msg)
+			return true
+		}
+	}
+	if e.unexpected.len() >= maxQueued || e.held+len(msg.bytes) > maxUnexpected {
+		return false
+	}
+	kept := *msg
+	kept.bytes = slices.Clone(msg.bytes)
+	e.held += len(kept.bytes)
+	e.unexpected.push(&kept)
+	return true
+}
+
+func (e *endpoint) receive(op operation) error {
+	peeks := op.flags&flagPeek != 0
+	if op.flags&flagClaim != 0 && !peeks {
+		msg := e.claimed[op.context]
+		if msg == nil {
+			return invalid("no message was claimed with this context")
+		}
+		delete(e.claimed, op.context)
+		e.take(op, msg)
+		return nil
+	}
+	if peeks {
+		e.progress()
+	}
+	switch i := slices.IndexFunc(e.unexpected.items(), func(msg *message) bool { return e.fits(&op, msg) }); {
+	case i >= 0 && (!peeks || op.flags&flagDiscard != 0):
+		e.take(op, e.unexpected.take(i))
+	case i >= 0:
+		msg := e.unexpected.items()[i]
+		if op.flags&flagClaim != 0 {
+			e.claimed[op.context] = e.unexpected.take(i)
+		}
+		op.buffer, op.size = 0, msg.size
+		e.complete(msg.completion(op))
+	case e.lost[op.peer] != nil:
+		e.fail(op, e.lost[op.peer])
+	case peeks:
+		e.fail(op, unix.ENOMSG)
+	case e.posted.len() >= maxQueued:
+		return unix.EAGAIN
+	default:
+		e.posted.push(op)
+	}
+	return nil
+}
+
+// take delivers a message that was unexpected.
+func (e *endpoint) take(op operation, msg *message) {
+	e.held -= len(msg.bytes)
+	e.deliver(op, msg)
+}
+
+func (msg *message) completion(op operation) completion {
+	c := completion{operation: op, source: msg.from.peer.number}
+	c.size, c.tag, c.data = min(op.size, msg.size), msg.tag, msg.data
+	c.flags = op.flags&^flagData | bitIf[uint64](msg.bits&bitData != 0, flagData)
+	if msg.size > op.size {
+		c.overflow, c.err = msg.size-op.size, errTruncated
+	}
+	return c
+}
+
+func (e *endpoint) deliver(op operation, msg *message) {
+	wanted := min(op.size, msg.size)
+	if op.flags&flagDiscard != 0 {
+		op.buffer, op.size, op.onGPU, wanted = 0, msg.size, false, 0
+	}
+	c := msg.completion(op)
+	switch {
+	case msg.offered:
+		msg.from.grant(msg.head, wanted, c)
+		return
+	case op.onGPU:
+		if err := core.Copy(op.buffer, addressOf(msg.bytes), wanted); err != nil {
+			c.err = err
+		}
+		runtime.KeepAlive(msg)
+	default:
+		copy(bytesAt(op.buffer, wanted), msg.bytes)
+	}
+	e.complete(c)
+}
+
+// cancel leaves alone what is under way, which then completes as usual.
+func (e *endpoint) cancel(context uintptr) {
+	if i := slices.IndexFunc(e.posted.items(), func(op operation) bool { return op.context == context }); i >= 0 {
+		e.fail(e.posted.take(i), unix.ECANCELED)
+	}
+}

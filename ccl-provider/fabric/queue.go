@@ -1,0 +1,100 @@
+package fabric
+
+import (
+	"errors"
+	"math"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core"
+)
+
+// anyPeer is FI_ADDR_UNSPEC and FI_ADDR_NOTAVAIL.
+const anyPeer = math.MaxUint64
+
+// peer is another endpoint. Its messages may come before it has a number.
+type peer struct {
+	name   core.Address
+	number uint64
+}
+
+// table is an address vector.
+type table struct {
+	peers  []*peer
+	byName map[core.Address]*peer
+}
+
+func (t *table) named(name core.Address) *peer {
+	if t.byName[name] == nil {
+		t.byName[name] = &peer{name, anyPeer}
+	}
+	return t.byName[name]
+}
+
+func (t *table) insert(name core.Address) int {
+	p := t.named(name)
+	p.number, t.peers = uint64(len(t.peers)), append(t.peers, p)
+	return int(p.number)
+}
+
+func (t *table) at(number uint64) (*peer, error) {
+	if number >= uint64(len(t.peers)) || t.peers[number] == nil {
+		return nil, invalid("address %d is not in the address vector", number)
+	}
+	return t.peers[number], nil
+}
+
+// completion is an operation that has ended, with what its message said.
+type completion struct {
+	operation
+	source, overflow uint64
+	err              error
+}
+
+func (c *completion) explain() string {
+	if errors.Is(c.err, errTruncated) {
+		return "the message is longer than its receive"
+	}
+	return c.err.Error()
+}
+
+// queue is a completion queue. Reading it is what makes its endpoints progress.
+type queue struct {
+	endpoints    []*endpoint
+	done, failed fifo[completion]
+	signalled    bool
+}
+
+// await returns once there is something to read, and waits for ever if the time-out is negative. The domain is locked.
+func (q *queue) await(d *domain, timeout time.Duration) error {
+	for start := (time.Time{}); ; {
+		busy := false
+		for _, e := range q.endpoints {
+			if q.done.len() == 0 {
+				busy = e.progress() || busy
+			}
+		}
+		switch {
+		case q.failed.len() > 0:
+			return errWaiting
+		case q.done.len() > 0:
+			return nil
+		case timeout == 0:
+			if busy { // a body moves on other threads, which may need this core
+				_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+			}
+			return unix.EAGAIN
+		case start.IsZero():
+			start = time.Now()
+		}
+		waited := time.Since(start)
+		if q.signalled || (timeout > 0 && waited >= timeout) {
+			q.signalled = false
+			return unix.EAGAIN
+		}
+		d.Unlock()
+		time.Sleep(min(waited/16, 2*time.Millisecond))
+		d.Lock()
+	}
+}

@@ -1,0 +1,44 @@
+package core
+
+import (
+	"cmp"
+	"sync"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+)
+
+// OnGPU reports whether an address is in a GPU's memory.
+func OnGPU(address uintptr) bool {
+	g, _ := owner(uint64(address)) // whoever uses the address meets the error
+	return g != nil
+}
+
+var copiers = struct {
+	sync.Mutex
+	of map[gpu.GPU]gpu.Copier
+}{of: map[gpu.GPU]gpu.Copier{}}
+
+// Copy copies between the host's memory and a GPU's or the host's, and waits. It is for short messages.
+func Copy(dst, src uintptr, size uint64) error {
+	node, err := running()
+	to, toErr := classify(uint64(dst), size, true)
+	from, fromErr := classify(uint64(src), size, false)
+	if err = cmp.Or(err, toErr, fromErr); err != nil {
+		return err
+	}
+	g := cmp.Or(to.GPU, from.GPU)
+	if g == nil {
+		copy(gpu.BytesAt(to.Address, size), gpu.BytesAt(from.Address, size))
+		return nil
+	}
+	copiers.Lock()
+	defer copiers.Unlock()
+	if copiers.of[g] == nil {
+		copier, err := g.NewCopier()
+		if err != nil {
+			return err
+		}
+		copiers.of[g] = copier
+	}
+	return gpu.Copy(copiers.of[g], to.Address, from.Address, size, node.Timeout())
+}
