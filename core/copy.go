@@ -2,6 +2,7 @@ package core
 
 import (
 	"cmp"
+	"errors"
 	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -18,7 +19,8 @@ var copiers = struct {
 	of map[gpu.GPU]gpu.Copier
 }{of: map[gpu.GPU]gpu.Copier{}}
 
-// Copy copies between the host's memory and a GPU's or the host's, and waits. It is for short messages.
+// Copy copies between the host's memory and a GPU's or the host's, and waits. It is for short
+// messages. After an ErrDevice it may still be running, and its buffers must be left alone.
 func Copy(dst, src uintptr, size uint64) error {
 	node, err := running()
 	to, toErr := classify(uint64(dst), size, true)
@@ -40,5 +42,8 @@ func Copy(dst, src uintptr, size uint64) error {
 		}
 		copiers.of[g] = copier
 	}
-	return gpu.Copy(copiers.of[g], to.Address, from.Address, size, node.Timeout())
+	if err = gpu.Copy(copiers.of[g], to.Address, from.Address, size, node.Timeout()); errors.Is(err, gpu.ErrEndless) {
+		delete(copiers.of, g)
+	}
+	return err
 }

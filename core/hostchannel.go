@@ -51,6 +51,21 @@ func ListenHost(preferred string) (*HostListener, error) {
 // Address returns what a peer needs to dial.
 func (ls *HostListener) Address() Address { return ls.address }
 
+// Name is a HostListener's address for where that is too long. It has room for fewer of the host's IP addresses.
+type Name [wire.NameSize]byte
+
+// Name returns the listener's.
+func (ls *HostListener) Name() Name { return wire.MakeName(ls.ls.Address()) }
+
+// Address returns what to dial, unless the name is damaged.
+func (n Name) Address() (Address, error) {
+	listener, err := wire.ParseName(n)
+	if err != nil {
+		return Address{}, fault.Argument.Errorf("%w", err)
+	}
+	return wire.HostHandle.Make(listener), nil
+}
+
 // TryAccept returns a channel that a peer has opened, or nil.
 func (ls *HostListener) TryAccept() *HostChannel { return newHostChannel(ls.ls.TryAccept()) }
 

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { HL_FI_NAME_SIZE = 128, HL_FI_INLINE = 8192, HL_FI_QUEUE = 16384, HL_FI_ERROR_SIZE = 512 };
+enum { HL_FI_NAME_SIZE = 64, HL_FI_INLINE = 8192, HL_FI_QUEUE = 16384, HL_FI_ERROR_SIZE = 512 };
 
 // libfabric's own values, so that Go needs none of its headers. The shim checks them.
 #define HL_FI_MSG (1ULL << 1)

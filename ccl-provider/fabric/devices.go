@@ -3,6 +3,8 @@ package fabric
 import (
 	"cmp"
 	"context"
+	"errors"
+	"runtime"
 	"sync"
 
 	"github.com/hetlink/hetlink/core"
@@ -85,4 +87,17 @@ func (d *devices) close() {
 			_ = channel.Close(context.Background()) // it has nothing left to deliver
 		}
 	}
+}
+
+// abandoned keeps the memory that a GPU's copy may still use.
+var abandoned sync.Map
+
+// copyWith copies between a GPU and bytes of Go's.
+func copyWith(bytes []byte, dst, src uintptr, size uint64) error {
+	err := core.Copy(dst, src, size)
+	if errors.Is(err, core.ErrDevice) {
+		abandoned.Store(&bytes, nil)
+	}
+	runtime.KeepAlive(bytes)
+	return err
 }

@@ -152,12 +152,14 @@ func (e *endpoint) progress() (busy bool) {
 	return busy
 }
 
-// lose ends the receives that wait for a peer, unless it said goodbye: a program may still cancel those.
+// lose ends the receives that wait for a peer, unless that has closed its endpoint: a program may still cancel those.
 func (e *endpoint) lose(p *peer, err error) {
-	if errors.Is(err, core.ErrGoodbye) || e.lost[p] != nil {
+	if errors.Is(err, errBye) || e.lost[p] != nil {
 		return
 	}
-	core.Report(err)
+	if !errors.Is(err, core.ErrGoodbye) { // many programs exit without closing
+		core.Report(err)
+	}
 	e.lost[p] = err
 	for i := 0; i < e.posted.len(); {
 		if e.posted.items()[i].peer == p {
@@ -214,7 +216,10 @@ func hangUp(heads, bodies *pipe, d *devices) {
 		bodies.channel.Abort(errClosed) // it must let go of the program's buffers
 	}
 	if heads.channel != nil {
-		_ = heads.channel.Close(context.Background()) // nobody is left to tell
+		_ = heads.channel.Send(&core.HostRequest{Eager: true}, nil, tagBye) // the peer may be gone
+		if err := heads.channel.Close(context.Background()); err != nil && heads.parcels.len() > 0 && heads.sends {
+			core.Report(blame(heads.channel, err))
+		}
 	}
 }
 

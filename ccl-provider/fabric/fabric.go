@@ -114,7 +114,7 @@ func dispatch(call *C.struct_hl_fi_call) (result int, err error) {
 	made := &object{domain: o.domain}
 	switch call.verb {
 	case C.HL_FI_OPEN_TABLE:
-		made.is = &table{byName: map[core.Address]*peer{}}
+		made.is = &table{byName: map[core.Name]*peer{}}
 	case C.HL_FI_OPEN_QUEUE:
 		made.is = new(queue)
 	case C.HL_FI_OPEN_ENDPOINT:
@@ -136,7 +136,7 @@ func callEndpoint(e *endpoint, call *C.struct_hl_fi_call) error {
 	case C.HL_FI_CANCEL:
 		e.cancel(uintptr(call.context))
 	case C.HL_FI_NAME:
-		*(*core.Address)(call.out) = e.listener.Address()
+		*(*core.Name)(call.out) = e.listener.Name()
 	case C.HL_FI_BIND:
 		other := objects.Get(uintptr(call.other))
 		if other == nil || other.domain != e.domain {
@@ -152,16 +152,16 @@ func callEndpoint(e *endpoint, call *C.struct_hl_fi_call) error {
 func callTable(t *table, call *C.struct_hl_fi_call) (int, error) {
 	switch call.verb {
 	case C.HL_FI_INSERT:
-		return t.insert(*(*core.Address)(call.out)), nil
+		return t.insert(*(*core.Name)(call.out))
 	case C.HL_FI_REMOVE, C.HL_FI_LOOK_UP:
 		p, err := t.at(uint64(call.peer))
 		if err != nil {
 			return 0, err
 		}
 		if call.verb == C.HL_FI_REMOVE {
-			t.peers[call.peer], p.number = nil, anyPeer
+			t.peers[call.peer], p.number, t.holes = nil, anyPeer, t.holes+1
 		} else {
-			*(*core.Address)(call.out) = p.name
+			*(*core.Name)(call.out) = p.name
 		}
 	}
 	return 0, nil
@@ -187,7 +187,7 @@ func callQueue(d *domain, q *queue, call *C.struct_hl_fi_call) (count int, err e
 		cabi.CopyString(unsafe.Pointer(call.message), C.HL_FI_ERROR_SIZE, c.explain())
 		return int(errnoOf(c.err)), nil
 	case C.HL_FI_READ:
-		if err := q.await(d, time.Duration(call.timeout)*time.Millisecond); err != nil {
+		if err := q.await(d, time.Duration(call.timeout)*time.Millisecond, int(call.count)); err != nil {
 			return 0, err
 		}
 		for ; count < int(call.count) && q.done.len() > 0; count++ {

@@ -34,7 +34,7 @@ func (e *endpoint) greet() {
 		case p.err() != nil || p.Size() != helloSize || (p.Tag() != tagHeads && p.Tag() != tagBodies):
 			caller.channel.Abort(errProtocol)
 		default:
-			e.inboundFrom(e.table.named(core.Address(p.bytes)), le.Uint64(p.bytes[helloSize-8:])).attach(caller.channel, p.Tag())
+			e.inboundFrom(e.table.named(core.Name(p.bytes)), le.Uint64(p.bytes[helloSize-8:])).attach(caller.channel, p.Tag())
 		}
 		return p != nil
 	})

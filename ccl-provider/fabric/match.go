@@ -1,12 +1,10 @@
 package fabric
 
 import (
-	"runtime"
+	"cmp"
 	"slices"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/hetlink/hetlink/core"
 )
 
 // maxUnexpected bounds the bytes that wait for their receives. Beyond it, or
@@ -117,10 +115,7 @@ func (e *endpoint) deliver(op operation, msg *message) {
 		msg.from.grant(msg.head, wanted, c)
 		return
 	case op.onGPU:
-		if err := core.Copy(op.buffer, addressOf(msg.bytes), wanted); err != nil {
-			c.err = err
-		}
-		runtime.KeepAlive(msg)
+		c.err = cmp.Or(copyWith(msg.bytes, op.buffer, addressOf(msg.bytes), wanted), c.err)
 	default:
 		copy(bytesAt(op.buffer, wanted), msg.bytes)
 	}

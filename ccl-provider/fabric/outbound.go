@@ -32,7 +32,7 @@ func (e *endpoint) outboundTo(p *peer) *outbound {
 	}
 	out := &outbound{e: e, peer: p, heads: pipe{sends: true}, bodies: pipe{sends: true}, offers: map[uint32]operation{}}
 	e.to[p], e.outbound = out, append(e.outbound, out)
-	name := e.listener.Address()
+	name := e.listener.Name()
 	hello := le.AppendUint64(name[:], rand.Uint64())
 	for tag, pipe := range map[uint64]*pipe{tagHeads: &out.heads, tagBodies: &out.bodies} {
 		first := &parcel{bytes: hello, tag: tag}
@@ -44,9 +44,10 @@ func (e *endpoint) outboundTo(p *peer) *outbound {
 	}
 	var heads, bodies *core.HostChannel
 	e.background(func() (err error) {
+		address, _ := p.name.Address() // the table has checked it
 		// Not the endpoint's context: what was injected before its close is still delivered.
-		if heads, err = core.DialHost(context.Background(), p.name, core.DialOptions{}); err == nil {
-			bodies, err = core.DialHost(context.Background(), p.name, core.DialOptions{})
+		if heads, err = core.DialHost(context.Background(), address, core.DialOptions{}); err == nil {
+			bodies, err = core.DialHost(context.Background(), address, core.DialOptions{})
 		}
 		return err
 	}, func(err error) {
@@ -61,7 +62,7 @@ func (e *endpoint) outboundTo(p *peer) *outbound {
 func (out *outbound) send(op operation) error {
 	if out.failure != nil {
 		out.e.fail(op, out.failure)
-		return nil
+		return nil //nolint:nilerr // it is in the completion
 	}
 	if out.heads.parcels.len() >= headsAhead || len(out.offers) >= maxQueued {
 		out.e.progress()
@@ -79,7 +80,7 @@ func (out *outbound) send(op operation) error {
 		p.bytes = slices.Grow(p.bytes, int(op.size))[:headSize+op.size]
 		if !op.onGPU {
 			copy(p.bytes[headSize:], bytesAt(op.buffer, op.size))
-		} else if err := core.Copy(addressOf(p.bytes[headSize:]), op.buffer, op.size); err != nil {
+		} else if err := copyWith(p.bytes, addressOf(p.bytes[headSize:]), op.buffer, op.size); err != nil {
 			return err
 		}
 		p.tag, p.reports, p.result = tagShort, true, completion{operation: op, source: anyPeer}

@@ -25,6 +25,9 @@ func (p *parcel) err() error {
 	if p.refused != nil {
 		return p.refused
 	}
+	if p.Err() == nil && p.Tag() == tagBye {
+		return errBye
+	}
 	return p.Err()
 }
 

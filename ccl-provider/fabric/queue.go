@@ -3,6 +3,7 @@ package fabric
 import (
 	"errors"
 	"math"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,27 +16,37 @@ const anyPeer = math.MaxUint64
 
 // peer is another endpoint. Its messages may come before it has a number.
 type peer struct {
-	name   core.Address
+	name   core.Name
 	number uint64
 }
 
 // table is an address vector.
 type table struct {
 	peers  []*peer
-	byName map[core.Address]*peer
+	holes  int
+	byName map[core.Name]*peer
 }
 
-func (t *table) named(name core.Address) *peer {
+func (t *table) named(name core.Name) *peer {
 	if t.byName[name] == nil {
 		t.byName[name] = &peer{name, anyPeer}
 	}
 	return t.byName[name]
 }
 
-func (t *table) insert(name core.Address) int {
-	p := t.named(name)
-	p.number, t.peers = uint64(len(t.peers)), append(t.peers, p)
-	return int(p.number)
+func (t *table) insert(name core.Name) (int, error) {
+	if _, err := name.Address(); err != nil {
+		return 0, err
+	}
+	number := len(t.peers)
+	if t.holes > 0 { // libfabric promises the lowest free one
+		number, t.holes = slices.Index(t.peers, nil), t.holes-1
+	} else {
+		t.peers = append(t.peers, nil)
+	}
+	t.peers[number] = t.named(name)
+	t.peers[number].number = uint64(number)
+	return number, nil
 }
 
 func (t *table) at(number uint64) (*peer, error) {
@@ -59,19 +70,24 @@ func (c *completion) explain() string {
 	return c.err.Error()
 }
 
+const progressEvery = 4 // reads, even if each has a completion waiting
+
 // queue is a completion queue. Reading it is what makes its endpoints progress.
 type queue struct {
 	endpoints    []*endpoint
 	done, failed fifo[completion]
 	signalled    bool
+	reads        uint
 }
 
 // await returns once there is something to read, and waits for ever if the time-out is negative. The domain is locked.
-func (q *queue) await(d *domain, timeout time.Duration) error {
+func (q *queue) await(d *domain, timeout time.Duration, wanted int) error {
+	q.reads++
 	for start := (time.Time{}); ; {
 		busy := false
 		for _, e := range q.endpoints {
-			if q.done.len() == 0 {
+			// Short sends complete at once, and must not starve the receives.
+			if q.done.len() == 0 || wanted == 0 || q.reads%progressEvery == 0 {
 				busy = e.progress() || busy
 			}
 		}

@@ -15,10 +15,11 @@ const (
 	tagOffer  = 35 // a head, whose body waits for a grant
 	tagGrant  = 36 // backwards
 	tagBody   = 37
+	tagBye    = 38 // either way on the channel for heads: the endpoint is closing
 )
 
 const (
-	helloSize = len(core.Address{}) + 8 // the sender's name, and a number that pairs its two channels
+	helloSize = len(core.Name{}) + 8 // the sender's name, and a number that pairs its two channels
 	headSize  = 32
 	grantSize = headSize + len(core.Address{})
 )
@@ -33,6 +34,7 @@ const (
 var (
 	le = binary.LittleEndian
 
+	errBye      = fmt.Errorf("%w: its endpoint has been closed", core.ErrRemote)
 	errProtocol = fmt.Errorf("%w: a peer of the libfabric provider broke its protocol", core.ErrRemote)
 )
 

@@ -79,7 +79,7 @@ func TestProviderPassesPingpong(t *testing.T) {
 }
 
 func TestProviderScenarios(t *testing.T) {
-	for _, scenario := range []string{"matching", "probing", "flooding", "devices cuda rocm host", "devices host xpu rocm"} {
+	for _, scenario := range []string{"matching", "probing", "flooding", "starving", "devices cuda rocm host", "devices host xpu rocm"} {
 		for _, lane := range []string{"shm", "tcp"} {
 			t.Run(scenario+" on "+lane, func(t *testing.T) {
 				metrics := output(t, onLibfabric(t, built("out/fabric"), []string{harness.Lanes(lane), "CUDA_VISIBLE_DEVICES=0,1"}, strings.Fields(scenario)...))
@@ -98,6 +98,7 @@ func TestProviderNamesALostPeer(t *testing.T) {
 	for _, lane := range []string{"shm", "tcp"} {
 		require.Contains(t, output(t, onLibfabric(t, built("out/fabric"), []string{harness.Lanes(lane)}, "leaving")), "lost on lane "+lane)
 	}
+	require.Contains(t, output(t, onLibfabric(t, built("out/fabric"), []string{"FABRIC_EXIT=1"}, "leaving")), "closed")
 }
 
 func TestOpenMPIRunsOverTheProvider(t *testing.T) {

@@ -90,8 +90,12 @@ func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
 	for file, allowed := range map[string]string{
 		"libhetlink-preload.so": "^(nccl|msccl)[A-Z]", "libhetlink.so": "^hetlink_(private_|(" + strings.Join(declared(t), "|") + ")$)",
 		"libnccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`, "librccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`,
+		"libfabric/libhetlink-fi.so": "^fi_prov_ini$",
 	} {
 		library, err := elf.Open(filepath.Join(filepath.Dir(harness.Preload()), file))
+		if os.IsNotExist(err) && strings.HasPrefix(file, "libfabric") { // then its own tests are skipped
+			continue
+		}
 		require.NoError(t, err)
 		symbols, err := library.DynamicSymbols()
 		require.NoError(t, err)

@@ -44,4 +44,3 @@ func freePort(t testing.TB) string {
 	require.NoError(t, listener.Close())
 	return fmt.Sprint(listener.Addr().(*net.TCPAddr).Port)
 }
-

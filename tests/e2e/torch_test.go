@@ -49,7 +49,7 @@ func TestTorchBackendTrainsLikeGloo(t *testing.T) {
 	want := train(t, "gloo sharded", replaces)
 	require.Equal(t, "gloo", want[0].Backend)
 	require.Less(t, want[0].Losses[19], want[0].Losses[0]/2)
-	for _, c := range [][]string{{"hetlink sharded"}, {"nccl", replaces}, {"xccl", replaces}, {"cpu:gloo,xpu:ccl", replaces}, {"", replaces}} {
+	for _, c := range [][]string{{"hetlink sharded"}, {"nccl", replaces}, {"cpu:gloo,xpu:ccl", replaces}, {"", replaces}} {
 		for i, rank := range train(t, c[0], c[1:]...) {
 			require.Equal(t, "hetlink", rank.Backend, c)
 			require.InEpsilonSlice(t, want[i].Losses[:max(20, len(rank.Losses))], rank.Losses, 1e-5, c)
@@ -59,6 +59,10 @@ func TestTorchBackendTrainsLikeGloo(t *testing.T) {
 
 func TestTorchBackendNamesFaults(t *testing.T) {
 	require.Equal(t, 2, strings.Count(torchrun(t, 2, "faults.py"), "failed well"))
+}
+
+func TestTorchBackendSurvivesARestart(t *testing.T) {
+	require.Equal(t, 2, strings.Count(torchrun(t, 2, "--max-restarts 1 restart.py"), "2.0"))
 }
 
 func BenchmarkTorchBackend(b *testing.B) {

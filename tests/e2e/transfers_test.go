@@ -149,6 +149,37 @@ func TestReductionsToSomeTakeEveryTypeAndOperation(t *testing.T) {
 	j.finish()
 }
 
+// An XPU rank on hetlink.h makes the same calls as the others on the NCCL API.
+func TestCAPIReducesAndExchanges(t *testing.T) {
+	const count = 50_021
+	j := newJob(t).addIslands("ccx")
+	id := j.ranks[0].Do("id").Text
+	joins := []harness.Pending{j.ranks[0].Send(harness.Here, "init", 3, 0, id), j.ranks[1].Send(harness.Here, "init", 3, 1, id), j.ranks[2].Send(harness.Here, "join", 3, 2, id)}
+	for i, r := range j.ranks {
+		r.Comm = j.ok(joins[i])
+	}
+	inputs, want := int32s.Problem(int32s.Exact, 3, 3*count, avg)
+	j.each("a reduce-scatter", inputs, slices.Collect(slices.Chunk(want, 4*count)), func(i int, r *harness.Rank, from, to uint64) harness.Pending {
+		if i == 2 {
+			return r.API("reduce_scatter", r.Comm, from, to, count, int32s.Code, avg, r.Stream)
+		}
+		return r.Call("ncclReduceScatter", from, to, count, int32s.Code, avg, r.Comm, r.Stream)
+	})
+	j.each("a reduce", inputs, j.onlyAt(2, want), func(i int, r *harness.Rank, from, to uint64) harness.Pending {
+		if i == 2 {
+			return r.API("reduce", r.Comm, from, to, 3*count, int32s.Code, avg, 2, r.Stream)
+		}
+		return r.Call("ncclReduce", from, 0, 3*count, int32s.Code, avg, 2, r.Comm, r.Stream)
+	})
+	j.each("an exchange", inputs, [][]byte{nil, inputs[2], inputs[0]}, func(i int, r *harness.Rank, from, to uint64) harness.Pending {
+		if i == 2 {
+			j.refused(r.API("exchange", r.Comm, 0, 1, r.Stream), apiArgument, "the array of transfers is NULL")
+			return r.API("exchange", r.Comm, j.ok(r.Send(harness.Here, "words", 8, from, len(want), 1<<32|1, to, len(want), 0)), 2, r.Stream)
+		}
+		return r.Call([]string{"ncclSend", "ncclRecv"}[i], []uint64{from, to}[i], len(want), uint8s.Code, 2, r.Comm, r.Stream)
+	})
+}
+
 func TestCollectivesInPlace(t *testing.T) {
 	const count = 50_021
 	j := newJob(t).join(mixed...)

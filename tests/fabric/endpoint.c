@@ -48,11 +48,14 @@ void open_endpoint(uint64_t caps) {
     CHECK(fi_av_open(domain, &(struct fi_av_attr){.type = FI_AV_TABLE}, &av, NULL) == 0);
     CHECK(fi_ep_bind(ep, &cq->fid, FI_SEND | FI_RECV) == 0 && fi_ep_bind(ep, &av->fid, 0) == 0 && fi_enable(ep) == 0);
     size_t size = 0;
-    CHECK(fi_getname(&ep->fid, NULL, &size) == -FI_ETOOSMALL);
+    CHECK(fi_getname(&ep->fid, NULL, &size) == -FI_ETOOSMALL && size <= FI_NAME_MAX); // oneCCL takes no more
     char *names = calloc(RANKS, size);
     CHECK(fi_getname(&ep->fid, names + rank * size, &size) == 0);
     share(names, size);
     CHECK(fi_av_insert(av, names, RANKS, NULL, 0, NULL) == RANKS);
+    fi_addr_t damaged;
+    names[9] ^= 1;
+    CHECK(fi_av_insert(av, names, 1, &damaged, 0, NULL) == 0 && damaged == FI_ADDR_NOTAVAIL);
     fi_freeinfo(hints), fi_freeinfo(info), free(names);
 }
 

@@ -143,7 +143,23 @@ static void devices(void) {
     }
 }
 
-// Rank 1 is killed, and rank 2 closes its endpoint right after an injection.
+// Rank 0 always has a completion to read, and must get rank 1's messages all the same.
+static void starving(void) {
+    uint8_t *bytes = noise(3 * LONG, rank);
+    if (rank == 1) POST(fi_tsend(ep, bytes, 3 * LONG, NULL, 0, 1, NULL));
+    if (rank == 1) completed();
+    if (rank != 0) return;
+    tagged(bytes, 3 * LONG, 1, 1, 1, 0);
+    struct fi_cq_tagged_entry entry = {0};
+    for (int i = 0; i < 4000 && entry.op_context != ID(1); i++, usleep(500)) {
+        tagged(NULL, 0, 0, 2, 2, 0);
+        POST(fi_tsend(ep, NULL, 0, NULL, 0, 2, NULL));
+        entry = completed();
+    }
+    CHECK(entry.op_context == ID(1) && holds(bytes, 3 * LONG, 1));
+}
+
+// Rank 1 is killed or exits, and rank 2 closes its endpoint right after an injection.
 static void leaving(void) {
     uint8_t *bytes = noise(LONG, rank);
     if (rank == 0) {
@@ -151,7 +167,7 @@ static void leaving(void) {
         POST(fi_tsend(ep, bytes, LONG, NULL, 1, 1, ID(2)));
     }
     for (int i = 0; i < 100; i++) barrier();
-    if (rank == 1) raise(SIGKILL);
+    if (rank == 1) getenv("FABRIC_EXIT") ? exit(0) : (void)raise(SIGKILL);
     if (rank == 2) {
         POST(fi_tinject(ep, bytes, SHORT, 0, 1));
         return;
@@ -170,12 +186,12 @@ int main(int count, char **args) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } scenarios[] = {{"matching", matching}, {"probing", probing}, {"flooding", flooding}, {"devices", devices}, {"leaving", leaving}};
+    } scenarios[] = {{"matching", matching}, {"probing", probing}, {"flooding", flooding}, {"devices", devices}, {"leaving", leaving}, {"starving", starving}};
     start_ranks();
     if (count > 2) CHECK((device = device_of(args[2 + rank]))->open(strcmp(args[2 + rank], "host") != 0) == 0);
     open_endpoint(FI_DIRECTED_RECV | (count > 2 ? FI_HMEM : 0));
     int i = 0;
-    while (strcmp(scenarios[i].name, args[1]) != 0) CHECK(++i < 5);
+    while (strcmp(scenarios[i].name, args[1]) != 0) CHECK(++i < 6);
     scenarios[i].run();
     if (scenarios[i].run != leaving) barrier();
     close_endpoint();

@@ -113,6 +113,16 @@ def beyond_gloo():
     assert [x.tolist() for x in uneven] == [[SIZE * i + RANK] * i for i in EVERYONE]
     dist.all_to_all_single(x := torch.arange(SIZE) + 10 * RANK, x)
     assert x.tolist() == [RANK + 10 * i for i in EVERYONE]
+    x, y = torch.ones(2), torch.ones(2)
+    with dist._coalescing_manager(device=x.device):
+        dist.all_reduce(x)
+        dist.all_reduce(y)
+    assert x.tolist() == y.tolist() == [SIZE] * 2
+
+    def again(done):  # as DDP's PowerSGD hook does
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    assert dist.all_reduce(x, async_op=True).get_future().then(again).wait()[0] == SIZE**3
     pair = dist.new_group([0, 2])
     if RANK != 1:
         dist.all_reduce(x := torch.tensor(RANK + 1), group=pair)
@@ -128,6 +138,7 @@ def refusals():
         (lambda: dist.all_gather_into_tensor(x, x), "are not 3 times 6"),
         (lambda: dist.all_gather([x], x), "the list has 1 of 3"),
         (lambda: dist.all_to_all_single(x[:4], x[:4]), "4 rows cannot be split"),
+        (lambda: dist.broadcast(x, group_src=3), "root 3 is not one of 3 ranks"),
         (lambda: dist.recv(x), "must name its source"),
     ):
         try:

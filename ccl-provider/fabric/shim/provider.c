@@ -41,13 +41,14 @@ int hl_open(void *out, int64_t handle, size_t class, void *context, struct objec
 }
 
 static int insert(struct fid_av *av, const void *names, size_t count, fi_addr_t *numbers, uint64_t flags, void *context) {
+    int inserted = 0;
     for (size_t i = 0; i < count; i++) {
         int64_t number = TO_GO(av, HL_FI_INSERT, .out = (char *)names + i * HL_FI_NAME_SIZE);
-        if (number < 0) return number;
-        if (numbers) numbers[i] = number;
-        if (flags & FI_SYNC_ERR) ((int *)context)[i] = 0;
+        if (numbers) numbers[i] = number < 0 ? FI_ADDR_NOTAVAIL : (fi_addr_t)number;
+        if (flags & FI_SYNC_ERR) ((int *)context)[i] = number < 0 ? -number : 0;
+        inserted += number >= 0;
     }
-    return count;
+    return inserted;
 }
 
 static int remove_peers(struct fid_av *av, fi_addr_t *numbers, size_t count, uint64_t flags) {
@@ -66,7 +67,7 @@ static int look_up(struct fid_av *av, fi_addr_t number, void *out, size_t *size)
 // The rest of a name is its secret.
 static const char *describe(struct fid_av *av, const void *name, char *out, size_t *size) {
     uint64_t node;
-    memcpy(&node, (const char *)name + 10, sizeof node);
+    memcpy(&node, name, sizeof node);
     return *size = snprintf(out, *size, NAME "://%016llx", (unsigned long long)node) + 1, out;
 }
 

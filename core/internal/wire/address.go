@@ -28,12 +28,14 @@ type Address struct {
 }
 
 // Append encodes the address with as many of its candidates as fit MaxAddress.
-func (a Address) Append(b []byte) []byte {
+func (a Address) Append(b []byte) []byte { return a.appendWithin(b, MaxAddress) }
+
+func (a Address) appendWithin(b []byte, room int) []byte {
 	start := len(b)
 	b = append(le.AppendUint64(b, a.Node), a.Secret[:]...)
 	b = append(le.AppendUint16(b, a.Port), a.Lanes, 0)
 	for _, ip := range a.IPs {
-		if raw := ip.AsSlice(); len(b)-start+1+len(raw) <= MaxAddress {
+		if raw := ip.AsSlice(); len(b)-start+1+len(raw) <= room {
 			b = append(append(b, byte(len(raw))), raw...)
 			b[start+addressFixed-1]++
 		}
@@ -123,4 +125,25 @@ func (h Handle) Parse(handle [IDSize]byte) (Address, error) {
 		return Address{}, ErrDamagedHandle
 	}
 	return Address{}, ErrForeignHandle
+}
+
+// NameSize is the most that oneCCL, and libfabric's FI_NAME_MAX, allow for an endpoint.
+const NameSize = 64
+
+const nameChecksum = NameSize - 2
+
+// MakeName is HostHandle.Make with less room for candidates.
+func MakeName(listener Address) (name [NameSize]byte) {
+	copy(name[:], listener.appendWithin(nil, nameChecksum))
+	le.PutUint16(name[nameChecksum:], uint16(crc32.ChecksumIEEE(name[:nameChecksum])))
+	return name
+}
+
+// ParseName returns the listener's address.
+func ParseName(name [NameSize]byte) (Address, error) {
+	listener, err := ParseAddress(name[:nameChecksum])
+	if err != nil || le.Uint16(name[nameChecksum:]) != uint16(crc32.ChecksumIEEE(name[:nameChecksum])) {
+		return Address{}, ErrDamagedAddress
+	}
+	return listener, nil
 }

@@ -65,6 +65,17 @@ func TestGoldenKeys(t *testing.T) {
 	require.Equal(t, Key(golden(t, "4a2f630b432b5e733472604426c9357c")), key.LinkKey([]byte("transcript")))
 }
 
+func TestGoldenName(t *testing.T) {
+	name := MakeName(address)
+	require.Equal(t, golden(t, addressHex+strings.Repeat("00", 12)+"3882"), name[:])
+	got, err := ParseName(name)
+	require.NoError(t, err)
+	require.Equal(t, address, got)
+	name[9] ^= 1
+	_, err = ParseName(name)
+	require.ErrorIs(t, err, ErrDamagedAddress)
+}
+
 func TestGoldenID(t *testing.T) {
 	want := golden(t, "6865746c696e6b00 ffff "+addressHex+strings.Repeat("00", 64)+"603aef24")
 	require.Equal(t, [IDSize]byte(want), MakeID(address))

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ._api import Error
 from ._calls import Calls, Reduction
-from ._line import Line, Operation
+from ._line import Line, Operation, device_for
 from ._register import NAME
-from ._work import Work
+from ._work import Work, Works
 
 Tensors = list[Tensor]
 
@@ -40,18 +40,36 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._name = self._description = ""
         self._lines: dict[str, Line] = {}
         self._lock = threading.Lock()
+        self._named_device: torch.device | None = None
+        self._block: list[Work] | None = None
 
     def _line(self, name: str, rank: int, size: int, tensors: Tensors) -> Line:
         _require(all(x.layout == torch.strided for x in tensors), "tensors must be dense")
         with self._lock:
             if name not in self._lines:
-                self._lines[name] = Line(self._store, name, rank, size, tensors)
+                device = device_for(tensors, self._named_device)
+                self._lines[name] = Line(self._store, name, rank, size, device)
             return self._lines[name]
+
+    def _note(self, work: Work) -> Work:
+        if self._block is not None:
+            self._block.append(work)
+        return work
 
     def _submit(self, operation: Operation, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         tensors, own = [*outputs, *inputs], opts.timeout.total_seconds() if opts else 0
+        root = getattr(opts, "rootRank", 0)
+        _require(0 <= root < self._size, f"root {root} is not one of {self._size} ranks")
         line = self._line("the group", self._rank, self._size, tensors)
-        return line.submit(operation, tensors, outputs, own if own > 0 else self._timeout)
+        limit = own if own > 0 else self._timeout
+        return self._note(line.submit(operation, tensors, outputs, limit))
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._block = []
+
+    def _end_coalescing(self, device: torch.device) -> Works:
+        works, self._block = self._block or [], None
+        return Works(works)
 
     def _require_parts(self, parts: Tensors, like: Tensor) -> None:
         _require(len(parts) == self._size, f"the list has {len(parts)} of {self._size} tensors")
@@ -170,6 +188,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
     def barrier(self, opts: Any = None) -> Work:
         """On a GPU rank too, a tensor on the host has its result only once all ranks have come."""
+        if opts and opts.device_ids:
+            self._named_device = torch.device("cuda", opts.device_ids[0])
         token = torch.zeros(1, device="cpu")
         how = Reduction(dist.AllreduceOptions().reduceOp, token.dtype)
         return self._submit(lambda calls: calls.all_reduce(token, how), [], [token], opts)
@@ -179,7 +199,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         _require(source != target and 0 <= peer < self._size, f"rank {peer} cannot be a peer")
         name = f"the pair of ranks {source} (its rank 0) and {target}"
         line = self._line(name, int(self._rank == target), 2, tensors)
-        return line.submit(lambda calls: calls.broadcast(x, 0), tensors, tensors, self._timeout)
+        work = line.submit(lambda calls: calls.broadcast(x, 0), tensors, tensors, self._timeout)
+        return self._note(work)
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
         return self._transfer(tensors, self._rank, peer)
@@ -199,6 +220,9 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             line.close()
 
     def _get_backend(self, device: torch.device) -> "Group":
+        """This is the only way in which init_process_group's device_id reaches a group."""
+        if device.type == "cuda" and device.index is not None:
+            self._named_device = device
         return self
 
     # PyTorch's C++ asks by these names.

@@ -17,6 +17,7 @@ from torch import Tensor
 from . import _api
 from ._api import Error
 from ._calls import Calls
+from ._meeting import share_id
 from ._work import Work
 
 WATCH_EVERY, LAST_JOB = 0.1, 2  # seconds
@@ -24,12 +25,12 @@ WATCH_EVERY, LAST_JOB = 0.1, 2  # seconds
 Operation = Callable[[Calls], None]
 
 
-def _device_for(tensors: Sequence[Tensor]) -> torch.device:
+def device_for(tensors: Sequence[Tensor], named: torch.device | None) -> torch.device:
     """A rank that sees a CUDA or ROCm GPU uses it. An XPU's tensors go through the host."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     gpus = (x.device for x in tensors if x.is_cuda)
-    return next(gpus, None) or torch.device("cuda", torch.cuda.current_device())
+    return next(gpus, named) or torch.device("cuda", torch.cuda.current_device())
 
 
 class Line:
@@ -39,10 +40,11 @@ class Line:
     can capture them.
     """
 
-    def __init__(self, store: Any, name: str, rank: int, size: int, first: Sequence[Tensor]):
-        self._name, self._rank, self._size = name, rank, size
-        self._device = _device_for(first)
-        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
+    def __init__(self, store: Any, name: str, rank: int, size: int, device: torch.device):
+        self._name, self._rank, self._size, self._device = name, rank, size, device
+        # Of high priority, because PyTorch deals out a few streams of each in turn.
+        self._stream = torch.cuda.Stream(device, -1) if device.type == "cuda" else None
+        self._captured = False  # so a replay may be waiting at any time
         self._handle = 0
         self._error: Error | None = None
         self._lock = threading.Lock()
@@ -79,12 +81,16 @@ class Line:
             idle = self._handle and (not self._works or self._works[-1].settled.is_set())
             if capturing and not idle:
                 raise Error(f"{self._name} must finish one call before a graph captures any")
-            if not capturing:
+            if capturing:
+                self._captured = True
+            else:
                 self._works.append(work)
-        if self._stream and idle:
+        if self._stream and idle and all(x.device == self._device for x in tensors):
             job()
         else:
             self._jobs.put(job)
+            if threading.current_thread() is self._threads[0]:
+                self._catch_up()
         return work
 
     def _run(self, work: Work, operation: Operation, tensors: Sequence[Tensor], ready: Any) -> None:
@@ -102,7 +108,10 @@ class Line:
                 with torch.inference_mode():  # which alone may write any kind of tensor
                     operation(calls)
                     calls.finish()
-                work.event = stream and stream.record_event()
+                with self._lock:
+                    if self._error:  # an abort may be what let it end
+                        raise self._error
+                    work.event = stream and stream.record_event()
             except Exception as error:
                 work.settle(self._error or Error(f"{self._name}: {error}"))
             else:
@@ -110,17 +119,10 @@ class Line:
 
     def _serve(self, store: Any) -> None:
         try:
-            # The store may outlive a group, and an id works once.
-            key = f"{self._name}/{store.add(f'{self._name}/joins of {self._rank}', 1)}"
-            if self._rank == 0:
-                store.set(key, _api.new_id())
-            # A blocking read would hold the store's one connection, which other lines need.
-            while not store.check([key]):
-                if self._ended.wait(0.005):
-                    return
+            unique_id = share_id(store, self._name, self._rank, self._size, self._ended)
             if self._stream:
                 torch.cuda.set_device(self._device)
-            handle = _api.join(store.get(key), self._rank, self._size)
+            handle = _api.join(unique_id, self._rank, self._size)
         except Exception as error:
             self.abort(Error(f"{self._name}: {error}"))
             return
@@ -132,25 +134,35 @@ class Line:
             job()
             del job  # and with it the tensors
 
+    def _catch_up(self) -> None:
+        """A future's callback runs on the line's thread, and may wait for what it has submitted."""
+        while not self._jobs.empty() and not self._ended.is_set():
+            if job := self._jobs.get():
+                job()
+            else:
+                self._jobs.put(None)
+
     def _watch(self) -> None:
-        """It asks a GPU only when there is trouble, since that can spoil a graph's capture."""
         while not self._ended.wait(WATCH_EVERY):
-            with self._lock:
-                while self._works and self._has_ended_on_host(self._works[0]):
-                    self._works.popleft()
-                if not self._works:
-                    continue
-                first, last, handle = self._works[0], self._works[-1], self._handle
-            try:
-                if time.monotonic() > first.deadline:
-                    if not first.is_completed():
-                        raise Error(f"an operation timed out after {first.limit:g} s")
-                    self._forget(first)
-                if handle and self._stream:
-                    _api.call("communicator_status", handle)
-            except Error as error:
-                if not self._ended.is_set() and not last.is_completed():
-                    self.abort(Error(f"{self._name}: {error}"))
+            self._check()
+
+    def _check(self) -> None:
+        """It asks a GPU only when there is trouble, since that can spoil a graph's capture."""
+        with self._lock:
+            while self._works and self._has_ended_on_host(self._works[0]):
+                self._works.popleft()
+            works, handle = list(self._works), self._handle
+        try:
+            if works and time.monotonic() > works[0].deadline:
+                if not works[0].is_completed():
+                    raise Error(f"an operation timed out after {works[0].limit:g} s")
+                self._forget(works[0])
+            if handle and self._stream and (works or self._captured):
+                _api.call("communicator_status", handle)
+        except Exception as error:
+            harms = self._captured or not isinstance(error, Error) or not works[-1].is_completed()
+            if harms and not self._ended.is_set():
+                self.abort(Error(f"{self._name}: {error}"))
 
     @staticmethod
     def _has_ended_on_host(work: Work) -> bool:
@@ -165,7 +177,7 @@ class Line:
         with self._lock:
             self._error = self._error or error
             works = list(self._works)
-        if fatal and any(work.event and not work.is_completed() for work in works):
+        if fatal and (self._captured or any(w.event and not w.is_completed() for w in works)):
             print(f"hetlink: {error}; ending the process", file=sys.stderr, flush=True)
             os._exit(1)
         self._end("abort")  # first, so that no tensor is still being written

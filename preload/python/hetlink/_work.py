@@ -60,3 +60,17 @@ class Work(dist.Work):  # type: ignore[misc]
     def get_future(self) -> Any:
         # Only an error that a callback raises is one to PyTorch's C++, such as DDP's.
         return self._future.then(lambda _: self.result())
+
+
+class Works(dist.Work):  # type: ignore[misc]
+    """Those that were submitted in one block."""
+
+    def __init__(self, works: list[Work]):
+        super().__init__()
+        self._works = works
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self._works)
