@@ -1,5 +1,5 @@
 # The product, under dist/. Its libraries find each other wherever it is moved.
-DIST := dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/include/hetlink.h \
+DIST := dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/include/hetlink.h \
 	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so) \
 	$(patsubst preload/%,dist/lib/%,$(wildcard preload/python/hetlink/*.py preload/python/hetlink/py.typed preload/python/*.dist-info/*))
 
@@ -27,7 +27,7 @@ dist/lib/libhetlink.so: $(GO_SOURCES)
 
 # -Bsymbolic: a shim's calls to its own exports must not reach a vendor's.
 # nodelete: what it has loaded, Go included, outlives any dlclose.
-shim = $(wildcard $(1)/shim/* $(1)/*.h cabi/loader/* cabi/*.h)
+shim = $(wildcard $(1)/shim/* $(1)/*.h cabi/loader/* cabi/*.h cabi/calls/*.h)
 SHIM_CC = $(CC) $(WARNINGS) $(CFLAGS) -shared -fPIC -fvisibility=hidden -o $@ $(filter %.c,$^) \
 	-Wl,-soname,$(@F),-Bsymbolic,-z,nodelete,-z,defs -ldl -pthread
 
@@ -39,6 +39,11 @@ dist/lib/libhetlink-preload.so: $(call shim,preload)
 dist/lib/lib%-net-hetlink.so: $(call shim,nccl-net)
 	@mkdir -p $(@D)
 	$(SHIM_CC) -Wno-unused-parameter -DDEFAULT_PLUGIN='"lib$*-net.so"'
+
+# SYCL's exceptions pass through it.
+dist/lib/libhetlink-ccl.so: $(call shim,ccl-provider/oneccl)
+	@mkdir -p $(@D)
+	$(SHIM_CC) -Wno-unused-parameter -fexceptions
 
 dist/lib/libfabric/libhetlink-fi.so: $(call shim,ccl-provider/fabric)
 	@mkdir -p $(@D)

@@ -12,6 +12,7 @@ SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-s
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
 	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) \
+	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libtorch_xpu.so \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
 # The simulated drivers are built against the vendors' headers once those are fetched.
@@ -38,6 +39,16 @@ out/sim/rocm%/libhiprtc.so: tests/sim/hiprtc.c
 
 out/sim/libnccl.so.2 out/sim/librccl.so.1: $(wildcard tests/sim/nccl*) tests/sim/gpu.h
 	$(SIM_CC) -fno-inline -Wl,-soname,$(@F) $(filter %.c,$^) -ldl
+
+out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9: tests/sim/sycl.c $(wildcard tests/rank/device.*)
+	$(SIM_CC) -DDEVICE_WORDS=$(if $(filter %.8,$@),2,1) -Wl,-soname,$(@F) $(filter %.c,$^) -ldl
+
+out/sim/ccl%/libccl.so.2: tests/sim/ccl.c
+	$(SIM_CC) $(if $(filter 2022,$*),-DWINDOWS) $< -ldl
+
+# Only its name matters.
+out/sim/libtorch_xpu.so:
+	$(SIM_CC) -x c /dev/null
 
 out/example: examples/hello.c dist/include/hetlink.h dist/lib/libhetlink.so
 	$(CC) $(WARNINGS) -std=c99 -pedantic $(CFLAGS) -Idist/include -o $@ $< -Ldist/lib -lhetlink -Wl,-rpath,'$$ORIGIN/../dist/lib'

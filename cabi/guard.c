@@ -6,11 +6,13 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <time.h>
 
 #include "_cgo_export.h"
+#include "nccl_result.h"
 
 static bool forked;
 static __thread int depth; // of this thread's calls into Go
@@ -66,3 +68,14 @@ bool hl_enter(bool lengthy) {
 }
 
 void hl_leave(void) { depth--; }
+
+static __thread bool inside;
+
+bool hl_enter_alone(bool lengthy, const char *name, char *error) {
+    if (!inside && hl_enter(lengthy)) return inside = true;
+    snprintf(error, HL_ERROR_SIZE, "%s: %s", name, inside ? "a signal handler cannot call this inside another call" : HL_FORKED_MESSAGE);
+    fprintf(stderr, "hetlink: %s\n", error);
+    return false;
+}
+
+void hl_leave_alone(void) { inside = false, hl_leave(); }

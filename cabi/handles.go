@@ -25,5 +25,21 @@ func (h *Handles[T]) Get(handle uintptr) *T {
 	return object
 }
 
+// At returns the object whose handle C keeps in a slot, and makes one if the slot is 0.
+func (h *Handles[T]) At(slot *uintptr) *T {
+	if *slot == 0 {
+		*slot = h.Add(new(T))
+	}
+	return h.Get(*slot)
+}
+
+// Take is At, but ends the handle and clears the slot.
+func (h *Handles[T]) Take(slot *uintptr) *T {
+	object := h.At(slot)
+	h.Remove(*slot)
+	*slot = 0
+	return object
+}
+
 // Remove ends the handle.
 func (h *Handles[T]) Remove(handle uintptr) { h.objects.Delete(handle) }

@@ -53,6 +53,9 @@ type Member struct {
 	// Library is the vendor's collective library, if the caller has one. It
 	// does the work among the ranks that it can take.
 	Library Library
+	// Blocks makes a GPU's calls behave like the host's: they ignore their stream,
+	// return when done, and take the host's memory as well. It needs a nil Library.
+	Blocks bool
 }
 
 // Communicator is one rank's handle. Any thread may call it.
@@ -69,7 +72,7 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	if err != nil {
 		return nil, nil, err
 	}
-	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library}
+	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library, Blocks: m.Blocks}
 	joined, libraryID, err := coll.Join(ctx, node, root, self)
 	return adopt(joined), libraryID, err
 }

@@ -5,27 +5,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "../cabi/calls/verbs.h"
 #include "../cabi/nccl_result.h"
 
 typedef struct {
     unsigned char bytes[128];
 } nccl_id;
 
-enum hl_verb {
+// These follow those of verbs.h. Up to HL_GROUP_END, they block on a rank without a GPU.
+enum {
+    HL_GROUP_END = HL_DATA_VERBS,
     HL_GET_ID,
-    // From here to HL_GROUP_END, they block on a rank without a GPU.
-    HL_ALL_REDUCE,
-    HL_REDUCE_SCATTER,
-    HL_REDUCE,
-    HL_ALL_GATHER,
-    HL_BROADCAST,
-    HL_SEND,
-    HL_RECV,
-    HL_GATHER,
-    HL_SCATTER,
-    HL_ALL_TO_ALL,
-    HL_ALL_TO_ALL_V,
-    HL_GROUP_END,
     HL_CREATE_OP,
     HL_DESTROY_OP,
     HL_REGISTER,
@@ -61,7 +51,7 @@ struct hl_vendor {
 };
 
 struct hl_call {
-    enum hl_verb verb;
+    int verb;
     uintptr_t comm, send, receive, stream;
     size_t count;
     int type, op, root; // or peer

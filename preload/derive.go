@@ -20,15 +20,15 @@ func (c *communicator) derive(call *C.struct_hl_call) error {
 	if err != nil {
 		return err
 	}
-	if in.parent, in.member, in.library = c, c.member, c.library; in.config == nil {
+	if in.parent, in.member, in.library = &c.Communicator, c.Member, c.library; in.config == nil {
 		in.config = c.config
 	}
 	in.offerLibrary()
 	color, key, flags := int32(call.color), int32(call.key), call.op
 	var excluded []int
 	if call.verb == C.HL_SHRINK {
-		if call.excluded == nil || call.nranks <= 0 || int(call.nranks) >= c.member.Size || flags&^shrinkAbort != 0 {
-			return cabi.Invalid("shrinking needs a list of 1 to %d ranks, and flags of 0 or NCCL_SHRINK_ABORT", c.member.Size-1)
+		if call.excluded == nil || call.nranks <= 0 || int(call.nranks) >= c.Member.Size || flags&^shrinkAbort != 0 {
+			return cabi.Invalid("shrinking needs a list of 1 to %d ranks, and flags of 0 or NCCL_SHRINK_ABORT", c.Member.Size-1)
 		}
 		for _, rank := range unsafe.Slice(call.excluded, call.nranks) {
 			excluded = append(excluded, int(rank))

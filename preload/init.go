@@ -11,6 +11,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -34,7 +35,7 @@ type initCall struct {
 	out        *uintptr
 	member     core.Member
 	meet       func(context.Context) (core.Child, error)
-	parent     any // of a split or a shrink
+	parent     *calls.Communicator // of a split or a shrink
 	config     []byte
 	background bool
 	library    library
@@ -111,7 +112,7 @@ func submitInits(call *C.struct_hl_call, inits ...*initCall) error {
 	if call.group == nil {
 		return runInits(inits)
 	}
-	g := groupAt(call.group)
+	g := groups.At(groupSlot(call))
 	g.inits = append(g.inits, inits...)
 	return nil
 }
@@ -120,33 +121,25 @@ func submitInits(call *C.struct_hl_call, inits ...*initCall) error {
 func runInits(inits []*initCall) error {
 	var started error
 	var now []*initCall
-	// The children of one parent are made in the order of their calls, which is how ranks tell them apart.
-	queues := map[any][]*initCall{}
+	var joins calls.Joins
 	for _, in := range inits {
 		if in.background {
 			started = in.start()
 			continue
 		}
-		key := cmp.Or(in.parent, any(in))
-		now, queues[key] = append(now, in), append(queues[key], in)
+		now = append(now, in)
+		joins.Add(in.parent, func() error { return in.join(context.Background()) })
 	}
-	var jobs []func() error
-	for _, queue := range queues {
-		jobs = append(jobs, func() (err error) {
-			for _, in := range queue {
-				err = cmp.Or(err, in.join(context.Background()))
-			}
-			return err
-		})
-	}
-	return cmp.Or(together(jobs), joinVendors(now), started)
+	return cmp.Or(joins.Run(), joinVendors(now), started)
 }
 
 func (in *initCall) join(ctx context.Context) error {
 	joined, err := in.meet(ctx)
 	in.member.Rank, in.member.Size, in.vendorID = joined.Rank, joined.Size, joined.LibraryID
 	if joined.Communicator != nil {
-		*in.out = communicators.Add(&communicator{Communicator: joined.Communicator, member: in.member, library: in.library, config: in.config})
+		*in.out = communicators.Add(&communicator{
+			calls.Communicator{Communicator: joined.Communicator, API: api, Member: in.member}, in.library, in.config,
+		})
 	}
 	return err
 }

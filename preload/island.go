@@ -13,6 +13,7 @@ import (
 	"sync"
 	"unsafe"
 
+	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -59,12 +60,12 @@ func (i *island) await(err error) error {
 }
 
 func (i *island) Run(g *core.Group) (err error) {
-	element, op := uintptr(slices.Index(types, core.Type(g.Type))), uintptr(slices.Index(ops, core.Op(g.Op)))
+	element, op := uintptr(slices.Index(calls.Types, core.Type(g.Type))), uintptr(slices.Index(calls.Ops, core.Op(g.Op)))
 	scales := core.Op(g.Op) == core.PreMulSum
 	if scales {
-		scalar, residence := uintptr(g.ScalarAt), uintptr(scalarOnDevice)
+		scalar, residence := uintptr(g.ScalarAt), uintptr(calls.ScalarOnDevice)
 		if i.scalar = g.Scalar; scalar == 0 {
-			scalar, residence = addressOf(&i.scalar), scalarOnHost
+			scalar, residence = addressOf(&i.scalar), calls.ScalarOnHost
 		}
 		if err := i.call("ncclRedOpCreatePreMulSum", addressOf(&i.op), scalar, element, residence, i.comm); err != nil {
 			return err

@@ -11,19 +11,22 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
 )
 
 // communicator is what an ncclComm_t of ours stands for.
 type communicator struct {
-	*core.Communicator
-	member  core.Member
-	userOps userOps
+	calls.Communicator
 	library library
 	config  []byte // for its children
 }
 
-var communicators cabi.Handles[communicator]
+var (
+	api = calls.API{Prefix: "nccl", Types: len(calls.Types)}
+
+	communicators cabi.Handles[communicator]
+)
 
 // errInProgress is a non-blocking vendor call's success.
 var errInProgress = errors.New("in progress")
@@ -60,26 +63,24 @@ func dispatch(call *C.struct_hl_call) (err error) {
 	case C.HL_SETTLE:
 		return settle(call)
 	case C.HL_GROUP_END:
-		return endGroup(call.group)
+		return groups.Take(groupSlot(call)).end()
 	}
 	comm := communicators.Get(uintptr(call.comm))
 	if comm == nil {
 		return cabi.Invalid("%#x is not a communicator, or has been destroyed", call.comm)
 	}
+	if call.verb < C.HL_DATA_VERBS {
+		return comm.submit(call)
+	}
 	switch call.verb {
-	case C.HL_ALL_REDUCE, C.HL_REDUCE_SCATTER, C.HL_REDUCE, C.HL_ALL_GATHER, C.HL_BROADCAST:
-		return comm.collective(call)
-	case C.HL_SEND, C.HL_RECV, C.HL_GATHER, C.HL_SCATTER, C.HL_ALL_TO_ALL, C.HL_ALL_TO_ALL_V:
-		return comm.transfer(call)
 	case C.HL_SPLIT, C.HL_SHRINK:
 		return comm.derive(call)
 	case C.HL_DEREGISTER:
 		return nil
 	case C.HL_CREATE_OP:
-		return comm.createOp(call)
+		return comm.CreateOp((*int32)(call.out), uintptr(call.send), int(call._type), int(call.op))
 	case C.HL_DESTROY_OP:
-		_, err = comm.userOps.find(call.op, true)
-		return err
+		return comm.DestroyOp(int(call.op))
 	case C.HL_FINALIZE:
 		return comm.Flush()
 	case C.HL_DESTROY:
@@ -103,11 +104,11 @@ func (c *communicator) query(call *C.struct_hl_call) error {
 	case C.HL_REGISTER: // data goes through the rings, so there is nothing to keep
 		*(*C.uintptr_t)(call.out) = call.send
 	case C.HL_COUNT:
-		*out = C.int(c.member.Size)
+		*out = C.int(c.Member.Size)
 	case C.HL_USER_RANK:
-		*out = C.int(c.member.Rank)
+		*out = C.int(c.Member.Rank)
 	case C.HL_DEVICE:
-		*out = C.int(c.member.Device.Ordinal())
+		*out = C.int(c.Member.Device.Ordinal())
 	case C.HL_ASYNC_ERROR:
 		*out = report(call, c.Err())
 	}

@@ -63,7 +63,7 @@ func settle(call *C.struct_hl_call) error {
 		}
 		return cabi.Invalid("%#x is not a communicator, or has been destroyed", call.comm)
 	}
-	s, verb, result := value.(*starting), C.enum_hl_verb(call.op), (*C.int)(call.out)
+	s, verb, result := value.(*starting), call.op, (*C.int)(call.out)
 	if verb == C.HL_ABORT {
 		s.cancel(errGivenUp)
 	}

@@ -5,6 +5,7 @@ package main
 import (
 	_ "github.com/hetlink/hetlink/cabi"
 	_ "github.com/hetlink/hetlink/ccl-provider/fabric"
+	_ "github.com/hetlink/hetlink/ccl-provider/oneccl"
 	_ "github.com/hetlink/hetlink/nccl-net"
 	_ "github.com/hetlink/hetlink/preload"
 )

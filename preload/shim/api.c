@@ -25,7 +25,7 @@ static int to_go(const char *name, struct hl_call call) {
 
 #define TO_GO(...) to_go(__func__, (struct hl_call){__VA_ARGS__})
 
-int hl_settle(const char *name, void *cell, enum hl_verb verb, void *out) {
+int hl_settle(const char *name, void *cell, int verb, void *out) {
     return to_go(name, (struct hl_call){HL_SETTLE, .comm = (uintptr_t)cell, .op = verb, .out = out});
 }
 

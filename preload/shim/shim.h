@@ -5,6 +5,7 @@
 
 #include <stdbool.h>
 
+#include "../../cabi/loader/message.h"
 #include "../call.h"
 
 #define EXPORT __attribute__((visibility("default")))
@@ -25,9 +26,7 @@ static inline void *in_cell(void *cell) { return __atomic_load_n((void **)((uint
         comm = in_cell(comm);                                                   \
     }
 
-// errors.c: each records its message for ncclGetLastError.
-void hl_set_error(const char *message);
-__attribute__((format(printf, 2, 3))) int hl_refuse(int code, const char *format, ...);
+// errors.c
 int hl_not_built(const char *name);
 
 // vendor.c
@@ -55,7 +54,7 @@ int hl_left_vendor(int result);
     return hl_no_vendor(#name, comm)
 
 // api.c
-int hl_settle(const char *name, void *cell, enum hl_verb verb, void *out);
+int hl_settle(const char *name, void *cell, int verb, void *out);
 EXPORT int ncclGetVersion(int *version);
 EXPORT int ncclGetUniqueId(nccl_id *id);
 EXPORT int ncclCommInitRank(void **comm, int nranks, nccl_id id, int rank);

@@ -90,7 +90,7 @@ func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
 	for file, allowed := range map[string]string{
 		"libhetlink-preload.so": "^(nccl|msccl)[A-Z]", "libhetlink.so": "^hetlink_(private_|(" + strings.Join(declared(t), "|") + ")$)",
 		"libnccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`, "librccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`,
-		"libfabric/libhetlink-fi.so": "^fi_prov_ini$",
+		"libfabric/libhetlink-fi.so": "^fi_prov_ini$", "libhetlink-ccl.so": "^oneccl[A-Z]",
 	} {
 		library, err := elf.Open(filepath.Join(filepath.Dir(harness.Preload()), file))
 		if os.IsNotExist(err) && strings.HasPrefix(file, "libfabric") { // then its own tests are skipped
@@ -115,6 +115,14 @@ func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
 				CommInitRankScalable CommRegister CommShrink CommSplit CommUserRank CommWindowDeregister CommWindowRegister
 				DevCommCreate DevCommDestroy GetErrorString GetLastError GetUniqueId GetVersion GroupEnd GroupSimulateEnd GroupStart
 				MemAlloc MemFree Recv RedOpCreatePreMulSum RedOpDestroy Reduce ReduceScatter Send`))
+		}
+		if file == "libhetlink-ccl.so" { // all of oneapi/ccl.h in 2022.0
+			for _, name := range strings.Fields(`AllGather AllReduce AllToAll Broadcast CommAbort CommCount CommDeregister CommDestroy
+				CommDevice CommFinalize CommGetAsyncError CommInitAll CommInitRank CommInitRankConfig CommRegister CommSplit CommUserRank
+				CommWindowDeregister CommWindowRegister DebugInit ExtractVersionComponents GetErrorString GetLastError GetUniqueId GetVersion
+				GroupEnd GroupStart MemAlloc MemFree Recv RedOpCreatePreMulSum RedOpDestroy Reduce ReduceScatter ResetDebugInit Send SetDevice`) {
+				require.Contains(t, exported, "oneccl"+name)
+			}
 		}
 		require.NoError(t, library.Close())
 	}

@@ -63,7 +63,10 @@ func (j *job) gatherAndScatter(count, root int) {
 	for function, sides := range map[string][2][][]byte{
 		"ncclGather": {parts, j.onlyAt(root, slices.Concat(parts...))}, "ncclScatter": {j.onlyAt(root, slices.Concat(parts...)), parts},
 	} {
-		j.each(function, sides[0], sides[1], func(_ int, r *harness.Rank, from, to uint64) harness.Pending {
+		j.each(function, sides[0], sides[1], func(i int, r *harness.Rank, from, to uint64) harness.Pending {
+			if r.UsesOneCCL() {
+				return r.SpellOut(function == "ncclGather", from, to, 2*count, i, root, len(j.ranks))
+			}
 			return r.Call(function, from, to, count, float16s.Code, root, r.Comm, r.Stream)
 		})
 	}
@@ -92,7 +95,9 @@ func (j *job) allToAll(sizes func(from, to int) int, even bool) {
 		switch {
 		case even && i%3 < 2:
 			return r.Call([]string{"ncclAlltoAll", "ncclAllToAll"}[i%3], from, to, sizes(0, 0), uint8s.Code, r.Comm, r.Stream)
-		case i%2 == 0 && n <= 12:
+		case r.Kind.OneCCL == harness.Preloaded && i%2 == 0:
+			return r.Call("onecclAllToAllV", from, array(counts[0][i]), to, array(counts[1][i]), uint8s.Code, r.Comm, r.Stream)
+		case i%2 == 0 && n <= 12 && !r.UsesOneCCL():
 			return r.Call("ncclAllToAllv", from, array(counts[0][i]), array(offsets[0][i]), to, array(counts[1][i]), array(offsets[1][i]), e4m3s.Code, r.Comm, r.Stream)
 		}
 		r.Call("ncclGroupStart")

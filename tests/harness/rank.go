@@ -128,7 +128,11 @@ func environment(dir string) (env []string) {
 
 // Open gives the rank its device and a stream.
 func (r *Rank) Open() error {
-	if err := r.Do("device", r.Kind.Vendor, r.Kind.Ordinal).Err(); err != nil {
+	open := func() error { return r.Do("device", r.Kind.Vendor, r.Kind.Ordinal).Err() }
+	if r.UsesOneCCL() && r.Kind.Vendor == "xpu" {
+		open = r.openOneCCL
+	}
+	if err := open(); err != nil {
 		return fmt.Errorf("open %v: %w", r.Kind, err)
 	}
 	reply := r.Do("stream")
@@ -188,6 +192,9 @@ const (
 
 // Send queues a command; tests/rank/main.c lists them.
 func (r *Rank) Send(where Where, words ...any) Pending {
+	if r.UsesOneCCL() {
+		words = inOneCCL(words)
+	}
 	p := make(Pending, 1)
 	r.mu.Lock()
 	if r.waiting == nil {

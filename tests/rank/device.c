@@ -113,9 +113,14 @@ static int ze_count(W *count) {
     return *count = result ? 0 : gpus, result;
 }
 
-static int ze_open(int ordinal) {
+int ze_select(int ordinal, W *context, W *gpu) {
     int result = ze_context ? 0 : ze_count(&(W){0}) ?: ZE("zeContextCreate", ze_driver, DESCRIPTOR(0xd, 0), (W)&ze_context);
-    return result ?: call_words(hetlink_symbol("hetlink_use_level_zero"), (W[11]){ze_context, ze_gpu = ze_gpus[ordinal]});
+    return *context = ze_context, *gpu = ze_gpu = ze_gpus[ordinal], result;
+}
+
+static int ze_open(int ordinal) {
+    W handles[11] = {0};
+    return ze_select(ordinal, &handles[0], &handles[1]) ?: call_words(hetlink_symbol("hetlink_use_level_zero"), handles);
 }
 
 static int ze_alloc(W *address, size_t size) { return ZE("zeMemAllocDevice", ze_context, DESCRIPTOR(0x15, 0), size, 256, ze_gpu, (W)address); }

@@ -31,6 +31,9 @@ enum { SEGMENT = 2 << 20 };
 int cuda_map(W *address, size_t size); // at a new address if *address is 0
 int cuda_unmap(W address, size_t size);
 
+// Opens an Intel GPU without telling hetlink, and gives its handles.
+int ze_select(int ordinal, W *context, W *gpu);
+
 // Calls a function that CUDA and HIP have alike, by its name after their prefix.
 int call_either(const char *name, const W a[11]);
 

@@ -1,4 +1,4 @@
-// One rank, as an ordinary C program that knows only the NCCL API and
+// One rank, as an ordinary C program that knows only the NCCL API, oneCCL's and
 // hetlink.h. A test drives it line by line (see ../harness):
 //
 //   <serial> <here|thread|background> <command> <arguments>
@@ -36,7 +36,7 @@ void answer_token(struct request *r, const token *t) {
 }
 
 static int with_last_error(struct request *r, int code) {
-    const char *(*last)(void *) = symbol("ncclGetLastError");
+    const char *(*last)(void *) = symbol("onecclGetLastError") ?: symbol("ncclGetLastError");
     snprintf(r->text, sizeof r->text, "%s", last(NULL));
     return code;
 }
@@ -76,6 +76,26 @@ static int do_init(struct request *r) {
     r->value = (uint64_t)*comm;
     return with_last_error(r, code);
 }
+
+// The same for oneCCL, whose id starts with NCCL's.
+typedef struct {
+    token start;
+    char rest[4096 - sizeof(token)];
+} ccl_id;
+
+static int do_ccl_id(struct request *r) {
+    ccl_id id;
+    return with_last_error(r, call_words(symbol("onecclGetUniqueId"), (W[11]){(W)&id})) ?: (answer_token(r, &id.start), 0);
+}
+
+static int do_ccl_init(struct request *r) {
+    int (*init)(void **, size_t, ccl_id, int) = symbol("onecclCommInitRank");
+    void **comm = &comms[number(r, 3)];
+    int code = init(comm, number(r, 0), (ccl_id){.start = token_in(r, 2)}, number(r, 1));
+    return r->value = (W)*comm, with_last_error(r, code);
+}
+
+static int do_ccl_device(struct request *r) { return device = device_of("xpu"), ze_select(number(r, 0), &(W){0}, &(W){0}); }
 
 // put and get <address> <size> <stream> <file>
 static int transfer(struct request *r, int to_device) {
@@ -151,6 +171,7 @@ static int do_unmap(struct request *r) { return cuda_unmap(number(r, 0), number(
 static int do_fault(struct request *r) { return setenv("SIM_FAULT", word(r, 0), 1); }
 static int do_put(struct request *r) { return transfer(r, 1); }
 static int do_get(struct request *r) { return transfer(r, 0); }
+static int do_copy(struct request *r) { return device->copy(number(r, 0), number(r, 1), number(r, 2), number(r, 3)); }
 static int do_stream(struct request *r) { return device->stream(&r->value); }
 static int do_sync(struct request *r) { return device->sync(number(r, 0)); }
 static int do_query(struct request *r) { return device->query(number(r, 0)); }
@@ -168,6 +189,7 @@ static const struct {
     COMMAND(put),   COMMAND(get),   COMMAND(stream),    COMMAND(sync),   COMMAND(query),   COMMAND(exit),  COMMAND(vanish),
     COMMAND(handle), COMMAND(tidy), COMMAND(map), COMMAND(unmap), COMMAND(fault), COMMAND(words), COMMAND(word_at), COMMAND(driver), COMMAND(time_calls),
     COMMAND(api), COMMAND(api_id), COMMAND(join), COMMAND(listen), COMMAND(dial), COMMAND(churn), COMMAND(time_sends), COMMAND(time_copies),
+    COMMAND(ccl_id), COMMAND(ccl_init), COMMAND(ccl_device), COMMAND(copy),
 };
 
 static void *answer(void *arg) {

@@ -45,6 +45,7 @@ type Communicator struct {
 	sorter         sorter
 	awaited        wire.Signature // of the first receive from the previous rank
 	performance    performance
+	blocking       *blocking     // nil unless a GPU's calls block
 	needsEveryRank bool          // the call does
 	launched       atomic.Uint64 // serial of the last plan
 	launching      atomic.Bool
@@ -60,13 +61,22 @@ func (c *Communicator) run(p gpu.Plan, sh shape, call Call) error {
 	if err := checkBuffers(&p, sh.needsDst(c.rank)); err != nil {
 		return err
 	}
+	if c.blocking != nil {
+		return c.runBlocking(p, sh, call.Type)
+	}
 	return c.start(p, sh, call.Type, gpu.Stream{Handle: call.Stream})
 }
 
 func (c *Communicator) start(p gpu.Plan, sh shape, t wire.Type, stream gpu.Stream) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
-	if c.plan = p; c.script.archipelago != nil && c.script.cast(sh, &c.plan) {
+	c.plan = p
+	return c.play(sh, t, stream)
+}
+
+// play launches the plan, or a script in its place. The caller holds calling.
+func (c *Communicator) play(sh shape, t wire.Type, stream gpu.Stream) error {
+	if c.script.archipelago != nil && c.script.cast(sh, &c.plan) {
 		return c.playScript(t, stream)
 	}
 	return c.launchPlan(stream)

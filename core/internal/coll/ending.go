@@ -187,6 +187,9 @@ func (c *Communicator) free() {
 		c.Account()
 		unused := func() {
 			c.scratch()
+			if c.blocking != nil {
+				c.blocking.staging.Close()
+			}
 			for _, n := range c.neighbours() {
 				n.free()
 			}

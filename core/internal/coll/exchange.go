@@ -148,16 +148,23 @@ func (pl place) fromPrev() gpu.Way { return gpu.WayOf(pl.prev(), false) }
 func (c *Communicator) Exchange(transfers []Transfer, streams []uintptr) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
+	if c.blocking != nil {
+		return c.exchangeBlocking(transfers)
+	}
+	return c.exchangeOn(gpu.Stream{Handle: streams[0]}, streams[1:], transfers)
+}
+
+func (c *Communicator) exchangeOn(first gpu.Stream, others []uintptr, transfers []Transfer) error {
 	s := &c.sorter
 	if err := c.prepare(transfers); err != nil || len(s.moves)+len(s.parts) == 0 {
 		return err
 	}
 	c.exchange = gpu.Exchange{Signature: wire.CopySignature(wire.Transfer, 0, 0), Sized: 1, FromPrev: c.fromPrev()}
 	c.needsEveryRank = false
-	p := c.perform(gpu.Stream{Handle: streams[0]})
+	p := c.perform(first)
 	// Launches follow each other whatever their streams, so empty ones tie the other streams in.
 	tie := func() {
-		for _, stream := range streams[1:] {
+		for _, stream := range others {
 			p.joinOn(gpu.Stream{Handle: stream})
 		}
 	}

@@ -1,7 +1,4 @@
-package preload
-
-// #include "call.h"
-import "C"
+package calls
 
 import (
 	"cmp"
@@ -12,21 +9,18 @@ import (
 	"github.com/hetlink/hetlink/core"
 )
 
-// group is the calls that one thread has deferred until ncclGroupEnd.
-type group struct {
-	inits   []*initCall
-	batches []*batch
-}
+// Group is the requests that one thread has deferred until its group ends.
+type Group struct{ batches []*batch }
 
 // batch is a group's calls on one communicator. As in NCCL, the collectives go first.
 type batch struct {
-	comm        *communicator
+	comm        *Communicator
 	collectives []collective
 	transfers   []core.Transfer
 	streams     []uintptr // of the transfers
 }
 
-func (g *group) batchOf(c *communicator) *batch {
+func (g *Group) batchOf(c *Communicator) *batch {
 	for _, b := range g.batches {
 		if b.comm == c {
 			return b
@@ -56,27 +50,14 @@ func (b *batch) runTransfers() error {
 	return b.comm.Exchange(b.transfers, b.streams...)
 }
 
-var groups cabi.Handles[group]
-
-func groupAt(slot *C.uintptr_t) *group {
-	if *slot == 0 {
-		*slot = C.uintptr_t(groups.Add(new(group)))
-	}
-	return groups.Get(uintptr(*slot))
-}
-
-func endGroup(slot *C.uintptr_t) error {
-	g := groupAt(slot)
-	groups.Remove(uintptr(*slot))
-	*slot = 0
-
-	err := runInits(g.inits)
+// Run runs the requests, and returns the first error.
+func (g *Group) Run() (err error) {
 	// A GPU's calls only enqueue, and belong on the thread that owns the stream.
-	// A host rank's block, so each communicator's run beside the others'.
+	// Those that block run beside the other communicators'.
 	var onGPUs []*batch
 	var connects, blocking []func() error
 	for _, b := range g.batches {
-		if b.comm.member.Device.Ordinal() < 0 {
+		if b.comm.blocks() {
 			blocking = append(blocking, func() error { return cmp.Or(b.runCollectives(), b.runTransfers()) })
 			continue
 		}
@@ -110,4 +91,34 @@ func together(jobs []func() error) error {
 	}
 	running.Wait()
 	return cmp.Or(errs...)
+}
+
+// Joins is the calls of one thread that make communicators, perhaps several ranks of one.
+type Joins struct{ queues map[any][]func() error }
+
+// Add takes a call, and the communicator that it derives from or else nil. The
+// children of one parent are made in the order of their calls, which is how ranks tell them apart.
+func (j *Joins) Add(parent *Communicator, join func() error) {
+	var key any = parent
+	if parent == nil {
+		key = len(j.queues)
+	}
+	if j.queues == nil {
+		j.queues = map[any][]func() error{}
+	}
+	j.queues[key] = append(j.queues[key], join)
+}
+
+// Run makes the calls, and returns the first error.
+func (j *Joins) Run() error {
+	var jobs []func() error
+	for _, queue := range j.queues {
+		jobs = append(jobs, func() (err error) {
+			for _, join := range queue {
+				err = cmp.Or(err, join())
+			}
+			return err
+		})
+	}
+	return together(jobs)
 }

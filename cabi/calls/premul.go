@@ -1,0 +1,81 @@
+package calls
+
+import (
+	"encoding/binary"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/core"
+)
+
+// Where the scalar of a pre-multiplied sum is.
+const (
+	ScalarOnDevice = iota
+	ScalarOnHost
+)
+
+type preMulSum struct {
+	element  core.Type
+	scalar   uint64
+	scalarAt uintptr
+}
+
+// userOps are one communicator's. Their codes follow the built-in ones.
+type userOps struct {
+	mu   sync.Mutex
+	made []*preMulSum // nil once destroyed
+}
+
+// CreateOp makes a pre-multiplied sum, and leaves its code in *out.
+func (c *Communicator) CreateOp(out *int32, scalar uintptr, element, residence int) error {
+	t, err := c.elementType(element)
+	if err != nil {
+		return err
+	}
+	if out == nil || scalar == 0 {
+		return cabi.Invalid("the pointer for the operation or to the scalar is NULL")
+	}
+	op := &preMulSum{element: t}
+	switch residence {
+	case ScalarOnDevice:
+		op.scalarAt = scalar
+	case ScalarOnHost:
+		var bits [8]byte
+		copy(bits[:], unsafe.Slice((*byte)(unsafe.Add(nil, scalar)), t.Size()))
+		op.scalar = binary.LittleEndian.Uint64(bits[:])
+	default:
+		return cabi.Invalid("%d is not an %sScalarResidence_t", residence, c.API.Prefix)
+	}
+	u := &c.userOps
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	free := slices.Index(u.made, nil)
+	if free < 0 {
+		free, u.made = len(u.made), append(u.made, nil)
+	}
+	u.made[free], *out = op, int32(len(Ops)+free)
+	return nil
+}
+
+// DestroyOp ends what CreateOp made.
+func (c *Communicator) DestroyOp(code int) error {
+	_, err := c.findOp(code, true)
+	return err
+}
+
+func (c *Communicator) findOp(code int, forget bool) (*preMulSum, error) {
+	u := &c.userOps
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	i := code - len(Ops)
+	if i < 0 || i >= len(u.made) || u.made[i] == nil {
+		return nil, cabi.Invalid("%d is not an %sRedOp_t that this communicator has made", code, c.API.Prefix)
+	}
+	op := u.made[i]
+	if forget {
+		u.made[i] = nil
+	}
+	return op, nil
+}

@@ -1,0 +1,79 @@
+package oneccl
+
+// #include "call.h"
+import "C"
+
+import (
+	"context"
+	"math"
+
+	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/cabi/calls"
+	"github.com/hetlink/hetlink/core"
+)
+
+// uniqueID is onecclUniqueId. It starts with what is the whole of an ncclUniqueId.
+type uniqueID struct {
+	core.ID
+	_ [4096 - len(core.ID{})]byte
+}
+
+func newID(call *C.struct_hl_ccl_call) error {
+	if call.out == nil {
+		return errNoResult
+	}
+	id, err := core.NewID()
+	*(*uniqueID)(call.out) = uniqueID{ID: id}
+	return err
+}
+
+func deviceOf(chosen C.struct_hl_ccl_device) (core.Device, error) {
+	if chosen.handle == 0 {
+		return core.Device{}, nil
+	}
+	if err := core.UseLevelZero(uintptr(chosen.context), uintptr(chosen.handle)); err != nil {
+		return core.Device{}, err
+	}
+	return cabi.CurrentDevice()
+}
+
+func initRank(call *C.struct_hl_ccl_call) error {
+	if call.count > math.MaxInt32 {
+		return cabi.Invalid("%d ranks are too many", call.count)
+	}
+	device, err := deviceOf(call.device)
+	if err != nil {
+		return err
+	}
+	id, member := *(*core.ID)(call.id), core.Member{Rank: int(call.root), Size: int(call.count), Device: device, Blocks: true}
+	return making(call, nil, member, int(call.device.index), func() (child core.Child, err error) {
+		child.Rank, child.Size = member.Rank, member.Size
+		child.Communicator, _, err = core.Join(context.Background(), id, member)
+		return child, err
+	})
+}
+
+func (c *communicator) split(call *C.struct_hl_ccl_call) error {
+	color, key := int32(call.root), int32(call.key)
+	return making(call, &c.Communicator, c.Member, c.device, func() (core.Child, error) { return c.Split(color, key, nil) })
+}
+
+// making leaves the handle of what meet makes where the call wants it, now or when its group ends.
+func making(call *C.struct_hl_ccl_call, parent *calls.Communicator, member core.Member, device int, meet func() (core.Child, error)) error {
+	out := (*uintptr)(call.out)
+	if out == nil {
+		return errNoResult
+	}
+	join := func() error {
+		child, err := meet()
+		if member.Rank, member.Size = child.Rank, child.Size; child.Communicator != nil {
+			*out = communicators.Add(&communicator{Communicator: calls.Communicator{Communicator: child.Communicator, API: api, Member: member}, device: device})
+		}
+		return err
+	}
+	if call.group == nil {
+		return join()
+	}
+	groups.At(groupSlot(call)).joins.Add(parent, join)
+	return nil
+}

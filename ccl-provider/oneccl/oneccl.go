@@ -1,0 +1,163 @@
+// Package oneccl owns oneCCL's C API. The C in shim exports it, both by name and
+// as a plugin, and does all the talking to SYCL, whose exceptions must not meet
+// Go's frames. It calls cabi and core.
+//
+// Every call blocks: the shim waits for the caller's queue, and the collective
+// has ended when it returns. SYCL keeps part of a queue's order to itself (copies on other
+// engines, host tasks), so work that was put on the queue's command list could overtake that.
+package oneccl
+
+// #include "call.h"
+import "C"
+
+import (
+	"cmp"
+	"slices"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/cabi/calls"
+	"github.com/hetlink/hetlink/core"
+)
+
+// communicator is what an onecclComm_t stands for.
+type communicator struct {
+	calls.Communicator
+	device  int // SYCL's index
+	aborted atomic.Bool
+}
+
+// group is the calls that one thread has deferred until onecclGroupEnd.
+type group struct {
+	calls.Group
+	joins calls.Joins
+	used  []*communicator
+}
+
+var (
+	api = calls.API{Prefix: "oneccl", Types: slices.Index(calls.Types, core.BFloat16) + 1}
+
+	communicators cabi.Handles[communicator]
+	groups        cabi.Handles[group]
+
+	// By ncclResult_t. oneCCL has no code for another rank's failure.
+	codes = map[int]C.int{
+		C.NCCL_INVALID_ARGUMENT: C.CCL_INVALID_ARGUMENT, C.NCCL_INVALID_USAGE: C.CCL_INVALID_USAGE, C.NCCL_DEVICE_ERROR: C.CCL_GPU_FAILURE,
+	}
+
+	errNoResult = cabi.Invalid("the pointer for the result is NULL")
+)
+
+//export hlgo_ccl
+func hlgo_ccl(call *C.struct_hl_ccl_call) C.int {
+	err := dispatch(call)
+	if err == nil {
+		return C.CCL_SUCCESS
+	}
+	core.Report(err)
+	cabi.CopyString(unsafe.Pointer(call.error), C.HL_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
+	return cmp.Or(codes[cabi.NCCLCode(err)], C.CCL_SYSTEM_ERROR)
+}
+
+func groupSlot(call *C.struct_hl_ccl_call) *uintptr { return (*uintptr)(unsafe.Pointer(call.group)) }
+
+func dispatch(call *C.struct_hl_ccl_call) (err error) {
+	defer cabi.Recover(&err)
+	switch call.verb {
+	case C.HL_CCL_GET_ID:
+		return newID(call)
+	case C.HL_CCL_INIT:
+		return initRank(call)
+	case C.HL_CCL_LEAVE:
+		core.Exit(true)
+		return nil
+	case C.HL_CCL_GROUP_END:
+		g := groups.Take(groupSlot(call))
+		defer noteAborts(call, g.used...)
+		return cmp.Or(g.joins.Run(), g.Run())
+	}
+	comm := communicators.Get(uintptr(call.comm))
+	if comm == nil {
+		return cabi.Invalid("%#x is not a communicator, or has been destroyed", call.comm)
+	}
+	defer noteAborts(call, comm)
+	if call.verb < C.HL_DATA_VERBS {
+		return comm.submit(call)
+	}
+	return comm.manage(call)
+}
+
+func noteAborts(call *C.struct_hl_ccl_call, used ...*communicator) {
+	call.aborted = C.bool(slices.ContainsFunc(used, func(c *communicator) bool { return c.aborted.Load() }))
+}
+
+// submit takes a call that moves data.
+func (c *communicator) submit(call *C.struct_hl_ccl_call) error {
+	r := calls.Request{
+		Verb: calls.Verb(call.verb), Send: uintptr(call.send), Receive: uintptr(call.receive),
+		Count: uint64(call.count), Type: int(call._type), Op: int(call.op), Root: int(call.root),
+	}
+	for side, array := range call.counts {
+		r.Shares[side] = packed(c.ByRank(unsafe.Pointer(array)))
+	}
+	if call.group == nil {
+		return c.Submit(&r, nil)
+	}
+	g := groups.At(groupSlot(call))
+	g.used = append(g.used, c)
+	return c.Submit(&r, &g.Group)
+}
+
+// packed lays shares end to end. A sum could wrap only after a count that is refused.
+func packed(counts []uint64) calls.Shares {
+	shares, at := calls.Shares{Counts: counts}, uint64(0)
+	for _, count := range counts {
+		shares.Offsets, at = append(shares.Offsets, at), at+count
+	}
+	return shares
+}
+
+func (c *communicator) manage(call *C.struct_hl_ccl_call) error {
+	switch call.verb {
+	case C.HL_CCL_SPLIT:
+		return c.split(call)
+	case C.HL_CCL_CREATE_OP:
+		return c.CreateOp((*int32)(call.out), uintptr(call.send), int(call._type), int(call.op))
+	case C.HL_CCL_DESTROY_OP:
+		return c.DestroyOp(int(call.op))
+	case C.HL_CCL_DEREGISTER:
+		return nil
+	case C.HL_CCL_ASYNC_ERROR:
+		return c.Err()
+	case C.HL_CCL_FINALIZE:
+		return c.Flush()
+	case C.HL_CCL_DESTROY:
+		defer communicators.Remove(uintptr(call.comm))
+		return c.Close()
+	case C.HL_CCL_ABORT:
+		defer communicators.Remove(uintptr(call.comm))
+		c.aborted.Store(true)
+		c.Abort()
+		return nil
+	}
+	return c.query(call)
+}
+
+func (c *communicator) query(call *C.struct_hl_ccl_call) error {
+	switch out := (*C.int)(call.out); {
+	case out == nil:
+		return errNoResult
+	case call.verb == C.HL_CCL_REGISTER: // data goes through the rings, so there is nothing to keep
+		*(*C.uintptr_t)(call.out) = call.send
+	case call.verb == C.HL_CCL_COUNT:
+		*out = C.int(c.Member.Size)
+	case call.verb == C.HL_CCL_RANK:
+		*out = C.int(c.Member.Rank)
+	case c.Member.Device.Ordinal() < 0:
+		return cabi.WithCode(C.NCCL_INVALID_USAGE, "the communicator has no GPU, because onecclSetDevice did not come before it")
+	default:
+		*out = C.int(c.device)
+	}
+	return nil
+}

@@ -1,0 +1,128 @@
+// The functions of oneapi/ccl.h.
+#include "../../../cabi/loader/loader.h"
+#include "shim.h"
+
+// The API that this follows.
+enum { VERSION = 20220000 };
+
+static __thread struct {
+    int depth;
+    uintptr_t deferred; // Go's handle
+} group;
+
+static int in_go(const char *name, struct hl_ccl_call *call) {
+    const char *cause;
+    __typeof__(hetlink_private_ccl) *entry = hl_load(HL_CCL_ENTRY, &cause);
+    if (!entry) return hl_refuse(CCL_SYSTEM_ERROR, "%s: %s", name, cause);
+    char error[HL_ERROR_SIZE];
+    call->name = name, call->error = error;
+    if (group.depth > 0 || call->verb == HL_CCL_GROUP_END) call->group = &group.deferred;
+    int result = entry(call);
+    if (result != CCL_SUCCESS) hl_set_error(error);
+    return result;
+}
+
+static int to_go(const char *name, void *queue, struct hl_ccl_call call) {
+    int result = hl_sycl_wait(name, queue) ?: in_go(name, &call);
+    return call.verb < HL_CCL_DEVICE && !call.aborted ? hl_noticed(result) : result;
+}
+
+#define TO_GO(...) to_go(__func__, NULL, (struct hl_ccl_call){__VA_ARGS__})
+#define AT(pointer) ((uintptr_t)(pointer))
+
+void hl_say_goodbye(void) { TO_GO(HL_CCL_LEAVE, .out = NULL); }
+
+static int no_result(const char *name) { return hl_refuse(CCL_INVALID_ARGUMENT, "%s: a pointer for a result is NULL", name); }
+
+EXPORT int onecclGetVersion(int *version) { return version ? (*version = VERSION, CCL_SUCCESS) : no_result(__func__); }
+
+EXPORT int onecclExtractVersionComponents(int version, int *major, int *minor, int *patch) {
+    if (!major || !minor || !patch) return no_result(__func__);
+    *major = version / 10000, *minor = version / 100 % 100, *patch = version % 100;
+    return CCL_SUCCESS;
+}
+
+int onecclGetUniqueId(ccl_id *id) { return TO_GO(HL_CCL_GET_ID, .out = id); }
+int onecclSetDevice(uint32_t index) { return hl_noticed(hl_sycl_choose(index)); }
+
+int onecclCommInitRank(void **comm, size_t ranks, ccl_id id, int rank) {
+    if (comm) *comm = NULL;
+    return TO_GO(HL_CCL_INIT, .out = comm, .count = ranks, .id = &id, .root = rank, .device = hl_sycl_chosen());
+}
+
+// It leaves the last GPU chosen.
+EXPORT int onecclCommInitAll(void **comms, int count, const int *devices) {
+    if (!comms || count < 1) return hl_refuse(CCL_INVALID_ARGUMENT, "%s: the array is NULL, or its length is not positive", __func__);
+    ccl_id id;
+    int result = onecclGetUniqueId(&id);
+    // All of them first, since a rank that has begun to join waits for the rest.
+    for (int i = 0; i < count && !result; i++) result = onecclSetDevice(devices ? devices[i] : i);
+    if (result) return result;
+    onecclGroupStart();
+    for (int i = 0; i < count && !result; i++) result = onecclSetDevice(devices ? devices[i] : i) ?: onecclCommInitRank(&comms[i], count, id, i);
+    return onecclGroupEnd() ?: result;
+}
+
+// Nothing in a configuration applies.
+EXPORT int onecclCommInitRankConfig(void **comm, size_t ranks, ccl_id id, int rank, const void *config) {
+    return onecclCommInitRank(comm, ranks, id, rank);
+}
+
+int onecclCommSplit(void *comm, int color, int key, void **out, void *config) {
+    if (out) *out = NULL;
+    return TO_GO(HL_CCL_SPLIT, .comm = hl_handle_of(comm), .root = color, .key = key, .out = out);
+}
+
+int onecclGroupStart(void) { return group.depth++, CCL_SUCCESS; }
+
+int onecclGroupEnd(void) {
+    if (group.depth == 0) return hl_refuse(CCL_INVALID_USAGE, "%s: there was no onecclGroupStart", __func__);
+    return --group.depth == 0 && group.deferred ? TO_GO(HL_CCL_GROUP_END, .out = NULL) : CCL_SUCCESS;
+}
+
+// Defines a call that moves data. Its parameters before the communicator come first, and what Go gets of them last.
+#define PARAMETERS(...) __VA_ARGS__
+#define MOVING(name, parameters, ...)                                                                              \
+    EXPORT int name(PARAMETERS parameters, void *comm, void *queue) {                                              \
+        return to_go(__func__, queue, (struct hl_ccl_call){__VA_ARGS__, .type = type, .comm = hl_handle_of(comm)}); \
+    }
+
+#define BUFFERS void *from, void *to, size_t count, int type
+#define DATA(from, to) .send = AT(from), .receive = AT(to), .count = count
+
+MOVING(onecclAllReduce, (BUFFERS, int op), HL_ALL_REDUCE, DATA(from, to), .op = op)
+MOVING(onecclReduceScatter, (BUFFERS, int op), HL_REDUCE_SCATTER, DATA(from, to), .op = op)
+MOVING(onecclReduce, (BUFFERS, int op, int root), HL_REDUCE, DATA(from, to), .op = op, .root = root)
+MOVING(onecclBroadcast, (BUFFERS, int root), HL_BROADCAST, DATA(from, to), .root = root)
+MOVING(onecclScatter, (BUFFERS, int root), HL_SCATTER, DATA(from, to), .root = root)
+MOVING(onecclAllGather, (BUFFERS), HL_ALL_GATHER, DATA(from, to))
+MOVING(onecclAllToAll, (BUFFERS), HL_ALL_TO_ALL, DATA(from, to))
+MOVING(onecclAllToAllV, (void *from, size_t *sent, void *to, size_t *taken, int type), HL_ALL_TO_ALL_V, .send = AT(from), .receive = AT(to),
+       .counts = {sent, taken})
+MOVING(onecclSend, (void *from, size_t count, int type, int peer), HL_SEND, DATA(from, NULL), .root = peer)
+MOVING(onecclRecv, (void *to, size_t count, int type, int peer), HL_RECV, DATA(NULL, to), .root = peer)
+
+#define MANAGING(name, parameters, ...) \
+    EXPORT int name parameters { return TO_GO(__VA_ARGS__, .comm = hl_handle_of(comm)); }
+
+MANAGING(onecclCommCount, (void *comm, int *out), HL_CCL_COUNT, .out = out)
+MANAGING(onecclCommUserRank, (void *comm, int *out), HL_CCL_RANK, .out = out)
+MANAGING(onecclCommDevice, (void *comm, int *out), HL_CCL_DEVICE, .out = out)
+MANAGING(onecclCommRegister, (void *comm, void *buffer, size_t size, void **out), HL_CCL_REGISTER, .send = AT(buffer), .out = out)
+MANAGING(onecclCommDeregister, (void *comm, void *handle), HL_CCL_DEREGISTER)
+MANAGING(onecclRedOpCreatePreMulSum, (int *out, void *scalar, int type, int residence, void *comm), HL_CCL_CREATE_OP, .out = out,
+         .send = AT(scalar), .type = type, .op = residence)
+MANAGING(onecclRedOpDestroy, (int op, void *comm), HL_CCL_DESTROY_OP, .op = op)
+MANAGING(onecclCommGetAsyncError, (void *comm), HL_CCL_ASYNC_ERROR)
+MANAGING(onecclCommFinalize, (void *comm), HL_CCL_FINALIZE)
+MANAGING(onecclCommDestroy, (void *comm), HL_CCL_DESTROY)
+MANAGING(onecclCommAbort, (void *comm), HL_CCL_ABORT)
+
+// These must not reach oneCCL's own library, which would take our handle for a pointer.
+#define REFUSED(name) \
+    EXPORT int name(void) { return hl_refuse(CCL_NOT_IMPLEMENTED, "%s: hetlink does not offer this call", __func__); }
+
+REFUSED(onecclCommWindowRegister)
+REFUSED(onecclCommWindowDeregister)
+REFUSED(onecclDevCommCreate)
+REFUSED(onecclDevCommDestroy)

@@ -1,0 +1,59 @@
+// Two ranks of oneCCL's C API on a real SYCL runtime's default device. Each input
+// is written late by work on the queue, and each result is read by work on it.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <sycl/sycl.hpp>
+#include <vector>
+
+struct Id {
+    char bytes[4096];
+};
+
+extern "C" {
+int onecclGetUniqueId(Id *);
+int onecclSetDevice(uint32_t);
+int onecclCommInitRank(void **, size_t, Id, int);
+int onecclAllReduce(void *, void *, size_t, int, int, void *, void *);
+int onecclCommDestroy(void *);
+}
+
+#define MUST(condition) \
+    if (!(condition)) fprintf(stderr, "line %d: not %s\n", __LINE__, #condition), exit(1)
+
+enum { COUNT = 100003, INT32 = 2, SUM = 0, INVALID_ARGUMENT = 4 };
+
+static void reduce(sycl::queue &queue, void *comm, int rank, int round) {
+    std::vector<int> late(COUNT), result(COUNT);
+    int *buffer = sycl::malloc_device<int>(COUNT, queue);
+    auto written = queue.submit([&](sycl::handler &h) {
+        h.host_task([&] {
+            usleep(50000);
+            std::fill(late.begin(), late.end(), (rank + 1) * round);
+        });
+    });
+    queue.copy(late.data(), buffer, COUNT, written);
+    MUST(onecclAllReduce(buffer, buffer, COUNT, INT32, SUM, comm, &queue) == 0);
+    queue.copy(buffer, result.data(), COUNT).wait();
+    MUST(std::count(result.begin(), result.end(), 3 * round) == COUNT);
+    sycl::free(buffer, queue);
+}
+
+int main() {
+    int ends[2], status;
+    MUST(pipe(ends) == 0);
+    int rank = fork() == 0;
+    Id id;
+    MUST(rank == 0 ? onecclGetUniqueId(&id) == 0 && write(ends[1], &id, sizeof id) == sizeof id : read(ends[0], &id, sizeof id) == sizeof id);
+
+    sycl::queue in_order{sycl::property::queue::in_order{}}, any_order;
+    MUST(onecclSetDevice(0) == (in_order.get_backend() == sycl::backend::ext_oneapi_level_zero ? 0 : INVALID_ARGUMENT));
+    void *comm;
+    MUST(onecclCommInitRank(&comm, 2, id, rank) == 0);
+    for (int round = 1; round <= 6; round++) reduce(round % 2 ? in_order : any_order, comm, rank, round);
+    MUST(onecclCommDestroy(comm) == 0);
+    MUST(rank == 1 || (wait(&status) > 0 && status == 0));
+    printf("rank %d is right\n", rank);
+}
