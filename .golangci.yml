@@ -18,6 +18,7 @@ linters:
             - pkg: github.com/hetlink/hetlink/cabi
             - pkg: github.com/hetlink/hetlink/preload
             - pkg: github.com/hetlink/hetlink/nccl-net
+            - pkg: github.com/hetlink/hetlink/ccl-provider
         product-knows-no-test:
           files: ["!$test", "!**/tests/**", "!**/drivertest/**"]
           deny:

@@ -46,6 +46,7 @@ test)
         ibverbs-providers libpsm-infinipath1 libpsm2-2 libnl-3-200 libnl-route-3-200 libnuma1 libuuid1 libatomic1
     [ ! -d fabric ] || ln -sf ../libpsm1/libpsm_infinipath.so.1.16 fabric/usr/lib/x86_64-linux-gnu/libpsm_infinipath.so.1
     from_conda mpi openmpi=5.0.11 libfabric=2.6.0
+    from_conda sycl dpcpp_impl_linux-64=2025.3.2 intel-opencl-rt=2025.3.2
     from_conda torch pytorch-cpu=2.13.0 python=3.12
     ;&
 kernels)

@@ -11,7 +11,7 @@ SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h $(KERNEL).cu $(KERNEL_PARTS)
 SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -o $@
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
-	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) \
+	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) $(if $(wildcard .deps/sycl/.pin),out/sycl) \
 	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libtorch_xpu.so \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
@@ -64,6 +64,10 @@ out/fabric: $(filter-out %/mpi.c,$(wildcard tests/fabric/*)) tests/rank/device.c
 
 out/mpi: tests/fabric/mpi.c
 	$(CC) $(WARNINGS) $(CFLAGS) -isystem .deps/mpi/include -o $@ $< -ldl -L.deps/mpi/lib -lmpi -Wl,-rpath,$(CURDIR)/.deps/mpi/lib
+
+out/sycl: tests/sycl/queue.cpp dist/lib/libhetlink-ccl.so
+	$(CXX) -std=c++17 $(filter -W%,$(WARNINGS)) -DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING -isystem .deps/sycl/include -o $@ $< \
+		-Ldist/lib -lhetlink-ccl -L.deps/sycl/lib -lsycl -Wl,-rpath,$(CURDIR)/.deps/sycl/lib:$(CURDIR)/dist/lib
 
 out/demo: $(GO_SOURCES)
 	$(NEED_GO)

@@ -2,7 +2,9 @@ package e2e
 
 import (
 	"fmt"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -190,6 +192,26 @@ func TestOneCCLFollowsWhatTheQueueHolds(t *testing.T) {
 	j.ok(call)
 	j.ok(other)
 	j.holds(host, taken, data, "a broadcast behind a late copy")
+}
+
+func TestOneCCLFollowsARealSYCLQueue(t *testing.T) {
+	for name, c := range map[string]struct {
+		env    []string
+		joined string
+	}{
+		"on the CPU": {[]string{"ONEAPI_DEVICE_SELECTOR=opencl:cpu", "OCL_ICD_VENDORS=" + harness.Dep("sycl/etc/OpenCL/vendors")}, "vendor=host from=shm"},
+		"on a simulated GPU": {[]string{
+			"ONEAPI_DEVICE_SELECTOR=level_zero:1", "UR_L0_USE_IMMEDIATE_COMMANDLISTS=1",
+			"LD_LIBRARY_PATH=" + harness.Dep(harness.SimXPUNewLoader.Loader), "ZE_ENABLE_ALT_DRIVERS=" + harness.Sim("libze_sim.so"),
+		}, "vendor=xpu from=ipc"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			out, err := program(t, "sycl", filepath.Join(harness.Root(), "out/sycl"), append(c.env, "HETLINK_LOG=info")).CombinedOutput()
+			require.NoError(t, err, "%s", out)
+			require.Equal(t, 2, strings.Count(string(out), c.joined), "%s", out)
+			require.Equal(t, 2, strings.Count(string(out), "is right"), "%s", out)
+		})
+	}
 }
 
 func TestOneCCLRefusesBadInputAndGoesOn(t *testing.T) {

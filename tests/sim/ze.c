@@ -43,7 +43,7 @@ ze_result_t zeDeviceGet(ze_driver_handle_t handle, uint32_t *count, ze_device_ha
 }
 
 ze_result_t zeDeviceGetProperties(ze_device_handle_t device, ze_device_properties_t *p) {
-    return CHECKED(sim_ze_gpu(device) >= 0, (sim_uuid(sim_ze_gpu(device), (char *)p->uuid.id), SET(&p->type, ZE_DEVICE_TYPE_GPU)));
+    return CHECKED(sim_ze_gpu(device) >= 0, (sim_uuid(sim_ze_gpu(device), (char *)p->uuid.id), p->vendorId = 0x8086, SET(&p->type, ZE_DEVICE_TYPE_GPU)));
 }
 
 ze_result_t zeDeviceGetModuleProperties(ze_device_handle_t device, ze_device_module_properties_t *p) {

@@ -19,7 +19,7 @@ const keptStaging = 16 << 20
 type blocking struct {
 	gpu     gpu.GPU
 	staging gpu.Pinned
-	buffers  []hostBuffer
+	buffers []hostBuffer
 }
 
 // hostBuffer is a buffer that the GPU cannot reach, and its place in the staging memory.
