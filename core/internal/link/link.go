@@ -39,11 +39,11 @@ type link struct {
 	ctx    context.Context // ends with the link; its cause is the sticky error
 	cancel context.CancelCauseFunc
 
-	lead     atomic.Pointer[stream]
-	polled   atomic.Bool   // a caller is reading the lead itself
-	due      atomic.Bool   // and would find something to send
-	handback chan struct{} // that caller has stopped
-	short    chan struct{} // the dialer has fewer streams than it wants
+	lead   atomic.Pointer[stream]
+	polled atomic.Bool               // a caller is reading the lead itself
+	due    atomic.Bool               // and would find something to send
+	others atomic.Pointer[[]*stream] // the streams that such a caller reads too
+	short  chan struct{}             // the dialer has fewer streams than it wants
 
 	mu          sync.Mutex
 	streams     map[uint32]*stream // the live ones, and lost ones not yet replayed
@@ -67,8 +67,8 @@ func (n *Node) newLink(ln lane.Lane, secret wire.Key, g greeting) *link {
 	return &link{
 		node: n, name: g.peerName, lane: ln, info: ln.Info(), key: secret.LinkKey(g.transcript),
 		// Beat for the less patient side, but not as fast as it may ask.
-		beat:     max(min(n.timeout, g.peerTimeout)/beatsPerTimeout, 10*time.Millisecond),
-		handback: make(chan struct{}, 1), short: make(chan struct{}, 1),
+		beat:    max(min(n.timeout, g.peerTimeout)/beatsPerTimeout, 10*time.Millisecond),
+		short:   make(chan struct{}, 1),
 		streams: map[uint32]*stream{}, channels: map[uint32]*Channel{}, wantStreams: 1,
 	}
 }

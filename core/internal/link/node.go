@@ -41,6 +41,7 @@ type Node struct {
 	sockets     []*sys.Socket
 	timeout     time.Duration
 	bulkStreams int
+	crowded     bool // too few cores for goroutines beside the callers that poll
 	ctx         context.Context
 	cancel      context.CancelCauseFunc
 	running     sync.WaitGroup
@@ -68,6 +69,7 @@ func newNode(lanes []lane.Lane, timeout time.Duration) (*Node, error) {
 	n := &Node{
 		self:        wire.Address{Node: binary.LittleEndian.Uint64(id[:])},
 		timeout:     timeout,
+		crowded:     runtime.NumCPU() <= 2,
 		bulkStreams: min(max(runtime.NumCPU()/4, 2), 8),
 		listeners:   map[uint64]*Listener{},
 		accepted:    map[uint64]*link{},

@@ -30,6 +30,7 @@ type faulty struct {
 	blackHole  atomic.Int64 // the stream, by the order of opening, whose bytes vanish
 	full       atomic.Int64 // and the one that has no room
 	drowsy     atomic.Bool  // writers of large chunks do not wake
+	asleep     atomic.Bool  // nor do their readers
 	deaf       atomic.Bool  // reads wait
 	opened     atomic.Int64
 	lent       atomic.Int64 // writes
@@ -100,6 +101,15 @@ func (s *faultyStream) UntilWritten(try func(uintptr) bool) error {
 	})
 }
 
+func (s *faultyStream) UntilRead(try func(uintptr) bool) error {
+	return s.Stream.UntilRead(func(fd uintptr) bool {
+		for s.order > 1 && s.lane.asleep.Load() {
+			time.Sleep(time.Millisecond)
+		}
+		return try(fd)
+	})
+}
+
 type faultyLender struct {
 	*faultyStream
 	lane.Lender
@@ -131,6 +141,7 @@ func eachLane(t *testing.T, timeout time.Duration, test func(p *pair)) {
 				var err error
 				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, timeout)
 				require.NoError(t, err)
+				p.nodes[i].crowded = false // whatever this machine has
 				defer p.nodes[i].Close()
 			}
 			p.listener = p.nodes[1].Listen()
@@ -144,6 +155,7 @@ func (p *pair) heal() {
 	for _, ln := range p.lanes {
 		ln.full.Store(0)
 		ln.drowsy.Store(false)
+		ln.asleep.Store(false)
 		ln.deaf.Store(false)
 	}
 }

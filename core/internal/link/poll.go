@@ -1,18 +1,56 @@
 package link
 
-// What a polling caller does for its link, on its own thread.
+// What a polling caller does for its link, on its own thread. With cores to
+// spare, goroutines move the large chunks beside it. On a crowded node they would
+// have to take its core, so it moves those too.
 
 // poll sends what waits for a poller and reads the lead, which saves wake-ups.
 func (l *link) poll() {
 	if !l.polled.Load() {
 		l.polled.Store(true)
 	}
-	if lead := l.lead.Load(); lead != nil && lead.reading.TryLock() {
-		lead.read(1)
-		lead.reading.Unlock()
+	if lead := l.lead.Load(); lead != nil {
+		lead.tryRead(1)
+	}
+	for _, s := range l.polledOthers() {
+		if !s.polled.Load() {
+			s.polled.Store(true)
+		}
+		s.tryRead(batch)
 	}
 	if l.due.Load() {
 		l.assist()
+	}
+}
+
+func (l *link) polledOthers() []*stream {
+	if others := l.others.Load(); others != nil {
+		return *others
+	}
+	return nil
+}
+
+func (s *stream) tryRead(reads int) {
+	if s.reading.TryLock() {
+		s.read(reads)
+		s.reading.Unlock()
+	}
+}
+
+// wasPolled reports whether a caller has read the stream since its reader last asked.
+func (s *stream) wasPolled() bool {
+	if s.link.lead.Load() == s {
+		return s.link.polled.Swap(false)
+	}
+	return s.polled.Swap(false)
+}
+
+// offerBulk finds the waiting chunks someone to write them. The caller holds mu.
+func (l *link) offerBulk() {
+	if l.due.Store(true); len(l.polledOthers()) > 0 && l.polled.Load() {
+		l.expectPoll()
+	} else {
+		l.wakeBulk()
 	}
 }
 
@@ -70,11 +108,15 @@ func (l *link) unlockForPoller() {
 		return
 	}
 	l.due.Store(true)
+	l.expectPoll()
+	l.mu.Unlock()
+}
+
+func (l *link) expectPoll() {
 	if !l.reminding {
 		l.reminding = true
 		l.reminder.Reset(pollerGrace)
 	}
-	l.mu.Unlock()
 }
 
 // remind sends what was held back for a poll that has not come.
@@ -84,12 +126,26 @@ func (l *link) remind() {
 	if l.reminding = false; l.urgent.len() > 0 {
 		l.polled.Store(false) // so that the next frames do not wait too
 	}
+	l.releaseBulk()
 }
 
-// rest gives the lead back to its goroutine.
+// releaseBulk calls a writer to the chunks that were left for a poller.
+func (l *link) releaseBulk() {
+	if l.node.crowded && l.bulk.len() > 0 {
+		l.polled.Store(false)
+		l.wakeBulk()
+	}
+}
+
+// rest gives the streams back to their goroutines.
 func (l *link) rest() {
-	if l.polled.Swap(false) {
-		signal(l.handback)
+	if lead := l.lead.Load(); l.polled.Swap(false) && lead != nil {
+		signal(lead.handback)
+	}
+	for _, s := range l.polledOthers() {
+		if s.polled.Swap(false) {
+			signal(s.handback)
+		}
 	}
 	l.flush()
 }
@@ -98,6 +154,7 @@ func (l *link) rest() {
 func (l *link) flush() {
 	if l.due.Load() {
 		l.mu.Lock()
+		l.releaseBulk()
 		l.unlock()
 	}
 }

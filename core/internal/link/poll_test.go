@@ -1,6 +1,7 @@
 package link
 
 import (
+	"errors"
 	"testing"
 	"time"
 
@@ -76,6 +77,57 @@ func TestChunkThatAPollerCouldNotFinishHoldsUpNoOther(t *testing.T) {
 		}
 		p.heal()
 		require.NoError(p, received.sleep(p.ctx))
+	})
+}
+
+// crowd must come before the first link.
+func (p *pair) crowd() *pair {
+	p.nodes[0].crowded, p.nodes[1].crowded = true, true
+	return p
+}
+
+func TestCrowdedPollersMoveChunksAlone(t *testing.T) {
+	eachLane(t, endless, func(p *pair) {
+		a, b := p.crowd().striped()
+		p.lanes[0].drowsy.Store(true)
+		p.lanes[1].asleep.Store(true)
+		want, got := noise(smallMessage+1), make([]byte, smallMessage+1)
+		for range 20 {
+			clear(got)
+			received := p.receive(b, got)
+			for sent := p.send(a, want, 0); !received.Done() || !sent.Done(); a.Poll() {
+				b.Poll()
+				require.NoError(p, p.ctx.Err())
+			}
+			require.Equal(p, want, got)
+		}
+	})
+}
+
+func TestChunksLeftToAPollerThatStopsStillArrive(t *testing.T) {
+	eachLane(t, endless, func(p *pair) {
+		a, b := p.crowd().striped()
+		for i := range 30 {
+			received := p.receive(b, make([]byte, 3*chunkSize))
+			b.Poll()
+			p.await(a, func() bool { return a.credit > a.nextSeq })
+			a.Poll()
+			sent := p.send(a, noise(3*chunkSize), 0)
+			if i%2 == 0 {
+				a.Poll() // which takes only the first
+			}
+			require.NoError(p, errors.Join(received.sleep(p.ctx), sent.sleep(p.ctx)))
+		}
+	})
+}
+
+func TestBrokenStreamsLoseNothingUnderCrowdedPollers(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		for _, ln := range p.crowd().lanes {
+			ln.breakAfter.Store(4 << 20)
+		}
+		p.traffic(60)
+		require.Greater(p, p.lanes[0].opened.Load(), int64(10))
 	})
 }
 

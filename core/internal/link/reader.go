@@ -43,7 +43,6 @@ func (in *inbound) unclaim() {
 }
 
 func (s *stream) reader() {
-	l := s.link
 	timer := time.NewTimer(pollerGrace)
 	defer timer.Stop()
 	muted := false
@@ -56,7 +55,7 @@ func (s *stream) reader() {
 			case s.dead.Load():
 				return true
 			case more:
-			case l.lead.Load() == s && l.polled.Swap(false):
+			case s.wasPolled():
 				if !muted {
 					muted = true
 					s.conn.Mute(true)
@@ -64,7 +63,7 @@ func (s *stream) reader() {
 				timer.Reset(pollerGrace)
 				select {
 				case <-timer.C:
-				case <-l.handback:
+				case <-s.handback:
 				}
 			case muted:
 				muted = false

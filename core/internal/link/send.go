@@ -63,8 +63,7 @@ func (c *Channel) schedule() {
 		c.link.widen()
 	}
 	if c.link.bulk.len() > 0 {
-		c.link.due.Store(true)
-		c.link.wakeBulk()
+		c.link.offerBulk()
 	}
 }
 

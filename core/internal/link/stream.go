@@ -39,13 +39,15 @@ var (
 // Each side's Retire says how many frames it got before its reader stopped, so
 // no frame is lost, repeated, or written into a buffer by two readers.
 type stream struct {
-	link   *link
-	id     uint32
-	conn   lane.Stream
-	lender lane.Lender   // conn, if it is one
-	work   chan struct{} // wakes the writer
-	dead   atomic.Bool
-	heard  atomic.Bool // bytes came since the last heartbeat
+	link     *link
+	id       uint32
+	conn     lane.Stream
+	lender   lane.Lender   // conn, if it is one
+	work     chan struct{} // wakes the writer
+	handback chan struct{} // wakes the reader: a poller has stopped
+	polled   atomic.Bool   // as the link's, if this is not the lead
+	dead     atomic.Bool
+	heard    atomic.Bool // bytes came since the last heartbeat
 
 	reading sync.Mutex
 	in      inbound
@@ -66,7 +68,7 @@ type stream struct {
 
 // install puts a stream to work. The caller holds mu.
 func (l *link) install(id uint32, conn lane.Stream) {
-	s := &stream{link: l, id: id, conn: conn, work: make(chan struct{}, 1), idle: true}
+	s := &stream{link: l, id: id, conn: conn, work: make(chan struct{}, 1), handback: make(chan struct{}, 1), idle: true}
 	s.lender, _ = conn.(lane.Lender)
 	l.streams[id], l.live = s, append(l.live, s)
 	l.regroup()
@@ -82,6 +84,10 @@ func (l *link) regroup() {
 		signal(s.work)
 	}
 	l.lead.Store(lead)
+	if l.node.crowded {
+		others := slices.Clone(l.live[min(1, len(l.live)):])
+		l.others.Store(&others)
+	}
 }
 
 // addStream installs a further stream, unless its id has been given up.
