@@ -53,9 +53,9 @@ type Member struct {
 	// Library is the vendor's collective library, if the caller has one. It
 	// does the work among the ranks that it can take.
 	Library Library
-	// Blocks makes a GPU's calls behave like the host's: they ignore their stream,
-	// return when done, and take the host's memory as well. It needs a nil Library.
-	Blocks bool
+	// Streamless makes a GPU's calls ignore their stream and take the host's memory
+	// as well. Their results are there after Wait. It needs a nil Library.
+	Streamless bool
 }
 
 // Communicator is one rank's handle. Any thread may call it.
@@ -72,7 +72,7 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	if err != nil {
 		return nil, nil, err
 	}
-	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library, Blocks: m.Blocks}
+	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library, Streamless: m.Streamless}
 	joined, libraryID, err := coll.Join(ctx, node, root, self)
 	return adopt(joined), libraryID, err
 }
@@ -185,6 +185,9 @@ func (c *Communicator) Key() uint64 { return c.c.Key() }
 
 // Err returns the sticky error, or nil. Streams keep waiting until Abort.
 func (c *Communicator) Err() error { return c.c.Err() }
+
+// Wait returns when the calls of a Streamless member have ended, and for any other at once.
+func (c *Communicator) Wait() error { return c.c.Wait() }
 
 // Flush waits until every call has ended, for at most the time-out without progress.
 func (c *Communicator) Flush() error { return c.c.Flush() }

@@ -23,7 +23,7 @@ type communicator struct {
 }
 
 var (
-	api = calls.API{Prefix: "nccl", Types: len(calls.Types)}
+	api = calls.API{Prefix: "nccl", Types: len(calls.Types), ToleratesInPlace: true}
 
 	communicators cabi.Handles[communicator]
 )

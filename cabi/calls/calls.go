@@ -3,6 +3,8 @@
 package calls
 
 import (
+	"cmp"
+
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
 )
@@ -23,6 +25,8 @@ var fnuz = map[core.Type]core.Type{core.Float8E4M3: core.Float8E4M3FNUZ, core.Fl
 type API struct {
 	Prefix string // of its names
 	Types  int    // how many of Types it has
+	// ToleratesInPlace is for NCCL, whose all-to-all in place is taken but has no defined result.
+	ToleratesInPlace bool
 }
 
 // Communicator is what a handle of either API stands for.
@@ -53,9 +57,14 @@ func (c *Communicator) Submit(r *Request, g *Group) error {
 	case err != nil:
 		return err
 	case r.Verb <= broadcast:
-		return c.collective(r, t, g)
+		err = c.collective(r, t, g)
+	default:
+		err = c.transfer(r, t, g)
 	}
-	return c.transfer(r, t, g)
+	if g != nil {
+		return err
+	}
+	return cmp.Or(err, c.Wait())
 }
 
 func (c *Communicator) elementType(code int) (core.Type, error) {
@@ -67,6 +76,3 @@ func (c *Communicator) elementType(code int) (core.Type, error) {
 	}
 	return Types[code], nil
 }
-
-// blocks reports whether its calls return only when they are done.
-func (c *Communicator) blocks() bool { return c.Member.Blocks || c.Member.Device.Ordinal() < 0 }

@@ -53,13 +53,16 @@ func (b *batch) runTransfers() error {
 // Run runs the requests, and returns the first error.
 func (g *Group) Run() (err error) {
 	// A GPU's calls only enqueue, and belong on the thread that owns the stream.
-	// Those that block run beside the other communicators'.
+	// A host rank's block, as waiting does, so each communicator's run beside the others'.
 	var onGPUs []*batch
 	var connects, blocking []func() error
 	for _, b := range g.batches {
-		if b.comm.blocks() {
+		if b.comm.Member.Device.Ordinal() < 0 {
 			blocking = append(blocking, func() error { return cmp.Or(b.runCollectives(), b.runTransfers()) })
 			continue
+		}
+		if b.comm.Member.Streamless {
+			blocking = append(blocking, b.comm.Wait)
 		}
 		if err = cmp.Or(b.runCollectives(), err); len(b.transfers) > 0 {
 			onGPUs, connects = append(onGPUs, b), append(connects, func() error { return b.comm.Connect(b.transfers) })

@@ -50,7 +50,7 @@ func (c *Communicator) transfers(r *Request, t core.Type) (list []core.Transfer,
 	case allToAll:
 		switch from, to, total := uint64(r.Send), uint64(r.Receive), uint64(ranks)*size; {
 		case ranks == 1 || from >= to+total || to >= from+total:
-		case from == to: // NCCL takes it too, and benchmarks time it
+		case from == to && c.API.ToleratesInPlace: // benchmarks time it
 			inPlace.Do(func() { core.Report(errors.New("an all-to-all in place has no defined result, as in NCCL")) })
 		default:
 			return nil, cabi.Invalid("the send buffer at %#x and the receive buffer at %#x overlap", from, to)
@@ -68,8 +68,17 @@ func (c *Communicator) transfers(r *Request, t core.Type) (list []core.Transfer,
 				add(side == 0, rank, bytes(shares.Offsets[rank]), bytes(count))
 			}
 		}
+		if err == nil && !c.API.ToleratesInPlace && ranks > 1 && overlap(list[:ranks], list[ranks:]) {
+			return nil, cabi.Invalid("the send buffer at %#x and the receive buffer at %#x overlap", r.Send, r.Receive)
+		}
 	}
 	return list, err
+}
+
+// overlap takes the transfers of each buffer in the order of their addresses.
+func overlap(a, b []core.Transfer) bool {
+	end := func(t []core.Transfer) uint64 { return t[len(t)-1].Address + t[len(t)-1].Bytes }
+	return max(a[0].Address, b[0].Address) < min(end(a), end(b))
 }
 
 func (c *Communicator) transfer(r *Request, t core.Type, g *Group) error {

@@ -6,6 +6,8 @@ import "C"
 import (
 	"context"
 	"math"
+	"runtime"
+	"sync"
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
@@ -27,14 +29,23 @@ func newID(call *C.struct_hl_ccl_call) error {
 	return err
 }
 
-func deviceOf(chosen C.struct_hl_ccl_device) (core.Device, error) {
+// deviceOf asks on another thread, since the caller's may have a current GPU for other faces.
+func deviceOf(chosen C.struct_hl_ccl_device) (device core.Device, err error) {
 	if chosen.handle == 0 {
-		return core.Device{}, nil
+		return device, nil
 	}
-	if err := core.UseLevelZero(uintptr(chosen.context), uintptr(chosen.handle)); err != nil {
-		return core.Device{}, err
-	}
-	return cabi.CurrentDevice()
+	var asking sync.WaitGroup
+	asking.Go(func() {
+		defer cabi.Recover(&err)
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		if err = core.UseLevelZero(uintptr(chosen.context), uintptr(chosen.handle)); err == nil {
+			device, err = cabi.CurrentDevice()
+		}
+		_ = core.UseLevelZero(0, 0) // cannot fail
+	})
+	asking.Wait()
+	return device, err
 }
 
 func initRank(call *C.struct_hl_ccl_call) error {
@@ -45,7 +56,7 @@ func initRank(call *C.struct_hl_ccl_call) error {
 	if err != nil {
 		return err
 	}
-	id, member := *(*core.ID)(call.id), core.Member{Rank: int(call.root), Size: int(call.count), Device: device, Blocks: true}
+	id, member := *(*core.ID)(call.id), core.Member{Rank: int(call.root), Size: int(call.count), Device: device, Streamless: true}
 	return making(call, nil, member, int(call.device.index), func() (child core.Child, err error) {
 		child.Rank, child.Size = member.Rank, member.Size
 		child.Communicator, _, err = core.Join(context.Background(), id, member)

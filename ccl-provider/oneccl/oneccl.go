@@ -88,8 +88,10 @@ func dispatch(call *C.struct_hl_ccl_call) (err error) {
 	return comm.manage(call)
 }
 
+// noteAborts excuses a failure if the program has aborted a communicator, and no other has failed.
 func noteAborts(call *C.struct_hl_ccl_call, used ...*communicator) {
-	call.aborted = C.bool(slices.ContainsFunc(used, func(c *communicator) bool { return c.aborted.Load() }))
+	call.aborted = C.bool(slices.ContainsFunc(used, func(c *communicator) bool { return c.aborted.Load() }) &&
+		!slices.ContainsFunc(used, func(c *communicator) bool { return !c.aborted.Load() && c.Err() != nil }))
 }
 
 // submit takes a call that moves data.
@@ -135,8 +137,7 @@ func (c *communicator) manage(call *C.struct_hl_ccl_call) error {
 	case C.HL_CCL_DESTROY:
 		defer communicators.Remove(uintptr(call.comm))
 		return c.Close()
-	case C.HL_CCL_ABORT:
-		defer communicators.Remove(uintptr(call.comm))
+	case C.HL_CCL_ABORT: // the handle stays, for a thread that was about to call
 		c.aborted.Store(true)
 		c.Abort()
 		return nil

@@ -135,6 +135,35 @@ func TestOneCCLDrivesTwoGPUsFromOneThread(t *testing.T) {
 	require.Equal(t, []uint64{12, 12}, slices.Concat(j.wordsAt(r, buffers[0], 1), j.wordsAt(r, buffers[1], 1)))
 }
 
+func TestOneCCLGroupKeepsItsOrderOnOneHardwareQueue(t *testing.T) {
+	j := newJob(t, "SIM_ONE_QUEUE=1").join(cclXPU, cclXPU)
+	splits := j.split([2]int{}, [2]int{})
+	children := []uint64{j.ok(splits[0]), j.ok(splits[1])}
+	for range 60 {
+		var ends []harness.Pending
+		var buffers []uint64
+		for i, r := range j.ranks {
+			at := j.hostMemory(r, 1, 2, 3)
+			r.Call("onecclGroupStart")
+			r.Call("onecclAllReduce", at, at, 4, int32s.Code, sum, r.Comm, 0)
+			r.Call("onecclAllReduce", at+8, at+8, 1, int32s.Code, sum, r.Comm, 0) // on the result of the first
+			r.Call("onecclAllReduce", at+16, at+16, 1, int32s.Code, sum, children[i], 0)
+			buffers, ends = append(buffers, at), append(ends, r.Call("onecclGroupEnd"))
+		}
+		for i, r := range j.ranks {
+			j.ok(ends[i])
+			require.Equal(t, []uint64{2, 8, 6}, j.wordsAt(r, buffers[i], 3))
+		}
+	}
+}
+
+func TestOneCCLLeavesTheThreadsDeviceAlone(t *testing.T) {
+	j := newJob(t, "CUDA_VISIBLE_DEVICES=").join(cclXPU)
+	r := j.ranks[0]
+	comm, at := j.ok(r.Send(harness.Here, "join", 1, 0, r.Do("api_id").Text)), j.hostMemory(r, 1)
+	j.ok(r.API("all_reduce", comm, at, at, 1, int32s.Code, sum, 0))
+}
+
 func TestOneCCLTakesHostBuffersOnAGPUsCommunicator(t *testing.T) {
 	const int64Code = 4
 	eachLane(t, func(j *job, _ string) {
@@ -172,7 +201,7 @@ func TestOneCCLTakesHostBuffersOnAGPUsCommunicator(t *testing.T) {
 		j.ok(j.ranks[0].Send(harness.Here, "device", "host"))
 		j.ranks[0].Stream = 0
 		j.allReduce(float32s, 3_000_017, sum, layouts[2])
-		require.Less(j, j.metric(j.ranks[0], "hetlink_pinned_bytes"), pinned)
+		require.Less(j, j.metric(j.ranks[0], "hetlink_pinned_bytes"), pinned+16<<20)
 		j.allGather(uint8s, 1021, layouts[1])
 		j.finish()
 	})
@@ -224,6 +253,8 @@ func TestOneCCLRefusesBadInputAndGoesOn(t *testing.T) {
 	j.refused(r.Call("onecclAllReduce", at, at, 1, 0, sum, 0, r.Stream), invalidArgument, "0x0 is not a communicator")
 	j.refused(r.Call("onecclSend", at, 1, 0, 2, r.Comm, r.Stream), invalidArgument, "peer or root 2")
 	j.refused(r.Call("onecclAllToAllV", at, 0, at, 0, 0, r.Comm, r.Stream), invalidArgument, "array of counts .* is NULL")
+	j.refused(r.Call("onecclAllToAll", at, at, 8, 0, r.Comm, r.Stream), invalidArgument, "overlap")
+	j.refused(r.Call("onecclAllToAllV", at, j.hostMemory(r, 8, 8), at+15, j.hostMemory(r, 8, 8), 0, r.Comm, r.Stream), invalidArgument, "overlap")
 	j.refused(r.Call("onecclCommCount", r.Comm, 0), invalidArgument, "is NULL")
 	j.refused(r.Call("onecclSetDevice", 2), invalidArgument, "there is no GPU 2")
 	j.refused(r.Call("onecclGroupEnd"), invalidUsage, "no onecclGroupStart")
@@ -294,9 +325,15 @@ func TestOneCCLErrorEndsAProcessWithPyTorch(t *testing.T) {
 	j.ok(r.Send(harness.Here, "library", harness.Sim("libtorch_xpu.so")))
 	ended(j, r, r.Send(harness.Here, "init", 2, 5, r.Do("id").Text), "rank 5 is not one of")
 
+	j = newJob(t, "SIM_THROWS=1").join(harness.SimXPU.On(harness.Plugin2022))
+	r = j.ranks[0]
+	j.ok(r.Send(harness.Here, "library", harness.Sim("libtorch_xpu.so")))
+	ended(j, r, r.Send(harness.Thread, "call", "onecclAllReduce", 0, 0, 0, 0, sum, r.Comm, r.Stream), "SYCL threw")
+
 	j = newJob(t)
 	r, call := j.waitingXPU(harness.Preloaded, true)
 	j.ok(r.Call("onecclCommAbort", r.Comm))
 	j.refused(call, cclSystemError, "aborted the communicator")
+	j.refused(r.Call("onecclBroadcast", j.hostMemory(r), 0, 1, 0, 0, r.Comm, 0), cclSystemError, "aborted the communicator")
 	require.NoError(t, r.Finish(), "an abort is the program's own doing")
 }

@@ -1,7 +1,9 @@
 // A simulated SYCL runtime on Level Zero: the C++ functions that hetlink calls,
 // by their mangled names. A queue is an immediate command list. It lists the GPUs
 // backwards, as a device selector may, and a device is DEVICE_WORDS pointers.
-// With SIM_RECORDING set, every queue is recording a graph.
+// With SIM_RECORDING set, every queue is recording a graph. With SIM_THROWS,
+// waiting unwinds the stack as an exception does.
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "../rank/device.h"
@@ -63,7 +65,11 @@ W native_device(W *device) {
 }
 
 int get_state(W queue) { return queue && getenv("SIM_RECORDING"); }
-void wait_for(W queue) { must(device_of("xpu")->sync(queue)); }
+
+void wait_for(W queue) {
+    if (getenv("SIM_THROWS")) pthread_exit(NULL);
+    must(device_of("xpu")->sync(queue));
+}
 
 W allocate(size_t size, W *device) {
     W address;

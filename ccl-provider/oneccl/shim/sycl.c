@@ -73,11 +73,23 @@ static int ready(const char *name) {
     return lacking ? hl_refuse(CCL_INVALID_USAGE, "%s: this needs Intel's SYCL runtime, and found no %s", name, lacking) : CCL_SUCCESS;
 }
 
+// oneCCL turns a plugin's exception into a code, which PyTorch ignores like any other.
+static void on_leaving(const char **unfinished) {
+    if (*unfinished) hl_noticed(hl_refuse(CCL_PLUGIN_EXCEPTION, "%s: SYCL threw an exception", *unfinished));
+}
+
+#define MAY_THROW(name, statement)                                          \
+    do {                                                                    \
+        __attribute__((cleanup(on_leaving))) const char *unfinished = name; \
+        statement;                                                          \
+        unfinished = NULL;                                                  \
+    } while (0)
+
 int hl_sycl_wait(const char *name, void *queue) {
     if (!queue) return CCL_SUCCESS;
     if (ready(name)) return CCL_INVALID_USAGE;
     if (sycl.is_recording(queue)) return hl_refuse(CCL_INVALID_USAGE, "%s: the queue is recording a graph, which cannot hold hetlink's calls", name);
-    sycl.wait(queue, &nowhere);
+    MAY_THROW(name, sycl.wait(queue, &nowhere));
     return CCL_SUCCESS;
 }
 
@@ -115,15 +127,16 @@ static void *chosen_gpu(void) { return gpus.first + (choice() - 1) * gpus.stride
 int hl_sycl_choose(uint32_t index) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (ready("onecclSetDevice")) return CCL_INVALID_USAGE;
-    pthread_once(&once, find_gpus);
+    MAY_THROW("onecclSetDevice", pthread_once(&once, find_gpus));
     if (index >= gpus.count) return hl_refuse(CCL_INVALID_ARGUMENT, "onecclSetDevice: there is no GPU %u; SYCL has %zu on Level Zero", index, gpus.count);
     __atomic_store_n(&last_choice, threads_choice = index + 1, __ATOMIC_RELEASE);
     return CCL_SUCCESS;
 }
 
 struct hl_ccl_device hl_sycl_chosen(void) {
-    if (!choice()) return (struct hl_ccl_device){0};
-    return (struct hl_ccl_device){sycl.native_context(&gpus.context), sycl.native_device(chosen_gpu()), choice() - 1};
+    struct hl_ccl_device d = {0};
+    if (choice()) MAY_THROW("onecclCommInitRank", (d = (struct hl_ccl_device){sycl.native_context(&gpus.context), sycl.native_device(chosen_gpu()), choice() - 1}));
+    return d;
 }
 
 static int no_gpu(const char *name) { return hl_refuse(CCL_INVALID_USAGE, "%s: onecclSetDevice must come first", name); }

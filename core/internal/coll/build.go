@@ -26,8 +26,8 @@ func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicat
 		script: script{archipelago: islands}, scratch: func() {}, sorter: sorter{counts: map[gpu.Way]uint64{}},
 		wake: make(chan struct{}, 1), stopping: make(chan struct{}),
 	}
-	if g, isGPU := j.Device.(gpu.GPU); isGPU && j.Blocks {
-		c.blocking = &blocking{gpu: g}
+	if g, isGPU := j.Device.(gpu.GPU); isGPU && j.Streamless {
+		c.streamless = &streamless{gpu: g}
 	}
 	c.openDoor(j.node, j.listener)
 	// The root tells us of trouble on the ranks that we do not talk to.

@@ -45,7 +45,7 @@ type Communicator struct {
 	sorter         sorter
 	awaited        wire.Signature // of the first receive from the previous rank
 	performance    performance
-	blocking       *blocking     // nil unless a GPU's calls block
+	streamless     *streamless   // nil unless a GPU rank has no streams
 	needsEveryRank bool          // the call does
 	launched       atomic.Uint64 // serial of the last plan
 	launching      atomic.Bool
@@ -61,8 +61,8 @@ func (c *Communicator) run(p gpu.Plan, sh shape, call Call) error {
 	if err := checkBuffers(&p, sh.needsDst(c.rank)); err != nil {
 		return err
 	}
-	if c.blocking != nil {
-		return c.runBlocking(p, sh, call.Type)
+	if c.streamless != nil {
+		return c.runStreamless(p, sh, call.Type)
 	}
 	return c.start(p, sh, call.Type, gpu.Stream{Handle: call.Stream})
 }

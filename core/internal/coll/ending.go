@@ -187,8 +187,8 @@ func (c *Communicator) free() {
 		c.Account()
 		unused := func() {
 			c.scratch()
-			if c.blocking != nil {
-				c.blocking.staging.Close()
+			if c.streamless != nil {
+				c.streamless.free()
 			}
 			for _, n := range c.neighbours() {
 				n.free()

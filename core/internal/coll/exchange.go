@@ -148,8 +148,8 @@ func (pl place) fromPrev() gpu.Way { return gpu.WayOf(pl.prev(), false) }
 func (c *Communicator) Exchange(transfers []Transfer, streams []uintptr) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
-	if c.blocking != nil {
-		return c.exchangeBlocking(transfers)
+	if c.streamless != nil {
+		return c.exchangeStreamless(transfers)
 	}
 	return c.exchangeOn(gpu.Stream{Handle: streams[0]}, streams[1:], transfers)
 }

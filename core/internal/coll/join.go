@@ -23,7 +23,7 @@ type Self struct {
 	Island     string
 	HostID     string  // overrides the host
 	Library    Library // the vendor's, if the caller has one
-	Blocks     bool    // see blocking
+	Streamless bool
 }
 
 // joining is a rank on its way into a communicator.
@@ -44,8 +44,8 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 	if self.Rank < 0 || self.Rank >= self.Size {
 		return nil, nil, fault.Argument.Errorf("rank %d is not one of the ranks 0 to %d", self.Rank, self.Size-1)
 	}
-	if self.Blocks && self.Library != nil {
-		return nil, nil, fault.Argument.Errorf("a rank whose calls block cannot offer a library")
+	if self.Streamless && self.Library != nil {
+		return nil, nil, fault.Argument.Errorf("a rank without streams cannot offer a library")
 	}
 	info := self.Device.Info()
 	j := &joining{Self: self, node: node, listener: node.Listen()}

@@ -121,6 +121,24 @@ func TestChunksLeftToAPollerThatStopsStillArrive(t *testing.T) {
 	})
 }
 
+func TestRestReleasesChunksThatWereLeftToThePoller(t *testing.T) {
+	eachLane(t, endless, func(p *pair) {
+		a, b := p.crowd().striped()
+		p.await(a, func() bool {
+			a.link.reminding = true // so that no reminder comes
+			return !a.link.reminder.Stop()
+		})
+		for range 30 {
+			received := p.receive(b, make([]byte, chunkSize))
+			p.await(a, func() bool { return a.credit > a.nextSeq })
+			a.Poll()
+			p.send(a, noise(chunkSize), 0)
+			a.Rest()
+			require.NoError(p, received.sleep(p.ctx))
+		}
+	})
+}
+
 func TestBrokenStreamsLoseNothingUnderCrowdedPollers(t *testing.T) {
 	eachLane(t, patient, func(p *pair) {
 		for _, ln := range p.crowd().lanes {

@@ -185,7 +185,17 @@ func Usable(address, size uint64, write bool) bool {
 	if write && n == len(ends) {
 		n, err = unix.ProcessVMWritev(pid, local, remote, 0)
 	}
-	return n == len(ends) || (err != nil && !errors.Is(err, unix.EFAULT)) // a sandbox may forbid the calls
+	if err != nil && !errors.Is(err, unix.EFAULT) { // a sandbox may forbid the calls
+		return readable(address) && readable(address+size-1)
+	}
+	return n == len(ends)
+}
+
+// readable has the kernel read a signal mask there, for a call that it then refuses.
+func readable(address uint64) bool {
+	const noSuchAction, maskSize = ^uintptr(0), 8
+	_, _, errno := unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, noSuchAction, uintptr(address&^(maskSize-1)), 0, maskSize, 0, 0)
+	return errno == unix.EINVAL
 }
 
 var pid = os.Getpid()
