@@ -19,6 +19,7 @@ linters:
             - pkg: github.com/hetlink/hetlink/preload
             - pkg: github.com/hetlink/hetlink/nccl-net
             - pkg: github.com/hetlink/hetlink/ccl-provider
+            - pkg: github.com/hetlink/hetlink/ucx-tl
         product-knows-no-test:
           files: ["!$test", "!**/tests/**", "!**/drivertest/**"]
           deny:

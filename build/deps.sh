@@ -45,7 +45,9 @@ test)
     from_debian fabric libfabric-dev=1.17.0-3 libfabric-bin=1.17.0-3 libfabric1=1.17.0-3 libibverbs1 librdmacm1 \
         ibverbs-providers libpsm-infinipath1 libpsm2-2 libnl-3-200 libnl-route-3-200 libnuma1 libuuid1 libatomic1
     [ ! -d fabric ] || ln -sf ../libpsm1/libpsm_infinipath.so.1.16 fabric/usr/lib/x86_64-linux-gnu/libpsm_infinipath.so.1
-    from_conda mpi openmpi=5.0.11 libfabric=2.6.0
+    from_debian ucx-1.13 libucx0=1.13.1-1 libucx-dev=1.13.1-1 ucx-utils=1.13.1-1
+    for version in 1.16.0 1.18.1 1.20.1; do from_conda "ucx-${version%.*}" --no-deps "ucx=$version"; done
+    from_conda mpi openmpi=5.0.11 libfabric=2.6.0 ucx=1.22.0 ucc=1.8.0
     from_conda sycl dpcpp_impl_linux-64=2025.3.2 intel-opencl-rt=2025.3.2
     from_conda torch pytorch-cpu=2.13.0 python=3.12
     ;&

@@ -8,9 +8,17 @@ FABRIC_INCLUDE := $(patsubst %/rdma/providers/fi_prov.h,%,$(firstword $(wildcard
 	$(addsuffix /rdma/providers/fi_prov.h,$(FABRIC_PREFIX)/include .deps/fabric/usr/include /usr/include /usr/local/include))))
 DIST += $(if $(FABRIC_INCLUDE),dist/lib/libfabric/libhetlink-fi.so)
 
+UCX_FETCHED := $(wildcard .deps/ucx-*/usr .deps/ucx-*[0-9] .deps/mpi)
+# The transport is built against each UCX that is found, once for each minor version.
+UCX_FOUND := $(foreach header,$(wildcard $(addsuffix /include/uct/api/version.h,$(UCX_PREFIX) $(UCX_FETCHED) $(CONDA_PREFIX) /usr/local /usr)),\
+	$(shell awk '$$2 == "UCT_VERNO_MINOR" { print "1." $$3 }' $(header))=$(header:/uct/api/version.h=))
+UCX_VERSIONS := $(filter $(addprefix 1.,13 14 15 16 17 18 19 20 21 22),$(sort $(foreach found,$(UCX_FOUND),$(firstword $(subst =, ,$(found))))))
+DIST += $(UCX_VERSIONS:%=dist/lib/ucx/%/libuct_hetlink.so.0)
+
 .PHONY: all install FORCE
 all: $(DIST)
 	$(if $(FABRIC_INCLUDE),,@echo "The libfabric provider was left out. For it, install libfabric-dev or set FABRIC_PREFIX.")
+	$(if $(UCX_VERSIONS),,@echo "The UCX transport was left out. For it, install libucx-dev (1.13 to 1.22) or set UCX_PREFIX.")
 
 # Go knows best what is stale. A machine without Go uses what was built elsewhere.
 HAVE_GO := $(shell command -v $(GO))
@@ -48,6 +56,10 @@ dist/lib/libhetlink-ccl.so: $(call shim,ccl-provider/oneccl)
 dist/lib/libfabric/libhetlink-fi.so: $(call shim,ccl-provider/fabric)
 	@mkdir -p $(@D)
 	$(SHIM_CC) -Wno-unused-parameter -isystem $(FABRIC_INCLUDE) -DLIBRARY='"../libhetlink.so"'
+
+dist/lib/ucx/%/libuct_hetlink.so.0: $(call shim,ucx-tl)
+	@mkdir -p $(@D)
+	$(SHIM_CC) -Wno-unused-parameter -isystem $(firstword $(patsubst $*=%,%,$(filter $*=%,$(UCX_FOUND)))) -DLIBRARY='"../../libhetlink.so"'
 
 # See hl_net_init. It is off the search path, so that it is nobody's default by accident.
 dist/lib/hetlink/lib%-net.so: dist/lib/lib%-net-hetlink.so

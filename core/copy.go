@@ -9,9 +9,14 @@ import (
 )
 
 // OnGPU reports whether an address is in a GPU's memory.
-func OnGPU(address uintptr) bool {
-	g, _ := owner(uint64(address)) // whoever uses the address meets the error
-	return g != nil
+func OnGPU(address uintptr) bool { return DeviceAt(address).gpu != nil }
+
+// DeviceAt returns the GPU whose memory an address is, or else the host.
+func DeviceAt(address uintptr) Device {
+	if g, _ := owner(uint64(address)); g != nil { // whoever uses the address meets the error
+		return Device{g}
+	}
+	return Device{}
 }
 
 var copiers = struct {

@@ -66,6 +66,32 @@ func (n Name) Address() (Address, error) {
 	return wire.HostHandle.Make(listener), nil
 }
 
+// ShortName is a Name for where even that is a byte too long.
+type ShortName [wire.NameSize - 1]byte
+
+// Short leaves out half of the name's checksum.
+func (n Name) Short() ShortName { return ShortName(n[:]) }
+
+// Name undoes Short. A damaged one stays damaged.
+func (s ShortName) Name() Name { return wire.CompleteName(s) }
+
+// Reach reports, without connecting, whether this process shares any lane with
+// the listener, and whether that is the one for peers on this host.
+func (n Name) Reach() (reachable, local bool) {
+	listener, err := wire.ParseName(n)
+	node, failed := running()
+	if err != nil || failed != nil {
+		return false, false
+	}
+	return node.Reach(listener)
+}
+
+// Accept waits for the next channel. One goroutine may call it at a time.
+func (ls *HostListener) Accept(ctx context.Context) (*HostChannel, error) {
+	c, err := ls.ls.Accept(ctx)
+	return newHostChannel(c), err
+}
+
 // TryAccept returns a channel that a peer has opened, or nil.
 func (ls *HostListener) TryAccept() *HostChannel { return newHostChannel(ls.ls.TryAccept()) }
 
@@ -118,6 +144,9 @@ func (c *HostChannel) Receive(r *HostRequest, buf []byte) error { return c.c.Rec
 // Poll makes progress on the caller's thread, which is quicker than waiting
 // for hetlink's own. It is never needed.
 func (c *HostChannel) Poll() { c.c.Poll() }
+
+// Rest ends a run of calls to Poll, so that hetlink's threads take over at once.
+func (c *HostChannel) Rest() { c.c.Rest() }
 
 // Lane names the lane that the channel runs on.
 func (c *HostChannel) Lane() string { return c.c.Lane().Name }

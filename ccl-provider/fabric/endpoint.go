@@ -1,15 +1,16 @@
 package fabric
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
 	"sync"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/cabi/bodies"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -112,9 +113,9 @@ func (e *endpoint) complete(c completion) {
 	c.flags &= flagUntagged | flagTagged | flagReceive | flagSend | flagData
 	switch {
 	case c.err != nil:
-		q.failed.push(c)
+		q.failed.Push(c)
 	case !c.silent:
-		q.done.push(c)
+		q.done.Push(c)
 	}
 }
 
@@ -146,7 +147,7 @@ func (e *endpoint) progress() (busy bool) {
 	}
 	e.inbound = slices.DeleteFunc(e.inbound, func(in *inbound) bool {
 		ended := in.progress()
-		busy = busy || in.bodies.parcels.len() > 0
+		busy = busy || in.bodies.parcels.Len() > 0
 		return ended
 	})
 	return busy
@@ -161,9 +162,9 @@ func (e *endpoint) lose(p *peer, err error) {
 		core.Report(err)
 	}
 	e.lost[p] = err
-	for i := 0; i < e.posted.len(); {
-		if e.posted.items()[i].peer == p {
-			e.fail(e.posted.take(i), err)
+	for i := 0; i < e.posted.Len(); {
+		if e.posted.Items()[i].peer == p {
+			e.fail(e.posted.Take(i), err)
 		} else {
 			i++
 		}
@@ -211,16 +212,24 @@ func (e *endpoint) close() {
 
 var errClosed = errors.New("its endpoint was closed")
 
-func hangUp(heads, bodies *pipe, d *devices) {
-	if d.close(); bodies.channel != nil {
+func hangUp(heads, bodies *pipe, devices *onGPUs) {
+	if devices.Close(); bodies.channel != nil {
 		bodies.channel.Abort(errClosed) // it must let go of the program's buffers
 	}
 	if heads.channel != nil {
 		_ = heads.channel.Send(&core.HostRequest{Eager: true}, nil, tagBye) // the peer may be gone
-		if err := heads.channel.Close(context.Background()); err != nil && heads.parcels.len() > 0 && heads.sends {
+		if err := heads.channel.Close(context.Background()); err != nil && heads.parcels.Len() > 0 && heads.sends {
 			core.Report(blame(heads.channel, err))
 		}
 	}
 }
 
-func addressOf(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
+// onGPUs carries the bodies that come from or go to a GPU. The receiver listens, and says where in its grant.
+type onGPUs = bodies.Way
+
+func (e *endpoint) move(devices *onGPUs, sends bool, size uint64, c completion) {
+	e.background(devices.Move(e.ctx, sends, c.buffer, size), func(err error) {
+		c.err = cmp.Or(err, c.err)
+		e.complete(c)
+	})
+}

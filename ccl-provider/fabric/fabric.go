@@ -179,10 +179,10 @@ func callQueue(d *domain, q *queue, call *C.struct_hl_fi_call) (count int, err e
 	case C.HL_FI_SIGNAL:
 		q.signalled = true
 	case C.HL_FI_READ_ERROR:
-		if q.failed.len() == 0 {
+		if q.failed.Len() == 0 {
 			return 0, unix.EAGAIN
 		}
-		c := q.failed.pop()
+		c := q.failed.Pop()
 		*(*C.struct_hl_fi_entry)(call.out) = c.entry()
 		cabi.CopyString(unsafe.Pointer(call.message), C.HL_FI_ERROR_SIZE, c.explain())
 		return int(errnoOf(c.err)), nil
@@ -190,8 +190,8 @@ func callQueue(d *domain, q *queue, call *C.struct_hl_fi_call) (count int, err e
 		if err := q.await(d, time.Duration(call.timeout)*time.Millisecond, int(call.count)); err != nil {
 			return 0, err
 		}
-		for ; count < int(call.count) && q.done.len() > 0; count++ {
-			c := q.done.pop()
+		for ; count < int(call.count) && q.done.Len() > 0; count++ {
+			c := q.done.Pop()
 			entry := c.entry()
 			copy(bytesAt(uintptr(call.buffer)+uintptr(count)*uintptr(call.size), uint64(call.size)), unsafe.Slice((*byte)(unsafe.Pointer(&entry)), unsafe.Sizeof(entry)))
 			if call.peers != nil {

@@ -15,7 +15,7 @@ type inbound struct {
 	peer                  *peer
 	pairing               uint64
 	heads, grants, bodies pipe
-	devices               devices
+	devices               onGPUs
 	message               message // the one that is being matched
 	failure               error
 }
@@ -79,7 +79,7 @@ func (in *inbound) progress() bool {
 	}
 	in.grants.settle(in.e)
 	in.bodies.settle(in.e)
-	return in.failure != nil && in.bodies.parcels.len() == 0
+	return in.failure != nil && in.bodies.parcels.Len() == 0
 }
 
 func (in *inbound) parse(p *parcel) error {
@@ -97,7 +97,7 @@ func (in *inbound) parse(p *parcel) error {
 func (in *inbound) end(err error) {
 	in.failure, in.bodies.failure = err, err
 	in.e.lose(in.peer, err)
-	in.devices.interrupt()
+	in.devices.Interrupt()
 	heads, bodies := pipe{channel: in.heads.channel}, pipe{channel: in.bodies.channel}
 	in.e.running.Go(func() { hangUp(&heads, &bodies, &in.devices) })
 }
@@ -116,9 +116,9 @@ func (in *inbound) grant(offer head, wanted uint64, c completion) {
 		p.bytes, p.reports, p.result = bytesAt(c.buffer, wanted), true, c
 		in.bodies.add(p)
 	} else {
-		address := in.devices.listen(in.e)
+		address := in.devices.Listen(in.e.ctx)
 		answer.bytes = append(answer.bytes, address[:]...)
-		in.devices.move(in.e, (*core.Channel).Receive, wanted, c)
+		in.e.move(&in.devices, false, wanted, c)
 	}
 	answer.room = answer.bytes
 	in.grants.add(answer)

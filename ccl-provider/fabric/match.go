@@ -5,6 +5,9 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/cabi/bodies"
+	"github.com/hetlink/hetlink/cabi/fifo"
 )
 
 // maxUnexpected bounds the bytes that wait for their receives. Beyond it, or
@@ -22,8 +25,8 @@ type message struct {
 // matcher pairs messages with receives, each in their order.
 type matcher struct {
 	directed   bool
-	posted     fifo[operation]
-	unexpected fifo[*message]
+	posted     fifo.Queue[operation]
+	unexpected fifo.Queue[*message]
 	claimed    map[uintptr]*message // by the context of the peek
 	held       int                  // bytes
 }
@@ -36,19 +39,19 @@ func (m *matcher) fits(op *operation, msg *message) bool {
 
 // arrive reports whether the message was taken. Its bytes are good only until then.
 func (e *endpoint) arrive(msg *message) bool {
-	for i := range e.posted.items() {
-		if e.fits(&e.posted.items()[i], msg) {
-			e.deliver(e.posted.take(i), msg)
+	for i := range e.posted.Items() {
+		if e.fits(&e.posted.Items()[i], msg) {
+			e.deliver(e.posted.Take(i), msg)
 			return true
 		}
 	}
-	if e.unexpected.len() >= maxQueued || e.held+len(msg.bytes) > maxUnexpected {
+	if e.unexpected.Len() >= maxQueued || e.held+len(msg.bytes) > maxUnexpected {
 		return false
 	}
 	kept := *msg
 	kept.bytes = slices.Clone(msg.bytes)
 	e.held += len(kept.bytes)
-	e.unexpected.push(&kept)
+	e.unexpected.Push(&kept)
 	return true
 }
 
@@ -66,13 +69,13 @@ func (e *endpoint) receive(op operation) error {
 	if peeks {
 		e.progress()
 	}
-	switch i := slices.IndexFunc(e.unexpected.items(), func(msg *message) bool { return e.fits(&op, msg) }); {
+	switch i := slices.IndexFunc(e.unexpected.Items(), func(msg *message) bool { return e.fits(&op, msg) }); {
 	case i >= 0 && (!peeks || op.flags&flagDiscard != 0):
-		e.take(op, e.unexpected.take(i))
+		e.take(op, e.unexpected.Take(i))
 	case i >= 0:
-		msg := e.unexpected.items()[i]
+		msg := e.unexpected.Items()[i]
 		if op.flags&flagClaim != 0 {
-			e.claimed[op.context] = e.unexpected.take(i)
+			e.claimed[op.context] = e.unexpected.Take(i)
 		}
 		op.buffer, op.size = 0, msg.size
 		e.complete(msg.completion(op))
@@ -80,10 +83,10 @@ func (e *endpoint) receive(op operation) error {
 		e.fail(op, e.lost[op.peer])
 	case peeks:
 		e.fail(op, unix.ENOMSG)
-	case e.posted.len() >= maxQueued:
+	case e.posted.Len() >= maxQueued:
 		return unix.EAGAIN
 	default:
-		e.posted.push(op)
+		e.posted.Push(op)
 	}
 	return nil
 }
@@ -115,7 +118,7 @@ func (e *endpoint) deliver(op operation, msg *message) {
 		msg.from.grant(msg.head, wanted, c)
 		return
 	case op.onGPU:
-		c.err = cmp.Or(copyWith(msg.bytes, op.buffer, addressOf(msg.bytes), wanted), c.err)
+		c.err = cmp.Or(bodies.Store(op.buffer, msg.bytes[:wanted]), c.err)
 	default:
 		copy(bytesAt(op.buffer, wanted), msg.bytes)
 	}
@@ -124,7 +127,7 @@ func (e *endpoint) deliver(op operation, msg *message) {
 
 // cancel leaves alone what is under way, which then completes as usual.
 func (e *endpoint) cancel(context uintptr) {
-	if i := slices.IndexFunc(e.posted.items(), func(op operation) bool { return op.context == context }); i >= 0 {
-		e.fail(e.posted.take(i), unix.ECANCELED)
+	if i := slices.IndexFunc(e.posted.Items(), func(op operation) bool { return op.context == context }); i >= 0 {
+		e.fail(e.posted.Take(i), unix.ECANCELED)
 	}
 }

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hetlink/hetlink/cabi/bodies"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -18,7 +19,7 @@ type outbound struct {
 	e                     *endpoint
 	peer                  *peer
 	heads, grants, bodies pipe
-	devices               devices
+	devices               onGPUs
 	offers                map[uint32]operation
 	offered               uint32
 	failure               error
@@ -64,7 +65,7 @@ func (out *outbound) send(op operation) error {
 		out.e.fail(op, out.failure)
 		return nil //nolint:nilerr // it is in the completion
 	}
-	if out.heads.parcels.len() >= headsAhead || len(out.offers) >= maxQueued {
+	if out.heads.parcels.Len() >= headsAhead || len(out.offers) >= maxQueued {
 		out.e.progress()
 		return unix.EAGAIN
 	}
@@ -80,7 +81,7 @@ func (out *outbound) send(op operation) error {
 		p.bytes = slices.Grow(p.bytes, int(op.size))[:headSize+op.size]
 		if !op.onGPU {
 			copy(p.bytes[headSize:], bytesAt(op.buffer, op.size))
-		} else if err := copyWith(p.bytes, addressOf(p.bytes[headSize:]), op.buffer, op.size); err != nil {
+		} else if err := bodies.Fetch(p.bytes[headSize:], op.buffer); err != nil {
 			return err
 		}
 		p.tag, p.reports, p.result = tagShort, true, completion{operation: op, source: anyPeer}
@@ -110,7 +111,7 @@ func (out *outbound) progress() bool {
 	if out.bodies.settle(out.e); out.failure != nil {
 		out.mourn()
 	}
-	return out.bodies.parcels.len() > 0
+	return out.bodies.parcels.Len() > 0
 }
 
 func (out *outbound) granted(b []byte) error {
@@ -122,8 +123,8 @@ func (out *outbound) granted(b []byte) error {
 	delete(out.offers, h.number)
 	c := completion{operation: op, source: anyPeer}
 	if h.bits&bitGPU != 0 {
-		out.devices.dial(out.e, core.Address(address))
-		out.devices.move(out.e, (*core.Channel).Send, h.size, c)
+		out.devices.Dial(out.e.ctx, core.Address(address))
+		out.e.move(&out.devices, true, h.size, c)
 		return nil
 	}
 	p := out.bodies.next()
@@ -138,7 +139,7 @@ func (out *outbound) end(err error) {
 		delete(out.offers, number)
 		out.e.fail(op, err)
 	}
-	out.devices.interrupt()
+	out.devices.Interrupt()
 }
 
 // mourn waits for any channel from the peer to have the last word, because what it sent before it went still counts.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 
+	"github.com/hetlink/hetlink/cabi/fifo"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -35,7 +36,7 @@ func (p *parcel) err() error {
 type pipe struct {
 	channel *core.HostChannel
 	sends   bool
-	parcels fifo[*parcel]
+	parcels fifo.Queue[*parcel]
 	posted  int
 	spare   []*parcel
 	failure error // if there will be no channel
@@ -52,7 +53,7 @@ func (p *pipe) next() *parcel {
 }
 
 func (p *pipe) add(parcel *parcel) {
-	p.parcels.push(parcel)
+	p.parcels.Push(parcel)
 	p.post()
 }
 
@@ -67,8 +68,8 @@ func (p *pipe) expect(size int) {
 }
 
 func (p *pipe) post() {
-	for ; (p.channel != nil || p.failure != nil) && p.posted < min(p.parcels.len(), window); p.posted++ {
-		switch parcel := p.parcels.items()[p.posted]; {
+	for ; (p.channel != nil || p.failure != nil) && p.posted < min(p.parcels.Len(), window); p.posted++ {
+		switch parcel := p.parcels.Items()[p.posted]; {
 		case p.channel == nil:
 			parcel.refused = p.failure
 		case p.sends:
@@ -82,7 +83,7 @@ func (p *pipe) post() {
 // ended returns the first parcel if it has, until drop is called.
 func (p *pipe) ended() *parcel {
 	if p.post(); p.posted > 0 {
-		if first := p.parcels.items()[0]; first.refused != nil || first.Done() {
+		if first := p.parcels.Items()[0]; first.refused != nil || first.Done() {
 			return first
 		}
 	}
@@ -90,7 +91,7 @@ func (p *pipe) ended() *parcel {
 }
 
 func (p *pipe) drop() {
-	p.spare = append(p.spare, p.parcels.pop())
+	p.spare = append(p.spare, p.parcels.Pop())
 	p.posted--
 }
 

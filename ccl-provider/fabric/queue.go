@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hetlink/hetlink/cabi/fifo"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -75,7 +76,7 @@ const progressEvery = 4 // reads, even if each has a completion waiting
 // queue is a completion queue. Reading it is what makes its endpoints progress.
 type queue struct {
 	endpoints    []*endpoint
-	done, failed fifo[completion]
+	done, failed fifo.Queue[completion]
 	signalled    bool
 	reads        uint
 }
@@ -87,14 +88,14 @@ func (q *queue) await(d *domain, timeout time.Duration, wanted int) error {
 		busy := false
 		for _, e := range q.endpoints {
 			// Short sends complete at once, and must not starve the receives.
-			if q.done.len() == 0 || wanted == 0 || q.reads%progressEvery == 0 {
+			if q.done.Len() == 0 || wanted == 0 || q.reads%progressEvery == 0 {
 				busy = e.progress() || busy
 			}
 		}
 		switch {
-		case q.failed.len() > 0:
+		case q.failed.Len() > 0:
 			return errWaiting
-		case q.done.len() > 0:
+		case q.done.Len() > 0:
 			return nil
 		case timeout == 0:
 			if busy { // a body moves on other threads, which may need this core

@@ -96,6 +96,20 @@ func (n *Node) linkTo(ctx context.Context, to wire.Address, t target) (l *link, 
 	return l, true, err
 }
 
+// Reach reports whether any lane has a route to an address, and whether a local one does. It dials nothing.
+func (n *Node) Reach(to wire.Address) (reachable, local bool) {
+	for _, ln := range n.lanes {
+		for _, route := range ln.Routes(to) {
+			if socket, isLocal := route.(*unix.SockaddrUnix); !isLocal {
+				reachable = true
+			} else if unix.Access(socket.Name, unix.W_OK) == nil {
+				return true, true
+			}
+		}
+	}
+	return reachable, false
+}
+
 // attempt is the outcome of trying one route.
 type attempt struct {
 	greeting

@@ -139,6 +139,13 @@ func MakeName(listener Address) (name [NameSize]byte) {
 	return name
 }
 
+// CompleteName gives a name its last byte back.
+func CompleteName(short [NameSize - 1]byte) (name [NameSize]byte) {
+	copy(name[:], short[:])
+	name[NameSize-1] = byte(crc32.ChecksumIEEE(name[:nameChecksum]) >> 8)
+	return name
+}
+
 // ParseName returns the listener's address.
 func ParseName(name [NameSize]byte) (Address, error) {
 	listener, err := ParseAddress(name[:nameChecksum])

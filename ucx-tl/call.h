@@ -1,0 +1,119 @@
+// What the transport's shim and Go share. Both are of one release, and this is the same for every UCX.
+#ifndef HETLINK_UCT_CALL_H
+#define HETLINK_UCT_CALL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    HL_UCT_NAME_SIZE = 63,
+    HL_UCT_MESSAGE = 32768, // the longest active message
+    HL_UCT_INLINE = 8192,   // the longest put that is copied
+    HL_UCT_MESSAGE_IDS = 32,
+    HL_UCT_EVENTS = 32, // from one progress call
+    HL_UCT_DEVICES = 32,
+};
+
+// UCX's own values, so that Go needs none of its headers. The shim checks them.
+enum {
+    HL_UCS_OK,
+    HL_UCS_INPROGRESS,
+    HL_UCS_ERR_NO_RESOURCE = -2,
+    HL_UCS_ERR_IO_ERROR = -3,
+    HL_UCS_ERR_INVALID_PARAM = -5,
+    HL_UCS_ERR_BUSY = -15,
+    HL_UCS_ERR_CANCELED = -16,
+    HL_UCS_ERR_CONNECTION_RESET = -25,
+};
+
+// An endpoint's gate says whether it takes a send, so that the shim can tell before it
+// packs one. Go writes it only during a call. Once the shim has heard of a failure, it is that status.
+enum {
+    HL_GATE_OPEN,
+    HL_GATE_SHUT,    // knock
+    HL_GATE_WAITING, // a progress call will open it, or report a failure
+};
+
+enum { HL_HOST, HL_CUDA, HL_ROCM, HL_XPU };
+
+enum { HL_REACHABLE = 1, HL_LOCAL = 2 };
+
+// What a remote key grants. The key itself has HL_KEY_GPU if its memory is a GPU's.
+enum { HL_MAY_PUT = 1, HL_MAY_GET = 2, HL_KEY_GPU = 1 };
+
+enum {
+    // Of an endpoint.
+    HL_UCT_SEND,
+    HL_UCT_PUT_COPIED,
+    HL_UCT_PUT,
+    HL_UCT_GET,
+    HL_UCT_KNOCK,
+    HL_UCT_FENCE,
+    HL_UCT_FLUSH,
+    HL_UCT_CANCEL,
+    HL_UCT_DESTROY,
+    // Of an interface.
+    HL_UCT_PROGRESS,
+    HL_UCT_ARM,
+    HL_UCT_IS_FLUSHED,
+    HL_UCT_FENCE_ALL,
+    HL_UCT_CONNECT,
+    HL_UCT_CLOSE,
+    // Of the process.
+    HL_UCT_REGISTER,
+    HL_UCT_DEREGISTER,
+    HL_UCT_VENDOR,
+    HL_UCT_COPY,
+    HL_UCT_REACH,
+    HL_UCT_LIST_DEVICES,
+    HL_UCT_OPEN,
+};
+
+// What a finished operation calls. A get with an unpacker has a buffer from malloc.
+struct hl_uct_callback {
+    uintptr_t completion, unpacker, argument;
+};
+
+enum { HL_EVENT_MESSAGE, HL_EVENT_DONE, HL_EVENT_FAILURE };
+
+// What the shim tells UCX once it has left Go. A message's bytes are good until the next progress call.
+struct hl_uct_event {
+    int kind, status, id;
+    uintptr_t gate, buffer;
+    size_t size;
+    struct hl_uct_callback callback;
+};
+
+enum { HL_DEVICE_MEMORY, HL_DEVICE_NETWORK };
+
+struct hl_uct_device {
+    char name[32];
+    int kind;
+    double latency, overhead, bandwidth; // in seconds and bytes
+};
+
+// An interface's part in C's memory.
+struct hl_uct_port {
+    unsigned char name[HL_UCT_NAME_SIZE];
+    int bell;      // an eventfd
+    char *scratch; // HL_UCT_MESSAGE bytes for the next send. Go may swap it
+    struct hl_uct_event events[HL_UCT_EVENTS];
+};
+
+struct hl_uct_call {
+    int verb, id;     // or flags
+    uintptr_t object; // Go's handle
+    uintptr_t buffer;
+    size_t size;
+    uint64_t address, key;
+    struct hl_uct_callback callback;
+    const void *name;
+    void *out; // a port, a gate or an array of devices
+};
+
+// Returns a count or a handle, or else a ucs_status_t.
+#define HL_UCT_ENTRY "hetlink_private_uct"
+int64_t hetlink_private_uct(struct hl_uct_call *call);
+
+#endif

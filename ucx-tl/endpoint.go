@@ -1,0 +1,141 @@
+package ucxtl
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/hetlink/hetlink/core"
+)
+
+// endpoint is a uct_ep.
+type endpoint struct {
+	iface *iface
+	peer  *peer
+	gate  *gate
+
+	initiator *initiator // from its first put or get on
+	fenced    bool
+	flushes   []flush
+	untold    int // events that the shim has yet to finish with
+	failure   error
+}
+
+// flush waits for so many puts and gets in all, and perhaps for an active message that was held back.
+type flush struct {
+	then       callback
+	operations uint64
+	message    []byte
+}
+
+func (i *iface) connect(name core.Name, g *gate) (*endpoint, error) {
+	if _, err := name.Address(); err != nil {
+		return nil, err
+	}
+	e := &endpoint{iface: i, peer: i.peerNamed(name), gate: g}
+	*g, i.eps[e], e.peer.eps = gateShut, struct{}{}, append(e.peer.eps, e)
+	return e, nil
+}
+
+// knock is where an endpoint connects, so one that is never used costs nothing.
+func (e *endpoint) knock() {
+	if e.peer.gone != nil {
+		e.fail(e.peer.gone)
+	}
+	if e.failure == nil {
+		*e.gate = gateWaiting
+		e.peer.call()
+		e.refresh()
+	}
+}
+
+// refresh follows whatever may have changed what the endpoint can do.
+func (e *endpoint) refresh() {
+	started, ended := e.initiator.counts()
+	for len(e.flushes) > 0 && e.flushes[0].operations <= ended && !e.holds(e.flushes[0].message) {
+		e.iface.done(e, e.flushes[0].then, 0, 0, e.failure)
+		e.flushes = slices.Delete(e.flushes, 0, 1)
+	}
+	switch e.fenced = e.fenced && ended < started; {
+	case e.failure != nil:
+	case e.peer.canSend() && !e.fenced && started-ended < window:
+		*e.gate = gateOpen
+	case *e.gate == gateOpen:
+		*e.gate = gateShut
+	}
+}
+
+// held returns the active message that waits for the peer to have room, if any.
+func (e *endpoint) held() []byte {
+	if c := e.peer.sender; c != nil && e.failure == nil && e.peer.gone == nil {
+		return c.held
+	}
+	return nil
+}
+
+func (e *endpoint) holds(message []byte) bool {
+	held := e.held()
+	return message != nil && held != nil && &held[0] == &message[0]
+}
+
+// fence holds every later send back until the puts and gets so far have ended.
+func (e *endpoint) fence() {
+	e.fenced = true
+	e.refresh()
+}
+
+func (e *endpoint) isFlushed() bool {
+	started, ended := e.initiator.counts()
+	return started == ended && e.untold == 0 && e.held() == nil
+}
+
+func (e *endpoint) flush(then callback, cancel bool) status {
+	if cancel {
+		e.stop(errCanceled)
+	}
+	if e.isFlushed() {
+		return bitIf(!cancel, statusOf(e.failure))
+	}
+	if then != (callback{}) {
+		started, _ := e.initiator.counts()
+		e.flushes = append(e.flushes, flush{then, started, e.held()})
+	}
+	e.refresh()
+	return inProgress
+}
+
+// fail tells UCX, which will then cancel what is left and destroy the endpoint.
+func (e *endpoint) fail(cause error) {
+	if e.failure == nil {
+		if !errors.Is(cause, core.ErrGoodbye) && !errors.Is(cause, errBye) { // UCX says what that means for the program
+			core.Report(cause)
+		}
+		e.iface.failure(e, cause)
+		e.stop(cause)
+	}
+}
+
+func (e *endpoint) stop(cause error) {
+	if e.failure == nil {
+		if e.failure = cause; *e.gate >= 0 {
+			*e.gate = gateWaiting
+		}
+		e.initiator.abort(cause)
+		e.refresh()
+	}
+}
+
+// destroy returns once no buffer of the endpoint's is in use. It takes the lock itself.
+func (e *endpoint) destroy() {
+	i, p, released := e.iface, e.peer, func() {}
+	i.locked(func() {
+		e.failure, e.flushes = errCanceled, nil
+		delete(i.eps, e)
+		p.eps = slices.DeleteFunc(p.eps, func(other *endpoint) bool { return other == e })
+		p.forget()
+		i.discard(func(v *event) bool { return v.ep == e })
+		if e.initiator != nil {
+			released = e.initiator.close()
+		}
+	})
+	released()
+}

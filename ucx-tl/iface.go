@@ -1,0 +1,245 @@
+package ucxtl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/core"
+)
+
+const (
+	// workerGrace is how long the engine leaves puts and gets to a worker that progresses.
+	workerGrace = time.Millisecond
+	helloWithin = time.Minute
+)
+
+var errClosed = errors.New("its UCX interface was closed")
+
+// iface is a uct_iface. Its lock guards all that belongs to it.
+type iface struct {
+	sync.Mutex
+	port     *port
+	listener *core.HostListener
+	peers    map[core.Name]*peer
+	targets  map[*target]struct{}
+	eps      map[*endpoint]struct{}
+	hot      hotLines
+	events
+
+	// Only the worker runs the first. The engine runs the second too, for a worker that does not.
+	forWorker, forAnyone agenda
+	polled, armed        atomic.Bool
+	landed               atomic.Bool // a put has, since the worker last wanted to sleep
+	wake, handback       chan struct{}
+
+	ctx     context.Context
+	stop    context.CancelFunc
+	running sync.WaitGroup
+}
+
+func openInterface(device string, p *port) (i *iface, err error) {
+	i = &iface{
+		port: p, peers: map[core.Name]*peer{}, targets: map[*target]struct{}{}, eps: map[*endpoint]struct{}{},
+		wake: make(chan struct{}, 1), handback: make(chan struct{}, 1),
+	}
+	if i.listener, err = core.ListenHost(device); err != nil {
+		return nil, err
+	}
+	*(*core.ShortName)(unsafe.Pointer(&p.name)) = i.listener.Name().Short()
+	i.forWorker.call, i.forAnyone.call = i.ring, func() { signal(i.wake) }
+	i.ctx, i.stop = context.WithCancel(context.Background())
+	i.background(i.accept)
+	i.background(i.engine)
+	return i, nil
+}
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// background runs work that close waits for. Its error is only logged.
+func (i *iface) background(work func() error) {
+	i.running.Go(func() {
+		err := func() (err error) {
+			defer cabi.Recover(&err)
+			return work()
+		}()
+		if err != nil {
+			core.Report(err)
+		}
+	})
+}
+
+func (i *iface) locked(f func()) {
+	i.Lock()
+	defer i.Unlock()
+	f()
+}
+
+func (i *iface) accept() error {
+	for {
+		channel, _ := i.listener.Accept(i.ctx) // it fails only when the interface closes
+		if channel == nil {
+			return nil
+		}
+		i.background(func() error {
+			if err := i.greet(channel); err != nil {
+				channel.Abort(err)
+			}
+			return nil
+		})
+	}
+}
+
+// greet takes a channel once it has said whose it is.
+func (i *iface) greet(channel *core.HostChannel) error {
+	ctx, cancel := context.WithTimeout(i.ctx, helloWithin)
+	defer cancel()
+	hello, name := new(core.HostRequest), new(core.Name)
+	if err := channel.Receive(hello, name[:]); err != nil {
+		return err
+	}
+	if err := hello.Wait(ctx); err != nil {
+		return err
+	}
+	i.Lock()
+	defer i.Unlock()
+	switch {
+	case i.ctx.Err() != nil:
+		return errClosed
+	case hello.Size() != len(name):
+	case hello.Tag() == tagMessages:
+		i.peerNamed(*name).attach(channel)
+		return nil
+	case hello.Tag() == tagAccess:
+		i.serve(channel)
+		return nil
+	}
+	return errProtocol
+}
+
+// dial opens a channel in the background, and calls then with the lock, unless the interface is closing.
+func (i *iface) dial(to core.Name, role uint64, then func(*core.HostChannel, error)) {
+	i.background(func() error {
+		address, _ := to.Address() // connect has checked it
+		channel, err := core.DialHost(i.ctx, address, core.DialOptions{})
+		if err == nil {
+			name := i.listener.Name()
+			_ = channel.Send(&core.HostRequest{Eager: true}, name[:], role) // the channel keeps its error
+		} else {
+			err = fmt.Errorf("%w: cannot reach a UCX peer: %w", core.ErrRemote, err)
+		}
+		i.Lock()
+		defer i.Unlock()
+		if i.ctx.Err() == nil {
+			then(channel, err)
+		} else if channel != nil {
+			channel.Abort(errClosed)
+		}
+		return nil
+	})
+}
+
+func (i *iface) engine() error {
+	nap := time.NewTimer(workerGrace)
+	defer nap.Stop()
+	for {
+		select {
+		case <-i.ctx.Done():
+			return nil
+		case <-i.wake:
+		}
+		for i.polled.Swap(false) {
+			nap.Reset(workerGrace)
+			select {
+			case <-nap.C:
+			case <-i.handback:
+			}
+		}
+		i.locked(i.forAnyone.run)
+	}
+}
+
+// progress returns how many events the port has.
+func (i *iface) progress() int {
+	if !i.polled.Load() {
+		i.polled.Store(true)
+	}
+	i.settle()
+	i.hot.poll()
+	i.forAnyone.run()
+	i.forWorker.run()
+	return i.hand(i.port)
+}
+
+// arm reports whether the worker may sleep until the bell rings.
+func (i *iface) arm() bool {
+	var count [8]byte
+	_, _ = unix.Read(int(i.port.bell), count[:]) // it is empty unless it has rung
+	if i.armed.Store(true); i.landed.Swap(false) || i.forWorker.due.Load() || i.isBusy() {
+		i.armed.Store(false)
+		return false
+	}
+	i.polled.Store(false)
+	signal(i.handback)
+	i.hot.rest()
+	return true
+}
+
+func (i *iface) ring() {
+	if i.armed.Load() && i.armed.Swap(false) {
+		_, _ = unix.Write(int(i.port.bell), le.AppendUint64(nil, 1)) // one that is full has rung
+	}
+}
+
+// notePut wakes a worker that may be waiting for its memory to change.
+func (i *iface) notePut() {
+	i.landed.Store(true)
+	i.ring()
+}
+
+func (i *iface) isFlushed() bool {
+	for e := range i.eps {
+		if !e.isFlushed() {
+			return false
+		}
+	}
+	return true
+}
+
+// close delivers the active messages that were sent, and drops all else.
+func (i *iface) close() {
+	var left []*endpoint
+	i.locked(func() { left = slices.Collect(maps.Keys(i.eps)) })
+	for _, e := range left {
+		e.destroy()
+	}
+	i.listener.Close()
+	i.locked(func() {
+		i.stop()
+		i.armed.Store(false)
+		i.hot.rest()
+		for t := range i.targets {
+			t.end(errClosed)
+		}
+		for _, p := range i.peers {
+			p.sayGoodbye()
+		}
+		i.discard(func(*event) bool { return true })
+		i.settle()
+	})
+	i.running.Wait()
+}

@@ -1,0 +1,185 @@
+package ucxtl
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hetlink/hetlink/core"
+)
+
+// line is a channel, and the step that handles its requests when they end. No
+// step blocks, and each runs under the interface's lock.
+type line struct {
+	channel *core.HostChannel
+	step    func()
+	agenda  *agenda
+	stirred atomic.Bool
+
+	bodies int // long messages on their way
+	idle   int // polls since it was last used
+	hot    bool
+}
+
+// stir has the line's step run soon. Anybody may call it, with any lock.
+func (l *line) stir() {
+	if !l.stirred.Swap(true) {
+		l.agenda.add(l)
+	}
+}
+
+// blame words the channel's error.
+func (l *line) blame(err error) error {
+	return fmt.Errorf("%w: %s: %w", core.ErrRemote, l.channel.Peer(), err)
+}
+
+// agenda is the lines whose steps are due, so that progress costs the same with any number of peers.
+type agenda struct {
+	call func() // tells whoever runs it
+	due  atomic.Bool
+
+	mu           sync.Mutex
+	lines, spare []*line
+}
+
+func (a *agenda) add(l *line) {
+	a.mu.Lock()
+	a.lines = append(a.lines, l)
+	a.due.Store(true)
+	a.mu.Unlock()
+	a.call()
+}
+
+func (a *agenda) run() {
+	if !a.due.Load() {
+		return
+	}
+	a.mu.Lock()
+	lines := a.lines
+	a.lines, a.spare = a.spare[:0], lines
+	a.due.Store(false)
+	a.mu.Unlock()
+	for i, l := range lines {
+		lines[i] = nil
+		l.stirred.Store(false)
+		l.step()
+	}
+}
+
+// parcel is a send or a receive on a line.
+type parcel struct {
+	core.HostRequest
+	ended   atomic.Bool
+	quiet   atomic.Bool // its end needs no step
+	refused error
+	after   func() // runs as it ends, with the link locked
+}
+
+// post sends the bytes or receives into them. A parcel keeps to one line.
+func (p *parcel) post(l *line, sends bool, bytes []byte, tag uint64) {
+	if p.OnDone == nil {
+		p.OnDone = func(*core.HostRequest) { p.end(l) }
+	}
+	p.ended.Store(false)
+	if sends {
+		p.refused = l.channel.Send(&p.HostRequest, bytes, tag)
+	} else {
+		p.refused = l.channel.Receive(&p.HostRequest, bytes)
+	}
+	if p.refused != nil {
+		p.end(l)
+	}
+}
+
+func (p *parcel) end(l *line) {
+	if p.after != nil {
+		p.after()
+	}
+	if p.ended.Store(true); !p.quiet.Load() {
+		l.stir()
+	}
+}
+
+// send spares the line a step if the parcel ends at once, and reports whether it did.
+func (p *parcel) send(l *line, bytes []byte, tag uint64) bool {
+	p.Eager = true
+	p.quiet.Store(true)
+	if p.post(l, true, bytes, tag); !p.ended.Load() {
+		p.quiet.Store(false)
+	}
+	return p.over()
+}
+
+func (p *parcel) receive(l *line, bytes []byte) { p.post(l, false, bytes, 0) }
+
+// over reports whether the parcel has ended and may be used again.
+func (p *parcel) over() bool {
+	if !p.ended.Load() {
+		return false
+	}
+	for p.refused == nil && !p.Done() { // the link is just leaving its callback
+		runtime.Gosched()
+	}
+	return true
+}
+
+func (p *parcel) err() error {
+	if p.refused != nil {
+		return p.refused
+	}
+	return p.Err()
+}
+
+const (
+	maxHot    = 8
+	yieldsAt  = 64   // idle polls, after which a line gives its place to another
+	coolsDown = 4096 // and after which it is left anyway
+)
+
+// hotLines are those that the worker's thread reads itself, which saves a wake-up for
+// each message and costs a system call for each poll. The links' own threads read the rest.
+type hotLines []*line
+
+func (h *hotLines) touch(l *line) {
+	if l.idle = 0; l.hot {
+		return
+	}
+	if len(*h) == maxHot {
+		coldest := slices.MaxFunc(*h, func(a, b *line) int { return a.idle - b.idle })
+		if coldest.idle < yieldsAt {
+			return
+		}
+		h.drop(coldest)
+	}
+	l.hot, *h = true, append(*h, l)
+}
+
+func (h *hotLines) drop(l *line) {
+	if l.hot {
+		l.hot, *h = false, slices.DeleteFunc(*h, func(other *line) bool { return other == l })
+		l.channel.Rest()
+	}
+}
+
+func (h *hotLines) poll() {
+	var cold *line
+	for _, l := range *h {
+		if l.channel.Poll(); l.bodies == 0 {
+			l.idle++
+		}
+		if l.idle > coolsDown && (cold == nil || l.idle > cold.idle) {
+			cold = l
+		}
+	}
+	if cold != nil && len(*h) > 1 {
+		h.drop(cold)
+	}
+}
+
+func (h *hotLines) rest() {
+	for _, l := range *h {
+		l.channel.Rest()
+	}
+}

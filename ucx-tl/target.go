@@ -1,0 +1,183 @@
+package ucxtl
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"github.com/hetlink/hetlink/cabi/bodies"
+	"github.com/hetlink/hetlink/cabi/fifo"
+	"github.com/hetlink/hetlink/core"
+)
+
+// target serves one endpoint's puts and gets, in their order. Any refusal ends
+// it, as it does a queue pair, since the body that follows has nowhere to go.
+type target struct {
+	line
+	iface   *iface
+	head    parcel
+	room    [headSize + maxInline]byte
+	current *service // a put's body, or anything on a GPU. The next head waits for it
+	answers fifo.Queue[*service]
+	spare   []*service
+	onGPUs  bodies.Way
+	ended   bool
+
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+}
+
+// service is a parcel, or work on a GPU, that may hold a region until it ends.
+type service struct {
+	parcel
+	region atomic.Pointer[region]
+	size   uint64
+	onGPU  bool
+	moved  error
+}
+
+func (i *iface) serve(channel *core.HostChannel) {
+	t := &target{iface: i}
+	t.channel, t.step, t.agenda = channel, t.progress, &i.forAnyone
+	t.ctx, t.cancel = context.WithCancelCause(i.ctx)
+	i.targets[t] = struct{}{}
+	t.head.receive(&t.line, t.room[:])
+}
+
+func (t *target) newService(r *region) (s *service) {
+	if last := len(t.spare) - 1; last >= 0 {
+		s, t.spare = t.spare[last], t.spare[:last]
+	} else {
+		s = new(service)
+		// At once, and not in a step: the program may be waiting to deregister it.
+		s.after = func() { s.region.Swap(nil).letGo(t) }
+	}
+	s.region.Store(r)
+	s.quiet.Store(false)
+	s.onGPU = false
+	t.bodies++
+	return s
+}
+
+func (t *target) recycle(s *service) {
+	t.spare = append(t.spare, s)
+	t.bodies--
+}
+
+// answer ignores the outcome: an initiator that has gone may have left puts that still count.
+func (t *target) answer(r *region, bytes []byte) {
+	if s := t.newService(r); s.send(&t.line, bytes, tagDone) {
+		t.recycle(s)
+	} else {
+		t.answers.Push(s)
+	}
+}
+
+func (t *target) progress() {
+	for t.answers.Len() > 0 && t.answers.Items()[0].over() {
+		t.recycle(t.answers.Pop())
+	}
+	for !t.ended {
+		var err error
+		switch s := t.current; {
+		case s != nil && !s.isOver(), s == nil && !t.head.over():
+			return
+		case s != nil:
+			if err = s.outcome(); err == nil {
+				t.current = nil
+				t.recycle(s)
+				t.answer(nil, nil)
+				t.iface.notePut()
+			}
+		default:
+			if err = t.head.err(); err == nil {
+				err = t.handle()
+			}
+		}
+		if err != nil {
+			t.end(err)
+		}
+	}
+}
+
+func (s *service) isOver() bool { return s.ended.Load() && (s.onGPU || s.over()) }
+
+func (s *service) outcome() error {
+	switch {
+	case s.onGPU:
+		return s.moved
+	case s.err() == nil && (s.Tag() != tagBody || uint64(s.Size()) != s.size):
+		return errProtocol
+	}
+	return s.err()
+}
+
+func (t *target) handle() error {
+	tag := t.head.Tag()
+	h, rest, err := parseHead(tag, t.room[:t.head.Size()])
+	if err != nil {
+		return err
+	}
+	if t.answers.Len() >= 2*window {
+		return errProtocol
+	}
+	r, err := hold(h, tag != tagGet, t)
+	if err != nil {
+		core.Report(err)
+		return err
+	}
+	t.iface.hot.touch(&t.line)
+	switch at := uintptr(h.address); {
+	case tag == tagPutShort && h.key&keyGPU != 0:
+		bytes := append([]byte{}, rest...)
+		t.aside(r, func() error { return bodies.Store(at, bytes) })
+	case tag == tagPutShort:
+		copy(bytesAt(at, h.size), rest)
+		r.letGo(t)
+		t.answer(nil, nil)
+		t.iface.notePut()
+	case len(rest) > 0:
+		t.onGPUs.Dial(t.ctx, core.Address(rest))
+		t.aside(r, t.onGPUs.Move(t.ctx, tag == tagGet, at, h.size))
+	case tag == tagGet:
+		t.answer(r, bytesAt(at, h.size))
+	default:
+		t.current = t.newService(r)
+		t.current.size = h.size
+		t.current.receive(&t.line, bytesAt(at, h.size))
+	}
+	t.head.receive(&t.line, t.room[:])
+	return nil
+}
+
+// aside runs work that waits for a GPU.
+func (t *target) aside(r *region, work func() error) {
+	s := t.newService(r)
+	s.onGPU, s.moved, t.current = true, errCanceled, s
+	s.ended.Store(false)
+	t.iface.background(func() error {
+		defer s.end(&t.line)
+		s.moved = work()
+		return nil
+	})
+}
+
+// cut makes the target let go of every region. It needs no lock.
+func (t *target) cut(cause error) {
+	t.cancel(cause)
+	t.channel.Abort(cause)
+}
+
+func (t *target) end(cause error) {
+	if errors.Is(cause, core.ErrDevice) {
+		core.Report(cause)
+	}
+	t.ended = true
+	delete(t.iface.targets, t)
+	t.iface.hot.drop(&t.line)
+	t.cut(cause)
+	t.iface.background(func() error {
+		t.onGPUs.Close()
+		return nil
+	})
+}

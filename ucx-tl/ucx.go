@@ -1,0 +1,190 @@
+// Package ucxtl owns the UCX transport. The C in shim is built once for each UCX,
+// holds its tables and its pending queues, and runs all of its callbacks, so none
+// has Go beneath it. It calls cabi and core.
+//
+// An interface has one channel with each peer for active messages. An endpoint that
+// puts or gets opens another, which the peer serves whether its worker progresses or not.
+package ucxtl
+
+// #include <stdlib.h>
+// #include "call.h"
+import "C"
+
+import (
+	"errors"
+	"unsafe"
+
+	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/core"
+)
+
+type (
+	callback = C.struct_hl_uct_callback
+	gate     = C.int
+	port     = C.struct_hl_uct_port
+	status   = C.int64_t
+)
+
+const (
+	maxMessage, maxInline, messageIDs = C.HL_UCT_MESSAGE, C.HL_UCT_INLINE, C.HL_UCT_MESSAGE_IDS
+
+	gateOpen, gateShut, gateWaiting = C.HL_GATE_OPEN, C.HL_GATE_SHUT, C.HL_GATE_WAITING
+	mayPut, mayGet, keyGPU          = C.HL_MAY_PUT, C.HL_MAY_GET, C.HL_KEY_GPU
+
+	ok, inProgress, busy = C.HL_UCS_OK, C.HL_UCS_INPROGRESS, C.HL_UCS_ERR_BUSY
+)
+
+var (
+	interfaces cabi.Handles[iface]
+	endpoints  cabi.Handles[endpoint]
+
+	errCanceled = errors.New("its endpoint was closed with operations in flight")
+
+	vendors = map[string]status{"cuda": C.HL_CUDA, "rocm": C.HL_ROCM, "xpu": C.HL_XPU}
+)
+
+func statusOf(err error) status {
+	switch {
+	case err == nil:
+		return ok
+	case errors.Is(err, errCanceled):
+		return C.HL_UCS_ERR_CANCELED
+	case errors.Is(err, core.ErrRemote):
+		return C.HL_UCS_ERR_CONNECTION_RESET
+	case errors.Is(err, core.ErrArgument):
+		return C.HL_UCS_ERR_INVALID_PARAM
+	}
+	return C.HL_UCS_ERR_IO_ERROR
+}
+
+//export hlgo_uct
+func hlgo_uct(call *C.struct_hl_uct_call) status {
+	result, err := dispatch(call)
+	if err != nil {
+		core.Report(err)
+		return statusOf(err)
+	}
+	return result
+}
+
+func dispatch(call *C.struct_hl_uct_call) (result status, err error) {
+	defer cabi.Recover(&err)
+	switch {
+	case call.verb > C.HL_UCT_CLOSE:
+		return ofProcess(call)
+	case call.verb > C.HL_UCT_DESTROY:
+		if i := interfaces.Get(uintptr(call.object)); i != nil {
+			return i.dispatch(call)
+		}
+	default:
+		if e := endpoints.Get(uintptr(call.object)); e != nil {
+			return e.dispatch(call), nil
+		}
+	}
+	return 0, cabi.Invalid("UCX used an interface or an endpoint that has been closed")
+}
+
+func nameAt(name unsafe.Pointer) core.Name { return (*core.ShortName)(name).Name() }
+
+func ofProcess(call *C.struct_hl_uct_call) (status, error) {
+	switch call.verb {
+	case C.HL_UCT_REGISTER:
+		call.key = C.uint64_t(register(uint64(call.buffer), uint64(call.size), int(call.id)))
+	case C.HL_UCT_DEREGISTER:
+		deregister(uint64(call.key), call.id != 0)
+	case C.HL_UCT_VENDOR:
+		return vendors[deviceAt(uintptr(call.buffer)).Vendor()], nil
+	case C.HL_UCT_COPY:
+		return ok, core.Copy(uintptr(call.address), uintptr(call.buffer), uint64(call.size))
+	case C.HL_UCT_REACH:
+		reachable, local := nameAt(call.name).Reach()
+		return bitIf[status](reachable, C.HL_REACHABLE) | bitIf[status](local, C.HL_LOCAL), nil
+	case C.HL_UCT_LIST_DEVICES:
+		return listDevices((*[C.HL_UCT_DEVICES]C.struct_hl_uct_device)(call.out))
+	case C.HL_UCT_OPEN:
+		i, err := openInterface(C.GoString((*C.char)(call.name)), (*port)(call.out))
+		if err != nil {
+			return 0, err
+		}
+		return status(interfaces.Add(i)), nil
+	}
+	return ok, nil
+}
+
+func (i *iface) dispatch(call *C.struct_hl_uct_call) (status, error) {
+	if call.verb == C.HL_UCT_CLOSE {
+		interfaces.Remove(uintptr(call.object))
+		i.close()
+		return ok, nil
+	}
+	i.Lock()
+	defer i.Unlock()
+	switch call.verb {
+	case C.HL_UCT_PROGRESS:
+		return status(i.progress()), nil
+	case C.HL_UCT_ARM:
+		return bitIf[status](!i.arm(), busy), nil
+	case C.HL_UCT_IS_FLUSHED:
+		return bitIf[status](!i.isFlushed(), inProgress), nil
+	case C.HL_UCT_FENCE_ALL:
+		for e := range i.eps {
+			e.fence()
+		}
+		return ok, nil
+	}
+	e, err := i.connect(nameAt(call.name), (*gate)(call.out))
+	if err != nil {
+		return 0, err
+	}
+	return status(endpoints.Add(e)), nil
+}
+
+func (e *endpoint) dispatch(call *C.struct_hl_uct_call) status {
+	if call.verb == C.HL_UCT_DESTROY {
+		endpoints.Remove(uintptr(call.object))
+		e.destroy()
+		return ok
+	}
+	e.iface.Lock()
+	defer e.iface.Unlock()
+	switch call.verb {
+	case C.HL_UCT_SEND:
+		e.peer.send(uint64(call.id), int(call.size))
+	case C.HL_UCT_KNOCK:
+		e.knock()
+	case C.HL_UCT_FENCE:
+		e.fence()
+	case C.HL_UCT_FLUSH, C.HL_UCT_CANCEL:
+		return e.flush(call.callback, call.verb == C.HL_UCT_CANCEL)
+	default:
+		h := head{key: uint64(call.key), address: uint64(call.address), size: uint64(call.size)}
+		return e.access(h, call.verb != C.HL_UCT_GET, call.verb == C.HL_UCT_PUT_COPIED, uintptr(call.buffer), call.callback)
+	}
+	return ok
+}
+
+func deviceAt(address uintptr) core.Device {
+	device := core.DeviceAt(address)
+	if device.Ordinal() >= 0 {
+		cabi.UsesGPU()
+	}
+	return device
+}
+
+func onGPU(address uintptr) bool { return deviceAt(address).Ordinal() >= 0 }
+
+// allocate returns memory that C may keep.
+func allocate(size int) []byte { return unsafe.Slice((*byte)(C.malloc(C.size_t(size))), size) }
+
+func release(b []byte) { C.free(unsafe.Pointer(unsafe.SliceData(b))) }
+
+func bytesAt[A uintptr | uint64](address A, size uint64) []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
+}
+
+func bitIf[T status | uint64](condition bool, bit T) T {
+	if condition {
+		return bit
+	}
+	return 0
+}
