@@ -3,6 +3,7 @@ PYTHON ?= python3
 CUDA_INCLUDE := .deps/cuda/targets/x86_64-linux/include
 HIP_INCLUDE := .deps/hip/usr/include
 FABRIC_LIB := .deps/fabric/usr/lib/x86_64-linux-gnu
+UCX_LIB := .deps/ucx-1.13/usr/lib/x86_64-linux-gnu
 ZE_INCLUDE := .deps/ze-old/usr/include
 
 SIM_GPU := $(patsubst %,tests/sim/%.c,machine memory handles streams kernel)
@@ -12,6 +13,7 @@ SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-s
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
 	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) $(if $(wildcard .deps/sycl/.pin),out/sycl) \
+	$(if $(wildcard .deps/ucx-1.13/.pin),out/ucx) out/libreport.so \
 	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libtorch_xpu.so \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
@@ -64,6 +66,14 @@ out/fabric: $(filter-out %/mpi.c,$(wildcard tests/fabric/*)) tests/rank/device.c
 
 out/mpi: tests/fabric/mpi.c
 	$(CC) $(WARNINGS) $(CFLAGS) -isystem .deps/mpi/include -o $@ $< -ldl -L.deps/mpi/lib -lmpi -Wl,-rpath,$(CURDIR)/.deps/mpi/lib
+
+# Against the oldest UCX, so that it runs on all.
+out/ucx: tests/ucx/main.c tests/ucx/side.c tests/ucx/side.h $(wildcard tests/rank/device.*)
+	$(CC) $(WARNINGS) -Wno-unused-parameter $(CFLAGS) -isystem .deps/ucx-1.13/usr/include -o $@ $(filter %.c,$^) -ldl -pthread \
+		-L$(UCX_LIB) -lucp -lucs -Wl,-rpath-link,$(UCX_LIB):$(FABRIC_LIB)
+
+out/libreport.so: tests/ucx/report.c
+	$(SIM_CC) $< -ldl
 
 out/sycl: tests/sycl/queue.cpp dist/lib/libhetlink-ccl.so
 	$(CXX) -std=c++17 $(filter -W%,$(WARNINGS)) -DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING -isystem .deps/sycl/include -o $@ $< \

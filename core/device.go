@@ -30,6 +30,9 @@ func CurrentDevice() (Device, error) {
 // must outlive hetlink's use of them.
 func UseLevelZero(context, device uintptr) error { return ze.Choose(context, device) }
 
+// HasDriver reports whether the process has loaded any vendor's driver. That changes only when it loads a library.
+func HasDriver() bool { return cuda.IsLoaded() || hip.IsLoaded() || ze.IsLoaded() }
+
 // owner asks the drivers that the process has loaded whose memory an address is. It returns nil for the host's.
 func owner(address uint64) (gpu.GPU, error) {
 	for _, find := range []func(uint64) (gpu.GPU, error){cuda.Find, hip.Find, ze.Find} {

@@ -34,7 +34,7 @@ func Interfaces() (interfaces []Interface, err error) {
 // HostListener takes the channels that are dialed to its address.
 type HostListener struct {
 	ls      *link.Listener
-	address Address
+	address wire.Address
 }
 
 // ListenHost returns a listener that peers on other hosts try first on the named
@@ -45,17 +45,24 @@ func ListenHost(preferred string) (*HostListener, error) {
 		return nil, err
 	}
 	ls := node.Listen()
-	return &HostListener{ls, wire.HostHandle.Make(tcp.Prefer(ls.Address(), preferred))}, nil
+	return &HostListener{ls, tcp.Prefer(ls.Address(), preferred)}, nil
 }
 
 // Address returns what a peer needs to dial.
-func (ls *HostListener) Address() Address { return ls.address }
+func (ls *HostListener) Address() Address { return wire.HostHandle.Make(ls.address) }
 
 // Name is a HostListener's address for where that is too long. It has room for fewer of the host's IP addresses.
 type Name [wire.NameSize]byte
 
 // Name returns the listener's.
-func (ls *HostListener) Name() Name { return wire.MakeName(ls.ls.Address()) }
+func (ls *HostListener) Name() Name { return wire.MakeName(ls.address) }
+
+// LocalName is a Name that leads to the listener only from this host, without TCP.
+func (ls *HostListener) LocalName() Name {
+	address := ls.address
+	address.Lanes, address.IPs = address.Lanes&^wire.OffersTCP, nil
+	return wire.MakeName(address)
+}
 
 // Address returns what to dial, unless the name is damaged.
 func (n Name) Address() (Address, error) {

@@ -35,7 +35,8 @@ enum {
     HL_GATE_WAITING, // a progress call will open it, or report a failure
 };
 
-enum { HL_HOST, HL_CUDA, HL_ROCM, HL_XPU };
+// With HL_NO_DRIVER, every address is the host's until another library is loaded.
+enum { HL_HOST, HL_CUDA, HL_ROCM, HL_XPU, HL_NO_DRIVER };
 
 enum { HL_REACHABLE = 1, HL_LOCAL = 2 };
 
@@ -91,6 +92,7 @@ struct hl_uct_device {
     char name[32];
     int kind;
     double latency, overhead, bandwidth; // in seconds and bytes
+    double access;                       // what a put or a get costs besides
 };
 
 // An interface's part in C's memory.

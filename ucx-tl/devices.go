@@ -18,11 +18,13 @@ const (
 	memoryLatency, memoryOverhead, memoryBandwidth    = 500e-9, 250e-9, 10e9
 	networkLatency, networkOverhead, networkBandwidth = 5e-6, 3e-6, 2.4e9
 
+	memoryAccess, networkAccess = 8e-6, 15e-6
+
 	// A loopback beside real interfaces only starts connections to a local socket address.
 	spareBandwidth = networkBandwidth / 100
 )
 
-const loopback = "lo"
+const memory, loopback = "memory", "lo"
 
 // listDevices has one for each network interface, since UCX finds the device for a socket address by that name.
 func listDevices(all *[C.HL_UCT_DEVICES]C.struct_hl_uct_device) (status, error) {
@@ -38,9 +40,9 @@ func listDevices(all *[C.HL_UCT_DEVICES]C.struct_hl_uct_device) (status, error) 
 		}
 	}
 	network := func(bandwidth float64) C.struct_hl_uct_device {
-		return C.struct_hl_uct_device{kind: C.HL_DEVICE_NETWORK, latency: networkLatency, overhead: networkOverhead, bandwidth: C.double(bandwidth)}
+		return C.struct_hl_uct_device{kind: C.HL_DEVICE_NETWORK, latency: networkLatency, overhead: networkOverhead, access: networkAccess, bandwidth: C.double(bandwidth)}
 	}
-	add("memory", C.struct_hl_uct_device{kind: C.HL_DEVICE_MEMORY, latency: memoryLatency, overhead: memoryOverhead, bandwidth: memoryBandwidth})
+	add(memory, C.struct_hl_uct_device{kind: C.HL_DEVICE_MEMORY, latency: memoryLatency, overhead: memoryOverhead, access: memoryAccess, bandwidth: memoryBandwidth})
 	for _, nic := range nics {
 		add(nic.Name, network(min(cmp.Or(float64(nic.Speed)*1e6/8, networkBandwidth), networkBandwidth)))
 	}

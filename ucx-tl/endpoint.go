@@ -16,7 +16,7 @@ type endpoint struct {
 	initiator *initiator // from its first put or get on
 	fenced    bool
 	flushes   []flush
-	untold    int // events that the shim has yet to finish with
+	untold    int // completions that the shim has yet to be handed
 	failure   error
 }
 
@@ -88,11 +88,12 @@ func (e *endpoint) isFlushed() bool {
 	return started == ended && e.untold == 0 && e.held() == nil
 }
 
-func (e *endpoint) flush(then callback, cancel bool) status {
+// flush is told if the shim has a completion of the endpoint's that it has yet to call.
+func (e *endpoint) flush(then callback, cancel, behind bool) status {
 	if cancel {
 		e.stop(errCanceled)
 	}
-	if e.isFlushed() {
+	if e.isFlushed() && !behind {
 		return bitIf(!cancel, statusOf(e.failure))
 	}
 	if then != (callback{}) {

@@ -31,7 +31,9 @@ func (q *events) message(from *connection, id uint64, bytes []byte) {
 
 func (q *events) of(e *endpoint, told C.struct_hl_uct_event) {
 	told.gate = C.uintptr_t(uintptr(unsafe.Pointer(e.gate)))
-	e.untold++
+	if told.kind == C.HL_EVENT_DONE {
+		e.untold++
+	}
 	q.waiting.Push(event{told: told, ep: e})
 	e.iface.ring()
 }
@@ -49,6 +51,9 @@ func (q *events) failure(e *endpoint, err error) {
 func (q *events) hand(to *port) int {
 	for q.waiting.Len() > 0 && len(q.handed) < len(to.events) {
 		next := q.waiting.Pop()
+		if next.told.kind == C.HL_EVENT_DONE {
+			next.ep.untold--
+		}
 		to.events[len(q.handed)], q.handed = next.told, append(q.handed, next)
 	}
 	return len(q.handed)
@@ -65,8 +70,6 @@ func (q *events) settle() {
 func (v *event) forget() {
 	if v.from != nil {
 		v.from.takeBack()
-	} else {
-		v.ep.untold--
 	}
 	*v = event{}
 }

@@ -30,6 +30,7 @@ type iface struct {
 	sync.Mutex
 	port     *port
 	listener *core.HostListener
+	name     core.Name
 	peers    map[core.Name]*peer
 	targets  map[*target]struct{}
 	eps      map[*endpoint]struct{}
@@ -39,7 +40,7 @@ type iface struct {
 	// Only the worker runs the first. The engine runs the second too, for a worker that does not.
 	forWorker, forAnyone agenda
 	polled, armed        atomic.Bool
-	landed               atomic.Bool // a put has, since the worker last wanted to sleep
+	accessed             atomic.Bool // by a put or a get, since the worker last wanted to sleep
 	wake, handback       chan struct{}
 
 	ctx     context.Context
@@ -55,7 +56,10 @@ func openInterface(device string, p *port) (i *iface, err error) {
 	if i.listener, err = core.ListenHost(device); err != nil {
 		return nil, err
 	}
-	*(*core.ShortName)(unsafe.Pointer(&p.name)) = i.listener.Name().Short()
+	if i.name = i.listener.Name(); device == memory { // or UCX would count on its latency from anywhere
+		i.name = i.listener.LocalName()
+	}
+	*(*core.ShortName)(unsafe.Pointer(&p.name)) = i.name.Short()
 	i.forWorker.call, i.forAnyone.call = i.ring, func() { signal(i.wake) }
 	i.ctx, i.stop = context.WithCancel(context.Background())
 	i.background(i.accept)
@@ -137,8 +141,7 @@ func (i *iface) dial(to core.Name, role uint64, then func(*core.HostChannel, err
 		address, _ := to.Address() // connect has checked it
 		channel, err := core.DialHost(i.ctx, address, core.DialOptions{})
 		if err == nil {
-			name := i.listener.Name()
-			_ = channel.Send(&core.HostRequest{Eager: true}, name[:], role) // the channel keeps its error
+			_ = channel.Send(&core.HostRequest{Eager: true}, i.name[:], role) // the channel keeps its error
 		} else {
 			err = fmt.Errorf("%w: cannot reach a UCX peer: %w", core.ErrRemote, err)
 		}
@@ -189,7 +192,7 @@ func (i *iface) progress() int {
 func (i *iface) arm() bool {
 	var count [8]byte
 	_, _ = unix.Read(int(i.port.bell), count[:]) // it is empty unless it has rung
-	if i.armed.Store(true); i.landed.Swap(false) || i.forWorker.due.Load() || i.isBusy() {
+	if i.armed.Store(true); i.accessed.Swap(false) || i.forWorker.due.Load() || i.isBusy() {
 		i.armed.Store(false)
 		return false
 	}
@@ -205,9 +208,10 @@ func (i *iface) ring() {
 	}
 }
 
-// notePut wakes a worker that may be waiting for its memory to change.
-func (i *iface) notePut() {
-	i.landed.Store(true)
+// noteAccess wakes a worker that may be waiting for its memory to change. Programs written for
+// UCX's tcp count on that, since there a put or a get is a message.
+func (i *iface) noteAccess() {
+	i.accessed.Store(true)
 	i.ring()
 }
 

@@ -1,18 +1,14 @@
 package ucxtl
 
 import (
-	"context"
+	"bytes"
 	"errors"
-	"slices"
 
 	"github.com/hetlink/hetlink/core"
 )
 
-// slots is how many messages a peer may send before the worker progresses, besides those that its link keeps aside.
-const slots = 32
-
-// peer is another interface. All endpoints to it send on one connection: the
-// peer's if it has opened one, since over TCP each message then acknowledges the last.
+// peer is another interface. All endpoints to it send on one connection, and so does
+// the peer: there is less to poll, and over TCP each message acknowledges the last.
 type peer struct {
 	iface       *iface
 	name        core.Name
@@ -20,6 +16,7 @@ type peer struct {
 	connections []*connection
 	sender      *connection
 	dialing     bool
+	hasMoved    bool // all that it sent on its own connection has arrived
 	gone        error
 }
 
@@ -28,21 +25,6 @@ func (i *iface) peerNamed(name core.Name) *peer {
 		i.peers[name] = &peer{iface: i, name: name}
 	}
 	return i.peers[name]
-}
-
-// connection carries active messages both ways.
-type connection struct {
-	line
-	peer *peer
-
-	room          []byte // C's, for the receives
-	receives      [slots]parcel
-	next, reposts int // the receives that will end next, and be posted next
-	lent          int // those between them, whose messages the shim is yet to read
-	ended         bool
-
-	sending parcel
-	held    []byte // its message, until the peer has room for it
 }
 
 func (p *peer) attach(channel *core.HostChannel) *connection {
@@ -73,11 +55,28 @@ func (p *peer) answered(channel *core.HostChannel, err error) {
 		channel.Abort(p.gone)
 	case err == nil:
 		p.sender = p.attach(channel)
+		p.sender.dialed = true
 	case len(p.connections) > 0: // it can reach us, although we cannot reach it
 		p.sender = p.connections[0]
 		p.sender.stir()
 	default: // gates change only on the worker's thread
 		(&line{agenda: &p.iface.forWorker, step: func() { p.leave(err) }}).stir()
+	}
+}
+
+// merge has the higher name give up its connection, if both sides dialed at once.
+func (p *peer) merge() {
+	if len(p.connections) < 2 || !p.canSend() || !p.sender.dialed {
+		return
+	}
+	theirs := p.connections[0]
+	if theirs == p.sender {
+		theirs = p.connections[1]
+	}
+	if bytes.Compare(p.iface.name[:], p.name[:]) > 0 {
+		p.sender.tell(tagMoved)
+		theirs.tell(tagResumes)
+		p.sender = theirs
 	}
 }
 
@@ -122,87 +121,7 @@ func (p *peer) forget() {
 
 func (p *peer) sayGoodbye() {
 	for _, c := range p.connections {
-		_ = c.channel.Send(&core.HostRequest{Eager: true}, nil, tagBye) // the peer may be gone
+		c.tell(tagBye)
 		c.retire()
 	}
-}
-
-func (c *connection) slot(n int) (*parcel, []byte) {
-	return &c.receives[n%slots], c.room[n%slots*maxMessage:][:maxMessage]
-}
-
-func (c *connection) post() {
-	p, room := c.slot(c.reposts)
-	c.reposts++
-	p.receive(&c.line, room)
-}
-
-// takeBack ends the loan of the oldest message.
-func (c *connection) takeBack() {
-	if c.lent--; !c.ended {
-		c.post()
-	} else if c.lent == 0 {
-		c.free()
-	}
-}
-
-func (c *connection) progress() {
-	i := c.peer.iface
-	for !c.ended && c.next < c.reposts {
-		p, room := c.slot(c.next)
-		if !p.over() {
-			break
-		}
-		switch c.next++; {
-		case p.err() != nil:
-			c.end(c.blame(p.err()))
-		case p.Tag() == tagBye:
-			c.end(errBye)
-		case p.Tag()-tagMessage >= messageIDs:
-			c.end(errProtocol)
-		default:
-			i.hot.touch(&c.line)
-			i.message(c, p.Tag()-tagMessage, room[:p.Size()])
-		}
-	}
-	if !c.ended && c.held != nil && c.sending.over() {
-		release(c.held)
-		c.held = nil
-	}
-	c.peer.refresh()
-}
-
-// end follows the last message. A peer that leaves in good order may still have some on its other connection.
-func (c *connection) end(cause error) {
-	p, orderly := c.peer, errors.Is(cause, errBye) || errors.Is(cause, core.ErrGoodbye)
-	p.connections = slices.DeleteFunc(p.connections, func(other *connection) bool { return other == c })
-	p.iface.hot.drop(&c.line)
-	if c.retire(); !orderly {
-		c.channel.Abort(cause)
-		for _, other := range p.connections {
-			other.channel.Abort(cause)
-		}
-	}
-	if !orderly || len(p.connections) == 0 {
-		p.leave(cause)
-	}
-	p.forget()
-}
-
-func (c *connection) retire() {
-	if c.ended = true; c.lent == 0 {
-		c.free()
-	}
-}
-
-func (c *connection) free() {
-	held, closing := c.held, c.peer.iface.ctx.Err() != nil
-	c.peer.iface.background(func() error {
-		defer release(held)
-		defer release(c.room)
-		if err := c.channel.Close(context.Background()); err != nil && closing && !errors.Is(err, core.ErrGoodbye) {
-			return c.blame(err)
-		}
-		return nil
-	})
 }

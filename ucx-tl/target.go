@@ -66,6 +66,7 @@ func (t *target) recycle(s *service) {
 
 // answer ignores the outcome: an initiator that has gone may have left puts that still count.
 func (t *target) answer(r *region, bytes []byte) {
+	t.iface.noteAccess()
 	if s := t.newService(r); s.send(&t.line, bytes, tagDone) {
 		t.recycle(s)
 	} else {
@@ -87,7 +88,6 @@ func (t *target) progress() {
 				t.current = nil
 				t.recycle(s)
 				t.answer(nil, nil)
-				t.iface.notePut()
 			}
 		default:
 			if err = t.head.err(); err == nil {
@@ -135,7 +135,6 @@ func (t *target) handle() error {
 		copy(bytesAt(at, h.size), rest)
 		r.letGo(t)
 		t.answer(nil, nil)
-		t.iface.notePut()
 	case len(rest) > 0:
 		t.onGPUs.Dial(t.ctx, core.Address(rest))
 		t.aside(r, t.onGPUs.Move(t.ctx, tag == tagGet, at, h.size))

@@ -93,6 +93,9 @@ func ofProcess(call *C.struct_hl_uct_call) (status, error) {
 	case C.HL_UCT_DEREGISTER:
 		deregister(uint64(call.key), call.id != 0)
 	case C.HL_UCT_VENDOR:
+		if !core.HasDriver() {
+			return C.HL_NO_DRIVER, nil
+		}
 		return vendors[deviceAt(uintptr(call.buffer)).Vendor()], nil
 	case C.HL_UCT_COPY:
 		return ok, core.Copy(uintptr(call.address), uintptr(call.buffer), uint64(call.size))
@@ -155,7 +158,7 @@ func (e *endpoint) dispatch(call *C.struct_hl_uct_call) status {
 	case C.HL_UCT_FENCE:
 		e.fence()
 	case C.HL_UCT_FLUSH, C.HL_UCT_CANCEL:
-		return e.flush(call.callback, call.verb == C.HL_UCT_CANCEL)
+		return e.flush(call.callback, call.verb == C.HL_UCT_CANCEL, call.id != 0)
 	default:
 		h := head{key: uint64(call.key), address: uint64(call.address), size: uint64(call.size)}
 		return e.access(h, call.verb != C.HL_UCT_GET, call.verb == C.HL_UCT_PUT_COPIED, uintptr(call.buffer), call.callback)

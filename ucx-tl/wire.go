@@ -17,6 +17,8 @@ const (
 	tagGet      = 45 // a head
 	tagBody     = 46
 	tagDone     = 47 // backwards: the answer to each head, with the bytes of a get
+	tagMoved    = 48 // the last on a connection that its dialer gives up
+	tagResumes  = 49 // and the first on the one that it goes on with
 	tagMessage  = 64 // plus its id
 )
 
@@ -26,6 +28,7 @@ var (
 	le = binary.LittleEndian
 
 	errBye      = fmt.Errorf("%w: the peer has closed its UCX worker", core.ErrRemote)
+	errMoved    = fmt.Errorf("%w: the peer gave up its connection for one that is gone", core.ErrRemote)
 	errProtocol = fmt.Errorf("%w: a peer of the UCX transport broke its protocol", core.ErrRemote)
 )
 

@@ -118,6 +118,18 @@ struct reaching {
 };
 enum { HAS_INTERFACE_ADDRESS = 2, HAS_WHY_NOT = 4 | 8, HAS_SCOPE = 16, SAME_DEVICE = 0 };
 
+// The start of uct_perf_attr_t.
+struct estimate {
+    uint64_t field_mask;
+    int operation;
+    ucs_memory_type_t types[2];
+    ucs_sys_device_t places[2];
+    double before_send, after_send, on_receive;
+    uct_ppn_bandwidth_t bandwidth;
+};
+enum { HAS_OPERATION = 1, ASKS_BEFORE_SEND = 1 << 5, ASKS_BANDWIDTH = 1 << 8 };
+enum { AM_ZCOPY = 2, PUT_ZCOPY = 5, GET_ZCOPY = 8 };
+
 // uct_iface_internal_ops_t, which has room at its end for what older ones lack.
 struct interface_functions {
 #if UCT_VERNO_MINOR == 20 || SINCE(22)

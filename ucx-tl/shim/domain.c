@@ -1,5 +1,7 @@
 // The component and its two memory domains. One moves registered memory of any type between
 // processes. The other tells UCX what type an address is, and copies between types within one.
+#define _GNU_SOURCE
+#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,8 +79,22 @@ static ucs_status_t unpack_key(struct uct_component *component, const void *pack
     return memcpy(key, packed, sizeof *key), *handle = NULL, UCS_OK;
 }
 
-static ucs_status_t detect(struct domain *domain, const void *address, size_t size, ucs_memory_type_t *type) {
+static int count_loads(struct dl_phdr_info *info, size_t size, void *loads) { return *(uint64_t *)loads = info->dlpi_adds, 1; }
+
+// UCX asks for every send and receive, which should cost a job without a GPU next to nothing.
+static int64_t vendor_of(const void *address) {
+    static uint64_t loads_without_driver;
+    uint64_t loads;
+    dl_iterate_phdr(count_loads, &loads);
+    if (loads == __atomic_load_n(&loads_without_driver, __ATOMIC_RELAXED)) return HL_HOST;
     int64_t vendor = TO_GO(HL_UCT_VENDOR, .buffer = (uintptr_t)address);
+    if (vendor != HL_NO_DRIVER) return vendor;
+    __atomic_store_n(&loads_without_driver, loads, __ATOMIC_RELAXED);
+    return HL_HOST;
+}
+
+static ucs_status_t detect(struct domain *domain, const void *address, size_t size, ucs_memory_type_t *type) {
+    int64_t vendor = vendor_of(address);
     if (vendor >= VENDORS) {
         fprintf(stderr, "hetlink: %p is in an Intel GPU, and UCX has no type for that before 1.17. It would touch it with the CPU\n", address);
         abort();

@@ -73,11 +73,19 @@ bool hl_can_resume(struct interface *i) {
     return false;
 }
 
+static bool is_owed_a_completion(struct endpoint *e) {
+    struct interface *i = interface_of(e);
+    for (int n = i->delivered; n < i->handed; n++)
+        if (i->port.events[n].kind == HL_EVENT_DONE && i->port.events[n].gate == (uintptr_t)&e->gate) return true;
+    return false;
+}
+
 static ucs_status_t flush(uct_ep_h ep, unsigned flags, uct_completion_t *completion) {
     struct endpoint *e = (struct endpoint *)ep;
     bool cancels = flags & UCT_FLUSH_FLAG_CANCEL;
     if (!cancels && e->first && interface_of(e)->resuming != e) return UCS_ERR_NO_RESOURCE;
-    ucs_status_t status = TO_GO(cancels ? HL_UCT_CANCEL : HL_UCT_FLUSH, .object = e->go, .callback.completion = (uintptr_t)completion);
+    ucs_status_t status = TO_GO(cancels ? HL_UCT_CANCEL : HL_UCT_FLUSH, .object = e->go, .id = is_owed_a_completion(e),
+                                .callback.completion = (uintptr_t)completion);
     if (cancels && e->gate >= 0) e->gate = UCS_ERR_CANCELED;
     return status;
 }

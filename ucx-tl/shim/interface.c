@@ -50,6 +50,15 @@ static ucs_status_t query(uct_iface_h iface, uct_iface_attr_t *a) {
     return UCS_OK;
 }
 
+// UCX takes every zero-copy call for free, but an active message is copied all the same, and a put or a get waits for its answer.
+static ucs_status_t estimate(struct interface *i, struct estimate *e) {
+    ucs_status_t status = ucx.uct_base_iface_estimate_perf(i, e);
+    int operation = i->go && e->field_mask & HAS_OPERATION ? e->operation : -1;
+    if (operation == AM_ZCOPY && e->field_mask & ASKS_BANDWIDTH) e->bandwidth.dedicated /= 4;
+    if ((operation == PUT_ZCOPY || operation == GET_ZCOPY) && e->field_mask & ASKS_BEFORE_SEND) e->before_send += i->device.access;
+    return status;
+}
+
 static ucs_status_t get_address(uct_iface_h iface, uct_iface_addr_t *out) {
     return memcpy(out, ((struct interface *)iface)->port.name, HL_UCT_NAME_SIZE), UCS_OK;
 }
@@ -99,8 +108,7 @@ static unsigned progress(uct_iface_h iface) {
     if (i->handed > 0) return 0; // from a callback, while its message is being read
     int64_t count = TO_GO(HL_UCT_PROGRESS, .object = i->go);
     if (count < 0) return 0;
-    i->handed = count;
-    for (int n = 0; n < count; n++) deliver(i, &i->port.events[n]);
+    for (i->handed = count, i->delivered = 0; i->delivered < count;) deliver(i, &i->port.events[i->delivered++]);
     i->handed = 0;
     return count + hl_resume(i);
 }
@@ -178,7 +186,7 @@ static struct interface_functions more_functions = {
 #if UCT_VERNO_MINOR == 20
     .pack_for_device = hl_unsupported,
 #endif
-    .show = hl_nothing_to_do, .query_endpoint = hl_unsupported, .invalidate = hl_unsupported, .connect_to_endpoint = hl_unsupported,
+    .estimate = estimate, .show = hl_nothing_to_do, .query_endpoint = hl_unsupported, .invalidate = hl_unsupported, .connect_to_endpoint = hl_unsupported,
     .reaches = reaches, .is_connected = is_connected, .device_endpoint = hl_unsupported, .put_list = hl_unsupported,
 };
 
@@ -192,7 +200,6 @@ ucs_status_t hl_open_interface(struct domain *domain, struct worker *worker, con
     if (!i) return UCS_ERR_NO_MEMORY;
     i->port.bell = -1;
     ucs_list_head_init(&i->waiting);
-    more_functions.estimate = ucx.uct_base_iface_estimate_perf;
 #if UCT_VERNO_MINOR == 20 || SINCE(22)
     more_functions.query = ucx.uct_iface_base_query_v2 ?: hl_unsupported;
 #endif

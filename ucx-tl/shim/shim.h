@@ -15,7 +15,7 @@
       uct_md_h, uct_worker_h, const uct_iface_params_t *, const void *, void *, const char *)                          \
     f(void, ucs_class_call_cleanup_chain, void *, void *, int) f(void, uct_base_iface_query, void *, uct_iface_attr_t *) \
     f(void, uct_base_iface_progress_enable, uct_iface_h, unsigned) f(void, uct_base_iface_progress_disable, uct_iface_h, unsigned) \
-    f(ucs_status_t, uct_base_iface_estimate_perf, void) f(ucs_status_t, uct_iface_handle_ep_err, uct_iface_h, uct_ep_h, ucs_status_t) \
+    f(ucs_status_t, uct_base_iface_estimate_perf, void *, struct estimate *) f(ucs_status_t, uct_iface_handle_ep_err, uct_iface_h, uct_ep_h, ucs_status_t) \
     f(ucs_status_t, ucs_async_context_create, ucs_async_mode_t, ucs_async_context_t **)                                \
     f(void, ucs_async_context_destroy, ucs_async_context_t *) f(ucs_status_t, ucs_global_opts_set_value, const char *, const char *) \
     f(void, ucs_memtype_cache_update, const void *, size_t, ucs_memory_type_t, ucs_sys_device_t, uint8_t)
@@ -49,7 +49,7 @@ struct interface {
     struct hl_uct_device device;
     uintptr_t go; // 0 for the one that copies
     struct hl_uct_port port;
-    int handed;              // events of the running progress call
+    int handed, delivered;   // events of the running progress call
     ucs_list_link_t waiting; // endpoints with pending requests
     struct endpoint *resuming;
 };

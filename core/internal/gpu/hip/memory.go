@@ -29,6 +29,9 @@ var (
 	}
 )
 
+// IsLoaded reports whether the process has the vendor's library.
+func IsLoaded() bool { return loaded.Handle() != nil }
+
 // Find returns the GPU whose memory an address is, or nil.
 func Find(address uint64) (gpu.GPU, error) {
 	if ok, err := library.Ready(loaded.Handle()); !ok {

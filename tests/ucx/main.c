@@ -1,0 +1,189 @@
+// ucx <scenario> [<vendor of side 0> <vendor of side 1>]
+#include <pthread.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "side.h"
+
+enum { LARGEST = 64 << 20 };
+
+static const ucp_request_param_t plain;
+static const char *vendors[2] = {"host", "host"};
+
+static void use_device(void) { MUST((device = device_of(vendors[side]))->open(0) == 0); }
+
+static void swap(W out, W in, size_t size, W seed) {
+    fill(out, size, 2 * seed + side);
+    void *taking = post_receive(in, size, seed), *giving = post_send(out, size, seed);
+    MUST(await(giving) == UCS_OK && await(taking) == UCS_OK);
+    MUST(holds(in, size, 2 * seed + !side));
+}
+
+static void *swap_sizes(void *unused) {
+    use_device(); // after UCX has started, as PyTorch does under MPI
+    W out = allocate(LARGEST + 1), in = allocate(LARGEST + 1);
+    const size_t sizes[] = {1, 8, 1021, 8193, 32768, 100003, 1 << 20, 5000011, LARGEST};
+    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) swap(out + i % 2, in + i % 2, sizes[i], i);
+    return NULL;
+}
+
+static void sizes(void) {
+    pthread_t thread;
+    start(UCS_THREAD_MODE_SERIALIZED), connect_workers();
+    MUST(pthread_create(&thread, NULL, swap_sizes, NULL) == 0 && pthread_join(thread, NULL) == 0);
+}
+
+static void gigabyte(void) {
+    start(UCS_THREAD_MODE_SINGLE), connect_sockets();
+    W out = allocate(LARGEST / 4), in = allocate(LARGEST / 4);
+    for (int i = 0; i < 32; i++) swap(out, in, LARGEST / 4, i);
+}
+
+// Far more than a connection holds, from both sides at once and before either has progressed.
+static void *flood_on(void *tag) {
+    enum { COUNT = 3000 };
+    W *numbers = malloc(COUNT * sizeof(W));
+    void *requests[COUNT];
+    for (W i = 0; i < COUNT; i++) numbers[i] = i, requests[i] = post_send((W)&numbers[i], sizeof(W), (W)tag);
+    for (W i = 0, got; i < COUNT; i++) MUST(await(post_receive((W)&got, sizeof got, (W)tag)) == UCS_OK && got == i);
+    for (W i = 0; i < COUNT; i++) MUST(await(requests[i]) == UCS_OK);
+    return free(numbers), NULL;
+}
+
+static void flood(void) {
+    pthread_t threads[3];
+    start(UCS_THREAD_MODE_MULTI), connect_workers();
+    for (W i = 0; i < 3; i++) MUST(pthread_create(&threads[i], NULL, flood_on, (void *)i) == 0);
+    for (W i = 0; i < 3; i++) pthread_join(threads[i], NULL);
+}
+
+enum { REGION = 5000011, GUARD = 4096 };
+
+static W region;
+static ucp_mem_h mapping;
+static ucp_rkey_h key;
+
+// Side 1 lends the middle of a buffer to side 0.
+static void share(void) {
+    start(UCS_THREAD_MODE_SINGLE), connect_workers(), use_device();
+    if (side == 1) {
+        void *packed;
+        size_t size;
+        region = allocate(REGION + GUARD);
+        fill(region, REGION, 1), fill(region + REGION, GUARD, 2);
+        ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH, .address = (void *)region, .length = REGION};
+        MUST(ucp_mem_map(context, &params, &mapping) == UCS_OK && ucp_rkey_pack(context, mapping, &packed, &size) == UCS_OK);
+        tell(&region, sizeof region), tell(packed, size);
+    } else {
+        region = *(W *)hear();
+        MUST(ucp_ep_rkey_unpack(ep, hear(), &key) == UCS_OK);
+    }
+    MUST(await(ucp_ep_flush_nbx(ep, &plain)) == UCS_OK);
+    meet_working();
+}
+
+static ucs_status_t put(W buffer, size_t size, W to) {
+    return await(ucp_put_nbx(ep, (void *)buffer, size, to, key, &plain)) ?: await(ucp_ep_flush_nbx(ep, &plain));
+}
+
+static ucs_status_t get(W buffer, size_t size, W from) { return await(ucp_get_nbx(ep, (void *)buffer, size, from, key, &plain)); }
+
+static void unshare(void) {
+    if (key) ucp_rkey_destroy(key);
+    MUST(side == 0 || holds(region + REGION, GUARD, 2));
+    MUST(!mapping || ucp_mem_unmap(context, mapping) == UCS_OK);
+}
+
+// Side 1 makes no call to UCX meanwhile, and finds each put in place once it has been flushed.
+static void passive(void) {
+    handles_errors = false; // with them, UCP 1.16 to 1.18 make a get of active messages
+    share();
+    W own = allocate(REGION);
+    const size_t sizes[] = {REGION, 1, 8192, 8193, 100003};
+    MUST(side == 1 || (get(own, REGION, region) == UCS_OK && holds(own, REGION, 1)));
+    for (W i = 0; i < sizeof sizes / sizeof *sizes; i++) {
+        if (side == 0) {
+            fill(own, sizes[i], 10 + i);
+            MUST(put(own, sizes[i], region) == UCS_OK);
+        }
+        meet();
+        MUST(side == 0 || holds(region, sizes[i], 10 + i));
+        if (side == 0) {
+            fill(own, sizes[i], 0);
+            MUST(get(own, sizes[i], region) == UCS_OK && holds(own, sizes[i], 10 + i));
+        }
+        meet();
+    }
+    unshare();
+}
+
+// The second put must not land before the first, which is long.
+static void fenced(void) {
+    share();
+    W own = allocate(REGION), mark = 0;
+    if (side == 0) {
+        fill(own, REGION, 7);
+        void *request = ucp_put_nbx(ep, (void *)own, REGION, region, key, &plain);
+        MUST(ucp_worker_fence(worker) == UCS_OK && put((W)&mark, 8, region) == UCS_OK && await(request) == UCS_OK);
+    }
+    meet();
+    MUST(side == 0 || *(W *)region == 0);
+    unshare();
+}
+
+static void refused(bool stale, bool puts, W offset) {
+    share();
+    if (stale && side == 1) MUST(ucp_mem_unmap(context, mapping) == UCS_OK), mapping = NULL;
+    meet();
+    if (side == 0) {
+        W own = allocate(20000);
+        fill(own, 20000, 9);
+        MUST((puts ? put : get)(own, 20000, region + offset) != UCS_OK || puts); // UCP 1.13 drops the status of a flush
+        while (!failure) ucp_worker_progress(worker);
+        MUST(holds(own, 20000, 9));
+    }
+    meet();
+    MUST(side == 0 || holds(region, REGION, 1));
+    failure = failure ?: UCS_ERR_CANCELED; // so that it closes without the peer
+    unshare();
+}
+
+static void put_beyond(void) { refused(false, true, REGION - 19999); }
+static void get_before(void) { refused(false, false, -1); }
+static void put_stale(void) { refused(true, true, 0); }
+
+// Side 0 has a long send that the other never receives.
+static void lose(int signal) {
+    start(UCS_THREAD_MODE_SINGLE), connect_workers(), use_device();
+    W out = allocate(LARGEST), in = allocate(8);
+    swap(out, in, 8, 0);
+    void *sending = side == 0 ? post_send(out, LARGEST, 1) : NULL;
+    meet_working();
+    if (side == 1) signal ? pause() : (exit(0), 0);
+    MUST((!signal || kill(other, signal) == 0) && waitpid(other, NULL, 0) == other);
+    other = -1;
+    while (!failure) ucp_worker_progress(worker);
+    MUST(await(sending) != UCS_OK);
+    printf("the callback had: %s\n", ucs_status_string(failure));
+}
+
+static void killed(void) { lose(SIGKILL); }
+static void exited(void) { lose(0); }
+
+#define SCENARIO(name) {#name, name}
+
+int main(int count, char **arguments) {
+    const struct {
+        const char *name;
+        void (*run)(void);
+    } scenarios[] = {
+        SCENARIO(sizes),      SCENARIO(gigabyte),   SCENARIO(flood),     SCENARIO(passive), SCENARIO(fenced),
+        SCENARIO(put_beyond), SCENARIO(get_before), SCENARIO(put_stale), SCENARIO(killed),  SCENARIO(exited),
+    };
+    if (count == 4) vendors[0] = arguments[2], vendors[1] = arguments[3];
+    for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++)
+        if (strcmp(arguments[1], scenarios[i].name) == 0) return scenarios[i].run(), finish(), 0;
+    return 2;
+}
