@@ -109,11 +109,12 @@ test-long:
 # All that the GPU targets need from Go, for a GPU machine that has none.
 gpu-kit: rig out/e2e.test out/gpu.test out/host.test out/demo
 
-ON_GPU = HETLINK_TEST_GPU=1 HETLINK_TEST_NCCL=$$($(PYTHON) -c 'import nvidia.nccl as n; print(n.__path__[0])')/lib/libnccl.so.2
+ON_GPU = HETLINK_TEST_GPU=1 HETLINK_TEST_UCX=$$(ucx_info -v | grep -om1 '1\.[0-9]*') \
+	HETLINK_TEST_NCCL=$$($(PYTHON) -c 'import nvidia.nccl as n; print(n.__path__[0])')/lib/libnccl.so.2
 
 test-gpu: gpu-kit
 	HETLINK_TEST_BACKEND=cuda out/gpu.test -test.v -test.run '^TestConformance'
-	$(ON_GPU) out/e2e.test -test.v -test.run '^TestGPU(Islands)?$$'
+	$(ON_GPU) out/e2e.test -test.v -test.run '^TestGPU(Islands|UCX)?$$'
 	$(PYTHON) -m unittest discover --verbose --start-directory tests/gpu
 
 bench-host: out/host.test
@@ -125,10 +126,10 @@ bench-ranks:
 bench-cpu:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory rig
-	$(GO) test ./tests/e2e -v -run - -bench 'Provider|TorchBackend' -benchtime 1x
+	$(GO) test ./tests/e2e -v -run - -bench 'Provider|TorchBackend|UCX' -benchtime 1x
 
 bench: gpu-kit bench-host
-	$(ON_GPU) out/e2e.test -test.run - -test.bench 'Send|Forwarding' -test.benchtime 1x
+	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Send|Forwarding|UCX' -test.benchtime 1x
 	$(PYTHON) tests/gpu/bench.py
 	$(PYTHON) tests/gpu/bench_collectives.py
 	@dir=$$(mktemp -d /tmp/hetlink-bench.XXXXXX) && for role in send receive; do \

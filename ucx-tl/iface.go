@@ -21,6 +21,7 @@ const (
 	// workerGrace is how long the engine leaves puts and gets to a worker that progresses.
 	workerGrace = time.Millisecond
 	helloWithin = time.Minute
+	maxWakeUps  = 4096
 )
 
 var errClosed = errors.New("its UCX interface was closed")
@@ -40,7 +41,7 @@ type iface struct {
 	// Only the worker runs the first. The engine runs the second too, for a worker that does not.
 	forWorker, forAnyone agenda
 	polled, armed        atomic.Bool
-	accessed             atomic.Bool // by a put or a get, since the worker last wanted to sleep
+	accesses             int // puts and gets that have yet to wake the worker
 	wake, handback       chan struct{}
 
 	ctx     context.Context
@@ -192,7 +193,8 @@ func (i *iface) progress() int {
 func (i *iface) arm() bool {
 	var count [8]byte
 	_, _ = unix.Read(int(i.port.bell), count[:]) // it is empty unless it has rung
-	if i.armed.Store(true); i.accessed.Swap(false) || i.forWorker.due.Load() || i.isBusy() {
+	if i.armed.Store(true); i.accesses > 0 || i.forWorker.due.Load() || i.isBusy() {
+		i.accesses = max(i.accesses-1, 0)
 		i.armed.Store(false)
 		return false
 	}
@@ -209,9 +211,9 @@ func (i *iface) ring() {
 }
 
 // noteAccess wakes a worker that may be waiting for its memory to change. Programs written for
-// UCX's tcp count on that, since there a put or a get is a message.
+// UCX's tcp count on one wake-up for each, since there a put or a get is a message.
 func (i *iface) noteAccess() {
-	i.accessed.Store(true)
+	i.accesses = min(i.accesses+1, maxWakeUps)
 	i.ring()
 }
 

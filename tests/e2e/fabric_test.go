@@ -1,23 +1,16 @@
 package e2e
 
 import (
-	"fmt"
-	"os"
 	"os/exec"
-	"path/filepath"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/hetlink/hetlink/tests/harness"
 )
-
-func built(path string) string { return filepath.Join(harness.Root(), path) }
 
 var provider = []string{"FI_PROVIDER_PATH=" + built("dist/lib/libfabric"), "FI_PROVIDER=hetlink"}
 
@@ -29,14 +22,6 @@ func onLibfabric(t testing.TB, path string, env []string, args ...string) *exec.
 		"IPATH_NO_BACKTRACE=1", // or one of its libraries takes over the signals
 	}, env)
 	return program(t, "fabric", path, env, args...)
-}
-
-func sentIn(t *testing.T, metrics, lane string) int {
-	found := regexp.MustCompile(regexp.QuoteMeta(harness.SentOn(lane)) + ` (\d+)`).FindStringSubmatch(metrics)
-	require.NotNil(t, found, metrics)
-	sent, err := strconv.Atoi(found[1])
-	require.NoError(t, err)
-	return sent
 }
 
 func TestProviderIsListedWithoutLoadingGo(t *testing.T) {
@@ -60,16 +45,7 @@ func pingpong(t testing.TB, env []string, args ...string) string {
 	command := func(more ...string) *exec.Cmd {
 		return onLibfabric(t, harness.Dep("fabric/usr/bin/fi_pingpong"), env, slices.Concat([]string{"-e", "rdm"}, args, more)...)
 	}
-	server := command("-B", port)
-	require.NoError(t, server.Start())
-	number, _ := strconv.Atoi(port)
-	require.Eventually(t, func() bool {
-		sockets, _ := os.ReadFile("/proc/net/tcp")
-		return strings.Contains(string(sockets), fmt.Sprintf(":%04X 00000000:0000 0A", number))
-	}, harness.Patience, 10*time.Millisecond, "the server does not listen")
-	table := output(t, command("-P", port, "127.0.0.1"))
-	require.NoError(t, server.Wait())
-	return table
+	return withServer(t, port, command("-B", port), command("-P", port, "127.0.0.1"))
 }
 
 func TestProviderPassesPingpong(t *testing.T) {

@@ -91,9 +91,10 @@ func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
 		"libhetlink-preload.so": "^(nccl|msccl)[A-Z]", "libhetlink.so": "^hetlink_(private_|(" + strings.Join(declared(t), "|") + ")$)",
 		"libnccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`, "librccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`,
 		"libfabric/libhetlink-fi.so": "^fi_prov_ini$", "libhetlink-ccl.so": "^oneccl[A-Z]",
+		"ucx/1.22/libuct_hetlink.so.0": "^(uct_query_components|ucs_module_global_init)$",
 	} {
 		library, err := elf.Open(filepath.Join(filepath.Dir(harness.Preload()), file))
-		if os.IsNotExist(err) && strings.HasPrefix(file, "libfabric") { // then its own tests are skipped
+		if os.IsNotExist(err) && strings.Contains(file, "/") { // then its own tests are skipped
 			continue
 		}
 		require.NoError(t, err)

@@ -6,19 +6,23 @@ import (
 	"net"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/hetlink/hetlink/tests/harness"
 )
 
-// program returns a command that needs a fetched package. Its traffic stays on loopback.
+// program returns a command that needs a fetched package, if one is named. Its traffic stays on loopback.
 func program(t testing.TB, needs, path string, env []string, args ...string) *exec.Cmd {
-	if _, err := os.Stat(harness.Dep(needs)); err != nil {
+	if _, err := os.Stat(harness.Dep(needs)); err != nil && needs != "" {
 		t.Skip("needs", harness.Dep(needs))
 	}
 	ctx, cancel := context.WithTimeout(t.Context(), 2*harness.Patience)
@@ -43,4 +47,32 @@ func freePort(t testing.TB) string {
 	require.NoError(t, err)
 	require.NoError(t, listener.Close())
 	return fmt.Sprint(listener.Addr().(*net.TCPAddr).Port)
+}
+
+func built(path string) string { return filepath.Join(harness.Root(), path) }
+
+// withServer returns the client's output.
+func withServer(t testing.TB, port string, server, client *exec.Cmd) string {
+	t.Helper()
+	require.NoError(t, server.Start())
+	number, _ := strconv.Atoi(port)
+	require.Eventually(t, func() bool {
+		sockets, _ := os.ReadFile("/proc/net/tcp")
+		return strings.Contains(string(sockets), fmt.Sprintf(":%04X 00000000:0000 0A", number))
+	}, harness.Patience, 10*time.Millisecond, "the server does not listen")
+	table := output(t, client)
+	require.NoError(t, server.Wait())
+	return table
+}
+
+// sentIn adds up the bytes on a lane over every process that printed its metrics.
+func sentIn(t testing.TB, metrics, lane string) (total int) {
+	all := regexp.MustCompile(regexp.QuoteMeta(harness.SentOn(lane))+` (\d+)`).FindAllStringSubmatch(metrics, -1)
+	require.NotEmpty(t, all, metrics)
+	for _, found := range all {
+		sent, err := strconv.Atoi(found[1])
+		require.NoError(t, err)
+		total += sent
+	}
+	return total
 }

@@ -59,7 +59,7 @@ static void flood(void) {
     for (W i = 0; i < 3; i++) pthread_join(threads[i], NULL);
 }
 
-enum { REGION = 5000011, GUARD = 4096 };
+enum { REGION = 5000011, LONG = 1000003, GUARD = 4096 };
 
 static W region;
 static ucp_mem_h mapping;
@@ -138,11 +138,11 @@ static void refused(bool stale, bool puts, W offset) {
     if (stale && side == 1) MUST(ucp_mem_unmap(context, mapping) == UCS_OK), mapping = NULL;
     meet();
     if (side == 0) {
-        W own = allocate(20000);
-        fill(own, 20000, 9);
-        MUST((puts ? put : get)(own, 20000, region + offset) != UCS_OK || puts); // UCP 1.13 drops the status of a flush
+        W own = allocate(LONG);
+        fill(own, LONG, 9);
+        MUST((puts ? put : get)(own, LONG, region + offset) != UCS_OK);
         while (!failure) ucp_worker_progress(worker);
-        MUST(holds(own, 20000, 9));
+        MUST(holds(own, LONG, 9));
     }
     meet();
     MUST(side == 0 || holds(region, REGION, 1));
@@ -150,7 +150,8 @@ static void refused(bool stale, bool puts, W offset) {
     unshare();
 }
 
-static void put_beyond(void) { refused(false, true, REGION - 19999); }
+// UCP 1.13 rounds what it registers to 16 bytes.
+static void put_beyond(void) { refused(false, true, REGION - LONG + 16); }
 static void get_before(void) { refused(false, false, -1); }
 static void put_stale(void) { refused(true, true, 0); }
 

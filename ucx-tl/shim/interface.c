@@ -191,7 +191,7 @@ static struct interface_functions more_functions = {
 };
 
 ucs_status_t hl_open_interface(struct domain *domain, struct worker *worker, const uct_iface_params_t *params, const void *settings, uct_iface_h *out) {
-    if (!(params->field_mask & UCT_IFACE_PARAM_FIELD_DEVICE)) return UCS_ERR_INVALID_PARAM;
+    if (!(params->field_mask & UCT_IFACE_PARAM_FIELD_OPEN_MODE && params->open_mode & UCT_IFACE_OPEN_MODE_DEVICE)) return UCS_ERR_INVALID_PARAM;
     if (uses_signals(worker)) {
         fprintf(stderr, "hetlink: UCS_ASYNC_MODE_SIGNAL is not offered, because Go cannot be entered from a signal handler. Use a thread mode\n");
         return UCS_ERR_UNSUPPORTED;
