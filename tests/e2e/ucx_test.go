@@ -125,7 +125,11 @@ func TestUCXPassesPerftest(t *testing.T) {
 		require.Len(t, rows.FindAllString(out, -1), runs, out)
 		require.Greater(t, sentIn(t, out, lane), runs*2/3*20*long)
 
-		args, runs = batch(t, "ucp_get", "-s 8", fmt.Sprint("-e -s ", long), fmt.Sprint("-E sleep -s ", long))
+		waiting := "-E sleep"
+		if u.version == "1.20" { // its get test never wakes, on UCX's tcp either
+			waiting = "-E poll"
+		}
+		args, runs = batch(t, "ucp_get", "-s 8", fmt.Sprint("-e -s ", long), fmt.Sprint(waiting, " -s ", long))
 		out = u.perftest(t, []string{harness.Lanes(lane)}, args...)
 		require.Len(t, rows.FindAllString(out, -1), runs, out)
 		require.Regexp(t, `received_bytes_total\{lane="`+lane+`"\} 1\d{7}\n`, out)
