@@ -126,7 +126,7 @@ func TestUCXPassesPerftest(t *testing.T) {
 		require.Greater(t, sentIn(t, out, lane), runs*2/3*20*long)
 
 		waiting := "-E sleep"
-		if u.version == "1.20" { // its get test never wakes, on UCX's tcp either
+		if u.version >= "1.20" { // their get test sleeps through its last step, on UCX's own tcp too
 			waiting = "-E poll"
 		}
 		args, runs = batch(t, "ucp_get", "-s 8", fmt.Sprint("-e -s ", long), fmt.Sprint(waiting, " -s ", long))
