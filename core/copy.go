@@ -9,14 +9,18 @@ import (
 )
 
 // OnGPU reports whether an address is in a GPU's memory.
-func OnGPU(address uintptr) bool { return DeviceAt(address).gpu != nil }
+func OnGPU(address uintptr) bool {
+	device, _ := DeviceAt(address) // whoever uses the address meets the error
+	return device.gpu != nil
+}
 
 // DeviceAt returns the GPU whose memory an address is, or else the host.
-func DeviceAt(address uintptr) Device {
-	if g, _ := owner(uint64(address)); g != nil { // whoever uses the address meets the error
-		return Device{g}
+func DeviceAt(address uintptr) (Device, error) {
+	g, err := owner(uint64(address))
+	if g == nil {
+		return Device{}, err
 	}
-	return Device{}
+	return Device{g}, err
 }
 
 var copiers = struct {

@@ -41,7 +41,7 @@ enum { HL_HOST, HL_CUDA, HL_ROCM, HL_XPU, HL_NO_DRIVER };
 enum { HL_REACHABLE = 1, HL_LOCAL = 2 };
 
 // What a remote key grants. The key itself has HL_KEY_GPU if its memory is a GPU's.
-enum { HL_MAY_PUT = 1, HL_MAY_GET = 2, HL_KEY_GPU = 1 };
+enum { HL_MAY_PUT = 1, HL_MAY_GET = 2, HL_MAY_CHANGE = 4, HL_KEY_GPU = 1 };
 
 enum {
     // Of an endpoint.
@@ -49,6 +49,7 @@ enum {
     HL_UCT_PUT_COPIED,
     HL_UCT_PUT,
     HL_UCT_GET,
+    HL_UCT_ATOMIC,
     HL_UCT_KNOCK,
     HL_UCT_FENCE,
     HL_UCT_FLUSH,
@@ -98,6 +99,7 @@ struct hl_uct_device {
 // An interface's part in C's memory.
 struct hl_uct_port {
     unsigned char name[HL_UCT_NAME_SIZE];
+    int peers;     // as of the last progress call
     int bell;      // an eventfd
     char *scratch; // HL_UCT_MESSAGE bytes for the next send. Go may swap it
     struct hl_uct_event events[HL_UCT_EVENTS];
@@ -108,7 +110,7 @@ struct hl_uct_call {
     uintptr_t object; // Go's handle
     uintptr_t buffer;
     size_t size;
-    uint64_t address, key;
+    uint64_t address, key, operand, expected;
     struct hl_uct_callback callback;
     const void *name;
     void *out; // a port, a gate or an array of devices

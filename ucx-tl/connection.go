@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"github.com/hetlink/hetlink/core"
 )
@@ -25,6 +26,11 @@ type connection struct {
 
 	sending parcel
 	held    []byte // its message, until the peer has room for it
+	marker  parcel
+
+	// By the peer's numbers: its last message, the last that has arrived, and the last that is being asked about.
+	sent, confirmed, asked uint64
+	question               parcel
 }
 
 func (c *connection) slot(n int) (*parcel, []byte) {
@@ -38,7 +44,23 @@ func (c *connection) post() {
 }
 
 func (c *connection) tell(tag uint64) {
-	_ = c.channel.Send(&core.HostRequest{Eager: true}, nil, tag) // the channel keeps its error
+	c.marker.send(&c.line, nil, tag)
+}
+
+func (c *connection) ask() {
+	if c.asked == c.confirmed {
+		c.asked = c.sent
+		c.peer.iface.hot.touch(&c.line)
+		c.question.post(&c.line, c.channel.Confirm)
+	}
+}
+
+// broken returns why the channel has ended, unless the peer closed it in good order.
+func (c *connection) broken() error {
+	if err := c.channel.Err(); err != nil && !errors.Is(err, core.ErrGoodbye) {
+		return c.blame(err)
+	}
+	return nil
 }
 
 // takeBack ends the loan of the oldest message.
@@ -52,8 +74,8 @@ func (c *connection) takeBack() {
 
 // awaitsMove keeps what the peer sends here behind what it sent on its own connection.
 func (c *connection) awaitsMove() bool {
-	if err := c.channel.Err(); err != nil && !errors.Is(err, core.ErrGoodbye) {
-		c.end(c.blame(err))
+	if err := c.broken(); err != nil {
+		c.end(err)
 	}
 	return c.ended || !c.peer.hasMoved
 }
@@ -77,8 +99,6 @@ func (c *connection) progress() {
 		switch c.next++; {
 		case p.err() != nil:
 			c.end(c.blame(p.err()))
-		case p.Tag() == tagBye:
-			c.end(errBye)
 		case p.Tag() == tagMoved:
 			c.peer.hasMoved = true
 			c.end(errMoved)
@@ -98,13 +118,16 @@ func (c *connection) progress() {
 		release(c.held)
 		c.held = nil
 	}
+	if c.asked > c.confirmed && c.question.over() && c.question.err() == nil { // or else the connection is about to end
+		c.confirmed = c.asked
+	}
 	c.peer.merge()
 	c.peer.refresh()
 }
 
 // end follows the last message. A peer that leaves in good order may still have some on its other connection.
 func (c *connection) end(cause error) {
-	p, orderly := c.peer, errors.Is(cause, errBye) || errors.Is(cause, errMoved) || errors.Is(cause, core.ErrGoodbye)
+	p, orderly := c.peer, errors.Is(cause, errMoved) || errors.Is(cause, core.ErrGoodbye)
 	p.connections = slices.DeleteFunc(p.connections, func(other *connection) bool { return other == c })
 	p.iface.hot.drop(&c.line)
 	if c.retire(); !orderly {
@@ -120,19 +143,26 @@ func (c *connection) end(cause error) {
 }
 
 func (c *connection) retire() {
+	delete(c.peer.iface.connections, c)
 	if c.ended = true; c.lent == 0 {
 		c.free()
 	}
 }
 
+// lastRoom is how long a closing connection waits for a peer that takes no more messages. Nobody has flushed those.
+const lastRoom = 500 * time.Millisecond
+
 func (c *connection) free() {
-	held, closing := c.held, c.channel.Err() == nil
+	held, waits := c.held, c.held != nil || (c.marker.OnDone != nil && !c.marker.over())
 	c.peer.iface.background(func() error {
 		defer release(held)
 		defer release(c.room)
-		if err := c.channel.Close(context.Background()); err != nil && closing && !errors.Is(err, core.ErrGoodbye) {
-			return c.blame(err)
+		ctx, cancel := context.WithCancel(context.Background())
+		defer cancel()
+		if waits {
+			defer time.AfterFunc(lastRoom, cancel).Stop()
 		}
+		_ = c.channel.Close(ctx) // a flush is what tells of a loss
 		return nil
 	})
 }

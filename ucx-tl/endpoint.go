@@ -9,22 +9,24 @@ import (
 
 // endpoint is a uct_ep.
 type endpoint struct {
-	iface *iface
-	peer  *peer
-	gate  *gate
+	iface  *iface
+	peer   *peer
+	gate   *gate
+	handle uintptr
 
 	initiator *initiator // from its first put or get on
+	sent      uint64     // the peer's number for its last active message
 	fenced    bool
 	flushes   []flush
 	untold    int // completions that the shim has yet to be handed
 	failure   error
 }
 
-// flush waits for so many puts and gets in all, and perhaps for an active message that was held back.
+// flush waits for so many puts and gets in all, and for the active messages up to a number. Those must
+// have arrived: UCP closes a connection on a socket of its own, and its peer drops what comes later.
 type flush struct {
-	then       callback
-	operations uint64
-	message    []byte
+	then                callback
+	operations, message uint64
 }
 
 func (i *iface) connect(name core.Name, g *gate) (*endpoint, error) {
@@ -51,7 +53,7 @@ func (e *endpoint) knock() {
 // refresh follows whatever may have changed what the endpoint can do.
 func (e *endpoint) refresh() {
 	started, ended := e.initiator.counts()
-	for len(e.flushes) > 0 && e.flushes[0].operations <= ended && !e.holds(e.flushes[0].message) {
+	for len(e.flushes) > 0 && e.flushes[0].operations <= ended && e.hasArrived(e.flushes[0].message) {
 		e.iface.done(e, e.flushes[0].then, 0, 0, e.failure)
 		e.flushes = slices.Delete(e.flushes, 0, 1)
 	}
@@ -64,17 +66,8 @@ func (e *endpoint) refresh() {
 	}
 }
 
-// held returns the active message that waits for the peer to have room, if any.
-func (e *endpoint) held() []byte {
-	if c := e.peer.sender; c != nil && e.failure == nil && e.peer.gone == nil {
-		return c.held
-	}
-	return nil
-}
-
-func (e *endpoint) holds(message []byte) bool {
-	held := e.held()
-	return message != nil && held != nil && &held[0] == &message[0]
+func (e *endpoint) hasArrived(message uint64) bool {
+	return e.failure != nil || e.peer.confirm(message)
 }
 
 // fence holds every later send back until the puts and gets so far have ended.
@@ -85,7 +78,7 @@ func (e *endpoint) fence() {
 
 func (e *endpoint) isFlushed() bool {
 	started, ended := e.initiator.counts()
-	return started == ended && e.untold == 0 && e.held() == nil
+	return e.hasArrived(e.sent) && started == ended && e.untold == 0
 }
 
 // flush is told if the shim has a completion of the endpoint's that it has yet to call.
@@ -98,7 +91,7 @@ func (e *endpoint) flush(then callback, cancel, behind bool) status {
 	}
 	if then != (callback{}) {
 		started, _ := e.initiator.counts()
-		e.flushes = append(e.flushes, flush{then, started, e.held()})
+		e.flushes = append(e.flushes, flush{then, started, e.sent})
 	}
 	e.refresh()
 	return inProgress
@@ -107,7 +100,7 @@ func (e *endpoint) flush(then callback, cancel, behind bool) status {
 // fail tells UCX, which will then cancel what is left and destroy the endpoint.
 func (e *endpoint) fail(cause error) {
 	if e.failure == nil {
-		if !errors.Is(cause, core.ErrGoodbye) && !errors.Is(cause, errBye) { // UCX says what that means for the program
+		if !errors.Is(cause, core.ErrGoodbye) { // UCX says what that means for the program
 			core.Report(cause)
 		}
 		e.iface.failure(e, cause)
@@ -127,6 +120,7 @@ func (e *endpoint) stop(cause error) {
 
 // destroy returns once no buffer of the endpoint's is in use. It takes the lock itself.
 func (e *endpoint) destroy() {
+	endpoints.Remove(e.handle)
 	i, p, released := e.iface, e.peer, func() {}
 	i.locked(func() {
 		e.failure, e.flushes = errCanceled, nil

@@ -29,13 +29,14 @@ var errClosed = errors.New("its UCX interface was closed")
 // iface is a uct_iface. Its lock guards all that belongs to it.
 type iface struct {
 	sync.Mutex
-	port     *port
-	listener *core.HostListener
-	name     core.Name
-	peers    map[core.Name]*peer
-	targets  map[*target]struct{}
-	eps      map[*endpoint]struct{}
-	hot      hotLines
+	port        *port
+	listener    *core.HostListener
+	name        core.Name
+	peers       map[core.Name]*peer
+	connections map[*connection]struct{}
+	targets     map[*target]struct{}
+	eps         map[*endpoint]struct{}
+	hot         hotLines
 	events
 
 	// Only the worker runs the first. The engine runs the second too, for a worker that does not.
@@ -51,7 +52,7 @@ type iface struct {
 
 func openInterface(device string, p *port) (i *iface, err error) {
 	i = &iface{
-		port: p, peers: map[core.Name]*peer{}, targets: map[*target]struct{}{}, eps: map[*endpoint]struct{}{},
+		port: p, connections: map[*connection]struct{}{}, peers: map[core.Name]*peer{}, targets: map[*target]struct{}{}, eps: map[*endpoint]struct{}{},
 		wake: make(chan struct{}, 1), handback: make(chan struct{}, 1),
 	}
 	if i.listener, err = core.ListenHost(device); err != nil {
@@ -218,12 +219,11 @@ func (i *iface) noteAccess() {
 }
 
 func (i *iface) isFlushed() bool {
+	flushed := true
 	for e := range i.eps {
-		if !e.isFlushed() {
-			return false
-		}
+		flushed = e.isFlushed() && flushed // each asks its peer
 	}
-	return true
+	return flushed
 }
 
 // close delivers the active messages that were sent, and drops all else.
@@ -241,8 +241,8 @@ func (i *iface) close() {
 		for t := range i.targets {
 			t.end(errClosed)
 		}
-		for _, p := range i.peers {
-			p.sayGoodbye()
+		for c := range i.connections {
+			c.retire()
 		}
 		i.discard(func(*event) bool { return true })
 		i.settle()

@@ -13,10 +13,11 @@ import (
 // window is how many puts and gets an endpoint may have in flight. Each is at most two of a channel's 256 sends.
 const window = 64
 
-// operation is a put or a get. It ends with the target's answer, so a put's bytes are then in place.
+// operation is a put, a get or an atomic. It ends with the target's answer, so a put's bytes are then in place.
 type operation struct {
 	head, body, answer parcel
 	request            []byte
+	unwanted           [8]byte
 	tag                uint64
 	buffer             uintptr
 	size               uint64
@@ -65,35 +66,58 @@ func newInitiator(e *endpoint) *initiator {
 	return in
 }
 
-// access starts a put or a get. A put that is copied is done as far as its caller can tell.
-func (e *endpoint) access(h head, puts, copied bool, buffer uintptr, then callback) status {
+func (e *endpoint) newOperation(tag uint64, h head, buffer uintptr, then callback) (op *operation) {
 	if e.initiator == nil {
 		e.initiator = newInitiator(e)
 	}
-	in, op := e.initiator, (*operation)(nil)
+	in := e.initiator
 	if last := len(in.spare) - 1; last >= 0 {
 		op, in.spare = in.spare[last], in.spare[:last]
 	} else {
 		op = new(operation)
 	}
-	op.request, op.tag, op.buffer, op.size, op.then, op.onGPUs = h.append(op.request[:0]), tagGet, buffer, h.size, then, false
-	if puts {
-		op.tag = tagPut
+	op.request, op.tag, op.buffer, op.size, op.then, op.onGPUs = h.append(op.request[:0]), tag, buffer, h.size, then, false
+	return op
+}
+
+// access starts a put or a get. A put that is copied is done as far as its caller can tell.
+func (e *endpoint) access(tag uint64, h head, copied bool, buffer uintptr, then callback) (status, error) {
+	ownOnGPU, err := onGPU(buffer)
+	if err != nil {
+		return 0, err
 	}
-	switch ownOnGPU := !copied && onGPU(buffer); {
-	case puts && !ownOnGPU && h.size <= maxInline:
+	op := e.newOperation(tag, h, buffer, then)
+	switch in := e.initiator; {
+	case copied && ownOnGPU: // UCP's older protocols do not look
+		op.request, op.tag = append(op.request, make([]byte, h.size)...), tagPutShort
+		if err := bodies.Fetch(op.request[headSize:], buffer); err != nil {
+			return 0, err
+		}
+	case tag == tagPut && !ownOnGPU && h.size <= maxInline:
 		op.request, op.tag = append(op.request, bytesAt(buffer, h.size)...), tagPutShort
 	case ownOnGPU || h.key&keyGPU != 0:
 		address := in.onGPUs.Listen(in.ctx)
 		op.request, op.onGPUs = append(op.request, address[:]...), true
-		in.move(op, puts)
+		in.move(op, tag == tagPut)
 	}
+	e.initiator.start(op)
+	return bitIf[status](!copied, inProgress), nil
+}
+
+// change starts an atomic, which leaves the old word in the host's memory at result, unless that is 0.
+func (e *endpoint) change(h head, c change, result uintptr, then callback) status {
+	op := e.newOperation(tagAtomic, h, result, then)
+	op.request = c.append(op.request)
+	e.initiator.start(op)
+	return bitIf[status](result != 0, inProgress)
+}
+
+func (in *initiator) start(op *operation) {
 	in.operations.Push(op)
 	if in.started++; in.channel != nil {
 		in.post(op)
 	}
-	e.refresh()
-	return bitIf[status](!copied, inProgress)
+	in.ep.refresh()
 }
 
 func (in *initiator) move(op *operation, sends bool) {
@@ -110,12 +134,18 @@ func (in *initiator) move(op *operation, sends bool) {
 
 func (op *operation) sendsBody() bool { return op.tag == tagPut && !op.onGPUs }
 
-func (op *operation) answerSize() uint64 { return bitIf(op.tag == tagGet && !op.onGPUs, op.size) }
+// answerRoom is where the bytes of the answer go.
+func (op *operation) answerRoom() []byte {
+	if op.tag == tagAtomic && op.buffer == 0 {
+		return op.unwanted[:op.size]
+	}
+	return bytesAt(op.buffer, bitIf(op.tag == tagAtomic || (op.tag == tagGet && !op.onGPUs), op.size))
+}
 
 func (in *initiator) post(op *operation) {
 	in.bodies++
 	in.ep.iface.hot.touch(&in.line)
-	op.answer.receive(&in.line, bytesAt(op.buffer, op.answerSize()))
+	op.answer.receive(&in.line, op.answerRoom())
 	if op.head.send(&in.line, op.request, op.tag); op.sendsBody() {
 		op.body.send(&in.line, bytesAt(op.buffer, op.size), tagBody)
 	}
@@ -134,7 +164,7 @@ func (in *initiator) outcome(op *operation) (over bool, err error) {
 		return false, err
 	case op.answer.err() != nil:
 		err = in.blame(op.answer.err())
-	case op.answer.Tag() != tagDone || uint64(op.answer.Size()) != op.answerSize():
+	case op.answer.Tag() != tagDone || op.answer.Size() != len(op.answerRoom()):
 		err = errProtocol
 	}
 	return !moving && op.head.over() && (!op.sendsBody() || op.body.over()), err
@@ -181,18 +211,14 @@ func (in *initiator) close() (released func()) {
 	}
 	i.hot.drop(&in.line)
 	in.cancel(errCanceled)
-	ended := make(chan struct{})
 	i.background(func() error {
-		in.onGPUs.Close()
-		if close(ended); in.channel != nil {
+		if in.onGPUs.Close(); in.channel != nil {
 			_ = in.channel.Close(context.Background()) // every operation has been answered
 		}
 		return nil
 	})
 	return func() {
-		if len(left) > 0 {
-			<-ended
-		}
+		in.onGPUs.Wait()
 		for _, op := range left {
 			dropGet(op.then, op.buffer)
 		}

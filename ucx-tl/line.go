@@ -77,18 +77,13 @@ type parcel struct {
 	after   func() // runs as it ends, with the link locked
 }
 
-// post sends the bytes or receives into them. A parcel keeps to one line.
-func (p *parcel) post(l *line, sends bool, bytes []byte, tag uint64) {
+// post starts it. A parcel keeps to one line.
+func (p *parcel) post(l *line, start func(*core.HostRequest) error) {
 	if p.OnDone == nil {
 		p.OnDone = func(*core.HostRequest) { p.end(l) }
 	}
 	p.ended.Store(false)
-	if sends {
-		p.refused = l.channel.Send(&p.HostRequest, bytes, tag)
-	} else {
-		p.refused = l.channel.Receive(&p.HostRequest, bytes)
-	}
-	if p.refused != nil {
+	if p.refused = start(&p.HostRequest); p.refused != nil {
 		p.end(l)
 	}
 }
@@ -106,13 +101,15 @@ func (p *parcel) end(l *line) {
 func (p *parcel) send(l *line, bytes []byte, tag uint64) bool {
 	p.Eager = true
 	p.quiet.Store(true)
-	if p.post(l, true, bytes, tag); !p.ended.Load() {
+	if p.post(l, func(r *core.HostRequest) error { return l.channel.Send(r, bytes, tag) }); !p.ended.Load() {
 		p.quiet.Store(false)
 	}
 	return p.over()
 }
 
-func (p *parcel) receive(l *line, bytes []byte) { p.post(l, false, bytes, 0) }
+func (p *parcel) receive(l *line, bytes []byte) {
+	p.post(l, func(r *core.HostRequest) error { return l.channel.Receive(r, bytes) })
+}
 
 // over reports whether the parcel has ended and may be used again.
 func (p *parcel) over() bool {

@@ -2,7 +2,7 @@ package ucxtl
 
 import (
 	"bytes"
-	"errors"
+	"slices"
 
 	"github.com/hetlink/hetlink/core"
 )
@@ -16,12 +16,14 @@ type peer struct {
 	connections []*connection
 	sender      *connection
 	dialing     bool
-	hasMoved    bool // all that it sent on its own connection has arrived
+	hasMoved    bool   // all that it sent on its own connection has arrived
+	sent        uint64 // active messages
 	gone        error
 }
 
+// peerNamed starts afresh after a failure, even one that the worker has yet to hear of.
 func (i *iface) peerNamed(name core.Name) *peer {
-	if i.peers[name] == nil {
+	if p := i.peers[name]; p == nil || p.gone != nil || slices.ContainsFunc(p.connections, func(c *connection) bool { return c.broken() != nil }) {
 		i.peers[name] = &peer{iface: i, name: name}
 	}
 	return i.peers[name]
@@ -33,7 +35,7 @@ func (p *peer) attach(channel *core.HostChannel) *connection {
 	for range slots {
 		c.post()
 	}
-	p.connections = append(p.connections, c)
+	p.connections, p.iface.connections[c] = append(p.connections, c), struct{}{}
 	c.stir()
 	return c
 }
@@ -56,11 +58,17 @@ func (p *peer) answered(channel *core.HostChannel, err error) {
 	case err == nil:
 		p.sender = p.attach(channel)
 		p.sender.dialed = true
-	case len(p.connections) > 0: // it can reach us, although we cannot reach it
-		p.sender = p.connections[0]
-		p.sender.stir()
 	default: // gates change only on the worker's thread
-		(&line{agenda: &p.iface.forWorker, step: func() { p.leave(err) }}).stir()
+		(&line{agenda: &p.iface.forWorker, step: func() { p.unanswered(err) }}).stir()
+	}
+}
+
+func (p *peer) unanswered(err error) {
+	if len(p.connections) == 0 {
+		p.leave(err)
+	} else if p.sender == nil { // it can reach us, although we cannot reach it
+		p.sender = p.connections[0]
+		p.refresh()
 	}
 }
 
@@ -82,13 +90,28 @@ func (p *peer) merge() {
 
 func (p *peer) canSend() bool { return p.gone == nil && p.sender != nil && p.sender.held == nil }
 
-// send takes the message that the shim has packed. If the channel has ended, a failure will follow.
-func (p *peer) send(id uint64, size int) {
+// send takes the message that the shim has packed, and returns its number. If the channel has ended, a failure will follow.
+func (p *peer) send(id uint64, size int) uint64 {
 	c, port := p.sender, p.iface.port
+	p.sent++
+	c.sent = p.sent
 	if p.iface.hot.touch(&c.line); !c.sending.send(&c.line, scratch(port, size), tagMessage+id) {
 		c.held = keepScratch(port)
 		p.refresh()
 	}
+	return p.sent
+}
+
+// confirm reports whether the peer's process has the messages up to a number, and otherwise asks it.
+func (p *peer) confirm(message uint64) bool {
+	confirmed := true
+	for _, c := range p.connections {
+		if c.confirmed < min(c.sent, message) {
+			confirmed = false
+			c.ask()
+		}
+	}
+	return confirmed
 }
 
 func (p *peer) refresh() {
@@ -97,31 +120,19 @@ func (p *peer) refresh() {
 	}
 }
 
-// leave fails the endpoints. If the peer has closed its interface, that harms only those that still need it.
 func (p *peer) leave(cause error) {
-	if p.gone != nil {
-		return
-	}
-	p.gone = cause
-	for _, e := range p.eps {
-		if !errors.Is(cause, errBye) || *e.gate == gateWaiting {
+	if p.gone == nil {
+		p.gone = cause
+		for _, e := range p.eps {
 			e.fail(cause)
 		}
+		p.forget()
 	}
-	p.refresh()
-	p.forget()
 }
 
 // forget lets a later endpoint start afresh.
 func (p *peer) forget() {
 	if len(p.connections) == 0 && (p.gone != nil || (len(p.eps) == 0 && !p.dialing)) && p.iface.peers[p.name] == p {
 		delete(p.iface.peers, p.name)
-	}
-}
-
-func (p *peer) sayGoodbye() {
-	for _, c := range p.connections {
-		c.tell(tagBye)
-		c.retire()
 	}
 }

@@ -28,24 +28,28 @@ type region struct {
 	closed bool
 }
 
-var regions sync.Map // by key
+var (
+	regions sync.Map // by key
 
-func register(address, size uint64, grants int) (key uint64) {
-	r, kind := &region{address: address, size: size, grants: grants}, bitIf[uint64](size > 0 && onGPU(uintptr(address)), keyGPU)
+	verbs = map[int]string{mayPut: "a put", mayGet: "a get", mayChange: "an atomic"}
+)
+
+func register(address, size uint64, grants int) (key uint64, err error) {
+	isGPUs, err := onGPU(uintptr(address))
+	if err != nil {
+		return 0, err
+	}
+	r, kind := &region{address: address, size: size, grants: grants}, bitIf[uint64](isGPUs, keyGPU)
 	for taken := true; taken; {
 		// Go's generator is ChaCha8, seeded by the kernel. UCX keeps 0 and all ones for itself.
 		key = rand.Uint64()&^3 | kind
 		_, taken = regions.LoadOrStore(key, r)
 	}
-	return key
+	return key, nil
 }
 
 // hold lets a target use a part of a region until it lets go.
-func hold(h head, puts bool, user *target) (*region, error) {
-	verb, grant := "get", mayGet
-	if puts {
-		verb, grant = "put", mayPut
-	}
+func hold(h head, grant int, user *target) (*region, error) {
 	refusal := "its remote key is not registered, or no longer"
 	if found, known := regions.Load(h.key); known {
 		r := found.(*region)
@@ -62,7 +66,7 @@ func hold(h head, puts bool, user *target) (*region, error) {
 			return r, nil
 		}
 	}
-	return nil, fmt.Errorf("%w: a %s of %d bytes at %#x was refused: %s", core.ErrUsage, verb, h.size, h.address, refusal)
+	return nil, fmt.Errorf("%w: %s of %d bytes at %#x was refused: %s", core.ErrUsage, verbs[grant], h.size, h.address, refusal)
 }
 
 func (r *region) letGo(user *target) {

@@ -112,6 +112,9 @@ func (s *service) outcome() error {
 	return s.err()
 }
 
+// By tag, from tagAtomic on.
+var grants = [...]int{mayChange, mayPut, mayPut, mayGet}
+
 func (t *target) handle() error {
 	tag := t.head.Tag()
 	h, rest, err := parseHead(tag, t.room[:t.head.Size()])
@@ -121,13 +124,20 @@ func (t *target) handle() error {
 	if t.answers.Len() >= 2*window {
 		return errProtocol
 	}
-	r, err := hold(h, tag != tagGet, t)
+	r, err := hold(h, grants[tag-tagAtomic], t)
 	if err != nil {
 		core.Report(err)
 		return err
 	}
 	t.iface.hot.touch(&t.line)
 	switch at := uintptr(h.address); {
+	case tag == tagAtomic:
+		old, err := parseChange(rest).apply(h)
+		if r.letGo(t); err != nil {
+			core.Report(err)
+			return err
+		}
+		t.answer(nil, old)
 	case tag == tagPutShort && h.key&keyGPU != 0:
 		bytes := append([]byte{}, rest...)
 		t.aside(r, func() error { return bodies.Store(at, bytes) })

@@ -28,8 +28,8 @@ type (
 const (
 	maxMessage, maxInline, messageIDs = C.HL_UCT_MESSAGE, C.HL_UCT_INLINE, C.HL_UCT_MESSAGE_IDS
 
-	gateOpen, gateShut, gateWaiting = C.HL_GATE_OPEN, C.HL_GATE_SHUT, C.HL_GATE_WAITING
-	mayPut, mayGet, keyGPU          = C.HL_MAY_PUT, C.HL_MAY_GET, C.HL_KEY_GPU
+	gateOpen, gateShut, gateWaiting   = C.HL_GATE_OPEN, C.HL_GATE_SHUT, C.HL_GATE_WAITING
+	mayPut, mayGet, mayChange, keyGPU = C.HL_MAY_PUT, C.HL_MAY_GET, C.HL_MAY_CHANGE, C.HL_KEY_GPU
 
 	ok, inProgress, busy = C.HL_UCS_OK, C.HL_UCS_INPROGRESS, C.HL_UCS_ERR_BUSY
 )
@@ -78,7 +78,7 @@ func dispatch(call *C.struct_hl_uct_call) (result status, err error) {
 		}
 	default:
 		if e := endpoints.Get(uintptr(call.object)); e != nil {
-			return e.dispatch(call), nil
+			return e.dispatch(call)
 		}
 	}
 	return 0, cabi.Invalid("UCX used an interface or an endpoint that has been closed")
@@ -89,14 +89,17 @@ func nameAt(name unsafe.Pointer) core.Name { return (*core.ShortName)(name).Name
 func ofProcess(call *C.struct_hl_uct_call) (status, error) {
 	switch call.verb {
 	case C.HL_UCT_REGISTER:
-		call.key = C.uint64_t(register(uint64(call.buffer), uint64(call.size), int(call.id)))
+		key, err := register(uint64(call.buffer), uint64(call.size), int(call.id))
+		call.key = C.uint64_t(key)
+		return ok, err
 	case C.HL_UCT_DEREGISTER:
 		deregister(uint64(call.key), call.id != 0)
 	case C.HL_UCT_VENDOR:
 		if !core.HasDriver() {
 			return C.HL_NO_DRIVER, nil
 		}
-		return vendors[deviceAt(uintptr(call.buffer)).Vendor()], nil
+		device, err := deviceAt(uintptr(call.buffer))
+		return vendors[device.Vendor()], err
 	case C.HL_UCT_COPY:
 		return ok, core.Copy(uintptr(call.address), uintptr(call.buffer), uint64(call.size))
 	case C.HL_UCT_REACH:
@@ -124,6 +127,7 @@ func (i *iface) dispatch(call *C.struct_hl_uct_call) (status, error) {
 	defer i.Unlock()
 	switch call.verb {
 	case C.HL_UCT_PROGRESS:
+		i.port.peers = C.int(len(i.peers))
 		return status(i.progress()), nil
 	case C.HL_UCT_ARM:
 		return bitIf[status](!i.arm(), busy), nil
@@ -139,42 +143,49 @@ func (i *iface) dispatch(call *C.struct_hl_uct_call) (status, error) {
 	if err != nil {
 		return 0, err
 	}
-	return status(endpoints.Add(e)), nil
+	e.handle = endpoints.Add(e)
+	return status(e.handle), nil
 }
 
-func (e *endpoint) dispatch(call *C.struct_hl_uct_call) status {
+func (e *endpoint) dispatch(call *C.struct_hl_uct_call) (status, error) {
 	if call.verb == C.HL_UCT_DESTROY {
-		endpoints.Remove(uintptr(call.object))
 		e.destroy()
-		return ok
+		return ok, nil
 	}
 	e.iface.Lock()
 	defer e.iface.Unlock()
+	h, buffer := head{key: uint64(call.key), address: uint64(call.address), size: uint64(call.size)}, uintptr(call.buffer)
 	switch call.verb {
 	case C.HL_UCT_SEND:
-		e.peer.send(uint64(call.id), int(call.size))
+		e.sent = e.peer.send(uint64(call.id), int(call.size))
 	case C.HL_UCT_KNOCK:
 		e.knock()
 	case C.HL_UCT_FENCE:
 		e.fence()
 	case C.HL_UCT_FLUSH, C.HL_UCT_CANCEL:
-		return e.flush(call.callback, call.verb == C.HL_UCT_CANCEL, call.id != 0)
+		return e.flush(call.callback, call.verb == C.HL_UCT_CANCEL, call.id != 0), nil
+	case C.HL_UCT_ATOMIC:
+		return e.change(h, change{uint64(call.id), uint64(call.operand), uint64(call.expected)}, buffer, call.callback), nil
+	case C.HL_UCT_GET:
+		return e.access(tagGet, h, false, buffer, call.callback)
 	default:
-		h := head{key: uint64(call.key), address: uint64(call.address), size: uint64(call.size)}
-		return e.access(h, call.verb != C.HL_UCT_GET, call.verb == C.HL_UCT_PUT_COPIED, uintptr(call.buffer), call.callback)
+		return e.access(tagPut, h, call.verb == C.HL_UCT_PUT_COPIED, buffer, call.callback)
 	}
-	return ok
+	return ok, nil
 }
 
-func deviceAt(address uintptr) core.Device {
-	device := core.DeviceAt(address)
+func deviceAt(address uintptr) (core.Device, error) {
+	device, err := core.DeviceAt(address)
 	if device.Ordinal() >= 0 {
 		cabi.UsesGPU()
 	}
-	return device
+	return device, err
 }
 
-func onGPU(address uintptr) bool { return deviceAt(address).Ordinal() >= 0 }
+func onGPU(address uintptr) (bool, error) {
+	device, err := deviceAt(address)
+	return device.Ordinal() >= 0, err
+}
 
 // allocate returns memory that C may keep.
 func allocate(size int) []byte { return unsafe.Slice((*byte)(C.malloc(C.size_t(size))), size) }

@@ -11,7 +11,7 @@ import (
 const (
 	tagMessages = 40 // a hello, on the channel for active messages
 	tagAccess   = 41 // and on one for puts and gets
-	tagBye      = 42 // the interface is closing
+	tagAtomic   = 42 // a head, and an atomic
 	tagPutShort = 43 // a head, and its bytes
 	tagPut      = 44 // a head, whose body follows
 	tagGet      = 45 // a head
@@ -27,7 +27,6 @@ const headSize = 24
 var (
 	le = binary.LittleEndian
 
-	errBye      = fmt.Errorf("%w: the peer has closed its UCX worker", core.ErrRemote)
 	errMoved    = fmt.Errorf("%w: the peer gave up its connection for one that is gone", core.ErrRemote)
 	errProtocol = fmt.Errorf("%w: a peer of the UCX transport broke its protocol", core.ErrRemote)
 )
@@ -47,6 +46,7 @@ func parseHead(tag uint64, b []byte) (h head, rest []byte, err error) {
 	h, rest = head{le.Uint64(b), le.Uint64(b[8:]), le.Uint64(b[16:])}, b[headSize:]
 	switch {
 	case tag == tagPutShort && h.size == uint64(len(rest)):
+	case tag == tagAtomic && len(rest) == atomicSize && (h.size == 4 || h.size == 8) && le.Uint64(rest) < atomicKinds:
 	case (tag == tagPut || tag == tagGet) && (len(rest) == len(core.Address{}) || (len(rest) == 0 && h.key&keyGPU == 0)):
 	default:
 		return h, nil, errProtocol

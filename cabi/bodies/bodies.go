@@ -87,10 +87,16 @@ func (w *Way) Interrupt() {
 	}
 }
 
-// Close waits for the bodies. It follows Interrupt or the end of their context.
-func (w *Way) Close() {
+// Wait returns when no body is left. It follows Interrupt or the end of their context.
+func (w *Way) Wait() {
 	if w.last != nil {
 		<-w.last
+	}
+}
+
+// Close is Wait, and then a goodbye to the peer.
+func (w *Way) Close() {
+	if w.Wait(); w.last != nil {
 		if channel, err := w.open(); err == nil {
 			_ = channel.Close(context.Background()) // it has nothing left to deliver
 		}

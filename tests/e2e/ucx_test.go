@@ -116,6 +116,7 @@ func batch(t *testing.T, tests string, options ...string) (args []string, runs i
 }
 
 func TestUCXPassesPerftest(t *testing.T) {
+	t.Parallel()
 	const long = 300_000
 	rows := regexp.MustCompile(`(?m)^ *(passed +)?20( +[\d.]+){7}$`)
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
@@ -195,10 +196,17 @@ func TestUCXKeepsTheOrderOfAFlood(t *testing.T) {
 	})
 }
 
+func TestUCXDeliversWhatWasSentBeforeAClose(t *testing.T) {
+	eachUCX(t, func(t *testing.T, u ucx, lane string) {
+		require.Greater(t, sentIn(t, u.run(t, "closing", harness.Lanes(lane)), lane), 60*8)
+	})
+}
+
 func TestUCXTargetNeedsNoProgress(t *testing.T) {
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
 		vendors := cmp.Or(map[ucx]string{ucx13: "host cuda", ucx22: "rocm cuda"}[u], "host host")
 		require.Greater(t, sentIn(t, u.run(t, "passive "+vendors, harness.Lanes(lane)), lane), 15_000_000)
+		require.Positive(t, sentIn(t, u.run(t, "atomics", harness.Lanes(lane)), lane))
 		require.Greater(t, sentIn(t, u.run(t, "fenced", harness.Lanes(lane)), lane), 5_000_000)
 	})
 }
@@ -214,7 +222,9 @@ func TestUCXKeysGrantOnlyTheirRangeWhileRegistered(t *testing.T) {
 func TestUCXErrorCallbackFiresForALostPeer(t *testing.T) {
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
 		require.Regexp(t, `(?s)(process \d+ on this host|127.0.0.1:\d+): lost on lane `+lane+`.*the callback had: Connection reset`, u.run(t, "killed cuda rocm", harness.Lanes(lane)))
-		require.Contains(t, u.run(t, "exited", harness.Lanes(lane)), "the callback had: Connection reset")
+		for _, scenario := range []string{"exited", "closed"} {
+			require.Contains(t, u.run(t, scenario, harness.Lanes(lane), "UCX_KEEPALIVE_INTERVAL=1000s"), "the callback had: Connection reset")
+		}
 	})
 }
 

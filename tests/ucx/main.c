@@ -12,7 +12,10 @@ enum { LARGEST = 64 << 20 };
 static const ucp_request_param_t plain;
 static const char *vendors[2] = {"host", "host"};
 
-static void use_device(void) { MUST((device = device_of(vendors[side]))->open(0) == 0); }
+static void use_device(void) {
+    device = device_of(vendors[side]);
+    MUST((strcmp(vendors[side], "xpu") == 0 ? ze_select(0, &(W){0}, &(W){0}) : device->open(0)) == 0);
+}
 
 static void swap(W out, W in, size_t size, W seed) {
     fill(out, size, 2 * seed + side);
@@ -57,6 +60,27 @@ static void flood(void) {
     start(UCS_THREAD_MODE_MULTI), connect_workers();
     for (W i = 0; i < 3; i++) MUST(pthread_create(&threads[i], NULL, flood_on, (void *)i) == 0);
     for (W i = 0; i < 3; i++) pthread_join(threads[i], NULL);
+}
+
+// Side 1 closes as soon as its sends are done, and side 0 progresses only after that has begun.
+static void closing(void) {
+    enum { COUNT = 60 };
+    W got[COUNT], in = allocate(8);
+    size_t size;
+    start(UCS_THREAD_MODE_SINGLE), connect_sockets();
+    swap(allocate(8), in, 8, 0), meet_working();
+    if (side == 1) {
+        for (W i = 0; i < COUNT; i++) MUST(await(ucp_stream_send_nbx(ep, &i, sizeof i, &plain)) == UCS_OK);
+        void *request = ucp_ep_close_nbx(ep, &plain);
+        for (int i = 0; i < 100; i++) ucp_worker_progress(worker), usleep(1000);
+        meet(), await(request), ep = NULL;
+        return;
+    }
+    ucp_request_param_t whole = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_STREAM_RECV_FLAG_WAITALL};
+    void *request = ucp_stream_recv_nbx(ep, got, sizeof got, &size, &whole);
+    meet();
+    MUST(await(request) == UCS_OK && got[COUNT - 1] == COUNT - 1);
+    while (!failure) ucp_worker_progress(worker);
 }
 
 enum { REGION = 5000011, LONG = 1000003, GUARD = 4096 };
@@ -133,6 +157,28 @@ static void fenced(void) {
     unshare();
 }
 
+static W change(ucp_atomic_op_t kind, size_t size, W operand, W old) {
+    ucp_request_param_t fetching = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER, .datatype = ucp_dt_make_contig(size), .reply_buffer = &old};
+    return await(ucp_atomic_op_nbx(ep, kind, &operand, 1, region, key, &fetching)) == UCS_OK ? old : ~0ull;
+}
+
+// Side 1 makes no call to UCX meanwhile.
+static void atomics(void) {
+    handles_errors = false;
+    share();
+    for (size_t size = 4; size <= 8 && side == 0; size += 4) {
+        W word = 0, five = 5;
+        ucp_request_param_t posting = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_contig(size)};
+        MUST(put((W)&word, 8, region) == UCS_OK && await(ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, &five, 1, region, key, &posting)) == UCS_OK);
+        MUST(ucp_worker_fence(worker) == UCS_OK && get((W)&word, 8, region) == UCS_OK && word == 5);
+        MUST(change(UCP_ATOMIC_OP_OR, size, 2, 0) == 5 && change(UCP_ATOMIC_OP_AND, size, 6, 0) == 7 && change(UCP_ATOMIC_OP_XOR, size, 3, 0) == 6);
+        MUST(change(UCP_ATOMIC_OP_CSWAP, size, 4, 9) == 5 && change(UCP_ATOMIC_OP_CSWAP, size, 5, 9) == 5 && change(UCP_ATOMIC_OP_SWAP, size, 1, 0) == 9);
+    }
+    meet();
+    MUST(side == 0 || *(W *)region == 1);
+    unshare();
+}
+
 static void refused(bool stale, bool puts, W offset) {
     share();
     if (stale && side == 1) MUST(ucp_mem_unmap(context, mapping) == UCS_OK), mapping = NULL;
@@ -156,12 +202,13 @@ static void get_before(void) { refused(false, false, -1); }
 static void put_stale(void) { refused(true, true, 0); }
 
 // Side 0 has a long send that the other never receives.
-static void lose(int signal) {
+static void lose(int signal, bool closes) {
     start(UCS_THREAD_MODE_SINGLE), connect_workers(), use_device();
     W out = allocate(LARGEST), in = allocate(8);
     swap(out, in, 8, 0);
     void *sending = side == 0 ? post_send(out, LARGEST, 1) : NULL;
     meet_working();
+    if (side == 1 && closes) ucp_worker_destroy(worker);
     if (side == 1) signal ? pause() : (exit(0), 0);
     MUST((!signal || kill(other, signal) == 0) && waitpid(other, NULL, 0) == other);
     other = -1;
@@ -170,8 +217,9 @@ static void lose(int signal) {
     printf("the callback had: %s\n", ucs_status_string(failure));
 }
 
-static void killed(void) { lose(SIGKILL); }
-static void exited(void) { lose(0); }
+static void killed(void) { lose(SIGKILL, false); }
+static void exited(void) { lose(0, false); }
+static void closed(void) { lose(0, true); }
 
 #define SCENARIO(name) {#name, name}
 
@@ -182,6 +230,7 @@ int main(int count, char **arguments) {
     } scenarios[] = {
         SCENARIO(sizes),      SCENARIO(gigabyte),   SCENARIO(flood),     SCENARIO(passive), SCENARIO(fenced),
         SCENARIO(put_beyond), SCENARIO(get_before), SCENARIO(put_stale), SCENARIO(killed),  SCENARIO(exited),
+        SCENARIO(closed),     SCENARIO(closing),    SCENARIO(atomics),
     };
     if (count == 4) vendors[0] = arguments[2], vendors[1] = arguments[3];
     for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++)

@@ -46,7 +46,7 @@ void start(ucs_thread_mode_t mode) {
     side = (other = fork()) == 0;
     line = ends[side], close(ends[!side]);
     if (side == 1) prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_RMA};
+    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_STREAM | UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64};
     MUST(ucp_init(&features, NULL, &context) == UCS_OK);
     MUST(ucp_worker_create(context, &(ucp_worker_params_t){.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = mode}, &worker) == UCS_OK);
 }

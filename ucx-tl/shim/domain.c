@@ -59,7 +59,8 @@ static ucs_status_t enrol(struct domain *domain, void *address, size_t size, uns
 #endif
     if (domain->copies) return *out = NO_KEY, UCS_OK;
     struct hl_uct_call call = {.verb = HL_UCT_REGISTER, .buffer = (uintptr_t)address, .size = size};
-    call.id = (flags & UCT_MD_MEM_ACCESS_REMOTE_PUT ? HL_MAY_PUT : 0) | (flags & UCT_MD_MEM_ACCESS_REMOTE_GET ? HL_MAY_GET : 0);
+    call.id = (flags & UCT_MD_MEM_ACCESS_REMOTE_PUT ? HL_MAY_PUT : 0) | (flags & UCT_MD_MEM_ACCESS_REMOTE_GET ? HL_MAY_GET : 0) |
+              (flags & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC ? HL_MAY_CHANGE : 0);
     ucs_status_t status = hl_to_go(&call);
     return *out = (uct_mem_h)call.key, status;
 }

@@ -14,7 +14,7 @@ static bool is_shut(struct endpoint *e) {
     return e->gate > HL_GATE_OPEN;
 }
 
-// No send may overtake a pending one.
+// While requests are pending, only their callbacks may send.
 ucs_status_t hl_admit(struct endpoint *e) {
     return is_shut(e) || (e->first && interface_of(e)->resuming != e) ? UCS_ERR_NO_RESOURCE : e->gate;
 }

@@ -31,6 +31,9 @@ static void describe_sends(const struct interface *i, uct_iface_attr_t *a) {
 #if SINCE(18)
     if (i->device.kind == HL_DEVICE_NETWORK) a->cap.flags |= UCT_IFACE_FLAG_INTER_NODE;
 #endif
+    a->cap.flags |= UCT_IFACE_FLAG_ATOMIC_CPU;
+    a->cap.atomic32.op_flags = a->cap.atomic64.op_flags = UCS_MASK(UCT_ATOMIC_OP_SWAP);
+    a->cap.atomic32.fop_flags = a->cap.atomic64.fop_flags = UCS_MASK(UCT_ATOMIC_OP_LAST);
     a->cap.event_flags = UCT_IFACE_FLAG_EVENT_SEND_COMP | UCT_IFACE_FLAG_EVENT_RECV | UCT_IFACE_FLAG_EVENT_FD;
     a->cap.am.max_short = a->cap.am.max_bcopy = a->cap.am.max_zcopy = HL_UCT_MESSAGE;
     a->cap.am.max_hdr = 256, a->cap.am.max_iov = 8;
@@ -106,11 +109,14 @@ static void deliver(struct interface *i, struct hl_uct_event *v) {
 static unsigned progress(uct_iface_h iface) {
     struct interface *i = (struct interface *)iface;
     if (i->handed > 0) return 0; // from a callback, while its message is being read
-    int64_t count = TO_GO(HL_UCT_PROGRESS, .object = i->go);
-    if (count < 0) return 0;
-    for (i->handed = count, i->delivered = 0; i->delivered < count;) deliver(i, &i->port.events[i->delivered++]);
-    i->handed = 0;
-    return count + hl_resume(i);
+    // It takes all that has arrived, which is at most three rounds for each peer: UCP may handle a disconnection next.
+    unsigned total = 0;
+    for (int round = 0; round == 0 || (i->delivered == HL_UCT_EVENTS && round < 3 * i->port.peers); round++) {
+        int64_t count = TO_GO(HL_UCT_PROGRESS, .object = i->go);
+        for (i->handed = count, i->delivered = 0; i->delivered < count; total++) deliver(i, &i->port.events[i->delivered++]);
+        i->handed = 0;
+    }
+    return total + hl_resume(i);
 }
 
 static ucs_status_t get_bell(uct_iface_h iface, int *out) { return *out = ((struct interface *)iface)->port.bell, UCS_OK; }

@@ -12,6 +12,7 @@
 #define SAME(name) _Static_assert((int)HL_##name == (int)name, #name);
 SAME(UCS_OK) SAME(UCS_INPROGRESS) SAME(UCS_ERR_NO_RESOURCE) SAME(UCS_ERR_IO_ERROR) SAME(UCS_ERR_INVALID_PARAM) SAME(UCS_ERR_BUSY)
 SAME(UCS_ERR_CANCELED) SAME(UCS_ERR_CONNECTION_RESET)
+_Static_assert(UCT_ATOMIC_OP_ADD == 0 && UCT_ATOMIC_OP_XOR == 3 && UCT_ATOMIC_OP_CSWAP == 5 && UCT_ATOMIC_OP_LAST == 6, "atomics");
 _Static_assert(HL_UCT_MESSAGE_IDS == UCT_AM_ID_MAX, "active message ids");
 
 struct ucx ucx;

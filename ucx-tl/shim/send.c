@@ -1,4 +1,4 @@
-// Active messages, puts and gets. What UCX packs goes to the interface's scratch buffer.
+// Active messages, puts, gets and atomics. What UCX packs goes to the interface's scratch buffer.
 #include <stdlib.h>
 #include <string.h>
 
@@ -85,7 +85,30 @@ static ucs_status_t get_bcopy(uct_ep_h ep, uct_unpack_callback_t unpack, void *a
 ZCOPY(put_zcopy, HL_UCT_PUT)
 ZCOPY(get_zcopy, HL_UCT_GET)
 
+static ucs_status_t atomic(uct_ep_h ep, unsigned kind, uint64_t operand, uint64_t expected, size_t size, uint64_t address, uct_rkey_t key, void *result,
+                           uct_completion_t *completion) {
+    ADMIT(kind < UCT_ATOMIC_OP_LAST);
+    return TO_GO(HL_UCT_ATOMIC, .object = e->go, .id = kind, .operand = operand, .expected = expected, .size = size, .address = address, .key = key,
+                 .buffer = (uintptr_t)result, .callback.completion = (uintptr_t)completion);
+}
+
+#define ATOMICS(bits, word)                                                                                                              \
+    static ucs_status_t post##bits(uct_ep_h ep, unsigned kind, word operand, uint64_t address, uct_rkey_t key) {                         \
+        return atomic(ep, kind, operand, 0, sizeof(word), address, key, NULL, NULL);                                                     \
+    }                                                                                                                                    \
+    static ucs_status_t fetch##bits(uct_ep_h ep, unsigned kind, word operand, word *old, uint64_t address, uct_rkey_t key, uct_completion_t *then) { \
+        return atomic(ep, kind, operand, 0, sizeof(word), address, key, old, then);                                                      \
+    }                                                                                                                                    \
+    static ucs_status_t swap##bits(uct_ep_h ep, word expected, word operand, uint64_t address, uct_rkey_t key, word *old, uct_completion_t *then) { \
+        return atomic(ep, UCT_ATOMIC_OP_CSWAP, operand, expected, sizeof(word), address, key, old, then);                                \
+    }
+
+ATOMICS(32, uint32_t)
+ATOMICS(64, uint64_t)
+
 void hl_add_send_functions(uct_iface_ops_t *f) {
+    f->ep_atomic32_post = post32, f->ep_atomic32_fetch = fetch32, f->ep_atomic_cswap32 = swap32;
+    f->ep_atomic64_post = post64, f->ep_atomic64_fetch = fetch64, f->ep_atomic_cswap64 = swap64;
     f->ep_am_short = am_short, f->ep_am_short_iov = am_short_iov, f->ep_am_bcopy = am_bcopy, f->ep_am_zcopy = am_zcopy;
     f->ep_put_short = put_short, f->ep_put_bcopy = put_bcopy, f->ep_put_zcopy = put_zcopy, f->ep_get_bcopy = get_bcopy, f->ep_get_zcopy = get_zcopy;
 }

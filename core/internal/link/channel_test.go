@@ -226,7 +226,7 @@ func TestLostPeerIsAStickyError(t *testing.T) {
 			waiting := p.receive(ends[1-victim], nil)
 			p.nodes[victim].Close()
 			require.ErrorIs(p, waiting.Wait(p.ctx), ErrLost)
-			require.ErrorContains(p, waiting.Err(), "connection")
+			require.Regexp(p, "connection|given up the link", waiting.Err()) // a redial may find the node half closed
 			require.Equal(p, waiting.Err(), ends[1-victim].Send(new(Request), nil, 0))
 		})
 	}
@@ -281,6 +281,26 @@ func TestEagerMessagesAreBoundedAndKeepTheirPlace(t *testing.T) {
 			require.NoError(p, err)
 			require.True(p, tag == uint64(n) && string(got) == string(noise(size(n))), "message %d", n)
 		}
+	})
+}
+
+func TestConfirmWaitsForThePeersProcessButForNoReceive(t *testing.T) {
+	eachLane(t, endless, func(p *pair) {
+		a, b := p.connect()
+		var confirmed Request
+		p.lanes[1].deaf.Store(true)
+		for range 3 {
+			require.NoError(p, a.Send(&Request{Eager: true}, noise(8), 0))
+		}
+		require.NoError(p, a.Confirm(&confirmed))
+		require.Never(p, confirmed.Done, 50*time.Millisecond, time.Millisecond)
+		p.heal()
+		require.NoError(p, confirmed.sleep(p.ctx))
+
+		p.send(a, noise(8), 0) // not eager, and never received
+		require.NoError(p, a.Confirm(&confirmed))
+		b.Abort(fault.Device.Errorf("on fire"))
+		require.ErrorContains(p, confirmed.sleep(p.ctx), "on fire")
 	})
 }
 

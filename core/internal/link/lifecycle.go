@@ -173,6 +173,10 @@ func (c *Channel) release(streams []*stream) {
 	for c.sends.len() > 0 {
 		c.sends.pop().complete(c.err)
 	}
+	for _, r := range c.confirms {
+		r.complete(c.err)
+	}
+	c.confirms = nil
 	for c.recvs.len() > 0 {
 		c.recvs.pop().complete(c.err)
 	}

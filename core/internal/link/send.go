@@ -1,6 +1,10 @@
 package link
 
-import "github.com/hetlink/hetlink/core/internal/wire"
+import (
+	"slices"
+
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
 
 const (
 	// smallMessage bytes take about as long to send as another thread takes to wake.
@@ -31,6 +35,32 @@ func (c *Channel) Send(r *Request, buf []byte, tag uint64) error {
 		c.schedule()
 	}
 	return nil
+}
+
+// Confirm completes r once the peer's process has every message that was sent so
+// far. Eager ones need no receive for that.
+func (c *Channel) Confirm(r *Request) error {
+	c.link.mu.Lock()
+	defer c.link.unlock()
+	if c.err != nil {
+		return c.err
+	}
+	r.reset(c, nil)
+	r.seq, r.claimed, c.confirms = c.nextSeq, uint64(c.eagerOut), append(c.confirms, r)
+	if c.confirm(); c.eagerOut > 0 {
+		c.link.control(wire.Header{Kind: wire.Want, Channel: c.id}, nil, nil) // which is acknowledged at once
+	}
+	return nil
+}
+
+func (c *Channel) confirm() {
+	c.confirms = slices.DeleteFunc(c.confirms, func(r *Request) bool {
+		done := r.moved >= r.claimed && (c.sends.len() == 0 || c.sends.at(0).seq >= r.seq)
+		if done {
+			r.complete(nil)
+		}
+		return done
+	})
 }
 
 // sendEager spares a small message the wait for credit and for an acknowledgement.
@@ -81,6 +111,9 @@ func (c *Channel) cut() *frame {
 func (c *Channel) delivered(f *frame) {
 	if f.Eager {
 		c.eagerOut--
+		for _, r := range c.confirms {
+			r.moved++
+		}
 	} else {
 		c.link.info.Traffic.Sent.Add(uint64(f.Length))
 		f.request.advance(uint64(f.Length))
@@ -89,7 +122,7 @@ func (c *Channel) delivered(f *frame) {
 		c.cutting--
 		c.sends.pop().complete(nil)
 	}
-	if c.sends.len()+c.eagerOut == 0 {
+	if c.confirm(); c.sends.len()+c.eagerOut == 0 {
 		signal(c.drained)
 	}
 }
