@@ -58,7 +58,7 @@ out/example: examples/hello.c dist/include/hetlink.h dist/lib/libhetlink.so
 out/rank: $(wildcard tests/rank/*) cabi/hetlink.h
 out/nethost: $(wildcard tests/nethost/*) nccl-net/shim/abi.h
 out/rank out/nethost:
-	@mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -o $@ $(filter %.c,$^) -ldl -pthread
+	$(CC) $(WARNINGS) $(CFLAGS) -o $@ $(filter %.c,$^) -ldl -pthread
 
 out/fabric: $(filter-out %/mpi.c,$(wildcard tests/fabric/*)) tests/rank/device.c
 	$(CC) $(WARNINGS) $(CFLAGS) -isystem $(FABRIC_INCLUDE) -o $@ $(filter %.c,$^) -ldl \
@@ -92,18 +92,21 @@ out/e2e.test out/gpu.test out/host.test: $(GO_SOURCES)
 
 .PHONY: rig demo test test-long test-gpu gpu-kit bench-host bench-ranks bench-cpu bench lint
 rig: all $(RIG)
+$(RIG): | out
+out:
+	@mkdir -p $@
 
 demo: rig out/demo
 	@out/demo
 
 test:
 	@build/deps.sh test
-	@$(MAKE) --no-print-directory rig
+	@$(MAKE) --no-print-directory -j2 rig
 	@GO=$(GO) STRICT=$(STRICT) build/test.sh
 
 test-long:
 	@build/deps.sh test
-	@$(MAKE) --no-print-directory rig
+	@$(MAKE) --no-print-directory -j2 rig
 	HETLINK_TEST_STARTS=200 $(GO) test -count=1 -timeout 1h -v -run '^TestEightXPURanks' ./tests/e2e
 
 # All that the GPU targets need from Go, for a GPU machine that has none.
@@ -125,7 +128,7 @@ bench-ranks:
 
 bench-cpu:
 	@build/deps.sh test
-	@$(MAKE) --no-print-directory rig
+	@$(MAKE) --no-print-directory -j2 rig
 	$(GO) test ./tests/e2e -v -run - -bench 'Provider|TorchBackend|UCX' -benchtime 1x
 
 bench: gpu-kit bench-host

@@ -101,6 +101,7 @@ var (
 )
 
 func TestEveryOrderedPairOnEveryLane(t *testing.T) {
+	t.Parallel()
 	for i, first := range memories {
 		for _, second := range memories[i:] {
 			lanes := allLanes

@@ -161,6 +161,7 @@ func (j *job) roundsCorrectly() {
 }
 
 func TestMixedRanksGetExactResults(t *testing.T) {
+	t.Parallel()
 	eachLane(t, func(j *job, lane string) {
 		j.join(mixed...).sweep(layouts)
 		j.carried(lane, 25<<20)
@@ -172,6 +173,7 @@ func TestMixedRanksGetExactResults(t *testing.T) {
 }
 
 func TestAnyNumberOfRanks(t *testing.T) {
+	t.Parallel()
 	pool := []harness.Kind{harness.SimROCm5, harness.Host, harness.SimCUDA, harness.SimROCm6, harness.Host, harness.SimCUDA}
 	for _, kinds := range [][]harness.Kind{pool[:1], pool[1:2], pool[:2], pool[1:6]} {
 		t.Run(fmt.Sprint(len(kinds), " from ", kinds[0].Vendor), func(t *testing.T) {
@@ -193,6 +195,7 @@ func TestKernelAndHostRoundCorrectly(t *testing.T) {
 }
 
 func TestCallsFromOtherThreads(t *testing.T) {
+	t.Parallel()
 	eachLane(t, func(j *job, lane string) {
 		j.join(mixed...).where = harness.Thread
 		j.sweep(layouts[1:3])
@@ -205,6 +208,7 @@ func TestCallsFromOtherThreads(t *testing.T) {
 }
 
 func TestAllRanksOnOneCoreAndOneQueue(t *testing.T) {
+	t.Parallel()
 	status, err := os.ReadFile("/proc/self/status")
 	require.NoError(t, err)
 	core := regexp.MustCompile(`Cpus_allowed_list:\s*(\d+)`).FindSubmatch(status)[1]

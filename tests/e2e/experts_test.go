@@ -66,6 +66,7 @@ func (j *job) dispatchAndCombine(rounds int) {
 }
 
 func TestCountsNeverOvertakeTheirTokens(t *testing.T) {
+	t.Parallel()
 	for _, c := range [][2]string{{"cdrsxhef", "ipc"}, {"cdrsxhef", "tcp"}, {"crcrxhcr", "shm"}} {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			newJob(t, harness.Lanes(c[1]), "SIM_JITTER=5000").joinIslands(c[0]).dispatchAndCombine(16)

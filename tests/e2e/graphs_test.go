@@ -70,6 +70,7 @@ func (j *job) replaysGraphs() {
 }
 
 func TestGraphsReplayAmongEagerCalls(t *testing.T) {
+	t.Parallel()
 	for _, letters := range []string{"cr", "crrcd"} {
 		eachLane(t, func(j *job, _ string) {
 			j.joinIslands(letters).replaysGraphs()

@@ -32,6 +32,7 @@ func (j *job) eventually(condition func() bool, what string) {
 }
 
 func TestRingsInGPUMemory(t *testing.T) {
+	t.Parallel()
 	eachOf(t, drivers, func(j *job, kind harness.Kind) {
 		other := kind
 		other.Ordinal = 0
@@ -277,5 +278,6 @@ func (j *job) churn(kind harness.Kind, buffers int) {
 }
 
 func TestChurnLeavesNothingBehind(t *testing.T) {
+	t.Parallel()
 	eachOf(t, gpus, func(j *job, kind harness.Kind) { j.churn(kind, 10_000) })
 }

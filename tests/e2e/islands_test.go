@@ -73,6 +73,7 @@ func (j *job) finishIslands(letters string) {
 }
 
 func TestIslandsPassEveryCollective(t *testing.T) {
+	t.Parallel()
 	for _, c := range []struct{ letters, lane, env string }{
 		{"ccrr", "shm", "SIM_JITTER=300"}, {"crcc", "tcp", "SIM_ONE_QUEUE=1"}, {"crchrc", "shm", "SIM_ONE_QUEUE=1"}, {"cdxdc", "ipc", "SIM_BLOCKING=1"},
 	} {
@@ -99,6 +100,7 @@ func (j *job) islandsTakeEveryTypeAndOperation() {
 }
 
 func TestIslandsTakeEveryTypeAndOperation(t *testing.T) {
+	t.Parallel()
 	newJob(t).joinIslands("chcr").islandsTakeEveryTypeAndOperation()
 }
 
@@ -106,6 +108,7 @@ func TestIslandsTakeEveryTypeAndOperation(t *testing.T) {
 func (j *job) severalChunks() { j.reduceAndReduceScatter(float64s, 7_000_003/len(j.ranks), sum, 1) }
 
 func TestChunksReuseTheirScratchMemory(t *testing.T) {
+	t.Parallel()
 	newJob(t, "SIM_JITTER=20000").joinIslands("ccr").severalChunks()
 }
 

@@ -1,5 +1,6 @@
 // Package e2e tests the built libraries in separate processes. `make test`
-// builds what it needs.
+// builds what it needs. Long tests that only check data run in parallel; those
+// that wait for a time-out or kill a rank run alone.
 package e2e
 
 import (

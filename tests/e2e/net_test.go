@@ -125,6 +125,7 @@ func TestNetLayoutsArePinned(t *testing.T) {
 }
 
 func TestNetCarriesRandomTrafficBeforeAndAfterAReload(t *testing.T) {
+	t.Parallel()
 	eachNet(t, 6, func(j *job, lane string, version int) { j.netCarried(j.net("reload", version), lane) })
 }
 
@@ -142,6 +143,7 @@ func TestNetFlagsNeverOvertakeTheirData(t *testing.T) {
 }
 
 func TestNetCarriesOver2GiB(t *testing.T) {
+	t.Parallel()
 	eachLane(t, func(j *job, lane string) {
 		j.netCarried(j.net("huge", map[string]int{"shm": 9, "tcp": newestNet}[lane]), lane)
 	})

@@ -44,6 +44,7 @@ func (j *job) wordsAt(r *harness.Rank, address uint64, count int) (words []uint6
 }
 
 func TestThreeAPIsShareOneCommunicator(t *testing.T) {
+	t.Parallel()
 	eachLane(t, func(j *job, lane string) {
 		j.addWithLibrary(harness.SimCUDA)
 		j.addWithLibrary(harness.SimROCm6)

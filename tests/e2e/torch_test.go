@@ -23,6 +23,7 @@ func torchrun(t testing.TB, ranks int, script string, env ...string) string {
 }
 
 func TestTorchBackendMatchesGloo(t *testing.T) {
+	t.Parallel()
 	for _, lane := range []string{"shm", "tcp"} {
 		require.Equal(t, 3, strings.Count(torchrun(t, 3, "collectives.py", harness.Lanes(lane)), "matches"))
 	}
@@ -45,6 +46,7 @@ func train(t *testing.T, arguments string, env ...string) (ranks [2]training) {
 }
 
 func TestTorchBackendTrainsLikeGloo(t *testing.T) {
+	t.Parallel()
 	const replaces = "HETLINK_TORCH_REPLACES=nccl,xccl,ccl"
 	want := train(t, "gloo sharded", replaces)
 	require.Equal(t, "gloo", want[0].Backend)

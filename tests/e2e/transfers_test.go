@@ -128,6 +128,7 @@ func (j *job) everyOtherCollective() {
 }
 
 func TestEveryOtherCollective(t *testing.T) {
+	t.Parallel()
 	onLanes(t, allLanes, func(j *job, lane string) {
 		j.join(everyone...).everyOtherCollective()
 		before := j.metric(j.ranks[1], harness.SentOn(lane))
