@@ -55,6 +55,9 @@ func start() (*link.Node, config.Config, error) {
 	process.Lock()
 	defer process.Unlock()
 	if process.node == nil {
+		for name, nearest := range config.Unknown() {
+			logging.Log.Warn(name + " is not a setting and has no effect; the nearest is " + nearest)
+		}
 		process.node, err = link.NewNode(cfg)
 		process.open = map[any]farewell{}
 	}

@@ -47,7 +47,7 @@ var settings = []setting{
 	{"NCCL_HOSTID", "", "a name of at most 255 bytes", func(c *Config, v string) error { return parseName(&c.Host, v) }},
 	{"HETLINK_DIR", "", "a folder", parseDir},
 	{"HETLINK_TIMEOUT", "30s", "a time from 100ms to 24h, such as 30s", parseTimeout},
-	{"HETLINK_LOG", "warn", "error, warn, info or debug", func(c *Config, v string) error { return c.Log.UnmarshalText([]byte(v)) }},
+	{"HETLINK_LOG", "warn", "error, warn, info or debug", parseLog},
 }
 
 var errValue = errors.New("bad value")
@@ -129,4 +129,8 @@ func parseTimeout(c *Config, value string) (err error) {
 		return errValue
 	}
 	return err
+}
+
+func parseLog(c *Config, value string) error {
+	return c.Log.UnmarshalText([]byte(strings.Replace(strings.ToLower(value), "warning", "warn", 1)))
 }

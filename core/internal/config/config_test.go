@@ -49,3 +49,23 @@ func TestBadValuesNameTheVariable(t *testing.T) {
 		}
 	}
 }
+
+func TestWarningIsALogLevel(t *testing.T) {
+	c, err := load(t, map[string]string{"HETLINK_LOG": "WARNING"})
+	require.NoError(t, err)
+	require.Equal(t, slog.LevelWarn, c.Log)
+}
+
+func TestUnknownNamesGetTheNearestSetting(t *testing.T) {
+	want := map[string]string{
+		"HETLINK_LANE": "HETLINK_LANES", "hetlink_timeout": "HETLINK_TIMEOUT", "HETLINK_SOCKET_IFNAME": "HETLINK_IFNAME",
+		"HETLINK_TORCH_REPLACE": "HETLINK_TORCH_REPLACES",
+	}
+	for _, name := range []string{"HETLINK_LOG", "HETLINK_TORCH_REPLACES", "HETLINK_TEST_GPU", "HETLINKS"} {
+		t.Setenv(name, "x")
+	}
+	for name := range want {
+		t.Setenv(name, "x")
+	}
+	require.Equal(t, want, Unknown())
+}
