@@ -26,3 +26,25 @@ func TestKeyGrantsItsRangeAndItsAccessUntilDeregistered(t *testing.T) {
 	deregister(key, false)
 	require.ErrorContains(t, try(start, 1, mayGet), "not registered")
 }
+
+func FuzzRemoteKey(f *testing.F) {
+	const start, size = 4096, 100
+	key, err := register(start, size, mayGet)
+	require.NoError(f, err)
+	f.Cleanup(func() { deregister(key, false) })
+	for _, h := range []head{{0, start, size}, {0, start + 1, math.MaxUint64}, {4, start, 1}} {
+		f.Add(h.append(nil))
+	}
+	f.Fuzz(func(t *testing.T, b []byte) {
+		h, _, err := parseHead(tagGet, b)
+		if err != nil {
+			return
+		}
+		h.key ^= key // so that 0 is the right one
+		user := new(target)
+		r, err := hold(h, mayGet, user)
+		r.letGo(user)
+		end := h.address + h.size
+		require.Equal(t, h.key == key && start <= h.address && h.address <= end && end <= start+size, err == nil, "%+v: %v", h, err)
+	})
+}
