@@ -235,9 +235,7 @@ func TestCommunicatorsLeaveNothingBehind(t *testing.T) {
 			return len(sockets(r.PID())) == len(listeners) && !strings.Contains(proc(j, r, "maps"), "memfd:hetlink")
 		}, harness.Patience, 10*time.Millisecond)
 		j.join().finish()
-		left, err := filepath.Glob(j.options.Dir + "/*.sock")
-		require.NoError(j, err)
-		require.Empty(j, left)
+		require.Empty(j, j.socketFiles())
 	})
 }
 

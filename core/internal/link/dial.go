@@ -49,6 +49,18 @@ func (n *Node) DialClass(ctx context.Context, to wire.Address, class uint8) (*Ch
 	}
 	ctx, cancel := n.bounded(ctx)
 	defer cancel()
+	began := time.Now()
+	c, err := n.openTo(ctx, to, t)
+	// An attempt that was this slow may have lost its place in the peer's lobby.
+	if err != nil && time.Since(began) >= grace && ctx.Err() == nil {
+		if c, again := n.openTo(ctx, to, t); again == nil {
+			return c, nil
+		}
+	}
+	return c, err
+}
+
+func (n *Node) openTo(ctx context.Context, to wire.Address, t target) (*Channel, error) {
 	for {
 		l, fresh, err := n.linkTo(ctx, to, t)
 		if err != nil {

@@ -11,6 +11,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -79,14 +80,17 @@ func refusal(reply wire.Reply) error {
 }
 
 // admit is the acceptor's half of the handshake, and then puts the socket to use.
-func (n *Node) admit(ln lane.Lane, socket *sys.Socket) {
-	ctx, cancel := n.bounded(n.ctx)
+func (n *Node) admit(ctx context.Context, ln lane.Lane, socket *sys.Socket, leaveLobby func()) {
+	ctx, cancel := n.bounded(ctx)
 	defer cancel()
 	var hello wire.Hello
 	var l *link
 	var conn lane.Stream
 	err := socket.Within(ctx, func() (err error) {
-		if hello, l, err = n.answer(ln, socket); err == nil && hello.Purpose != wire.SideSocket {
+		hello, l, err = n.answer(ln, socket)
+		if leaveLobby(); err != nil {
+			metrics.Refused.Add(1)
+		} else if hello.Purpose != wire.SideSocket {
 			conn, err = ln.Open(socket, false)
 		}
 		return err

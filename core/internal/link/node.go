@@ -105,12 +105,17 @@ func (n *Node) Timeout() time.Duration { return n.timeout }
 func (n *Node) Done() <-chan struct{} { return n.ctx.Done() }
 
 func (n *Node) serve(ln lane.Lane, listener *sys.Socket) {
+	waiting := &lobby{room: lobbyRoom(), left: make(chan struct{}, 1)}
 	for warned := false; ; {
 		socket, err := listener.Accept()
 		switch {
 		case err == nil:
 			warned = false
-			n.running.Go(func() { n.admit(ln, socket) })
+			ctx, cancel, leave := waiting.enter(n.ctx)
+			n.running.Go(func() {
+				defer cancel(nil)
+				n.admit(ctx, ln, socket, leave)
+			})
 		case errors.Is(err, os.ErrClosed) || n.ctx.Err() != nil:
 			return
 		default:

@@ -21,6 +21,7 @@ var (
 	SHM       Traffic
 	TCP       Traffic
 	Fallbacks atomic.Uint64
+	Refused   atomic.Uint64
 	Pinned    atomic.Int64
 	Imports   atomic.Int64
 )
@@ -42,6 +43,7 @@ func Text() string {
 	perLane("hetlink_sent_bytes_total", "Payload bytes sent.", IPC.Sent.Load(), SHM.Sent.Load(), TCP.Sent.Load())
 	perLane("hetlink_received_bytes_total", "Payload bytes received.", IPC.Received.Load(), SHM.Received.Load(), TCP.Received.Load())
 	single("hetlink_fallbacks_total", "counter", "Times a preferred path failed and another was used.", Fallbacks.Load())
+	single("hetlink_refused_handshakes_total", "counter", "Connections that ended before they had proved a secret.", Refused.Load())
 	single("hetlink_pinned_bytes", "gauge", "Host memory pinned for GPUs.", Pinned.Load())
 	single("hetlink_ipc_imports", "gauge", "Allocations of other processes' GPUs that are mapped.", Imports.Load())
 	return b.String()

@@ -10,6 +10,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -26,6 +27,8 @@ type Lane struct {
 	Private bool   // Dir must belong to this user alone
 	path    string // of our own socket
 }
+
+var swept sync.Once
 
 // Info implements lane.Lane.
 func (*Lane) Info() lane.Info { return lane.Info{Name: "shm", Local: true, Traffic: &metrics.SHM} }
@@ -56,6 +59,7 @@ func (l *Lane) Listen(self *wire.Address) (_ []*sys.Socket, err error) {
 		return nil, err
 	}
 	l.path = addr.Name
+	swept.Do(func() { sweep(l.path) })
 	self.Lanes |= wire.OffersSHM
 	return []*sys.Socket{socket}, nil
 }

@@ -1,0 +1,121 @@
+package e2e
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+const refusedHandshakes = "hetlink_refused_handshakes_total"
+
+func (j *job) socketFiles() []string {
+	paths, err := filepath.Glob(j.options.Dir + "/*.sock")
+	require.NoError(j, err)
+	return paths
+}
+
+// door returns where a rank listens, from its own descriptors.
+func (j *job) door(r *harness.Rank, lane string) (network, address string) {
+	if lane == "shm" {
+		require.Len(j, j.socketFiles(), 1)
+		return "unix", j.socketFiles()[0]
+	}
+	for _, target := range sockets(r.PID()) {
+		var inode int
+		if _, err := fmt.Sscanf(target, "socket:[%d]", &inode); err == nil {
+			row := regexp.MustCompile(fmt.Sprintf(`: \w{8}:(\w{4}) 0{8}:0000 0A .* %d `, inode)).FindStringSubmatch(proc(j, r, "net/tcp"))
+			if row != nil {
+				port, err := strconv.ParseUint(row[1], 16, 16)
+				require.NoError(j, err)
+				return "tcp", fmt.Sprint("127.0.0.1:", port)
+			}
+		}
+	}
+	require.Fail(j, "the rank does not listen")
+	return "", ""
+}
+
+// strangers starts a rank with a limit on descriptors, and leaves connections to it open that have said these things in turn.
+func (j *job) strangers(lane string, descriptors uint64, count int, sayings ...string) *harness.Rank {
+	r := j.add(harness.Host)
+	require.NoError(j, unix.Prlimit(r.PID(), unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: descriptors, Max: descriptors}, nil))
+	require.NoError(j, r.Do("id").Err())
+	network, address := j.door(r, lane)
+	for i := range count {
+		conn, err := net.Dial(network, address)
+		require.NoError(j, err)
+		j.Cleanup(func() { _ = conn.Close() })
+		_, err = conn.Write([]byte(sayings[i%len(sayings)]))
+		require.NoError(j, err)
+	}
+	return r
+}
+
+func TestThousandStrangersAreCountedAndKeepNoPeerOut(t *testing.T) {
+	eachLane(t, func(j *job, lane string) {
+		j.options.Env = append(j.options.Env, "HETLINK_TIMEOUT=1h")
+		request := "GET /metrics HTTP/1.1\r\nHost: localhost\r\nUser-Agent: a scraper\r\nAccept: */*\r\n\r\n"
+		r := j.strangers(lane, 4096, 1000, "", "hetlink", request, string(noise(500, 1)))
+		j.join(harness.Host).allReduce(float32s, 100_003, sum, layout{})
+		j.eventually(func() bool { return j.metric(r, refusedHandshakes) >= 500 }, "those that spoke are still there")
+		j.finish()
+	})
+}
+
+func TestStrangersLeaveTheHostItsDescriptors(t *testing.T) {
+	t.Parallel()
+	eachLane(t, func(j *job, lane string) {
+		const limit, room, count = 256, 256 / 8, 60
+		j.options.Env = append(j.options.Env, "HETLINK_TIMEOUT=1h")
+		r := j.strangers(lane, limit, count, "")
+		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == count-room }, "the oldest keep their places")
+		require.Less(j, len(sockets(r.PID())), room+8)
+		j.join(harness.Host).allReduce(float32s, 1009, sum, layout{})
+		j.finish()
+	})
+}
+
+func TestNextStartRemovesOnlyStaleSockets(t *testing.T) {
+	j := newJob(t)
+	start := func() *harness.Rank {
+		r := j.add(harness.Host)
+		require.NoError(t, r.Do("id").Err())
+		return r
+	}
+	living := start()
+	kept := append(j.socketFiles(), j.options.Dir+"/0123456789abcdef.sock", j.options.Dir+"/other.sock")
+	require.NoError(t, os.WriteFile(kept[1], nil, 0o600))
+	other, err := net.ListenUnix("unix", &net.UnixAddr{Name: kept[2]})
+	require.NoError(t, err)
+	other.SetUnlinkOnClose(false)
+	require.NoError(t, other.Close())
+	start().Kill()
+
+	before := j.socketFiles()
+	require.Len(t, before, len(kept)+1)
+	for _, path := range before {
+		require.NoError(t, os.Chtimes(path, time.Time{}, time.Now().Add(-time.Minute)))
+	}
+	require.NoError(t, start().Finish())
+	require.ElementsMatch(t, kept, j.socketFiles())
+	require.Zero(t, j.metric(living, refusedHandshakes))
+}
+
+func TestMisspeltSettingIsNamedOnce(t *testing.T) {
+	r := newJob(t).add(harness.Host, "HETLINK_TIMOUT=5")
+	for range 2 {
+		require.NoError(t, r.Do("id").Err())
+	}
+	require.NoError(t, r.Finish())
+	require.Regexp(t, `^.*HETLINK_TIMOUT is not a setting .* HETLINK_TIMEOUT.*\n$`, r.Log())
+}
