@@ -46,7 +46,15 @@ func (c *Communicator) flush() error {
 				c.name(c.rank), c.timeout))
 		}
 	}
-	return nil
+	return c.cutShort()
+}
+
+// cutShort is for one who has seen the calls end: those that an abort releases count as done too.
+func (c *Communicator) cutShort() error {
+	if c.status.Control.Load()&gpu.Abort == 0 {
+		return nil
+	}
+	return c.failure()
 }
 
 // trouble is diagnose for one who waits. A script may be stuck where no ring shows it.

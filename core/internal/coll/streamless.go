@@ -175,8 +175,10 @@ func (c *Communicator) wait() (err error) {
 	for ; err == nil; backoff.Pause() {
 		switch idle := c.queue.Idle(); {
 		case !c.pending() && idle:
-			c.streamless.deliver()
-			return nil
+			if err = c.cutShort(); err == nil {
+				c.streamless.deliver()
+				return nil
+			}
 		case !c.pending():
 		case idle:
 			if err = c.diagnose(); err == nil {
