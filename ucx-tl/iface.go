@@ -187,6 +187,7 @@ func (i *iface) progress() int {
 	i.hot.poll()
 	i.forAnyone.run()
 	i.forWorker.run()
+	i.forWorker.run() // a connection that has moved releases the messages behind it
 	return i.hand(i.port)
 }
 

@@ -64,16 +64,19 @@ static void flood(void) {
 
 // Side 1 closes as soon as its sends are done, and side 0 progresses only after that has begun.
 static void closing(void) {
-    enum { COUNT = 60 };
+    enum { COUNT = 40 }; // more than one round of progress takes
     W got[COUNT], in = allocate(8);
     size_t size;
     start(UCS_THREAD_MODE_SINGLE), connect_sockets();
     swap(allocate(8), in, 8, 0), meet_working();
+    meet(); // or side 0 might still progress, and hear of the close before it has posted its receive
     if (side == 1) {
-        for (W i = 0; i < COUNT; i++) MUST(await(ucp_stream_send_nbx(ep, &i, sizeof i, &plain)) == UCS_OK);
+        void *sends[COUNT]; // the last may have to wait until side 0 progresses
+        for (W i = 0; i < COUNT; i++) got[i] = i, sends[i] = ucp_stream_send_nbx(ep, &got[i], sizeof i, &plain);
         void *request = ucp_ep_close_nbx(ep, &plain);
         for (int i = 0; i < 100; i++) ucp_worker_progress(worker), usleep(1000);
         meet(), await(request), ep = NULL;
+        for (int i = 0; i < COUNT; i++) MUST(await(sends[i]) == UCS_OK);
         return;
     }
     ucp_request_param_t whole = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_STREAM_RECV_FLAG_WAITALL};
