@@ -6,6 +6,7 @@ import "C"
 import (
 	"unsafe"
 
+	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/fifo"
 )
 
@@ -90,7 +91,7 @@ func (q *events) discard(unwanted func(*event) bool) {
 // dropGet frees the buffer of a get that will never be unpacked.
 func dropGet(then callback, buffer uintptr) {
 	if then.unpacker != 0 {
-		release(bytesAt(buffer, 1))
+		release(cabi.BytesAt(buffer, 1))
 	}
 }
 

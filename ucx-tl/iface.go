@@ -79,10 +79,7 @@ func signal(c chan struct{}) {
 // background runs work that close waits for. Its error is only logged.
 func (i *iface) background(work func() error) {
 	i.running.Go(func() {
-		err := func() (err error) {
-			defer cabi.Recover(&err)
-			return work()
-		}()
+		err := cabi.Guard(work)
 		if err != nil {
 			core.Report(err)
 		}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"sync/atomic"
 
+	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
 	"github.com/hetlink/hetlink/cabi/fifo"
 	"github.com/hetlink/hetlink/core"
@@ -94,7 +95,7 @@ func (e *endpoint) access(tag uint64, h head, copied bool, buffer uintptr, then 
 			return 0, err
 		}
 	case tag == tagPut && !ownOnGPU && h.size <= maxInline:
-		op.request, op.tag = append(op.request, bytesAt(buffer, h.size)...), tagPutShort
+		op.request, op.tag = append(op.request, cabi.BytesAt(buffer, h.size)...), tagPutShort
 	case ownOnGPU || h.key&keyGPU != 0:
 		address := in.onGPUs.Listen(in.ctx)
 		op.request, op.onGPUs = append(op.request, address[:]...), true
@@ -139,7 +140,7 @@ func (op *operation) answerRoom() []byte {
 	if op.tag == tagAtomic && op.buffer == 0 {
 		return op.unwanted[:op.size]
 	}
-	return bytesAt(op.buffer, bitIf(op.tag == tagAtomic || (op.tag == tagGet && !op.onGPUs), op.size))
+	return cabi.BytesAt(op.buffer, bitIf(op.tag == tagAtomic || (op.tag == tagGet && !op.onGPUs), op.size))
 }
 
 func (in *initiator) post(op *operation) {
@@ -147,7 +148,7 @@ func (in *initiator) post(op *operation) {
 	in.ep.iface.hot.touch(&in.line)
 	op.answer.receive(&in.line, op.answerRoom())
 	if op.head.send(&in.line, op.request, op.tag); op.sendsBody() {
-		op.body.send(&in.line, bytesAt(op.buffer, op.size), tagBody)
+		op.body.send(&in.line, cabi.BytesAt(op.buffer, op.size), tagBody)
 	}
 }
 

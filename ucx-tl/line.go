@@ -1,12 +1,12 @@
 package ucxtl
 
 import (
-	"fmt"
 	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
 
+	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -32,7 +32,7 @@ func (l *line) stir() {
 
 // blame words the channel's error.
 func (l *line) blame(err error) error {
-	return fmt.Errorf("%w: %s: %w", core.ErrRemote, l.channel.Peer(), err)
+	return cabi.Blame(l.channel, err)
 }
 
 // agenda is the lines whose steps are due, so that progress costs the same with any number of peers.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"sync/atomic"
 
+	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
 	"github.com/hetlink/hetlink/cabi/fifo"
 	"github.com/hetlink/hetlink/core"
@@ -142,18 +143,18 @@ func (t *target) handle() error {
 		bytes := append([]byte{}, rest...)
 		t.aside(r, func() error { return bodies.Store(at, bytes) })
 	case tag == tagPutShort:
-		copy(bytesAt(at, h.size), rest)
+		copy(cabi.BytesAt(at, h.size), rest)
 		r.letGo(t)
 		t.answer(nil, nil)
 	case len(rest) > 0:
 		t.onGPUs.Dial(t.ctx, core.Address(rest))
 		t.aside(r, t.onGPUs.Move(t.ctx, tag == tagGet, at, h.size))
 	case tag == tagGet:
-		t.answer(r, bytesAt(at, h.size))
+		t.answer(r, cabi.BytesAt(at, h.size))
 	default:
 		t.current = t.newService(r)
 		t.current.size = h.size
-		t.current.receive(&t.line, bytesAt(at, h.size))
+		t.current.receive(&t.line, cabi.BytesAt(at, h.size))
 	}
 	t.head.receive(&t.line, t.room[:])
 	return nil

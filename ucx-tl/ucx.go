@@ -192,10 +192,6 @@ func allocate(size int) []byte { return unsafe.Slice((*byte)(C.malloc(C.size_t(s
 
 func release(b []byte) { C.free(unsafe.Pointer(unsafe.SliceData(b))) }
 
-func bytesAt[A uintptr | uint64](address A, size uint64) []byte {
-	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
-}
-
 func bitIf[T status | uint64](condition bool, bit T) T {
 	if condition {
 		return bit

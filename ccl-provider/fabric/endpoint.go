@@ -174,10 +174,7 @@ func (e *endpoint) lose(p *peer, err error) {
 // background runs f, which must not block, with the lock once work is done without it.
 func (e *endpoint) background(work func() error, f func(error)) {
 	e.running.Go(func() {
-		err := func() (err error) {
-			defer cabi.Recover(&err)
-			return work()
-		}()
+		err := cabi.Guard(work)
 		e.domain.Lock()
 		defer e.domain.Unlock()
 		f(err)

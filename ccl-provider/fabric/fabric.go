@@ -193,15 +193,11 @@ func callQueue(d *domain, q *queue, call *C.struct_hl_fi_call) (count int, err e
 		for ; count < int(call.count) && q.done.Len() > 0; count++ {
 			c := q.done.Pop()
 			entry := c.entry()
-			copy(bytesAt(uintptr(call.buffer)+uintptr(count)*uintptr(call.size), uint64(call.size)), unsafe.Slice((*byte)(unsafe.Pointer(&entry)), unsafe.Sizeof(entry)))
+			copy(cabi.BytesAt(uintptr(call.buffer)+uintptr(count)*uintptr(call.size), uint64(call.size)), unsafe.Slice((*byte)(unsafe.Pointer(&entry)), unsafe.Sizeof(entry)))
 			if call.peers != nil {
 				unsafe.Slice(call.peers, call.count)[count] = C.uint64_t(c.source)
 			}
 		}
 	}
 	return count, nil
-}
-
-func bytesAt(address uintptr, size uint64) []byte {
-	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
 }

@@ -3,6 +3,7 @@ package fabric
 import (
 	"slices"
 
+	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -113,7 +114,7 @@ func (in *inbound) grant(offer head, wanted uint64, c completion) {
 	answer.bytes, answer.tag, answer.Eager = h.append(answer.room[:0]), tagGrant, true
 	if h.bits&bitGPU == 0 {
 		p := in.bodies.next()
-		p.bytes, p.reports, p.result = bytesAt(c.buffer, wanted), true, c
+		p.bytes, p.reports, p.result = cabi.BytesAt(c.buffer, wanted), true, c
 		in.bodies.add(p)
 	} else {
 		address := in.devices.Listen(in.e.ctx)

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
 	"github.com/hetlink/hetlink/cabi/fifo"
 )
@@ -120,7 +121,7 @@ func (e *endpoint) deliver(op operation, msg *message) {
 	case op.onGPU:
 		c.err = cmp.Or(bodies.Store(op.buffer, msg.bytes[:wanted]), c.err)
 	default:
-		copy(bytesAt(op.buffer, wanted), msg.bytes)
+		copy(cabi.BytesAt(op.buffer, wanted), msg.bytes)
 	}
 	e.complete(c)
 }

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
 	"github.com/hetlink/hetlink/core"
 )
@@ -80,7 +81,7 @@ func (out *outbound) send(op operation) error {
 	} else {
 		p.bytes = slices.Grow(p.bytes, int(op.size))[:headSize+op.size]
 		if !op.onGPU {
-			copy(p.bytes[headSize:], bytesAt(op.buffer, op.size))
+			copy(p.bytes[headSize:], cabi.BytesAt(op.buffer, op.size))
 		} else if err := bodies.Fetch(p.bytes[headSize:], op.buffer); err != nil {
 			return err
 		}
@@ -128,7 +129,7 @@ func (out *outbound) granted(b []byte) error {
 		return nil
 	}
 	p := out.bodies.next()
-	p.bytes, p.tag, p.Eager, p.reports, p.result = bytesAt(op.buffer, h.size), tagBody, false, true, c
+	p.bytes, p.tag, p.Eager, p.reports, p.result = cabi.BytesAt(op.buffer, h.size), tagBody, false, true, c
 	out.bodies.add(p)
 	return nil
 }

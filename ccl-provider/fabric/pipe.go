@@ -2,8 +2,8 @@ package fabric
 
 import (
 	"cmp"
-	"fmt"
 
+	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/fifo"
 	"github.com/hetlink/hetlink/core"
 )
@@ -115,5 +115,5 @@ func blame(channel *core.HostChannel, err error) error {
 	if err == nil || channel == nil {
 		return err
 	}
-	return fmt.Errorf("%w: %s: %w", core.ErrRemote, channel.Peer(), err)
+	return cabi.Blame(channel, err)
 }
