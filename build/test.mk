@@ -112,7 +112,8 @@ test-long:
 # All that the GPU targets need from Go, for a GPU machine that has none.
 gpu-kit: rig out/e2e.test out/gpu.test out/host.test out/demo
 
-ON_GPU = HETLINK_TEST_GPU=1 HETLINK_TEST_UCX=$$(ucx_info -v | grep -om1 '1\.[0-9]*') \
+ON_GPU = HETLINK_TEST_GPU=1 \
+	HETLINK_TEST_UCX=$$($(PYTHON) -c 'from ctypes import *; print(CFUNCTYPE(c_char_p)(("ucp_get_version_string", CDLL("libucp.so.0")))().decode()[:4])') \
 	HETLINK_TEST_NCCL=$$($(PYTHON) -c 'import nvidia.nccl as n; print(n.__path__[0])')/lib/libnccl.so.2
 
 test-gpu: gpu-kit

@@ -190,6 +190,12 @@ func TestGPUUCX(t *testing.T) {
 	}
 }
 
+func TestUCXSendsFromABufferThatHasReceived(t *testing.T) {
+	for _, u := range everyUCX {
+		require.Greater(t, sentIn(t, u.run(t, "both_ways", harness.Lanes("shm"), "UCX_RNDV_SCHEME=get_zcopy"), "shm"), 16<<20)
+	}
+}
+
 func TestUCXKeepsTheOrderOfAFlood(t *testing.T) {
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
 		require.Greater(t, sentIn(t, u.run(t, "flood", harness.Lanes(lane)), lane), 2*9000*8)
@@ -198,8 +204,7 @@ func TestUCXKeepsTheOrderOfAFlood(t *testing.T) {
 
 func TestUCXDeliversWhatWasSentBeforeAClose(t *testing.T) {
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
-		// Without the setting this fails now and then: see the known fault in docs/ucx.md.
-		require.Greater(t, sentIn(t, u.run(t, "closing", harness.Lanes(lane), "UCX_ADAPTIVE_PROGRESS=n"), lane), 40*8)
+		require.Greater(t, sentIn(t, u.run(t, "closing", harness.Lanes(lane)), lane), 40*8)
 	})
 }
 

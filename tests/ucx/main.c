@@ -38,6 +38,13 @@ static void sizes(void) {
     MUST(pthread_create(&thread, NULL, swap_sizes, NULL) == 0 && pthread_join(thread, NULL) == 0);
 }
 
+// Each buffer is first registered for one direction, and UCP caches that.
+static void both_ways(void) {
+    start(UCS_THREAD_MODE_SINGLE), connect_workers();
+    W a = allocate(LARGEST / 16), b = allocate(LARGEST / 16);
+    swap(a, b, LARGEST / 16, 0), swap(b, a, LARGEST / 16, 1);
+}
+
 static void gigabyte(void) {
     start(UCS_THREAD_MODE_SINGLE), connect_sockets();
     W out = allocate(LARGEST / 4), in = allocate(LARGEST / 4);
@@ -233,7 +240,7 @@ int main(int count, char **arguments) {
     } scenarios[] = {
         SCENARIO(sizes),      SCENARIO(gigabyte),   SCENARIO(flood),     SCENARIO(passive), SCENARIO(fenced),
         SCENARIO(put_beyond), SCENARIO(get_before), SCENARIO(put_stale), SCENARIO(killed),  SCENARIO(exited),
-        SCENARIO(closed),     SCENARIO(closing),    SCENARIO(atomics),
+        SCENARIO(closed),     SCENARIO(closing),    SCENARIO(atomics),   SCENARIO(both_ways),
     };
     if (count == 4) vendors[0] = arguments[2], vendors[1] = arguments[3];
     for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++)

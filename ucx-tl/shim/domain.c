@@ -32,7 +32,19 @@ typedef struct domain_attributes attributes;
 typedef uct_md_attr_t attributes;
 #endif
 
-// Nothing is offered for UCX's registration cache, in which a remote key would outlive its use.
+#if SINCE(14)
+// A UCP that was built with assertions, as Debian's and Ubuntu's are, ends the process
+// unless it may cache every registration. Only the text of that assertion gives it away.
+static int insists_on_caching(struct dl_phdr_info *library, size_t size, void *unused) {
+    static const char text[] = "context->cache_md_map[";
+    for (int i = 0; i < library->dlpi_phnum && strstr(library->dlpi_name, "libucp"); i++) {
+        const ElfW(Phdr) *part = &library->dlpi_phdr[i];
+        if (part->p_type == PT_LOAD && part->p_flags & PF_R && memmem((void *)(library->dlpi_addr + part->p_vaddr), part->p_filesz, text, sizeof text - 1)) return 1;
+    }
+    return 0;
+}
+#endif
+
 static ucs_status_t query(struct domain *domain, attributes *a) {
     uint64_t host = UCS_BIT(UCS_MEMORY_TYPE_HOST), gpus = 0;
     for (int vendor = HL_CUDA; vendor < VENDORS; vendor++) gpus |= UCS_BIT(types[vendor]);
@@ -43,7 +55,7 @@ static ucs_status_t query(struct domain *domain, attributes *a) {
     can->access_mem_types = domain->copies ? gpus : host, can->detect_mem_types = domain->copies ? gpus : 0;
     a->reg_cost = ucs_linear_func_make(domain->copies ? 0 : 1e-6, 0), a->rkey_packed_size = sizeof(uint64_t);
     memset(&a->local_cpus, 0xff, sizeof a->local_cpus);
-    SINCE_14(a->field_mask = UINT64_MAX;)
+    SINCE_14(a->field_mask = UINT64_MAX, a->cache_mem_types = domain->cached ? host | gpus : 0;)
     SINCE_16(a->reg_alignment = 1;)
     return UCS_OK;
 }
@@ -58,6 +70,9 @@ static ucs_status_t enrol(struct domain *domain, void *address, size_t size, con
 static ucs_status_t enrol(struct domain *domain, void *address, size_t size, unsigned flags, uct_mem_h *out) {
 #endif
     if (domain->copies) return *out = NO_KEY, UCS_OK;
+#if !SINCE(17)
+    flags |= UCT_MD_MEM_ACCESS_ALL; // UCP's cache hands a registration on, whatever access it was made for
+#endif
     struct hl_uct_call call = {.verb = HL_UCT_REGISTER, .buffer = (uintptr_t)address, .size = size};
     call.id = (flags & UCT_MD_MEM_ACCESS_REMOTE_PUT ? HL_MAY_PUT : 0) | (flags & UCT_MD_MEM_ACCESS_REMOTE_GET ? HL_MAY_GET : 0) |
               (flags & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC ? HL_MAY_CHANGE : 0);
@@ -140,7 +155,8 @@ static ucs_status_t list_domains(struct uct_component *component, uct_md_resourc
 
 static ucs_status_t open_domain(struct uct_component *component, const char *name, const void *settings, struct domain **out) {
     if (!(*out = malloc(sizeof **out))) return UCS_ERR_NO_MEMORY;
-    **out = (struct domain){{&functions, component}, strcmp(name, COPY_DOMAIN) == 0};
+    **out = (struct domain){{&functions, component}, .copies = strcmp(name, COPY_DOMAIN) == 0};
+    SINCE_14((*out)->cached = dl_iterate_phdr(insists_on_caching, NULL);)
     if ((*out)->copies) distrust_cache();
     return UCS_OK;
 }

@@ -59,6 +59,7 @@ static ucs_status_t estimate(struct interface *i, struct estimate *e) {
     int operation = i->go && e->field_mask & HAS_OPERATION ? e->operation : -1;
     if (operation == AM_ZCOPY && e->field_mask & ASKS_BANDWIDTH) e->bandwidth.dedicated /= 4;
     if ((operation == PUT_ZCOPY || operation == GET_ZCOPY) && e->field_mask & ASKS_BEFORE_SEND) e->before_send += i->device.access;
+    if (!i->go && e->field_mask & ASKS_ON_RECEIVE) e->on_receive = 0; // a copy has no receiver, and UCP asserts so
     return status;
 }
 
@@ -133,13 +134,13 @@ static ucs_status_t flush(uct_iface_h iface, unsigned flags, uct_completion_t *c
 static ucs_status_t fence(uct_iface_h iface, unsigned flags) { return TO_GO(HL_UCT_FENCE_ALL, .object = ((struct interface *)iface)->go); }
 
 static void discard(struct interface *i) {
+    hl_leave_crew(i);
     if (i->go) TO_GO(HL_UCT_CLOSE, .object = i->go);
     if (i->port.bell >= 0) close(i->port.bell);
     free(i->port.scratch), free(i);
 }
 
 static void close_interface(uct_iface_h iface) {
-    ucx.uct_base_iface_progress_disable(iface, UCT_PROGRESS_SEND | UCT_PROGRESS_RECV);
     ucx.ucs_class_call_cleanup_chain(ucx.uct_base_iface_t_class, iface, -1);
     discard((struct interface *)iface);
 }
@@ -184,7 +185,7 @@ static uct_iface_ops_t functions_for(bool copies) {
     hl_add_endpoint_functions(&f);
     if (copies) return hl_add_copy_functions(&f), f;
     f.iface_progress = progress, f.iface_event_fd_get = get_bell, f.iface_event_arm = arm, f.iface_flush = flush, f.iface_fence = fence;
-    f.iface_progress_enable = ucx.uct_base_iface_progress_enable, f.iface_progress_disable = ucx.uct_base_iface_progress_disable;
+    f.iface_progress_enable = hl_enable_progress, f.iface_progress_disable = hl_disable_progress;
     return hl_add_send_functions(&f), f;
 }
 
@@ -212,7 +213,7 @@ ucs_status_t hl_open_interface(struct domain *domain, struct worker *worker, con
     uct_iface_ops_t functions = functions_for(domain->copies);
     // A build with statistics takes the last two arguments.
     void *statistics = params->field_mask & UCT_IFACE_PARAM_FIELD_STATS_ROOT ? params->stats_root : NULL;
-    ucs_status_t status = (domain->copies ? start_copier(i) : start(i, params->mode.device.dev_name)) ?:
+    ucs_status_t status = (domain->copies ? start_copier(i) : start(i, params->mode.device.dev_name) ?: hl_join_crew(i, worker)) ?:
         ucx.uct_base_iface_t_init(i, ucx.uct_base_iface_t_class, &(int){1}, &functions, &more_functions, &domain->super, &worker->super, params,
                                   settings, statistics, TRANSPORT);
     if (status != UCS_OK) return discard(i), status;

@@ -14,7 +14,7 @@
     f(ucs_status_t, uct_base_iface_t_init, void *, void *, int *, const uct_iface_ops_t *, const struct interface_functions *, \
       uct_md_h, uct_worker_h, const uct_iface_params_t *, const void *, void *, const char *)                          \
     f(void, ucs_class_call_cleanup_chain, void *, void *, int) f(void, uct_base_iface_query, void *, uct_iface_attr_t *) \
-    f(void, uct_base_iface_progress_enable, uct_iface_h, unsigned) f(void, uct_base_iface_progress_disable, uct_iface_h, unsigned) \
+    f(int, ucs_callbackq_add, ucs_callbackq_t *, ucs_callback_t, void *, unsigned) f(void, ucs_callbackq_remove, ucs_callbackq_t *, int) \
     f(ucs_status_t, uct_base_iface_estimate_perf, void *, struct estimate *) f(ucs_status_t, uct_iface_handle_ep_err, uct_iface_h, uct_ep_h, ucs_status_t) \
     f(ucs_status_t, ucs_async_context_create, ucs_async_mode_t, ucs_async_context_t **)                                \
     f(void, ucs_async_context_destroy, ucs_async_context_t *) f(ucs_status_t, ucs_global_opts_set_value, const char *, const char *) \
@@ -39,6 +39,7 @@ ucs_status_t hl_nothing_to_do(void);
 struct domain {
     struct uct_md super;
     bool copies; // it is the one for copies within this process
+    bool cached; // UCP may cache its registrations, which makes a key outlive ucp_mem_unmap
 };
 void hl_register(void);
 void hl_complete(uct_completion_t *completion, ucs_status_t status);
@@ -52,9 +53,18 @@ struct interface {
     int handed, delivered;   // events of the running progress call
     ucs_list_link_t waiting; // endpoints with pending requests
     struct endpoint *resuming;
+    struct crew *crew;
+    ucs_list_link_t in_crew;
+    unsigned enabled; // the kinds of progress that UCX wants
 };
 ucs_status_t hl_list_devices(struct domain *domain, struct device_resource **list, unsigned *count);
 ucs_status_t hl_open_interface(struct domain *domain, struct worker *worker, const uct_iface_params_t *params, const void *settings, uct_iface_h *out);
+
+// crew.c
+ucs_status_t hl_join_crew(struct interface *i, struct worker *worker);
+void hl_leave_crew(struct interface *i);
+void hl_enable_progress(uct_iface_h iface, unsigned flags);
+void hl_disable_progress(uct_iface_h iface, unsigned flags);
 
 // endpoint.c
 struct endpoint {
