@@ -59,9 +59,8 @@ func (ls *HostListener) Name() Name { return wire.MakeName(ls.address) }
 
 // LocalName is a Name that leads to the listener only from this host, without TCP.
 func (ls *HostListener) LocalName() Name {
-	address := ls.address
-	address.Lanes, address.IPs = address.Lanes&^wire.OffersTCP, nil
-	return wire.MakeName(address)
+	a := ls.address
+	return wire.MakeName(wire.Address{Node: a.Node, Secret: a.Secret, Lanes: a.Lanes &^ wire.OffersTCP})
 }
 
 // Address returns what to dial, unless the name is damaged.

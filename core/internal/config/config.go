@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
+	"net/netip"
 	"os"
 	"slices"
 	"strconv"
@@ -21,6 +23,9 @@ type Config struct {
 	Interfaces string
 	FirstPort  uint16
 	LastPort   uint16
+	Advertise  netip.AddrPort // with port 0 if ports are mapped to themselves
+	KeyFile    string
+	Encrypt    bool
 	Island     string
 	Host       string
 	Dir        string
@@ -43,6 +48,9 @@ var settings = []setting{
 	{"HETLINK_LANES", "ipc,shm,rdma,tcp", "a list from ipc, shm, rdma and tcp that includes shm or tcp, and shm if it has ipc", parseLanes},
 	{"HETLINK_IFNAME", "", "interface names, as for NCCL_SOCKET_IFNAME", parseInterfaces},
 	{"HETLINK_PORTS", "0", "a port or a range such as 40000-40100", parsePorts},
+	{"HETLINK_ADVERTISE", "", "an IP address, or with HETLINK_PORTS one with the port that leads to the first of those, such as 203.0.113.5:50000", parseAdvertise},
+	{"HETLINK_KEY_FILE", "", "a file", func(c *Config, v string) error { c.KeyFile = v; return nil }},
+	{"HETLINK_ENCRYPT", "off", "on or off", parseEncrypt},
 	{"HETLINK_ISLAND", "", "a name of at most 255 bytes", func(c *Config, v string) error { return parseName(&c.Island, v) }},
 	{"NCCL_HOSTID", "", "a name of at most 255 bytes", func(c *Config, v string) error { return parseName(&c.Host, v) }},
 	{"HETLINK_DIR", "", "a folder", parseDir},
@@ -102,6 +110,33 @@ func parsePorts(c *Config, value string) error {
 		return errValue
 	}
 	c.FirstPort, c.LastPort = uint16(first), uint16(last)
+	return nil
+}
+
+// parseAdvertise follows parsePorts.
+func parseAdvertise(c *Config, value string) (err error) {
+	if value == "" {
+		return nil
+	}
+	if ip, bare := netip.ParseAddr(strings.Trim(value, "[]")); bare == nil {
+		c.Advertise = netip.AddrPortFrom(ip, 0)
+	} else if c.Advertise, err = netip.ParseAddrPort(value); c.FirstPort == 0 || c.Advertise.Port() == 0 {
+		return errValue
+	}
+	ip := c.Advertise.Addr().Unmap()
+	if ip.IsUnspecified() || ip.IsMulticast() || ip.Zone() != "" || c.LastPort-c.FirstPort > math.MaxUint16-c.Advertise.Port() {
+		return errValue
+	}
+	c.Advertise = netip.AddrPortFrom(ip, c.Advertise.Port())
+	return err
+}
+
+func parseEncrypt(c *Config, value string) error {
+	value = strings.ToLower(value)
+	c.Encrypt = slices.Contains([]string{"on", "1", "true", "yes", "y", "tls"}, value)
+	if !c.Encrypt && !slices.Contains([]string{"off", "0", "false", "no", "n"}, value) {
+		return errValue
+	}
 	return nil
 }
 

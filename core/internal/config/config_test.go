@@ -2,6 +2,11 @@ package config
 
 import (
 	"log/slog"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -30,17 +35,23 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 	c, err := load(t, map[string]string{
 		"HETLINK_LANES": ` "SHM, tcp" `, "HETLINK_IFNAME": "^lo", "NCCL_SOCKET_IFNAME": "eth", "HETLINK_PORTS": "4000 - 4010",
 		"HETLINK_ISLAND": "'a b'", "HETLINK_DIR": "/run/x\r", "HETLINK_TIMEOUT": "1.5", "HETLINK_LOG": "Debug", "NCCL_HOSTID": "h",
+		"HETLINK_ADVERTISE": " [2001:DB8::1]:5000", "HETLINK_KEY_FILE": `"/run/key"`, "HETLINK_ENCRYPT": "Yes",
 	})
 	require.NoError(t, err)
-	require.Equal(t, Config{[]string{"shm", "tcp"}, "^lo", 4000, 4010, "a b", "h", "/run/x", false, 1500 * time.Millisecond, slog.LevelDebug}, c)
+	require.Equal(t, Config{
+		[]string{"shm", "tcp"}, "^lo", 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true,
+		"a b", "h", "/run/x", false, 1500 * time.Millisecond, slog.LevelDebug,
+	}, c)
 }
 
 func TestBadValuesNameTheVariable(t *testing.T) {
 	for name, values := range map[string][]string{
-		"HETLINK_LANES":   {"tpc", ",", "rdma", "ipc", "ipc,tcp"},
-		"HETLINK_PORTS":   {"70000", "9-1", "-1", "0-9", "http"},
-		"HETLINK_TIMEOUT": {"0", "-3", "soon", "nan", "999h"},
-		"HETLINK_LOG":     {"loud"},
+		"HETLINK_LANES":     {"tpc", ",", "rdma", "ipc", "ipc,tcp"},
+		"HETLINK_PORTS":     {"70000", "9-1", "-1", "0-9", "http"},
+		"HETLINK_TIMEOUT":   {"0", "-3", "soon", "nan", "999h"},
+		"HETLINK_LOG":       {"loud"},
+		"HETLINK_ENCRYPT":   {"maybe", "2"},
+		"HETLINK_ADVERTISE": {"a.example", "0.0.0.0", "192.0.2.1:5000", "fe80::1%eth0", "192.0.2.1/24"},
 	} {
 		for _, value := range values {
 			_, err := load(t, map[string]string{name: value})
@@ -68,4 +79,27 @@ func TestUnknownNamesGetTheNearestSetting(t *testing.T) {
 		t.Setenv(name, "x")
 	}
 	require.Equal(t, want, Unknown())
+}
+
+func TestAdvertisedPortsMustAllExist(t *testing.T) {
+	for address, fits := range map[string]bool{"192.0.2.1:65526": true, "192.0.2.1:65527": false, "192.0.2.1:0": false, "192.0.2.1:x": false, "[::1]": true} {
+		_, err := load(t, map[string]string{"HETLINK_PORTS": "4000-4009", "HETLINK_ADVERTISE": address})
+		require.Equal(t, fits, err == nil, address)
+	}
+}
+
+func TestKeyFiles(t *testing.T) {
+	dir, secret := t.TempDir(), "sixteen bytes..."
+	for name, text := range map[string]string{"good": secret + "\r\n", "short": secret[1:] + "\n", "long": strings.Repeat(secret, 257)} {
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+	}
+	require.NoError(t, syscall.Mkfifo(filepath.Join(dir, "fifo"), 0o600))
+	key, err := Config{KeyFile: filepath.Join(dir, "good")}.Key()
+	require.NoError(t, err)
+	require.Equal(t, secret, string(key))
+	for name, cause := range map[string]string{"short": "this has 15", "long": "longer", "fifo": "no regular file", ".": "no regular file", "none": "no such file"} {
+		_, err := Config{KeyFile: filepath.Join(dir, name)}.Key()
+		require.ErrorIs(t, err, fault.Argument)
+		require.Regexp(t, "HETLINK_KEY_FILE=.* 16 to 4096 bytes.*"+cause, err)
+	}
 }

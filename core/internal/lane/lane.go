@@ -20,8 +20,9 @@ type Lane interface {
 	// Routes returns where the peer may be listening, best first.
 	Routes(peer wire.Address) []unix.Sockaddr
 	// Open makes a stream of an authenticated socket, once the path has passed
-	// any probe it needs. After an error the caller still owns the socket.
-	Open(socket *sys.Socket, dialer bool) (Stream, error)
+	// any probe it needs. Only its two ends know the session's key. After an
+	// error the caller still owns the socket.
+	Open(socket *sys.Socket, dialer bool, session wire.Key) (Stream, error)
 	// Close removes what Listen left in the file system.
 	Close()
 }
@@ -30,6 +31,7 @@ type Lane interface {
 type Info struct {
 	Name    string
 	Local   bool // its sockets can carry descriptors
+	Hoards  bool // its streams read ahead, and announce nothing of what they hold
 	Traffic *metrics.Traffic
 }
 
@@ -39,7 +41,8 @@ type Stream interface {
 	// TryRead fills a and then b with what has arrived, and returns 0 if
 	// nothing has. It fails only once all that arrived has been read.
 	TryRead(a, b []byte) (int, error)
-	// TryWrite sends as much of a and then b as there is room for.
+	// TryWrite sends as much of a and then b as there is room for. The next
+	// write must go on with the bytes that were left.
 	TryWrite(a, b []byte) (int, error)
 	// UntilRead calls try, and again whenever more may have arrived, until it
 	// returns true or the stream is closed. Before it returns false, try must
@@ -57,10 +60,28 @@ type Stream interface {
 // Lender is a Stream that can send without a copy.
 type Lender interface {
 	// TryLend is TryWrite, but b is read at any time until the peer has it.
-	// The next write, of either kind, must go on with the bytes that were left.
 	TryLend(a, b []byte) (int, error)
 	// Revoke breaks the stream, so that what was lent may be changed.
 	Revoke()
 	// Revoked reports whether bytes that were just read may have been changed, if they were lent.
 	Revoked() bool
+}
+
+// Remote is a Stream over a network, which may fail without a word. None of
+// its methods may run during or after Close.
+type Remote interface {
+	// Progress says how far the peer's host has got with what was written,
+	// whether or not its process runs.
+	Progress() Progress
+	// Reset ends the stream in a way that the peer can tell from an exit.
+	Reset()
+	// Connected is false after either end's Reset.
+	Connected() bool
+}
+
+// Progress is the state of a Remote's writes.
+type Progress struct {
+	Delivered uint64 // bytes
+	Pending   bool   // there are more
+	Awaiting  bool   // and the peer's host owes an answer
 }

@@ -25,7 +25,9 @@ func conform(t *testing.T, test func(t *testing.T, a, b lane.Stream)) {
 	dir, err := os.MkdirTemp("/tmp", "hl")
 	require.NoError(t, err)
 	defer func() { require.NoError(t, os.Remove(dir), "a lane left something behind") }()
-	for name, ln := range map[string]lane.Lane{"shm": &shm.Lane{Dir: dir}, "ipv4": tcp.Lane{Interfaces: "=lo"}, "ipv6": tcp.Lane{Interfaces: "=lo"}} {
+	for name, ln := range map[string]lane.Lane{
+		"shm": &shm.Lane{Dir: dir}, "ipv4": tcp.Lane{Interfaces: "=lo"}, "ipv6": tcp.Lane{Interfaces: "=lo"}, "tls": tcp.Lane{Interfaces: "=lo", Encrypt: true},
+	} {
 		t.Run(name, func(t *testing.T) {
 			var self wire.Address
 			listeners, err := ln.Listen(&self)
@@ -44,11 +46,11 @@ func conform(t *testing.T, test func(t *testing.T, a, b lane.Stream)) {
 			require.NoError(t, err)
 			other := make(chan lane.Stream)
 			go func() {
-				b, err := ln.Open(accepted, false)
+				b, err := ln.Open(accepted, false, wire.Key{1})
 				assert.NoError(t, err)
 				other <- b
 			}()
-			a, err := ln.Open(dialed, true)
+			a, err := ln.Open(dialed, true, wire.Key{1})
 			require.NoError(t, err)
 			test(t, a, <-other)
 		})

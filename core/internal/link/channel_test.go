@@ -69,7 +69,7 @@ func TestMessagesArriveWholeAndInOrder(t *testing.T) {
 }
 
 func TestBrokenStreamsLoseNothing(t *testing.T) {
-	eachLane(t, patient, func(p *pair) {
+	onLanes(t, []string{"shm", "tcp", "tls"}, patient, func(p *pair) {
 		for _, ln := range p.lanes {
 			ln.breakAfter.Store(4 << 20)
 		}

@@ -6,20 +6,14 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
-	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
-
-// headStart is how long a route may try alone before the next one joins in.
-const headStart = 250 * time.Millisecond
 
 // target tells the dialer's links apart. A peer that names another of its
 // interfaces first gets another link, and so does another traffic class.
@@ -49,28 +43,16 @@ func (n *Node) DialClass(ctx context.Context, to wire.Address, class uint8) (*Ch
 	}
 	ctx, cancel := n.bounded(ctx)
 	defer cancel()
-	began := time.Now()
-	c, err := n.openTo(ctx, to, t)
-	// An attempt that was this slow may have lost its place in the peer's lobby.
-	if err != nil && time.Since(began) >= grace && ctx.Err() == nil {
-		if c, again := n.openTo(ctx, to, t); again == nil {
-			return c, nil
-		}
-	}
-	return c, err
-}
-
-func (n *Node) openTo(ctx context.Context, to wire.Address, t target) (*Channel, error) {
 	for {
 		l, fresh, err := n.linkTo(ctx, to, t)
 		if err != nil {
 			return nil, err
 		}
 		c, err := l.open(ctx, to.Secret)
-		if err == nil || l.ctx.Err() == nil || (fresh && !errors.Is(err, errUnused)) {
+		if err == nil || l.ctx.Err() == nil || (fresh && !errors.Is(err, errUnused) && !errors.Is(err, errGivenUp)) {
 			return c, err
 		}
-		n.forget(l) // it ended as we came
+		n.forget(l) // it ended as we came, or its first stream broke before the peer had it
 	}
 }
 
@@ -96,14 +78,16 @@ func (n *Node) linkTo(ctx context.Context, to wire.Address, t target) (l *link, 
 
 	won, err := n.reach(ctx, to, t.class)
 	if err == nil {
-		l = n.newLink(won.lane, to.Secret, won.greeting)
+		l = n.newLink(won.lane, won.greeting)
 		l.dialer, l.peer, l.route = true, t, won.route
-		l.start(won.conn)
+		l.start(won.connection)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if d.link = l; l == nil {
 		delete(n.dialed, t)
+	} else if l.ctx.Err() == nil {
+		n.opened[l.key.ID()] = l
 	}
 	return l, true, err
 }
@@ -120,15 +104,6 @@ func (n *Node) Reach(to wire.Address) (reachable, local bool) {
 		}
 	}
 	return reachable, false
-}
-
-// attempt is the outcome of trying one route.
-type attempt struct {
-	greeting
-	lane  lane.Lane
-	route unix.Sockaddr
-	conn  lane.Stream
-	err   error
 }
 
 // reach returns the first stream to a peer, on the best lane that works.
@@ -156,66 +131,4 @@ func (n *Node) reach(ctx context.Context, to wire.Address, class uint8) (attempt
 		return attempt{}, fault.Usage.Errorf("the two processes have no lane in common; compare their HETLINK_LANES")
 	}
 	return attempt{}, fault.Remote.Errorf("%s", strings.Join(failures, "; "))
-}
-
-// race tries a lane's routes in order, overlapping those that are slow. Only
-// the right process can finish the handshake, so any winner will do.
-func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, to wire.Address, class uint8) (won attempt) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	results := make(chan attempt)
-	var failures []string
-	for pending := 0; pending > 0 || len(routes) > 0; {
-		var impatient <-chan time.Time
-		if len(routes) > 0 {
-			route := routes[0]
-			go func() {
-				results <- n.connect(ctx, ln, route, class, to.Secret, func() wire.Hello {
-					return wire.Hello{Purpose: wire.NewLink, Node: to.Node, Number: 1}
-				})
-			}()
-			routes, pending, impatient = routes[1:], pending+1, time.After(headStart)
-		}
-		select {
-		case <-impatient:
-		case a := <-results:
-			pending--
-			decisive := a.err == nil || errors.Is(a.err, fault.Usage)
-			switch {
-			case decisive && won.lane == nil:
-				won, routes = a, nil
-				cancel()
-			case a.err == nil:
-				a.conn.Close()
-			default:
-				failures = append(failures, fmt.Sprintf("%s: %v", sys.Name(a.route), a.err))
-			}
-		}
-	}
-	if won.lane == nil {
-		won.err = errors.New(strings.Join(failures, ", "))
-	}
-	return won
-}
-
-// connect opens one stream. It asks for the hello only once it has a socket.
-func (n *Node) connect(ctx context.Context, ln lane.Lane, route unix.Sockaddr, class uint8, key wire.Key, hello func() wire.Hello) attempt {
-	a := attempt{lane: ln, route: route}
-	var socket *sys.Socket
-	if socket, a.err = sys.Dial(ctx, route); a.err != nil {
-		return a
-	}
-	if class != 0 {
-		socket.SetOption(unix.IPPROTO_IP, unix.IP_TOS, int(class))
-		socket.SetOption(unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(class))
-	}
-	if a.err = socket.Within(ctx, func() (err error) {
-		if a.greeting, err = n.greet(socket, key, hello()); err == nil {
-			a.conn, err = ln.Open(socket, true)
-		}
-		return err
-	}); a.err != nil {
-		discard(socket, a.conn)
-	}
-	return a
 }

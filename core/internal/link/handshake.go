@@ -23,6 +23,7 @@ var (
 
 // greeting is the outcome of a handshake.
 type greeting struct {
+	key         wire.Key // that both sides proved
 	transcript  []byte
 	peerTimeout time.Duration
 	peerName    string
@@ -41,6 +42,7 @@ func (n *Node) bounded(ctx context.Context) (context.Context, context.CancelFunc
 func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeting, error) {
 	hello.MinVersion, hello.MaxVersion = wire.MinVersion, wire.MaxVersion
 	hello.KeyID, hello.TimeoutMillis, hello.Nonce = key.ID(), n.timeoutMillis(), random()
+	hello.Features, key = n.features(), n.strengthen(key)
 	transcript := hello.Append(nil)
 	if _, err := socket.Write(transcript); err != nil {
 		return greeting{}, err
@@ -50,6 +52,9 @@ func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeti
 		return greeting{}, err
 	}
 	reply, err := wire.ParseReply(raw)
+	if err == nil && (reply.Verdict == wire.Welcome || reply.Verdict == wire.WrongGuards) {
+		err = n.agree(reply.Features)
+	}
 	if err == nil {
 		err = refusal(reply)
 	}
@@ -57,11 +62,13 @@ func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeti
 		return greeting{}, err
 	}
 	transcript = append(transcript, raw...)
-	if err := expectProof(socket, key.Prove(wire.LabelAcceptor, transcript)); err != nil {
+	if err := expectProof(socket, key.Prove(wire.LabelAcceptor, transcript)); errors.Is(err, errNoProof) && n.keyFile != nil {
+		return greeting{}, fault.Usage.Errorf("%w, or its HETLINK_KEY_FILE holds another key", err)
+	} else if err != nil {
 		return greeting{}, err
 	}
 	_, err = socket.Write(key.Prove(wire.LabelDialer, transcript))
-	return greeting{transcript, millis(reply.TimeoutMillis), socket.PeerName()}, err
+	return greeting{key, transcript, millis(reply.TimeoutMillis), socket.PeerName()}, err
 }
 
 func refusal(reply wire.Reply) error {
@@ -80,18 +87,19 @@ func refusal(reply wire.Reply) error {
 }
 
 // admit is the acceptor's half of the handshake, and then puts the socket to use.
-func (n *Node) admit(ctx context.Context, ln lane.Lane, socket *sys.Socket, leaveLobby func()) {
+func (n *Node) admit(ctx context.Context, ln lane.Lane, socket *sys.Socket, g *guest) {
 	ctx, cancel := n.bounded(ctx)
 	defer cancel()
 	var hello wire.Hello
 	var l *link
-	var conn lane.Stream
+	c := connection{origin: socket.PeerIP()}
 	err := socket.Within(ctx, func() (err error) {
-		hello, l, err = n.answer(ln, socket)
-		if leaveLobby(); err != nil {
+		var met greeting
+		hello, met, l, err = n.answer(ln, socket, g)
+		if g.leave(); err != nil {
 			metrics.Refused.Add(1)
-		} else if hello.Purpose != wire.SideSocket {
-			conn, err = ln.Open(socket, false)
+		} else if hello.Purpose == wire.NewLink || hello.Purpose == wire.NewStream {
+			c.conn, err = ln.Open(socket, false, met.session())
 		}
 		return err
 	})
@@ -99,45 +107,56 @@ func (n *Node) admit(ctx context.Context, ln lane.Lane, socket *sys.Socket, leav
 	case err != nil:
 	case hello.Purpose == wire.SideSocket:
 		err = l.offerSide(ctx, hello.Number, socket)
+	case hello.Purpose == wire.Enquiry:
+		l.onEnquiry()
+		socket.Close()
 	case hello.Purpose == wire.NewLink:
 		n.mu.Lock()
 		n.accepted[l.key.ID()] = l
 		n.mu.Unlock()
-		l.start(conn)
+		l.start(c)
 	default:
-		err = l.addStream(hello.Number, conn)
+		_ = l.addStream(hello.Number, hello.Path, c) // or else the dialer comes again
 	}
 	if err != nil {
 		logging.Log.Debug("dropped a connection", "lane", ln.Info().Name, "cause", err)
-		discard(socket, conn)
+		discard(socket, c.conn)
 	}
 }
 
+func (g greeting) session() wire.Key { return g.key.SessionKey(g.transcript) }
+
 // answer authenticates a connection and returns the link that it is for.
-func (n *Node) answer(ln lane.Lane, socket *sys.Socket) (hello wire.Hello, l *link, err error) {
+func (n *Node) answer(ln lane.Lane, socket *sys.Socket, g *guest) (hello wire.Hello, met greeting, l *link, err error) {
 	transcript, err := readFull(socket, wire.HelloSize)
 	if err == nil {
 		hello, err = wire.ParseHello(transcript)
 	}
 	if err != nil {
-		return hello, nil, err
+		return hello, met, nil, err
 	}
-	reply := wire.Reply{MinVersion: wire.MinVersion, MaxVersion: wire.MaxVersion, TimeoutMillis: n.timeoutMillis(), Nonce: random()}
+	reply := wire.Reply{MinVersion: wire.MinVersion, MaxVersion: wire.MaxVersion, Features: n.features(), TimeoutMillis: n.timeoutMillis(), Nonce: random()}
 	var key wire.Key
 	key, l, reply.Verdict = n.judge(ln, hello)
+	if differ := n.agree(hello.Features); reply.Verdict == wire.Welcome && differ != nil {
+		// It has proved nothing, and so may not end the job.
+		n.disagreed.Do(func() { logging.Log.Warn("refused a peer", "peer", socket.PeerName(), "cause", differ) })
+		reply.Verdict = wire.WrongGuards
+	}
 	out := reply.Append(nil)
 	if reply.Verdict != wire.Welcome {
 		_, _ = socket.Write(out) // a courtesy
-		return hello, nil, fmt.Errorf("refused with verdict %d", reply.Verdict)
+		return hello, met, nil, fmt.Errorf("refused with verdict %d", reply.Verdict)
 	}
-	transcript = append(transcript, out...)
-	if _, err = socket.Write(append(out, key.Prove(wire.LabelAcceptor, transcript)...)); err == nil {
-		err = expectProof(socket, key.Prove(wire.LabelDialer, transcript))
+	g.expect(hello.Nonce)
+	met = greeting{n.strengthen(key), append(transcript, out...), millis(hello.TimeoutMillis), socket.PeerName()}
+	if _, err = socket.Write(append(out, met.key.Prove(wire.LabelAcceptor, met.transcript)...)); err == nil {
+		err = expectProof(socket, met.key.Prove(wire.LabelDialer, met.transcript))
 	}
 	if err == nil && l == nil {
-		l = n.newLink(ln, key, greeting{transcript, millis(hello.TimeoutMillis), socket.PeerName()})
+		l = n.newLink(ln, met)
 	}
-	return hello, l, err
+	return hello, met, l, err
 }
 
 // judge finds the key that a hello names, and its link if it has one already.
@@ -150,13 +169,21 @@ func (n *Node) judge(ln lane.Lane, hello wire.Hello) (wire.Key, *link, wire.Verd
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	switch ls, l := n.listeners[hello.KeyID], n.accepted[hello.KeyID]; {
-	case ls != nil && hello.Purpose == wire.NewLink:
-		return ls.secret, nil, wire.Welcome
-	case l != nil && l.lane == ln && (hello.Purpose == wire.NewStream || hello.Purpose == wire.SideSocket):
-		return l.key, l, wire.Welcome
+	var l *link
+	switch hello.Purpose {
+	case wire.NewLink:
+		if ls := n.listeners[hello.KeyID]; ls != nil {
+			return ls.secret, nil, wire.Welcome
+		}
+	case wire.NewStream, wire.SideSocket:
+		l = n.accepted[hello.KeyID]
+	case wire.Enquiry:
+		l = n.opened[hello.KeyID]
 	}
-	return wire.Key{}, nil, wire.UnknownKey
+	if l == nil || l.lane != ln {
+		return wire.Key{}, nil, wire.UnknownKey
+	}
+	return l.key, l, wire.Welcome
 }
 
 func readFull(socket *sys.Socket, size int) ([]byte, error) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -18,7 +19,7 @@ import (
 )
 
 // beatsPerTimeout heartbeats must go missing before a peer counts as lost.
-const beatsPerTimeout = 8
+const beatsPerTimeout = 16
 
 // ErrLost is in the error of every channel whose peer vanished without a goodbye.
 var ErrLost = errors.New("lost")
@@ -34,7 +35,7 @@ type link struct {
 	dialer bool
 	name   string        // the peer's, for messages
 	peer   target        // the dialer's only
-	route  unix.Sockaddr // the dialer's only
+	route  unix.Sockaddr // the dialer's first
 
 	ctx    context.Context // ends with the link; its cause is the sticky error
 	cancel context.CancelCauseFunc
@@ -47,10 +48,20 @@ type link struct {
 
 	mu          sync.Mutex
 	streams     map[uint32]*stream // the live ones, and lost ones not yet replayed
-	live        []*stream          // by id; the first is the lead
+	live        []*stream          // by path and id; the first is the lead
 	lastStream  uint32
-	wantStreams int
-	orphaned    time.Time   // when the last live stream was lost
+	reserved    []uint32 // ids of streams that are being dialed
+	wide        bool     // large messages have flowed
+	card        wire.Card
+	paths       []*path
+	carriers    []*path     // those with streams for large chunks
+	hungUp      time.Time   // when the peer last closed a stream
+	origin      netip.Addr  // the peer's end of the stream that best shows where it is
+	orphan      *orphan     // while there is no stream
+	checker     *time.Timer // runs check
+	checking    bool
+	heard       bool        // on a stream that has stopped since the last heartbeat
+	wrote       bool        // since the last check
 	turn        int         // where the search for an idle stream starts
 	assisted    int         // the stream that a poller last wrote to
 	reminder    *time.Timer // runs remind
@@ -63,23 +74,26 @@ type link struct {
 	spare       queue[*frame]
 }
 
-func (n *Node) newLink(ln lane.Lane, secret wire.Key, g greeting) *link {
+func (n *Node) newLink(ln lane.Lane, g greeting) *link {
 	return &link{
-		node: n, name: g.peerName, lane: ln, info: ln.Info(), key: secret.LinkKey(g.transcript),
+		node: n, name: g.peerName, lane: ln, info: ln.Info(), key: g.key.LinkKey(g.transcript),
 		// Beat for the less patient side, but not as fast as it may ask.
 		beat:    max(min(n.timeout, g.peerTimeout)/beatsPerTimeout, 10*time.Millisecond),
 		short:   make(chan struct{}, 1),
-		streams: map[uint32]*stream{}, channels: map[uint32]*Channel{}, wantStreams: 1,
+		streams: map[uint32]*stream{}, channels: map[uint32]*Channel{},
 	}
 }
 
-func (l *link) start(first lane.Stream) {
+func (l *link) start(first connection) {
 	l.mu.Lock()
 	l.ctx, l.cancel = context.WithCancelCause(l.node.ctx)
 	l.lastStream = 1
 	l.reminder = time.AfterFunc(pollerGrace, l.remind)
-	l.install(1, first)
-	l.mu.Unlock()
+	l.checker, l.checking = time.AfterFunc(l.checkEvery(), l.check), true
+	l.install(1, 0, first)
+	l.paths[0].routes, l.paths[0].proven = []unix.Sockaddr{l.route}, l.route
+	l.control(wire.Header{Kind: wire.Greet}, l.node.card, nil)
+	l.unlock()
 	l.node.running.Go(l.watch)
 	if l.dialer {
 		l.node.running.Go(l.mend)
@@ -97,7 +111,7 @@ func (l *link) unlock() {
 
 // lost ends the link because of something that the peer did or failed to do.
 func (l *link) lost(cause error) {
-	l.cancel(fault.Remote.Errorf("%w on lane %s: %v", ErrLost, l.info.Name, cause))
+	l.cancel(fault.Remote.Errorf("%w on lane %s: %w", ErrLost, l.info.Name, cause))
 }
 
 // watch beats the heart until the link ends, and then takes it apart. Silence
@@ -112,32 +126,54 @@ func (l *link) watch() {
 			return
 		case <-ticker.C:
 		}
-		if silence += l.beat; l.heartbeat() {
+		if silence += l.beat; l.heartbeat(silence) {
 			silence = 0
 		}
-		if silence >= l.node.timeout {
-			l.lost(fmt.Errorf("silent for %v (HETLINK_TIMEOUT)", l.node.timeout))
+		if silence > l.node.timeout { // an outage may have begun a beat after the last word
+			l.lost(l.silence())
 		}
 	}
 }
 
-// heartbeat sends one on every stream, and reports whether anything has come
-// since the last. A stream that alone is silent has lost its path.
-func (l *link) heartbeat() (heard bool) {
+func (l *link) silence() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	err := fmt.Errorf("silent for %v (HETLINK_TIMEOUT)", l.node.timeout)
+	if o := l.orphan; o != nil && o.trouble != nil {
+		return fmt.Errorf("%w; reconnecting: %s", err, o.trouble.Error())
+	}
+	return err
+}
+
+func (l *link) beatAll() {
 	for _, s := range l.live {
 		s.owesBeat = true
 		signal(s.work)
-		if s.missed++; s.heard.Swap(false) {
-			s.missed, heard = 0, true
+	}
+}
+
+// heartbeat sends one on every stream, and reports whether anything has come
+// since the last. A stream that alone is silent for half the time-out has lost
+// its path. If all are, the peer may be stopped; the dialer tries new ones anyway.
+func (l *link) heartbeat(silence time.Duration) (heard bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.beatAll()
+	half := l.node.timeout / 2
+	heard, l.heard = l.heard, false
+	for _, s := range l.live {
+		if s.silence += l.beat; s.heard.Swap(false) {
+			s.silence, heard = 0, true
 		}
 	}
+	afresh := !heard && l.dialer && !l.info.Local && silence >= half && silence < half+l.beat
 	for _, s := range l.live {
 		if !heard {
-			s.missed = 0 // the peer is stalled, and its streams will wake one by one
-		} else if s.missed >= beatsPerTimeout/2 {
-			s.lose(errors.New("the stream went silent"))
+			s.silence = 0 // its streams will wake one by one
+			l.expectAnswer()
+		}
+		if afresh || s.silence >= half {
+			s.lose(errSilent)
 		}
 	}
 	return heard
@@ -147,6 +183,7 @@ func (l *link) dismantle() {
 	l.node.forget(l)
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.checker.Stop()
 	for _, c := range slices.Collect(maps.Values(l.channels)) {
 		c.end(context.Cause(l.ctx), nil)
 	}

@@ -10,8 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// grace is how long a guest keeps its place, since a large job's ranks all come at once.
-const grace = 2 * time.Second
+// How long a guest keeps its place in a full lobby. A peer says hello at once,
+// but may then be slow, since a large job's ranks all come together.
+const (
+	strangersGrace = 10 * time.Millisecond
+	grace          = 2 * time.Second
+)
 
 var errEvicted = errors.New("it proved nothing while others waited")
 
@@ -20,13 +24,16 @@ type lobby struct {
 	room int
 	left chan struct{}
 
-	mu     sync.Mutex
-	guests list.List // oldest first
+	mu                  sync.Mutex
+	strangers, expected list.List // oldest first
 }
 
 type guest struct {
+	lobby *lobby
 	since time.Time
 	evict context.CancelCauseFunc
+	place *list.Element
+	nonce [16]byte
 }
 
 // lobbyRoom leaves most descriptors to the host.
@@ -38,7 +45,7 @@ func lobbyRoom() int {
 
 // enter waits for a place. The context ends if the guest loses it, which it
 // cannot once it has left. One goroutine may call it at a time.
-func (y *lobby) enter(ctx context.Context) (_ context.Context, evict context.CancelCauseFunc, leave func()) {
+func (y *lobby) enter(ctx context.Context) (context.Context, *guest) {
 	for wait := y.makeRoom(); wait > 0 && ctx.Err() == nil; wait = y.makeRoom() {
 		select {
 		case <-y.left:
@@ -46,29 +53,52 @@ func (y *lobby) enter(ctx context.Context) (_ context.Context, evict context.Can
 		case <-ctx.Done():
 		}
 	}
-	ctx, evict = context.WithCancelCause(ctx)
+	g := &guest{lobby: y, since: time.Now()}
+	ctx, g.evict = context.WithCancelCause(ctx)
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	place := y.guests.PushBack(guest{time.Now(), evict})
-	return ctx, evict, func() {
-		y.mu.Lock()
-		defer y.mu.Unlock()
-		y.guests.Remove(place)
-		signal(y.left)
-	}
+	g.place = y.strangers.PushBack(g)
+	return ctx, g
 }
 
-// makeRoom evicts the oldest guest of a full lobby, or returns how long its grace still lasts.
+// expect gives a guest whose hello names a key the longer grace, unless it repeats another's.
+func (g *guest) expect(nonce [16]byte) {
+	y := g.lobby
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	for other := y.expected.Front(); other != nil; other = other.Next() {
+		if other.Value.(*guest).nonce == nonce {
+			return
+		}
+	}
+	y.strangers.Remove(g.place)
+	g.place, g.nonce = y.expected.PushBack(g), nonce
+}
+
+func (g *guest) leave() {
+	y := g.lobby
+	y.mu.Lock()
+	defer y.mu.Unlock()
+	y.strangers.Remove(g.place)
+	y.expected.Remove(g.place)
+	signal(y.left)
+}
+
+// makeRoom evicts a guest of a full lobby, or returns how long its grace still lasts.
 func (y *lobby) makeRoom() time.Duration {
 	y.mu.Lock()
 	defer y.mu.Unlock()
-	if y.guests.Len() < y.room {
+	if y.strangers.Len()+y.expected.Len() < y.room {
 		return 0
 	}
-	oldest := y.guests.Front().Value.(guest)
-	wait := grace - time.Since(oldest.since)
+	guests, allowed := &y.strangers, strangersGrace
+	if guests.Len() == 0 {
+		guests, allowed = &y.expected, grace
+	}
+	oldest := guests.Front().Value.(*guest)
+	wait := allowed - time.Since(oldest.since)
 	if wait <= 0 {
-		y.guests.Remove(y.guests.Front())
+		guests.Remove(oldest.place)
 		oldest.evict(errEvicted)
 	}
 	return wait

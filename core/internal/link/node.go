@@ -36,8 +36,10 @@ var errShutDown = fault.Usage.Errorf("hetlink has shut down")
 
 // Node is a process's one presence on the network.
 type Node struct {
-	self        wire.Address // without a secret
-	lanes       []lane.Lane  // best first
+	self wire.Address // without a secret
+	card []byte
+	guards
+	lanes       []lane.Lane // best first
 	sockets     []*sys.Socket
 	timeout     time.Duration
 	bulkStreams int
@@ -45,37 +47,48 @@ type Node struct {
 	ctx         context.Context
 	cancel      context.CancelCauseFunc
 	running     sync.WaitGroup
+	disagreed   sync.Once
 
 	mu        sync.Mutex
 	listeners map[uint64]*Listener // by the id of their secret
 	accepted  map[uint64]*link     // by the id of their key
+	opened    map[uint64]*link     // likewise, those that it dialed
 	dialed    map[target]*dialing
 }
 
 // NewNode listens on every allowed lane that works.
 func NewNode(cfg config.Config) (*Node, error) {
+	keyFile, err := cfg.Key()
+	if err != nil {
+		return nil, err
+	}
 	var lanes []lane.Lane
 	if slices.Contains(cfg.Lanes, "shm") {
 		lanes = append(lanes, &shm.Lane{Dir: cfg.Dir, Private: cfg.PrivateDir})
 	}
 	if slices.Contains(cfg.Lanes, "tcp") {
-		lanes = append(lanes, tcp.Lane{Interfaces: cfg.Interfaces, FirstPort: cfg.FirstPort, LastPort: cfg.LastPort})
+		lanes = append(lanes, tcp.Lane{
+			Interfaces: cfg.Interfaces, FirstPort: cfg.FirstPort, LastPort: cfg.LastPort, Advertise: cfg.Advertise, Encrypt: cfg.Encrypt,
+		})
 	}
-	return newNode(lanes, cfg.Timeout)
+	return newNode(lanes, cfg.Timeout, guards{keyFile, cfg.Encrypt})
 }
 
-func newNode(lanes []lane.Lane, timeout time.Duration) (*Node, error) {
+func newNode(lanes []lane.Lane, timeout time.Duration, g guards) (*Node, error) {
 	id := random()
 	n := &Node{
 		self:        wire.Address{Node: binary.LittleEndian.Uint64(id[:])},
+		guards:      g,
 		timeout:     timeout,
 		crowded:     runtime.NumCPU() <= 2,
 		bulkStreams: min(max(runtime.NumCPU()/4, 2), 8),
 		listeners:   map[uint64]*Listener{},
 		accepted:    map[uint64]*link{},
+		opened:      map[uint64]*link{},
 		dialed:      map[target]*dialing{},
 	}
 	n.ctx, n.cancel = context.WithCancelCause(context.Background())
+	var doors []func()
 	for i, ln := range lanes {
 		sockets, err := ln.Listen(&n.self)
 		if err != nil && i < len(lanes)-1 {
@@ -89,8 +102,12 @@ func newNode(lanes []lane.Lane, timeout time.Duration) (*Node, error) {
 		}
 		n.lanes, n.sockets = append(n.lanes, ln), append(n.sockets, sockets...)
 		for _, socket := range sockets {
-			n.running.Go(func() { n.serve(ln, socket) })
+			doors = append(doors, func() { n.serve(ln, socket) })
 		}
+	}
+	n.card = tcp.Card(n.self).Append(nil)
+	for _, serve := range doors {
+		n.running.Go(serve)
 	}
 	return n, nil
 }
@@ -111,10 +128,10 @@ func (n *Node) serve(ln lane.Lane, listener *sys.Socket) {
 		switch {
 		case err == nil:
 			warned = false
-			ctx, cancel, leave := waiting.enter(n.ctx)
+			ctx, g := waiting.enter(n.ctx)
 			n.running.Go(func() {
-				defer cancel(nil)
-				n.admit(ctx, ln, socket, leave)
+				defer g.evict(nil)
+				n.admit(ctx, ln, socket, g)
 			})
 		case errors.Is(err, os.ErrClosed) || n.ctx.Err() != nil:
 			return
@@ -134,7 +151,10 @@ func (n *Node) forget(l *link) {
 	defer n.mu.Unlock()
 	if !l.dialer {
 		delete(n.accepted, l.key.ID())
-	} else if d := n.dialed[l.peer]; d != nil && d.link == l {
+		return
+	}
+	delete(n.opened, l.key.ID())
+	if d := n.dialed[l.peer]; d != nil && d.link == l {
 		delete(n.dialed, l.peer)
 	}
 }

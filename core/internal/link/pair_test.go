@@ -16,6 +16,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane/shm"
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
 	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/tests/harness"
 	"github.com/hetlink/hetlink/tests/reference"
 )
@@ -44,8 +45,8 @@ type faultyStream struct {
 	rng   *rand.Rand
 }
 
-func (f *faulty) Open(socket *sys.Socket, dialer bool) (lane.Stream, error) {
-	s, err := f.Lane.Open(socket, dialer)
+func (f *faulty) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stream, error) {
+	s, err := f.Lane.Open(socket, dialer, session)
 	if err != nil {
 		return nil, err
 	}
@@ -130,16 +131,20 @@ type pair struct {
 }
 
 func eachLane(t *testing.T, timeout time.Duration, test func(p *pair)) {
-	for _, name := range []string{"shm", "tcp"} {
+	onLanes(t, []string{"shm", "tcp"}, timeout, test)
+}
+
+func onLanes(t *testing.T, names []string, timeout time.Duration, test func(p *pair)) {
+	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
 			dir := harness.SocketDir(t)
 			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 			defer cancel()
 			p := &pair{T: t, ctx: ctx}
 			for i := range p.nodes {
-				p.lanes[i] = &faulty{Lane: map[string]lane.Lane{"shm": &shm.Lane{Dir: dir}, "tcp": tcp.Lane{Interfaces: "=lo"}}[name]}
+				p.lanes[i] = &faulty{Lane: map[string]lane.Lane{"shm": &shm.Lane{Dir: dir}, "tcp": tcp.Lane{Interfaces: "=lo"}, "tls": tcp.Lane{Interfaces: "=lo", Encrypt: true}}[name]}
 				var err error
-				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, timeout)
+				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, timeout, guards{})
 				require.NoError(t, err)
 				p.nodes[i].crowded = false // whatever this machine has
 				defer p.nodes[i].Close()
@@ -167,11 +172,15 @@ func (p *pair) striped() (dialed, accepted *Channel) {
 	p.works(dialed, accepted, 8<<20)
 	// Live ones, not opened ones: a stream that the acceptor meets after a later one is replaced.
 	require.Eventually(p, func() bool {
-		ours, _ := dialed.link.streamCount()
-		theirs, _ := accepted.link.streamCount()
-		return min(ours, theirs) == 1+p.nodes[0].bulkStreams
+		return min(streamCount(dialed), streamCount(accepted)) == 1+p.nodes[0].bulkStreams
 	}, patient, time.Millisecond, "large messages are striped")
 	return dialed, accepted
+}
+
+func streamCount(c *Channel) int {
+	c.link.mu.Lock()
+	defer c.link.mu.Unlock()
+	return len(c.link.live)
 }
 
 func (p *pair) connect() (dialed, accepted *Channel) {

@@ -32,7 +32,9 @@ func (l *link) polledOthers() []*stream {
 
 func (s *stream) tryRead(reads int) {
 	if s.reading.TryLock() {
-		s.read(reads)
+		for s.read(reads) && s.link.info.Hoards {
+			reads = batch // nothing would wake its reader for the rest
+		}
 		s.reading.Unlock()
 	}
 }
@@ -86,11 +88,11 @@ func (l *link) seizeBulk() *stream {
 	for i := 1; i < len(l.live) && l.bulk.len() > 0; i++ {
 		l.assisted = l.assisted%(len(l.live)-1) + 1
 		s := l.live[l.assisted]
-		if !s.writing.TryLock() {
+		if !s.mayCut() || !s.writing.TryLock() {
 			continue
 		}
 		if s.out.empty() {
-			if f := l.nextChunk(); f != nil {
+			if f := s.nextChunk(); f != nil {
 				s.out.head = s.out.raw[:0]
 				s.queueFrame(f)
 				return s

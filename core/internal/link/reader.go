@@ -1,7 +1,9 @@
 package link
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -21,6 +23,7 @@ const (
 type inbound struct {
 	wire.Header
 	ended   bool // nothing more may be read
+	hungUp  bool // because the peer closed its end
 	watched bool // dest is, so it is written through spill
 	early   bool // dest is spill, for want of a receive
 	spill   []byte
@@ -109,7 +112,7 @@ func (s *stream) read(reads int) (more bool) {
 			}
 		}
 		if err != nil {
-			in.ended = true
+			in.ended, in.hungUp = true, errors.Is(err, io.EOF) && s.remote != nil && s.remote.Connected()
 			s.lose(err)
 		} else if n == 0 {
 			break
@@ -233,6 +236,10 @@ func (s *stream) finish() error {
 		return l.onRetire(in.Channel, in.Seq)
 	case in.Kind == wire.Open:
 		return l.onOpen(in.Channel, in.Tag, payload)
+	case in.Kind == wire.Greet:
+		return l.onGreet(payload)
+	case c == nil && in.Kind == wire.Accept: // our Close may have overtaken our Open
+		l.control(wire.Header{Kind: wire.Close, Channel: in.Channel}, nil, nil)
 	case c == nil:
 	case early:
 		return c.fill(&in.Header, in.spillRoom(int(in.Length)))

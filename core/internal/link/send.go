@@ -112,7 +112,9 @@ func (c *Channel) delivered(f *frame) {
 	if f.Eager {
 		c.eagerOut--
 		for _, r := range c.confirms {
-			r.moved++
+			if f.Seq < r.seq { // a later one may come first on another stream
+				r.moved++
+			}
 		}
 	} else {
 		c.link.info.Traffic.Sent.Add(uint64(f.Length))

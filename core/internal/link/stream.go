@@ -1,14 +1,14 @@
 package link
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/logging"
@@ -17,19 +17,30 @@ import (
 )
 
 const (
-	// resumeWithin is how long a link may have no stream at all. Streams end
-	// when the peer's kernel closes them, so a living dialer is back at once.
-	resumeWithin = time.Second
-	retryEvery   = 50 * time.Millisecond
-	lastBatches  = 1024 // read from a dead stream, which is more than any socket holds
-	maxStreams   = 64   // live on one link
-	maxSkipped   = 1024 // stream ids in a row that never came to be
+	lastBatches = 1024 // read from a dead stream, which is more than any socket holds
+	maxStreams  = 64   // live on one link
+	maxSkipped  = 1024 // stream ids in a row that never came to be
 )
 
 var (
 	errRetired = errors.New("the peer retired the stream")
+	errSilent  = errors.New("the stream went silent")
 	errRevoked = errors.New("the stream was reset with a chunk in flight")
 )
+
+// connection is what a handshake yields.
+type connection struct {
+	conn   lane.Stream
+	origin netip.Addr // the peer's end
+}
+
+// drop closes a connection of a link that goes on.
+func (c connection) drop() {
+	if remote, ok := c.conn.(lane.Remote); ok {
+		remote.Reset()
+	}
+	c.conn.Close()
+}
 
 // stream is one of a link's streams.
 //
@@ -39,10 +50,12 @@ var (
 // Each side's Retire says how many frames it got before its reader stopped, so
 // no frame is lost, repeated, or written into a buffer by two readers.
 type stream struct {
-	link     *link
-	id       uint32
-	conn     lane.Stream
+	link *link
+	id   uint32
+	path *path
+	connection
 	lender   lane.Lender   // conn, if it is one
+	remote   lane.Remote   // likewise
 	work     chan struct{} // wakes the writer
 	handback chan struct{} // wakes the reader: a poller has stopped
 	polled   atomic.Bool   // as the link's, if this is not the lead
@@ -62,15 +75,25 @@ type stream struct {
 	unacked           queue[*frame]
 	current           *frame // being written; changing it takes writing too
 	idle              bool   // the writer would take a large chunk
-	missed            int    // heartbeats
+	silence           time.Duration
+	delivered         uint64 // bytes, at the last check
+	still, unanswered int    // checks since that changed; of those, with an answer due
 	stopped, retired  bool
 }
 
 // install puts a stream to work. The caller holds mu.
-func (l *link) install(id uint32, conn lane.Stream) {
-	s := &stream{link: l, id: id, conn: conn, work: make(chan struct{}, 1), handback: make(chan struct{}, 1), idle: true}
-	s.lender, _ = conn.(lane.Lender)
-	l.streams[id], l.live = s, append(l.live, s)
+func (l *link) install(id uint32, number uint8, c connection) {
+	p := l.path(number)
+	s := &stream{link: l, id: id, path: p, connection: c, work: make(chan struct{}, 1), handback: make(chan struct{}, 1), idle: true, owesBeat: true}
+	s.lender, _ = c.conn.(lane.Lender)
+	s.remote, _ = c.conn.(lane.Remote)
+	if p.streams, p.stalled = p.streams+1, false; p.broken > 0 {
+		p.broken--
+		metrics.Reconnects.Add(1)
+	}
+	l.streams[id], l.live, l.orphan = s, append(l.live, s), nil
+	// Both sides thus choose the same lead, and give it back to the best path.
+	slices.SortStableFunc(l.live, func(a, b *stream) int { return cmp.Compare(a.path.number, b.path.number) })
 	l.regroup()
 	l.node.running.Go(s.reader)
 	l.node.running.Go(s.writer)
@@ -84,24 +107,32 @@ func (l *link) regroup() {
 		signal(s.work)
 	}
 	l.lead.Store(lead)
+	l.carriers = l.carriers[:0]
+	for _, s := range l.bulkStreams() {
+		l.carriers = append(l.carriers, s.path)
+	}
+	l.carriers = slices.Compact(l.carriers)
 	if l.node.crowded {
 		others := slices.Clone(l.live[min(1, len(l.live)):])
 		l.others.Store(&others)
 	}
 }
 
-// addStream installs a further stream, unless its id has been given up.
-func (l *link) addStream(id uint32, conn lane.Stream) error {
+// addStream installs a further stream, or drops it if its id has been given up.
+func (l *link) addStream(id uint32, number uint8, c connection) (err error) {
 	l.mu.Lock()
 	defer l.unlock()
-	if l.ctx == nil || l.ctx.Err() != nil || id <= l.lastStream || len(l.live) >= maxStreams {
-		return errRetired
+	if l.ctx == nil || l.ctx.Err() != nil || id <= l.lastStream || len(l.live) >= maxStreams || number >= wire.MaxPaths {
+		err = errRetired
+	} else {
+		err = l.skipStreams(id - 1)
 	}
-	if err := l.skipStreams(id - 1); err != nil {
+	if err != nil {
+		c.drop()
 		return err
 	}
 	l.lastStream = id
-	l.install(id, conn)
+	l.install(id, number, c)
 	return nil
 }
 
@@ -138,6 +169,7 @@ func (s *stream) stop(cause error) {
 	s.revoke(nil)
 	s.current, s.out = nil, outbound{}
 	s.stopped = true
+	s.leavePath(cause)
 	l.live = slices.DeleteFunc(l.live, func(other *stream) bool { return other == s })
 	l.regroup()
 	l.control(wire.Header{Kind: wire.Retire, Channel: s.id, Seq: s.received}, nil, nil)
@@ -149,15 +181,37 @@ func (s *stream) stop(cause error) {
 	}
 	s.replay()
 	if len(l.live) == 0 && l.ctx.Err() == nil {
-		l.awaitResume(cause)
+		l.becomeOrphan(cause)
 	}
 	s.writing.Unlock()
 	s.reading.Unlock()
 	l.unlock()
 
-	s.conn.Close()
+	if l.ctx.Err() == nil {
+		s.drop()
+		logging.Log.Debug("a stream has ended", "lane", l.info.Name, "peer", l.name, "cause", cause)
+	} else {
+		s.conn.Close()
+	}
 	signal(s.work)
 	signal(l.short)
+}
+
+// leavePath hands what a stopped stream has learnt to its path and its link. The caller holds all three locks.
+func (s *stream) leavePath(cause error) {
+	l, p := s.link, s.path
+	p.streams, p.broken, l.heard = p.streams-1, p.broken+1, l.heard || s.heard.Load()
+	for i := range s.unacked.len() {
+		if f := s.unacked.at(i); f.gauged {
+			f.gauged, p.flight = false, p.flight-float64(f.Length)
+		}
+	}
+	if s.in.hungUp || s.remote == nil {
+		l.hungUp = time.Now()
+	}
+	if !l.origin.IsValid() || (!errors.Is(cause, errStalled) && !errors.Is(cause, errSilent)) {
+		l.origin = s.origin
+	}
 }
 
 // revoke breaks the stream if the kernel may still read a buffer of the channel's,
@@ -170,17 +224,6 @@ func (s *stream) revoke(c *Channel) {
 			return
 		}
 	}
-}
-
-func (l *link) awaitResume(cause error) {
-	l.orphaned = time.Now()
-	time.AfterFunc(resumeWithin, func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		if len(l.live) == 0 && time.Since(l.orphaned) >= resumeWithin {
-			l.lost(fmt.Errorf("connection closed (%w), and the process did not come back", cause))
-		}
-	})
 }
 
 // onRetire handles the peer's Retire. The caller holds mu.
@@ -209,73 +252,4 @@ func (s *stream) replay() {
 		}
 	}
 	delete(s.link.streams, s.id)
-}
-
-// widen asks for the streams that large messages need. The caller holds mu.
-func (l *link) widen() {
-	if want := 1 + l.node.bulkStreams; l.dialer && l.wantStreams < want {
-		l.wantStreams = want
-		signal(l.short)
-	}
-}
-
-// mend keeps the dialer's streams at their number.
-func (l *link) mend() {
-	for {
-		select {
-		case <-l.ctx.Done():
-			return
-		case <-l.short:
-		}
-		if l.redial() {
-			signal(l.short)
-		}
-	}
-}
-
-// redial adds a stream if one is missing, and reports whether to go on.
-func (l *link) redial() bool {
-	if live, want := l.streamCount(); live >= want {
-		return false
-	}
-	ctx, cancel := l.node.bounded(l.ctx)
-	defer cancel()
-	var id uint32
-	a := l.node.connect(ctx, l.lane, l.route, l.peer.class, l.key, func() wire.Hello {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		id = l.lastStream + 1
-		return wire.Hello{Purpose: wire.NewStream, Node: l.peer.node, Number: id}
-	})
-	if a.err == nil {
-		if l.addStream(id, a.conn) != nil {
-			a.conn.Close()
-		}
-		return true
-	}
-	l.mu.Lock()
-	_ = l.skipStreams(id) // at most one
-	l.unlock()
-	gone := errors.Is(a.err, unix.ECONNREFUSED) || errors.Is(a.err, unix.ENOENT) || errors.Is(a.err, errWrongNode)
-	switch live, _ := l.streamCount(); {
-	case live > 0:
-		if !gone && l.ctx.Err() == nil {
-			metrics.Fallbacks.Add(1)
-			logging.Log.Info("going on with fewer streams", "lane", l.info.Name, "streams", live, "cause", a.err)
-		}
-		return false
-	case gone:
-		l.lost(errors.New("connection closed, and the process no longer listens"))
-	case errors.Is(a.err, ErrNotListening):
-		l.lost(errors.New("the peer has given up the link"))
-	default:
-		time.Sleep(retryEvery)
-	}
-	return true
-}
-
-func (l *link) streamCount() (live, want int) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return len(l.live), l.wantStreams
 }

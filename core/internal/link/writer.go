@@ -2,6 +2,7 @@ package link
 
 import (
 	"slices"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -17,6 +18,7 @@ type frame struct {
 	channel *Channel // for Data and Close
 	request *Request // for Data that is not eager
 	lent    bool     // the kernel may still read the payload
+	gauged  bool     // it counts as in flight on its path
 	own     []byte   // room for a copy of the payload, kept when the frame is recycled
 }
 
@@ -74,7 +76,7 @@ func (l *link) wakeBulk() {
 	streams := l.bulkStreams()
 	for range streams {
 		l.turn = (l.turn + 1) % len(streams)
-		if s := streams[l.turn]; s.idle {
+		if s := streams[l.turn]; s.idle && s.mayCut() {
 			s.idle = false
 			signal(s.work)
 			return
@@ -97,19 +99,27 @@ func (s *stream) next(takeBulk bool) *frame {
 		return nil
 	}
 	var f *frame
-	if s.idle = false; !isLead || len(l.live) == 1 { // or cutting would call this writer again
-		f = l.nextChunk()
+	switch s.idle = false; { // or cutting would call this writer again
+	case l.bulk.len() == 0 || (isLead && len(l.live) > 1):
+	case s.mayCut():
+		f = s.nextChunk()
+	default:
+		l.wakeBulk()
 	}
 	s.idle = f == nil
 	return f
 }
 
 // nextChunk cuts a large message of the channel whose turn it is, if any.
-func (l *link) nextChunk() *frame {
+func (s *stream) nextChunk() *frame {
+	l := s.link
 	for l.bulk.len() > 0 {
 		c := l.bulk.pop()
 		if c.inTurn = false; c.err == nil {
 			f := c.cut()
+			if f.gauged = len(l.carriers) > 1; f.gauged {
+				s.path.depart(f.Length, time.Now())
+			}
 			c.schedule()
 			return f
 		}
@@ -133,6 +143,7 @@ func (s *stream) pick(takeBulk bool) bool {
 			s.queueFrame(f)
 		} else if other := s.owedAck(); other != nil {
 			s.queueHeader(wire.Header{Kind: wire.Ack, Channel: other.id, Seq: other.acknowledge()})
+			l.expectAnswer()
 		} else if s.owesBeat {
 			s.queueHeader(wire.Header{Kind: wire.Ack})
 		} else {
@@ -153,6 +164,7 @@ func (s *stream) queueFrame(f *frame) {
 	f.lent = s.lender != nil && f.Length > smallMessage && s.link.lead.Load() != s
 	s.out.lent = f.lent
 	s.queueHeader(h)
+	s.link.expectAnswer()
 }
 
 func (s *stream) queueHeader(h wire.Header) {
@@ -242,6 +254,11 @@ func (s *stream) settle() {
 	l := s.link
 	for s.sent-uint64(s.unacked.len()) < s.peerHas && s.unacked.at(0) != s.current {
 		f := s.unacked.pop()
+		if f.gauged {
+			if s.path.arrive(f.Length, time.Now()); l.bulk.len() > 0 {
+				l.offerBulk()
+			}
+		}
 		switch {
 		case f.Kind == wire.Data && f.channel.err == nil:
 			f.channel.delivered(f)

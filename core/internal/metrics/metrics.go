@@ -3,6 +3,7 @@ package metrics
 
 import (
 	"fmt"
+	"runtime"
 	"strings"
 	"sync/atomic"
 )
@@ -17,13 +18,14 @@ type Traffic struct {
 
 // The process's counters.
 var (
-	IPC       Traffic
-	SHM       Traffic
-	TCP       Traffic
-	Fallbacks atomic.Uint64
-	Refused   atomic.Uint64
-	Pinned    atomic.Int64
-	Imports   atomic.Int64
+	IPC        Traffic
+	SHM        Traffic
+	TCP        Traffic
+	Fallbacks  atomic.Uint64
+	Refused    atomic.Uint64
+	Reconnects atomic.Uint64
+	Pinned     atomic.Int64
+	Imports    atomic.Int64
 )
 
 // Text renders every metric in the Prometheus text format.
@@ -44,6 +46,8 @@ func Text() string {
 	perLane("hetlink_received_bytes_total", "Payload bytes received.", IPC.Received.Load(), SHM.Received.Load(), TCP.Received.Load())
 	single("hetlink_fallbacks_total", "counter", "Times a preferred path failed and another was used.", Fallbacks.Load())
 	single("hetlink_refused_handshakes_total", "counter", "Connections that ended before they had proved a secret.", Refused.Load())
+	single("hetlink_reconnects_total", "counter", "Connections that took the place of a broken one.", Reconnects.Load())
+	single("hetlink_goroutines", "gauge", "Goroutines that exist.", runtime.NumGoroutine())
 	single("hetlink_pinned_bytes", "gauge", "Host memory pinned for GPUs.", Pinned.Load())
 	single("hetlink_ipc_imports", "gauge", "Allocations of other processes' GPUs that are mapped.", Imports.Load())
 	return b.String()

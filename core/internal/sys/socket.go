@@ -83,7 +83,12 @@ func Dial(ctx context.Context, addr unix.Sockaddr) (*Socket, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err = s.Within(ctx, func() error { return s.connect(ctx, addr) }); err != nil {
+	err = s.Within(ctx, func() error { return s.connect(ctx, addr) })
+	// With nobody at a port of this host, TCP may pick that very port and meet itself.
+	if own, _ := s.LocalAddr(); err == nil && IP(addr).IsValid() && Name(own) == Name(addr) {
+		err = unix.ECONNREFUSED
+	}
+	if err != nil {
 		s.Close()
 		return nil, err
 	}
@@ -143,6 +148,18 @@ func (s *Socket) SetOption(level, option, value int) {
 // LocalAddr returns the address that the socket is bound to.
 func (s *Socket) LocalAddr() (unix.Sockaddr, error) { return unix.Getsockname(s.fd) }
 
+// PeerIP returns the other end's address, if it has one.
+func (s *Socket) PeerIP() netip.Addr {
+	addr, _ := unix.Getpeername(s.fd)
+	return IP(addr)
+}
+
+// TCPInfo returns the kernel's state of a TCP connection, or zeros. It must not run at the same time as Close.
+func (s *Socket) TCPInfo() *unix.TCPInfo {
+	info, _ := unix.GetsockoptTCPInfo(s.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	return info
+}
+
 // PeerName describes the other end, for messages.
 func (s *Socket) PeerName() string {
 	addr, err := unix.Getpeername(s.fd)
@@ -184,13 +201,24 @@ func CloseOwned(fd int) {
 	_ = unix.Close(fd)
 }
 
+// IP returns an address without its port. That of a Unix socket is not valid.
+func IP(addr unix.Sockaddr) netip.Addr {
+	switch a := addr.(type) {
+	case *unix.SockaddrInet4:
+		return netip.AddrFrom4(a.Addr)
+	case *unix.SockaddrInet6:
+		return netip.AddrFrom16(a.Addr)
+	}
+	return netip.Addr{}
+}
+
 // Name renders an address for messages.
 func Name(addr unix.Sockaddr) string {
 	switch a := addr.(type) {
 	case *unix.SockaddrInet4:
-		return netip.AddrPortFrom(netip.AddrFrom4(a.Addr), uint16(a.Port)).String()
+		return netip.AddrPortFrom(IP(a), uint16(a.Port)).String()
 	case *unix.SockaddrInet6:
-		return netip.AddrPortFrom(netip.AddrFrom16(a.Addr), uint16(a.Port)).String()
+		return netip.AddrPortFrom(IP(a), uint16(a.Port)).String()
 	case *unix.SockaddrUnix:
 		return a.Name
 	}

@@ -24,7 +24,8 @@ type Address struct {
 	Secret Key
 	Lanes  uint8
 	Port   uint16
-	IPs    []netip.Addr // best first
+	IPs    []netip.Addr   // best first
+	Mapped netip.AddrPort // if valid, where a port mapping leads to the listener; it comes before the IPs
 }
 
 // Append encodes the address with as many of its candidates as fit MaxAddress.
@@ -34,11 +35,17 @@ func (a Address) appendWithin(b []byte, room int) []byte {
 	start := len(b)
 	b = append(le.AppendUint64(b, a.Node), a.Secret[:]...)
 	b = append(le.AppendUint16(b, a.Port), a.Lanes, 0)
-	for _, ip := range a.IPs {
-		if raw := ip.AsSlice(); len(b)-start+1+len(raw) <= room {
-			b = append(append(b, byte(len(raw))), raw...)
+	add := func(candidate []byte) {
+		if len(b)-start+1+len(candidate) <= room {
+			b = append(append(b, byte(len(candidate))), candidate...)
 			b[start+addressFixed-1]++
 		}
+	}
+	if a.Mapped.IsValid() {
+		add(le.AppendUint16(a.Mapped.Addr().AsSlice(), a.Mapped.Port()))
+	}
+	for _, ip := range a.IPs {
+		add(ip.AsSlice())
 	}
 	return b
 }
@@ -49,11 +56,43 @@ func ParseAddress(b []byte) (Address, error) {
 	a := Address{Node: r.u64(), Secret: Key(r.take(len(Key{}))), Port: r.u16(), Lanes: r.u8()}
 	for range r.u8() {
 		// Other lengths are left for other kinds of candidate.
-		if ip, ok := netip.AddrFromSlice(r.take(int(r.u8()))); ok {
+		raw := r.take(int(r.u8()))
+		if ip, ok := netip.AddrFromSlice(raw); ok {
 			a.IPs = append(a.IPs, ip)
+		} else if ip, ok := netip.AddrFromSlice(raw[:max(len(raw)-2, 0)]); ok {
+			a.Mapped = netip.AddrPortFrom(ip, le.Uint16(raw[len(raw)-2:]))
 		}
 	}
 	return a, r.err()
+}
+
+// MaxPaths is how many of a process's interfaces a link may use.
+const MaxPaths = 12
+
+// Card has an address without a secret for each of a process's interfaces, best first.
+type Card []Address
+
+// Append encodes the card.
+func (c Card) Append(b []byte) []byte {
+	c = c[:min(len(c), MaxPaths)]
+	b = append(b, byte(len(c)))
+	for _, a := range c {
+		b = appendBlob(b, a.Append(nil), MaxAddress)
+	}
+	return b
+}
+
+// ParseCard decodes a card.
+func ParseCard(b []byte) (c Card, err error) {
+	r := reader{rest: b}
+	for range min(r.u8(), MaxPaths) {
+		a, err := ParseAddress(r.blob())
+		if err != nil {
+			return nil, err
+		}
+		c = append(c, a)
+	}
+	return c, r.err()
 }
 
 // IDSize is the size of NCCL's unique id.

@@ -33,6 +33,7 @@ const (
 	Close  FrameKind = 6 // messages before Seq arrived; a payload is a Reason
 	Retire FrameKind = 7 // the sender has stopped reading stream Channel, after Seq frames
 	Want   FrameKind = 8 // messages before Seq wait for credit; also asks for an acknowledgement
+	Greet  FrameKind = 9 // the payload is the sender's Card
 )
 
 // Header starts every frame.
@@ -72,7 +73,7 @@ func (h *Header) Parse(b *[HeaderSize]byte) error {
 		Channel: le.Uint32(b[8:]), Ack: le.Uint32(b[12:]),
 		Seq: le.Uint64(b[16:]), Offset: le.Uint64(b[24:]), Size: le.Uint64(b[32:]), Tag: le.Uint64(b[40:]),
 	}
-	valid := h.Kind >= Ack && h.Kind <= Want && h.Length <= MaxControl
+	valid := h.Kind >= Ack && h.Kind <= Greet && h.Length <= MaxControl
 	if h.Kind == Data {
 		valid = h.Length <= MaxChunk && h.Offset%ChunkAlign == 0 && h.Offset <= h.Size && uint64(h.Length) <= h.Size-h.Offset &&
 			(!h.Eager || (h.Size <= MaxEager && uint64(h.Length) == h.Size))

@@ -43,6 +43,8 @@ const (
 	LabelLink     Label = "link"
 	LabelOpen     Label = "open"
 	LabelAccept   Label = "accept"
+	LabelKeyFile  Label = "key file"
+	LabelSession  Label = "session"
 )
 
 // Prove returns the proof that the key's holder has seen the transcript.
@@ -56,6 +58,18 @@ func (k Key) Prove(label Label, transcript []byte) []byte {
 // LinkKey derives the key of the link that a handshake's transcript opened.
 func (k Key) LinkKey(transcript []byte) Key { return Key(k.Prove(LabelLink, transcript)) }
 
+// SessionKey derives the key of the one connection that a transcript is of.
+func (k Key) SessionKey(transcript []byte) Key { return Key(k.Prove(LabelSession, transcript)) }
+
+// Mix returns the key that stands for this one among processes with a key file.
+func (k Key) Mix(keyFile []byte) Key { return Key(k.Prove(LabelKeyFile, keyFile)) }
+
+// The features of a handshake on which both sides must agree.
+const (
+	GuardKeyFile uint64 = 1 << iota
+	GuardTLS
+)
+
 // ChannelTranscript is what both sides prove when they open a channel on a link.
 func ChannelTranscript(link Key, channel uint32) []byte { return le.AppendUint32(link[:], channel) }
 
@@ -67,12 +81,14 @@ const (
 	NewLink    Purpose = 1 // stream 1 of a new link; proves a listener's secret
 	NewStream  Purpose = 2 // a further stream; proves the link's key
 	SideSocket Purpose = 3 // carries descriptors for a channel; proves the link's key
+	Enquiry    Purpose = 4 // asks a link's dialer whether it still has the link; proves the link's key
 )
 
 // Hello opens a connection.
 type Hello struct {
 	MinVersion, MaxVersion uint16
 	Purpose                Purpose
+	Path                   uint8 // of a further stream
 	Features               uint64
 	Node                   uint64 // the process that the dialer wants
 	KeyID                  uint64
@@ -84,7 +100,7 @@ type Hello struct {
 // Append encodes the hello.
 func (h Hello) Append(b []byte) []byte {
 	b = le.AppendUint16(le.AppendUint16(append(b, handshakeMagic...), h.MinVersion), h.MaxVersion)
-	b = le.AppendUint64(append(b, byte(h.Purpose), 0, 0, 0), h.Features)
+	b = le.AppendUint64(append(b, byte(h.Purpose), h.Path, 0, 0), h.Features)
 	b = le.AppendUint64(le.AppendUint64(b, h.Node), h.KeyID)
 	b = le.AppendUint32(le.AppendUint32(b, h.Number), h.TimeoutMillis)
 	return append(b, h.Nonce[:]...)
@@ -97,7 +113,7 @@ func ParseHello(b []byte) (Hello, error) {
 		return Hello{}, ErrStranger
 	}
 	h := Hello{
-		MinVersion: r.u16(), MaxVersion: r.u16(), Purpose: Purpose(r.take(4)[0]), Features: r.u64(),
+		MinVersion: r.u16(), MaxVersion: r.u16(), Purpose: Purpose(r.u8()), Path: r.take(3)[0], Features: r.u64(),
 		Node: r.u64(), KeyID: r.u64(), Number: r.u32(), TimeoutMillis: r.u32(), Nonce: [16]byte(r.take(16)),
 	}
 	return h, r.err()
@@ -112,6 +128,7 @@ const (
 	WrongVersion Verdict = 1
 	WrongNode    Verdict = 2
 	UnknownKey   Verdict = 3
+	WrongGuards  Verdict = 4
 )
 
 // Reply answers a hello. After a Welcome the acceptor's proof follows.

@@ -29,7 +29,7 @@ const (
 var (
 	key     = Key{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 	address = Address{0x0102030405060708, key, OffersSHM | OffersTCP, 40000,
-		[]netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}}
+		[]netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}, netip.AddrPort{}}
 	member = Member{Rank: 1, Size: 2, Vendor: ROCm, GPU: key, Address: address, Host: "h", Machine: "m", Library: "l"}
 )
 
@@ -48,9 +48,12 @@ func roundTrip[T interface{ Append([]byte) []byte }](t *testing.T, value T, pars
 
 func TestGoldenMessages(t *testing.T) {
 	roundTrip(t, address, ParseAddress, addressHex)
+	mapped := Address{Node: 1, Port: 2, Mapped: netip.MustParseAddrPort("203.0.113.5:258")}
+	roundTrip(t, Card{address, mapped}, ParseCard,
+		"02  3200 "+addressHex+" 2300 0100000000000000 "+strings.Repeat("00", 16)+" 0200 00 01  06 cb007105 0201")
 	roundTrip(t, member, ParseMember, memberHex)
-	roundTrip(t, Hello{1, 2, NewStream, 3, 4, 5, 6, 30000, key}, ParseHello,
-		"6865746c696e6b00 0100 0200 02 000000 0300000000000000 0400000000000000 0500000000000000 06000000 30750000 "+keyHex)
+	roundTrip(t, Hello{1, 2, NewStream, 7, 3, 4, 5, 6, 30000, key}, ParseHello,
+		"6865746c696e6b00 0100 0200 02 07 0000 0300000000000000 0400000000000000 0500000000000000 06000000 30750000 "+keyHex)
 	roundTrip(t, Reply{1, 2, UnknownKey, 4, 30000, key}, ParseReply,
 		"6865746c696e6b00 0100 0200 03 000000 0400000000000000 00000000 30750000 "+keyHex)
 	require.Len(t, Hello{}.Append(nil), HelloSize)
@@ -63,6 +66,8 @@ func TestGoldenKeys(t *testing.T) {
 	require.Equal(t, golden(t, "be45cb2605bf36be"), le.AppendUint64(nil, key.ID()))
 	require.Equal(t, golden(t, "5206f88276a985076ea57fe4d79c1667b8ccf20294cdcc242ea158969ace7d0b"), key.Prove(LabelOpen, ChannelTranscript(key, 7)))
 	require.Equal(t, Key(golden(t, "4a2f630b432b5e733472604426c9357c")), key.LinkKey([]byte("transcript")))
+	require.Equal(t, Key(golden(t, "ff545fb91ca99e61e2541f1c88429a79")), key.SessionKey([]byte("transcript")))
+	require.Equal(t, Key(golden(t, "22444e9ee1dda8fd509ad5a5850fb81b")), key.Mix([]byte("file")))
 }
 
 func TestGoldenName(t *testing.T) {
@@ -107,7 +112,7 @@ func TestGoldenFrame(t *testing.T) {
 	require.Equal(t, golden(t, "02 01"), raw[:2])
 
 	for _, bad := range []Header{
-		{}, {Kind: Want + 1}, {Kind: Data, Eager: true, Length: 1, Size: 2}, {Kind: Close, Length: MaxControl + 1}, {Kind: Data, Length: MaxChunk + 1, Size: 1 << 30},
+		{}, {Kind: Greet + 1}, {Kind: Data, Eager: true, Length: 1, Size: 2}, {Kind: Close, Length: MaxControl + 1}, {Kind: Data, Length: MaxChunk + 1, Size: 1 << 30},
 		{Kind: Data, Offset: 64, Size: 128}, {Kind: Data, Length: 2, Size: 1}, {Kind: Data, Offset: 1<<64 - 128, Length: 256, Size: 128},
 	} {
 		bad.Put(&raw)

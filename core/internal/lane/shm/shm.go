@@ -73,7 +73,7 @@ func (l *Lane) Routes(peer wire.Address) []unix.Sockaddr {
 }
 
 // Open implements lane.Lane.
-func (*Lane) Open(socket *sys.Socket, dialer bool) (_ lane.Stream, err error) {
+func (*Lane) Open(socket *sys.Socket, dialer bool, _ wire.Key) (_ lane.Stream, err error) {
 	var segment *mem.Segment
 	if dialer {
 		segment, err = mem.NewShared(segmentSize)

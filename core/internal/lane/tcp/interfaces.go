@@ -107,6 +107,21 @@ func Prefer(a wire.Address, name string) wire.Address {
 	return a
 }
 
+// Card splits the process's address by interface.
+func Card(self wire.Address) (card wire.Card) {
+	found, _ := nics("") // without any, the card has the one address
+	for _, nic := range found {
+		a := self
+		if a.IPs = slices.DeleteFunc(nic.IPs, func(ip netip.Addr) bool { return !slices.Contains(self.IPs, ip) }); len(a.IPs) > 0 {
+			card, self.Mapped = append(card, a), netip.AddrPort{}
+		}
+	}
+	if len(card) == 0 {
+		return wire.Card{self}
+	}
+	return card
+}
+
 var sysfs = "/sys/class/net"
 
 // Hardware returns the interface's device in sysfs and its speed in Mbit/s, as far as it has them.

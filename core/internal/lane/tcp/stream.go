@@ -6,15 +6,26 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
 )
 
-// stream is a socket that is also a lane.Lender. Bytes count as written only
-// once they have left the pipe, so the pipe holds the start of the next write.
+// connection is a socket that is also a lane.Remote.
+type connection struct{ *sys.Socket }
+
+func (c connection) Progress() lane.Progress {
+	info := c.TCPInfo()
+	// Probes go out when the peer has no room, and when there is no route to it.
+	awaiting := info.Unacked > 0 || info.Probes > 0
+	return lane.Progress{Delivered: info.Bytes_acked, Pending: awaiting || info.Notsent_bytes > 0, Awaiting: awaiting}
+}
+
+// stream is a connection that is also a lane.Lender. Bytes count as written
+// only once they have left the pipe, so the pipe holds the start of the next write.
 type stream struct {
-	*sys.Socket
+	connection
 	pipe          *sys.Pipe // only while it holds bytes
 	lent, refused bool
 }

@@ -30,7 +30,7 @@ func connected(t *testing.T) (*stream, *sys.Socket) {
 	require.NoError(t, err)
 	accepted, err := listeners[0].Accept()
 	require.NoError(t, err)
-	s := &stream{Socket: dialed}
+	s := &stream{connection: connection{dialed}}
 	t.Cleanup(s.Close)
 	t.Cleanup(accepted.Close)
 	return s, accepted

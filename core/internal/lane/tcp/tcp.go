@@ -4,6 +4,7 @@ package tcp
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 
 	"golang.org/x/sys/unix"
@@ -20,12 +21,16 @@ const unsentLimit = 256 << 10
 
 // Lane is the TCP lane.
 type Lane struct {
-	Interfaces          string // in the syntax of NCCL_SOCKET_IFNAME
-	FirstPort, LastPort uint16 // both 0 for any port
+	Interfaces          string         // in the syntax of NCCL_SOCKET_IFNAME
+	FirstPort, LastPort uint16         // both 0 for any port
+	Advertise           netip.AddrPort // what leads to FirstPort, or with port 0 to every port
+	Encrypt             bool
 }
 
 // Info implements lane.Lane.
-func (Lane) Info() lane.Info { return lane.Info{Name: "tcp", Traffic: &metrics.TCP} }
+func (l Lane) Info() lane.Info {
+	return lane.Info{Name: "tcp", Hoards: l.Encrypt, Traffic: &metrics.TCP}
+}
 
 // Listen binds one port on each chosen address, and never the wildcard.
 func (l Lane) Listen(self *wire.Address) (sockets []*sys.Socket, err error) {
@@ -40,6 +45,15 @@ func (l Lane) Listen(self *wire.Address) (sockets []*sys.Socket, err error) {
 		if !errors.Is(err, unix.EADDRINUSE) {
 			break
 		}
+	}
+	if errors.Is(err, unix.EADDRINUSE) && l.FirstPort != 0 {
+		err = fmt.Errorf("each process needs a port of HETLINK_PORTS, and none is free: %w", err)
+	}
+	if port := self.Port; l.Advertise.IsValid() {
+		if l.Advertise.Port() != 0 {
+			port += l.Advertise.Port() - l.FirstPort
+		}
+		self.Mapped = netip.AddrPortFrom(l.Advertise.Addr(), port)
 	}
 	return sockets, err
 }
@@ -87,19 +101,26 @@ func sockaddr(ip netip.Addr, port uint16) unix.Sockaddr {
 
 // Routes implements lane.Lane.
 func (Lane) Routes(peer wire.Address) (routes []unix.Sockaddr) {
-	if peer.Lanes&wire.OffersTCP != 0 {
-		for _, ip := range peer.IPs {
-			routes = append(routes, sockaddr(ip, peer.Port))
-		}
+	if peer.Lanes&wire.OffersTCP == 0 {
+		return nil
+	}
+	if peer.Mapped.IsValid() {
+		routes = append(routes, sockaddr(peer.Mapped.Addr(), peer.Mapped.Port()))
+	}
+	for _, ip := range peer.IPs {
+		routes = append(routes, sockaddr(ip, peer.Port))
 	}
 	return routes
 }
 
 // Open implements lane.Lane. The handshake has already probed both directions.
-func (Lane) Open(socket *sys.Socket, _ bool) (lane.Stream, error) {
+func (l Lane) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stream, error) {
 	socket.SetOption(unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
 	socket.SetOption(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, unsentLimit)
-	return &stream{Socket: socket}, nil
+	if l.Encrypt {
+		return encrypt(socket, dialer, session)
+	}
+	return &stream{connection: connection{socket}}, nil
 }
 
 // Close implements lane.Lane.

@@ -50,7 +50,7 @@ func TestHardwareComesFromSysfs(t *testing.T) {
 func TestListensWithinItsPorts(t *testing.T) {
 	listen := func(first, last uint16) (uint16, error) {
 		var self wire.Address
-		sockets, err := Lane{"=lo", first, last}.Listen(&self)
+		sockets, err := Lane{Interfaces: "=lo", FirstPort: first, LastPort: last}.Listen(&self)
 		for _, s := range sockets {
 			t.Cleanup(s.Close)
 		}

@@ -1,0 +1,149 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// How the dialer keeps its streams.
+
+const (
+	retryEvery = 50 * time.Millisecond
+	// ownTurn is how long a stream is dialed alone. One that is overtaken has to be dialed again.
+	ownTurn = 100 * time.Millisecond
+	// streamsPerPath at most carry large chunks on each path but the first.
+	streamsPerPath = 4
+)
+
+// widen asks for the streams that large messages need. The caller holds mu.
+func (l *link) widen() {
+	if l.dialer && !l.wide {
+		l.wide = true
+		signal(l.short)
+	}
+}
+
+// wanted returns how many streams a path should have. Even a link for small
+// messages keeps a second path, since only there can the acceptor say that the first is dead.
+func (l *link) wanted(p *path) int {
+	switch {
+	case l.wide && p.number == 0:
+		return 1 + l.node.bulkStreams
+	case l.wide:
+		return min(l.node.bulkStreams, streamsPerPath)
+	case p.number == 0 || len(l.live) < 2:
+		return 1
+	}
+	return 0
+}
+
+// needy returns the path to dial next, if any. The caller holds mu.
+func (l *link) needy() (neediest *path) {
+	for _, p := range l.paths {
+		if !p.dialing && p.streams < l.wanted(p) && !time.Now().Before(p.due) && (neediest == nil || p.streams < neediest.streams) {
+			neediest = p
+		}
+	}
+	return neediest
+}
+
+func (l *link) mend() {
+	for l.ctx.Err() == nil {
+		l.mu.Lock()
+		p := l.needy()
+		if p != nil {
+			p.dialing = true
+		}
+		l.mu.Unlock()
+		wake, overdue := l.short, (<-chan time.Time)(nil)
+		if p != nil {
+			wake, overdue = make(chan struct{}), time.After(ownTurn)
+			l.node.running.Go(func() {
+				defer close(wake)
+				l.redial(p)
+			})
+		}
+		select {
+		case <-wake:
+		case <-overdue:
+		case <-l.ctx.Done():
+		}
+	}
+}
+
+// redial tries to add one stream to a path.
+func (l *link) redial(p *path) {
+	l.mu.Lock()
+	route, patience := p.routes[0], grace<<min(p.failures/2, 3)
+	l.mu.Unlock()
+	ctx, cancel := context.WithTimeoutCause(l.ctx, patience, errNoAnswer)
+	defer cancel()
+	var id uint32
+	a := l.node.connect(ctx, l.lane, route, l.peer.class, l.key, func() wire.Hello {
+		id = l.reserve()
+		return wire.Hello{Purpose: wire.NewStream, Path: p.number, Node: l.peer.node, Number: id}
+	})
+	if a.err == nil {
+		_ = l.addStream(id, p.number, a.connection) // or else it is dialed again
+	}
+
+	l.mu.Lock()
+	l.reserved = slices.DeleteFunc(l.reserved, func(other uint32) bool { return other == id })
+	p.dialing = false
+	isFirstFailure := a.err != nil && p.failures == 0 && len(l.live) > 0
+	if a.err == nil {
+		p.proven, p.failures = route, 0
+		signal(l.short)
+	} else {
+		l.backOff(p, a)
+	}
+	l.mu.Unlock()
+	if isFirstFailure && l.ctx.Err() == nil && (p.number > 0 || !isAbsent(a.err)) {
+		metrics.Fallbacks.Add(1)
+		logging.Log.Info("going on with fewer streams", "lane", l.info.Name, "address", sys.Name(route), "cause", a.err)
+	}
+}
+
+// reserve returns an id for a stream. One whose dial fails may be used again:
+// if the acceptor has met it, it refuses the second, and both sides retire it.
+func (l *link) reserve() uint32 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	id := l.lastStream + 1
+	for slices.Contains(l.reserved, id) {
+		id++
+	}
+	l.reserved = append(l.reserved, id)
+	return id
+}
+
+// backOff handles a failed redial. The caller holds mu.
+func (l *link) backOff(p *path, a attempt) {
+	if a.route == p.proven {
+		l.weigh(a)
+	}
+	if !a.connected || a.route != p.proven {
+		p.routes = append(p.routes[1:], p.routes[0])
+	}
+	first, longest := retryEvery, time.Second
+	switch {
+	case len(l.live) == 0 && p.proven != nil:
+		longest /= 4
+	case p.proven == nil && len(l.live) > 0 && p.failures >= len(p.routes): // it may lead nowhere
+		first, longest = time.Second, time.Minute
+	}
+	pause := min(first<<min(p.failures, 8), longest)
+	p.failures, p.due = p.failures+1, time.Now().Add(pause)
+	if len(l.live) == 0 || p.failures <= len(p.routes) { // after that, only traffic brings it up again
+		time.AfterFunc(pause, func() { signal(l.short) })
+	}
+}
+
+var errNoAnswer = errors.New("no answer")

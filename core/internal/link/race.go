@@ -1,0 +1,135 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// headStart is how long a route may try alone before the next one joins in.
+const headStart = 250 * time.Millisecond
+
+// attempt is the outcome of trying one route.
+type attempt struct {
+	greeting
+	connection
+	lane      lane.Lane
+	route     unix.Sockaddr
+	connected bool // something listens there
+	greeted   bool // and it is the peer
+	err       error
+}
+
+// mayPass reports whether the attempt failed as it would in an outage, or in a full lobby.
+func (a attempt) mayPass() bool {
+	return (!a.greeted || !a.lane.Info().Local) && slices.ContainsFunc([]error{
+		errNoAnswer, io.EOF, io.ErrUnexpectedEOF, unix.EPIPE, unix.ECONNRESET, unix.ECONNABORTED, unix.ENOTCONN,
+		unix.ETIMEDOUT, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.ENETDOWN, unix.EADDRNOTAVAIL,
+	}, func(passing error) bool { return errors.Is(a.err, passing) })
+}
+
+// race tries a lane's routes in order, overlapping those that are slow. Only
+// the right process can finish the handshake, so any winner will do. Routes are
+// tried until ctx ends, unless the likeliest shows that the process is gone.
+func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, to wire.Address, class uint8) (won attempt) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	hope, despair := context.WithCancel(ctx)
+	defer despair()
+	likeliest := routes[max(slices.IndexFunc(routes, n.isForeign), 0)]
+	results, stumbled := make(chan attempt), make(chan struct{}, 1)
+	var failures []string
+	for pending := 0; pending > 0 || len(routes) > 0; {
+		var impatient <-chan time.Time
+		if len(routes) > 0 {
+			route := routes[0]
+			go func() {
+				results <- persist(hope, stumbled, func() attempt {
+					return n.connect(ctx, ln, route, class, to.Secret, func() wire.Hello {
+						return wire.Hello{Purpose: wire.NewLink, Node: to.Node, Number: 1}
+					})
+				})
+			}()
+			routes, pending, impatient = routes[1:], pending+1, time.After(headStart)
+		}
+		select {
+		case <-impatient:
+		case <-stumbled:
+		case a := <-results:
+			pending--
+			decisive := a.err == nil || errors.Is(a.err, fault.Usage)
+			switch {
+			case decisive && won.lane == nil:
+				won, routes = a, nil
+				cancel()
+			case a.err == nil:
+				a.conn.Close()
+			default:
+				failures = append(failures, fmt.Sprintf("%s: %v", sys.Name(a.route), a.err))
+				if a.route == likeliest {
+					despair()
+				}
+			}
+		}
+	}
+	if won.lane == nil {
+		won.err = errors.New(strings.Join(failures, ", "))
+	}
+	return won
+}
+
+// persist repeats an attempt for as long as it may pass, and there is hope.
+func persist(hope context.Context, stumbled chan struct{}, try func() attempt) attempt {
+	for pause := retryEvery; ; pause = min(2*pause, headStart) {
+		a := try()
+		if !a.mayPass() {
+			return a
+		}
+		signal(stumbled)
+		select {
+		case <-hope.Done():
+			return a
+		case <-time.After(pause):
+		}
+	}
+}
+
+// connect runs one handshake. It asks for the hello only once it has a socket.
+func (n *Node) connect(ctx context.Context, ln lane.Lane, route unix.Sockaddr, class uint8, key wire.Key, hello func() wire.Hello) attempt {
+	a := attempt{lane: ln, route: route}
+	// TCP waits ever longer between its own tries, and would miss the end of an outage.
+	dialing, cancel := context.WithTimeoutCause(ctx, min(max(n.timeout/8, headStart), time.Second), errNoAnswer)
+	socket, err := sys.Dial(dialing, route)
+	if cancel(); err != nil {
+		a.err = err
+		return a
+	}
+	a.connected, a.origin = true, sys.IP(route)
+	if class != 0 {
+		socket.SetOption(unix.IPPROTO_IP, unix.IP_TOS, int(class))
+		socket.SetOption(unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(class))
+	}
+	a.err = socket.Within(ctx, func() (err error) {
+		h := hello()
+		a.greeting, err = n.greet(socket, key, h)
+		if a.greeted = err == nil; a.greeted && h.Purpose != wire.Enquiry {
+			a.conn, err = ln.Open(socket, true, a.session())
+		}
+		return err
+	})
+	if a.err != nil || a.conn == nil {
+		discard(socket, a.conn)
+	}
+	return a
+}

@@ -1,0 +1,70 @@
+package link
+
+import "time"
+
+// How paths share large chunks. Room in a socket is not enough: a slow
+// interface beside a fast one would hold up every message by a chunk's time.
+
+const (
+	// gaugeMemory is about how much of a path's busy time its rate is taken from.
+	gaugeMemory = 200 * time.Millisecond
+	// retryRate is how long a path is left out for being slow, before it gets one chunk again.
+	retryRate = 5 * time.Second
+)
+
+// gauge measures a path by the acknowledgements of its chunks.
+type gauge struct {
+	flight      float64 // bytes
+	bytes, busy float64 // and seconds
+	since       time.Time
+}
+
+func (g *gauge) rate() float64 { return g.bytes / max(g.busy, 1e-9) }
+
+func (g *gauge) isStale(now time.Time) bool { return g.flight == 0 && now.Sub(g.since) > retryRate }
+
+func (g *gauge) depart(bytes uint32, now time.Time) {
+	if g.isStale(now) {
+		g.bytes, g.busy = g.bytes/16, g.busy/16
+	}
+	if g.flight == 0 {
+		g.since = now
+	}
+	g.flight += float64(bytes)
+}
+
+func (g *gauge) arrive(bytes uint32, now time.Time) {
+	keep := min(gaugeMemory.Seconds()/g.busy, 1)
+	g.bytes, g.busy = keep*g.bytes+float64(bytes), keep*g.busy+now.Sub(g.since).Seconds()
+	g.flight, g.since = g.flight-float64(bytes), now
+}
+
+// mayCut reports whether a stream should take the next chunk. The fastest path
+// always does, and another if the rest would not be done without it sooner.
+func (s *stream) mayCut() bool {
+	l, p := s.link, s.path
+	if len(l.carriers) < 2 || p.isStale(time.Now()) {
+		return true
+	}
+	var flight, rate, fastest float64
+	for _, other := range l.carriers {
+		if other != p {
+			flight, rate, fastest = flight+other.flight, rate+other.rate(), max(fastest, other.rate())
+		}
+	}
+	if p.bytes == 0 { // its first chunk measures it
+		return p.flight == 0
+	}
+	return p.rate() >= fastest || l.hasWaiting((p.flight+chunkSize)/p.rate()*rate-flight)
+}
+
+// hasWaiting reports whether so many bytes of large messages could be sent now.
+func (l *link) hasWaiting(bytes float64) bool {
+	for i := 0; i < l.bulk.len() && bytes > 0; i++ {
+		c := l.bulk.at(i)
+		for k := c.cutting; k < c.sends.len() && c.sends.at(k).seq < c.credit && bytes > 0; k++ {
+			bytes -= float64(c.sends.at(k).size - c.sends.at(k).claimed)
+		}
+	}
+	return bytes <= 0
+}

@@ -1,0 +1,85 @@
+package link
+
+import (
+	"errors"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+)
+
+// How a path is found to be dead long before the time-out. It is the peer's
+// kernel that must answer, so a slow or stopped process raises no alarm.
+
+// stallChecks in a row without an answer end a stream. At the default time-out that is a second.
+const stallChecks = 5
+
+var errStalled = errors.New("its host stopped answering")
+
+// checkEvery follows a short time-out, down to where TCP still has time to send a packet again.
+func (l *link) checkEvery() time.Duration {
+	return min(max(l.beat, 60*time.Millisecond), 200*time.Millisecond)
+}
+
+// expectAnswer has the streams checked until their bytes are delivered. The caller holds mu.
+func (l *link) expectAnswer() {
+	if l.wrote = true; !l.checking && !l.info.Local {
+		l.checking = true
+		l.checker.Reset(l.checkEvery())
+	}
+}
+
+func (l *link) check() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.ctx.Err() != nil {
+		return
+	}
+	l.checking, l.wrote = l.wrote, false
+	for _, s := range l.live {
+		l.checking = s.check() || l.checking
+	}
+	for _, s := range l.live {
+		if s.unanswered >= stallChecks && !s.dead.Load() {
+			l.abandon(s)
+		}
+	}
+	if l.checking {
+		l.checker.Reset(l.checkEvery())
+	}
+	if l.dialer && l.needy() != nil { // so an idle link dials nothing
+		signal(l.short)
+	}
+}
+
+// check reports whether the stream has bytes to deliver.
+func (s *stream) check() bool {
+	if s.remote == nil {
+		return false
+	}
+	now := s.remote.Progress()
+	s.still, s.unanswered = s.still+1, s.unanswered+1
+	if now.Delivered != s.delivered {
+		s.still = 0
+	}
+	if now.Delivered != s.delivered || !now.Awaiting {
+		s.unanswered = 0
+	}
+	s.delivered = now.Delivered
+	return now.Pending
+}
+
+// abandon ends a stalled stream, and those on its path that show no life: each would take as long to find out.
+func (l *link) abandon(stalled *stream) {
+	for _, s := range l.live {
+		if s.path == stalled.path && s.still >= stallChecks-1 {
+			s.lose(errStalled)
+		}
+	}
+	if p := stalled.path; !p.stalled {
+		p.stalled = true
+		metrics.Fallbacks.Add(1)
+		// Not under the lock, since standard error may block.
+		go logging.Log.Warn("a path stopped answering; going on with any others, and trying it again", "lane", l.info.Name, "address", stalled.origin)
+	}
+}
