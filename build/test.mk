@@ -57,6 +57,7 @@ out/example: examples/hello.c dist/include/hetlink.h dist/lib/libhetlink.so
 
 out/rank: $(wildcard tests/rank/*) cabi/hetlink.h
 out/nethost: $(wildcard tests/nethost/*) nccl-net/shim/abi.h
+out/nethost out/fabric out/ucx: tests/rank/freeze.h
 out/rank out/nethost:
 	$(CC) $(WARNINGS) $(CFLAGS) -o $@ $(filter %.c,$^) -ldl -pthread
 
@@ -90,7 +91,7 @@ out/e2e.test out/gpu.test out/host.test: $(GO_SOURCES)
 	$(NEED_GO)
 	@$(GO) test -c -ldflags='-s -w' -o $@ $(PACKAGE)
 
-.PHONY: rig demo test test-long test-gpu gpu-kit bench-host bench-ranks bench-cpu bench lint
+.PHONY: rig demo test test-long soak test-gpu gpu-kit bench-host bench-ranks bench-cpu bench lint
 rig: all $(RIG)
 $(RIG): | out
 out:
@@ -108,6 +109,11 @@ test-long:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory -j2 rig
 	HETLINK_TEST_STARTS=200 $(GO) test -count=1 -timeout 1h -v -run '^TestEightXPURanks' ./tests/e2e
+
+FAULTS ?= 10000
+SEED ?= 1
+soak: rig
+	HETLINK_TEST_FAULTS=$(FAULTS) HETLINK_TEST_SEED=$(SEED) $(GO) test -count=1 -timeout 0 -v -run '^TestSoak$$' ./tests/e2e
 
 # All that the GPU targets need from Go, for a GPU machine that has none.
 gpu-kit: rig out/e2e.test out/gpu.test out/host.test out/demo

@@ -19,3 +19,13 @@ func TestGoldenHead(t *testing.T) {
 	_, _, err = parseHead(raw[:headSize-1])
 	require.ErrorIs(t, err, errProtocol)
 }
+
+func FuzzHead(f *testing.F) {
+	f.Add(append(head{size: 1<<64 - 1, bits: bitData}.append(nil), 7))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		h, rest, err := parseHead(b)
+		if require.Equal(t, len(b) < headSize, err != nil); err == nil {
+			require.Equal(t, b, append(h.append(nil), rest...))
+		}
+	})
+}

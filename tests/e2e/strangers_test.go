@@ -1,11 +1,14 @@
 package e2e
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
 	"net"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -45,39 +48,61 @@ func (j *job) door(r *harness.Rank, lane string) (network, address string) {
 	return "", ""
 }
 
-// strangers starts a rank with a limit on descriptors, and leaves connections to it open that have said these things in turn.
-func (j *job) strangers(lane string, descriptors uint64, count int, sayings ...string) *harness.Rank {
-	r := j.add(harness.Host)
+// listening starts a rank with a limit on descriptors, and returns it with an id that it has made.
+func (j *job) listening(descriptors uint64) (r *harness.Rank, id string) {
+	r = j.add(harness.Host, "HETLINK_TIMEOUT=1h")
 	require.NoError(j, unix.Prlimit(r.PID(), unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: descriptors, Max: descriptors}, nil))
-	require.NoError(j, r.Do("id").Err())
+	reply := r.Do("id")
+	require.NoError(j, reply.Err())
+	return r, reply.Text
+}
+
+// strangers leaves connections to a rank open that have said these things in turn.
+func (j *job) strangers(r *harness.Rank, lane string, count int, sayings ...string) {
 	network, address := j.door(r, lane)
 	for i := range count {
 		conn, err := net.Dial(network, address)
 		require.NoError(j, err)
 		j.Cleanup(func() { _ = conn.Close() })
-		_, err = conn.Write([]byte(sayings[i%len(sayings)]))
-		require.NoError(j, err)
+		_, _ = conn.Write([]byte(sayings[i%len(sayings)])) // it may have been dropped already
 	}
-	return r
 }
 
-func TestThousandStrangersAreCountedAndKeepNoPeerOut(t *testing.T) {
-	eachLane(t, func(j *job, lane string) {
-		j.options.Env = append(j.options.Env, "HETLINK_TIMEOUT=1h")
-		request := "GET /metrics HTTP/1.1\r\nHost: localhost\r\nUser-Agent: a scraper\r\nAccept: */*\r\n\r\n"
-		r := j.strangers(lane, 4096, 1000, "", "hetlink", request, string(noise(500, 1)))
-		j.join(harness.Host).allReduce(float32s, 100_003, sum, layout{})
-		j.eventually(func() bool { return j.metric(r, refusedHandshakes) >= 500 }, "those that spoke are still there")
-		j.finish()
-	})
+// helloFor returns what a rank with this id says first, by docs/wire-format.md.
+func helloFor(t testing.TB, id string) []byte {
+	raw, err := hex.DecodeString(id)
+	require.NoError(t, err)
+	node, keyID := raw[10:18], sha256.Sum256(raw[18:34])
+	return slices.Concat([]byte("hetlink\x00\x01\x00\x01\x00\x01"), make([]byte, 11), node, keyID[:8], make([]byte, 24))
+}
+
+func TestThousandStrangersAreCountedAndKeepNoPeerWaiting(t *testing.T) {
+	for _, limit := range []uint64{1024, 16384} { // so that they fill the room, and so that they all fit
+		eachLane(t, func(j *job, lane string) {
+			r, id := j.listening(limit)
+			peer, before := j.add(harness.Host), residentKiB(j, r)
+			hello, otherJob := helloFor(j, id), helloFor(j, id)
+			otherJob[32]++
+			request := "GET /metrics HTTP/1.1\r\nHost: localhost\r\nUser-Agent: a scraper\r\nAccept: */*\r\n\r\n"
+			j.strangers(r, lane, 1000, "", "hetlink", string(hello), "h", request, string(noise(500, 1)), string(otherJob), string(hello)+string(noise(32, 2)))
+			start := time.Now()
+			a, b := j.connect(peer, r)
+			require.Less(j, time.Since(start), promptly)
+			j.message(a, b, 100_003)
+			j.eventually(func() bool { return j.metric(r, refusedHandshakes) >= 500 }, "those that spoke are still there")
+			j.Logf("they cost %d KiB", residentKiB(j, r)-before)
+			require.Less(j, residentKiB(j, r), before+32<<10)
+			require.Empty(j, r.Log())
+		})
+	}
 }
 
 func TestStrangersLeaveTheHostItsDescriptors(t *testing.T) {
 	t.Parallel()
 	eachLane(t, func(j *job, lane string) {
 		const limit, room, count = 256, 256 / 8, 60
-		j.options.Env = append(j.options.Env, "HETLINK_TIMEOUT=1h")
-		r := j.strangers(lane, limit, count, "")
+		r, _ := j.listening(limit)
+		j.strangers(r, lane, count, "")
 		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == count-room }, "the oldest keep their places")
 		require.Less(j, len(sockets(r.PID())), room+8)
 		j.join(harness.Host).allReduce(float32s, 1009, sum, layout{})

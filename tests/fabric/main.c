@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "../rank/device.h"
+#include "../rank/freeze.h"
 #include "endpoint.h"
 
 enum { SHORT = 100, LONG = 300001, ROOM = 5 << 20 };
@@ -167,7 +168,7 @@ static void leaving(void) {
         POST(fi_tsend(ep, bytes, LONG, NULL, 1, 1, ID(2)));
     }
     for (int i = 0; i < 100; i++) barrier();
-    if (rank == 1) getenv("FABRIC_EXIT") ? exit(0) : (void)raise(SIGKILL);
+    if (rank == 1) getenv("FABRIC_EXIT") ? exit(0) : perish();
     if (rank == 2) {
         POST(fi_tinject(ep, bytes, SHORT, 0, 1));
         return;

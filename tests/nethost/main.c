@@ -12,6 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "../rank/freeze.h"
 #include "host.h"
 
 int version;
@@ -118,7 +119,7 @@ static void killed(bool victim) {
     CHECK(transfer(comm, 1 << 20) == 0);
     meet("kill");
     if (victim && fork() == 0) close(1), close(2), sleep(5), _exit(0);
-    if (victim) raise(SIGKILL);
+    if (victim) perish();
     until_error(comm, 1 << 20);
 }
 

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 import time
 from datetime import timedelta
 
@@ -53,5 +55,16 @@ def main():
     print("failed well")
 
 
+def frozen():
+    dist.init_process_group("hetlink")
+    dist.barrier()
+    if dist.get_rank() == 1:
+        stand_still = "kill -STOP $PPID; sleep 4; kill -CONT $PPID"
+        subprocess.run(["sh", "-c", stand_still], check=True)
+    else:
+        fails(lambda: dist.all_reduce(torch.ones(3)), r"rank 1 \(host.* was lost .* silent for 2s")
+        print("failed well")
+
+
 if __name__ == "__main__":
-    main()
+    frozen() if "frozen" in sys.argv else main()

@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "../rank/freeze.h"
 #include "side.h"
 
 enum { LARGEST = 64 << 20 };
@@ -212,24 +213,24 @@ static void get_before(void) { refused(false, false, -1); }
 static void put_stale(void) { refused(true, true, 0); }
 
 // Side 0 has a long send that the other never receives.
-static void lose(int signal, bool closes) {
+static void lose(bool dies, bool closes) {
     start(UCS_THREAD_MODE_SINGLE), connect_workers(), use_device();
     W out = allocate(LARGEST), in = allocate(8);
     swap(out, in, 8, 0);
     void *sending = side == 0 ? post_send(out, LARGEST, 1) : NULL;
     meet_working();
     if (side == 1 && closes) ucp_worker_destroy(worker);
-    if (side == 1) signal ? pause() : (exit(0), 0);
-    MUST((!signal || kill(other, signal) == 0) && waitpid(other, NULL, 0) == other);
+    if (side == 1) dies ? perish() : exit(0);
+    MUST(waitpid(other, NULL, 0) == other);
     other = -1;
     while (!failure) ucp_worker_progress(worker);
     MUST(await(sending) != UCS_OK);
     printf("the callback had: %s\n", ucs_status_string(failure));
 }
 
-static void killed(void) { lose(SIGKILL, false); }
-static void exited(void) { lose(0, false); }
-static void closed(void) { lose(0, true); }
+static void killed(void) { lose(true, false); }
+static void exited(void) { lose(false, false); }
+static void closed(void) { lose(false, true); }
 
 #define SCENARIO(name) {#name, name}
 

@@ -109,7 +109,8 @@ func persist(hope context.Context, stumbled chan struct{}, try func() attempt) a
 func (n *Node) connect(ctx context.Context, ln lane.Lane, route unix.Sockaddr, class uint8, key wire.Key, hello func() wire.Hello) attempt {
 	a := attempt{lane: ln, route: route}
 	// TCP waits ever longer between its own tries, and would miss the end of an outage.
-	dialing, cancel := context.WithTimeoutCause(ctx, min(max(n.timeout/8, headStart), time.Second), errNoAnswer)
+	patience := min(max(n.timeout/8, headStart), time.Second)
+	dialing, cancel := context.WithTimeoutCause(ctx, patience, errNoAnswer)
 	socket, err := sys.Dial(dialing, route)
 	if cancel(); err != nil {
 		a.err = err
@@ -121,6 +122,8 @@ func (n *Node) connect(ctx context.Context, ln lane.Lane, route unix.Sockaddr, c
 		socket.SetOption(unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(class))
 	}
 	a.err = socket.Within(ctx, func() (err error) {
+		socket.ExpectHost(patience)
+		defer socket.ExpectHost(0)
 		h := hello()
 		a.greeting, err = n.greet(socket, key, h)
 		if a.greeted = err == nil; a.greeted && h.Purpose != wire.Enquiry {

@@ -145,6 +145,14 @@ func (s *Socket) SetOption(level, option, value int) {
 	_ = unix.SetsockoptInt(s.fd, level, option, value)
 }
 
+// ExpectHost makes a TCP connection fail once the peer's host has not answered for so long, or with 0 never.
+func (s *Socket) ExpectHost(within time.Duration) {
+	s.SetOption(unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(within.Milliseconds()))
+	s.SetOption(unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, 1)
+	s.SetOption(unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, 1)
+	s.SetOption(unix.SOL_SOCKET, unix.SO_KEEPALIVE, int(min(within, 1)))
+}
+
 // LocalAddr returns the address that the socket is bound to.
 func (s *Socket) LocalAddr() (unix.Sockaddr, error) { return unix.Getsockname(s.fd) }
 

@@ -1,0 +1,173 @@
+package e2e
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+const (
+	reconnects = "hetlink_reconnects_total"
+	promptly   = 2 * time.Second
+)
+
+// flow sends messages of these sizes in turn, all at once, and checks them. It
+// runs midway after the first few, and returns the longest wait for one.
+func (j *job) flow(from, to end, count int, sizes []int, midway func()) (longest time.Duration) {
+	j.Helper()
+	offsets := []int{0}
+	for k := range count {
+		offsets = append(offsets, offsets[k]+sizes[k%len(sizes)])
+	}
+	p := j.prepare(from.Rank, to.Rank, offsets[count])
+	var sends, receives []uint64
+	for k := range count {
+		receives = append(receives, j.post(to, "receive", p.result+uint64(offsets[k]), offsets[k+1]-offsets[k]))
+	}
+	for k := range count {
+		sends = append(sends, j.post(from, "send", p.source+uint64(offsets[k]), offsets[k+1]-offsets[k]))
+	}
+	for k, receive := range receives {
+		if k == 3 {
+			midway()
+		}
+		start := time.Now()
+		require.EqualValues(j, offsets[k+1]-offsets[k], j.ok(to.wait(receive)))
+		longest = max(longest, time.Since(start))
+	}
+	for _, send := range sends {
+		j.ok(from.wait(send))
+	}
+	j.holds(to.Rank, p.result, p.data, "the messages")
+	j.ok(from.Send(harness.Here, "free", p.source))
+	j.ok(to.Send(harness.Here, "free", p.result))
+	return longest
+}
+
+var mixedSizes = []int{700_001, 9, 300_000, 40_000}
+
+// outages break a cable at one host, and return what mends it.
+var outages = map[string]func(h *host, number int) func(){
+	"black hole": func(h *host, number int) func() {
+		h.filter(fmt.Sprintf("iif eth%d drop", number))
+		return h.unfilter
+	},
+	"link down": func(h *host, number int) func() {
+		h.sh("ip link set eth%d down", number)
+		return func() { h.sh("ip link set eth%d up", number) }
+	},
+	"resets": func(h *host, number int) func() {
+		h.filter(fmt.Sprintf("iif eth%d tcp flags & syn == 0 reject with tcp reset", number))
+		return h.unfilter
+	},
+}
+
+// The time-out is long, so no heartbeat can be what moves the traffic.
+func TestTrafficLeavesABrokenCableAndComesBack(t *testing.T) {
+	for name, outage := range outages {
+		for i, sender := range []string{"dialer", "acceptor"} {
+			t.Run(name+" under the "+sender, func(t *testing.T) {
+				t.Parallel()
+				j := newJob(t, "HETLINK_TIMEOUT=1h")
+				h, a, b := j.cabled(100, 100)
+				from, to, sink := [2]end{a, b}[i], [2]end{b, a}[i], h[1-i]
+				for number := range 2 {
+					var mend func()
+					j.eventually(func() bool { return j.usesCable(from, to, sink, number) }, "a cable is idle")
+					waited := j.flow(from, to, 48, mixedSizes, func() { mend = outage(h[number], number) })
+					t.Logf("without cable %d, the longest wait was %v", number, waited)
+					require.Less(t, waited, promptly)
+					mend()
+					j.eventually(func() bool { return j.usesCable(from, to, sink, number) }, "the cable is not used again")
+				}
+				require.Positive(t, j.metric(a.Rank, reconnects))
+			})
+		}
+	}
+}
+
+func (j *job) usesCable(from, to end, sink *host, number int) bool {
+	before := sink.received(number)
+	j.message(from, to, 3_000_000)
+	return sink.received(number)-before > 500_000
+}
+
+// Here the dialer has nothing to send, and so cannot find out by itself.
+func TestSmallMessageLeavesABrokenCable(t *testing.T) {
+	j := newJob(t, "HETLINK_TIMEOUT=1h")
+	h, a, b := j.cabled(0, 0)
+	j.eventually(func() bool { return h[0].connections(1) > 0 }, "no second path")
+	outages["black hole"](h[0], 0)
+	start := time.Now()
+	j.message(b, a, 8)
+	require.Less(t, time.Since(start), promptly)
+	j.eventually(func() bool { return b.Log() != "" }, "no warning")
+	require.Regexp(t, `a path stopped answering.* address=10.0.0.1`, b.Log())
+}
+
+func TestOutageWithinTheTimeoutIsSurvived(t *testing.T) {
+	t.Parallel()
+	const timeout, lasts = "HETLINK_TIMEOUT=8", 7 * time.Second // by when TCP alone would wait until the 13th
+	for name, outage := range outages {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			j := newJob(t, timeout)
+			h, a, b := j.cabled(100)
+			idleA, idleB := j.connect(b.Rank, a.Rank) // a link of its own
+			late := h[0].add(harness.Host)
+			listener := b.Do("listen")
+			j.flow(b, a, 32, mixedSizes, func() {
+				mend := outage(h[0], 0)
+				dialed := late.Send(harness.Here, "dial", listener.Text)
+				time.Sleep(lasts)
+				mend()
+				j.ok(dialed)
+			})
+			j.message(idleA, idleB, 8)
+		})
+	}
+}
+
+func TestCutOffRankIsNamedAtTheTimeout(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, "HETLINK_TIMEOUT=3")
+	h := j.newHosts(2)
+	cable(h[0], h[1], 0, 0, ipv4)
+	h[0].add(harness.SimCUDA)
+	h[1].add(harness.Host)
+	j.join().allReduce(float32s, 500_009, sum, layout{})
+	start := time.Now()
+	outages["link down"](h[1], 0)
+	calls := []harness.Pending{j.startSum(j.ranks[0], harness.Here, 500_009), j.startSum(j.ranks[1], harness.Here, 500_009)}
+	for i, r := range j.ranks {
+		j.failedCall(r, calls[i], remoteError, fmt.Sprintf(`rank %d \(\w+, on host%[1]d\) was lost on lane tcp: silent for 3s`, 1-i))
+		require.Greater(t, time.Since(start), 3*time.Second)
+	}
+	require.Equal(t, notReady, j.ranks[0].Do("query", j.ranks[0].Stream).Code, "only an abort may release the stream")
+	j.ok(j.ranks[0].Call("ncclCommAbort", j.ranks[0].Comm))
+}
+
+// With data unread, a killed process's kernel resets its connections, as a network might.
+func TestKilledPeerIsToldFromAnOutage(t *testing.T) {
+	for victim, name := range []string{"dialer", "acceptor"} {
+		t.Run(name, func(t *testing.T) {
+			j := newJob(t, "HETLINK_TIMEOUT=1h")
+			h, a, b := j.cabled(100)
+			ends := [2]end{a, b}
+			survivor := ends[1-victim]
+			j.message(a, b, 3_000_000)
+			p := j.prepare(survivor.Rank, ends[victim].Rank, 30_000_000)
+			sent, _ := j.start(survivor, ends[victim], p)
+			h[victim].sh("nft add chain inet wall out '{ type filter hook output priority 0; }'; nft add rule inet wall out 'tcp flags & fin != 0 drop'")
+			ends[victim].Kill()
+			h[victim].filter("tcp flags & syn == 0 reject with tcp reset")
+			start := time.Now()
+			j.refused(sent, apiRemote, "was lost on lane tcp: connection closed")
+			require.Less(t, time.Since(start), promptly)
+		})
+	}
+}

@@ -1,0 +1,102 @@
+package e2e
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+// proxy stands on loopback before ranks that advertise it, and lets a test meddle with their connections.
+type proxy struct {
+	j       *job
+	meddler func(from, to *net.TCPConn) meddle // called for each direction of each connection
+
+	mu   sync.Mutex
+	open map[*net.TCPConn]bool
+}
+
+// meddle may change the bytes. It returns how many of them pass, and what follows, if the direction then ends.
+type meddle func(bytes []byte) (passing int, then func())
+
+func (j *job) newProxy(meddler func(from, to *net.TCPConn) meddle) *proxy {
+	x := &proxy{j: j, meddler: meddler, open: map[*net.TCPConn]bool{}}
+	j.Cleanup(x.hangUp)
+	return x
+}
+
+// add starts a rank behind the proxy.
+func (x *proxy) add(kind harness.Kind, env ...string) *harness.Rank {
+	door, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	require.NoError(x.j, err)
+	x.j.Cleanup(func() { _ = door.Close() })
+	port := freePort(x.j)
+	go func() {
+		for {
+			dialer, err := door.AcceptTCP()
+			if err != nil {
+				return
+			}
+			if acceptor, err := net.Dial("tcp", "127.0.0.1:"+port); err == nil {
+				go x.serve(dialer, acceptor.(*net.TCPConn))
+			} else {
+				reset(dialer)
+			}
+		}
+	}()
+	return x.j.add(kind, append(env, "HETLINK_PORTS="+port, fmt.Sprint("HETLINK_ADVERTISE=", door.Addr()))...)
+}
+
+func (x *proxy) serve(a, b *net.TCPConn) {
+	x.mu.Lock()
+	x.open[a], x.open[b] = true, true
+	x.mu.Unlock()
+	var both sync.WaitGroup
+	both.Go(func() { x.pass(a, b) })
+	x.pass(b, a)
+	both.Wait()
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	for _, conn := range []*net.TCPConn{a, b} {
+		_ = conn.Close()
+		delete(x.open, conn)
+	}
+}
+
+func (x *proxy) pass(from, to *net.TCPConn) {
+	look := func(bytes []byte) (int, func()) { return len(bytes), nil }
+	if x.meddler != nil {
+		look = x.meddler(from, to)
+	}
+	for buffer := make([]byte, 64<<10); ; {
+		n, ended := from.Read(buffer)
+		n, then := look(buffer[:n])
+		_, err := to.Write(buffer[:n])
+		if then != nil {
+			then()
+			return
+		}
+		if errors.Is(cmp.Or(ended, err), net.ErrClosed) { // by a meddler, who decides what the other end hears
+			return
+		}
+		if err != nil || ended != nil {
+			_ = to.CloseWrite()
+			return
+		}
+	}
+}
+
+func reset(conn *net.TCPConn) { _, _ = conn.SetLinger(0), conn.Close() }
+
+func (x *proxy) hangUp() {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	for conn := range x.open {
+		_ = conn.Close()
+	}
+}
