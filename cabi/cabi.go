@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"sync"
+	"time"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core"
@@ -22,6 +23,8 @@ func init() {
 	// Two, so that a polling caller leaves one free even on a single core; and
 	// no garbage collector thread for each core of a large machine.
 	runtime.GOMAXPROCS(min(max(runtime.NumCPU(), 2), 32))
+	// The first timer makes Go open its poller, which is fatal if descriptors have run out by then.
+	time.AfterFunc(time.Hour, func() {}).Stop()
 }
 
 // UsesGPU puts hetlink's goodbye at exit ahead of the teardown of a GPU runtime

@@ -9,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "room.h"
+
 #ifndef LIBRARY // from the shim's folder
 #define LIBRARY "libhetlink.so"
 #endif
@@ -30,23 +32,24 @@ void *hl_open_beside(const char *name) {
 }
 
 static void load(void) {
-    // Go's threads inherit this mask, which keeps the host's signals off them.
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
     void *library = hl_open_beside(LIBRARY);
     void *found = library ? dlsym(library, __atomic_load_n(&wanted, __ATOMIC_RELAXED)) : NULL;
     if (!found) snprintf(failure, sizeof failure, "cannot load " LIBRARY ", which must be of this release and in its place: %s", dlerror());
     __atomic_store_n(&entry, found, __ATOMIC_RELEASE);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 void *hl_load(const char *symbol, const char **error) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     *error = failure;
-    if (!__atomic_load_n(&entry, __ATOMIC_ACQUIRE)) {
-        __atomic_store_n(&wanted, symbol, __ATOMIC_RELAXED);
-        pthread_once(&once, load);
-    }
-    return entry;
+    if (__atomic_load_n(&entry, __ATOMIC_ACQUIRE)) return entry;
+    // Go's threads inherit this mask, which keeps the host's signals off them.
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    // Another face may have started Go. If not, a later call may find room.
+    const char *lack = dlopen("libhetlink.so", RTLD_NOW | RTLD_NOLOAD) ? NULL : hl_lacks_room();
+    __atomic_store_n(&wanted, symbol, __ATOMIC_RELAXED);
+    lack ? (void)(*error = lack) : (void)pthread_once(&once, load);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return __atomic_load_n(&entry, __ATOMIC_ACQUIRE);
 }

@@ -51,7 +51,7 @@ func (j *job) door(r *harness.Rank, lane string) (network, address string) {
 // listening starts a rank with a limit on descriptors, and returns it with an id that it has made.
 func (j *job) listening(descriptors uint64) (r *harness.Rank, id string) {
 	r = j.add(harness.Host, "HETLINK_TIMEOUT=1h")
-	require.NoError(j, unix.Prlimit(r.PID(), unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: descriptors, Max: descriptors}, nil))
+	j.limit(r, unix.RLIMIT_NOFILE, descriptors)
 	reply := r.Do("id")
 	require.NoError(j, reply.Err())
 	return r, reply.Text

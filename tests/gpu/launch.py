@@ -123,7 +123,8 @@ def run_all(
     jobs: dict[Any, tuple[list[str], int, Env]], at_once: int = 4
 ) -> Iterator[tuple[Any, Callable[[], list[dict[str, Any]]]]]:
     """Yields each job's name and a function that returns its results."""
-    with ThreadPoolExecutor(at_once) as pool:
+    # Under MPS a waiting kernel holds its multiprocessors, and several jobs' can fill a GPU.
+    with ThreadPoolExecutor(1 if "CUDA_MPS_PIPE_DIRECTORY" in os.environ else at_once) as pool:
         futures = {name: pool.submit(run, *job) for name, job in jobs.items()}
     return ((name, future.result) for name, future in futures.items())
 

@@ -29,8 +29,7 @@ class SharedGPU(unittest.TestCase):
     def test_workloads_match_one_device(self):
         command = ["islands.py", str(self.replays)]
         jobs = {case: (command, 4, launch.islands(*case)) for case in self.cases}
-        # One at a time: a waiting kernel holds 16 multiprocessors, and eight ranks' can fill a GPU.
-        for (letters, lane), results in launch.run_all(jobs, at_once=1):
+        for (letters, lane), results in launch.run_all(jobs):
             with self.subTest(letters, lane=lane):
                 results = results()
                 for name in results[0]["workloads"]:

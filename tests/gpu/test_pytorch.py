@@ -45,6 +45,22 @@ class SharedGPU(unittest.TestCase):
                     gradients = len(reference[0]["losses"]) * reference[0]["bytes"]
                     assert_carried(results, self.settings[name][0], gradients)
 
+    def test_ddp_has_the_same_loss_while_connections_are_cut(self):
+        # Below the ports that the kernel deals out, so that only hetlink's connections have them.
+        settings = {"HETLINK_PORTS": "20000-20063", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+        settings["EPOCHS"] = "30"
+        for route in (launch.hetlink, launch.net_plugin):
+            with self.subTest(route.__name__):
+                calm = launch.run(["train.py", "nccl"], 2, route("tcp", **settings))
+                cut = launch.run(["cut.py", "train.py", "nccl"], 2, route("tcp", **settings))
+                reconnects = [r["metrics"]["hetlink_reconnects_total"] for r in cut]
+                print(f"{route.__name__}: {reconnects} reconnects, loss {cut[0]['losses'][-1]}")
+                self.assertGreater(min(reconnects), 20)
+                for ours, theirs in zip(cut, calm, strict=True):
+                    self.assertEqual(ours["losses"], theirs["losses"])
+                    self.assertEqual(ours["weights"], theirs["weights"])
+                assert_carried(cut, "tcp", len(cut[0]["losses"]) * cut[0]["bytes"])
+
     def test_backend_trains_a_gpu_rank_with_a_cpu_rank(self):
         def env(lane):
             common = {"HETLINK_LANES": lane, "HETLINK_IFNAME": "lo"}
@@ -148,6 +164,7 @@ class UnderMPS(SharedGPU):
     """The ranks' kernels run at the same time, as they would on separate GPUs."""
 
     settings: ClassVar = {k: v for k, v in SharedGPU.settings.items() if "queue" not in k}
+    test_ddp_has_the_same_loss_while_connections_are_cut = None  # MPS adds nothing to it
     test_killed_rank_is_named = None  # killing a client can take MPS down with it
 
     @classmethod

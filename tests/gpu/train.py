@@ -29,6 +29,7 @@ class Transformer(nn.Module):
 
 def main():
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.use_deterministic_algorithms("CUBLAS_WORKSPACE_CONFIG" in os.environ)
     dist.init_process_group(backend=sys.argv[1])
     torch.manual_seed(dist.get_rank())  # so that only DDP's broadcast makes the replicas equal
     model = DistributedDataParallel(Transformer().cuda(), bucket_cap_mb=4)
@@ -42,7 +43,7 @@ def main():
     loader = DataLoader(data, 8, sampler=sampler, num_workers=2, multiprocessing_context="fork")
 
     losses = []
-    for epoch in range(2):  # each forks new workers
+    for epoch in range(int(os.environ.get("EPOCHS", "2"))):  # each forks new workers
         sampler.set_epoch(epoch)
         for (tokens,) in loader:
             tokens = tokens.cuda()

@@ -31,12 +31,12 @@ type attempt struct {
 	err       error
 }
 
-// mayPass reports whether the attempt failed as it would in an outage, or in a full lobby.
-func (a attempt) mayPass() bool {
-	return (!a.greeted || !a.lane.Info().Local) && slices.ContainsFunc([]error{
+// mayPass reports whether an error is that of an outage, or of a full lobby.
+func mayPass(err error) bool {
+	return slices.ContainsFunc([]error{
 		errNoAnswer, io.EOF, io.ErrUnexpectedEOF, unix.EPIPE, unix.ECONNRESET, unix.ECONNABORTED, unix.ENOTCONN,
 		unix.ETIMEDOUT, unix.ENETUNREACH, unix.EHOSTUNREACH, unix.ENETDOWN, unix.EADDRNOTAVAIL,
-	}, func(passing error) bool { return errors.Is(a.err, passing) })
+	}, func(passing error) bool { return errors.Is(err, passing) })
 }
 
 // race tries a lane's routes in order, overlapping those that are slow. Only
@@ -93,7 +93,7 @@ func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, t
 func persist(hope context.Context, stumbled chan struct{}, try func() attempt) attempt {
 	for pause := retryEvery; ; pause = min(2*pause, headStart) {
 		a := try()
-		if !a.mayPass() {
+		if !mayPass(a.err) || (a.greeted && a.lane.Info().Local) { // the peer could not take the memory
 			return a
 		}
 		signal(stumbled)

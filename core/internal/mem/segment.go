@@ -19,10 +19,19 @@ type Segment struct {
 	fd    int // the memfd while it can still be sent, else -1
 }
 
+// headroom is what a segment must leave under the process's limits. Go's heap
+// and threads need it, and for them a refusal is fatal.
+const headroom = 128 << 20
+
 func mapSegment(fd, size, flags int) (*Segment, error) {
-	b, err := unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, flags)
+	const writable = unix.PROT_READ | unix.PROT_WRITE
+	b, err := unix.Mmap(-1, 0, size+headroom, writable, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_NORESERVE)
+	if err == nil {
+		_ = unix.Munmap(b) // it was just mapped
+		b, err = unix.Mmap(fd, 0, size, writable, flags)
+	}
 	if err != nil {
-		return nil, fmt.Errorf("map %d bytes: %w", size, err)
+		return nil, fmt.Errorf("map %d bytes: %w; see ulimit -v and -d, and vm.max_map_count", size, err)
 	}
 	if err := unix.Madvise(b, unix.MADV_DONTFORK); err != nil {
 		return nil, errors.Join(fmt.Errorf("keep memory from forked children: %w", err), unix.Munmap(b))

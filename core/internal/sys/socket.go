@@ -28,7 +28,9 @@ type Socket struct {
 }
 
 func wrap(result C.int, call string) (*Socket, error) {
-	if result < 0 {
+	if result == -C.int(unix.EMFILE) {
+		return nil, fmt.Errorf("%s: %w; raise ulimit -n", call, unix.EMFILE)
+	} else if result < 0 {
 		return nil, os.NewSyscallError(call, syscall.Errno(-result))
 	}
 	s := &Socket{File: os.NewFile(uintptr(result), "socket"), fd: int(result)}
