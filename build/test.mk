@@ -136,10 +136,10 @@ bench-ranks:
 bench-cpu:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory -j2 rig
-	$(GO) test ./tests/e2e -v -run - -bench 'Provider|TorchBackend|UCX' -benchtime 1x
+	$(GO) test ./tests/e2e -v -run - -bench 'Provider|TorchBackend|UCX|Encryption' -benchtime 1x
 
 bench: gpu-kit bench-host
-	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Send|Forwarding|UCX' -test.benchtime 1x
+	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Send|Forwarding|UCX|Encryption' -test.benchtime 1x
 	$(PYTHON) tests/gpu/bench.py
 	$(PYTHON) tests/gpu/bench_collectives.py
 	@dir=$$(mktemp -d /tmp/hetlink-bench.XXXXXX) && for role in send receive; do \

@@ -85,3 +85,26 @@ func TestGuardsCannotBeStrippedOnTheWay(t *testing.T) {
 	j.eventually(func() bool { return flipped.Load() == 2 }, "the hello and the reply did not pass")
 	require.Zero(t, j.metric(joiner, harness.SentOn("tcp")))
 }
+
+// BenchmarkEncryption sends between two processes over loopback, with and without it in turns.
+func BenchmarkEncryption(b *testing.B) {
+	var jobs [2]*job
+	var from, to [2]end
+	for i, setting := range []string{"HETLINK_ENCRYPT=off", encrypt} {
+		jobs[i] = newJob(b, harness.Lanes("tcp"), setting)
+		from[i], to[i] = jobs[i].connect(jobs[i].add(harness.Host), jobs[i].add(harness.Host))
+	}
+	for _, c := range []struct{ size, count int }{{8, 5000}, {1 << 20, 200}, {64 << 20, 5}} {
+		var times [2][]uint64
+		for turn := range 14 {
+			i := turn % 2
+			j, p := jobs[i], jobs[i].prepare(from[i].Rank, to[i].Rank, c.size)
+			received := to[i].Send(harness.Here, "time_sends", "receive", to[i].channel, p.result, c.size, c.count)
+			times[i] = append(times[i], j.ok(from[i].Send(harness.Here, "time_sends", "send", from[i].channel, p.source, c.size, c.count)))
+			j.ok(received)
+			j.holds(to[i].Rank, p.result, p.data, "the message")
+		}
+		plain, sealed := median(times[0])/float64(1000*c.count), median(times[1])/float64(1000*c.count)
+		b.Logf("%d bytes: %.1f us, and %.1f us encrypted: %.2f times as long", c.size, plain, sealed, sealed/plain)
+	}
+}

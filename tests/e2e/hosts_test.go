@@ -52,7 +52,8 @@ func (j *job) newHosts(count int) (all []*host) {
 		_, err := bufio.NewReader(ready).ReadByte()
 		require.NoError(j, err)
 		h := &host{j, strconv.Itoa(holder.Process.Pid), harness.SocketDir(j)}
-		h.sh(`nft add table inet wall; nft add chain inet wall in '{ type filter hook input priority 0; }'`)
+		h.sh(`nft add table inet wall; nft add chain inet wall in '{ type filter hook input priority 0; }'
+			nft add chain inet wall out '{ type filter hook output priority 0; }'`)
 		all = append(all, h)
 	}
 	return all
@@ -96,7 +97,7 @@ func cable(a, b *host, number, rate int, families ...string) {
 
 func (h *host) filter(rule string) { h.sh("nft add rule inet wall in '%s'", rule) }
 
-func (h *host) unfilter() { h.sh("nft flush chain inet wall in") }
+func (h *host) unfilter() { h.sh("nft flush table inet wall") }
 
 // received returns the bytes that have come in on a cable.
 func (h *host) received(number int) int {

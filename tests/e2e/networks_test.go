@@ -64,6 +64,19 @@ func TestRanksFindEachOtherOnAwkwardNetworks(t *testing.T) {
 			a.sh("ip address add 10.0.0.1/24 dev eth0")
 			return none
 		},
+		"first cable drops full packets": func(a, b, _ *host) (none [2]string) {
+			cable(a, b, 0, 0, ipv4)
+			cable(a, b, 1, 0, ipv4)
+			a.filter("iif eth0 meta length > 1400 drop")
+			return none
+		},
+		"first cable refuses, and the second loses a packet": func(a, b, _ *host) (none [2]string) {
+			cable(a, b, 0, 0, ipv4)
+			cable(a, b, 1, 0, ipv4)
+			a.filter("iif eth0 meta l4proto tcp reject with tcp reset")
+			a.filter("iif eth1 tcp flags == syn numgen inc mod 1000 0 drop")
+			return none
+		},
 		"only its ports open": func(a, b, _ *host) [2]string {
 			cable(a, b, 0, 0, ipv4)
 			a.filter("tcp flags == syn tcp dport != 4000-4003 drop")
@@ -99,12 +112,29 @@ func TestRanksFindEachOtherOnAwkwardNetworks(t *testing.T) {
 
 func TestUnreachablePeerIsNamedWithEachAddress(t *testing.T) {
 	t.Parallel()
-	j := newJob(t, "HETLINK_TIMEOUT=2")
+	for rule, cause := range map[string]string{"meta l4proto tcp": "no answer", "meta length > 1400": ".* where MTUs differ"} {
+		for dropper := range 2 {
+			j := newJob(t, "HETLINK_TIMEOUT=1")
+			h := j.newHosts(2)
+			cable(h[0], h[1], 0, 0, ipv4)
+			h[dropper].filter("iif eth0 " + rule + " drop")
+			id := h[0].add(harness.Host).Do("id").Text
+			j.refused(h[1].add(harness.Host).Send(harness.Here, "init", 2, 1, id), remoteError, `cannot reach .*tcp: .*10.0.0.1:\d+: `+cause)
+		}
+	}
+}
+
+func TestDeadPeerWithAnUnreachableAddressIsAnErrorPromptly(t *testing.T) {
+	j := newJob(t, "HETLINK_TIMEOUT=1h")
 	h := j.newHosts(2)
+	h[0].sh("ip link add ib0 up type bridge; ip address add 192.168.0.1/24 dev ib0")
 	cable(h[0], h[1], 0, 0, ipv4)
-	h[0].filter("iif eth0 meta l4proto tcp drop")
-	id := h[0].add(harness.Host).Do("id").Text
-	j.refused(h[1].add(harness.Host).Send(harness.Here, "init", 2, 1, id), remoteError, `cannot reach .*tcp: .*10.0.0.1:\d+: no answer`)
+	root, r := h[0].add(harness.Host), h[1].add(harness.Host)
+	id := root.Do("id").Text
+	root.Kill()
+	start := time.Now()
+	j.refused(r.Send(harness.Here, "init", 2, 1, id), remoteError, `10.0.0.1:\d+: connection refused.*192.168.0.1:\d+: network is unreachable`)
+	require.Less(t, time.Since(start), promptly)
 }
 
 // cabled returns a channel between two hosts with a cable at each rate. The first host has dialed it.

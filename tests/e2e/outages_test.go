@@ -56,6 +56,12 @@ var outages = map[string]func(h *host, number int) func(){
 		h.filter(fmt.Sprintf("iif eth%d drop", number))
 		return h.unfilter
 	},
+	"small MTU": func(h *host, number int) func() {
+		for _, hook := range []string{"in 'iif", "out 'oif"} {
+			h.sh("nft add rule inet wall %s eth%d meta length > 1400 drop'", hook, number)
+		}
+		return h.unfilter
+	},
 	"link down": func(h *host, number int) func() {
 		h.sh("ip link set eth%d down", number)
 		return func() { h.sh("ip link set eth%d up", number) }
@@ -132,6 +138,20 @@ func TestOutageWithinTheTimeoutIsSurvived(t *testing.T) {
 	}
 }
 
+func TestFirewallOnOneCableIsNoSignOfDeath(t *testing.T) {
+	t.Parallel()
+	j := newJob(t)
+	h, a, b := j.cabled(100, 100)
+	j.eventually(func() bool { return j.usesCable(a, b, h[1], 1) }, "a cable is idle")
+	h[1].filter("iif eth1 meta l4proto tcp reject with tcp reset")
+	j.flow(a, b, 32, mixedSizes, func() {})
+	j.flow(a, b, 32, mixedSizes, func() {
+		mend := outages["black hole"](h[1], 0)
+		time.Sleep(4 * time.Second)
+		mend()
+	})
+}
+
 func TestCutOffRankIsNamedAtTheTimeout(t *testing.T) {
 	t.Parallel()
 	j := newJob(t, "HETLINK_TIMEOUT=3")
@@ -162,7 +182,7 @@ func TestKilledPeerIsToldFromAnOutage(t *testing.T) {
 			j.message(a, b, 3_000_000)
 			p := j.prepare(survivor.Rank, ends[victim].Rank, 30_000_000)
 			sent, _ := j.start(survivor, ends[victim], p)
-			h[victim].sh("nft add chain inet wall out '{ type filter hook output priority 0; }'; nft add rule inet wall out 'tcp flags & fin != 0 drop'")
+			h[victim].sh("nft add rule inet wall out 'tcp flags & fin != 0 drop'")
 			ends[victim].Kill()
 			h[victim].filter("tcp flags & syn == 0 reject with tcp reset")
 			start := time.Now()

@@ -91,7 +91,7 @@ func (l *link) start(first connection) {
 	l.reminder = time.AfterFunc(pollerGrace, l.remind)
 	l.checker, l.checking = time.AfterFunc(l.checkEvery(), l.check), true
 	l.install(1, 0, first)
-	l.paths[0].routes, l.paths[0].proven = []unix.Sockaddr{l.route}, l.route
+	l.paths[0].routes, l.paths[0].next, l.paths[0].proven = []unix.Sockaddr{l.route}, l.route, l.route
 	l.control(wire.Header{Kind: wire.Greet}, l.node.card, nil)
 	l.unlock()
 	l.node.running.Go(l.watch)

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
@@ -18,8 +20,6 @@ const (
 	retryEvery = 50 * time.Millisecond
 	// ownTurn is how long a stream is dialed alone. One that is overtaken has to be dialed again.
 	ownTurn = 100 * time.Millisecond
-	// streamsPerPath at most carry large chunks on each path but the first.
-	streamsPerPath = 4
 )
 
 // widen asks for the streams that large messages need. The caller holds mu.
@@ -37,7 +37,7 @@ func (l *link) wanted(p *path) int {
 	case l.wide && p.number == 0:
 		return 1 + l.node.bulkStreams
 	case l.wide:
-		return min(l.node.bulkStreams, streamsPerPath)
+		return (l.node.bulkStreams + len(l.paths) - 1) / len(l.paths)
 	case p.number == 0 || len(l.live) < 2:
 		return 1
 	}
@@ -81,12 +81,12 @@ func (l *link) mend() {
 // redial tries to add one stream to a path.
 func (l *link) redial(p *path) {
 	l.mu.Lock()
-	route, patience := p.routes[0], grace<<min(p.failures/2, 3)
+	route, patience := p.next, grace<<min(p.failures/2, 3)
 	l.mu.Unlock()
 	ctx, cancel := context.WithTimeoutCause(l.ctx, patience, errNoAnswer)
 	defer cancel()
 	var id uint32
-	a := l.node.connect(ctx, l.lane, route, l.peer.class, l.key, func() wire.Hello {
+	a := l.node.connect(ctx, ctx, l.lane, route, l.peer.class, l.key, func() wire.Hello {
 		id = l.reserve()
 		return wire.Hello{Purpose: wire.NewStream, Path: p.number, Node: l.peer.node, Number: id}
 	})
@@ -99,7 +99,7 @@ func (l *link) redial(p *path) {
 	p.dialing = false
 	isFirstFailure := a.err != nil && p.failures == 0 && len(l.live) > 0
 	if a.err == nil {
-		p.proven, p.failures = route, 0
+		p.proven, p.failures, p.refusing = route, 0, time.Time{}
 		signal(l.short)
 	} else {
 		l.backOff(p, a)
@@ -126,17 +126,27 @@ func (l *link) reserve() uint32 {
 
 // backOff handles a failed redial. The caller holds mu.
 func (l *link) backOff(p *path, a attempt) {
-	if a.route == p.proven {
+	if a.route == p.proven && isAbsent(a.err) && p.refusing.IsZero() {
+		p.refusing = time.Now()
+	}
+	// If it refused while the peer lived on another path, a firewall did.
+	if o := l.orphan; o != nil && a.route == p.proven && (p.refusing.IsZero() || o.since.Sub(p.refusing) < resumeWithin/2) {
 		l.weigh(a)
 	}
-	if !a.connected || a.route != p.proven {
+	switch {
+	case a.route == p.proven && (a.connected || isAbsent(a.err)):
+	case a.route == p.proven || p.proven == nil: // the others have every second turn
 		p.routes = append(p.routes[1:], p.routes[0])
+		p.next = p.routes[0]
+	default:
+		p.next = p.proven
 	}
 	first, longest := retryEvery, time.Second
 	switch {
 	case len(l.live) == 0 && p.proven != nil:
 		longest /= 4
-	case p.proven == nil && len(l.live) > 0 && p.failures >= len(p.routes): // it may lead nowhere
+	case len(l.live) == 0:
+	case errors.Is(a.err, unix.EMFILE), p.proven == nil && p.failures >= len(p.routes): // it may lead nowhere
 		first, longest = time.Second, time.Minute
 	}
 	pause := min(first<<min(p.failures, 8), longest)

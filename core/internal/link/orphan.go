@@ -28,7 +28,8 @@ var errGivenUp = errors.New("the peer has given up the link")
 
 // orphan is the state of a link from when it loses its last stream.
 type orphan struct {
-	cause    error     // of that
+	since    time.Time
+	cause    error
 	trouble  error     // why the last attempt to reach the peer failed
 	deadline time.Time // zero without a sign of death
 }
@@ -40,7 +41,7 @@ func isAbsent(err error) bool {
 
 // becomeOrphan follows the loss of the last stream. The caller holds mu.
 func (l *link) becomeOrphan(cause error) {
-	o := &orphan{cause: cause}
+	o := &orphan{since: time.Now(), cause: cause}
 	if time.Since(l.hungUp) < resumeWithin {
 		o.deadline = time.Now().Add(resumeWithin)
 	}
@@ -91,7 +92,7 @@ func (l *link) enquire(o *orphan) {
 		var a attempt
 		if route != nil && !isUnused {
 			ctx, cancel := context.WithTimeoutCause(l.ctx, grace, errNoAnswer)
-			a = l.node.connect(ctx, l.lane, route, 0, l.key, func() wire.Hello { return wire.Hello{Purpose: wire.Enquiry, Node: node} })
+			a = l.node.connect(ctx, ctx, l.lane, route, 0, l.key, func() wire.Hello { return wire.Hello{Purpose: wire.Enquiry, Node: node} })
 			cancel()
 		}
 		l.mu.Lock()

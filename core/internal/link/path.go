@@ -21,8 +21,10 @@ type path struct {
 	gauge
 
 	// The dialer's only.
-	routes   []unix.Sockaddr // the first is tried next
-	proven   unix.Sockaddr   // where the peer last answered
+	routes   []unix.Sockaddr
+	next     unix.Sockaddr
+	refusing time.Time     // since when the proven one has
+	proven   unix.Sockaddr // where the peer last answered
 	dialing  bool
 	failures int // in a row
 	due      time.Time
@@ -58,7 +60,8 @@ func (l *link) onGreet(payload []byte) (err error) {
 		if known {
 			l.paths[0].routes = append(l.paths[0].routes, routes...)
 		} else if len(routes) > 0 && len(l.paths) < wire.MaxPaths {
-			l.path(uint8(len(l.paths))).routes = routes
+			p := l.path(uint8(len(l.paths)))
+			p.routes, p.next = routes, routes[0]
 		}
 	}
 	return nil

@@ -17,8 +17,12 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// headStart is how long a route may try alone before the next one joins in.
-const headStart = 250 * time.Millisecond
+const (
+	// headStart is how long a route may try alone before the next one joins in.
+	headStart = 250 * time.Millisecond
+	// lastChance is how long the other routes have to connect, once a host has said that the process is not there.
+	lastChance = 1500 * time.Millisecond
+)
 
 // attempt is the outcome of trying one route.
 type attempt struct {
@@ -41,13 +45,13 @@ func mayPass(err error) bool {
 
 // race tries a lane's routes in order, overlapping those that are slow. Only
 // the right process can finish the handshake, so any winner will do. Routes are
-// tried until ctx ends, unless the likeliest shows that the process is gone.
+// tried until ctx ends, unless one suggests that the process is gone.
 func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, to wire.Address, class uint8) (won attempt) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	hope, despair := context.WithCancel(ctx)
-	defer despair()
-	likeliest := routes[max(slices.IndexFunc(routes, n.isForeign), 0)]
+	hope, despair := context.WithCancelCause(ctx)
+	defer despair(nil)
+	isLocal := !slices.ContainsFunc(routes, n.isForeign)
 	results, stumbled := make(chan attempt), make(chan struct{}, 1)
 	var failures []string
 	for pending := 0; pending > 0 || len(routes) > 0; {
@@ -56,7 +60,7 @@ func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, t
 			route := routes[0]
 			go func() {
 				results <- persist(hope, stumbled, func() attempt {
-					return n.connect(ctx, ln, route, class, to.Secret, func() wire.Hello {
+					return n.connect(ctx, hope, ln, route, class, to.Secret, func() wire.Hello {
 						return wire.Hello{Purpose: wire.NewLink, Node: to.Node, Number: 1}
 					})
 				})
@@ -77,8 +81,8 @@ func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, t
 				a.conn.Close()
 			default:
 				failures = append(failures, fmt.Sprintf("%s: %v", sys.Name(a.route), a.err))
-				if a.route == likeliest {
-					despair()
+				if isLocal || n.isForeign(a.route) {
+					defer time.AfterFunc(lastChance, func() { despair(errNoAnswer) }).Stop()
 				}
 			}
 		}
@@ -91,26 +95,33 @@ func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, t
 
 // persist repeats an attempt for as long as it may pass, and there is hope.
 func persist(hope context.Context, stumbled chan struct{}, try func() attempt) attempt {
+	var furthest attempt // which says most about the cause
 	for pause := retryEvery; ; pause = min(2*pause, headStart) {
 		a := try()
+		if a.greeted || !furthest.greeted {
+			furthest = a
+		}
+		if a.err != nil && hope.Err() != nil && !errors.Is(a.err, fault.Usage) {
+			return furthest
+		}
 		if !mayPass(a.err) || (a.greeted && a.lane.Info().Local) { // the peer could not take the memory
 			return a
 		}
 		signal(stumbled)
 		select {
 		case <-hope.Done():
-			return a
+			return furthest
 		case <-time.After(pause):
 		}
 	}
 }
 
-// connect runs one handshake. It asks for the hello only once it has a socket.
-func (n *Node) connect(ctx context.Context, ln lane.Lane, route unix.Sockaddr, class uint8, key wire.Key, hello func() wire.Hello) attempt {
+// connect runs one handshake. Until it has a socket it also ends with hope, and does not ask for the hello.
+func (n *Node) connect(ctx, hope context.Context, ln lane.Lane, route unix.Sockaddr, class uint8, key wire.Key, hello func() wire.Hello) attempt {
 	a := attempt{lane: ln, route: route}
 	// TCP waits ever longer between its own tries, and would miss the end of an outage.
 	patience := min(max(n.timeout/8, headStart), time.Second)
-	dialing, cancel := context.WithTimeoutCause(ctx, patience, errNoAnswer)
+	dialing, cancel := context.WithTimeoutCause(hope, patience, errNoAnswer)
 	socket, err := sys.Dial(dialing, route)
 	if cancel(); err != nil {
 		a.err = err

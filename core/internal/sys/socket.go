@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -136,8 +137,11 @@ func clone(addr unix.Sockaddr) unix.Sockaddr {
 // error the socket is only good for closing.
 func (s *Socket) Within(ctx context.Context, f func() error) error {
 	stop := context.AfterFunc(ctx, func() { _ = s.SetDeadline(time.Unix(1, 0)) })
-	if err := f(); stop() {
+	err := f()
+	if stop() {
 		return err
+	} else if step, found := strings.CutSuffix(fmt.Sprint(err), ": read socket: "+os.ErrDeadlineExceeded.Error()); found {
+		return fmt.Errorf("%s: %w", step, context.Cause(ctx))
 	}
 	return context.Cause(ctx)
 }
@@ -176,10 +180,16 @@ func (s *Socket) PeerName() string {
 	if _, local := addr.(*unix.SockaddrUnix); err == nil && !local {
 		return Name(addr)
 	}
-	if peer, err := unix.GetsockoptUcred(s.fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil && peer.Pid > 0 {
-		return fmt.Sprintf("process %d on this host", peer.Pid)
+	if pid := s.PeerPID(); pid > 0 {
+		return fmt.Sprintf("process %d on this host", pid)
 	}
 	return "a peer"
+}
+
+// PeerPID returns the process at the other end of a Unix socket, or 0 if this one cannot see it.
+func (s *Socket) PeerPID() int {
+	peer, _ := unix.GetsockoptUcred(s.fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	return max(int(peer.Pid), 0)
 }
 
 // Close ends the connection. It may be called more than once.

@@ -5,6 +5,7 @@ package tcp
 import (
 	"errors"
 	"fmt"
+	"io"
 	"net/netip"
 
 	"golang.org/x/sys/unix"
@@ -113,10 +114,32 @@ func (Lane) Routes(peer wire.Address) (routes []unix.Sockaddr) {
 	return routes
 }
 
-// Open implements lane.Lane. The handshake has already probed both directions.
+// probeSize is more than a jumbo frame. Where MTUs differ, a handshake's short messages pass and all data is dropped.
+const probeSize = 10 << 10
+
+// probe sends full packets each way. The dialer's last byte tells the acceptor that its own have arrived.
+func probe(socket *sys.Socket, dialer bool) (err error) {
+	padding := make([]byte, probeSize)
+	for turn, size := range []int{probeSize, probeSize, 1} {
+		if dialer == (turn%2 == 0) {
+			_, err = socket.Write(padding[:size])
+		} else {
+			_, err = io.ReadFull(socket, padding[:size])
+		}
+		if err != nil {
+			return fmt.Errorf("the probe with full packets failed, as it does where MTUs differ: %w", err)
+		}
+	}
+	return nil
+}
+
+// Open implements lane.Lane.
 func (l Lane) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stream, error) {
 	socket.SetOption(unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
 	socket.SetOption(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, unsentLimit)
+	if err := probe(socket, dialer); err != nil {
+		return nil, err
+	}
 	if l.Encrypt {
 		return encrypt(socket, dialer, session)
 	}
