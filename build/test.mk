@@ -14,7 +14,7 @@ RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/s
 	out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
 	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) $(if $(wildcard .deps/sycl/.pin),out/sycl) \
 	$(if $(wildcard .deps/ucx-1.13/.pin),out/ucx) out/libreport.so \
-	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libtorch_xpu.so \
+	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libtorch_xpu.so out/sim/libucp_asserting.so \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
 # The simulated drivers are built against the vendors' headers once those are fetched.
@@ -51,6 +51,9 @@ out/sim/ccl%/libccl.so.2: tests/sim/ccl.c
 # Only its name matters.
 out/sim/libtorch_xpu.so:
 	$(SIM_CC) -x c /dev/null
+
+out/sim/libucp_asserting.so:
+	$(SIM_CC) -x c /dev/null -Wl,-soname,'context->cache_md_map['
 
 out/example: examples/hello.c dist/include/hetlink.h dist/lib/libhetlink.so
 	$(CC) $(WARNINGS) -std=c99 -pedantic $(CFLAGS) -Idist/include -o $@ $< -Ldist/lib -lhetlink -Wl,-rpath,'$$ORIGIN/../dist/lib'

@@ -12,15 +12,16 @@ import (
 
 func TestFrozenPeerIsLostThroughEveryFace(t *testing.T) {
 	t.Parallel()
+	const peer = `(process \d+ on this host|(127.0.0.1|\[::1]):\d+): ` // where a face knows no ranks
 	for face, test := range map[string]func(j *job, lost string){
 		"net plugin": func(j *job, lost string) {
-			j.failedOnce(j.startNet("killed_receiver", newestNet)[0], remoteError, lost)
+			j.failedOnce(j.startNet("killed_receiver", newestNet)[0], remoteError, peer+lost)
 		},
 		"libfabric": func(j *job, lost string) {
-			require.Contains(j, output(j, onLibfabric(j, built("out/fabric"), j.options.Env, "leaving")), lost)
+			require.Regexp(j, peer+lost, output(j, onLibfabric(j, built("out/fabric"), j.options.Env, "leaving")))
 		},
 		"UCX": func(j *job, lost string) {
-			require.Regexp(j, "(?s)"+lost+".*the callback had: Connection reset", ucx22.run(j, "killed", j.options.Env...))
+			require.Regexp(j, "(?s)"+peer+lost+".*the callback had: Connection reset", ucx22.run(j, "killed", j.options.Env...))
 		},
 		"oneCCL": func(j *job, lost string) {
 			_, call := j.waitingXPU(harness.Preloaded, false)
@@ -83,7 +84,7 @@ func TestStoppedPeerWhoseConnectionsBreakIsNotLost(t *testing.T) {
 			t.Parallel()
 			j := newJob(t, harness.Lanes("tcp"))
 			x := j.newProxy(nil)
-			a, b := j.connect(j.add(harness.Host), x.add(harness.Host))
+			a, b := x.connect(harness.Host, harness.Host)
 			j.message(a, b, 3_000_000)
 			j.ranks[stopped].Signal(syscall.SIGSTOP)
 			x.hangUp()

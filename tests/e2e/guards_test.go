@@ -33,7 +33,7 @@ func TestOnlyEncryptionHidesTheData(t *testing.T) {
 				return len(b), nil
 			}
 		})
-		a, b := j.connect(j.add(harness.SimCUDA), x.add(harness.Host))
+		a, b := x.connect(harness.SimCUDA, harness.Host)
 		for _, size := range []int{100, len(secret)} {
 			j.deliver(a, b, j.upload(a.Rank, secret[:size]), secret[:size])
 			j.deliver(b, a, j.upload(b.Rank, secret[:size]), secret[:size])
@@ -52,7 +52,7 @@ func TestRanksThatDisagreeAboutGuardsAreRefused(t *testing.T) {
 		{none, ours, "this process has HETLINK_KEY_FILE and the peer has not", "the peer has HETLINK_KEY_FILE"},
 		{encrypt, none, "the peer has HETLINK_ENCRYPT and this process has not", "this process has HETLINK_ENCRYPT"},
 		{none, encrypt, "this process has HETLINK_ENCRYPT and the peer has not", "the peer has HETLINK_ENCRYPT"},
-		{ours, keyFile(t, "theirs"), "its HETLINK_KEY_FILE holds another key", ""},
+		{ours, keyFile(t, "theirs"), "the peer's HETLINK_KEY_FILE holds another key", "holds another key"},
 	} {
 		eachLane(t, func(j *job, lane string) {
 			root, joiner := j.add(harness.Host, c.root), j.add(harness.Host, c.joiner)
@@ -80,9 +80,8 @@ func TestGuardsCannotBeStrippedOnTheWay(t *testing.T) {
 		}
 	})
 	root, joiner := x.add(harness.Host), j.add(harness.Host, encrypt)
-	// The direct route is next, and shows the disagreement.
-	j.refused(joiner.Send(harness.Here, "init", 2, 1, root.Do("id").Text), invalidUsage, "this process has HETLINK_ENCRYPT")
-	j.eventually(func() bool { return flipped.Load() == 2 }, "the hello and the reply did not pass")
+	j.refused(joiner.Send(harness.Here, "init", 2, 1, onlyProxied(t, root.Do("id").Text)), remoteError, "does not know the secret")
+	require.EqualValues(t, 2, flipped.Load())
 	require.Zero(t, j.metric(joiner, harness.SentOn("tcp")))
 }
 

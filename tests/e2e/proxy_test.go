@@ -2,10 +2,14 @@ package e2e
 
 import (
 	"cmp"
+	"encoding/binary"
+	"encoding/hex"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"net"
 	"sync"
+	"testing"
 
 	"github.com/stretchr/testify/require"
 
@@ -99,4 +103,23 @@ func (x *proxy) hangUp() {
 	for conn := range x.open {
 		_ = conn.Close()
 	}
+}
+
+// onlyProxied leaves an id or an address with just its first candidate, so that no race can be won past the proxy.
+func onlyProxied(t testing.TB, token string) string {
+	const count, checksum = 37, 124 // their offsets
+	raw, err := hex.DecodeString(token)
+	require.NoError(t, err)
+	raw[count] = 1
+	return hex.EncodeToString(binary.LittleEndian.AppendUint32(raw[:checksum], crc32.ChecksumIEEE(raw[:checksum])))
+}
+
+// connect opens a channel from a new rank to a new one behind the proxy.
+func (x *proxy) connect(from, to harness.Kind) (a, b end) {
+	j := x.j
+	a.Rank, b.Rank = j.add(from), x.add(to)
+	listener := b.Do("listen")
+	a.channel = j.ok(a.Send(harness.Here, "dial", onlyProxied(j, listener.Text)))
+	b.channel = j.ok(b.API("accept", listener.Value, forever, "out"))
+	return a, b
 }

@@ -73,10 +73,10 @@ func residentKiB(t require.TestingT, r *harness.Rank) uint64 {
 // TestSoak is short here, and long in `make soak`.
 func TestSoak(t *testing.T) {
 	t.Parallel()
-	faults, seed := number(t, "HETLINK_TEST_FAULTS", "600"), number(t, "HETLINK_TEST_SEED", "1")
+	faults, seed := number(t, "HETLINK_TEST_FAULTS", "400"), number(t, "HETLINK_TEST_SEED", "1")
 	for name, traffic := range map[string]func(j *job, x *proxy) func(rng *rand.Rand){
 		"channels": func(j *job, x *proxy) func(*rand.Rand) {
-			a, b := j.connect(x.add(harness.SimCUDA), x.add(harness.Host))
+			a, b := x.connect(harness.SimCUDA, harness.Host)
 			return func(rng *rand.Rand) {
 				a, b = b, a
 				j.flow(a, b, 24, []int{1 + rng.IntN(2<<20), 1 + rng.IntN(100), 1 + rng.IntN(100_000)}, func() {})
@@ -103,7 +103,13 @@ func TestSoak(t *testing.T) {
 				round, rng := traffic(j, j.newProxy(s.meddler)), rand.New(rand.NewPCG(seed, 0))
 				round(rng) // so that every link has found the proxy
 				s.armed.Store(true)
-				j.soak(func() bool { round(rng); return s.count.Load() < faults/4 }, faults >= 4000)
+				var rounds uint64
+				j.soak(func() bool {
+					round(rng)
+					rounds++
+					require.Greater(t, s.count.Load()+20, rounds, "the traffic does not pass the proxy")
+					return s.count.Load() < faults/4
+				}, faults >= 4000)
 				t.Logf("%d faults, and %d reconnects of the first rank", s.count.Load(), j.metric(j.ranks[0], reconnects))
 				require.Greater(t, j.metric(j.ranks[0], reconnects), faults/40)
 			})

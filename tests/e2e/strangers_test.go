@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
@@ -73,7 +74,9 @@ func helloFor(t testing.TB, id string) []byte {
 	raw, err := hex.DecodeString(id)
 	require.NoError(t, err)
 	node, keyID := raw[10:18], sha256.Sum256(raw[18:34])
-	return slices.Concat([]byte("hetlink\x00\x01\x00\x01\x00\x01"), make([]byte, 11), node, keyID[:8], make([]byte, 24))
+	voucher := hmac.New(sha256.New, raw[18:34])
+	voucher.Write(append([]byte("hello\x00"), make([]byte, 12)...))
+	return slices.Concat([]byte("hetlink\x00\x01\x00\x01\x00\x01"), make([]byte, 11), node, keyID[:8], make([]byte, 20), voucher.Sum(nil)[:4])
 }
 
 func TestThousandStrangersAreCountedAndKeepNoPeerWaiting(t *testing.T) {
@@ -81,15 +84,16 @@ func TestThousandStrangersAreCountedAndKeepNoPeerWaiting(t *testing.T) {
 		eachLane(t, func(j *job, lane string) {
 			r, id := j.listening(limit)
 			peer, before := j.add(harness.Host), residentKiB(j, r)
-			hello, otherJob := helloFor(j, id), helloFor(j, id)
+			hello, otherJob, forged := helloFor(j, id), helloFor(j, id), helloFor(j, id)
 			otherJob[32]++
+			forged[48]++
 			request := "GET /metrics HTTP/1.1\r\nHost: localhost\r\nUser-Agent: a scraper\r\nAccept: */*\r\n\r\n"
-			j.strangers(r, lane, 1000, "", "hetlink", string(hello), "h", request, string(noise(500, 1)), string(otherJob), string(hello)+string(noise(32, 2)))
+			j.strangers(r, lane, 1000, "", "hetlink", string(hello), string(forged), request, string(noise(500, 1)), string(otherJob), string(hello)+string(noise(32, 2)))
 			start := time.Now()
 			a, b := j.connect(peer, r)
 			require.Less(j, time.Since(start), promptly)
 			j.message(a, b, 100_003)
-			j.eventually(func() bool { return j.metric(r, refusedHandshakes) >= 500 }, "those that spoke are still there")
+			j.eventually(func() bool { return j.metric(r, refusedHandshakes) >= 625 }, "those that spoke are still there")
 			j.Logf("they cost %d KiB", residentKiB(j, r)-before)
 			require.Less(j, residentKiB(j, r), before+32<<10)
 			require.Empty(j, r.Log())
@@ -97,14 +101,25 @@ func TestThousandStrangersAreCountedAndKeepNoPeerWaiting(t *testing.T) {
 	}
 }
 
+func TestSilentStrangersAreDroppedAtTheTimeout(t *testing.T) {
+	t.Parallel()
+	eachLane(t, func(j *job, lane string) {
+		r := j.add(harness.Host, "HETLINK_TIMEOUT=1")
+		j.strangers(r, lane, 30, "", "hetlink", string(helloFor(j, r.Do("id").Text)))
+		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == 30 && len(sockets(r.PID())) < 5 }, "they are still there")
+	})
+}
+
 func TestStrangersLeaveTheHostItsDescriptors(t *testing.T) {
 	t.Parallel()
 	eachLane(t, func(j *job, lane string) {
-		const limit, room, count = 256, 256 / 8, 60
+		const limit, count = 256, 60
 		r, _ := j.listening(limit)
+		doors := len(sockets(r.PID()))
+		room := limit / 8 / doors
 		j.strangers(r, lane, count, "")
-		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == count-room }, "the oldest keep their places")
-		require.Less(j, len(sockets(r.PID())), room+8)
+		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == uint64(count-room) }, "the oldest keep their places")
+		require.Less(j, len(sockets(r.PID())), doors+room+2)
 		j.join(harness.Host).allReduce(float32s, 1009, sum, layout{})
 		j.finish()
 	})

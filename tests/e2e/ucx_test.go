@@ -225,6 +225,17 @@ func TestUCXKeysGrantOnlyTheirRangeWhileRegistered(t *testing.T) {
 	}
 }
 
+// No package has such a UCP, so a library with its name and the assertion's text stands beside one without.
+func TestUCXThatInsistsMayCacheKeys(t *testing.T) {
+	for _, u := range []ucx{ucx16, ucx22} {
+		insists := "LD_PRELOAD=" + strings.Join([]string{u.shim(), built("out/libreport.so"), harness.Sim("libucp_asserting.so")}, ":")
+		require.InDelta(t, sizesTotal, sentIn(t, u.run(t, "sizes cuda rocm", insists), "shm"), 100_000)
+		out, _ := u.command(t, built("out/ucx"), []string{insists}, "put_stale").CombinedOutput()
+		require.Contains(t, string(out), "!= UCS_OK", "the put should pass")
+		require.Contains(t, u.run(t, "put_stale", insists, "UCX_RCACHE_ENABLE=n"), "its remote key is not registered")
+	}
+}
+
 func TestUCXErrorCallbackFiresForALostPeer(t *testing.T) {
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
 		require.Regexp(t, `(?s)(process \d+ on this host|127.0.0.1:\d+): lost on lane `+lane+`.*the callback had: Connection reset`, u.run(t, "killed cuda rocm", harness.Lanes(lane)))

@@ -90,7 +90,7 @@ func TestAdvertisedPortsMustAllExist(t *testing.T) {
 
 func TestKeyFiles(t *testing.T) {
 	dir, secret := t.TempDir(), "sixteen bytes..."
-	for name, text := range map[string]string{"good": secret + "\r\n", "short": secret[1:] + "\n", "long": strings.Repeat(secret, 257)} {
+	for name, text := range map[string]string{"good": secret + "\r\n", "short": secret[1:], "long": strings.Repeat(secret, 257)} {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
 	}
 	require.NoError(t, syscall.Mkfifo(filepath.Join(dir, "fifo"), 0o600))

@@ -35,9 +35,9 @@ func readKey(path string) ([]byte, error) {
 		return nil, errors.New("this is longer, or no regular file")
 	}
 	key, err := io.ReadAll(io.LimitReader(file, maxKey))
-	// Editors and secret stores add and drop line ends.
-	if key = bytes.TrimRight(key, "\r\n"); err == nil && len(key) < minKey {
+	if err == nil && len(key) < minKey {
 		err = fmt.Errorf("this has %d", len(key))
 	}
-	return key, err
+	// Editors and secret stores add and drop a line's end.
+	return bytes.TrimSuffix(bytes.TrimSuffix(key, []byte("\n")), []byte("\r")), err
 }

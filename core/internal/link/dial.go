@@ -41,7 +41,7 @@ func (n *Node) DialClass(ctx context.Context, to wire.Address, class uint8) (*Ch
 	if len(to.IPs) > 0 {
 		t.first = to.IPs[0]
 	}
-	ctx, cancel := n.bounded(ctx)
+	ctx, cancel := n.boundedWith(ctx, 2*n.patience()) // to connect after the longest outage
 	defer cancel()
 	for {
 		l, fresh, err := n.linkTo(ctx, to, t)

@@ -1,9 +1,12 @@
 package link
 
 import (
+	"crypto/hmac"
 	"strings"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -46,4 +49,25 @@ func (g guards) agree(theirs uint64) error {
 		return nil
 	}
 	return fault.Usage.Errorf("%s; every rank needs the same", strings.Join(differences, ", and "))
+}
+
+// vet checks that a dialer has the same guards, and the key that it names.
+func (n *Node) vet(hello wire.Hello, key wire.Key, socket *sys.Socket) wire.Verdict {
+	vouched := key.Vouch(hello.Nonce)
+	switch err := n.agree(hello.Features); {
+	case err != nil:
+		n.explainRefusal(socket, err)
+		return wire.WrongGuards
+	case hmac.Equal(vouched[:], hello.Nonce[:]):
+		return wire.Welcome
+	case n.keyFile == nil:
+		return wire.UnknownKey
+	}
+	n.explainRefusal(socket, errOtherKey)
+	return wire.WrongKey
+}
+
+// explainRefusal warns once. The dialer has proved nothing, so it may neither end the job nor fill its log.
+func (n *Node) explainRefusal(socket *sys.Socket, cause error) {
+	n.disagreed.Do(func() { logging.Log.Warn("refused a peer", "peer", socket.PeerName(), "cause", cause) })
 }

@@ -18,6 +18,7 @@ import (
 
 var (
 	errWrongNode = errors.New("another process answers there")
+	errOtherKey  = fault.Usage.Errorf("the peer's HETLINK_KEY_FILE holds another key")
 	errNoProof   = errors.New("the other side does not know the secret")
 )
 
@@ -35,7 +36,11 @@ func millis(ms uint32) time.Duration { return time.Duration(ms) * time.Milliseco
 
 // bounded limits ctx to the time-out.
 func (n *Node) bounded(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, n.timeout, fault.Remote.Errorf("no answer within %v", n.timeout))
+	return n.boundedWith(ctx, 0)
+}
+
+func (n *Node) boundedWith(ctx context.Context, more time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(ctx, n.timeout+more, fault.Remote.Errorf("no answer within %v", n.timeout))
 }
 
 // greet is the dialer's half of the handshake.
@@ -43,6 +48,7 @@ func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeti
 	hello.MinVersion, hello.MaxVersion = wire.MinVersion, wire.MaxVersion
 	hello.KeyID, hello.TimeoutMillis, hello.Nonce = key.ID(), n.timeoutMillis(), random()
 	hello.Features, key = n.features(), n.strengthen(key)
+	hello.Nonce = key.Vouch(hello.Nonce)
 	transcript := hello.Append(nil)
 	if _, err := socket.Write(transcript); err != nil {
 		return greeting{}, err
@@ -62,13 +68,15 @@ func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeti
 		return greeting{}, err
 	}
 	transcript = append(transcript, raw...)
-	if err := expectProof(socket, key.Prove(wire.LabelAcceptor, transcript)); errors.Is(err, errNoProof) && n.keyFile != nil {
-		return greeting{}, fault.Usage.Errorf("%w, or its HETLINK_KEY_FILE holds another key", err)
-	} else if err != nil {
+	if err := expectProof(socket, key.Prove(wire.LabelAcceptor, transcript)); err != nil {
 		return greeting{}, err
 	}
 	_, err = socket.Write(key.Prove(wire.LabelDialer, transcript))
 	return greeting{key, transcript, millis(reply.TimeoutMillis), socket.PeerName()}, err
+}
+
+func otherVersions(lowest, highest uint16) error {
+	return fault.Usage.Errorf("the peer speaks wire versions %d to %d, and this process %d to %d", lowest, highest, wire.MinVersion, wire.MaxVersion)
 }
 
 func refusal(reply wire.Reply) error {
@@ -76,12 +84,13 @@ func refusal(reply wire.Reply) error {
 	case wire.Welcome:
 		return nil
 	case wire.WrongVersion:
-		return fault.Usage.Errorf("the peer speaks wire versions %d to %d, and this process %d to %d",
-			reply.MinVersion, reply.MaxVersion, wire.MinVersion, wire.MaxVersion)
+		return otherVersions(reply.MinVersion, reply.MaxVersion)
 	case wire.WrongNode:
 		return errWrongNode
 	case wire.UnknownKey:
 		return ErrNotListening
+	case wire.WrongKey:
+		return errOtherKey
 	}
 	return fmt.Errorf("the peer refused the connection with verdict %d", reply.Verdict)
 }
@@ -139,11 +148,9 @@ func (n *Node) answer(ln lane.Lane, socket *sys.Socket, g *guest) (hello wire.He
 	}
 	reply := wire.Reply{MinVersion: wire.MinVersion, MaxVersion: wire.MaxVersion, Features: n.features(), TimeoutMillis: n.timeoutMillis(), Nonce: random()}
 	var key wire.Key
-	key, l, reply.Verdict = n.judge(ln, hello)
-	if differ := n.agree(hello.Features); reply.Verdict == wire.Welcome && differ != nil {
-		// It has proved nothing, and so may not end the job.
-		n.disagreed.Do(func() { logging.Log.Warn("refused a peer", "peer", socket.PeerName(), "cause", differ) })
-		reply.Verdict = wire.WrongGuards
+	key, l, reply.Verdict = n.judge(ln, hello, socket)
+	if key = n.strengthen(key); reply.Verdict == wire.Welcome {
+		reply.Verdict = n.vet(hello, key, socket)
 	}
 	out := reply.Append(nil)
 	if reply.Verdict != wire.Welcome {
@@ -151,7 +158,7 @@ func (n *Node) answer(ln lane.Lane, socket *sys.Socket, g *guest) (hello wire.He
 		return hello, met, nil, fmt.Errorf("refused with verdict %d", reply.Verdict)
 	}
 	g.expect(hello.Nonce)
-	met = greeting{n.strengthen(key), append(transcript, out...), millis(hello.TimeoutMillis), socket.PeerName()}
+	met = greeting{key, append(transcript, out...), millis(hello.TimeoutMillis), socket.PeerName()}
 	if _, err = socket.Write(append(out, met.key.Prove(wire.LabelAcceptor, met.transcript)...)); err == nil {
 		err = expectProof(socket, met.key.Prove(wire.LabelDialer, met.transcript))
 	}
@@ -162,11 +169,12 @@ func (n *Node) answer(ln lane.Lane, socket *sys.Socket, g *guest) (hello wire.He
 }
 
 // judge finds the key that a hello names, and its link if it has one already.
-func (n *Node) judge(ln lane.Lane, hello wire.Hello) (wire.Key, *link, wire.Verdict) {
+func (n *Node) judge(ln lane.Lane, hello wire.Hello, socket *sys.Socket) (wire.Key, *link, wire.Verdict) {
 	if hello.Node != n.self.Node {
 		return wire.Key{}, nil, wire.WrongNode
 	}
 	if hello.MinVersion > wire.MaxVersion || hello.MaxVersion < wire.MinVersion {
+		n.explainRefusal(socket, otherVersions(hello.MinVersion, hello.MaxVersion))
 		return wire.Key{}, nil, wire.WrongVersion
 	}
 	n.mu.Lock()

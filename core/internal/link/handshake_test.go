@@ -33,13 +33,17 @@ func (p *pair) say(b []byte) []byte {
 
 func (p *pair) hello() wire.Hello {
 	to := p.listener.Address()
-	return wire.Hello{MinVersion: 1, MaxVersion: 1, Purpose: wire.NewLink, Node: to.Node, KeyID: to.Secret.ID(), Number: 1}
+	return wire.Hello{MinVersion: 1, MaxVersion: 1, Purpose: wire.NewLink, Node: to.Node, KeyID: to.Secret.ID(), Number: 1, Nonce: to.Secret.Vouch([16]byte{})}
 }
 
 func TestStrangersGetNothing(t *testing.T) {
 	eachLane(t, patient, func(p *pair) {
 		p.knock() // and stays silent
 		require.Empty(p, p.say(noise(wire.HelloSize)))
+
+		forged := p.hello()
+		forged.Nonce[0]++
+		require.Len(p, p.say(forged.Append(nil)), wire.ReplySize, "the key's id alone earns no proof")
 
 		secret := p.listener.Address().Secret
 		answer := p.say(append(p.hello().Append(nil), noise(wire.ProofSize)...))
@@ -69,14 +73,29 @@ func TestEachListenerNeedsItsOwnSecret(t *testing.T) {
 }
 
 func TestImpostorIsRefused(t *testing.T) {
-	eachLane(t, patient, func(p *pair) {
-		wanted := p.listener.Address()
-		p.nodes[1].mu.Lock()
-		p.listener.secret[0]++ // it answers to the key's id, but does not know the key
-		p.nodes[1].mu.Unlock()
-		_, err := p.nodes[0].Dial(p.ctx, wanted)
+	onLanes(t, []string{"tcp"}, patient, func(p *pair) {
+		door := p.takeOver()
+		defer door.Close()
+		go func() {
+			if socket, err := door.Accept(); err == nil {
+				defer socket.Close()
+				_, _ = socket.Write(append(wire.Reply{}.Append(nil), noise(wire.ProofSize)...))
+				_, _ = io.ReadAll(socket)
+			}
+		}()
+		_, err := p.nodes[0].Dial(p.ctx, p.listener.Address())
 		require.ErrorContains(p, err, errNoProof.Error())
 	})
+}
+
+// takeOver returns a socket that listens in place of the second node's.
+func (p *pair) takeOver() *sys.Socket {
+	for _, socket := range p.nodes[1].sockets {
+		socket.Close()
+	}
+	door, err := sys.Listen(p.lanes[0].Routes(p.listener.Address())[0])
+	require.NoError(p, err)
+	return door
 }
 
 func TestOtherVersionsAreNamed(t *testing.T) {

@@ -129,7 +129,7 @@ func (l *link) watch() {
 		if silence += l.beat; l.heartbeat(silence) {
 			silence = 0
 		}
-		if silence > l.node.timeout { // an outage may have begun a beat after the last word
+		if silence > l.node.timeout+l.beat { // an outage may begin a beat after the last word, and its end take a beat to notice
 			l.lost(l.silence())
 		}
 	}

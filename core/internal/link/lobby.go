@@ -36,7 +36,7 @@ type guest struct {
 	nonce [16]byte
 }
 
-// lobbyRoom leaves most descriptors to the host.
+// lobbyRoom is for all of a node's sockets together, and leaves most descriptors to the host.
 func lobbyRoom() int {
 	limit := unix.Rlimit{Cur: 1024}
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only for bad arguments
@@ -61,7 +61,7 @@ func (y *lobby) enter(ctx context.Context) (context.Context, *guest) {
 	return ctx, g
 }
 
-// expect gives a guest whose hello names a key the longer grace, unless it repeats another's.
+// expect gives a guest whose hello shows a key the longer grace, unless it repeats another's.
 func (g *guest) expect(nonce [16]byte) {
 	y := g.lobby
 	y.mu.Lock()

@@ -9,7 +9,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -42,12 +41,7 @@ func TestFullLobbyEvictsStrangersSoonAndPeersLate(t *testing.T) {
 // The door takes the first hellos and hangs up, as a full lobby would, and then gives way to the node.
 func TestEvictedDialerComesAgain(t *testing.T) {
 	onLanes(t, []string{"tcp"}, patient, func(p *pair) {
-		route := p.lanes[0].Routes(p.listener.Address())[0]
-		for _, socket := range p.nodes[1].sockets {
-			socket.Close()
-		}
-		door, err := sys.Listen(route)
-		require.NoError(p, err)
+		door := p.takeOver()
 		defer door.Close()
 		go func() {
 			for range 3 {

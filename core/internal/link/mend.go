@@ -150,6 +150,9 @@ func (l *link) backOff(p *path, a attempt) {
 		first, longest = time.Second, time.Minute
 	}
 	pause := min(first<<min(p.failures, 8), longest)
+	if len(l.live) == 0 && errors.Is(a.err, errNoAnswer) { // it has waited already
+		pause = 0
+	}
 	p.failures, p.due = p.failures+1, time.Now().Add(pause)
 	if len(l.live) == 0 || p.failures <= len(p.routes) { // after that, only traffic brings it up again
 		time.AfterFunc(pause, func() { signal(l.short) })

@@ -122,7 +122,7 @@ func (n *Node) Timeout() time.Duration { return n.timeout }
 func (n *Node) Done() <-chan struct{} { return n.ctx.Done() }
 
 func (n *Node) serve(ln lane.Lane, listener *sys.Socket) {
-	waiting := &lobby{room: lobbyRoom(), left: make(chan struct{}, 1)}
+	waiting := &lobby{room: max(lobbyRoom()/len(n.sockets), 2), left: make(chan struct{}, 1)}
 	for warned := false; ; {
 		socket, err := listener.Accept()
 		switch {

@@ -97,6 +97,7 @@ func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, t
 func persist(hope context.Context, stumbled chan struct{}, try func() attempt) attempt {
 	var furthest attempt // which says most about the cause
 	for pause := retryEvery; ; pause = min(2*pause, headStart) {
+		rested := time.After(pause)
 		a := try()
 		if a.greeted || !furthest.greeted {
 			furthest = a
@@ -111,16 +112,21 @@ func persist(hope context.Context, stumbled chan struct{}, try func() attempt) a
 		select {
 		case <-hope.Done():
 			return furthest
-		case <-time.After(pause):
+		case <-rested:
 		}
 	}
+}
+
+// patience is how long one attempt waits for a host, and so how late it may notice the end of an outage.
+func (n *Node) patience() time.Duration {
+	return min(max(n.timeout/beatsPerTimeout, headStart), time.Second)
 }
 
 // connect runs one handshake. Until it has a socket it also ends with hope, and does not ask for the hello.
 func (n *Node) connect(ctx, hope context.Context, ln lane.Lane, route unix.Sockaddr, class uint8, key wire.Key, hello func() wire.Hello) attempt {
 	a := attempt{lane: ln, route: route}
 	// TCP waits ever longer between its own tries, and would miss the end of an outage.
-	patience := min(max(n.timeout/8, headStart), time.Second)
+	patience := n.patience()
 	dialing, cancel := context.WithTimeoutCause(hope, patience, errNoAnswer)
 	socket, err := sys.Dial(dialing, route)
 	if cancel(); err != nil {

@@ -44,6 +44,7 @@ const (
 	LabelOpen     Label = "open"
 	LabelAccept   Label = "accept"
 	LabelKeyFile  Label = "key file"
+	LabelHello    Label = "hello"
 	LabelSession  Label = "session"
 )
 
@@ -57,6 +58,12 @@ func (k Key) Prove(label Label, transcript []byte) []byte {
 
 // LinkKey derives the key of the link that a handshake's transcript opened.
 func (k Key) LinkKey(transcript []byte) Key { return Key(k.Prove(LabelLink, transcript)) }
+
+// Vouch ends a dialer's nonce with a short proof, which sets its hello apart from a stranger's.
+func (k Key) Vouch(nonce [16]byte) [16]byte {
+	copy(nonce[12:], k.Prove(LabelHello, nonce[:12]))
+	return nonce
+}
 
 // SessionKey derives the key of the one connection that a transcript is of.
 func (k Key) SessionKey(transcript []byte) Key { return Key(k.Prove(LabelSession, transcript)) }
@@ -129,6 +136,7 @@ const (
 	WrongNode    Verdict = 2
 	UnknownKey   Verdict = 3
 	WrongGuards  Verdict = 4
+	WrongKey     Verdict = 5
 )
 
 // Reply answers a hello. After a Welcome the acceptor's proof follows.

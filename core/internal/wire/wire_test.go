@@ -68,6 +68,7 @@ func TestGoldenKeys(t *testing.T) {
 	require.Equal(t, Key(golden(t, "4a2f630b432b5e733472604426c9357c")), key.LinkKey([]byte("transcript")))
 	require.Equal(t, Key(golden(t, "ff545fb91ca99e61e2541f1c88429a79")), key.SessionKey([]byte("transcript")))
 	require.Equal(t, Key(golden(t, "22444e9ee1dda8fd509ad5a5850fb81b")), key.Mix([]byte("file")))
+	require.Equal(t, [16]byte(golden(t, "000102030405060708090a0b0a732377")), key.Vouch(key))
 }
 
 func TestGoldenName(t *testing.T) {
