@@ -63,7 +63,7 @@ func TestMessagesArriveWholeAndInOrder(t *testing.T) {
 	eachLane(t, patient, func(p *pair) {
 		p.traffic(150)
 		require.Equal(p, 1, p.links(0), "channels to one peer share a link")
-		require.Positive(p, p.lanes[0].lent.Load(), "lending")
+		require.Equal(p, p.lanes[0].Info().Name == "tcp", p.lanes[0].lent.Load() > 0, "lending")
 		p.striped()
 	})
 }

@@ -34,7 +34,7 @@ func (s *Socket) TryStart(a []byte) (int, error) {
 // transfer never blocks, so it need not tell the scheduler. MSG_NOSIGNAL keeps
 // SIGPIPE from the host.
 func (s *Socket) transfer(call uintptr, a, b []byte, flags uintptr) (int, unix.Errno) {
-	iov := vector(a, b)
+	iov := [2]unix.Iovec{{Base: unsafe.SliceData(a), Len: uint64(len(a))}, {Base: unsafe.SliceData(b), Len: uint64(len(b))}}
 	msg := unix.Msghdr{Iov: &iov[0], Iovlen: 2}
 	for {
 		n, _, errno := unix.RawSyscall(call, uintptr(s.fd), uintptr(unsafe.Pointer(&msg)), flags|unix.MSG_NOSIGNAL)
@@ -67,27 +67,6 @@ func (s *Socket) Connected() bool {
 	size := uint32(unix.SizeofSockaddrAny)
 	_, _, errno := unix.RawSyscall(unix.SYS_GETPEERNAME, uintptr(s.fd), uintptr(unsafe.Pointer(&peer)), uintptr(unsafe.Pointer(&size)))
 	return errno != unix.ENOTCONN
-}
-
-// HasHungUp reports whether the other end has been closed. It must not run at the same time as Close.
-func (s *Socket) HasHungUp() bool {
-	question := unix.PollFd{Fd: int32(s.fd), Events: unix.POLLRDHUP}
-	_, _, _ = unix.RawSyscall(unix.SYS_POLL, uintptr(unsafe.Pointer(&question)), 1, 0)
-	return question.Revents != 0
-}
-
-// ReadProcess fills a and then b with at most size bytes from an address in another process.
-func ReadProcess(pid int, address, size uint64, a, b []byte) (int, error) {
-	local, remote := vector(a, b), unix.RemoteIovec{Base: uintptr(address), Len: int(size)}
-	n, _, errno := unix.RawSyscall6(unix.SYS_PROCESS_VM_READV, uintptr(pid), uintptr(unsafe.Pointer(&local)), 2, uintptr(unsafe.Pointer(&remote)), 1, 0)
-	if errno != 0 {
-		return 0, errno
-	}
-	return int(n), nil
-}
-
-func vector(a, b []byte) [2]unix.Iovec {
-	return [2]unix.Iovec{{Base: unsafe.SliceData(a), Len: uint64(len(a))}, {Base: unsafe.SliceData(b), Len: uint64(len(b))}}
 }
 
 // UntilRead calls try, and again whenever more may have arrived, until it

@@ -180,16 +180,10 @@ func (s *Socket) PeerName() string {
 	if _, local := addr.(*unix.SockaddrUnix); err == nil && !local {
 		return Name(addr)
 	}
-	if pid := s.PeerPID(); pid > 0 {
-		return fmt.Sprintf("process %d on this host", pid)
+	if peer, err := unix.GetsockoptUcred(s.fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil && peer.Pid > 0 {
+		return fmt.Sprintf("process %d on this host", peer.Pid)
 	}
 	return "a peer"
-}
-
-// PeerPID returns the process at the other end of a Unix socket, or 0 if this one cannot see it.
-func (s *Socket) PeerPID() int {
-	peer, _ := unix.GetsockoptUcred(s.fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
-	return max(int(peer.Pid), 0)
 }
 
 // Close ends the connection. It may be called more than once.

@@ -103,7 +103,6 @@ func (*Lane) Open(socket *sys.Socket, dialer bool, _ wire.Key) (_ lane.Stream, e
 func probe(s *stream) error {
 	var sent, bySocket, byMemory [16]byte
 	_, _ = rand.Read(sent[:]) // never fails
-	s.out.origin.Store(addressOf(s.out.data))
 	if _, err := s.TryWrite(sent[:], nil); err != nil {
 		return err
 	}
@@ -116,7 +115,6 @@ func probe(s *stream) error {
 	if _, err := s.TryRead(byMemory[:], nil); err != nil || !bytes.Equal(bySocket[:], byMemory[:]) {
 		return errors.New("the peer's probe did not appear in shared memory")
 	}
-	s.tryBorrowing(bySocket[:])
 	return nil
 }
 

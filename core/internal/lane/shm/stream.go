@@ -33,7 +33,6 @@ type queue struct {
 	asleep      *atomic.Uint64 // this end wants the bell
 	peerAsleep  *atomic.Uint64
 	bell        chan struct{}
-	loans
 }
 
 func newQueue(segment *mem.Segment, direction int, writer bool) queue {
@@ -45,7 +44,7 @@ func newQueue(segment *mem.Segment, direction int, writer bool) queue {
 		data: segment.Bytes[dataOffset+direction*queueSize:][:queueSize],
 		mine: segment.Word(mine), asleep: segment.Word(mine + 64),
 		peers: segment.Word(peers), peerAsleep: segment.Word(peers + 64),
-		bell: make(chan struct{}, 1), loans: newLoans(segment, direction),
+		bell: make(chan struct{}, 1),
 	}
 }
 
@@ -53,7 +52,6 @@ func newQueue(segment *mem.Segment, direction int, writer bool) queue {
 // sleeping peer, and tells us when the peer is gone.
 type stream struct {
 	socket  *sys.Socket
-	peer    int // its process id, if it has one here
 	in, out queue
 	ended   atomic.Bool
 	closed  chan struct{}
@@ -79,9 +77,6 @@ func (s *stream) TryRead(a, b []byte) (int, error) {
 	if available == 0 && ended {
 		return 0, io.EOF
 	}
-	if available > 0 && s.in.made.Load() != s.in.count {
-		return s.borrow(available, a, b)
-	}
 	return s.move(&s.in, available, a, b)
 }
 
@@ -89,29 +84,19 @@ func (s *stream) TryWrite(a, b []byte) (int, error) {
 	if s.ended.Load() {
 		return 0, io.ErrClosedPipe
 	}
-	return s.move(&s.out, s.out.room(), a, b)
+	return s.move(&s.out, queueSize-(s.out.position-s.out.peers.Load()), a, b)
 }
 
 func (s *stream) move(q *queue, limit uint64, a, b []byte) (int, error) {
 	if limit > queueSize {
 		return 0, errCorrupt
 	}
-	n := q.copy(q == &s.in, min(limit, piece), a, b)
-	if n > 0 {
-		s.publish(q)
-	}
-	return n, nil
-}
-
-func (q *queue) room() uint64 { return queueSize - (q.position - q.peers.Load()) }
-
-func (q *queue) copy(out bool, limit uint64, a, b []byte) int {
-	start := q.position
+	start, limit := q.position, min(limit, piece)
 	for _, p := range [2][]byte{a, b} {
 		for len(p) > 0 && q.position-start < limit {
 			span := q.data[q.position%queueSize:]
 			span = span[:min(len(span), len(p), int(start+limit-q.position))]
-			if out {
+			if q == &s.in {
 				copyOut(p, span)
 			} else {
 				copy(span, p)
@@ -119,15 +104,14 @@ func (q *queue) copy(out bool, limit uint64, a, b []byte) int {
 			p, q.position = p[len(span):], q.position+uint64(len(span))
 		}
 	}
-	return int(q.position - start)
-}
-
-func (s *stream) publish(q *queue) {
-	q.mine.Store(q.position)
-	if q.peerAsleep.Load() != 0 && q.peerAsleep.Swap(0) != 0 {
-		// A full socket has bells enough, and answerBell notices a broken one.
-		_, _ = s.socket.TryWrite(ding, nil)
+	if q.position != start {
+		q.mine.Store(q.position)
+		if q.peerAsleep.Load() != 0 && q.peerAsleep.Swap(0) != 0 {
+			// A full socket has bells enough, and answerBell notices a broken one.
+			_, _ = s.socket.TryWrite(ding, nil)
+		}
 	}
+	return int(q.position - start), nil
 }
 
 var ding = []byte{0}
