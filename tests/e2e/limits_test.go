@@ -32,7 +32,7 @@ func TestLimitsGiveClearErrors(t *testing.T) {
 		{"data", unix.RLIMIT_DATA, 10 << 20, 30 << 20, "cannot allocate memory"},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			eachLane(t, func(j *job, lane string) {
+			eachLane(t, func(j *job, _ string) {
 				for value, refusals := c.first, 0; ; value, refusals = value+c.step, refusals+1 {
 					require.Less(j, refusals, 40, "no limit is high enough")
 					j.ranks = nil
