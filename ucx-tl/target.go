@@ -76,10 +76,14 @@ func (t *target) answer(r *region, bytes []byte) {
 }
 
 func (t *target) progress() {
-	for t.answers.Len() > 0 && t.answers.Items()[0].over() {
-		t.recycle(t.answers.Pop())
-	}
 	for !t.ended {
+		for t.answers.Len() > 0 && t.answers.Items()[0].over() {
+			t.recycle(t.answers.Pop())
+		}
+		// An answer may end here long after the initiator has it and has gone on. Its end stirs the line.
+		if t.answers.Len() >= 2*window {
+			return
+		}
 		var err error
 		switch s := t.current; {
 		case s != nil && !s.isOver(), s == nil && !t.head.over():
@@ -121,9 +125,6 @@ func (t *target) handle() error {
 	h, rest, err := parseHead(tag, t.room[:t.head.Size()])
 	if err != nil {
 		return err
-	}
-	if t.answers.Len() >= 2*window {
-		return errProtocol
 	}
 	r, err := hold(h, grants[tag-tagAtomic], t)
 	if err != nil {
