@@ -2,6 +2,8 @@ package e2e
 
 import (
 	"fmt"
+	"net"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -188,6 +190,60 @@ func TestKilledPeerIsToldFromAnOutage(t *testing.T) {
 			start := time.Now()
 			j.refused(sent, apiRemote, "was lost on lane tcp: connection closed")
 			require.Less(t, time.Since(start), promptly)
+		})
+	}
+}
+
+func TestPeerThatProvesItselfLivesThoughItsStreamsBreak(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, harness.Lanes("tcp"))
+	var breaking atomic.Bool
+	var broken atomic.Int32
+	x := j.newProxy(func(from, to *net.TCPConn) meddle {
+		left := 1000 // more than a handshake, and less than the probe that follows it
+		return func(bytes []byte) (int, func()) {
+			if left -= len(bytes); left >= 0 || !breaking.Load() {
+				return len(bytes), nil
+			}
+			broken.Add(1)
+			return 0, func() { _, _ = from.Close(), to.Close() }
+		}
+	})
+	x.dialer.LocalAddr = &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)} // as behind a NAT, where the acceptor cannot enquire
+	a, b := x.connect(harness.Host, harness.Host)
+	j.flow(a, b, 1, []int{100}, nil)
+	breaking.Store(true)
+	x.hangUp()
+	time.Sleep(promptly) // by when a dead peer would be reported
+	breaking.Store(false)
+	j.flow(a, b, 3, []int{100, 1 << 20}, nil)
+	require.Greater(t, broken.Load(), int32(3))
+}
+
+// The proxy's kernel still acknowledges, and the other direction still brings heartbeats.
+func TestOnlyStreamIsReplacedIfOneDirectionGoesSilent(t *testing.T) {
+	t.Parallel()
+	for side, fromDialer := range map[string]bool{"dialer": true, "acceptor": false} {
+		t.Run(side, func(t *testing.T) {
+			j := newJob(t, harness.Lanes("tcp"), "HETLINK_TIMEOUT=2")
+			var swallowing atomic.Bool
+			var directions atomic.Int32
+			inner := net.IPv4(127, 0, 0, 2)
+			x := j.newProxy(func(_, to *net.TCPConn) meddle {
+				chosen := directions.Add(1) <= 2 && to.LocalAddr().(*net.TCPAddr).IP.Equal(inner) == fromDialer
+				return func(bytes []byte) (int, func()) {
+					if chosen && swallowing.Load() {
+						return 0, nil
+					}
+					return len(bytes), nil
+				}
+			})
+			x.dialer.LocalAddr = &net.TCPAddr{IP: inner}
+			a, b := x.connect(harness.Host, harness.Host)
+			swallowing.Store(true)
+			j.flow(a, b, 3, []int{100}, nil)
+			j.flow(b, a, 3, []int{100}, nil)
+			require.Positive(t, j.metric(a.Rank, reconnects))
 		})
 	}
 }

@@ -20,6 +20,7 @@ import (
 type proxy struct {
 	j       *job
 	meddler func(from, to *net.TCPConn) meddle // called for each direction of each connection
+	dialer  net.Dialer
 
 	mu   sync.Mutex
 	open map[*net.TCPConn]bool
@@ -46,7 +47,7 @@ func (x *proxy) add(kind harness.Kind, env ...string) *harness.Rank {
 			if err != nil {
 				return
 			}
-			if acceptor, err := net.Dial("tcp", "127.0.0.1:"+port); err == nil {
+			if acceptor, err := x.dialer.Dial("tcp", "127.0.0.1:"+port); err == nil {
 				go x.serve(dialer, acceptor.(*net.TCPConn))
 			} else {
 				reset(dialer)

@@ -108,6 +108,7 @@ func (n *Node) admit(ctx context.Context, ln lane.Lane, socket *sys.Socket, g *g
 		if g.leave(); err != nil {
 			metrics.Refused.Add(1)
 		} else if hello.Purpose == wire.NewLink || hello.Purpose == wire.NewStream {
+			l.onProof()
 			if c.conn, err = ln.Open(socket, false, met.session()); err != nil && !mayPass(err) && ctx.Err() == nil {
 				logging.Log.Warn("cannot open a stream for a peer", "lane", ln.Info().Name, "cause", err)
 			}

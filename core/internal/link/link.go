@@ -154,7 +154,8 @@ func (l *link) beatAll() {
 
 // heartbeat sends one on every stream, and reports whether anything has come
 // since the last. A stream that alone is silent for half the time-out has lost
-// its path. If all are, the peer may be stopped; the dialer tries new ones anyway.
+// its path. If all are, the peer may be stopped, but new ones are tried anyway:
+// it may still hear this side, and so see no fault.
 func (l *link) heartbeat(silence time.Duration) (heard bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -166,7 +167,7 @@ func (l *link) heartbeat(silence time.Duration) (heard bool) {
 			s.silence, heard = 0, true
 		}
 	}
-	afresh := !heard && l.dialer && !l.info.Local && silence >= half && silence < half+l.beat
+	afresh := !heard && !l.info.Local && silence >= half && silence < half+l.beat
 	for _, s := range l.live {
 		if !heard {
 			s.silence = 0 // its streams will wake one by one

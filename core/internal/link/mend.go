@@ -143,6 +143,8 @@ func (l *link) backOff(p *path, a attempt) {
 	}
 	first, longest := retryEvery, time.Second
 	switch {
+	case len(l.live) == 0 && a.greeted: // the peer is there, so the next try may well pass
+		longest = first
 	case len(l.live) == 0 && p.proven != nil:
 		longest /= 4
 	case len(l.live) == 0:

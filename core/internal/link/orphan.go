@@ -67,10 +67,19 @@ func (l *link) weigh(a attempt) {
 		l.lost(errors.New("connection closed, and the process no longer listens"))
 	case isAbsent(a.err) && o.deadline.IsZero():
 		o.deadline = time.Now().Add(resumeWithin)
-	case a.connected && (a.err == nil || errors.Is(a.err, errNoAnswer)): // a stopped process's kernel still accepts
+	case a.greeted, a.connected && errors.Is(a.err, errNoAnswer): // a stopped process's kernel still accepts
 		o.deadline = time.Time{}
 	case !o.deadline.IsZero() && time.Now().After(o.deadline):
 		l.lost(fmt.Errorf("connection closed (%w), and the process did not come back", o.cause))
+	}
+}
+
+// onProof notes that the peer has passed a handshake, and so lives, whatever becomes of that connection.
+func (l *link) onProof() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.orphan != nil {
+		l.orphan.deadline = time.Time{}
 	}
 }
 
