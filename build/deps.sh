@@ -30,6 +30,27 @@ deb_unpack() {
     mkdir "$1" && (cd "$1" && apt-get download "${@:2}" && for deb in *.deb; do dpkg --extract "$deb" . || exit; done)
 }
 
+# In the order of loading. Without crc32_generic, Soft-RoCE fails with ENOENT.
+guest_modules=(virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover net_failover virtio_net netfs fscache
+    9pnet 9pnet_virtio 9p crc32_generic udp_tunnel ip6_udp_tunnel ib_core ib_uverbs rdma_rxe)
+
+# Debian keeps only its newest kernel, so that has no pin. The cloud one lacks Soft-RoCE and 9p.
+guest_unpack() {
+    local kernel number=10 patterns=("${guest_modules[@]/#/*/}")
+    kernel=$(apt-cache depends linux-image-amd64 | awk '$1 == "Depends:" { print $2 }')
+    deb_unpack guest busybox-static && (
+        cd guest && apt-get download "$kernel" && mkdir modules || exit
+        dpkg --fsys-tarfile "$kernel"_*.deb | tar -x --wildcards './boot/vmlinuz-*' "${patterns[@]/%/.ko}" || exit
+        for name in "${guest_modules[@]}"; do mv "$(find lib -name "$name.ko")" "modules/$((number++))-$name.ko" || exit; done
+        rm ./*.deb
+    )
+}
+
+verbs() {
+    from_debian verbs libibverbs-dev=44.0-2 libibverbs1=44.0-2 ibverbs-providers=44.0-2 libnl-3-200 libnl-route-3-200 \
+        perftest librdmacm1 libibumad3 libpci3
+}
+
 from_conda() { fetch "$1" "${*:2}" conda_create "$@"; }
 from_debian() { fetch "$1" "${*:2}" deb_unpack "$@"; }
 
@@ -41,6 +62,7 @@ test)
     from_debian hip libamdhip64-dev=5.2.3-8
     from_debian ze-old libze1=1.8.12-1 libze-dev=1.8.12-1
     from_conda ze-new level-zero=1.33.1
+    verbs
     from_conda pocl pocl-cpu=7.1
     from_debian fabric libfabric-dev=1.17.0-3 libfabric-bin=1.17.0-3 libfabric1=1.17.0-3 libibverbs1 librdmacm1 \
         ibverbs-providers libpsm-infinipath1 libpsm2-2 libnl-3-200 libnl-route-3-200 libnuma1 libuuid1 libatomic1
@@ -54,11 +76,15 @@ test)
 kernels)
     from_conda llvm clang-15=15.0.7 llvm-spirv-15=15.0.5
     ;;
+guest)
+    verbs
+    fetch guest "${guest_modules[*]}" guest_unpack
+    ;;
 lint)
     from_conda lint golangci-lint=2.12.2 ruff=0.16.9 mypy=2.3.0
     ;;
 *)
-    echo "usage: $0 test|kernels|lint" >&2
+    echo "usage: $0 test|kernels|guest|lint" >&2
     exit 2
     ;;
 esac

@@ -13,7 +13,7 @@ SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-s
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
 	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) $(if $(wildcard .deps/sycl/.pin),out/sycl) \
-	$(if $(wildcard .deps/ucx-1.13/.pin),out/ucx) out/libreport.so \
+	$(if $(wildcard .deps/ucx-1.13/.pin),out/ucx) out/libreport.so $(if $(wildcard .deps/verbs/.pin),out/sim/verbs/libibverbs.so.1) \
 	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libtorch_xpu.so out/sim/libucp_asserting.so \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
@@ -48,6 +48,9 @@ out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9: tests/sim/sycl.c $(wildca
 out/sim/ccl%/libccl.so.2: tests/sim/ccl.c
 	$(SIM_CC) $(if $(filter 2022,$*),-DWINDOWS) $< -ldl
 
+out/sim/verbs/libibverbs.so.1: $(wildcard tests/sim/verbs/*) tests/sim/machine.c tests/sim/gpu.h
+	$(SIM_CC) -Wno-unused-parameter -isystem .deps/verbs/usr/include -Wl,-soname,$(@F) $(filter %.c,$^) -ldl
+
 # Only its name matters.
 out/sim/libtorch_xpu.so:
 	$(SIM_CC) -x c /dev/null
@@ -59,7 +62,7 @@ out/example: examples/hello.c dist/include/hetlink.h dist/lib/libhetlink.so
 	$(CC) $(WARNINGS) -std=c99 -pedantic $(CFLAGS) -Idist/include -o $@ $< -Ldist/lib -lhetlink -Wl,-rpath,'$$ORIGIN/../dist/lib'
 
 out/rank: $(wildcard tests/rank/*) cabi/hetlink.h
-out/nethost: $(wildcard tests/nethost/*) nccl-net/shim/abi.h
+out/nethost: $(wildcard tests/nethost/* tests/rank/device.*) nccl-net/shim/abi.h
 out/nethost out/fabric out/ucx: tests/rank/freeze.h
 out/rank out/nethost:
 	$(CC) $(WARNINGS) $(CFLAGS) -o $@ $(filter %.c,$^) -ldl -pthread
@@ -90,11 +93,13 @@ out/demo: $(GO_SOURCES)
 out/e2e.test: PACKAGE := ./tests/e2e
 out/gpu.test: PACKAGE := ./core/internal/gpu
 out/host.test: PACKAGE := ./core/internal/gpu/host
-out/e2e.test out/gpu.test out/host.test: $(GO_SOURCES)
+out/lane.test: PACKAGE := ./core/internal/lane
+out/link.test: PACKAGE := ./core/internal/link
+out/e2e.test out/gpu.test out/host.test out/lane.test out/link.test: $(GO_SOURCES)
 	$(NEED_GO)
 	@$(GO) test -c -ldflags='-s -w' -o $@ $(PACKAGE)
 
-.PHONY: rig demo test test-long soak test-gpu gpu-kit bench-host bench-ranks bench-cpu bench lint
+.PHONY: rig demo test test-rdma test-long soak test-gpu gpu-kit bench-host bench-ranks bench-cpu bench-rdma bench lint
 rig: all $(RIG)
 $(RIG): | out
 out:
@@ -107,6 +112,19 @@ test:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory -j2 rig
 	@GO=$(GO) STRICT=$(STRICT) build/test.sh
+
+.PHONY: guest-kit
+guest-kit:
+	@build/deps.sh test && build/deps.sh guest
+	@$(MAKE) --no-print-directory -j2 rig out/e2e.test out/lane.test out/link.test
+
+test-rdma: guest-kit
+	@tests/rdma/run.sh 'out/lane.test -test.v -test.run /rdma && out/link.test -test.v -test.run ^TestRDMA && \
+		out/e2e.test -test.v -test.run "^Test(RDMA|SoftRoCE)"' | tee out/rdma.log
+	@tail -n 1 out/rdma.log | grep -qx PASS && ! grep -e '--- SKIP' -e 'no tests to run' out/rdma.log
+
+bench-rdma: guest-kit
+	@tests/rdma/run.sh 'out/e2e.test -test.v -test.run - -test.bench SoftRoCE -test.benchtime 1x'
 
 test-long:
 	@build/deps.sh test

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.." || exit
 # One package at a time: their ranks would otherwise fight over the cores. The
 # detector cannot see into the processes that tests/e2e starts, and only slows it.
 go=${GO:-go}
-run() { "$go" test -count=1 -p 1 -timeout 15m -v -skip '^TestGPU(Islands|UCX)?$' "$@" 2>&1; }
+run() { "$go" test -count=1 -p 1 -timeout 15m -v -skip '^TestGPU(Islands|UCX)?$|^TestSoftRoCE' "$@" 2>&1; }
 mapfile -t packages < <("$go" list ./... | grep -v /tests/e2e)
 (
     run -race "${packages[@]}"
@@ -21,7 +21,7 @@ skipped=$(awk '/^=== (RUN|CONT|NAME)/ { test = $3; next }
     /--- SKIP/ { print "  " $3 ": needs " needs[$3] }' out/test.log)
 count() { grep -c -- "--- $1" out/test.log; }
 [ -z "$skipped" ] || printf '\nSkipped:\n%s\n' "$skipped"
-printf '\nThe tests on a real GPU are separate: make test-gpu\n'
+printf '\nThe tests on a real GPU are separate: make test-gpu. So are those on Soft-RoCE: make test-rdma\n'
 echo "$(count PASS) passed, $(count FAIL) failed, $(count SKIP) skipped"
 if [ -n "$skipped" ] && [ "${STRICT-}" = 1 ]; then
     echo "STRICT=1 allows no skips." >&2

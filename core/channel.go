@@ -22,7 +22,7 @@ func Listen() (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Listener{transfer.Listen(transfer.Node{Node: node, IPC: cfg.IPC()})}, nil
+	return &Listener{transfer.Listen(transfer.Node{Node: nearCaller(node), IPC: cfg.IPC()})}, nil
 }
 
 // Address returns what a peer needs to dial.
@@ -46,7 +46,7 @@ func Dial(ctx context.Context, to Address) (*Channel, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newChannel(transfer.Dial(ctx, transfer.Node{Node: node, IPC: cfg.IPC()}, address))
+	return newChannel(transfer.Dial(ctx, transfer.Node{Node: nearCaller(node), IPC: cfg.IPC()}, address))
 }
 
 // Request is one send or receive. It may be used again once it is done.

@@ -17,7 +17,17 @@ type Device struct{ gpu gpu.Device }
 // the process has none.
 func CurrentDevice() (Device, error) {
 	// A machine may have several vendors, so what the process already uses comes first.
-	for _, find := range []func() (gpu.GPU, error){ze.Current, cuda.Current, hip.Current, cuda.Default} {
+	return firstOf(ze.Current, cuda.Current, hip.Current, cuda.Default)
+}
+
+// chosenDevice is CurrentDevice, but starts no driver.
+func chosenDevice() Device {
+	d, _ := firstOf(ze.Current, cuda.Current, hip.Current) // whoever uses the GPU meets the error
+	return d
+}
+
+func firstOf(finders ...func() (gpu.GPU, error)) (Device, error) {
+	for _, find := range finders {
 		if d, err := find(); d != nil || err != nil {
 			return Device{d}, err
 		}

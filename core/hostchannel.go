@@ -14,19 +14,26 @@ type Interface struct {
 	Name    string
 	PCIPath string // its device in sysfs; empty for a virtual one
 	Speed   int    // in Mbit/s; 0 if unknown
+	RDMA    bool   // it is a port of an RDMA NIC
 }
 
-// Interfaces returns the interfaces that the settings choose, or without any
-// setting those most likely to reach other hosts.
+// Interfaces returns the RDMA ports, if there are any. Or else it returns the interfaces that the settings choose,
+// or without any setting those most likely to reach other hosts.
 func Interfaces() (interfaces []Interface, err error) {
-	_, cfg, err := start()
+	node, cfg, err := start()
 	if err != nil {
 		return nil, err
+	}
+	if fast := node.RDMA(); fast != nil {
+		for _, p := range fast.Ports {
+			interfaces = append(interfaces, Interface{p.Name, p.Path, p.Speed, true})
+		}
+		return interfaces, nil
 	}
 	nics, err := tcp.Preferred(cfg.Interfaces)
 	for _, nic := range nics {
 		path, speed := nic.Hardware()
-		interfaces = append(interfaces, Interface{nic.Name, path, speed})
+		interfaces = append(interfaces, Interface{nic.Name, path, speed, false})
 	}
 	return interfaces, err
 }
@@ -44,7 +51,7 @@ func ListenHost(preferred string) (*HostListener, error) {
 	if err != nil {
 		return nil, err
 	}
-	ls := node.Listen()
+	ls := node.On(preferred).Listen()
 	return &HostListener{ls, tcp.Prefer(ls.Address(), preferred)}, nil
 }
 
@@ -106,7 +113,8 @@ func (ls *HostListener) Close() { ls.ls.Close() }
 
 // DialOptions adjust a DialHost.
 type DialOptions struct {
-	TrafficClass uint8 // the IP header's byte, on what the dialer sends
+	TrafficClass uint8  // the IP header's byte, on what the dialer sends
+	Interface    string // the RDMA port to prefer, if any
 }
 
 // DialHost opens a channel to a listener.
@@ -119,7 +127,7 @@ func DialHost(ctx context.Context, to Address, options DialOptions) (*HostChanne
 	if err != nil {
 		return nil, err
 	}
-	c, err := node.DialClass(ctx, address, options.TrafficClass)
+	c, err := node.On(options.Interface).DialClass(ctx, address, options.TrafficClass)
 	return newHostChannel(c), err
 }
 

@@ -33,6 +33,7 @@ struct hl_connection {
 
 struct hl_device {
     char *name, *pci_path; // never freed
+    int pointers;          // NCCL's bits
     int speed, count, members[HL_NET_MERGED];
 };
 
@@ -42,6 +43,7 @@ enum hl_net_verb {
     HL_NET_DEVICES,
     HL_NET_DESCRIBE,
     HL_NET_MAY_MERGE,
+    HL_NET_HAS_DMABUF,
     HL_NET_MERGE,
     HL_NET_LISTEN,
     HL_NET_CONNECT,
@@ -50,6 +52,7 @@ enum hl_net_verb {
     HL_NET_RECEIVE,
     HL_NET_POLL,
     HL_NET_FAILURE,
+    HL_NET_ENROLL,
     HL_NET_RELEASE,
     HL_NET_CLOSE,
     HL_NET_CLOSE_LISTENER,
@@ -58,7 +61,7 @@ enum hl_net_verb {
 
 struct hl_net_call {
     enum hl_net_verb verb;
-    uintptr_t context, listener;
+    uintptr_t context, listener, region;
     struct hl_connection *connection;
     int device, traffic_class;
     void *handle;
@@ -67,6 +70,9 @@ struct hl_net_call {
     const size_t *sizes;
     const int *numbers; // tags, or members
     int watched;        // the GPU may be polling flags inside the buffers
+    int pointer_type;
+    int dmabuf;         // or -1
+    uint64_t offset;    // in it
     int version;        // of the plugin interface
     int hosts, ranks, protocols;
     float *costs;       // for each algorithm and protocol

@@ -18,7 +18,7 @@ var _ [C.HL_NET_HANDLE_SIZE]byte = core.Address{}
 var listeners cabi.Handles[core.HostListener]
 
 func listen(c *call) error {
-	name, err := devices.nextInterface(int(c.device))
+	name, err := devices.nextInterface(int(c.device), false)
 	if err != nil {
 		return err
 	}
@@ -78,6 +78,8 @@ func connect(c *call) error {
 	defer dials.Unlock()
 	d := dials.pending[to]
 	if d == nil {
+		options := core.DialOptions{TrafficClass: uint8(max(class, 0))}
+		options.Interface, _ = devices.nextInterface(int(c.device), true) // it exists
 		ctx, cancel := context.WithCancel(context.Background())
 		d = &dial{owner: uintptr(c.context), cancel: cancel, done: make(chan struct{})}
 		dials.pending[to] = d
@@ -85,7 +87,7 @@ func connect(c *call) error {
 			defer close(d.done)
 			defer cancel()
 			defer cabi.Recover(&d.err)
-			d.channel, d.err = core.DialHost(ctx, to, core.DialOptions{TrafficClass: uint8(max(class, 0))})
+			d.channel, d.err = core.DialHost(ctx, to, options)
 		}()
 	}
 	select {

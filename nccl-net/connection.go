@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"math"
 	"math/bits"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -36,9 +35,11 @@ type connection struct {
 	sending  bool
 	reported atomic.Bool
 
-	mu       sync.Mutex
-	requests []*request // by slot, as far as slots have been needed
-	recent   [maxGroup - 1]C.int
+	mu         sync.Mutex
+	requests   []*request // by slot, as far as slots have been needed
+	regions    map[uintptr]region
+	lastRegion uintptr
+	recent     [maxGroup - 1]C.int
 }
 
 var connections cabi.Handles[connection]
@@ -125,7 +126,11 @@ func (conn *connection) post(c *call) error {
 	}
 	for i := 0; !conn.sending && i < int(c.count) && err == nil; i++ {
 		r.parts[i].Watched = c.watched != 0
-		err = conn.Receive(r.parts[i], nil)
+		var only []byte // in a group, the sender cannot be told where a message goes
+		if c.count == 1 {
+			only = r.buffers[0]
+		}
+		err = conn.Receive(r.parts[i], only)
 	}
 	if err != nil {
 		r.state().Store(C.HL_SLOT_FAILED)
@@ -204,20 +209,6 @@ func (r *request) match(position int, label uint64) (int, error) {
 	return 0, fmt.Errorf("%w: a message with tag %d was sent to a receive that has no free buffer for it, of tags %v", core.ErrUsage, tag, tags)
 }
 
-// release returns once nothing will touch this memory again.
-func (conn *connection) release(start, size uintptr) {
-	conn.mu.Lock()
-	defer conn.mu.Unlock()
-	for _, r := range conn.requests {
-		if r.inFlight() && slices.ContainsFunc(r.buffers[:r.slot.count], func(b []byte) bool {
-			at := uintptr(unsafe.Pointer(unsafe.SliceData(b)))
-			return at < start+size && start < at+uintptr(len(b))
-		}) {
-			conn.Abort(errInFlight)
-		}
-	}
-}
-
 // close returns once nothing will touch NCCL's buffers or the slots again.
 func (conn *connection) close() {
 	conn.mu.Lock()
@@ -239,6 +230,9 @@ func (conn *connection) close() {
 	select {
 	case <-closed:
 	case <-time.After(closeWait):
+	}
+	for _, r := range conn.regions {
+		r.release()
 	}
 	C.free(unsafe.Pointer(conn.shared))
 }

@@ -25,17 +25,32 @@ const (
 )
 
 func reportedSpeed(nic core.Interface) int {
+	if nic.RDMA && nic.Speed > 0 { // which NCCL's model is made for
+		return nic.Speed
+	}
 	if nic.PCIPath == "" || nic.Speed == 0 { // a virtual interface's figure means nothing
 		return virtualSpeed
 	}
 	return min(nic.Speed, topSpeed)
 }
 
+// pointersOf offers a GPU's only after a probe. A copy by the driver could wait for ever behind NCCL's kernel.
+func pointersOf(nic core.Interface) C.int {
+	switch works, dmaBuf := nic.GPUDirect(); {
+	case dmaBuf:
+		return hostPointer | gpuPointer | dmaBufPointer
+	case works:
+		return hostPointer | gpuPointer
+	}
+	return hostPointer
+}
+
 // device is an interface, or several that NCCL has merged.
 type device struct {
-	props      C.struct_hl_device
-	interfaces []string
-	turn       int
+	props          C.struct_hl_device
+	interfaces     []string
+	listens, dials int
+	rdma           bool
 }
 
 type deviceList struct {
@@ -67,7 +82,9 @@ func (l *deviceList) start(interfaces []core.Interface, counted bool) string {
 			if nic.PCIPath != "" {
 				path = C.CString(nic.PCIPath)
 			}
-			l.list = append(l.list, newDevice([]string{nic.Name}, path, C.int(reportedSpeed(nic)), []C.int{C.int(i)}))
+			d := newDevice([]string{nic.Name}, path, C.int(reportedSpeed(nic)), []C.int{C.int(i)})
+			d.props.pointers, d.rdma = pointersOf(nic), nic.RDMA
+			l.list = append(l.list, d)
 		}
 		l.physical = len(l.list)
 	}
@@ -96,6 +113,13 @@ func (l *deviceList) count() int {
 	return l.visible
 }
 
+// has reports whether any device takes a kind of pointer.
+func (l *deviceList) has(kind C.int) bool {
+	l.Lock()
+	defer l.Unlock()
+	return slices.ContainsFunc(l.list, func(d *device) bool { return d.props.pointers&kind != 0 })
+}
+
 func (l *deviceList) with(index int, f func(*device)) error {
 	l.Lock()
 	defer l.Unlock()
@@ -115,10 +139,14 @@ func (l *deviceList) describe(index int, tuned bool, out *C.struct_hl_device) er
 }
 
 // nextInterface spreads a virtual device's connections over its members.
-func (l *deviceList) nextInterface(index int) (name string, err error) {
+func (l *deviceList) nextInterface(index int, dialing bool) (name string, err error) {
 	err = l.with(index, func(d *device) {
-		name = d.interfaces[d.turn%len(d.interfaces)]
-		d.turn++
+		turn := &d.listens
+		if dialing {
+			turn = &d.dials
+		}
+		name = d.interfaces[*turn%len(d.interfaces)]
+		*turn++
 	})
 	return name, err
 }
@@ -143,6 +171,7 @@ func (l *deviceList) merge(members []int32) (int, error) {
 	var interfaces []string
 	var indices []C.int
 	var speed C.int
+	pointers := ^C.int(0)
 	for i, member := range members {
 		if member < 0 || int(member) >= l.physical || slices.Contains(members[:i], member) {
 			return 0, cabi.Invalid("devices %v cannot be merged: there are %d physical ones, and each may come once", members, l.physical)
@@ -152,8 +181,14 @@ func (l *deviceList) merge(members []int32) (int, error) {
 			return 0, cabi.Invalid("device %s cannot be merged: it is not on PCI", d.interfaces[0])
 		}
 		interfaces, indices, speed = append(interfaces, d.interfaces...), append(indices, C.int(member)), speed+d.props.speed
+		pointers &= d.props.pointers
 	}
-	merged := newDevice(interfaces, l.list[members[0]].props.pci_path, min(speed, topSpeed), indices)
+	first := l.list[members[0]]
+	if !first.rdma {
+		speed = min(speed, topSpeed)
+	}
+	merged := newDevice(interfaces, first.props.pci_path, speed, indices)
+	merged.props.pointers = pointers
 	l.list = slices.Replace(l.list, l.visible, min(l.visible+1, len(l.list)), merged)
 	l.visible++
 	return l.visible - 1, nil

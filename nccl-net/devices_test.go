@@ -28,7 +28,7 @@ func TestVirtualDevices(t *testing.T) {
 		require.EqualValues(t, speed, l.list[i].props.speed, "device %d", i)
 	}
 	for _, want := range []string{"port1", "port0", "port1"} {
-		name, err := l.nextInterface(merged)
+		name, err := l.nextInterface(merged, false)
 		require.NoError(t, err)
 		require.Equal(t, want, name)
 	}

@@ -54,6 +54,9 @@ func dispatch(c *call) (err error) {
 	case C.HL_NET_MAY_MERGE:
 		*(*bool)(c.out) = devices.mayMerge()
 		return nil
+	case C.HL_NET_HAS_DMABUF:
+		*(*bool)(c.out) = devices.has(dmaBufPointer)
+		return nil
 	case C.HL_NET_MERGE:
 		if c.count < 1 || c.count > C.HL_NET_MERGED {
 			return cabi.Invalid("a virtual device has 1 to %d members, not %d", C.HL_NET_MERGED, c.count)
@@ -85,7 +88,9 @@ func dispatch(c *call) (err error) {
 	case c.verb == C.HL_NET_FAILURE:
 		return conn.failure(conn.Err())
 	case c.verb == C.HL_NET_RELEASE:
-		conn.release(*(*uintptr)(unsafe.Pointer(c.buffers)), uintptr(*c.sizes))
+		return conn.release(uintptr(c.region))
+	case c.verb == C.HL_NET_ENROLL:
+		return conn.enroll(c)
 	case c.verb == C.HL_NET_CLOSE:
 		conn.close()
 	default:

@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 enum { NET_LOG_WARN = 2, NET_LOG_INFO = 3, NET_LOG_INIT = 0x1, NET_LOG_NET = 0x10 };
-enum { NET_HOST_POINTER = 1, NET_NO_CLASS = -1, NET_NO_ID = -1 };
+enum { NET_HOST_POINTER = 1, NET_GPU_POINTER = 2, NET_DMABUF_POINTER = 4, NET_NO_CLASS = -1, NET_NO_ID = -1 };
 
 // From version 9, *request arrives with this value if the GPU polls the buffer itself.
 #define NET_GPU_POLLS ((void *)1)
@@ -50,7 +50,7 @@ struct net_properties_v12 { NET_SINCE_9(net_members8) int max_batch; int16_t rai
 
 #define NET_MEMORY(size_type)                                                             \
     int (*enroll)(void *comm, void *data, size_type size, int pointer_type, void **region); \
-    void *enroll_dmabuf;                                                                  \
+    int (*enroll_dmabuf)(void *comm, void *data, size_t size, int pointer_type, uint64_t offset, int fd, void **region); \
     int (*release)(void *comm, void *region);
 
 #define NET_TRANSFER(size_type)                                                                     \

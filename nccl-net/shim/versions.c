@@ -1,22 +1,32 @@
 // ncclNetPlugin_v6 to _v12. Each adapter is named for the first version that has its signature.
 #include <stdbool.h>
-#include <stdlib.h>
 
 #include "plugin.h"
 
 #pragma GCC visibility push(default)
+extern struct net_v6 ncclNetPlugin_v6;
+extern struct net_v7 ncclNetPlugin_v7;
+extern struct net_v8 ncclNetPlugin_v8;
 extern struct net_v9 ncclNetPlugin_v9;
 extern struct net_v10 ncclNetPlugin_v10;
 extern struct net_v11 ncclNetPlugin_v11;
 extern struct net_v12 ncclNetPlugin_v12;
 #pragma GCC visibility pop
 
+static int enroll_dmabuf_v6(void *comm, void *data, size_t size, int pointer_type, uint64_t offset, int fd, void **region) {
+    return TO_GO(HL_NET_ENROLL, .connection = comm, .buffers = &data, .sizes = &size, .pointer_type = pointer_type, .offset = offset, .dmabuf = fd, .out = region);
+}
+
 // NCCL looks for the optional entries only after init.
 static int init_v11(void **context, uint64_t comm_id, struct net_config *config, net_logger log, void *profiler) {
-    bool may_merge = true;
+    bool may_merge = true, has_dmabuf = false;
     int code = hl_net_init(log, config ? config->traffic_class : NET_NO_CLASS, context);
     if (code == NCCL_SUCCESS) code = TO_GO(HL_NET_MAY_MERGE, .out = &may_merge);
     if (!may_merge) ncclNetPlugin_v9.merge = ncclNetPlugin_v10.merge = ncclNetPlugin_v11.merge = NULL, ncclNetPlugin_v12.merge = NULL;
+    if (code == NCCL_SUCCESS) code = TO_GO(HL_NET_HAS_DMABUF, .out = &has_dmabuf);
+    if (has_dmabuf)
+        ncclNetPlugin_v6.enroll_dmabuf = ncclNetPlugin_v7.enroll_dmabuf = ncclNetPlugin_v8.enroll_dmabuf = ncclNetPlugin_v9.enroll_dmabuf =
+            ncclNetPlugin_v10.enroll_dmabuf = ncclNetPlugin_v11.enroll_dmabuf = ncclNetPlugin_v12.enroll_dmabuf = enroll_dmabuf_v6;
     return code;
 }
 
@@ -32,7 +42,7 @@ static int devices_v6(int *count) { return TO_GO(HL_NET_DEVICES, .out = count); 
         int code = TO_GO(HL_NET_DESCRIBE, .device = device, .version = v, .out = &d);                                \
         if (code != NCCL_SUCCESS) return code;                                                                       \
         *out = (struct net_properties_v##v){.name = d.name, .pci_path = d.pci_path, .guid = device, .speed = d.speed, \
-                                            .pointers = NET_HOST_POINTER, .max_comms = 65536, .max_receives = HL_NET_GROUP}; \
+                                            .pointers = d.pointers, .max_comms = 65536, .max_receives = HL_NET_GROUP}; \
         more;                                                                                                        \
         return NCCL_SUCCESS;                                                                                         \
     }
@@ -79,30 +89,15 @@ static int connect_v11(void *context, int device, void *handle, void **comm, voi
 static int accept_v6(void *listener, void **comm) { return TO_GO(HL_NET_ACCEPT, .listener = (uintptr_t)listener, .out = comm); }
 static int accept_v7(void *listener, void **comm, void **offload) { return accept_v6(listener, comm); }
 
-// Host memory needs no registration, and no flush. But NCCL frees its buffers
-// before it closes their connection, so a release is our only warning.
-struct region {
-    void *data;
-    size_t size;
-};
-
 static int enroll_v8(void *comm, void *data, size_t size, int pointer_type, void **region) {
-    if (pointer_type != NET_HOST_POINTER) return hl_net_refuse(NCCL_INVALID_ARGUMENT, "only host memory can be registered");
-    struct region *made = *region = malloc(sizeof *made);
-    if (!made) return hl_net_refuse(NCCL_SYSTEM_ERROR, "out of memory");
-    *made = (struct region){data, size};
-    return NCCL_SUCCESS;
+    return enroll_dmabuf_v6(comm, data, size, pointer_type, 0, -1, region);
 }
 
 static int enroll_v6(void *comm, void *data, int size, int pointer_type, void **region) { return enroll_v8(comm, data, size, pointer_type, region); }
 
-static int release_v6(void *comm, void *region) {
-    struct region *r = region;
-    int code = r ? TO_GO(HL_NET_RELEASE, .connection = comm, .buffers = &r->data, .sizes = &r->size) : NCCL_SUCCESS;
-    free(r);
-    return code;
-}
+static int release_v6(void *comm, void *region) { return region ? TO_GO(HL_NET_RELEASE, .connection = comm, .region = (uintptr_t)region) : NCCL_SUCCESS; }
 
+// A receive into a GPU is flushed before it is done, where a failure can still be mended.
 static int flush_v6(void *comm, int count, void **data, int *sizes, void **regions, void **request) {
     *request = NULL;
     return NCCL_SUCCESS;

@@ -189,7 +189,7 @@ func (j *job) carried(lane string, atLeast uint64) {
 // usedOnly allows the ipc lane its short messages on shm.
 func (j *job) usedOnly(r *harness.Rank, lane string) {
 	j.Helper()
-	for _, other := range allLanes {
+	for _, other := range append([]string{"rdma"}, allLanes...) {
 		if other != lane && (other != "shm" || lane != "ipc") {
 			require.Zero(j, j.metric(r, harness.SentOn(other)), other)
 		}

@@ -23,6 +23,8 @@ int net_listen(int device, void *handle, void **listener);
 int net_connect(int device, void *handle, void **comm);
 int net_accept(void *listener, void **comm);
 int net_enroll(void *comm, void *data, size_t size, int pointer_type, void **region);
+bool net_offers_dmabuf(void);
+int net_enroll_dmabuf(void *comm, void *data, size_t size, uint64_t offset, int fd, void **region); // -1 if it is not offered
 int net_release(void *comm, void *region);
 int net_send(void *comm, void *data, size_t size, int tag, void **request);
 int net_receive(void *comm, int count, void **data, size_t *sizes, int *tags, void **request);
@@ -37,7 +39,14 @@ void *connection(int number, int device); // the sender's or the receiver's end
 int finish(void *request, int *sizes);    // tests until it is done or fails
 void meet(const char *name);              // waits until the other process has got here too
 
+// arena.c: registered memory, on the GPU that NET_GPU names or else on the host.
+void open_gpu(void); // before the plugin's init, as under NCCL
+uint8_t *arena_enroll(void *comm, size_t size, void **region);
+uint8_t *seen(void *buffer, size_t size); // where the CPU finds its bytes
+void bandwidth(void);
+
 // traffic.c
+extern bool enrolled; // its buffers lie in an arena
 void traffic(int round);
 void lines(void);
 void huge(void);

@@ -96,6 +96,17 @@ static void reload(void) {
     traffic(1);
 }
 
+static void registered(void) {
+    struct net_properties_v12 p;
+    CHECK(net_properties(0, &p) == 0);
+    printf("device %s speed %d pointers %d\n", p.name, p.speed, p.pointers);
+    if (getenv("NET_GPU") && !(p.pointers & NET_GPU_POINTER)) unsetenv("NET_GPU");
+    if (getenv("NET_FAULT")) setenv("SIM_FAULT", getenv("NET_FAULT"), 1); // from after init on
+    printf("offers dma-buf: %s\n", net_offers_dmabuf() ? "yes" : "no");
+    enrolled = true;
+    traffic(0);
+}
+
 // Reports the first error, and checks that it sticks.
 static void until_error(void *comm, size_t size) {
     int code;
@@ -167,6 +178,7 @@ static void bad_input(void) {
     printf("code %d\n", dial(0, handle, &comm));
     printf("code %d\n", net_listen(99, handle, &listener));
     comm = connection(0, 0);
+    CHECK(!net_offers_dmabuf());
     printf("code %d\n", net_enroll(comm, handle, HANDLE, 2, &request));
     printf("code %d\n", sending ? net_send(comm, handle, -1, 0, &request) : net_receive(comm, 9, data, (size_t[9]){0}, (int[9]){0}, &request));
     printf("code %d\n", start(comm, NULL, 8, &request));
@@ -261,6 +273,7 @@ static const struct {
     SCENARIO(reload),    SCENARIO(lines),         SCENARIO(huge),            SCENARIO(oversize), SCENARIO(oversize_small),
     SCENARIO(wrong_tag), SCENARIO(killed_sender), SCENARIO(killed_receiver), SCENARIO(hasty),    SCENARIO(close_in_flight),
     SCENARIO(bad_input), SCENARIO(devices),       SCENARIO(traffic_class),   SCENARIO(test_cost), SCENARIO(tuner),
+    SCENARIO(registered), SCENARIO(bandwidth),
 };
 
 int main(int argc, char **argv) {
@@ -270,6 +283,7 @@ int main(int argc, char **argv) {
     library = argv[1], version = atoi(argv[2]), sending = strcmp(argv[4], "send") == 0;
     size_t chosen = 0;
     while (strcmp(scenarios[chosen].name, argv[3]) != 0) CHECK(++chosen < sizeof scenarios / sizeof *scenarios);
+    open_gpu();
     net_load(library, NET_NO_CLASS);
     scenarios[chosen].run();
 

@@ -32,7 +32,7 @@ void net_load(const char *name, int traffic_class) {
     char symbol[32];
     snprintf(symbol, sizeof symbol, "ncclNetPlugin_v%d", version);
     CHECK((library = dlopen(name, RTLD_NOW | RTLD_LOCAL)) && (table = dlsym(library, symbol)));
-    CHECK(strcmp(ANY(name), "hetlink") == 0 && !ANY(enroll_dmabuf));
+    CHECK(strcmp(ANY(name), "hetlink") == 0);
     config.traffic_class = traffic_class;
     CHECK(0 == (version >= 11 ? FROM_11(init(&context, 7, &config, logger, NULL)) : version == 10 ? V(10)->init(logger, NULL) : UP_TO_9(init(logger))));
 }
@@ -99,6 +99,12 @@ int net_accept(void *listener, void **comm) {
 }
 
 int net_enroll(void *comm, void *data, size_t size, int pointer_type, void **region) { return ANY(enroll(comm, data, size, pointer_type, region)); }
+bool net_offers_dmabuf(void) { return ANY(enroll_dmabuf); }
+
+int net_enroll_dmabuf(void *comm, void *data, size_t size, uint64_t offset, int fd, void **region) {
+    return net_offers_dmabuf() ? ANY(enroll_dmabuf(comm, data, size, NET_GPU_POINTER, offset, fd, region)) : -1;
+}
+
 int net_release(void *comm, void *region) { return ANY(release(comm, region)); }
 
 int net_send(void *comm, void *data, size_t size, int tag, void **request) {

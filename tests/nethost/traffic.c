@@ -1,11 +1,16 @@
 // Scenarios that move data. Both processes derive the same traffic from a seed.
+// Half-way through, they make the file that NET_MIDWAY names.
 #include <pthread.h>
 #include <sched.h>
 #include <string.h>
 
 #include "host.h"
 
-enum { THREADS = 3, GROUPS = 150, IN_FLIGHT = 32, GROUP = 8, UNTOUCHED = 0xee };
+enum { THREADS = 3, GROUPS = 150, IN_FLIGHT = 32, GROUP = 8, UNTOUCHED = 0xee, ARENA = 24 << 20 };
+
+bool enrolled;
+static __thread uint8_t *arena;
+static __thread size_t arena_used;
 
 static uint64_t next(uint64_t *state) {
     uint64_t z = *state += 0x9e3779b97f4a7c15;
@@ -30,7 +35,15 @@ struct group {
     size_t sizes[GROUP], rooms[GROUP];
     uint64_t seed;
     void *buffers[GROUP], *requests[GROUP];
+    uint8_t *seen[GROUP];
 };
+
+// The arena is a ring, far longer than what is in flight.
+static void *allocate(size_t size) {
+    if (!enrolled) return malloc(size);
+    if (arena_used + size > ARENA) arena_used = 0;
+    return arena + (arena_used += size) - size;
+}
 
 static void draw(struct group *g, uint64_t *rng) {
     static const size_t limits[] = {1, 100, 100, 5000, 5000, 70000, 70000, 1500000};
@@ -39,7 +52,8 @@ static void draw(struct group *g, uint64_t *rng) {
         g->tags[i] = (int)(next(rng) % 6) - 1;
         g->sizes[i] = next(rng) % limits[next(rng) % 8];
         g->rooms[i] = g->sizes[i] + (next(rng) % 2 ? next(rng) % 9000 : 0);
-        memset(g->buffers[i] = malloc(g->rooms[i] + 1), UNTOUCHED, g->rooms[i] + 1);
+        g->buffers[i] = allocate(g->rooms[i] + 1);
+        memset(g->seen[i] = seen(g->buffers[i], g->rooms[i] + 1), UNTOUCHED, g->rooms[i] + 1);
     }
 }
 
@@ -50,7 +64,7 @@ static void send_group(void *comm, struct group *g) {
         int i = 0, tag = g->tags[next(&rng) % g->count];
         while (i < g->count && (sent[i] || g->tags[i] != tag)) i++;
         if (i == g->count) continue;
-        pattern(g->buffers[i], g->sizes[i], g->seed + i, true);
+        pattern(g->seen[i], g->sizes[i], g->seed + i, true);
         CHECK(net_send(comm, g->buffers[i], g->sizes[i], tag, &g->requests[i]) == 0 && g->requests[i]);
         sent[i] = true, left--;
     }
@@ -67,20 +81,21 @@ static void check_group(struct group *g) {
     for (int i = 0; i < g->count; i++) {
         if (sending || i == 0) CHECK(finish(g->requests[i], ask ? sizes + i : NULL) == 0);
         CHECK(!ask || (size_t)sizes[i] == g->sizes[i]);
-        pattern(g->buffers[i], g->sizes[i], g->seed + i, false);
-        for (size_t at = g->sizes[i]; at <= g->rooms[i]; at++) CHECK(((uint8_t *)g->buffers[i])[at] == UNTOUCHED);
-        memset(g->buffers[i], 0, g->rooms[i]); // a finished send must not need it
-        free(g->buffers[i]);
+        pattern(g->seen[i], g->sizes[i], g->seed + i, false);
+        for (size_t at = g->sizes[i]; at <= g->rooms[i]; at++) CHECK(g->seen[i][at] == UNTOUCHED);
+        memset(g->seen[i], 0, g->rooms[i]); // a finished send must not need it
+        if (!enrolled) free(g->buffers[i]);
     }
     CHECK(sizes[g->count] == 0);
 }
 
 static void *one_connection(void *number) {
-    void *comm = connection((intptr_t)number, 0), *request = NET_GPU_POLLS;
+    void *comm = connection((intptr_t)number, 0), *request = NET_GPU_POLLS, *region = NULL;
     uint64_t rng = (intptr_t)number * 100 + version, total = 0;
     struct group groups[IN_FLIGHT];
     CHECK(net_enroll(comm, groups, sizeof groups, NET_HOST_POINTER, &request) == 0 && net_release(comm, request) == 0);
     CHECK(net_flush(comm, &request) == 0 && !request);
+    if (enrolled) arena = arena_enroll(comm, ARENA, &region);
     int depth = (intptr_t)number % THREADS ? IN_FLIGHT : 1; // one runs in step
     for (int n = 0; n < GROUPS + depth; n++) {
         struct group *g = &groups[n % depth];
@@ -90,11 +105,12 @@ static void *one_connection(void *number) {
         }
         if (n >= depth) check_group(g);
         if (n >= GROUPS) continue;
+        if (n == GROUPS / 2 && getenv("NET_MIDWAY")) CHECK(fclose(fopen(getenv("NET_MIDWAY"), "w")) == 0);
         draw(g, &rng);
         sending ? send_group(comm, g) : receive_group(comm, g);
         for (int i = 0; i < g->count; i++) total += g->sizes[i];
     }
-    CHECK(net_close(comm) == 0);
+    CHECK(net_release(comm, region) == 0 && net_close(comm) == 0);
     printf("moved %llu\n", (unsigned long long)total);
     return NULL;
 }

@@ -1,6 +1,7 @@
 // A simulated libcuda.so.1. With SIM_VENDOR_HEADERS it is built against
 // NVIDIA's header, which checks every signature.
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -10,7 +11,7 @@
 #ifdef SIM_VENDOR_HEADERS
 #include <cuda.h>
 #else
-typedef int CUresult, CUdevice, CUpointer_attribute, CUstreamCaptureStatus, CUstreamCaptureMode, CUmemAllocationHandleType;
+typedef int CUresult, CUdevice, CUpointer_attribute, CUstreamCaptureStatus, CUstreamCaptureMode, CUmemAllocationHandleType, CUmemRangeHandleType;
 typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
 typedef void *CUcontext, *CUstream, *CUevent, *CUmodule, *CUfunction, *CUgraph, *CUgraphNode, *CUgraphExec, *CUuserObject;
 typedef void (*CUhostFn)(void *);
@@ -53,6 +54,14 @@ CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t size) { return IN_CONTEXT(si
 CUresult cuMemFree_v2(CUdeviceptr address) { return IN_CONTEXT(sim_free(address, SIM_DEVICE)); }
 CUresult cuMemHostUnregister(void *host) { return IN_CONTEXT(sim_free((uint64_t)host, SIM_PINNED)); }
 CUresult cuMemFreeHost(void *host) { return IN_CONTEXT(sim_free((uint64_t)host, SIM_HOST)); }
+
+CUresult cuDeviceGetPCIBusId(char *out, int room, CUdevice device) { return AFTER_INIT((snprintf(out, room, "0000:%02X:00.0", SIM_FIRST_BUS + device), SIM_OK)); }
+
+CUresult cuMemGetHandleForAddressRange(void *fd, CUdeviceptr address, size_t size, CUmemRangeHandleType type, unsigned long long flags) {
+    uint64_t offset;
+    int result = type != 1 || flags || (address | size) % 4096 ? SIM_INVALID : sim_dmabuf(address, size, fd, &offset);
+    return IN_CONTEXT(result ?: lseek(*(int *)fd, offset, SEEK_SET) < 0);
+}
 
 CUresult cuMemHostAlloc(void **host, size_t size, unsigned flags) {
     return IN_CONTEXT(flags & CU_MEMHOSTALLOC_DEVICEMAP ? sim_alloc_host(GPU, size, host) : SIM_INVALID);

@@ -40,6 +40,7 @@ enum { SIM_OK = 0, SIM_INVALID = 1, SIM_NO_MEMORY = 2, SIM_ALREADY_MAPPED = 208,
 extern const char *const sim_visibility[]; // each driver's variables, outermost first
 int sim_gpus(void);
 void sim_uuid(int gpu, char out[16]);
+enum { SIM_FIRST_BUS = 0xa0 }; // a GPU is function 0 of device 0 on the bus that its ordinal adds to this
 bool sim_has_fault(const char *name);
 
 // memory.c. Physical memory is a descriptor.
@@ -63,6 +64,7 @@ int sim_reserve(size_t size, uint64_t *address);
 int sim_unreserve(uint64_t address);
 int sim_map(uint64_t address, size_t size, int fd, bool imported);
 int sim_grant(int gpu, uint64_t address, size_t size);
+int sim_dmabuf(uint64_t address, size_t size, int *fd, uint64_t *offset); // of the whole allocation
 bool sim_describe(uint64_t address, struct sim_pointer *out);
 uint8_t *sim_reach(uint64_t address, size_t size); // what the GPU sees there, or NULL
 uint8_t *sim_bytes(uint64_t address, size_t size); // the same, or the end of the process
@@ -109,10 +111,11 @@ void sim_spawn(void *(*run)(void *), void *arg);
 
 #pragma GCC visibility pop
 
-// What a driver exports for the simulated collective library.
+// What a driver exports for the simulated collective library and NIC.
 struct sim_services {
     int (*call)(void *stream, void (*run)(void *), const void *argument, size_t size);
     uint8_t *(*bytes)(uint64_t address, size_t size);
+    uint8_t *(*reach)(uint64_t address, size_t size);
     // Adds a rank's elements to a total, or starts it with them. The codes are NCCL's, and 5 scales first.
     void (*reduce)(int type, int op, uint64_t scalar, bool starts, uint8_t *total, const uint8_t *part, size_t size);
 };

@@ -1,6 +1,7 @@
 // A simulated libamdhip64. SIM_ROCM is 5 or 6, whose layouts ROCm 7 keeps. With
 // SIM_VENDOR_HEADERS it is built against AMD's header for ROCm 5, which checks
 // every signature and layout. SIM_ARCH names the GPU's architecture.
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -41,6 +42,13 @@ hipError_t hipGetDeviceCount(int *count) { return note(SET(count, sim_gpus())); 
 hipError_t hipGetDevice(int *device) { return note(SET(device, gpu)); }
 hipError_t hipSetDevice(int device) { return note(device >= 0 && device < sim_gpus() ? SET(&gpu, device) : hipErrorInvalidDevice); }
 hipError_t hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device) { return sim_uuid(device, uuid->bytes), note(SIM_OK); }
+
+hipError_t hipDeviceGetPCIBusId(char *out, int room, int device) { return snprintf(out, room, "0000:%02x:00.0", SIM_FIRST_BUS + device), note(SIM_OK); }
+
+#if SIM_ROCM >= 6
+// In truth this is in a library that HIP depends on.
+int hsa_amd_portable_export_dmabuf(const void *address, size_t size, int *fd, uint64_t *offset) { return sim_dmabuf((uint64_t)address, size, fd, offset); }
+#endif
 
 static hipError_t describe(void *properties, size_t size, size_t arch_offset, int device) {
     const char *arch = getenv("SIM_ARCH");

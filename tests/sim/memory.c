@@ -79,6 +79,14 @@ int sim_physical(size_t size) {
     return fd < 0 || ftruncate(fd, size) == 0 ? fd : -1;
 }
 
+int sim_dmabuf(uint64_t address, size_t size, int *fd, uint64_t *offset) {
+    struct sim_pointer p;
+    char path[32];
+    if (sim_has_fault("export") || !sim_describe(address, &p) || p.fd < 0 || size > p.base + (p.size + 4095) / 4096 * 4096 - address) return SIM_INVALID;
+    snprintf(path, sizeof path, "/proc/self/fd/%d", p.fd);
+    return (*fd = open(path, O_RDWR)) < 0 ? SIM_INVALID : SET(offset, address - p.base);
+}
+
 static size_t size_of(int fd) {
     struct stat file;
     return fcntl(fd, F_GET_SEALS) >= 0 && fstat(fd, &file) == 0 ? file.st_size : 0; // only a memfd has seals

@@ -50,6 +50,10 @@ ze_result_t zeDeviceGetModuleProperties(ze_device_handle_t device, ze_device_mod
     return CHECKED(sim_ze_gpu(device) >= 0, SET(&p->flags, getenv("SIM_NO_DOUBLES") ? 0 : ZE_DEVICE_MODULE_FLAG_FP64));
 }
 
+ze_result_t zeDevicePciGetPropertiesExt(ze_device_handle_t device, ze_pci_ext_properties_t *p) {
+    return CHECKED(sim_ze_gpu(device) >= 0, SET(&p->address, (__typeof__(p->address)){.bus = SIM_FIRST_BUS + sim_ze_gpu(device)}));
+}
+
 // The first group only copies, so a caller that assumes group 0 runs kernels fails.
 ze_result_t zeDeviceGetCommandQueueGroupProperties(ze_device_handle_t device, uint32_t *count, ze_command_queue_group_properties_t *all) {
     for (uint32_t i = listed(count, all, 2); i-- > 0;) {

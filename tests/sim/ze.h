@@ -15,6 +15,7 @@ typedef struct { HEAD; uint32_t flags; } ze_context_desc_t, ze_device_mem_alloc_
 typedef struct { HEAD; uint32_t type, vendorId, others[18]; struct { uint8_t id[16]; } uuid; } ze_device_properties_t;
 typedef struct { HEAD; uint32_t spirvVersionSupported, flags; } ze_device_module_properties_t;
 typedef struct { HEAD; uint32_t flags; size_t maxMemoryFillPatternSize; uint32_t numQueues; } ze_command_queue_group_properties_t;
+typedef struct { HEAD; struct { uint32_t domain, bus, device, function; } address; } ze_pci_ext_properties_t;
 typedef struct { char name[256]; uint32_t version; } ze_driver_extension_properties_t;
 typedef struct { HEAD; uint32_t type; uint64_t id, pageSize; } ze_memory_allocation_properties_t;
 typedef struct { char data[64]; } ze_ipc_mem_handle_t;

@@ -37,7 +37,7 @@ static ze_result_t nothing_to_do(void) { return ZE_RESULT_SUCCESS; }
 TABLE(Global, ze_global_dditable_t, F(, Init))
 TABLE(Driver, ze_driver_dditable_t, F(Driver, Get), F(Driver, GetExtensionProperties), .pfnGetApiVersion = api_version, .pfnGetProperties = properties)
 TABLE(Device, ze_device_dditable_t, F(Device, Get), F(Device, GetProperties), F(Device, GetModuleProperties), F(Device, GetCommandQueueGroupProperties),
-      .pfnGetSubDevices = sub_devices, .pfnGetMemoryAccessProperties = memory_access,
+      F(Device, PciGetPropertiesExt), .pfnGetSubDevices = sub_devices, .pfnGetMemoryAccessProperties = memory_access,
       .pfnGetImageProperties = (void *)nothing_to_do, .pfnGetComputeProperties = (void *)nothing_to_do)
 TABLE(Context, ze_context_dditable_t, F(Context, Create), .pfnMakeMemoryResident = (void *)nothing_to_do, .pfnDestroy = (void *)nothing_to_do)
 TABLE(CommandList, ze_command_list_dditable_t, F(CommandList, CreateImmediate), F(CommandList, Destroy), F(CommandList, AppendBarrier),

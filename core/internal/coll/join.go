@@ -48,6 +48,7 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 		return nil, nil, fault.Argument.Errorf("a rank without streams cannot offer a library")
 	}
 	info := self.Device.Info()
+	node = node.Near(self.Device)
 	j := &joining{Self: self, node: node, listener: node.Listen()}
 	defer func() {
 		if c == nil { // or else it is the communicator's
@@ -69,6 +70,7 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 		j.member.Features |= wire.FeaturePeerRings
 	}
 
+	root.NICs = 0 // a few messages are not worth a queue pair for every rank
 	if j.root, err = node.Dial(ctx, root); errors.Is(err, link.ErrNotListening) {
 		return nil, nil, fault.Usage.Errorf("the unique id has been used already; every communicator needs a new one")
 	} else if err != nil {

@@ -21,6 +21,8 @@ import (
 type Config struct {
 	Lanes      []string
 	Interfaces string
+	HCA        string
+	GIDIndex   int // -1 to choose
 	FirstPort  uint16
 	LastPort   uint16
 	Advertise  netip.AddrPort // with port 0 if ports are mapped to themselves
@@ -45,8 +47,10 @@ type setting struct {
 }
 
 var settings = []setting{
-	{"HETLINK_LANES", "ipc,shm,rdma,tcp", "a list from ipc, shm, rdma and tcp that includes shm or tcp, and shm if it has ipc", parseLanes},
+	{"HETLINK_LANES", "ipc,shm,rdma,tcp", "a list from ipc, shm, rdma and tcp that includes shm if it has ipc", parseLanes},
 	{"HETLINK_IFNAME", "", "interface names, as for NCCL_SOCKET_IFNAME", parseInterfaces},
+	{"NCCL_IB_HCA", "", "names of RDMA devices", func(c *Config, v string) error { c.HCA = v; return nil }},
+	{"NCCL_IB_GID_INDEX", "-1", "an index from 0 to 255, or -1", parseGIDIndex},
 	{"HETLINK_PORTS", "0", "a port or a range such as 40000-40100", parsePorts},
 	{"HETLINK_ADVERTISE", "", "an IP address, or with HETLINK_PORTS one with the port that leads to the first of those, such as 203.0.113.5:50000", parseAdvertise},
 	{"HETLINK_KEY_FILE", "", "a file", func(c *Config, v string) error { c.KeyFile = v; return nil }},
@@ -86,7 +90,7 @@ func parseLanes(c *Config, value string) error {
 		}
 	}
 	// The ipc lane finds its peer, and keeps its flags, through the shm lane.
-	if !slices.Contains(c.Lanes, "shm") && (c.IPC() || !slices.Contains(c.Lanes, "tcp")) {
+	if len(c.Lanes) == 0 || (c.IPC() && !slices.Contains(c.Lanes, "shm")) {
 		return errValue
 	}
 	return nil
@@ -97,6 +101,13 @@ func parseInterfaces(c *Config, value string) error {
 		c.Interfaces = lookup("NCCL_SOCKET_IFNAME")
 	}
 	return nil
+}
+
+func parseGIDIndex(c *Config, value string) (err error) {
+	if c.GIDIndex, err = strconv.Atoi(value); c.GIDIndex < -1 || c.GIDIndex > 255 {
+		return errValue
+	}
+	return err
 }
 
 func parsePorts(c *Config, value string) error {

@@ -27,7 +27,7 @@ func TestDefaults(t *testing.T) {
 	c, err := load(t, map[string]string{"NCCL_SOCKET_IFNAME": "eth"})
 	require.NoError(t, err)
 	require.Equal(t, Config{
-		Lanes: []string{"ipc", "shm", "rdma", "tcp"}, Interfaces: "eth", Dir: c.Dir, PrivateDir: true, Timeout: 30 * time.Second, Log: slog.LevelWarn,
+		Lanes: []string{"ipc", "shm", "rdma", "tcp"}, Interfaces: "eth", GIDIndex: -1, Dir: c.Dir, PrivateDir: true, Timeout: 30 * time.Second, Log: slog.LevelWarn,
 	}, c)
 }
 
@@ -36,17 +36,19 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 		"HETLINK_LANES": ` "SHM, tcp" `, "HETLINK_IFNAME": "^lo", "NCCL_SOCKET_IFNAME": "eth", "HETLINK_PORTS": "4000 - 4010",
 		"HETLINK_ISLAND": "'a b'", "HETLINK_DIR": "/run/x\r", "HETLINK_TIMEOUT": "1.5", "HETLINK_LOG": "Debug", "NCCL_HOSTID": "h",
 		"HETLINK_ADVERTISE": " [2001:DB8::1]:5000", "HETLINK_KEY_FILE": `"/run/key"`, "HETLINK_ENCRYPT": "Yes",
+		"NCCL_IB_HCA": "'=mlx5_0:1'", "NCCL_IB_GID_INDEX": " 3",
 	})
 	require.NoError(t, err)
 	require.Equal(t, Config{
-		[]string{"shm", "tcp"}, "^lo", 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true,
+		[]string{"shm", "tcp"}, "^lo", "=mlx5_0:1", 3, 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true,
 		"a b", "h", "/run/x", false, 1500 * time.Millisecond, slog.LevelDebug,
 	}, c)
 }
 
 func TestBadValuesNameTheVariable(t *testing.T) {
 	for name, values := range map[string][]string{
-		"HETLINK_LANES":     {"tpc", ",", "rdma", "ipc", "ipc,tcp"},
+		"HETLINK_LANES":     {"tpc", ",", "ipc,rdma", "ipc", "ipc,tcp"},
+		"NCCL_IB_GID_INDEX": {"auto", "256", "-2"},
 		"HETLINK_PORTS":     {"70000", "9-1", "-1", "0-9", "http"},
 		"HETLINK_TIMEOUT":   {"0", "-3", "soon", "nan", "999h"},
 		"HETLINK_LOG":       {"loud"},

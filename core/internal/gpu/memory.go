@@ -28,6 +28,16 @@ type GPU interface {
 	Export(Allocation) (h Handle, done func(), err error)
 	// Import maps another process's allocation. The caller still owns h.FD.
 	Import(h Handle) (address uint64, unmap func(), err error)
+	// DMABuf returns part of one allocation for a NIC. The caller owns the descriptor.
+	DMABuf(address, size uint64) (DMABuf, error)
+	// BusAddress returns the GPU's name on PCI, as sysfs has it, or nothing.
+	BusAddress() string
+}
+
+// DMABuf is a dma-buf, and where in it some memory starts.
+type DMABuf struct {
+	FD     int
+	Offset uint64
 }
 
 // Granule is the least that drivers share without what lies around it.

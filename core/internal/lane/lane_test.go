@@ -10,7 +10,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
 	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/lane/shm"
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
 	"github.com/hetlink/hetlink/core/internal/sys"
@@ -20,6 +22,31 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
+// rails opens RDMA streams on the sockets of the TCP lane, as a link does.
+type rails struct {
+	tcp.Lane
+	fast *rdma.Lane
+}
+
+func newRails(t *testing.T) rails {
+	drivertest.UseNICs(t, "10.0.0.1")
+	fast, err := rdma.New(rdma.Options{GIDIndex: -1})
+	require.NoError(t, err)
+	t.Cleanup(fast.Close)
+	return rails{tcp.Lane{Interfaces: "=lo"}, fast}
+}
+
+func (r rails) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stream, error) {
+	if !dialer {
+		return r.fast.NewPeer().Accept(socket, session)
+	}
+	plan, err := r.fast.Plan(1, 1, 0, 0, 0)
+	if err != nil {
+		return nil, err
+	}
+	return r.fast.NewPeer().Dial(socket, session, plan)
+}
+
 // conform runs a test on both ends of a stream of every lane. The test closes them.
 func conform(t *testing.T, test func(t *testing.T, a, b lane.Stream)) {
 	dir, err := os.MkdirTemp("/tmp", "hl")
@@ -27,8 +54,12 @@ func conform(t *testing.T, test func(t *testing.T, a, b lane.Stream)) {
 	defer func() { require.NoError(t, os.Remove(dir), "a lane left something behind") }()
 	for name, ln := range map[string]lane.Lane{
 		"shm": &shm.Lane{Dir: dir}, "ipv4": tcp.Lane{Interfaces: "=lo"}, "ipv6": tcp.Lane{Interfaces: "=lo"}, "tls": tcp.Lane{Interfaces: "=lo", Encrypt: true},
+		"rdma": nil,
 	} {
 		t.Run(name, func(t *testing.T) {
+			if ln == nil {
+				ln = newRails(t)
+			}
 			var self wire.Address
 			listeners, err := ln.Listen(&self)
 			require.NoError(t, err)

@@ -5,6 +5,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -43,10 +44,12 @@ type Channel struct {
 	wanted      uint64            // and has asked for
 	credited    uint64            // the message after the last one that used credit
 	parked      map[uint64]*frame // eager messages that came before their receives
+	regions     []*rdma.Region
+	landings    *[wire.Window]landing // by message
 }
 
-// Lane describes the lane that the channel runs on.
-func (c *Channel) Lane() lane.Info { return c.link.info }
+// Lane describes the lane that the channel runs on now.
+func (c *Channel) Lane() lane.Info { return *c.link.current() }
 
 // Peer describes the other end, for messages.
 func (c *Channel) Peer() string { return c.link.name }

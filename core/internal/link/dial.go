@@ -16,11 +16,12 @@ import (
 )
 
 // target tells the dialer's links apart. A peer that names another of its
-// interfaces first gets another link, and so does another traffic class.
+// interfaces first gets another link, and so do another traffic class and other RDMA ports.
 type target struct {
-	node  uint64
-	first netip.Addr
-	class uint8
+	node        uint64
+	first       netip.Addr
+	class       uint8
+	own, theirs wire.NICs
 }
 
 // dialing is a link that exists or is being made.
@@ -37,7 +38,7 @@ func (n *Node) Dial(ctx context.Context, to wire.Address) (*Channel, error) {
 
 // DialClass is Dial with the traffic class that the dialer's packets carry.
 func (n *Node) DialClass(ctx context.Context, to wire.Address, class uint8) (*Channel, error) {
-	t := target{node: to.Node, class: class}
+	t := target{node: to.Node, class: class, own: n.nics, theirs: to.NICs}
 	if len(to.IPs) > 0 {
 		t.first = to.IPs[0]
 	}
@@ -48,6 +49,7 @@ func (n *Node) DialClass(ctx context.Context, to wire.Address, class uint8) (*Ch
 		if err != nil {
 			return nil, err
 		}
+		l.awaitRail(ctx)
 		c, err := l.open(ctx, to.Secret)
 		if err == nil || l.ctx.Err() == nil || (fresh && !errors.Is(err, errUnused) && !errors.Is(err, errGivenUp)) {
 			return c, err

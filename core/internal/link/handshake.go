@@ -28,9 +28,18 @@ type greeting struct {
 	transcript  []byte
 	peerTimeout time.Duration
 	peerName    string
+	features    uint64 // the peer's
 }
 
 func (n *Node) timeoutMillis() uint32 { return uint32(n.timeout / time.Millisecond) }
+
+// offers returns the features of the node's handshakes.
+func (n *Node) offers() uint64 {
+	if n.rdma != nil {
+		return n.features() | wire.FeatureRDMA
+	}
+	return n.features()
+}
 
 func millis(ms uint32) time.Duration { return time.Duration(ms) * time.Millisecond }
 
@@ -47,7 +56,7 @@ func (n *Node) boundedWith(ctx context.Context, more time.Duration) (context.Con
 func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeting, error) {
 	hello.MinVersion, hello.MaxVersion = wire.MinVersion, wire.MaxVersion
 	hello.KeyID, hello.TimeoutMillis, hello.Nonce = key.ID(), n.timeoutMillis(), random()
-	hello.Features, key = n.features(), n.strengthen(key)
+	hello.Features, key = n.offers(), n.strengthen(key)
 	hello.Nonce = key.Vouch(hello.Nonce)
 	transcript := hello.Append(nil)
 	if _, err := socket.Write(transcript); err != nil {
@@ -72,7 +81,7 @@ func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeti
 		return greeting{}, err
 	}
 	_, err = socket.Write(key.Prove(wire.LabelDialer, transcript))
-	return greeting{key, transcript, millis(reply.TimeoutMillis), socket.PeerName()}, err
+	return greeting{key, transcript, millis(reply.TimeoutMillis), socket.PeerName(), reply.Features}, err
 }
 
 func otherVersions(lowest, highest uint16) error {
@@ -109,9 +118,7 @@ func (n *Node) admit(ctx context.Context, ln lane.Lane, socket *sys.Socket, g *g
 			metrics.Refused.Add(1)
 		} else if hello.Purpose == wire.NewLink || hello.Purpose == wire.NewStream {
 			l.onProof()
-			if c.conn, err = ln.Open(socket, false, met.session()); err != nil && !mayPass(err) && ctx.Err() == nil {
-				logging.Log.Warn("cannot open a stream for a peer", "lane", ln.Info().Name, "cause", err)
-			}
+			c.conn, err = l.accept(ctx, hello, socket, met.session())
 		}
 		return err
 	})
@@ -136,6 +143,18 @@ func (n *Node) admit(ctx context.Context, ln lane.Lane, socket *sys.Socket, g *g
 	}
 }
 
+// accept is the acceptor's Open. The dialer reports a rail that fails.
+func (l *link) accept(ctx context.Context, hello wire.Hello, socket *sys.Socket, session wire.Key) (lane.Stream, error) {
+	if hello.Purpose == wire.NewStream && hello.Path >= wire.FirstRail && l.hasPath(hello.Path) {
+		return railLane{open: l.rdma.Accept}.Open(socket, false, session)
+	}
+	conn, err := l.lane.Open(socket, false, session)
+	if err != nil && !mayPass(err) && ctx.Err() == nil {
+		logging.Log.Warn("cannot open a stream for a peer", "lane", l.info.Name, "cause", err)
+	}
+	return conn, err
+}
+
 func (g greeting) session() wire.Key { return g.key.SessionKey(g.transcript) }
 
 // answer authenticates a connection and returns the link that it is for.
@@ -147,7 +166,7 @@ func (n *Node) answer(ln lane.Lane, socket *sys.Socket, g *guest) (hello wire.He
 	if err != nil {
 		return hello, met, nil, err
 	}
-	reply := wire.Reply{MinVersion: wire.MinVersion, MaxVersion: wire.MaxVersion, Features: n.features(), TimeoutMillis: n.timeoutMillis(), Nonce: random()}
+	reply := wire.Reply{MinVersion: wire.MinVersion, MaxVersion: wire.MaxVersion, Features: n.offers(), TimeoutMillis: n.timeoutMillis(), Nonce: random()}
 	var key wire.Key
 	key, l, reply.Verdict = n.judge(ln, hello, socket)
 	if key = n.strengthen(key); reply.Verdict == wire.Welcome {
@@ -159,7 +178,7 @@ func (n *Node) answer(ln lane.Lane, socket *sys.Socket, g *guest) (hello wire.He
 		return hello, met, nil, fmt.Errorf("refused with verdict %d", reply.Verdict)
 	}
 	g.expect(hello.Nonce)
-	met = greeting{key, append(transcript, out...), millis(hello.TimeoutMillis), socket.PeerName()}
+	met = greeting{key, append(transcript, out...), millis(hello.TimeoutMillis), socket.PeerName(), hello.Features}
 	if _, err = socket.Write(append(out, met.key.Prove(wire.LabelAcceptor, met.transcript)...)); err == nil {
 		err = expectProof(socket, met.key.Prove(wire.LabelDialer, met.transcript))
 	}

@@ -153,7 +153,11 @@ func (c *Channel) release(streams []*stream) {
 		if !c.isTold() { // or the peer discards the channel's chunks anyway
 			s.revoke(c)
 		}
-		if s.current != nil && s.current.channel == c {
+		switch {
+		case s.current == nil || s.current.channel != c:
+		case s.out.placing || s.out.source != nil:
+			s.lose(errRevoked)
+		default:
 			// The frame must be finished, and with its real bytes.
 			s.out.body, s.out.lent = bytes.Clone(s.out.body), false
 		}
@@ -163,10 +167,13 @@ func (c *Channel) release(streams []*stream) {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	for _, region := range c.regions {
+		region.Withdraw()
+	}
 	// The Close may have overtaken acknowledgements on other streams.
 	for c.sends.len() > 0 && c.sends.at(0).seq < c.peerHas {
 		r := c.sends.pop()
-		l.info.Traffic.Sent.Add(r.size - r.moved)
+		l.current().Traffic.Sent.Add(r.size - r.moved)
 		r.complete(nil)
 	}
 	c.undelivered = c.sends.len() > 0 || (c.eagerOut > 0 && c.peerHas < c.nextSeq)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -30,6 +31,7 @@ type link struct {
 	node   *Node
 	lane   lane.Lane
 	info   lane.Info
+	rdma   *rdma.Peer // nil unless the link may have rails
 	key    wire.Key
 	beat   time.Duration
 	dialer bool
@@ -40,42 +42,52 @@ type link struct {
 	ctx    context.Context // ends with the link; its cause is the sticky error
 	cancel context.CancelCauseFunc
 
-	lead   atomic.Pointer[stream]
-	polled atomic.Bool               // a caller is reading the lead itself
-	due    atomic.Bool               // and would find something to send
-	others atomic.Pointer[[]*stream] // the streams that such a caller reads too
-	short  chan struct{}             // the dialer has fewer streams than it wants
+	lead      atomic.Pointer[stream]
+	polled    atomic.Bool               // a caller is reading the lead itself
+	due       atomic.Bool               // and would find something to send
+	others    atomic.Pointer[[]*stream] // the streams that such a caller reads too
+	short     chan struct{}             // the dialer has fewer streams than it wants
+	railTried chan struct{}
+	railed    atomic.Bool // it has had a rail
 
-	mu          sync.Mutex
-	streams     map[uint32]*stream // the live ones, and lost ones not yet replayed
-	live        []*stream          // by path and id; the first is the lead
-	lastStream  uint32
-	reserved    []uint32 // ids of streams that are being dialed
-	wide        bool     // large messages have flowed
-	card        wire.Card
-	paths       []*path
-	carriers    []*path     // those with streams for large chunks
-	hungUp      time.Time   // when the peer last closed a stream
-	origin      netip.Addr  // the peer's end of the stream that best shows where it is
-	orphan      *orphan     // while there is no stream
-	checker     *time.Timer // runs check
-	checking    bool
-	heard       bool        // on a stream that has stopped since the last heartbeat
-	wrote       bool        // since the last check
-	turn        int         // where the search for an idle stream starts
-	assisted    int         // the stream that a poller last wrote to
-	reminder    *time.Timer // runs remind
-	reminding   bool
-	channels    map[uint32]*Channel
-	lastChannel uint32
-	closing     int             // Close frames that the peer has yet to acknowledge
-	urgent      queue[*frame]   // for the lead
-	bulk        queue[*Channel] // channels with a large message to cut, in turn
-	spare       queue[*frame]
+	mu           sync.Mutex
+	streams      map[uint32]*stream // the live ones, and lost ones not yet replayed
+	live         []*stream          // by path and id, rails first; the first is the lead
+	fast         int                // how many of them are on rails
+	bulky        []*stream          // those for large chunks
+	lastStream   uint32
+	reserved     []uint32 // ids of streams that are being dialed
+	wide         bool     // large messages have flowed
+	card         wire.Card
+	paths, rails []*path
+	strict       int         // rails that the dialer wants, without the spare
+	carriers     []*path     // those with streams for large chunks
+	hungUp       time.Time   // when the peer last closed a stream
+	origin       netip.Addr  // the peer's end of the stream that best shows where it is
+	orphan       *orphan     // while there is no stream
+	checker      *time.Timer // runs check
+	checking     bool
+	heard        bool        // on a stream that has stopped since the last heartbeat
+	wrote        bool        // since the last check
+	turn         int         // where the search for an idle stream starts
+	assisted     int         // the stream that a poller last wrote to
+	reminder     *time.Timer // runs remind
+	reminding    bool
+	channels     map[uint32]*Channel
+	lastChannel  uint32
+	closing      int             // Close frames that the peer has yet to acknowledge
+	urgent       queue[*frame]   // for the lead
+	bulk         queue[*Channel] // channels with a large message to cut, in turn
+	spare        queue[*frame]
 }
 
 func (n *Node) newLink(ln lane.Lane, g greeting) *link {
+	var fast *rdma.Peer
+	if n.rdma != nil && g.features&wire.FeatureRDMA != 0 && !ln.Info().Local {
+		fast = n.rdma.NewPeer()
+	}
 	return &link{
+		rdma: fast, railTried: make(chan struct{}),
 		node: n, name: g.peerName, lane: ln, info: ln.Info(), key: g.key.LinkKey(g.transcript),
 		// Beat for the less patient side, but not as fast as it may ask.
 		beat:    max(min(n.timeout, g.peerTimeout)/beatsPerTimeout, 10*time.Millisecond),
@@ -111,7 +123,11 @@ func (l *link) unlock() {
 
 // lost ends the link because of something that the peer did or failed to do.
 func (l *link) lost(cause error) {
-	l.cancel(fault.Remote.Errorf("%w on lane %s: %w", ErrLost, l.info.Name, cause))
+	name := l.info.Name
+	if l.railed.Load() {
+		name = rdma.Info.Name
+	}
+	l.cancel(fault.Remote.Errorf("%w on lane %s: %w", ErrLost, name, cause))
 }
 
 // watch beats the heart until the link ends, and then takes it apart. Silence

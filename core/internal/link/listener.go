@@ -41,7 +41,7 @@ func (n *Node) listener(keyID uint64) *Listener {
 // Address returns what a peer needs to dial this listener.
 func (ls *Listener) Address() wire.Address {
 	a := ls.node.self
-	a.Secret = ls.secret
+	a.Secret, a.NICs = ls.secret, ls.node.nics
 	return a
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
@@ -33,10 +34,12 @@ func (l *link) widen() {
 // wanted returns how many streams a path should have. Even a link for small
 // messages keeps a second path, since only there can the acceptor say that the first is dead.
 func (l *link) wanted(p *path) int {
-	switch {
-	case l.wide && p.number == 0:
+	switch wide := l.wide && l.fast == 0; {
+	case p.isRail():
+		return l.wantedOnRail(p)
+	case wide && p.number == 0:
 		return 1 + l.node.bulkStreams
-	case l.wide:
+	case wide:
 		return (l.node.bulkStreams + len(l.paths) - 1) / len(l.paths)
 	case p.number == 0 || len(l.live) < 2:
 		return 1
@@ -46,7 +49,7 @@ func (l *link) wanted(p *path) int {
 
 // needy returns the path to dial next, if any. The caller holds mu.
 func (l *link) needy() (neediest *path) {
-	for _, p := range l.paths {
+	for _, p := range slices.Concat(l.paths, l.rails) {
 		if !p.dialing && p.streams < l.wanted(p) && !time.Now().Before(p.due) && (neediest == nil || p.streams < neediest.streams) {
 			neediest = p
 		}
@@ -58,16 +61,22 @@ func (l *link) mend() {
 	for l.ctx.Err() == nil {
 		l.mu.Lock()
 		p := l.needy()
+		redial, turn := l.redial, ownTurn
 		if p != nil {
-			p.dialing = true
+			if p.dialing = true; p.isRail() {
+				redial = l.redialRail
+			}
+			if p.isRail() && p.failures == 0 && p.proven == nil { // nothing is amiss, and registering memory takes its time
+				turn = grace
+			}
 		}
 		l.mu.Unlock()
 		wake, overdue := l.short, (<-chan time.Time)(nil)
 		if p != nil {
-			wake, overdue = make(chan struct{}), time.After(ownTurn)
+			wake, overdue = make(chan struct{}), time.After(turn)
 			l.node.running.Go(func() {
 				defer close(wake)
-				l.redial(p)
+				redial(p)
 			})
 		}
 		select {
@@ -78,24 +87,32 @@ func (l *link) mend() {
 	}
 }
 
-// redial tries to add one stream to a path.
-func (l *link) redial(p *path) {
-	l.mu.Lock()
-	route, patience := p.next, grace<<min(p.failures/2, 3)
-	l.mu.Unlock()
+// dialStream makes one attempt, and installs the stream that it gives.
+func (l *link) dialStream(p *path, route unix.Sockaddr, patience time.Duration, ln lane.Lane) attempt {
 	ctx, cancel := context.WithTimeoutCause(l.ctx, patience, errNoAnswer)
 	defer cancel()
 	var id uint32
-	a := l.node.connect(ctx, ctx, l.lane, route, l.peer.class, l.key, func() wire.Hello {
+	a := l.node.connect(ctx, ctx, ln, route, l.peer.class, l.key, func() wire.Hello {
 		id = l.reserve()
 		return wire.Hello{Purpose: wire.NewStream, Path: p.number, Node: l.peer.node, Number: id}
 	})
 	if a.err == nil {
 		_ = l.addStream(id, p.number, a.connection) // or else it is dialed again
 	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.reserved = slices.DeleteFunc(l.reserved, func(other uint32) bool { return other == id })
+	return a
+}
+
+// redial tries to add one stream to a path.
+func (l *link) redial(p *path) {
+	l.mu.Lock()
+	route, patience := p.next, grace<<min(p.failures/2, 3)
+	l.mu.Unlock()
+	a := l.dialStream(p, route, patience, l.lane)
 
 	l.mu.Lock()
-	l.reserved = slices.DeleteFunc(l.reserved, func(other uint32) bool { return other == id })
 	p.dialing = false
 	isFirstFailure := a.err != nil && p.failures == 0 && len(l.live) > 0
 	if a.err == nil {

@@ -24,6 +24,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/lane/shm"
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
 	"github.com/hetlink/hetlink/core/internal/logging"
@@ -34,20 +35,26 @@ import (
 
 var errShutDown = fault.Usage.Errorf("hetlink has shut down")
 
-// Node is a process's one presence on the network.
+// Node is a process's one presence on the network, as seen from a GPU or from the host.
 type Node struct {
+	*presence
+	nics wire.NICs // the RDMA ports to prefer
+}
+
+type presence struct {
 	self wire.Address // without a secret
 	card []byte
 	guards
-	lanes       []lane.Lane // best first
-	sockets     []*sys.Socket
-	timeout     time.Duration
-	bulkStreams int
-	crowded     bool // too few cores for goroutines beside the callers that poll
-	ctx         context.Context
-	cancel      context.CancelCauseFunc
-	running     sync.WaitGroup
-	disagreed   sync.Once
+	lanes              []lane.Lane // best first
+	rdma               *rdma.Lane  // or nil; it adds rails to links on TCP
+	sockets            []*sys.Socket
+	timeout            time.Duration
+	bulkStreams        int
+	crowded            bool // too few cores for goroutines beside the callers that poll
+	ctx                context.Context
+	cancel             context.CancelCauseFunc
+	running            sync.WaitGroup
+	disagreed, closing sync.Once
 
 	mu        sync.Mutex
 	listeners map[uint64]*Listener // by the id of their secret
@@ -62,21 +69,26 @@ func NewNode(cfg config.Config) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
+	fast, err := openRDMA(cfg)
+	if err != nil {
+		return nil, err
+	}
 	var lanes []lane.Lane
 	if slices.Contains(cfg.Lanes, "shm") {
 		lanes = append(lanes, &shm.Lane{Dir: cfg.Dir, Private: cfg.PrivateDir})
 	}
-	if slices.Contains(cfg.Lanes, "tcp") {
+	if slices.Contains(cfg.Lanes, "tcp") || fast != nil {
 		lanes = append(lanes, tcp.Lane{
 			Interfaces: cfg.Interfaces, FirstPort: cfg.FirstPort, LastPort: cfg.LastPort, Advertise: cfg.Advertise, Encrypt: cfg.Encrypt,
 		})
 	}
-	return newNode(lanes, cfg.Timeout, guards{keyFile, cfg.Encrypt})
+	return newNode(lanes, fast, cfg.Timeout, guards{keyFile, cfg.Encrypt})
 }
 
-func newNode(lanes []lane.Lane, timeout time.Duration, g guards) (*Node, error) {
+func newNode(lanes []lane.Lane, fast *rdma.Lane, timeout time.Duration, g guards) (*Node, error) {
 	id := random()
-	n := &Node{
+	n := &Node{presence: &presence{
+		rdma:        fast,
 		self:        wire.Address{Node: binary.LittleEndian.Uint64(id[:])},
 		guards:      g,
 		timeout:     timeout,
@@ -86,6 +98,9 @@ func newNode(lanes []lane.Lane, timeout time.Duration, g guards) (*Node, error) 
 		accepted:    map[uint64]*link{},
 		opened:      map[uint64]*link{},
 		dialed:      map[target]*dialing{},
+	}}
+	if fast != nil {
+		n.nics = fast.Near(nil)
 	}
 	n.ctx, n.cancel = context.WithCancelCause(context.Background())
 	var doors []func()
@@ -174,7 +189,9 @@ func (n *Node) Close() {
 	for _, socket := range n.sockets {
 		socket.Close()
 	}
-	n.running.Wait()
+	if n.running.Wait(); n.rdma != nil {
+		n.closing.Do(n.rdma.Close)
+	}
 }
 
 func random() (b [16]byte) {

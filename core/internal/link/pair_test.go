@@ -144,7 +144,7 @@ func onLanes(t *testing.T, names []string, timeout time.Duration, test func(p *p
 			for i := range p.nodes {
 				p.lanes[i] = &faulty{Lane: map[string]lane.Lane{"shm": &shm.Lane{Dir: dir}, "tcp": tcp.Lane{Interfaces: "=lo"}, "tls": tcp.Lane{Interfaces: "=lo", Encrypt: true}}[name]}
 				var err error
-				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, timeout, guards{})
+				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, nil, timeout, guards{})
 				require.NoError(t, err)
 				p.nodes[i].crowded = false // whatever this machine has
 				defer p.nodes[i].Close()

@@ -12,7 +12,7 @@ import (
 )
 
 // path is the way to one of the acceptor's interfaces. Number 0 is the one that
-// answered first. The link's mu guards it.
+// answered first. From wire.FirstRail on they are rails. The link's mu guards it.
 type path struct {
 	number  uint8
 	streams int  // that are live
@@ -27,15 +27,23 @@ type path struct {
 	proven   unix.Sockaddr // where the peer last answered
 	dialing  bool
 	failures int // in a row
+	turn     int // which ports and addresses a rail tries
 	due      time.Time
 }
 
 func (l *link) path(number uint8) *path {
-	for len(l.paths) <= int(number) {
-		l.paths = append(l.paths, &path{number: uint8(len(l.paths))})
+	all, first := &l.paths, uint8(0)
+	if number >= wire.FirstRail {
+		all, first = &l.rails, wire.FirstRail
 	}
-	return l.paths[number]
+	for len(*all) <= int(number-first) {
+		*all = append(*all, &path{number: first + uint8(len(*all))})
+	}
+	return (*all)[number-first]
 }
+
+// rank orders paths from the best, so rails come first.
+func (p *path) rank() uint8 { return p.number ^ wire.FirstRail }
 
 // isForeign reports whether a route may lead to another host. One to an address
 // that this host has too, as every docker0 does, never leaves it.
@@ -52,6 +60,7 @@ func (l *link) onGreet(payload []byte) (err error) {
 	if l.card, err = wire.ParseCard(payload); err != nil || !l.dialer || l.info.Local {
 		return err
 	}
+	signal(l.short)
 	isFirst := func(route unix.Sockaddr) bool { return sys.Name(route) == sys.Name(l.route) }
 	for _, address := range l.card {
 		routes := l.lane.Routes(address)

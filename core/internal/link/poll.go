@@ -32,7 +32,7 @@ func (l *link) polledOthers() []*stream {
 
 func (s *stream) tryRead(reads int) {
 	if s.reading.TryLock() {
-		for s.read(reads) && s.link.info.Hoards {
+		for s.read(reads) && s.info.Hoards {
 			reads = batch // nothing would wake its reader for the rest
 		}
 		s.reading.Unlock()
@@ -85,10 +85,10 @@ func (s *stream) handOver() {
 
 // seizeBulk gives a free stream the next chunk, and returns it with writing held.
 func (l *link) seizeBulk() *stream {
-	for i := 1; i < len(l.live) && l.bulk.len() > 0; i++ {
-		l.assisted = l.assisted%(len(l.live)-1) + 1
-		s := l.live[l.assisted]
-		if !s.mayCut() || !s.writing.TryLock() {
+	for i := 0; i < len(l.bulky) && l.bulk.len() > 0; i++ {
+		l.assisted = (l.assisted + 1) % len(l.bulky)
+		s := l.bulky[l.assisted]
+		if s == l.lead.Load() || !s.mayCut() || !s.writing.TryLock() {
 			continue
 		}
 		if s.out.empty() {

@@ -6,6 +6,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -24,8 +25,10 @@ type inbound struct {
 	wire.Header
 	ended   bool // nothing more may be read
 	hungUp  bool // because the peer closed its end
-	watched bool // dest is, so it is written through spill
-	early   bool // dest is spill, for want of a receive
+	watched bool // dest is, or lies on a GPU, so it is written through spill
+	onGPU   *rdma.Region
+	failed  error // to write to the GPU
+	early   bool  // dest is spill, for want of a receive
 	spill   []byte
 	open    bool   // the header has been read
 	left    int    // bytes of payload to come
@@ -102,12 +105,12 @@ func (s *stream) read(reads int) (more bool) {
 		}
 		direct := min(n, len(into))
 		if in.watched {
-			put(in.dest, into[:direct], true)
+			store(in.onGPU, in.dest, into[:direct], true, &in.failed)
 		}
 		in.dest, in.left, in.stash = in.dest[direct:], in.left-direct, in.buffer[:kept+n-direct]
 		if n > 0 {
 			s.heard.Store(true)
-			if err = s.digest(); err != nil {
+			if err = s.digest(); err != nil && !errors.As(err, new(streamFault)) {
 				s.link.lost(fmt.Errorf("it broke the protocol: %w", err))
 			}
 		}
@@ -150,7 +153,8 @@ func (s *stream) parse() error {
 			in.stash = in.stash[wire.HeaderSize:]
 		}
 		n := min(len(in.stash), in.left)
-		in.dest, in.left, in.stash = in.dest[put(in.dest, in.stash[:n], in.watched):], in.left-n, in.stash[n:]
+		stored := store(in.onGPU, in.dest, in.stash[:n], in.watched, &in.failed)
+		in.dest, in.left, in.stash = in.dest[stored:], in.left-n, in.stash[n:]
 		if in.left > 0 {
 			return nil
 		}
@@ -194,6 +198,9 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 		in.dest = in.control[:in.Length]
 		return nil
 	}
+	if in.Placed {
+		in.left = 0
+	}
 	c := s.link.channels[in.Channel]
 	if c == nil {
 		return nil // it ended while this was on its way
@@ -206,10 +213,15 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 		return nil
 	}
 	r, err := c.claim(&in.Header)
-	if r != nil {
-		in.channel, in.request, in.dest, in.watched = c, r, r.buf[in.Offset:][:in.Length], r.Watched
+	if r == nil {
+		return err
 	}
-	return err
+	if in.channel, in.request = c, r; in.Placed {
+		return s.onPlaced(r)
+	}
+	in.onGPU = r.onGPU()
+	in.dest, in.watched = r.buf[in.Offset:][:in.Length], r.Watched || in.onGPU != nil
+	return nil
 }
 
 // finish handles a whole frame.
@@ -224,10 +236,14 @@ func (s *stream) finish() error {
 	awaited := (in.Kind == wire.Data && !in.Eager) || in.Kind == wire.Close || in.Kind == wire.Want
 	s.owesAck = s.owesAck || awaited || s.received-s.ackSent >= lazyAcks
 	if in.Kind == wire.Data && !early {
-		if in.request != nil && in.channel.err == nil {
-			in.channel.arrived(in.request, uint64(in.Length))
+		switch {
+		case in.request == nil || in.channel.err != nil:
+		case in.failed != nil:
+			in.channel.end(in.failed, in.failed)
+		default:
+			in.channel.arrived(in.request, uint64(in.Length), s.info.Traffic)
 		}
-		in.channel, in.request = nil, nil
+		in.channel, in.request, in.onGPU, in.failed = nil, nil, nil, nil
 		return nil
 	}
 	payload := in.control[:min(in.Length, wire.MaxControl)]
@@ -248,6 +264,8 @@ func (s *stream) finish() error {
 		c.grant()
 	case in.Kind == wire.Accept:
 		return c.onAccept(payload)
+	case in.Kind == wire.Place:
+		c.onPlace(&in.Header, payload)
 	case in.Kind == wire.Credit:
 		c.credit = max(c.credit, in.Seq)
 		c.schedule()

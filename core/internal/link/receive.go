@@ -5,26 +5,25 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // Receive posts buf for the next message, which may be shorter. Eager messages
-// that have arrived can be received even after the channel has ended.
+// that have arrived can be received even after the channel has ended. If r has
+// a Choose, buf is nil or the only buffer that it will give.
 func (c *Channel) Receive(r *Request, buf []byte) error {
 	c.link.mu.Lock()
 	defer c.link.unlockForPoller()
+	if err := c.admit(r, buf, true); err != nil {
+		return err
+	}
 	early := c.parked[c.posted()]
-	if c.err != nil && early == nil {
-		return c.err
-	}
-	if c.recvs.len() == wire.Window {
-		return ErrWindow
-	}
-	r.reset(c, buf)
 	if early != nil {
 		if err := r.begin(&early.Header); err != nil {
 			c.parked = nil
 			c.end(err, err)
+			r.giveBack()
 			return err
 		}
 	}
@@ -33,6 +32,8 @@ func (c *Channel) Receive(r *Request, buf []byte) error {
 		delete(c.parked, early.Seq)
 		_ = c.fill(&early.Header, early.payload) // a fresh receive cannot be at odds with a whole message
 		c.link.recycle(early)
+	} else if r.region != nil {
+		c.advertise(r)
 	}
 	c.grant()
 	return nil
@@ -96,6 +97,9 @@ func (r *Request) begin(h *wire.Header) (err error) {
 		if r.buf, err = r.Choose(h.Tag); err != nil {
 			return err
 		}
+		if !r.advertised {
+			r.locate()
+		}
 	}
 	if h.Size > uint64(len(r.buf)) {
 		return fault.Usage.Errorf("a message of %d bytes was sent to a receive of %d", h.Size, len(r.buf))
@@ -118,20 +122,23 @@ func (c *Channel) fill(h *wire.Header, message []byte) error {
 	}
 	r, err := c.claim(h)
 	if r != nil {
-		put(r.buf, message, r.Watched)
-		c.arrived(r, h.Size)
+		if store(r.onGPU(), r.buf, message, r.Watched, &r.err); r.err != nil {
+			c.end(r.err, r.err)
+		}
+		c.arrived(r, h.Size, c.link.current().Traffic)
 	}
 	return err
 }
 
 // arrived counts a chunk that is in place. Messages complete in order, so a
 // small one never overtakes a large one on another stream.
-func (c *Channel) arrived(r *Request, n uint64) {
-	c.link.info.Traffic.Received.Add(n)
+func (c *Channel) arrived(r *Request, n uint64, on *metrics.Traffic) {
+	on.Received.Add(n)
 	r.advance(n)
 	for c.recvs.len() > 0 && c.recvs.at(0).whole {
 		c.recvsDone++
-		c.recvs.pop().complete(nil)
+		next := c.recvs.pop()
+		next.complete(next.err)
 	}
 	c.grant()
 }

@@ -4,7 +4,9 @@ import (
 	"context"
 	"sync/atomic"
 
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // Request is one send or receive. Its owner may use it again once it is done,
@@ -33,6 +35,9 @@ type Request struct {
 	claimed        uint64 // bytes given to a stream
 	moved          uint64 // bytes acknowledged, or in place
 	begun, whole   bool
+	region         *rdma.Region // that buf lies in, if any
+	borrowed       bool         // it is this request's own
+	advertised     bool         // the peer has the address
 	err            error
 }
 
@@ -40,9 +45,34 @@ func (r *Request) reset(c *Channel, buf []byte) {
 	if r.wake == nil {
 		r.wake = make(chan struct{}, 1)
 	}
-	r.channel, r.buf, r.err = c, buf, nil
+	r.channel, r.buf, r.err, r.advertised = c, buf, nil, false
 	r.size, r.tag, r.claimed, r.moved, r.begun, r.whole = 0, 0, 0, 0, false, false
 	r.done.Store(false)
+}
+
+// admit readies a request, unless the channel refuses it. The caller holds mu, which may be given up meanwhile.
+func (c *Channel) admit(r *Request, buf []byte, receives bool) error {
+	err := c.refusal(receives)
+	if err != nil {
+		return err
+	}
+	if r.reset(c, buf); len(c.regions) > 0 || c.link.fast > 0 {
+		r.borrow(receives)
+		if err = c.refusal(receives); err != nil {
+			r.giveBack()
+		}
+	}
+	return err
+}
+
+func (c *Channel) refusal(receives bool) error {
+	switch {
+	case c.err != nil && (!receives || c.parked[c.posted()] == nil):
+		return c.err
+	case receives && c.recvs.len() == wire.Window, !receives && c.sends.len() == wire.Window:
+		return ErrWindow
+	}
+	return nil
 }
 
 func (r *Request) advance(n uint64) {
@@ -52,6 +82,7 @@ func (r *Request) advance(n uint64) {
 
 func (r *Request) complete(err error) {
 	r.err, r.buf = err, nil
+	r.giveBack()
 	if r.OnDone != nil {
 		r.OnDone(r)
 	}

@@ -3,6 +3,7 @@ package link
 import (
 	"slices"
 
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -18,16 +19,13 @@ const (
 func (c *Channel) Send(r *Request, buf []byte, tag uint64) error {
 	c.link.mu.Lock()
 	defer c.link.unlock()
-	if c.err != nil {
-		return c.err
+	if err := c.admit(r, buf, false); err != nil {
+		return err
 	}
-	if c.sends.len() == wire.Window {
-		return ErrWindow
-	}
-	r.reset(c, buf)
 	r.seq, r.size, r.tag, r.mustAsk = c.nextSeq, uint64(len(buf)), tag, c.lastEager
 	c.nextSeq++
-	c.lastEager = r.Eager && r.size <= smallMessage && r.seq < c.credit+wire.EagerWindow && c.cutting == c.sends.len()
+	c.lastEager = r.Eager && r.size <= smallMessage && r.seq < c.credit+wire.EagerWindow && c.cutting == c.sends.len() &&
+		r.onGPU() == nil && c.landingOf(r) == nil
 	if c.lastEager {
 		c.sendEager(r)
 	} else {
@@ -68,7 +66,7 @@ func (c *Channel) sendEager(r *Request) {
 	f := c.link.copyFrame(wire.Header{Kind: wire.Data, Eager: true, Channel: c.id, Seq: r.seq, Size: r.size, Tag: r.tag}, r.buf, c)
 	c.link.urgent.push(f)
 	c.eagerOut++
-	c.link.info.Traffic.Sent.Add(r.size)
+	c.link.current().Traffic.Sent.Add(r.size)
 	r.complete(nil)
 }
 
@@ -108,7 +106,7 @@ func (c *Channel) cut() *frame {
 }
 
 // delivered counts a chunk that the peer has acknowledged.
-func (c *Channel) delivered(f *frame) {
+func (c *Channel) delivered(f *frame, on *metrics.Traffic) {
 	if f.Eager {
 		c.eagerOut--
 		for _, r := range c.confirms {
@@ -117,7 +115,7 @@ func (c *Channel) delivered(f *frame) {
 			}
 		}
 	} else {
-		c.link.info.Traffic.Sent.Add(uint64(f.Length))
+		on.Sent.Add(uint64(f.Length))
 		f.request.advance(uint64(f.Length))
 	}
 	for c.sends.len() > 0 && c.sends.at(0).whole {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -54,8 +55,10 @@ type stream struct {
 	id   uint32
 	path *path
 	connection
-	lender   lane.Lender   // conn, if it is one
-	remote   lane.Remote   // likewise
+	lender   lane.Lender  // conn, if it is one
+	remote   lane.Remote  // likewise
+	rail     *rdma.Stream // likewise
+	info     *lane.Info
 	work     chan struct{} // wakes the writer
 	handback chan struct{} // wakes the reader: a poller has stopped
 	polled   atomic.Bool   // as the link's, if this is not the lead
@@ -74,6 +77,7 @@ type stream struct {
 	sent, peerHas     uint64 // frames to the peer; of those, acknowledged
 	unacked           queue[*frame]
 	current           *frame // being written; changing it takes writing too
+	bulky             bool   // it is for large chunks
 	idle              bool   // the writer would take a large chunk
 	silence           time.Duration
 	delivered         uint64 // bytes, at the last check
@@ -84,16 +88,20 @@ type stream struct {
 // install puts a stream to work. The caller holds mu.
 func (l *link) install(id uint32, number uint8, c connection) {
 	p := l.path(number)
-	s := &stream{link: l, id: id, path: p, connection: c, work: make(chan struct{}, 1), handback: make(chan struct{}, 1), idle: true, owesBeat: true}
+	s := &stream{link: l, id: id, path: p, connection: c, info: &l.info, work: make(chan struct{}, 1), handback: make(chan struct{}, 1), idle: true, owesBeat: true}
 	s.lender, _ = c.conn.(lane.Lender)
 	s.remote, _ = c.conn.(lane.Remote)
+	if s.rail, _ = c.conn.(*rdma.Stream); s.rail != nil {
+		s.info = &rdma.Info
+		l.railed.Store(true)
+	}
 	if p.streams, p.stalled = p.streams+1, false; p.broken > 0 {
 		p.broken--
 		metrics.Reconnects.Add(1)
 	}
 	l.streams[id], l.live, l.orphan = s, append(l.live, s), nil
 	// Both sides thus choose the same lead, and give it back to the best path.
-	slices.SortStableFunc(l.live, func(a, b *stream) int { return cmp.Compare(a.path.number, b.path.number) })
+	slices.SortStableFunc(l.live, func(a, b *stream) int { return cmp.Compare(a.path.rank(), b.path.rank()) })
 	l.regroup()
 	l.node.running.Go(s.reader)
 	l.node.running.Go(s.writer)
@@ -102,18 +110,26 @@ func (l *link) install(id uint32, number uint8, c connection) {
 // regroup lets every writer find its role after the live streams changed.
 func (l *link) regroup() {
 	var lead *stream
+	l.fast = 0
 	for _, s := range slices.Backward(l.live) {
-		lead, s.owesAck = s, true // the last one may have gone down with the old lead
-		signal(s.work)
+		lead, s.owesAck, s.bulky = s, true, false // the last one may have gone down with the old lead
+		if signal(s.work); s.rail != nil {
+			l.fast++
+		}
 	}
 	l.lead.Store(lead)
+	// Large chunks keep to the best lane, and off the lead unless it is alone there.
+	best := l.live[:cmp.Or(l.fast, len(l.live))]
+	others := slices.Clone(best[min(1, len(best)):])
+	if l.bulky = others; len(others) == 0 {
+		l.bulky = slices.Clone(best)
+	}
 	l.carriers = l.carriers[:0]
-	for _, s := range l.bulkStreams() {
-		l.carriers = append(l.carriers, s.path)
+	for _, s := range l.bulky {
+		s.bulky, l.carriers = true, append(l.carriers, s.path)
 	}
 	l.carriers = slices.Compact(l.carriers)
 	if l.node.crowded {
-		others := slices.Clone(l.live[min(1, len(l.live)):])
 		l.others.Store(&others)
 	}
 }
@@ -122,7 +138,7 @@ func (l *link) regroup() {
 func (l *link) addStream(id uint32, number uint8, c connection) (err error) {
 	l.mu.Lock()
 	defer l.unlock()
-	if l.ctx == nil || l.ctx.Err() != nil || id <= l.lastStream || len(l.live) >= maxStreams || number >= wire.MaxPaths {
+	if l.ctx == nil || l.ctx.Err() != nil || id <= l.lastStream || len(l.live) >= maxStreams || !l.hasPath(number) {
 		err = errRetired
 	} else {
 		err = l.skipStreams(id - 1)
@@ -163,7 +179,9 @@ func (s *stream) stop(cause error) {
 		i++
 	}
 	s.in.ended = true
-	s.writing.Lock()
+	if s.writing.Lock(); s.rail != nil {
+		s.rail.Halt(l.ctx.Err() != nil) // so no write of this stream's lands after its replay
+	}
 	l.mu.Lock()
 	s.in.unclaim()
 	s.revoke(nil)
@@ -189,7 +207,7 @@ func (s *stream) stop(cause error) {
 
 	if l.ctx.Err() == nil {
 		s.drop()
-		logging.Log.Debug("a stream has ended", "lane", l.info.Name, "peer", l.name, "cause", cause)
+		logging.Log.Debug("a stream has ended", "lane", s.info.Name, "peer", l.name, "cause", cause)
 	} else {
 		s.conn.Close()
 	}
@@ -208,6 +226,14 @@ func (s *stream) leavePath(cause error) {
 	}
 	if s.in.hungUp || s.remote == nil {
 		l.hungUp = time.Now()
+	}
+	if s.rail != nil {
+		s.leaveRail(cause)
+	}
+	if s.rail != nil && s.in.hungUp { // it may outlast the others by long, while the kernel unpins the peer's memory
+		for _, other := range l.paths {
+			other.refusing = time.Time{}
+		}
 	}
 	if !l.origin.IsValid() || (!errors.Is(cause, errStalled) && !errors.Is(cause, errSilent)) {
 		l.origin = s.origin
@@ -248,6 +274,7 @@ func (s *stream) replay() {
 	s.settle()
 	for s.unacked.len() > 0 {
 		if f := s.unacked.pop(); f.Kind != wire.Retire {
+			f.replayed = true
 			s.link.urgent.push(f)
 		}
 	}

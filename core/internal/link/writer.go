@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -14,12 +15,13 @@ const batch = 16
 // frame is a numbered frame, from when it is queued until it is acknowledged.
 type frame struct {
 	wire.Header
-	payload []byte
-	channel *Channel // for Data and Close
-	request *Request // for Data that is not eager
-	lent    bool     // the kernel may still read the payload
-	gauged  bool     // it counts as in flight on its path
-	own     []byte   // room for a copy of the payload, kept when the frame is recycled
+	payload  []byte
+	channel  *Channel // for Data and Close
+	request  *Request // for Data that is not eager
+	lent     bool     // the kernel may still read the payload
+	replayed bool
+	gauged   bool   // it counts as in flight on its path
+	own      []byte // room for a copy of the payload, kept when the frame is recycled
 }
 
 // gather headers fit one write.
@@ -31,6 +33,10 @@ type outbound struct {
 	raw        [gather * wire.HeaderSize]byte
 	head, body []byte
 	lent       bool // body is
+	placing    bool // target is yet to be written, and comes first
+	target     rdma.Target
+	source     *rdma.Region // body is yet to be fetched from this GPU
+	bounce     []byte
 }
 
 func (out *outbound) empty() bool { return len(out.head)+len(out.body) == 0 }
@@ -64,16 +70,8 @@ func (l *link) control(h wire.Header, payload []byte, c *Channel) {
 	l.urgent.push(l.newFrame(h, payload, c, nil))
 }
 
-// bulkStreams returns the streams for large chunks: not the lead, unless it is alone.
-func (l *link) bulkStreams() []*stream {
-	if len(l.live) > 1 {
-		return l.live[1:]
-	}
-	return l.live
-}
-
 func (l *link) wakeBulk() {
-	streams := l.bulkStreams()
+	streams := l.bulky
 	for range streams {
 		l.turn = (l.turn + 1) % len(streams)
 		if s := streams[l.turn]; s.idle && s.mayCut() {
@@ -100,7 +98,7 @@ func (s *stream) next(takeBulk bool) *frame {
 	}
 	var f *frame
 	switch s.idle = false; { // or cutting would call this writer again
-	case l.bulk.len() == 0 || (isLead && len(l.live) > 1):
+	case l.bulk.len() == 0 || !s.bulky:
 	case s.mayCut():
 		f = s.nextChunk()
 	default:
@@ -138,7 +136,7 @@ func (s *stream) pick(takeBulk bool) bool {
 	}
 	s.current = nil
 	s.settle()
-	for out.head = out.raw[:0]; len(out.body) == 0 && len(out.head) < len(out.raw); {
+	for out.head = out.raw[:0]; len(out.body) == 0 && !out.placing && len(out.head) < len(out.raw); {
 		if f := s.next(takeBulk); f != nil {
 			s.queueFrame(f)
 		} else if other := s.owedAck(); other != nil {
@@ -160,8 +158,12 @@ func (s *stream) queueFrame(f *frame) {
 	s.sent++
 	s.unacked.push(f)
 	s.current, s.out.body = f, f.payload
+	if f.request != nil && f.request.region != nil {
+		s.aim(f)
+		h.Placed = s.out.placing
+	}
 	// Not on the lead, which must outlive a revocation to tell the peer why.
-	f.lent = s.lender != nil && f.Length > smallMessage && s.link.lead.Load() != s
+	f.lent = s.lender != nil && f.Length > smallMessage && s.link.lead.Load() != s && s.out.source == nil
 	s.out.lent = f.lent
 	s.queueHeader(h)
 	s.link.expectAnswer()
@@ -210,6 +212,16 @@ func (s *stream) write(takeBulk bool) (more, full bool) {
 }
 
 func (s *stream) tryWrite() (int, error) {
+	if s.out.placing {
+		if placed, err := s.rail.TryPlace(s.out.target); !placed {
+			return 0, err
+		}
+		s.out.placing = false
+	} else if s.out.source != nil {
+		if err := s.fetch(); err != nil {
+			return 0, err
+		}
+	}
 	if s.out.lent {
 		return s.lender.TryLend(s.out.head, s.out.body)
 	}
@@ -261,7 +273,7 @@ func (s *stream) settle() {
 		}
 		switch {
 		case f.Kind == wire.Data && f.channel.err == nil:
-			f.channel.delivered(f)
+			f.channel.delivered(f, s.info.Traffic)
 		case f.Kind == wire.Close && f.channel != nil:
 			f.channel.peerKnows()
 			if l.closing--; l.dialer && l.closing == 0 && len(l.channels) == 0 {

@@ -199,6 +199,9 @@ func (s *Socket) Close() {
 // Own marks fd to be closed in forked children, until CloseOwned.
 func Own(fd int) { C.hl_own(C.int(fd)) }
 
+// Disown undoes Own, for a descriptor that another is about to close.
+func Disown(fd int) { C.hl_disown(C.int(fd)) }
+
 // DupOwned returns an owned copy of a descriptor.
 func DupOwned(fd int) (int, error) {
 	fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
@@ -211,7 +214,7 @@ func DupOwned(fd int) (int, error) {
 
 // CloseOwned closes a descriptor that was given to Own.
 func CloseOwned(fd int) {
-	C.hl_disown(C.int(fd))
+	Disown(fd)
 	_ = unix.Close(fd)
 }
 

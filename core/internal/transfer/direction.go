@@ -8,7 +8,10 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -113,15 +116,41 @@ func (d *direction) hear(tags ...uint64) (tag uint64, note wire.Note, err error)
 	return r.Tag(), note, nil
 }
 
+func (d *direction) receives() bool { return d == &d.in.direction }
+
+var staged sync.Once
+
+// direct lets RDMA use the rest of a long message in place, or returns nil.
+// A GPU's memory is registered anew each time: a cache would keep it open to the peer, and alive after a free.
+func (d *direction) direct(b Buffer, from uint64) (release func()) {
+	if b.Size-from < link.DirectFrom || d.body.Lane().Name != rdma.Info.Name {
+		return nil
+	}
+	release, err := d.body.Enroll(link.Buffer{Address: b.Address + from, Size: b.Size - from, Receives: d.receives(), GPU: b.GPU})
+	if err != nil {
+		metrics.Fallbacks.Add(1)
+		staged.Do(func() {
+			logging.Log.Info("staging a message through pinned memory", "lane", rdma.Info.Name, "cause", err)
+		})
+	}
+	return release
+}
+
 // pipeline takes a body from an offset on through the link, with a piece in
 // flight for each slot. It calls start and later end for each piece, in order.
 func (d *direction) pipeline(b Buffer, from uint64, start, end func(*link.Request, piece) error) error {
 	count := (b.Size - from + wire.PieceSize - 1) / wire.PieceSize
 	var s *stage
-	if b.GPU != nil && count > 0 {
+	if release := d.direct(b, from); release != nil {
+		defer release()
+	} else if b.GPU != nil && count > 0 {
 		var err error
 		if s, err = d.stages.get(b.GPU, slots*wire.PieceSize); err != nil {
 			return err
+		}
+		if !s.enrolled {
+			s.enrolled = true
+			_, _ = d.body.Enroll(link.Buffer{Address: gpu.AddressOf(s.Bytes), Size: uint64(len(s.Bytes)), Receives: d.receives()}) // until the channel ends
 		}
 	}
 	cut := func(n uint64) piece {

@@ -21,6 +21,7 @@ type stage struct {
 	copier    gpu.Copier
 	timeout   time.Duration
 	freeProbe func()
+	enrolled  bool
 	broken    error // for good, since a copy may still be running
 }
 
@@ -96,7 +97,7 @@ func (all *stages) free() {
 	}
 }
 
-// piece is part of a message, and its slot if the message lies on a GPU.
+// piece is part of a message, and its slot if the message is staged.
 type piece struct {
 	stage         *stage
 	slot          uint64 // an offset in the stage

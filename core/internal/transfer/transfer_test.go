@@ -40,6 +40,10 @@ const granule = 256 << 10
 
 func (*arena) Info() gpu.Info { return gpu.Info{Vendor: wire.CUDA} }
 
+func (*arena) BusAddress() string { return "" }
+
+func (*arena) DMABuf(_, _ uint64) (gpu.DMABuf, error) { return gpu.DMABuf{}, fault.Unsupported }
+
 func (a *arena) Allocation(address uint64) (gpu.Allocation, error) {
 	return gpu.Allocation{Base: address - (address-gpu.AddressOf(a.Bytes))%granule, Size: granule}, nil
 }

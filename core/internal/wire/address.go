@@ -26,6 +26,7 @@ type Address struct {
 	Port   uint16
 	IPs    []netip.Addr   // best first
 	Mapped netip.AddrPort // if valid, where a port mapping leads to the listener; it comes before the IPs
+	NICs   NICs           // the RDMA ports that the listener prefers; none without that lane
 }
 
 // Append encodes the address with as many of its candidates as fit MaxAddress.
@@ -40,6 +41,9 @@ func (a Address) appendWithin(b []byte, room int) []byte {
 			b = append(append(b, byte(len(candidate))), candidate...)
 			b[start+addressFixed-1]++
 		}
+	}
+	if a.NICs != 0 {
+		add(le.AppendUint32(nil, uint32(a.NICs))[:MaxNICs/8])
 	}
 	if a.Mapped.IsValid() {
 		add(le.AppendUint16(a.Mapped.Addr().AsSlice(), a.Mapped.Port()))
@@ -57,7 +61,9 @@ func ParseAddress(b []byte) (Address, error) {
 	for range r.u8() {
 		// Other lengths are left for other kinds of candidate.
 		raw := r.take(int(r.u8()))
-		if ip, ok := netip.AddrFromSlice(raw); ok {
+		if len(raw) == MaxNICs/8 {
+			a.NICs = NICs(raw[0]) | NICs(raw[1])<<8 | NICs(raw[2])<<16
+		} else if ip, ok := netip.AddrFromSlice(raw); ok {
 			a.IPs = append(a.IPs, ip)
 		} else if ip, ok := netip.AddrFromSlice(raw[:max(len(raw)-2, 0)]); ok {
 			a.Mapped = netip.AddrPortFrom(ip, le.Uint16(raw[len(raw)-2:]))

@@ -34,12 +34,15 @@ const (
 	Retire FrameKind = 7 // the sender has stopped reading stream Channel, after Seq frames
 	Want   FrameKind = 8 // messages before Seq wait for credit; also asks for an acknowledgement
 	Greet  FrameKind = 9 // the payload is the sender's Card
+	// Place is credit for message Seq, which RDMA may write to the Size bytes at address Offset. The payload is their Keys.
+	Place FrameKind = 10
 )
 
 // Header starts every frame.
 type Header struct {
 	Kind    FrameKind
 	Eager   bool   // a whole message that needs no credit and no prompt acknowledgement
+	Placed  bool   // RDMA has written the payload, so none follows
 	Number  uint16 // numbered frames before this one on the stream, modulo 2^16
 	Length  uint32 // of the payload
 	Channel uint32
@@ -56,6 +59,9 @@ func (h *Header) Put(b *[HeaderSize]byte) {
 	if h.Eager {
 		b[1] = 1
 	}
+	if h.Placed {
+		b[1] |= 2
+	}
 	le.PutUint16(b[2:], h.Number)
 	le.PutUint32(b[4:], h.Length)
 	le.PutUint32(b[8:], h.Channel)
@@ -69,14 +75,14 @@ func (h *Header) Put(b *[HeaderSize]byte) {
 // Parse decodes a header and checks what can be checked without the link's state.
 func (h *Header) Parse(b *[HeaderSize]byte) error {
 	*h = Header{
-		Kind: FrameKind(b[0]), Eager: b[1]&1 != 0, Number: le.Uint16(b[2:]), Length: le.Uint32(b[4:]),
+		Kind: FrameKind(b[0]), Eager: b[1]&1 != 0, Placed: b[1]&2 != 0, Number: le.Uint16(b[2:]), Length: le.Uint32(b[4:]),
 		Channel: le.Uint32(b[8:]), Ack: le.Uint32(b[12:]),
 		Seq: le.Uint64(b[16:]), Offset: le.Uint64(b[24:]), Size: le.Uint64(b[32:]), Tag: le.Uint64(b[40:]),
 	}
-	valid := h.Kind >= Ack && h.Kind <= Greet && h.Length <= MaxControl
+	valid := h.Kind >= Ack && h.Kind <= Place && h.Length <= MaxControl && !h.Placed
 	if h.Kind == Data {
 		valid = h.Length <= MaxChunk && h.Offset%ChunkAlign == 0 && h.Offset <= h.Size && uint64(h.Length) <= h.Size-h.Offset &&
-			(!h.Eager || (h.Size <= MaxEager && uint64(h.Length) == h.Size))
+			(!h.Eager || (!h.Placed && h.Size <= MaxEager && uint64(h.Length) == h.Size))
 	}
 	if !valid {
 		return ErrMalformed

@@ -25,7 +25,7 @@ func stable[T interface{ Append([]byte) []byte }](t *testing.T, b []byte, parse 
 
 func FuzzMessages(f *testing.F) {
 	for _, seed := range []interface{ Append([]byte) []byte }{
-		address, Card{address}, member, Hello{}, Reply{}, Seat{1, 2, address}, Visit{}, Note{}, Order{Kind: Import, Spans: []Span{{1, 2, 3}}},
+		offer, address, Card{address}, member, Hello{}, Reply{}, Seat{1, 2, address}, Visit{}, Note{}, Order{Kind: Import, Spans: []Span{{1, 2, 3}}},
 	} {
 		f.Add(seed.Append(nil))
 	}
@@ -34,6 +34,7 @@ func FuzzMessages(f *testing.F) {
 	f.Fuzz(func(t *testing.T, b []byte) {
 		stable(t, b, ParseAddress)
 		stable(t, b, ParseCard)
+		stable(t, b, ParseOffer)
 		stable(t, b, ParseMember)
 		stable(t, b, ParseHello)
 		stable(t, b, ParseReply)

@@ -46,6 +46,7 @@ const (
 	LabelKeyFile  Label = "key file"
 	LabelHello    Label = "hello"
 	LabelSession  Label = "session"
+	LabelProbe    Label = "probe"
 )
 
 // Prove returns the proof that the key's holder has seen the transcript.
@@ -76,6 +77,9 @@ const (
 	GuardKeyFile uint64 = 1 << iota
 	GuardTLS
 )
+
+// FeatureRDMA says that a process has that lane.
+const FeatureRDMA uint64 = 1 << 2
 
 // ChannelTranscript is what both sides prove when they open a channel on a link.
 func ChannelTranscript(link Key, channel uint32) []byte { return le.AppendUint32(link[:], channel) }

@@ -29,7 +29,7 @@ const (
 var (
 	key     = Key{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 	address = Address{0x0102030405060708, key, OffersSHM | OffersTCP, 40000,
-		[]netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}, netip.AddrPort{}}
+		[]netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}, netip.AddrPort{}, 0}
 	member = Member{Rank: 1, Size: 2, Vendor: ROCm, GPU: key, Address: address, Host: "h", Machine: "m", Library: "l"}
 )
 
@@ -60,6 +60,27 @@ func TestGoldenMessages(t *testing.T) {
 	require.Len(t, Reply{}.Append(nil), ReplySize)
 	require.Equal(t, golden(t, "03 0200 6e6f"), AppendReason(nil, fault.Remote.Errorf("no")))
 	require.Equal(t, &Reason{fault.Usage, "a?b"}, ParseReason(golden(t, "02 0300 611b62")))
+}
+
+var offer = Offer{1, 2, 3, 4, 5, 6, 5, []GID{{2, netip.MustParseAddr("192.0.2.1")}}, 7, true, 8, 9, 10, 11}
+
+func TestGoldenRDMA(t *testing.T) {
+	roundTrip(t, Address{Node: 1, NICs: 0x800102}, ParseAddress, "0100000000000000 "+strings.Repeat("00", 16)+" 0000 00 01  03 020180")
+	roundTrip(t, offer, ParseOffer, "01000000 02000000 03000000 0400000000000000 05000000 07000000 0600 0800 05 01 09 0a 0b 01  02 00000000000000000000ffffc0000201")
+	keys := Keys{}.Add(1, 2).Add(3, 4)
+	require.EqualValues(t, golden(t, "01000000 02000000 03000000 04000000"), keys)
+	key, found := keys.Of(3)
+	require.True(t, found && key == 4)
+	_, found = keys[:15].Of(3)
+	require.False(t, found)
+
+	var raw [HeaderSize]byte
+	(&Header{Kind: Data, Placed: true}).Put(&raw)
+	require.Equal(t, golden(t, "02 02"), raw[:2])
+	for _, bad := range []Header{{Kind: Data, Placed: true, Eager: true}, {Kind: Place, Placed: true}} {
+		bad.Put(&raw)
+		require.ErrorIs(t, new(Header).Parse(&raw), ErrMalformed)
+	}
 }
 
 func TestGoldenKeys(t *testing.T) {
@@ -101,7 +122,7 @@ func TestGoldenHandle(t *testing.T) {
 }
 
 func TestGoldenFrame(t *testing.T) {
-	h := Header{Data, false, 1, 2, 3, 4, 5, 128, 130, 6}
+	h := Header{Data, false, false, 1, 2, 3, 4, 5, 128, 130, 6}
 	want := golden(t, "02 00 0100 02000000 03000000 04000000 0500000000000000 8000000000000000 8200000000000000 0600000000000000")
 	var raw [HeaderSize]byte
 	h.Put(&raw)
@@ -113,7 +134,7 @@ func TestGoldenFrame(t *testing.T) {
 	require.Equal(t, golden(t, "02 01"), raw[:2])
 
 	for _, bad := range []Header{
-		{}, {Kind: Greet + 1}, {Kind: Data, Eager: true, Length: 1, Size: 2}, {Kind: Close, Length: MaxControl + 1}, {Kind: Data, Length: MaxChunk + 1, Size: 1 << 30},
+		{}, {Kind: Place + 1}, {Kind: Data, Eager: true, Length: 1, Size: 2}, {Kind: Close, Length: MaxControl + 1}, {Kind: Data, Length: MaxChunk + 1, Size: 1 << 30},
 		{Kind: Data, Offset: 64, Size: 128}, {Kind: Data, Length: 2, Size: 1}, {Kind: Data, Offset: 1<<64 - 128, Length: 256, Size: 128},
 	} {
 		bad.Put(&raw)

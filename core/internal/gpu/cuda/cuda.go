@@ -58,6 +58,7 @@ var (
 		ModuleFunction:      library.Func("cuModuleGetFunction", "ppp"),
 		Launch:              library.Func("cuLaunchKernel", "piiiiiiippp"),
 		IsCapturing:         library.Func("cuStreamIsCapturing", "pp"),
+		BusID:               library.Optional("cuDeviceGetPCIBusId", "pii"),
 		ExchangeCaptureMode: library.Optional("cuThreadExchangeStreamCaptureMode", "p"),
 		Graphs: driver.GraphCalls{
 			CaptureInfo:        library.Optional("cuStreamGetCaptureInfo_v2", "pppppp"),

@@ -10,6 +10,7 @@ import (
 
 func TestDeclarationsMatchNVIDIAsHeader(t *testing.T) {
 	drivertest.Check(t, "#include <stddef.h>\n#include <cuda.h>\nCUipcMemHandle h;", library.Funcs, map[string]uintptr{
+		"CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD":                 rangeHandleDMABuf,
 		"CUDA_ERROR_NO_DEVICE":                                errNoDevice,
 		"CUDA_ERROR_STUB_LIBRARY":                             errStubLibrary,
 		"CUDA_ERROR_NOT_READY":                                driver.NotReady,

@@ -1,6 +1,8 @@
 package cuda
 
 import (
+	"os"
+
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
 	"github.com/hetlink/hetlink/core/internal/sys"
@@ -11,11 +13,13 @@ const (
 	attributeMemoryType = 2
 	attributeOrdinal    = 9
 	memoryTypeDevice    = 2
+	rangeHandleDMABuf   = 1
 )
 
 var (
 	cuPointerProperties = library.Func("cuPointerGetAttributes", "ippl")
 	cuMemcpyAsync       = library.Func("cuMemcpyAsync", "lllp")
+	cuRangeHandle       = library.Optional("cuMemGetHandleForAddressRange", "pllil")
 
 	legacy = driver.IPCCalls{
 		Get:   library.Optional("cuIpcGetMemHandle", "pl"),
@@ -88,4 +92,12 @@ func (context) Import(h gpu.Handle) (uint64, func(), error) {
 		return 0, nil, err
 	}
 	return mapVirtual(physical, h.Size)
+}
+
+// DMABuf exports whole pages of the host's size, which is all that the driver takes.
+func (context) DMABuf(address, size uint64) (gpu.DMABuf, error) {
+	page, fd := uint64(os.Getpagesize()), new(int32)
+	offset := address % page
+	err := cuRangeHandle.Call(driver.Ptr(fd), uintptr(address-offset), uintptr((offset+size+page-1)/page*page), rangeHandleDMABuf, 0)
+	return gpu.DMABuf{FD: int(*fd), Offset: offset}, err
 }

@@ -2,7 +2,10 @@ package driver
 
 import (
 	"runtime"
+	"strings"
 	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
@@ -30,6 +33,7 @@ type Calls struct {
 	EventCreate, EventDestroy, EventRecord          *Func
 	EventQuery, StreamQuery                         *Func
 	ModuleLoad, ModuleFunction, Launch              *Func
+	BusID                                           *Func
 	IsCapturing, ExchangeCaptureMode                *Func
 	Graphs                                          GraphCalls
 }
@@ -51,6 +55,7 @@ type Vendor interface {
 	Copy(dst, src, size uint64, stream uintptr) error
 	Export(base uint64, h *gpu.Handle) (done func(), err error)
 	Import(h gpu.Handle) (address uint64, unmap func(), err error)
+	DMABuf(address, size uint64) (gpu.DMABuf, error)
 }
 
 // Scratch takes a call's results without an allocation.
@@ -74,6 +79,13 @@ func NewDevice(calls *Calls, vendor Vendor, info gpu.Info) *Device {
 
 // Info implements gpu.Device.
 func (d *Device) Info() gpu.Info { return d.info }
+
+// BusAddress implements gpu.GPU.
+func (d *Device) BusAddress() string {
+	text := new([32]byte)
+	_ = d.calls.BusID.Call(Ptr(text), uintptr(len(text)-1), uintptr(d.info.Ordinal)) // or it stays empty
+	return strings.ToLower(unix.ByteSliceToString(text[:]))
+}
 
 // Use implements gpu.Device.
 func (d *Device) Use(f func()) error {

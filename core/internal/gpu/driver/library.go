@@ -27,9 +27,12 @@ static const char *hl_file_of(word address) {
 import "C"
 
 import (
+	"cmp"
 	"fmt"
+	"os"
 	"strings"
 	"sync"
+	"syscall"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
@@ -130,7 +133,10 @@ func (f *Func) Exists() bool { return f != nil && f.address != 0 }
 func (f *Func) File() string { return C.GoString(C.hl_file_of(C.word(f.address))) }
 
 func (f *Func) raw(args []uintptr, handle *[64]byte) uintptr {
-	var a C.arguments
+	return uintptr(C.hl_call(C.word(f.address), f.pack(args, handle)))
+}
+
+func (f *Func) pack(args []uintptr, handle *[64]byte) (a C.arguments) {
 	count := len(args)
 	if handle != nil { // a struct of this size goes on the stack, wherever it stands
 		*(*[64]byte)(unsafe.Pointer(&a.at[6])) = *handle
@@ -142,7 +148,7 @@ func (f *Func) raw(args []uintptr, handle *[64]byte) uintptr {
 	for i, arg := range args {
 		a.at[i] = C.word(arg)
 	}
-	return uintptr(C.hl_call(C.word(f.address), a))
+	return a
 }
 
 // Status calls the function and returns its code. Pass pointers through Ptr.
@@ -150,6 +156,15 @@ func (f *Func) Status(args ...uintptr) int32 { return int32(f.raw(args, nil)) }
 
 // Word calls a function that returns a pointer.
 func (f *Func) Word(args ...uintptr) uintptr { return f.raw(args, nil) }
+
+// Make calls a function that returns a new object, or NULL and an errno.
+func (f *Func) Make(args ...uintptr) (uintptr, error) {
+	object, errno := C.hl_call(C.word(f.address), f.pack(args, nil))
+	if object != 0 {
+		return uintptr(object), nil
+	}
+	return 0, os.NewSyscallError(f.Name, cmp.Or(errno, error(syscall.EINVAL)))
+}
 
 // Text calls a function that returns a constant string.
 func (f *Func) Text(args ...uintptr) string { return String(f.Word(args...)) }

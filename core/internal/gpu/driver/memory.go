@@ -3,7 +3,10 @@ package driver
 import (
 	"fmt"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/sys"
 )
 
 // undo returns a function that gives a resource back. That fails only if the
@@ -76,6 +79,15 @@ func (d *Device) Export(a gpu.Allocation) (h gpu.Handle, done func(), err error)
 // Import implements gpu.GPU.
 func (d *Device) Import(h gpu.Handle) (uint64, func(), error) {
 	return d.acquire(func() (uint64, func(), error) { return d.vendor.Import(h) })
+}
+
+// DMABuf implements gpu.GPU.
+func (d *Device) DMABuf(address, size uint64) (shared gpu.DMABuf, err error) {
+	if err = d.aside(func() (err error) { shared, err = d.vendor.DMABuf(address, size); return err }); err == nil {
+		unix.CloseOnExec(shared.FD)
+		sys.Own(shared.FD)
+	}
+	return shared, err
 }
 
 // IPCCalls share a whole allocation by a handle that needs no descriptor.

@@ -69,6 +69,7 @@ var (
 		ModuleFunction:      library.Func("hipModuleGetFunction", "ppp"),
 		Launch:              library.Func("hipModuleLaunchKernel", "piiiiiiippp"),
 		IsCapturing:         library.Func("hipStreamIsCapturing", "pp"),
+		BusID:               library.Optional("hipDeviceGetPCIBusId", "pii"),
 		ExchangeCaptureMode: library.Optional("hipThreadExchangeStreamCaptureMode", "p"),
 		Graphs: driver.GraphCalls{
 			CaptureInfo:        library.Optional("hipStreamGetCaptureInfo_v2", "pppppp"),

@@ -48,6 +48,8 @@ func TestDeclarationsMatchAMDsHeader(t *testing.T) {
 
 func TestRealRuntimeHasEverySymbol(t *testing.T) {
 	drivertest.Exports(t, drivertest.Dep(t, "rocm/lib/libamdhip64.so.6"), library.Funcs)
+	drivertest.Exports(t, drivertest.Dep(t, "rocm/lib/libhsa-runtime64.so.1"), hsa.Funcs)
+	drivertest.Check(t, "#include <hsa/hsa_ext_amd.h>", hsa.Funcs, nil, "-isystem", drivertest.Dep(t, "rocm/include"))
 }
 
 func TestRealCompilerBuildsTheKernel(t *testing.T) {

@@ -29,6 +29,22 @@ var (
 	}
 )
 
+// HIP has no call for a dma-buf before ROCm 7, but the runtime beneath it has from 5.6 on.
+var (
+	hsa       = driver.Library{Explain: func(int32) string { return "hsa_status_t" }}
+	hsaExport = hsa.Optional("hsa_amd_portable_export_dmabuf", "plpp")
+)
+
+func (device) DMABuf(address, size uint64) (gpu.DMABuf, error) {
+	_, _ = hsa.Ready(loaded.Handle()) // a handle also finds what its library depends on
+	out := new(struct {
+		fd     int32
+		offset uint64
+	})
+	err := hsaExport.Call(uintptr(address), uintptr(size), driver.Ptr(&out.fd), driver.Ptr(&out.offset))
+	return gpu.DMABuf{FD: int(out.fd), Offset: out.offset}, err
+}
+
 // IsLoaded reports whether the process has the vendor's library.
 func IsLoaded() bool { return loaded.Handle() != nil }
 

@@ -20,6 +20,7 @@ const (
 	typeAllocation           = 0x17
 	typeModule               = 0x1b
 	typeKernel               = 0x1d
+	typePCIProperties        = 0x10008
 	typeSystemMemory         = 0x20037
 )
 
@@ -72,6 +73,12 @@ type moduleProperties struct {
 	_        [40]byte
 }
 
+type pciProperties struct {
+	head
+	domain, bus, slot, function uint32
+	_                           [2]uint64
+}
+
 type queueGroup struct {
 	head
 	flags uint32
@@ -115,6 +122,7 @@ var (
 	zeDeviceProperties = library.Func("zeDeviceGetProperties", "pp")
 	zeModuleProperties = library.Func("zeDeviceGetModuleProperties", "pp")
 	zeQueueGroups      = library.Func("zeDeviceGetCommandQueueGroupProperties", "ppp")
+	zePCIProperties    = library.Optional("zeDevicePciGetPropertiesExt", "pp")
 	zeContextCreate    = library.Func("zeContextCreate", "ppp")
 
 	zeAllocDevice     = library.Func("zeMemAllocDevice", "ppllpp")

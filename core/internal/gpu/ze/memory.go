@@ -12,6 +12,8 @@ import (
 
 const (
 	pageSize = 4096
+	// poolOffset is where a handle says how far into its descriptor's memory the allocation starts.
+	poolOffset = 8
 	// ownerOffset is where a handle has the exporter's process id, or else zeros.
 	ownerOffset = 16
 )
@@ -74,6 +76,22 @@ func (d *device) Export(a gpu.Allocation) (h gpu.Handle, done func(), err error)
 	h.FD, h.Size = int(binary.LittleEndian.Uint32(h.Bytes[:])), a.Size
 	// Without the call, the driver closes the descriptor when the memory is freed.
 	return h, func() { _ = zeIpcPut.CallWith(&h.Bytes, d.context) }, nil
+}
+
+// DMABuf takes the descriptor of a handle, which is one.
+func (d *device) DMABuf(address, _ uint64) (shared gpu.DMABuf, err error) {
+	a, err := d.Allocation(address)
+	if err != nil {
+		return shared, err
+	}
+	h, done, err := d.Export(a)
+	if err != nil {
+		return shared, err
+	}
+	defer done()
+	shared.Offset = binary.LittleEndian.Uint64(h.Bytes[poolOffset:]) + address - a.Base
+	shared.FD, err = sys.DupOwned(h.FD)
+	return shared, err
 }
 
 // Import puts our own descriptor in the handle. Intel's driver would otherwise

@@ -8,6 +8,7 @@ import "C"
 
 import (
 	"cmp"
+	"fmt"
 	"runtime"
 	"slices"
 	"sync"
@@ -189,6 +190,14 @@ func (d *device) place() {
 }
 
 func (d *device) Info() gpu.Info { return d.info }
+
+func (d *device) BusAddress() string {
+	p := &pciProperties{head: head{stype: typePCIProperties}}
+	if zePCIProperties.Call(d.handle, driver.Ptr(p)) != nil {
+		return ""
+	}
+	return fmt.Sprintf("%04x:%02x:%02x.%x", p.domain, p.bus, p.slot, p.function)
+}
 
 func (d *device) Use(f func()) error {
 	runtime.LockOSThread()

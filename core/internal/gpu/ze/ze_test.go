@@ -49,6 +49,9 @@ func TestDeclarationsMatchIntelsHeader(t *testing.T) {
 		"ZE_MODULE_FORMAT_IL_SPIRV":                        0,
 		"(ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST | ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE | ZE_KERNEL_INDIRECT_ACCESS_FLAG_SHARED)": accessesAnyUSM,
 
+		"ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES":                 typePCIProperties,
+		"sizeof(ze_pci_ext_properties_t)":                      unsafe.Sizeof(pciProperties{}),
+		"offsetof(ze_pci_ext_properties_t, address.bus)":       unsafe.Offsetof(pciProperties{}.bus),
 		"sizeof(ze_ipc_mem_handle_t)":                          64,
 		"sizeof(ze_group_count_t)":                             unsafe.Sizeof(queue{}.groups),
 		"sizeof(ze_device_properties_t)":                       unsafe.Sizeof(d),

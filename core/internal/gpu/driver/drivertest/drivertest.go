@@ -1,4 +1,4 @@
-// Package drivertest checks our declarations of a driver against the vendor's header.
+// Package drivertest checks our declarations of a driver against the vendor's header, and loads simulated NICs.
 package drivertest
 
 import (
@@ -55,4 +55,17 @@ func Exports(t *testing.T, path string, funcs []*driver.Func) {
 	for _, f := range funcs {
 		require.True(t, slices.ContainsFunc(symbols, func(s elf.Symbol) bool { return s.Name == f.Name }), f.Name)
 	}
+}
+
+// UseNICs gives what is opened next a simulated machine with a NIC for each address, unless the test runs on Soft-RoCE.
+func UseNICs(t *testing.T, addresses ...string) {
+	if harness.InGuest() {
+		return
+	}
+	require.NotNil(t, driver.Load(harness.SimVerbs(t)))
+	machine := harness.NewSysfs(t)
+	for i, address := range addresses {
+		machine.NIC(fmt.Sprint("sim", i), address, "")
+	}
+	t.Setenv("SIM_SYSFS", machine.Root)
 }

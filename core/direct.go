@@ -1,0 +1,59 @@
+package core
+
+import (
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/link"
+)
+
+// nearCaller prefers the RDMA ports of the calling thread's GPU.
+func nearCaller(node *link.Node) *link.Node {
+	if node.RDMA() == nil {
+		return node
+	}
+	return node.Near(chosenDevice().backend())
+}
+
+// GPUDirect probes whether an RDMA port reaches the memory of the calling thread's GPU, and whether it does so through a dma-buf.
+func (i Interface) GPUDirect() (works, dmaBuf bool) {
+	node, err := running()
+	if err != nil || node.RDMA() == nil {
+		return false, false
+	}
+	g, isGPU := chosenDevice().gpu.(gpu.GPU)
+	if !isGPU {
+		return false, false
+	}
+	ways := node.RDMA().Prove(g, i.Name)
+	return ways.DMABuf || ways.PeerMemory, ways.DMABuf
+}
+
+// Region is memory that a HostChannel will use for a while.
+type Region struct {
+	Address  uintptr
+	Size     uint64
+	Receives bool // only then can the peer write to it
+	OnGPU    bool // which needs GPUDirect
+	// With HasDMABuf, the memory starts at Offset in DMABuf, which the caller may close at once.
+	HasDMABuf bool
+	DMABuf    int
+	Offset    uint64
+}
+
+// Enroll lets RDMA use a region in place. Until release, its buffers may be posted even if it
+// lies on a GPU. A receive is done only once that GPU can see it.
+func (c *HostChannel) Enroll(r Region) (release func(), err error) {
+	b := link.Buffer{Address: uint64(r.Address), Size: r.Size, Receives: r.Receives}
+	if r.OnGPU {
+		if b.GPU, err = owner(b.Address); err != nil {
+			return nil, err
+		}
+		if b.GPU == nil {
+			return nil, fault.Argument.Errorf("%#x is in no GPU's memory, so it can be registered only as host memory", r.Address)
+		}
+	}
+	if r.OnGPU && r.HasDMABuf {
+		b.DMABuf = &gpu.DMABuf{FD: r.DMABuf, Offset: r.Offset}
+	}
+	return c.c.Enroll(b)
+}

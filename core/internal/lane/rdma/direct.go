@@ -1,0 +1,285 @@
+package rdma
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/verbs"
+)
+
+// GPUDirect: what a process has proved about each NIC's way to a GPU's memory.
+
+const (
+	probeSize  = 64 << 10 // a GPU's page
+	homeAccess = verbs.LocalWrite | verbs.RemoteWrite | verbs.RemoteRead
+)
+
+var errDamaged = errors.New("a probe came back damaged, as it does where ACS, an IOMMU or SR-IOV blocks the way")
+
+// direct is one GPU, as the NICs see it.
+type direct struct {
+	lane    *Lane
+	gpu     gpu.GPU
+	proving sync.Once
+	proofs  map[*nic]proof
+	proven  []*nic // nearest first
+	refusal error  // of the nearest, if none is
+	probe   uint64 // kept, because flushes read it
+	free    func()
+
+	mu     sync.Mutex // for copies by the driver
+	stage  gpu.Pinned
+	copier gpu.Copier
+	broken error // for good, since a copy may still be running
+}
+
+// Ways says how a NIC has been seen to reach a GPU.
+type Ways struct{ DMABuf, PeerMemory bool }
+
+type proof struct {
+	Ways
+	probe verbs.Memory
+	cause error // if there is no way
+}
+
+// Prove probes a GPU, the first time, and returns what works for the port with a name.
+func (l *Lane) Prove(g gpu.GPU, port string) Ways {
+	for _, p := range l.ports(l.Named(port), false) {
+		return l.directTo(g).proofs[p.nic].Ways
+	}
+	return Ways{}
+}
+
+func (l *Lane) directTo(g gpu.GPU) *direct {
+	l.mu.Lock()
+	d := l.gpus[g]
+	if d == nil {
+		d = &direct{lane: l, gpu: g, proofs: map[*nic]proof{}}
+		l.gpus[g] = d
+	}
+	l.mu.Unlock()
+	d.proving.Do(d.proveAll) // all now, since a later call to the driver may meet a kernel that waits
+	return d
+}
+
+func (d *direct) proveAll() {
+	unready := d.prepare()
+	for _, p := range d.lane.ports(d.lane.Near(d.gpu), true) {
+		if _, tried := d.proofs[p.nic]; tried {
+			continue
+		}
+		found := proof{cause: unready}
+		if unready == nil {
+			found = d.prove(p.nic)
+		}
+		if d.proofs[p.nic] = found; found.cause == nil {
+			d.proven = append(d.proven, p.nic)
+			continue
+		}
+		d.refusal = cmp.Or(d.refusal, fmt.Errorf("%s: %w", p.nic.Name, found.cause))
+		metrics.Fallbacks.Add(1)
+		log := logging.Log.Info
+		if errors.Is(found.cause, errDamaged) && len(d.proofs) == 1 {
+			log = logging.Log.Warn
+		}
+		log("GPUDirect RDMA is off; staging through pinned memory", "gpu", d.gpu.Info().Ordinal, "nic", p.nic.Name, "cause", found.cause)
+	}
+}
+
+func (d *direct) prepare() (err error) {
+	if d.stage, err = gpu.NewPinned(d.gpu, bounceSize); err != nil {
+		return err
+	}
+	if d.copier, err = d.gpu.NewCopier(); err != nil {
+		return err
+	}
+	room, free, err := d.gpu.Alloc(2 * probeSize)
+	if err == nil {
+		d.probe, d.free = (room+probeSize-1)&^(probeSize-1), free
+	}
+	return err
+}
+
+// prove tries each way of registering, since either may be the one that is broken.
+func (d *direct) prove(n *nic) (p proof) {
+	home, err := n.home()
+	if err != nil {
+		return proof{cause: err}
+	}
+	try := func(memory verbs.Memory, err error) error {
+		if err == nil {
+			err = d.roundTrips(n, memory.Remote)
+		}
+		if err == nil && p.Ways == (Ways{}) {
+			p.probe = memory
+		} else {
+			memory.Close()
+		}
+		return explain(err)
+	}
+	shared, byDMABuf := d.gpu.DMABuf(d.probe, probeSize)
+	if byDMABuf == nil {
+		byDMABuf = try(home.RegisterDMABuf(shared.FD, shared.Offset, d.probe, probeSize, homeAccess))
+		sys.CloseOwned(shared.FD)
+	}
+	p.DMABuf = byDMABuf == nil
+	byModule := try(home.Register(d.probe, probeSize, homeAccess))
+	if p.PeerMemory = byModule == nil; p.Ways == (Ways{}) {
+		p.cause = fmt.Errorf("by dma-buf: %w; by a peer-memory module: %w", byDMABuf, byModule)
+	}
+	return p
+}
+
+// roundTrips has the NIC write what the driver then reads, and the reverse.
+func (d *direct) roundTrips(n *nic, key uint32) error {
+	byNIC := func(to, from []byte) error { return d.lane.loop(n, d.probe, key, to, from) }
+	byDriver := func(to, from []byte) error { return d.copy(d.probe, to, from) }
+	for _, way := range [][2]func(to, from []byte) error{{byNIC, byDriver}, {byDriver, byNIC}} {
+		sent, got := make([]byte, probeSize), make([]byte, probeSize)
+		_, _ = rand.Read(sent) // never fails
+		if err := cmp.Or(way[0](nil, sent), way[1](got, nil)); err != nil {
+			return err
+		}
+		if !bytes.Equal(sent, got) {
+			return errDamaged
+		}
+	}
+	return nil
+}
+
+// copy is Lane.loop by the driver.
+func (d *direct) copy(address uint64, to, from []byte) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch {
+	case d.broken != nil:
+	case len(from) > 0:
+		d.broken = gpu.Copy(d.copier, address, d.stage.Address, uint64(copy(d.stage.Bytes, from)), d.lane.Timeout)
+	default:
+		d.broken = gpu.Copy(d.copier, d.stage.Address, address, uint64(len(to)), d.lane.Timeout)
+		copy(to, d.stage.Bytes)
+	}
+	return d.broken
+}
+
+// admit gives a new region its dma-buf, and checks that some NIC takes it.
+func (d *direct) admit(r *Region, given *gpu.DMABuf) (err error) {
+	if len(d.proven) == 0 {
+		return fault.Device.Errorf("GPUDirect RDMA does not work on %w", d.refusal)
+	}
+	var shared gpu.DMABuf
+	var unshared error
+	if given != nil {
+		shared.Offset = given.Offset
+		shared.FD, unshared = sys.DupOwned(given.FD)
+	} else {
+		shared, unshared = d.gpu.DMABuf(r.Address, r.Size)
+	}
+	if r.looped = map[*nic]verbs.Memory{}; unshared == nil {
+		r.DMABuf = &shared
+	}
+	for _, n := range d.proven {
+		if _, err = r.homeKey(n); err == nil {
+			return nil
+		}
+	}
+	return fault.Device.Errorf("no NIC takes %d bytes at %#x of the GPU: %w", r.Size, r.Address, errors.Join(unshared, explain(err)))
+}
+
+// register uses only a way that has been proved.
+func (d *direct) register(n *nic, in verbs.Domain, r *Region, access verbs.Access) (memory verbs.Memory, err error) {
+	p := d.proofs[n]
+	err = cmp.Or(p.cause, errors.New("it has no dma-buf"))
+	if p.DMABuf && r.DMABuf != nil {
+		memory, err = in.RegisterDMABuf(r.DMABuf.FD, r.DMABuf.Offset, r.Address, r.Size, access)
+	}
+	if err != nil && p.PeerMemory {
+		return in.Register(r.Address, r.Size, access)
+	}
+	return memory, err
+}
+
+func (d *direct) flush(n *nic) error {
+	p, tried := d.proofs[n]
+	if !tried || p.cause != nil {
+		return errors.New("the peer wrote to a GPU through a NIC that has no key to it")
+	}
+	return d.lane.loop(n, d.probe, p.probe.Remote, nil, nil)
+}
+
+func (r *Region) homeKey(n *nic) (uint32, error) {
+	if memory, known := r.looped[n]; known {
+		return memory.Remote, nil
+	}
+	memory, err := r.direct.register(n, *n.loop.domain, r, homeAccess)
+	if err == nil {
+		r.looped[n] = memory
+	}
+	return memory.Remote, err
+}
+
+// Store copies to part of a GPU's region, from its start upwards.
+func (r *Region) Store(part, from []byte) error { return r.move(gpu.AddressOf(part), nil, from) }
+
+// Fetch copies part of a GPU's region to the host.
+func (r *Region) Fetch(to, part []byte) error { return r.move(gpu.AddressOf(part), to, nil) }
+
+func (r *Region) move(address uint64, to, from []byte) (err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for ; len(to)+len(from) > 0 && err == nil; address += bounceSize {
+		t, f := min(len(to), bounceSize), min(len(from), bounceSize)
+		err = r.movePiece(address, to[:t], from[:f])
+		to, from = to[t:], from[f:]
+	}
+	return err
+}
+
+var lastResort sync.Once
+
+func (r *Region) movePiece(address uint64, to, from []byte) error {
+	d := r.direct
+	if r.looped == nil {
+		return fault.Usage.Errorf("a GPU's buffer was released while in use")
+	}
+	for _, n := range d.proven {
+		if n.loop.resting() {
+			continue
+		}
+		if key, err := r.homeKey(n); err == nil && d.lane.loop(n, address, key, to, from) == nil {
+			return nil
+		}
+	}
+	lastResort.Do(func() {
+		metrics.Fallbacks.Add(1)
+		go logging.Log.Warn("no NIC reaches the GPU; copying by its driver until one does") // not under the link's lock
+	})
+	return d.copy(address, to, from)
+}
+
+func (d *direct) close() {
+	for _, p := range d.proofs {
+		p.probe.Close()
+	}
+	if errors.Is(d.broken, gpu.ErrEndless) {
+		return
+	}
+	gpu.Release(func() {
+		if d.free != nil {
+			d.free()
+		}
+		if d.copier != nil {
+			d.copier.Close()
+		}
+		d.stage.Close()
+	})
+}

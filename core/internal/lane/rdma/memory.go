@@ -1,0 +1,249 @@
+package rdma
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/mem"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/verbs"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// explain adds the usual reason why a NIC is refused memory.
+func explain(err error) error {
+	var limit unix.Rlimit
+	refused := errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM) || errors.Is(err, unix.EAGAIN)
+	if !refused || unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY {
+		return err
+	}
+	return fmt.Errorf("%w: the limit on locked memory is %d KiB; use ulimit -l unlimited, or docker run --ulimit memlock=-1", err, limit.Cur>>10)
+}
+
+// pinned is registered memory that no peer can reach. The zero value is none.
+type pinned struct {
+	*mem.Segment
+	memory verbs.Memory
+}
+
+func newPinned(d verbs.Domain, size int) (pinned, error) {
+	segment, err := mem.NewPrivate(size)
+	if err != nil {
+		return pinned{}, err
+	}
+	memory, err := d.Register(gpu.AddressOf(segment.Bytes), uint64(size), verbs.LocalWrite)
+	if err != nil {
+		segment.Close()
+		return pinned{}, explain(err)
+	}
+	return pinned{segment, memory}, nil
+}
+
+func (p pinned) span(offset, length int) verbs.Span {
+	return verbs.Span{Address: gpu.AddressOf(p.Bytes) + uint64(offset), Length: uint32(length), Key: p.memory.Local}
+}
+
+func (p pinned) close() {
+	if p.Segment != nil {
+		p.memory.Close()
+		p.Close()
+	}
+}
+
+// Peer holds the streams to one peer and the regions that they may use. It has
+// a protection domain of its own on each NIC, so no other peer's key opens them.
+type Peer struct {
+	lane *Lane
+
+	mu      sync.Mutex
+	domains []*domain
+	lastID  uint32
+	regions []*Region
+}
+
+// domain lives as long as it has streams.
+type domain struct {
+	verbs.Domain
+	nic       *nic
+	id        uint32
+	streams   int
+	furnished bool // with the regions
+}
+
+// NewPeer returns a peer without streams, which holds nothing.
+func (l *Lane) NewPeer() *Peer { return &Peer{lane: l} }
+
+func (p *Peer) enter(n *nic) (*domain, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	i := slices.IndexFunc(p.domains, func(d *domain) bool { return d.nic == n })
+	if i < 0 {
+		made, err := n.NewDomain()
+		if err != nil {
+			return nil, err
+		}
+		p.lastID++
+		i, p.domains = len(p.domains), append(p.domains, &domain{Domain: made, nic: n, id: p.lastID})
+	}
+	p.domains[i].streams++
+	return p.domains[i], nil
+}
+
+// furnish registers the regions, once a stream has shown the domain to be of use.
+func (p *Peer) furnish(d *domain) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !d.furnished {
+		d.furnished = true
+		for _, r := range p.regions {
+			r.offerTo(d)
+		}
+	}
+}
+
+func (p *Peer) leave(d *domain) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if d.streams--; d.streams > 0 {
+		return
+	}
+	for _, r := range p.regions {
+		r.deregister(d)
+	}
+	p.domains = slices.DeleteFunc(p.domains, func(other *domain) bool { return other == d })
+	d.Close()
+}
+
+// Buffer is memory that will be used for a while.
+type Buffer struct {
+	Address, Size uint64
+	Receives      bool        // only then can the peer reach it
+	GPU           gpu.GPU     // nil for the host
+	DMABuf        *gpu.DMABuf // if the caller has one, which stays the caller's
+}
+
+// Region is a buffer that RDMA reads or writes in place, on the NICs that take it.
+type Region struct {
+	Buffer
+	peer   *Peer
+	held   atomic.Pointer[[]registration] // changed under the peer's mu
+	direct *direct                        // for a GPU
+
+	mu     sync.Mutex
+	looped map[*nic]verbs.Memory // for copies through the NICs
+}
+
+type registration struct {
+	verbs.Memory
+	domain *domain
+}
+
+// Enroll makes a region, for a peer or for none. It fails only for a GPU's memory that no NIC can use.
+func (l *Lane) Enroll(p *Peer, b Buffer) (_ *Region, err error) {
+	r := &Region{Buffer: b, peer: p}
+	if r.DMABuf = nil; b.GPU != nil {
+		r.direct = l.directTo(b.GPU)
+		if err := r.direct.admit(r, b.DMABuf); err != nil {
+			r.peer = nil
+			r.Close()
+			return nil, err
+		}
+	}
+	if p == nil {
+		return r, nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.regions = append(p.regions, r)
+	for _, d := range p.domains {
+		if d.furnished {
+			r.offerTo(d)
+		}
+	}
+	return r, nil
+}
+
+func (r *Region) registrations() []registration {
+	if held := r.held.Load(); held != nil {
+		return *held
+	}
+	return nil
+}
+
+var unpinned sync.Once
+
+func (r *Region) offerTo(d *domain) {
+	var access verbs.Access
+	if r.Receives {
+		access = verbs.LocalWrite | verbs.RemoteWrite
+	}
+	var memory verbs.Memory
+	var err error
+	if r.direct != nil {
+		memory, err = r.direct.register(d.nic, d.Domain, r, access)
+	} else {
+		memory, err = d.Register(r.Address, r.Size, access)
+	}
+	if err != nil {
+		metrics.Fallbacks.Add(1)
+		unpinned.Do(func() {
+			logging.Log.Warn("lane rdma cannot use a buffer in place; copying", "nic", d.Name, "cause", explain(err))
+		})
+		return
+	}
+	held := append(slices.Clone(r.registrations()), registration{memory, d})
+	r.held.Store(&held)
+}
+
+// deregister leaves one domain, or with nil all.
+func (r *Region) deregister(d *domain) {
+	var kept []registration
+	for _, held := range r.registrations() {
+		if d == nil || held.domain == d {
+			held.Close()
+		} else {
+			kept = append(kept, held)
+		}
+	}
+	r.held.Store(&kept)
+}
+
+// Keys appends what the peer needs to write to the region.
+func (r *Region) Keys(keys wire.Keys) wire.Keys {
+	for _, held := range r.registrations() {
+		keys = keys.Add(held.domain.id, held.Remote)
+	}
+	return keys
+}
+
+// Withdraw returns once no stream can touch the region. A write that is under way breaks its stream.
+func (r *Region) Withdraw() {
+	if p := r.peer; p != nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.regions = slices.DeleteFunc(p.regions, func(other *Region) bool { return other == r })
+		r.deregister(nil)
+	}
+}
+
+// Close withdraws the region and lets go of its memory.
+func (r *Region) Close() {
+	r.Withdraw()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, memory := range r.looped {
+		memory.Close()
+	}
+	if r.DMABuf != nil {
+		sys.CloseOwned(r.DMABuf.FD)
+	}
+	r.looped, r.DMABuf = nil, nil
+}

@@ -1,0 +1,173 @@
+package rdma
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/verbs"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// How a stream opens. The socket carries an offer each way, or a reason, and then only tells of the peer's end.
+
+const saysOffer, saysReason = 1, 2
+
+func say(socket *sys.Socket, kind byte, message []byte) error {
+	_, err := socket.Write(append(binary.LittleEndian.AppendUint16([]byte{kind}, uint16(len(message))), message...))
+	return err
+}
+
+func hear(socket *sys.Socket) (o wire.Offer, err error) {
+	var head [3]byte
+	if _, err = io.ReadFull(socket, head[:]); err != nil {
+		return o, err
+	}
+	message := make([]byte, binary.LittleEndian.Uint16(head[1:]))
+	if _, err = io.ReadFull(socket, message); err != nil {
+		return o, err
+	}
+	if head[0] != saysOffer {
+		return o, errors.New("in the peer: " + wire.ParseReason(message).Text)
+	}
+	return wire.ParseOffer(message)
+}
+
+// Dial makes a stream of an authenticated TCP socket. After an error the caller still owns the socket.
+func (p *Peer) Dial(socket *sys.Socket, session wire.Key, plan Plan) (*Stream, error) {
+	s, own := newStream(p, socket), plan.offer
+	return s.open(session, true, func() (theirs wire.Offer, err error) {
+		if err = s.prepare(plan.port, plan.state, &own); err != nil {
+			return theirs, err
+		}
+		for _, g := range plan.state.GIDs {
+			own.GIDs = append(own.GIDs, describe(g))
+		}
+		if err = say(socket, saysOffer, own.Append(nil)); err == nil {
+			theirs, err = hear(socket)
+		}
+		if err == nil && int(theirs.Chosen) >= len(own.GIDs) {
+			err = wire.ErrMalformed
+		}
+		if err != nil {
+			return theirs, err
+		}
+		return theirs, s.pair.Connect(route(own, theirs, plan.state.GIDs[theirs.Chosen], theirs.GIDs[0]))
+	})
+}
+
+// Accept is the other half of Dial.
+func (p *Peer) Accept(socket *sys.Socket, session wire.Key) (*Stream, error) {
+	s := newStream(p, socket)
+	return s.open(session, false, func() (theirs wire.Offer, err error) {
+		if theirs, err = hear(socket); err != nil {
+			return theirs, err
+		}
+		port, state, chosen, err := p.lane.answer(theirs)
+		own := wire.Offer{GIDs: []wire.GID{describe(chosen.own)}, Chosen: uint8(chosen.theirs), Traffic: theirs.Traffic}
+		if err == nil {
+			err = s.prepare(port, state, &own)
+		}
+		if err == nil {
+			err = s.pair.Connect(route(own, theirs, chosen.own, theirs.GIDs[chosen.theirs]))
+		}
+		if err != nil {
+			return theirs, err
+		}
+		return theirs, say(socket, saysOffer, own.Append(nil))
+	})
+}
+
+func (s *Stream) open(session wire.Key, dialer bool, meet func() (wire.Offer, error)) (*Stream, error) {
+	theirs, err := meet()
+	if err == nil {
+		s.peerDomain = theirs.Domain
+		go s.watch()
+		err = s.probe(session, dialer, theirs)
+	}
+	if err != nil {
+		_ = say(s.socket, saysReason, wire.AppendReason(nil, fault.Remote.Errorf("%w", err))) // a courtesy
+		s.free()
+		return nil, err
+	}
+	s.probeMemory.Close()
+	s.probeMemory = verbs.Memory{}
+	s.peer.furnish(s.domain)
+	return s, nil
+}
+
+// prepare makes the queue pair and its memory, and enters them in the offer.
+func (s *Stream) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) {
+	s.Port = port.Name
+	if s.domain, err = s.peer.enter(port.nic); err != nil {
+		return err
+	}
+	if s.slots, err = newPinned(s.domain.Domain, slotCount*wire.SendSize); err != nil {
+		return err
+	}
+	target := s.slots.span(probeIn*wire.SendSize, wire.SendSize)
+	if s.probeMemory, err = s.domain.Register(target.Address, wire.SendSize, verbs.LocalWrite|verbs.RemoteWrite); err != nil {
+		return explain(err)
+	}
+	if s.pair, err = s.domain.NewPair(port.number, verbs.RemoteWrite, s.ring); err != nil {
+		return explain(err)
+	}
+	for slot := range verbs.ReceiveDepth {
+		s.offer(slot)
+	}
+	o.Pair, o.PSN, o.Domain, o.LID, o.MTU = s.pair.Number, rand.Uint32()>>8, s.domain.id, state.LID, state.MTU
+	o.Probe, o.ProbeKey = target.Address, s.probeMemory.Remote
+	_, _, err = s.pair.Step(false)
+	return err
+}
+
+// probe writes full packets each way, and a send after them. The dialer's last send tells the acceptor that its own have passed.
+func (s *Stream) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
+	pattern := s.slot(probeOut)
+	_, _ = rand.NewChaCha8([32]byte(session.Prove(wire.LabelProbe, nil))).Read(pattern) // never fails
+	for turn := range 3 {
+		var err error
+		switch {
+		case dialer != (turn%2 == 0):
+			if err = s.await(s.readable, s.TryRead); err == nil && !bytes.Equal(s.slot(probeIn), pattern) {
+				err = errors.New("a write did not arrive as it was sent")
+			}
+		case turn < 2:
+			s.mu.Lock()
+			s.post(verbs.Work{Opcode: verbs.Write, Span: s.slots.span(probeOut*wire.SendSize, wire.SendSize), Address: theirs.Probe, Key: theirs.ProbeKey})
+			s.mu.Unlock()
+			fallthrough
+		default:
+			err = s.await(s.writable, s.TryWrite)
+		}
+		if err != nil {
+			return fmt.Errorf("the probe on %s failed: %w", s.Port, err)
+		}
+	}
+	return nil
+}
+
+// await moves one byte. The socket's deadline ends the wait.
+func (s *Stream) await(bell chan struct{}, try func(a, b []byte) (int, error)) (err error) {
+	waitErr := s.until(bell, func(uintptr) bool {
+		var n int
+		n, err = try([]byte{0}, nil)
+		return n > 0 || err != nil
+	})
+	return errors.Join(waitErr, err)
+}
+
+// watch learns of the peer's exit long before the NIC would.
+func (s *Stream) watch() {
+	_, err := hear(s.socket)
+	if err == nil {
+		err = wire.ErrMalformed
+	}
+	s.ended.Store(&err)
+	s.ring()
+}

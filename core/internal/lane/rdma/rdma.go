@@ -1,0 +1,206 @@
+// Package rdma owns the RDMA lane: which ports a process uses, streams on queue
+// pairs, and the memory that peers write to. It has no sockets of its own: a
+// stream starts on one of the TCP lane's. It calls verbs, topology, gpu, mem and wire.
+package rdma
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/topology"
+	"github.com/hetlink/hetlink/core/internal/verbs"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Info describes the lane.
+var Info = lane.Info{Name: "rdma", Traffic: &metrics.RDMA}
+
+// ErrAbsent means that the machine has no RDMA, which is no fault.
+var ErrAbsent = verbs.ErrAbsent
+
+// Options are the lane's settings.
+type Options struct {
+	Filter   string // in the syntax of NCCL_IB_HCA
+	GIDIndex int    // -1 to choose
+	Timeout  time.Duration
+}
+
+// Lane is the ports that were up when the process first used hetlink.
+type Lane struct {
+	Options
+	Ports []*Port
+	nics  []*nic
+
+	mu   sync.Mutex
+	gpus map[gpu.GPU]*direct
+}
+
+type nic struct {
+	*verbs.Device
+	ports []*Port
+	loop  loopback
+}
+
+// Port is one port of a NIC.
+type Port struct {
+	Name string
+	topology.NIC
+	nic    *nic
+	number uint8
+	first  verbs.Port // a port that is down has no addresses to tell where it belongs
+}
+
+// New opens the NICs that the filter chooses.
+func New(o Options) (*Lane, error) {
+	var passed []string
+	devices, refusals := verbs.Open(func(name string) bool {
+		passed = append(passed, name)
+		return slices.ContainsFunc([]uint8{1, 2, 3, 4}, func(port uint8) bool { return matches(o.Filter, name, port) })
+	})
+	l := &Lane{Options: o, gpus: map[gpu.GPU]*direct{}}
+	slices.SortFunc(devices, func(a, b *verbs.Device) int { return cmp.Or(len(a.Name)-len(b.Name), strings.Compare(a.Name, b.Name)) })
+	for _, d := range devices {
+		refusals = errors.Join(refusals, l.add(d))
+	}
+	switch {
+	case len(l.Ports) > 0:
+		if refusals != nil {
+			logging.Log.Info("lane rdma leaves ports out", "cause", refusals)
+		}
+		return l, nil
+	case refusals != nil:
+		return nil, refusals
+	case len(passed) == 0:
+		return nil, ErrAbsent
+	}
+	return nil, fmt.Errorf("NCCL_IB_HCA=%s chooses no port of %s", o.Filter, strings.Join(passed, ", "))
+}
+
+func (l *Lane) add(d *verbs.Device) (refusals error) {
+	n := &nic{Device: d}
+	for i := range d.Ports {
+		p := &Port{Name: d.Name, nic: n, number: i + 1}
+		if !matches(l.Filter, d.Name, p.number) || len(l.Ports) == wire.MaxNICs {
+			continue
+		}
+		if d.Ports > 1 {
+			p.Name += fmt.Sprint(":", p.number)
+		}
+		var err error
+		if p.first, err = l.state(p); err != nil {
+			refusals = errors.Join(refusals, err)
+			continue
+		}
+		rate, _, _ := strings.Cut(topology.Read(d.Sysfs, "ports", fmt.Sprint(p.number), "rate"), " ")
+		gigabits, _ := strconv.ParseFloat(rate, 64) // unknown is slowest
+		p.NIC = topology.NIC{Place: topology.Locate(filepath.Join(d.Sysfs, "device")), Speed: int(gigabits * 1000)}
+		n.ports, l.Ports = append(n.ports, p), append(l.Ports, p)
+	}
+	if len(n.ports) == 0 {
+		d.Close()
+	} else {
+		l.nics = append(l.nics, n)
+	}
+	return refusals
+}
+
+// ErrDown means that a port is not active.
+var ErrDown = errors.New("is down")
+
+// state returns a port that is up, with only the addresses that may be used, best first.
+func (l *Lane) state(p *Port) (verbs.Port, error) {
+	state, err := p.nic.Port(p.number)
+	if err != nil {
+		return state, fmt.Errorf("%s: %w", p.Name, err)
+	}
+	if !state.Active {
+		return state, fmt.Errorf("%s %w", p.Name, ErrDown)
+	}
+	if state.GIDs = usable(state.GIDs, l.GIDIndex); len(state.GIDs) > 0 {
+		return state, nil
+	}
+	if l.GIDIndex >= 0 {
+		return state, fmt.Errorf("%s has no GID at NCCL_IB_GID_INDEX=%d; unset it, and hetlink chooses", p.Name, l.GIDIndex)
+	}
+	return state, fmt.Errorf("%s has no GID; give its network interface an address", p.Name)
+}
+
+// matches follows NCCL_IB_HCA: a list of prefixes, each perhaps with ":" and a
+// port, after "^" to exclude them and "=" to match whole names.
+func matches(filter, name string, port uint8) bool {
+	filter, exclude := strings.CutPrefix(filter, "^")
+	filter, exact := strings.CutPrefix(filter, "=")
+	return filter == "" || exclude != slices.ContainsFunc(strings.Split(filter, ","), func(entry string) bool {
+		fields := strings.Split(strings.TrimSpace(entry), ":")
+		return (fields[0] == name || (!exact && fields[0] != "" && strings.HasPrefix(name, fields[0]))) &&
+			(len(fields) == 1 || fields[1] == "" || fields[1] == strconv.Itoa(int(port)))
+	})
+}
+
+func (l *Lane) mask(choose func([]topology.NIC) []int) (nics wire.NICs) {
+	var all []topology.NIC
+	for _, p := range l.Ports {
+		all = append(all, p.NIC)
+	}
+	for _, i := range choose(all) {
+		nics |= 1 << i
+	}
+	return nics
+}
+
+// Near returns the ports for a GPU, or with nil for the host.
+func (l *Lane) Near(g gpu.GPU) wire.NICs {
+	if g == nil {
+		return l.mask(topology.Fastest)
+	}
+	sysfs := filepath.Join(l.nics[0].Sysfs, "../../..")
+	return l.mask(func(all []topology.NIC) []int { return topology.Nearest(sysfs, g.BusAddress(), all) })
+}
+
+// Named returns the port with a name, or none.
+func (l *Lane) Named(name string) wire.NICs {
+	if i := slices.IndexFunc(l.Ports, func(p *Port) bool { return p.Name == name }); i >= 0 {
+		return 1 << i
+	}
+	return 0
+}
+
+// ports returns some ports and, if asked, after them the others by their distance from the first.
+func (l *Lane) ports(nics wire.NICs, others bool) []*Port {
+	var chosen, rest []*Port
+	for i, p := range l.Ports {
+		if nics&(1<<i) != 0 {
+			chosen = append(chosen, p)
+		} else if others {
+			rest = append(rest, p)
+		}
+	}
+	if len(chosen) > 0 {
+		slices.SortStableFunc(rest, func(a, b *Port) int {
+			return cmp.Or(b.Speed-a.Speed, chosen[0].Distance(a.Place)-chosen[0].Distance(b.Place))
+		})
+	}
+	return append(chosen, rest...)
+}
+
+// Close follows that of every stream and region.
+func (l *Lane) Close() {
+	for _, d := range l.gpus {
+		d.close()
+	}
+	for _, n := range l.nics {
+		n.loop.close()
+		n.Close()
+	}
+}

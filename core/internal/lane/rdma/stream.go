@@ -1,0 +1,334 @@
+package rdma
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/verbs"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// A stream's memory is slots: for receives, for sends, and for the probe.
+const (
+	firstSend = verbs.ReceiveDepth
+	probeIn   = firstSend + wire.SendWindow
+	probeOut  = probeIn + 1
+	slotCount = probeOut + 1
+)
+
+const (
+	burst = verbs.Batch / 2 // slots that one call copies
+	// One piece of work in so many gives a completion, which stands for those before it.
+	signalEvery = 32
+	// mostPlaced bytes in flight make a stream report "no room", so that the next chunk goes to another.
+	mostPlaced = 1 << 20
+	// lastSends is how long Close waits for what was written to leave.
+	lastSends = 200 * time.Millisecond
+	// isSent marks an id that holds a write's length and then the count of work so far. Others are slots.
+	isSent = 1 << 63
+)
+
+// ErrUnanswered means that the path is dead.
+var ErrUnanswered = verbs.ErrUnanswered
+
+var errOverrun = errors.New("the peer ignored its credit")
+
+// Stream is a lane.Stream and a lane.Remote on one queue pair. Its bytes travel
+// as sends, which are read only after their completion, and which follow any
+// writes before them. So a notice cannot overtake its data.
+//
+// Each send says how many of the peer's have been read, which is the peer's credit.
+type Stream struct {
+	Port string
+
+	peer               *Peer
+	domain             *domain
+	peerDomain         uint32
+	socket             *sys.Socket
+	ended              atomic.Pointer[error] // the socket has
+	readable, writable chan struct{}
+
+	mu             sync.Mutex
+	pair           *verbs.Pair // nil once halted
+	slots          pinned
+	probeMemory    verbs.Memory
+	failed         error
+	completions    uint64
+	posted, reaped uint32 // pieces of work
+	placed         uint32 // bytes in flight
+	sent, credit   uint32 // sends; of those, read by the peer
+	nextSlot       uint8
+	arrived, read  uint32 // the peer's sends
+	told           uint32 // of those read, how many it knows of
+	inbox          [verbs.ReceiveDepth]unread
+}
+
+type unread struct {
+	slot  int
+	bytes []byte
+}
+
+func newStream(p *Peer, socket *sys.Socket) *Stream {
+	return &Stream{peer: p, socket: socket, readable: make(chan struct{}, 1), writable: make(chan struct{}, 1)}
+}
+
+func (s *Stream) slot(n int) []byte { return s.slots.Bytes[n*wire.SendSize:][:wire.SendSize] }
+
+func (s *Stream) offer(slot int) {
+	s.pair.Receive(uint64(slot), s.slots.span(slot*wire.SendSize, wire.SendSize))
+}
+
+func (s *Stream) ring() {
+	for _, bell := range [2]chan struct{}{s.readable, s.writable} {
+		select {
+		case bell <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// post adds to the batch. The caller holds mu.
+func (s *Stream) post(w verbs.Work) {
+	s.posted++
+	if w.ID = isSent | uint64(s.posted); w.Opcode == verbs.Write {
+		w.ID, w.Signaled, s.placed = w.ID|uint64(w.Span.Length)<<32, true, s.placed+w.Span.Length
+	} else {
+		w.Immediate, s.told = s.read, s.read
+	}
+	w.Signaled = w.Signaled || s.posted%signalEvery == 0
+	if s.pair.Post(w); s.pair.Gathered() == verbs.Batch {
+		s.step(false)
+	}
+}
+
+// step posts the batch and takes all completions. The caller holds mu.
+func (s *Stream) step(arm bool) {
+	for more := true; more && s.failed == nil; arm = false {
+		var done []verbs.Completion
+		done, more, s.failed = s.pair.Step(arm)
+		for i := 0; i < len(done) && s.failed == nil; i++ {
+			s.completions++
+			if err := s.complete(&done[i]); err != nil {
+				s.failed = fmt.Errorf("%s: %w", s.Port, err)
+			}
+		}
+	}
+}
+
+func (s *Stream) complete(c *verbs.Completion) error {
+	if err := c.Err(); err != nil {
+		return err
+	}
+	if c.ID&isSent != 0 {
+		s.reaped, s.placed = uint32(c.ID), s.placed-uint32(c.ID&^isSent>>32)
+		return nil
+	}
+	if c.Immediate()-s.credit > s.sent-s.credit || (c.Length > 0 && s.arrived-s.told >= wire.SendWindow) {
+		return errOverrun
+	}
+	if s.credit = c.Immediate(); c.Length == 0 {
+		s.offer(int(c.ID))
+		return nil
+	}
+	s.inbox[s.arrived%verbs.ReceiveDepth] = unread{int(c.ID), s.slot(int(c.ID))[:c.Length]}
+	s.arrived++
+	return nil
+}
+
+// hasRoom keeps enough of the send queue for the credit that a reader may have to give.
+func (s *Stream) hasRoom() bool { return s.posted-s.reaped < verbs.SendDepth/2 }
+
+func (s *Stream) gone() error {
+	if err := s.ended.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
+
+// TryRead implements lane.Stream.
+func (s *Stream) TryRead(a, b []byte) (n int, _ error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.read == s.arrived {
+		gone := s.gone() // before the completions: the last bytes precede the end
+		if s.step(false); s.read == s.arrived {
+			return 0, cmp.Or(s.failed, gone)
+		}
+	}
+	for last := s.read + burst; s.read != s.arrived && s.read != last && len(a)+len(b) > 0; {
+		if len(a) == 0 {
+			a, b = b, nil
+		}
+		next := &s.inbox[s.read%verbs.ReceiveDepth]
+		copied := copy(a, next.bytes)
+		if a, next.bytes, n = a[copied:], next.bytes[copied:], n+copied; len(next.bytes) > 0 {
+			continue
+		}
+		if s.read++; s.failed == nil {
+			s.offer(next.slot)
+		}
+	}
+	if s.read-s.told >= wire.CreditEvery && s.failed == nil {
+		s.post(verbs.Work{Opcode: verbs.Send})
+		s.step(false)
+	}
+	return n, nil
+}
+
+// TryWrite implements lane.Stream.
+func (s *Stream) TryWrite(a, b []byte) (n int, _ error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	mayWrite := func() bool { return s.failed == nil && s.sent-s.credit < wire.SendWindow && s.hasRoom() }
+	if !mayWrite() {
+		s.step(false)
+	}
+	if err := cmp.Or(s.failed, s.gone()); err != nil {
+		return 0, err
+	}
+	for last := s.sent + burst; s.sent != last && len(a)+len(b) > 0 && mayWrite(); {
+		// The peer has read what this slot held before, so the NIC has no more need of it.
+		slot := firstSend + int(s.nextSlot)
+		fromA := copy(s.slot(slot), a)
+		fromB := copy(s.slot(slot)[fromA:], b)
+		a, b, n = a[fromA:], b[fromB:], n+fromA+fromB
+		s.sent, s.nextSlot = s.sent+1, (s.nextSlot+1)%wire.SendWindow
+		s.post(verbs.Work{Opcode: verbs.Send, Span: s.slots.span(slot*wire.SendSize, fromA+fromB)})
+	}
+	if n > 0 {
+		s.step(false)
+	}
+	return n, nil
+}
+
+// Target is a registered source, and where the peer wants it.
+type Target struct {
+	span    verbs.Span
+	address uint64
+	key     uint32
+}
+
+// Aim returns the write of part of a region to the peer's memory, if this stream has keys to both.
+func (s *Stream) Aim(r *Region, part []byte, address uint64, keys wire.Keys) (Target, bool) {
+	key, ok := keys.Of(s.peerDomain)
+	for _, held := range r.registrations() {
+		if ok && held.domain == s.domain {
+			return Target{verbs.Span{Address: gpu.AddressOf(part), Length: uint32(len(part)), Key: held.Local}, address, key}, true
+		}
+	}
+	return Target{}, false
+}
+
+// TryPlace adds a write that goes out with the next TryWrite, and reports whether there was room.
+func (s *Stream) TryPlace(t Target) (bool, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	mayPlace := func() bool { return s.placed < mostPlaced && s.hasRoom() }
+	if !mayPlace() {
+		s.step(false)
+	}
+	if err := cmp.Or(s.failed, s.gone()); err != nil || !mayPlace() {
+		return false, err
+	}
+	s.post(verbs.Work{Opcode: verbs.Write, Span: t.span, Address: t.address, Key: t.key})
+	return true, nil
+}
+
+// Flush returns once a GPU can see all that this stream has placed in a region.
+func (s *Stream) Flush(r *Region) error {
+	if r.direct == nil {
+		return nil
+	}
+	return r.direct.flush(s.domain.nic)
+}
+
+// UntilRead implements lane.Stream.
+func (s *Stream) UntilRead(try func(uintptr) bool) error { return s.until(s.readable, try) }
+
+// UntilWritten implements lane.Stream.
+func (s *Stream) UntilWritten(try func(uintptr) bool) error { return s.until(s.writable, try) }
+
+// until sleeps only if nothing has completed from before try until the queue is armed. Whoever
+// takes a later completion, its event rings both bells.
+func (s *Stream) until(bell chan struct{}, try func(uintptr) bool) error {
+	look := func(arm bool) (completions uint64, failed error) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if arm {
+			s.step(true)
+		}
+		return s.completions, s.failed
+	}
+	for {
+		before, failed := look(false)
+		if try(0) {
+			return nil
+		}
+		if failed != nil {
+			return failed
+		}
+		if after, failed := look(true); after == before && failed == nil {
+			<-bell
+		}
+	}
+}
+
+// Mute has nothing to do: only a sleeper arms the queue.
+func (*Stream) Mute(bool) {}
+
+// Progress shows nothing pending: the NIC itself gives up on a dead path.
+func (*Stream) Progress() lane.Progress { return lane.Progress{} }
+
+// Reset implements lane.Remote.
+func (s *Stream) Reset() {
+	s.socket.Reset()
+	s.Halt(false)
+}
+
+// Connected implements lane.Remote.
+func (s *Stream) Connected() bool { return s.socket.Connected() }
+
+// Halt returns once the NIC touches no more memory for this stream. It may first give what was written some time to leave.
+func (s *Stream) Halt(drain bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.pair == nil {
+		return
+	}
+	if drain && s.failed == nil {
+		var backoff spin.Backoff
+		defer backoff.Reset()
+		s.post(verbs.Work{Opcode: verbs.Send, Signaled: true})
+		for ; s.reaped != s.posted && s.failed == nil && s.gone() == nil && backoff.Waited() < lastSends; backoff.Pause() {
+			s.step(false)
+		}
+	}
+	s.pair.Close()
+	s.pair, s.failed, s.read = nil, os.ErrClosed, s.arrived
+	s.ring()
+}
+
+func (s *Stream) free() {
+	s.Halt(false)
+	s.probeMemory.Close()
+	s.slots.close()
+	if s.domain != nil {
+		s.peer.leave(s.domain)
+	}
+}
+
+// Close implements lane.Stream.
+func (s *Stream) Close() {
+	s.Halt(true)
+	s.socket.Close()
+	s.free()
+}

@@ -1,0 +1,210 @@
+package link
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// How chunks are written straight into their receives. A receive in a region
+// sends its address as its credit. A chunk whose stream has keys to both ends
+// is placed, and only its header follows; any other is copied through the stream.
+//
+// The CPU never touches a region on a GPU. What is not placed goes by Fetch and Store.
+
+// DirectFrom bytes are worth registering for a single message.
+const DirectFrom = 4 << 20
+
+// Buffer is memory that a channel will use for a while.
+type Buffer = rdma.Buffer
+
+// Enroll lets RDMA use a buffer in place, until release is called or the channel ends. No
+// request may use it after release. Only enrolled memory may lie on a GPU, and only that can fail.
+func (c *Channel) Enroll(b Buffer) (release func(), err error) {
+	l := c.link
+	switch {
+	case b.GPU != nil && l.node.rdma == nil:
+		return nil, fault.Argument.Errorf("only host memory can be registered without lane rdma")
+	case b.Size == 0, b.GPU == nil && l.rdma == nil:
+		return func() {}, nil
+	}
+	region, err := l.node.rdma.Enroll(l.rdma, b)
+	if err != nil {
+		return nil, err
+	}
+	l.mu.Lock()
+	c.regions = append(c.regions, region)
+	ended := c.err != nil
+	if l.mu.Unlock(); ended {
+		region.Withdraw()
+	}
+	return func() {
+		l.mu.Lock()
+		c.regions = slices.DeleteFunc(c.regions, func(other *rdma.Region) bool { return other == region })
+		l.mu.Unlock()
+		region.Close()
+	}, nil
+}
+
+// locate finds the region of a request's buffer. The caller holds mu.
+func (r *Request) locate() {
+	address, size := gpu.AddressOf(r.buf), uint64(len(r.buf))
+	if r.borrowed || size == 0 {
+		return
+	}
+	r.region = nil
+	for _, region := range r.channel.regions {
+		if offset := address - region.Address; offset < region.Size && size <= region.Size-offset {
+			r.region = region
+			return
+		}
+	}
+}
+
+// borrow registers a large buffer that is in no region, until its request is done. The caller holds mu,
+// which it gives up for that long.
+func (r *Request) borrow(receives bool) {
+	l := r.channel.link
+	if r.locate(); r.region != nil || len(r.buf) < DirectFrom || l.fast == 0 {
+		return
+	}
+	l.mu.Unlock()
+	defer l.mu.Lock()
+	r.region, _ = l.node.rdma.Enroll(l.rdma, Buffer{Address: gpu.AddressOf(r.buf), Size: uint64(len(r.buf)), Receives: receives}) // never fails
+	r.borrowed = true
+}
+
+func (r *Request) giveBack() {
+	if r.borrowed {
+		r.region.Close()
+	}
+	r.region, r.borrowed = nil, false
+}
+
+// onGPU returns the request's region, if that lies on a GPU.
+func (r *Request) onGPU() *rdma.Region {
+	if r != nil && r.region != nil && r.region.GPU != nil {
+		return r.region
+	}
+	return nil
+}
+
+// advertise sends the address of the newest receive, if a write there would be of use.
+func (c *Channel) advertise(r *Request) {
+	h := wire.Header{Kind: wire.Place, Channel: c.id, Seq: c.posted() - 1, Offset: gpu.AddressOf(r.buf), Size: uint64(len(r.buf))}
+	switch {
+	case r.region == nil || !r.region.Receives:
+		return
+	case r.onGPU() != nil:
+		h.Tag = wire.PlaceOnGPU
+	case r.Watched || len(r.buf) <= smallMessage: // not every NIC writes the host's memory in order
+		return
+	}
+	var room [wire.MaxKeys]byte
+	if keys := r.region.Keys(room[:0]); len(keys) > 0 {
+		r.advertised, c.granted = true, c.posted()
+		f := c.link.newFrame(h, nil, nil, nil)
+		f.own = append(f.own[:0], keys...)
+		f.payload, f.Length = f.own, uint32(len(keys))
+		c.link.urgent.push(f)
+	}
+}
+
+// landing is where the peer wants a message.
+type landing struct {
+	next          uint64 // the message after it
+	address, size uint64
+	onGPU         bool
+	keys          [wire.MaxKeys]byte // no domain has the number 0
+}
+
+func (c *Channel) onPlace(h *wire.Header, keys []byte) {
+	if c.landings == nil {
+		c.landings = new([wire.Window]landing)
+	}
+	if at := &c.landings[h.Seq%wire.Window]; h.Seq >= at.next {
+		*at = landing{next: h.Seq + 1, address: h.Offset, size: h.Size, onGPU: h.Tag&wire.PlaceOnGPU != 0}
+		copy(at.keys[:], keys)
+	}
+	c.credit = max(c.credit, h.Seq+1)
+	c.schedule()
+}
+
+// landingOf returns where to place a send, or nil if a copy is the better or the only way.
+func (c *Channel) landingOf(r *Request) *landing {
+	if r == nil || r.region == nil || c.landings == nil {
+		return nil
+	}
+	at := &c.landings[r.seq%wire.Window]
+	if at.next != r.seq+1 || r.size > at.size || (r.size <= smallMessage && !at.onGPU && r.onGPU() == nil) {
+		return nil
+	}
+	return at
+}
+
+// aim decides how the current frame's payload travels. The caller holds writing and the link's mu.
+func (s *stream) aim(f *frame) {
+	out := &s.out
+	// A replay may be due to a key that the peer has withdrawn, and must not break the next stream too.
+	if at := f.channel.landingOf(f.request); at != nil && s.rail != nil && !f.replayed {
+		out.target, out.placing = s.rail.Aim(f.request.region, f.payload, at.address+f.Offset, at.keys[:])
+	}
+	if out.placing {
+		out.body = nil
+	} else {
+		out.source = f.request.onGPU()
+	}
+}
+
+// fetch replaces a payload on a GPU by a copy. The caller holds writing.
+func (s *stream) fetch() error {
+	out, l := &s.out, s.link
+	out.bounce = slices.Grow(out.bounce[:0], len(out.body))[:len(out.body)]
+	err := out.source.Fetch(out.bounce, out.body)
+	if err == nil {
+		out.body, out.source = out.bounce, nil
+		return nil
+	}
+	l.mu.Lock()
+	defer l.unlock()
+	s.current.channel.end(err, err)
+	return err
+}
+
+// streamFault costs only the stream, though it is found among the peer's frames.
+type streamFault struct{ error }
+
+func (f streamFault) Unwrap() error { return f.error }
+
+// onPlaced checks a placed chunk, and makes it visible. If that fails, it comes again.
+func (s *stream) onPlaced(r *Request) error {
+	if s.rail == nil || !r.advertised {
+		return errors.New("a chunk was placed without an address")
+	}
+	if err := s.rail.Flush(r.region); err != nil {
+		return streamFault{err}
+	}
+	if r.onGPU() != nil {
+		metrics.PlacedGPU.Add(uint64(s.in.Length))
+	} else {
+		metrics.PlacedHost.Add(uint64(s.in.Length))
+	}
+	return nil
+}
+
+// store is put for a receive's buffer, wherever that lies. The caller has claimed that part of it.
+func store(onGPU *rdma.Region, dst, src []byte, watched bool, failed *error) int {
+	if onGPU == nil {
+		return put(dst, src, watched)
+	}
+	n := min(len(dst), len(src))
+	if *failed == nil {
+		*failed = onGPU.Store(dst, src[:n])
+	}
+	return n
+}

@@ -1,0 +1,117 @@
+// Package topology owns what sysfs says about where devices lie on PCI. It calls nothing of hetlink's.
+package topology
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// Place is where a device lies. The zero value is far from everything.
+type Place struct {
+	Path string   // its folder in sysfs; empty unless it is on PCI
+	hops []string // its root complex, and then the bridges down to itself
+	numa string
+}
+
+// Read returns the text of a file in sysfs, or nothing.
+func Read(path ...string) string {
+	text, _ := os.ReadFile(filepath.Join(path...))
+	return strings.TrimSpace(string(text))
+}
+
+// Locate follows a link to a device's folder.
+func Locate(link string) Place {
+	path, _ := filepath.EvalSymlinks(link)
+	_, below, _ := strings.Cut(path, "/devices/")
+	_, hops, onPCI := strings.Cut("/"+below, "/pci")
+	if !onPCI {
+		return Place{}
+	}
+	return Place{path, strings.Split(hops, "/"), Read(path, "numa_node")}
+}
+
+// Distances beyond any number of hops under one switch.
+const (
+	sameRoot = 100 + iota
+	sameNUMA
+	far
+)
+
+// Distance grows with what lies between two devices: switches, a root complex, a CPU, or the link between CPUs.
+func (p Place) Distance(other Place) int {
+	shared := 0
+	for shared < min(len(p.hops), len(other.hops)) && p.hops[shared] == other.hops[shared] {
+		shared++
+	}
+	switch {
+	case shared > 1:
+		return len(p.hops) + len(other.hops) - 2*shared
+	case p.Path == "" || other.Path == "" || p.numa != other.numa: // a virtual machine has all on one root
+		return far
+	case shared == 1:
+		return sameRoot
+	}
+	return sameNUMA
+}
+
+// NIC is a port that a GPU may use.
+type NIC struct {
+	Place
+	Speed int
+}
+
+// Fastest returns the indices of the NICs with the highest speed, which leaves out those for management.
+func Fastest(nics []NIC) []int { return best(nics, func(n NIC) int { return -n.Speed }) }
+
+func best(nics []NIC, cost func(NIC) int) (indices []int) {
+	for i, n := range nics {
+		if len(indices) > 0 && cost(n) < cost(nics[indices[0]]) {
+			indices = nil
+		}
+		if len(indices) == 0 || cost(n) == cost(nics[indices[0]]) {
+			indices = append(indices, i)
+		}
+	}
+	return indices
+}
+
+func nearest(gpu Place, nics []NIC) []int {
+	fastest := nics[Fastest(nics)[0]].Speed
+	return best(nics, func(n NIC) int {
+		// A slow NIC wins only under the GPU's own switch.
+		if d := gpu.Distance(n.Place); d < sameRoot || n.Speed == fastest {
+			return d<<24 - n.Speed
+		}
+		return (far + 1) << 24
+	})
+}
+
+// Nearest returns the indices of the NICs for the GPU at a PCI address. GPUs to
+// which the same NICs are nearest divide them, as all do in a virtual machine.
+func Nearest(sysfs, address string, nics []NIC) []int {
+	devices := filepath.Join(sysfs, "bus/pci/devices")
+	own := Locate(filepath.Join(devices, address))
+	if own.Path == "" {
+		return Fastest(nics)
+	}
+	tier, rank, rivals := nearest(own, nics), 0, 1
+	entries, _ := os.ReadDir(devices) // sorted, so every process counts alike
+	for _, entry := range entries {
+		if other := filepath.Join(devices, entry.Name()); entry.Name() != address && isGPU(other) && slices.Equal(tier, nearest(Locate(other), nics)) {
+			if rivals++; entry.Name() < address {
+				rank++
+			}
+		}
+	}
+	first := rank * len(tier) / rivals
+	return tier[first:max((rank+1)*len(tier)/rivals, first+1)]
+}
+
+// isGPU is true of NVIDIA's, AMD's and Intel's display controllers and accelerators, and so not of a BMC's.
+func isGPU(device string) bool {
+	class := Read(device, "class")
+	return (strings.HasPrefix(class, "0x03") || strings.HasPrefix(class, "0x1200")) &&
+		slices.Contains([]string{"0x10de", "0x1002", "0x8086"}, Read(device, "vendor"))
+}

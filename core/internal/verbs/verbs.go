@@ -1,0 +1,236 @@
+// Package verbs owns the calls into rdma-core's libibverbs, which it opens at
+// run time, and that library's layouts. It calls driver and sys.
+package verbs
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/core/internal/sys"
+)
+
+const soname = "libibverbs.so.1"
+
+// ErrAbsent means that the machine has no RDMA, which is no fault.
+var ErrAbsent = errors.New("there is no RDMA device")
+
+var load = sync.OnceValue(func() error {
+	handle := driver.Load(soname)
+	if handle == nil {
+		return fmt.Errorf("%w, or no %s", ErrAbsent, soname)
+	}
+	if library.Bind(handle) != nil {
+		return fmt.Errorf("%s is older than rdma-core 32", soname)
+	}
+	return nil
+})
+
+// Before Linux 5.12 a fork takes registered pages from the NIC, unless the library keeps them from the child.
+var guardForks = sync.OnceFunc(func() {
+	if !forkStatus.Exists() || forkStatus.Status() != forkUnneeded {
+		forkInit.Status() // too late only if the host has registered memory, and so has made its own choice
+	}
+})
+
+// check turns a call's status, which is an errno, into an error.
+func check(f *driver.Func, args ...uintptr) error {
+	if code := f.Status(args...); code != 0 {
+		return os.NewSyscallError(f.Name, unix.Errno(max(code, -code)))
+	}
+	return nil
+}
+
+// Device is an open NIC.
+type Device struct {
+	Name  string
+	Sysfs string // its folder under class/infiniband
+	Ports uint8
+
+	context, channel uintptr
+	events           *os.File
+	listening        sync.WaitGroup
+
+	mu       sync.Mutex
+	bells    map[uintptr]func() // by the number that a completion queue was given
+	lastBell uintptr
+}
+
+// Open opens the InfiniBand and RoCE devices that want accepts. The error tells of those that refused.
+func Open(want func(name string) bool) (devices []*Device, err error) {
+	if err := load(); err != nil {
+		return nil, err
+	}
+	var count int32
+	list := listDevices.Word(driver.Ptr(&count))
+	if list == 0 {
+		return nil, ErrAbsent
+	}
+	defer freeDevices.Status(list)
+	if count == 0 {
+		return nil, ErrAbsent
+	}
+	for _, handle := range unsafe.Slice(at[uintptr](list), count) {
+		head := at[deviceHead](handle)
+		d := &Device{Name: unix.ByteSliceToString(head.name[:]), Sysfs: unix.ByteSliceToString(head.sysfs[:]), bells: map[uintptr]func(){}}
+		if head.transport != transportIB || !want(d.Name) {
+			continue
+		}
+		if refusal := d.open(handle); refusal != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", d.Name, refusal))
+		} else {
+			devices = append(devices, d)
+		}
+	}
+	return devices, err
+}
+
+func (d *Device) open(handle uintptr) (err error) {
+	guardForks()
+	if d.context, err = openDevice.Make(handle); err != nil {
+		return err
+	}
+	attributes := new(deviceAttributes)
+	if err = check(queryDevice, d.context, driver.Ptr(attributes)); err == nil {
+		d.Ports = attributes.ports
+		d.channel, err = createChannel.Make(d.context)
+	}
+	if err != nil {
+		closeDevice.Status(d.context)
+		return err
+	}
+	// A child that kept these would keep a dead rank's queue pairs answering.
+	for _, fd := range d.descriptors() {
+		sys.Own(fd)
+	}
+	fd, err := sys.DupOwned(int(at[channelHead](d.channel).fd))
+	if err != nil {
+		d.Close()
+		return err
+	}
+	_ = unix.SetNonblock(fd, true) // it is open
+	d.events = os.NewFile(uintptr(fd), d.Name)
+	d.listening.Go(d.listen)
+	return nil
+}
+
+func (d *Device) descriptors() []int {
+	context := at[contextHead](d.context)
+	all := []int{int(context.commandFD), int(context.eventFD), int(at[channelHead](d.channel).fd)}
+	return slices.DeleteFunc(all, func(fd int) bool { return fd < 0 })
+}
+
+// listen rings the bell of each armed queue that has had a completion.
+func (d *Device) listen() {
+	raw, _ := d.events.SyscallConn() // fails only for a nil file
+	event := new(struct{ queue, number uintptr })
+	_ = raw.Read(func(uintptr) bool {
+		for getEvent.Status(d.channel, driver.Ptr(&event.queue), driver.Ptr(&event.number)) == 0 {
+			ackEvents.Status(event.queue, 1)
+			d.mu.Lock()
+			bell := d.bells[event.number]
+			if d.mu.Unlock(); bell != nil {
+				bell()
+			}
+		}
+		return false
+	})
+}
+
+// Close follows that of all that was made on the device.
+func (d *Device) Close() {
+	if d.events != nil {
+		raw, _ := d.events.SyscallConn() // fails only for a nil file
+		_ = raw.Control(func(fd uintptr) { sys.Disown(int(fd)) })
+		_ = d.events.Close()
+		d.listening.Wait()
+	}
+	for _, fd := range d.descriptors() {
+		sys.Disown(fd)
+	}
+	destroyChannel.Status(d.channel)
+	closeDevice.Status(d.context)
+}
+
+// Port is the state of a port at one time.
+type Port struct {
+	Active, Ethernet bool
+	MTU              uint8 // 1 for 256 bytes, up to 5 for 4,096
+	LID              uint16
+	GIDs             []GID
+}
+
+// Port queries a port. They are numbered from 1.
+func (d *Device) Port(number uint8) (p Port, err error) {
+	var room int
+	for n := uint8(1); n <= d.Ports && n > 0; n++ {
+		a := new(portAttributes)
+		if err := check(queryPort, d.context, uintptr(n), driver.Ptr(a)); err != nil {
+			return p, err
+		}
+		if room += int(a.gids); n == number {
+			p = Port{Active: a.state == portActive, Ethernet: a.linkLayer == linkLayerEthernet, MTU: uint8(a.mtu), LID: a.lid}
+		}
+	}
+	table := make([]GID, room+1)
+	count := queryGIDs.Status(d.context, driver.Ptr(&table[0]), uintptr(len(table)), 0, unsafe.Sizeof(GID{}))
+	if count < 0 {
+		return p, os.NewSyscallError(queryGIDs.Name, unix.Errno(-count))
+	}
+	p.GIDs = slices.Clone(slices.DeleteFunc(table[:count], func(g GID) bool { return g.Port != uint32(number) }))
+	return p, nil
+}
+
+// Domain is a protection domain: its queue pairs reach its memory and no other.
+type Domain struct {
+	*Device
+	handle uintptr
+}
+
+// NewDomain returns an empty domain.
+func (d *Device) NewDomain() (Domain, error) {
+	handle, err := allocDomain.Make(d.context)
+	return Domain{d, handle}, err
+}
+
+// Close follows that of the domain's queue pairs and memory.
+func (d Domain) Close() { freeDomain.Status(d.handle) }
+
+// Memory is registered memory. The zero value is none.
+type Memory struct {
+	Local, Remote uint32 // keys
+	handle        uintptr
+}
+
+func registered(handle uintptr, err error) (Memory, error) {
+	if err != nil {
+		return Memory{}, err
+	}
+	return Memory{at[memoryHead](handle).local, at[memoryHead](handle).remote, handle}, nil
+}
+
+// Register pins the host's memory, or a GPU's if a peer-memory module knows the address.
+func (d Domain) Register(address, size uint64, access Access) (Memory, error) {
+	return registered(register.Make(d.handle, uintptr(address), uintptr(size), uintptr(access)))
+}
+
+// RegisterDMABuf registers the memory at an offset in a dma-buf, under the given address.
+func (d Domain) RegisterDMABuf(fd int, offset, address, size uint64, access Access) (Memory, error) {
+	if !registerDMABuf.Exists() {
+		return Memory{}, fmt.Errorf("%s is older than rdma-core 34", soname)
+	}
+	return registered(registerDMABuf.Make(d.handle, uintptr(offset), uintptr(size), uintptr(address), uintptr(fd), uintptr(access)))
+}
+
+// Close ends all access: work that still uses a key fails, and its queue pair with it.
+func (m Memory) Close() {
+	if m.handle != 0 {
+		deregister.Status(m.handle) // fails only if the device is gone
+	}
+}
