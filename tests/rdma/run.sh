@@ -25,7 +25,7 @@ boot() {
     for n in 0 1; do
         cables+=(-netdev "stream,id=c$n,server=$3,addr.type=unix,addr.path=$work/cable$n" -device "virtio-net-pci,netdev=c$n,mac=52:54:00:00:0$n:0$1,romfile=")
     done
-    timeout "${GUEST_TIMEOUT:-900}" qemu-system-x86_64 -accel tcg -cpu max -smp "$2" -m 2048 -nodefaults -display none -no-reboot \
+    timeout --foreground "${GUEST_TIMEOUT:-600}" qemu-system-x86_64 -accel tcg -cpu max -smp "$2" -m 2048 -nodefaults -display none -no-reboot \
         -kernel .deps/guest/boot/vmlinuz-* -initrd "$work/initramfs" -append "console=ttyS0 quiet panic=-1 mitigations=off nopti guest=$1" \
         -serial "file:out/guest$1.log" -serial "$4" \
         -virtfs "$(share usr /usr ,readonly=on)" -virtfs "$(share checkout "$PWD" ,readonly=on)" -virtfs "$(share shared "$work/shared")" \

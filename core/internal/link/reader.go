@@ -258,7 +258,7 @@ func (s *stream) finish() error {
 		l.control(wire.Header{Kind: wire.Close, Channel: in.Channel}, nil, nil)
 	case c == nil:
 	case early:
-		return c.fill(&in.Header, in.spillRoom(int(in.Length)))
+		return c.fill(&in.Header, in.spillRoom(int(in.Length)), s.info.Traffic)
 	case in.Kind == wire.Want:
 		c.wanted = max(c.wanted, in.Seq)
 		c.grant()

@@ -30,7 +30,7 @@ func (c *Channel) Receive(r *Request, buf []byte) error {
 	c.recvs.push(r)
 	if early != nil {
 		delete(c.parked, early.Seq)
-		_ = c.fill(&early.Header, early.payload) // a fresh receive cannot be at odds with a whole message
+		_ = c.fill(&early.Header, early.payload, early.cameOn) // a fresh receive cannot be at odds with a whole message
 		c.link.recycle(early)
 	} else if r.region != nil {
 		c.advertise(r)
@@ -109,7 +109,7 @@ func (r *Request) begin(h *wire.Header) (err error) {
 }
 
 // fill takes a whole eager message that had no receive when it began to arrive.
-func (c *Channel) fill(h *wire.Header, message []byte) error {
+func (c *Channel) fill(h *wire.Header, message []byte, on *metrics.Traffic) error {
 	if err := c.allows(h); err != nil {
 		return err
 	}
@@ -118,6 +118,7 @@ func (c *Channel) fill(h *wire.Header, message []byte) error {
 			c.parked = map[uint64]*frame{}
 		}
 		c.parked[h.Seq] = c.link.copyFrame(*h, message, nil)
+		c.parked[h.Seq].cameOn = on
 		return nil
 	}
 	r, err := c.claim(h)
@@ -125,7 +126,7 @@ func (c *Channel) fill(h *wire.Header, message []byte) error {
 		if store(r.onGPU(), r.buf, message, r.Watched, &r.err); r.err != nil {
 			c.end(r.err, r.err)
 		}
-		c.arrived(r, h.Size, c.link.current().Traffic)
+		c.arrived(r, h.Size, on)
 	}
 	return err
 }

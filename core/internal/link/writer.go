@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/lane/rdma"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -20,8 +21,9 @@ type frame struct {
 	request  *Request // for Data that is not eager
 	lent     bool     // the kernel may still read the payload
 	replayed bool
-	gauged   bool   // it counts as in flight on its path
-	own      []byte // room for a copy of the payload, kept when the frame is recycled
+	cameOn   *metrics.Traffic // for a message that is parked
+	gauged   bool             // it counts as in flight on its path
+	own      []byte           // room for a copy of the payload, kept when the frame is recycled
 }
 
 // gather headers fit one write.
