@@ -10,9 +10,12 @@ go=${GO:-go}
 run() { "$go" test -count=1 -p 1 -timeout 15m -v -skip '^TestGPU(Islands|UCX)?$|^TestSoftRoCE' "$@" 2>&1; }
 mapfile -t packages < <("$go" list ./... | grep -v /tests/e2e)
 (
-    run -race "${packages[@]}"
+    # Built in the time in which the other tests wait.
+    chrt --idle 0 "$go" list -race -test -export "${packages[@]}" >/dev/null 2>&1 &
+    run ./tests/e2e
     first=$?
-    run ./tests/e2e && exit "$first"
+    wait
+    run -race "${packages[@]}" && exit "$first"
 ) | tee out/test.log | grep --line-buffered -vE '^(=== |\?|PASS$| +--- PASS)'
 status=${PIPESTATUS[0]}
 

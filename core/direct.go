@@ -14,8 +14,23 @@ func nearCaller(node *link.Node) *link.Node {
 	return node.Near(chosenDevice().backend())
 }
 
+// RDMAPorts returns those that hetlink may use, if any.
+func RDMAPorts() (ports []Interface, err error) {
+	node, _, err := start()
+	if err != nil || node.RDMA() == nil {
+		return nil, err
+	}
+	for _, p := range node.RDMA().Ports {
+		ports = append(ports, Interface{p.Name, p.Path, p.Speed, true})
+	}
+	return ports, nil
+}
+
 // GPUDirect probes whether an RDMA port reaches the memory of the calling thread's GPU, and whether it does so through a dma-buf.
 func (i Interface) GPUDirect() (works, dmaBuf bool) {
+	if !i.RDMA {
+		return false, false
+	}
 	node, err := running()
 	if err != nil || node.RDMA() == nil {
 		return false, false

@@ -17,18 +17,12 @@ type Interface struct {
 	RDMA    bool   // it is a port of an RDMA NIC
 }
 
-// Interfaces returns the RDMA ports, if there are any. Or else it returns the interfaces that the settings choose,
-// or without any setting those most likely to reach other hosts.
+// Interfaces returns the interfaces that the settings choose, or without any
+// setting those most likely to reach other hosts.
 func Interfaces() (interfaces []Interface, err error) {
-	node, cfg, err := start()
+	_, cfg, err := start()
 	if err != nil {
 		return nil, err
-	}
-	if fast := node.RDMA(); fast != nil {
-		for _, p := range fast.Ports {
-			interfaces = append(interfaces, Interface{p.Name, p.Path, p.Speed, true})
-		}
-		return interfaces, nil
 	}
 	nics, err := tcp.Preferred(cfg.Interfaces)
 	for _, nic := range nics {

@@ -105,7 +105,10 @@ type communicator struct{ trafficClass int }
 var communicators cabi.Handles[communicator]
 
 func initialize(c *call) error {
-	interfaces, err := core.Interfaces()
+	interfaces, err := core.RDMAPorts()
+	if err == nil && len(interfaces) == 0 {
+		interfaces, err = core.Interfaces()
+	}
 	if err != nil {
 		return err
 	}

@@ -73,6 +73,8 @@ func TestSoftRoCECarriesLibfabricAndUCX(t *testing.T) {
 	require.Greater(t, sentIn(t, metrics, "rdma"), 800_000)
 	require.Zero(t, sentIn(t, metrics, "tcp"))
 
+	require.Regexp(t, `Transport: hetlink\n# +Device: eth0`, output(t, ucx13.command(t, ucx13.tool("ucx_info"), append(env, "HETLINK_IFNAME="), "-d")),
+		"UCX finds the device for a socket address by its interface")
 	args, _ := batch(t, "tag_bw,ucp_put_bw", "-s 8", "-s 100000")
 	metrics = ucx13.perftest(t, env, args...)
 	require.Greater(t, sentIn(t, metrics, "rdma"), 4_000_000)
