@@ -20,7 +20,7 @@ func CurrentDevice() (Device, error) {
 	return firstOf(ze.Current, cuda.Current, hip.Current, cuda.Default)
 }
 
-// chosenDevice is CurrentDevice, but starts no driver.
+// chosenDevice is CurrentDevice, but loads no driver.
 func chosenDevice() Device {
 	d, _ := firstOf(ze.Current, cuda.Current, hip.Current) // whoever uses the GPU meets the error
 	return d

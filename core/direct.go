@@ -26,11 +26,9 @@ func RDMAPorts() (ports []Interface, err error) {
 	return ports, nil
 }
 
-// GPUDirect probes whether an RDMA port reaches the memory of the calling thread's GPU, and whether it does so through a dma-buf.
-func (i Interface) GPUDirect() (works, dmaBuf bool) {
-	if !i.RDMA {
-		return false, false
-	}
+// GPUDirect probes whether an RDMA port reaches the memory of the calling thread's GPU, and
+// whether one does so through a dma-buf. What comes in on other ports is then copied by such a one.
+func GPUDirect() (works, dmaBuf bool) {
 	node, err := running()
 	if err != nil || node.RDMA() == nil {
 		return false, false
@@ -39,8 +37,8 @@ func (i Interface) GPUDirect() (works, dmaBuf bool) {
 	if !isGPU {
 		return false, false
 	}
-	ways := node.RDMA().Prove(g, i.Name)
-	return ways.DMABuf || ways.PeerMemory, ways.DMABuf
+	ways, err := node.RDMA().Prove(g)
+	return err == nil, ways.DMABuf
 }
 
 // Region is memory that a HostChannel will use for a while.

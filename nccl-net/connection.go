@@ -7,8 +7,10 @@ import "C"
 import (
 	"context"
 	"fmt"
+	"maps"
 	"math"
 	"math/bits"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -38,6 +40,7 @@ type connection struct {
 	mu         sync.Mutex
 	requests   []*request // by slot, as far as slots have been needed
 	regions    map[uintptr]region
+	lingering  []region // released, but a request may be using it
 	lastRegion uintptr
 	recent     [maxGroup - 1]C.int
 }
@@ -231,7 +234,7 @@ func (conn *connection) close() {
 	case <-closed:
 	case <-time.After(closeWait):
 	}
-	for _, r := range conn.regions {
+	for _, r := range slices.AppendSeq(conn.lingering, maps.Values(conn.regions)) {
 		r.release()
 	}
 	C.free(unsafe.Pointer(conn.shared))

@@ -35,8 +35,12 @@ func reportedSpeed(nic core.Interface) int {
 }
 
 // pointersOf offers a GPU's only after a probe. A copy by the driver could wait for ever behind NCCL's kernel.
+// All ports get the same: NCCL applies one rank's answer about a port to every GPU of the host.
 func pointersOf(nic core.Interface) C.int {
-	switch works, dmaBuf := nic.GPUDirect(); {
+	if !nic.RDMA {
+		return hostPointer
+	}
+	switch works, dmaBuf := core.GPUDirect(); {
 	case dmaBuf:
 		return hostPointer | gpuPointer | dmaBufPointer
 	case works:

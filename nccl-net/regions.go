@@ -4,6 +4,8 @@ package ncclnet
 import "C"
 
 import (
+	"fmt"
+	"maps"
 	"slices"
 	"unsafe"
 
@@ -14,6 +16,9 @@ import (
 // NCCL's kinds of pointer.
 const hostPointer, gpuPointer, dmaBufPointer = 1, 2, 4
 
+// NCCL may pass a GPU's memory because another rank's probe has passed.
+const withoutDirect = "; NCCL_NET_GDR_LEVEL=LOC does without it"
+
 // region is memory that NCCL has registered with a connection.
 type region struct {
 	start, size uintptr
@@ -23,7 +28,7 @@ type region struct {
 func (conn *connection) enroll(c *call) (err error) {
 	switch {
 	case c.pointer_type != hostPointer && !devices.has(gpuPointer):
-		return cabi.Invalid("only host memory can be registered")
+		return cabi.Invalid("only host memory can be registered, since GPUDirect RDMA has not been proven here%s", withoutDirect)
 	case c.pointer_type != hostPointer && c.pointer_type != gpuPointer:
 		return cabi.Invalid("%d is not a kind of pointer", c.pointer_type)
 	}
@@ -32,7 +37,7 @@ func (conn *connection) enroll(c *call) (err error) {
 		Address: r.start, Size: uint64(r.size), Receives: !conn.sending, OnGPU: c.pointer_type == gpuPointer,
 		HasDMABuf: c.dmabuf >= 0, DMABuf: int(c.dmabuf), Offset: uint64(c.offset),
 	}); err != nil {
-		return err
+		return fmt.Errorf("%w%s", err, withoutDirect)
 	}
 	conn.mu.Lock()
 	defer conn.mu.Unlock()
@@ -53,15 +58,33 @@ func (conn *connection) release(handle uintptr) error {
 	if !known {
 		return cabi.Invalid("%#x is not memory that is registered with this connection", handle)
 	}
+	delete(conn.regions, handle)
+	conn.lingering = slices.DeleteFunc(append(conn.lingering, gone), func(r region) bool {
+		if conn.stillNeeds(r) {
+			return false
+		}
+		r.release()
+		return true
+	})
+	return nil
+}
+
+// stillNeeds reports whether a request in a released region may go on, because another region has
+// its buffer too. If none has, the connection ends.
+func (conn *connection) stillNeeds(gone region) (needed bool) {
+	kept := slices.Collect(maps.Values(conn.regions))
 	for _, r := range conn.requests {
-		if r.inFlight() && slices.ContainsFunc(r.buffers[:r.slot.count], func(b []byte) bool {
-			at := uintptr(unsafe.Pointer(unsafe.SliceData(b)))
-			return at < gone.start+gone.size && gone.start < at+uintptr(len(b))
-		}) {
-			conn.Abort(errInFlight)
+		for _, b := range r.buffers[:r.slot.count] {
+			start := uintptr(unsafe.Pointer(unsafe.SliceData(b)))
+			end := start + uintptr(len(b))
+			if !r.inFlight() || start >= gone.start+gone.size || end <= gone.start {
+				continue
+			}
+			if needed = slices.ContainsFunc(kept, func(k region) bool { return start >= k.start && end <= k.start+k.size }); !needed {
+				conn.Abort(errInFlight)
+				return false
+			}
 		}
 	}
-	delete(conn.regions, handle)
-	gone.release()
-	return nil
+	return needed
 }

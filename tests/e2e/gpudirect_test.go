@@ -54,13 +54,13 @@ func TestSimulatedGPUDirectThatIsSilentlyBrokenIsNotUsed(t *testing.T) {
 }
 
 // netOnGPUs runs the plugin's traffic with each end's buffers on a vendor's GPU, or on the host.
-func netOnGPUs(t *testing.T, version int, sender, receiver string, env func(nic harness.NIC) []string) (j *job, ends [2]netEnd) {
+func netOnGPUs(t *testing.T, version int, scenario, sender, receiver string, env func(nic harness.NIC) []string) (j *job, ends [2]netEnd) {
 	machine := harness.NewSysfs(t)
 	nic := machine.NIC("sim0", "lid 1", "pci0000:00/0000:00:01.0")
-	j = withNICs(t, "", append(env(nic), on(machine), "RANK_HIP="+harness.Sim("rocm6/libamdhip64.so"), "LD_LIBRARY_PATH="+harness.Sim("cuda"))...)
+	j = withNICs(t, append(env(nic), on(machine), "RANK_HIP="+harness.Sim("rocm6/libamdhip64.so"), "LD_LIBRARY_PATH="+harness.Sim("cuda"))...)
 	choose := `gpu=` + receiver + `; [ "$7" = receive ] || gpu=` + sender + `; [ $gpu = host ] || export NET_GPU=$gpu; exec "$0" "$@"`
 	j.options.Wrapper = append([]string{"/bin/sh", "-c", choose}, j.options.Wrapper...)
-	return j, j.net("registered", version)
+	return j, j.net(scenario, version)
 }
 
 func settings(env ...string) func(harness.NIC) []string {
@@ -76,7 +76,7 @@ func TestSimulatedPluginTakesGPUPointersOnceProven(t *testing.T) {
 		{12, "cuda", "cuda", "no-peermem", "7"}, {9, "rocm", "rocm", "no-peermem", "7"}, {6, "cuda", "rocm", "no-dmabuf", "3"},
 		{8, "host", "cuda", "", "7"}, {11, "rocm", "host", "", "1"},
 	} {
-		j, ends := netOnGPUs(t, c.version, c.sender, c.receiver, settings("SIM_FAULT="+c.fault, "NET_FAULT=stall,"+c.fault))
+		j, ends := netOnGPUs(t, c.version, "registered", c.sender, c.receiver, settings("SIM_FAULT="+c.fault, "NET_FAULT=stall,"+c.fault))
 		j.netCarried(ends, "rdma")
 		require.Equal(t, []string{"sim0 speed 400000 pointers " + c.pointers}, ends[1].lines("device "))
 		if c.receiver != "host" {
@@ -88,7 +88,7 @@ func TestSimulatedPluginTakesGPUPointersOnceProven(t *testing.T) {
 
 func TestSimulatedPluginOffersNoGPUPointersOnABrokenPath(t *testing.T) {
 	for _, fault := range []string{"lost-writes", "stale-reads", "no-dmabuf,no-peermem"} {
-		j, ends := netOnGPUs(t, newestNet, "cuda", "rocm", settings("SIM_FAULT="+fault))
+		j, ends := netOnGPUs(t, newestNet, "registered", "cuda", "rocm", settings("SIM_FAULT="+fault))
 		j.netCarried(ends, "rdma")
 		for _, end := range ends {
 			require.Equal(t, []string{"sim0 speed 400000 pointers 1"}, end.lines("device "))
@@ -106,7 +106,7 @@ func TestSimulatedPluginKeepsGPUBuffersMovingWithoutItsNIC(t *testing.T) {
 		"the peer is on this host": settings("HETLINK_LANES=shm,rdma", "NET_FAULT=stall"),
 	} {
 		t.Run(name, func(t *testing.T) {
-			_, ends := netOnGPUs(t, newestNet, "cuda", "rocm", env)
+			_, ends := netOnGPUs(t, newestNet, "registered", "cuda", "rocm", env)
 			require.Len(t, ends[1].lines("moved"), 3)
 			switch sent := func(lane string) int { return ends[0].total(harness.SentOn(lane)) }; name {
 			case "queue pairs fail":
@@ -118,6 +118,15 @@ func TestSimulatedPluginKeepsGPUBuffersMovingWithoutItsNIC(t *testing.T) {
 				require.Equal(t, ends[0].total("moved"), sent("shm"))
 			}
 		})
+	}
+}
+
+func TestSimulatedPluginKeepsOverlappingRegionsApart(t *testing.T) {
+	_, ends := netOnGPUs(t, newestNet, "overlapping", "cuda", "cuda", settings())
+	for _, end := range ends {
+		require.Equal(t, []string{"4"}, end.lines("code"))
+		require.Len(t, end.lines("WARN"), 1)
+		require.Contains(t, end.out, "lie only partly in the GPU memory")
 	}
 }
 

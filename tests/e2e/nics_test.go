@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -68,7 +69,7 @@ func TestSimulatedPortsAndGIDsAreChosenWithoutHelp(t *testing.T) {
 				}
 			}
 			nics[1][0].Set("mtu", "3")
-			j := withNICs(t, "")
+			j := withNICs(t)
 			a, b := j.across(both, harness.Host)
 			j.comesToUse(a, b, nics[1], c.want)
 		})
@@ -77,12 +78,15 @@ func TestSimulatedPortsAndGIDsAreChosenWithoutHelp(t *testing.T) {
 
 func TestSimulatedNICsFollowNCCLsSettings(t *testing.T) {
 	both, nics := machines(t, "10.0.0.%d", "10.1.0.%d", "10.2.0.%d")
-	j := withNICs(t, "", "NCCL_IB_HCA=^=sim1", "NCCL_IB_GID_INDEX=3")
+	for _, nic := range slices.Concat(nics[:]...) {
+		nic.Set("lossless", "106 3")
+	}
+	j := withNICs(t, "NCCL_IB_HCA=^=sim1", "NCCL_IB_GID_INDEX=3", "NCCL_IB_TC=106", "NCCL_IB_SL=3")
 	a, b := j.across(both, harness.Host)
 	j.comesToUse(a, b, nics[1], "sim0 sim2")
 	require.Zero(t, nics[1][1].Carried())
 
-	j = withNICs(t, "", "NCCL_IB_GID_INDEX=2") // RoCE v1, which the simulated network drops
+	j = withNICs(t, "NCCL_IB_GID_INDEX=2", "NCCL_IB_TC=106", "NCCL_IB_SL=3") // RoCE v1, which the simulated network drops
 	a, b = j.across(both, harness.Host)
 	require.True(t, j.takes("tcp", a, b, 100_000))
 	j.eventually(func() bool { return strings.Contains(a.Log(), "the probe on sim0 failed") }, "nothing says why")
@@ -91,6 +95,7 @@ func TestSimulatedNICsFollowNCCLsSettings(t *testing.T) {
 		"NCCL_IB_HCA=mlx5":    "NCCL_IB_HCA=mlx5 chooses no port of sim",
 		"NCCL_IB_GID_INDEX=7": "sim0 has no GID at NCCL_IB_GID_INDEX=7",
 		"HETLINK_ENCRYPT=on":  "it cannot encrypt",
+		"NCCL_IB_DISABLE=1":   "NCCL_IB_DISABLE is 1",
 		"SIM_SYSFS=/nowhere":  "there is no RDMA device",
 	} {
 		require.ErrorContains(t, j.add(harness.Host, on(both[0]), "NCCL_IB_GID_INDEX=", setting).Do("listen").Err(), message)
@@ -99,7 +104,7 @@ func TestSimulatedNICsFollowNCCLsSettings(t *testing.T) {
 
 func TestSimulatedPeerWithoutRDMAGetsTCP(t *testing.T) {
 	both, _ := machines(t, "10.0.0.%d")
-	j := withNICs(t, "", "HETLINK_LANES=rdma,tcp")
+	j := withNICs(t, "HETLINK_LANES=rdma,tcp")
 	j.add(harness.SimCUDA, on(both[0]))
 	j.add(harness.Host, "SIM_SYSFS=/nowhere")
 	j.add(harness.Host, on(both[1]), "HETLINK_LANES=tcp")
@@ -114,7 +119,7 @@ func TestSimulatedTrafficMovesToAnotherNICThenToTCPAndBack(t *testing.T) {
 			t.Run(fault+" at the "+name, func(t *testing.T) {
 				t.Parallel()
 				both, nics := machines(t, "10.0.0.%d", "10.0.0.1%d")
-				j := withNICs(t, "", "HETLINK_TIMEOUT=1h")
+				j := withNICs(t, "HETLINK_TIMEOUT=1h")
 				a, b := j.across(both, harness.Host)
 				from, to, own := [2]end{b, a}[side], [2]end{a, b}[side], nics[side]
 				j.comesToUse(from, to, own, "sim0 sim1")
@@ -147,7 +152,7 @@ func TestSimulatedGPUsUseTheirNearestNIC(t *testing.T) {
 	eachOf(t, gpus, func(j *job, kind harness.Kind) {
 		ours, own := server(j, 1)
 		theirs, others := server(j, 2)
-		j = withNICs(j.TB, "")
+		j = withNICs(j.TB)
 		first := kind
 		first.Ordinal = 0
 		a, b := j.connect(j.add(kind, on(ours)), j.add(first, on(theirs)))
@@ -166,14 +171,32 @@ func TestSimulatedGPUsUseTheirNearestNIC(t *testing.T) {
 	})
 }
 
-func TestSimulatedNICThatDamagesWritesIsNotUsed(t *testing.T) {
+func TestSimulatedNICThatFailsAtTheStartIsNotUsed(t *testing.T) {
 	both, _ := machines(t, "10.0.0.%d")
-	j := withNICs(t, "")
-	a, b := j.connect(j.add(harness.Host, on(both[0])), j.add(harness.Host, on(both[1]), "SIM_FAULT=mangle"))
-	require.True(t, j.takes("tcp", a, b, 5<<20))
-	j.eventually(func() bool {
-		return strings.Contains(a.Log(), "in the peer: the probe on sim0 failed: a write did not arrive")
-	}, "nothing says why")
+	for fault, cause := range map[string]string{"mangle": "the probe on sim0 failed: a write did not arrive", "no-init": "ibv_modify_qp: invalid argument"} {
+		j := withNICs(t)
+		a, b := j.connect(j.add(harness.Host, on(both[0])), j.add(harness.Host, on(both[1]), "SIM_FAULT="+fault))
+		require.True(t, j.takes("tcp", a, b, 5<<20))
+		j.eventually(func() bool { return strings.Contains(a.Log(), "in the peer: "+cause) }, "nothing says why")
+	}
+}
+
+func TestSimulatedVirtualFunctionGetsItsGIDs(t *testing.T) {
+	for side := range 2 {
+		both, nics := machines(t, "lid %d")
+		nics[side][0].Set("grh", "")
+		j := withNICs(t)
+		a, b := j.across(both, harness.SimCUDA)
+		require.True(t, j.takes("rdma", a, b, directSize))
+		require.EqualValues(t, directSize, j.metric(b.Rank, directToGPU))
+	}
+}
+
+func TestSimulatedOldKernelHasNoBufferOfTheHostsRegistered(t *testing.T) {
+	j := withRDMA(t, "SIM_FAULT=old-kernel")
+	a, b := j.connect(j.add(harness.Host), j.add(harness.Host))
+	require.True(t, j.takes("rdma", a, b, directSize))
+	require.Zero(t, j.metric(b.Rank, directToHost))
 }
 
 // The first limit leaves no room for a stream, and the second none for a large buffer.

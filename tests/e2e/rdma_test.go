@@ -16,10 +16,10 @@ import (
 
 const directToHost, directToGPU = `hetlink_rdma_direct_bytes_total{memory="host"}`, `hetlink_rdma_direct_bytes_total{memory="gpu"}`
 
-// withNICs returns a job whose processes load the simulated libibverbs. Shell assignments may go by their role, $4.
-func withNICs(t testing.TB, assignments string, env ...string) *job {
+// withNICs returns a job whose processes load the simulated libibverbs.
+func withNICs(t testing.TB, env ...string) *job {
 	j := newJob(t, append([]string{harness.Lanes("rdma")}, env...)...)
-	j.options.Wrapper = []string{"sh", "-c", fmt.Sprintf(`LD_LIBRARY_PATH=$LD_LIBRARY_PATH:%s %s exec "$0" "$@"`, filepath.Dir(harness.SimVerbs(t)), assignments)}
+	j.options.Wrapper = []string{"sh", "-c", fmt.Sprintf(`LD_LIBRARY_PATH=$LD_LIBRARY_PATH:%s exec "$0" "$@"`, filepath.Dir(harness.SimVerbs(t)))}
 	return j
 }
 
@@ -32,7 +32,7 @@ func withRDMA(t testing.TB, env ...string) *job {
 	}
 	machine := harness.NewSysfs(t)
 	machine.NIC("sim0", "10.0.0.1", "")
-	return withNICs(t, "", append(env, on(machine))...)
+	return withNICs(t, append(env, on(machine))...)
 }
 
 func TestRDMACarriesTheNetPlugin(t *testing.T) {

@@ -40,6 +40,27 @@ uint8_t *arena_enroll(void *comm, size_t size, void **region) {
     return (uint8_t *)address;
 }
 
+// NCCL may release a region while a request runs in another that has the same bytes.
+void overlapping(void) {
+    enum { SIZE = 1 << 20 };
+    void *comm = connection(0, 0), *whole, *part, *request = NULL, *data = arena_enroll(comm, 2 * SIZE, &whole);
+    size_t size = SIZE;
+    int tag = 0;
+    enrolled = true;
+    memset(seen(data, SIZE), sending ? 7 : 0, SIZE);
+    CHECK(net_enroll(comm, data, SIZE, NET_GPU_POINTER, &part) == 0);
+    if (sending) meet("released");
+    CHECK((sending ? net_send(comm, data, size, tag, &request) : net_receive(comm, 1, &data, &size, &tag, &request)) == 0);
+    CHECK(net_release(comm, part) == 0);
+    if (!sending) meet("released");
+    CHECK(finish(request, NULL) == 0 && seen(data, SIZE)[0] == 7 && seen(data, SIZE)[SIZE - 1] == 7);
+    meet("arrived");
+    size = 2 * SIZE + 1, request = NULL;
+    printf("code %d\n", sending ? net_send(comm, data, size, tag, &request) : net_receive(comm, 1, &data, &size, &tag, &request));
+    meet("refused");
+    CHECK(net_release(comm, whole) == 0 && net_close(comm) == 0);
+}
+
 // A benchmark: the receiver's rate for messages of 1 MiB, eight in flight as under NCCL. It checks the last of each buffer.
 void bandwidth(void) {
     enum { DEPTH = 8, WARM = 2 * DEPTH, COUNT = WARM + 64, WORDS = (1 << 20) / 8 };

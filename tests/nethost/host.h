@@ -43,6 +43,7 @@ void meet(const char *name);              // waits until the other process has g
 void open_gpu(void); // before the plugin's init, as under NCCL
 uint8_t *arena_enroll(void *comm, size_t size, void **region);
 uint8_t *seen(void *buffer, size_t size); // where the CPU finds its bytes
+void overlapping(void);
 void bandwidth(void);
 
 // traffic.c

@@ -273,7 +273,7 @@ static const struct {
     SCENARIO(reload),    SCENARIO(lines),         SCENARIO(huge),            SCENARIO(oversize), SCENARIO(oversize_small),
     SCENARIO(wrong_tag), SCENARIO(killed_sender), SCENARIO(killed_receiver), SCENARIO(hasty),    SCENARIO(close_in_flight),
     SCENARIO(bad_input), SCENARIO(devices),       SCENARIO(traffic_class),   SCENARIO(test_cost), SCENARIO(tuner),
-    SCENARIO(registered), SCENARIO(bandwidth),
+    SCENARIO(registered), SCENARIO(overlapping), SCENARIO(bandwidth),
 };
 
 int main(int argc, char **argv) {

@@ -21,8 +21,7 @@ import (
 type Config struct {
 	Lanes      []string
 	Interfaces string
-	HCA        string
-	GIDIndex   int // -1 to choose
+	RDMA       RDMA
 	FirstPort  uint16
 	LastPort   uint16
 	Advertise  netip.AddrPort // with port 0 if ports are mapped to themselves
@@ -34,6 +33,14 @@ type Config struct {
 	PrivateDir bool // Dir is the default, which nobody else may own or enter
 	Timeout    time.Duration
 	Log        slog.Level
+}
+
+// RDMA holds NCCL's settings for the fabric, which a site has made for all that uses it.
+type RDMA struct {
+	Off                        bool
+	Filter                     string
+	GIDIndex                   int // -1 to choose
+	Traffic, Level, AckTimeout uint8
 }
 
 // IPC reports whether the ipc lane is allowed.
@@ -49,8 +56,13 @@ type setting struct {
 var settings = []setting{
 	{"HETLINK_LANES", "ipc,shm,rdma,tcp", "a list from ipc, shm, rdma and tcp that includes shm if it has ipc", parseLanes},
 	{"HETLINK_IFNAME", "", "interface names, as for NCCL_SOCKET_IFNAME", parseInterfaces},
-	{"NCCL_IB_HCA", "", "names of RDMA devices", func(c *Config, v string) error { c.HCA = v; return nil }},
-	{"NCCL_IB_GID_INDEX", "-1", "an index from 0 to 255, or -1", parseGIDIndex},
+	{"NCCL_IB_DISABLE", "0", "0 or 1", number(0, 1, func(c *Config, n int) { c.RDMA.Off = n == 1 })},
+	{"NCCL_IB_HCA", "", "names of RDMA devices", func(c *Config, v string) error { c.RDMA.Filter = v; return nil }},
+	{"NCCL_IB_GID_INDEX", "-1", "an index from 0 to 255, or -1", number(-1, 255, func(c *Config, n int) { c.RDMA.GIDIndex = n })},
+	{"NCCL_IB_TC", "-1", "a class from 0 to 255, or -1", number(-1, 255, func(c *Config, n int) { c.RDMA.Traffic = uint8(max(n, 0)) })},
+	{"NCCL_IB_SL", "-1", "a level from 0 to 15, or -1", number(-1, 15, func(c *Config, n int) { c.RDMA.Level = uint8(max(n, 0)) })},
+	// Seven tries 134 ms apart show a dead path within about a second. The field has five bits.
+	{"NCCL_IB_TIMEOUT", "15", "a number from 0 to 255", number(0, 255, func(c *Config, n int) { c.RDMA.AckTimeout = uint8(min(n, 31)) })},
 	{"HETLINK_PORTS", "0", "a port or a range such as 40000-40100", parsePorts},
 	{"HETLINK_ADVERTISE", "", "an IP address, or with HETLINK_PORTS one with the port that leads to the first of those, such as 203.0.113.5:50000", parseAdvertise},
 	{"HETLINK_KEY_FILE", "", "a file", func(c *Config, v string) error { c.KeyFile = v; return nil }},
@@ -103,11 +115,15 @@ func parseInterfaces(c *Config, value string) error {
 	return nil
 }
 
-func parseGIDIndex(c *Config, value string) (err error) {
-	if c.GIDIndex, err = strconv.Atoi(value); c.GIDIndex < -1 || c.GIDIndex > 255 {
-		return errValue
+// number takes what NCCL does, which is hexadecimal too.
+func number(lowest, highest int64, set func(*Config, int)) func(*Config, string) error {
+	return func(c *Config, value string) error {
+		n, err := strconv.ParseInt(value, 0, 64)
+		if set(c, int(n)); n < lowest || n > highest {
+			return errValue
+		}
+		return err
 	}
-	return err
 }
 
 func parsePorts(c *Config, value string) error {

@@ -27,7 +27,7 @@ func TestDefaults(t *testing.T) {
 	c, err := load(t, map[string]string{"NCCL_SOCKET_IFNAME": "eth"})
 	require.NoError(t, err)
 	require.Equal(t, Config{
-		Lanes: []string{"ipc", "shm", "rdma", "tcp"}, Interfaces: "eth", GIDIndex: -1, Dir: c.Dir, PrivateDir: true, Timeout: 30 * time.Second, Log: slog.LevelWarn,
+		Lanes: []string{"ipc", "shm", "rdma", "tcp"}, Interfaces: "eth", RDMA: RDMA{GIDIndex: -1, AckTimeout: 15}, Dir: c.Dir, PrivateDir: true, Timeout: 30 * time.Second, Log: slog.LevelWarn,
 	}, c)
 }
 
@@ -36,11 +36,11 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 		"HETLINK_LANES": ` "SHM, tcp" `, "HETLINK_IFNAME": "^lo", "NCCL_SOCKET_IFNAME": "eth", "HETLINK_PORTS": "4000 - 4010",
 		"HETLINK_ISLAND": "'a b'", "HETLINK_DIR": "/run/x\r", "HETLINK_TIMEOUT": "1.5", "HETLINK_LOG": "Debug", "NCCL_HOSTID": "h",
 		"HETLINK_ADVERTISE": " [2001:DB8::1]:5000", "HETLINK_KEY_FILE": `"/run/key"`, "HETLINK_ENCRYPT": "Yes",
-		"NCCL_IB_HCA": "'=mlx5_0:1'", "NCCL_IB_GID_INDEX": " 3",
+		"NCCL_IB_HCA": "'=mlx5_0:1'", "NCCL_IB_GID_INDEX": " 3", "NCCL_IB_TC": "0x6a", "NCCL_IB_SL": "1", "NCCL_IB_TIMEOUT": "50", "NCCL_IB_DISABLE": "1",
 	})
 	require.NoError(t, err)
 	require.Equal(t, Config{
-		[]string{"shm", "tcp"}, "^lo", "=mlx5_0:1", 3, 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true,
+		[]string{"shm", "tcp"}, "^lo", RDMA{true, "=mlx5_0:1", 3, 106, 1, 31}, 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true,
 		"a b", "h", "/run/x", false, 1500 * time.Millisecond, slog.LevelDebug,
 	}, c)
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/lane/rdma"
@@ -30,7 +31,7 @@ type rails struct {
 
 func newRails(t *testing.T) rails {
 	drivertest.UseNICs(t, "10.0.0.1")
-	fast, err := rdma.New(rdma.Options{GIDIndex: -1})
+	fast, err := rdma.New(config.RDMA{GIDIndex: -1, AckTimeout: 15}, time.Minute)
 	require.NoError(t, err)
 	t.Cleanup(fast.Close)
 	return rails{tcp.Lane{Interfaces: "=lo"}, fast}

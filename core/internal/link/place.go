@@ -51,26 +51,30 @@ func (c *Channel) Enroll(b Buffer) (release func(), err error) {
 	}, nil
 }
 
-// locate finds the region of a request's buffer. The caller holds mu.
-func (r *Request) locate() {
+// locate finds the newest region that has a request's buffer. The caller holds mu.
+func (r *Request) locate() (err error) {
 	address, size := gpu.AddressOf(r.buf), uint64(len(r.buf))
 	if r.borrowed || size == 0 {
-		return
+		return nil
 	}
 	r.region = nil
-	for _, region := range r.channel.regions {
-		if offset := address - region.Address; offset < region.Size && size <= region.Size-offset {
+	for _, region := range slices.Backward(r.channel.regions) {
+		switch offset := address - region.Address; {
+		case offset < region.Size && size <= region.Size-offset:
 			r.region = region
-			return
+			return nil
+		case region.GPU != nil && (offset < region.Size || region.Address-address < size):
+			err = fault.Argument.Errorf("%d bytes at %#x lie only partly in the GPU memory that was registered", size, address)
 		}
 	}
+	return err
 }
 
 // borrow registers a large buffer that is in no region, until its request is done. The caller holds mu,
 // which it gives up for that long.
 func (r *Request) borrow(receives bool) {
 	l := r.channel.link
-	if r.locate(); r.region != nil || len(r.buf) < DirectFrom || l.fast == 0 {
+	if r.region != nil || len(r.buf) < DirectFrom || l.fast == 0 || !l.node.rdma.MayBorrow() {
 		return
 	}
 	l.mu.Unlock()
@@ -182,19 +186,32 @@ type streamFault struct{ error }
 func (f streamFault) Unwrap() error { return f.error }
 
 // onPlaced checks a placed chunk, and makes it visible. If that fails, it comes again.
+// The caller holds mu, which is given up while a GPU is waited for.
 func (s *stream) onPlaced(r *Request) error {
 	if s.rail == nil || !r.advertised {
 		return errors.New("a chunk was placed without an address")
 	}
-	if err := s.rail.Flush(r.region); err != nil {
+	region := r.onGPU()
+	if region == nil {
+		metrics.PlacedHost.Add(uint64(s.in.Length))
+		return nil
+	}
+	s.link.mu.Unlock()
+	defer s.link.mu.Lock()
+	if err := s.rail.Flush(region); err != nil {
 		return streamFault{err}
 	}
-	if r.onGPU() != nil {
-		metrics.PlacedGPU.Add(uint64(s.in.Length))
-	} else {
-		metrics.PlacedHost.Add(uint64(s.in.Length))
-	}
+	metrics.PlacedGPU.Add(uint64(s.in.Length))
 	return nil
+}
+
+// store is the function of that name for a caller that holds mu. It gives that up while a GPU is waited for.
+func (l *link) store(onGPU *rdma.Region, dst, src []byte, watched bool, failed *error) int {
+	if onGPU != nil && len(src) > 0 {
+		l.mu.Unlock()
+		defer l.mu.Lock()
+	}
+	return store(onGPU, dst, src, watched, failed)
 }
 
 // store is put for a receive's buffer, wherever that lies. The caller has claimed that part of it.

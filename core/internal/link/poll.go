@@ -86,8 +86,8 @@ func (s *stream) handOver() {
 // seizeBulk gives a free stream the next chunk, and returns it with writing held.
 func (l *link) seizeBulk() *stream {
 	for i := 0; i < len(l.bulky) && l.bulk.len() > 0; i++ {
-		l.assisted = (l.assisted + 1) % len(l.bulky)
-		s := l.bulky[l.assisted]
+		l.assisted = l.assisted%len(l.bulky) + 1
+		s := l.bulky[l.assisted-1]
 		if s == l.lead.Load() || !s.mayCut() || !s.writing.TryLock() {
 			continue
 		}

@@ -30,16 +30,22 @@ func openRDMA(cfg config.Config) (*rdma.Lane, error) {
 		return nil, nil
 	}
 	var ln *rdma.Lane
-	err, log := errors.New("it cannot encrypt, and HETLINK_ENCRYPT is on"), logging.Log.Info
-	if !cfg.Encrypt {
-		ln, err = rdma.New(rdma.Options{Filter: cfg.HCA, GIDIndex: cfg.GIDIndex, Timeout: cfg.Timeout})
+	var err error
+	switch {
+	case cfg.Encrypt:
+		err = errors.New("it cannot encrypt, and HETLINK_ENCRYPT is on")
+	case cfg.RDMA.Off:
+		err = errors.New("NCCL_IB_DISABLE is 1")
+	default:
+		ln, err = rdma.New(cfg.RDMA, cfg.Timeout)
 	}
+	log := logging.Log.Info
 	switch {
 	case err == nil:
 		return ln, nil
 	case !slices.Contains(cfg.Lanes, "tcp") && !slices.Contains(cfg.Lanes, "shm"):
 		return nil, fmt.Errorf("lane rdma is the only one in HETLINK_LANES: %w", err)
-	case errors.Is(err, rdma.ErrAbsent):
+	case errors.Is(err, rdma.ErrAbsent), cfg.RDMA.Off:
 		log = logging.Log.Debug
 	case !cfg.Encrypt:
 		if metrics.Fallbacks.Add(1); !errors.Is(err, rdma.ErrDown) { // many a server has an unused port

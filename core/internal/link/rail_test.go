@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
@@ -28,7 +29,7 @@ func onRails(t *testing.T, crowded bool) *pair {
 	p := &pair{T: t, ctx: ctx}
 	for i := range p.nodes {
 		drivertest.UseNICs(t, fmt.Sprint("10.0.0.", i+1), fmt.Sprint("10.1.0.", i+1))
-		fast, err := rdma.New(rdma.Options{GIDIndex: -1})
+		fast, err := rdma.New(config.RDMA{GIDIndex: -1, AckTimeout: 15}, time.Minute)
 		require.NoError(t, err)
 		p.nodes[i], err = newNode([]lane.Lane{tcp.Lane{Interfaces: "=lo"}}, fast, patient, guards{})
 		require.NoError(t, err)

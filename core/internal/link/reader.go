@@ -153,7 +153,7 @@ func (s *stream) parse() error {
 			in.stash = in.stash[wire.HeaderSize:]
 		}
 		n := min(len(in.stash), in.left)
-		stored := store(in.onGPU, in.dest, in.stash[:n], in.watched, &in.failed)
+		stored := s.link.store(in.onGPU, in.dest, in.stash[:n], in.watched, &in.failed)
 		in.dest, in.left, in.stash = in.dest[stored:], in.left-n, in.stash[n:]
 		if in.left > 0 {
 			return nil
@@ -213,15 +213,14 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 		return nil
 	}
 	r, err := c.claim(&in.Header)
-	if r == nil {
-		return err
+	if r != nil {
+		if in.channel, in.request = c, r; in.Placed {
+			return s.onPlaced(r)
+		}
+		in.onGPU = r.onGPU()
+		in.dest, in.watched = r.buf[in.Offset:][:in.Length], r.Watched || in.onGPU != nil
 	}
-	if in.channel, in.request = c, r; in.Placed {
-		return s.onPlaced(r)
-	}
-	in.onGPU = r.onGPU()
-	in.dest, in.watched = r.buf[in.Offset:][:in.Length], r.Watched || in.onGPU != nil
-	return nil
+	return err
 }
 
 // finish handles a whole frame.

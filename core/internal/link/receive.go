@@ -94,11 +94,11 @@ func (c *Channel) claim(h *wire.Header) (*Request, error) {
 
 func (r *Request) begin(h *wire.Header) (err error) {
 	if r.Choose != nil {
-		if r.buf, err = r.Choose(h.Tag); err != nil {
-			return err
+		if r.buf, err = r.Choose(h.Tag); err == nil && !r.advertised {
+			err = r.locate()
 		}
-		if !r.advertised {
-			r.locate()
+		if err != nil {
+			return err
 		}
 	}
 	if h.Size > uint64(len(r.buf)) {
@@ -122,13 +122,18 @@ func (c *Channel) fill(h *wire.Header, message []byte, on *metrics.Traffic) erro
 		return nil
 	}
 	r, err := c.claim(h)
-	if r != nil {
-		if store(r.onGPU(), r.buf, message, r.Watched, &r.err); r.err != nil {
-			c.end(r.err, r.err)
-		}
-		c.arrived(r, h.Size, on)
+	if r == nil {
+		return err
 	}
-	return err
+	var failed error
+	if c.link.store(r.onGPU(), r.buf, message, r.Watched, &failed); r.Done() {
+		return nil // the channel has ended meanwhile
+	}
+	if r.err = failed; failed != nil {
+		c.end(failed, failed)
+	}
+	c.arrived(r, h.Size, on)
+	return nil
 }
 
 // arrived counts a chunk that is in place. Messages complete in order, so a

@@ -57,6 +57,9 @@ func (c *Channel) admit(r *Request, buf []byte, receives bool) error {
 		return err
 	}
 	if r.reset(c, buf); len(c.regions) > 0 || c.link.fast > 0 {
+		if err = r.locate(); err != nil {
+			return err
+		}
 		r.borrow(receives)
 		if err = c.refusal(receives); err != nil {
 			r.giveBack()

@@ -123,7 +123,7 @@ var staged sync.Once
 // direct lets RDMA use the rest of a long message in place, or returns nil.
 // A GPU's memory is registered anew each time: a cache would keep it open to the peer, and alive after a free.
 func (d *direction) direct(b Buffer, from uint64) (release func()) {
-	if b.Size-from < link.DirectFrom || d.body.Lane().Name != rdma.Info.Name {
+	if b.Size-from < link.DirectFrom || d.body.Lane().Name != rdma.Info.Name || (b.GPU == nil && !d.node.RDMA().MayBorrow()) {
 		return nil
 	}
 	release, err := d.body.Enroll(link.Buffer{Address: b.Address + from, Size: b.Size - from, Receives: d.receives(), GPU: b.GPU})

@@ -37,8 +37,8 @@ type portAttributes struct {
 	_                   [18]byte
 	lid                 uint16
 	_                   [10]byte
-	linkLayer           uint8
-	_                   [17]byte
+	linkLayer, flags    uint8
+	_                   [16]byte
 }
 
 type channelHead struct {
@@ -71,7 +71,8 @@ type pairAttributes struct {
 	_                                 uint32
 	gidIndex, hops, class, _          uint8
 	lid                               uint16
-	_                                 [3]byte
+	level                             uint8
+	_                                 [2]byte
 	global, routePort                 uint8
 	_                                 [39]byte
 	reads, peerReads, rnrTimer, port  uint8
@@ -148,6 +149,7 @@ const (
 	transportIB       = 0
 	portActive        = 4
 	linkLayerEthernet = 2
+	portNeedsGRH      = 1
 	forkUnneeded      = 2
 	reliableConnected = 2
 	signaled, inline  = 2, 8

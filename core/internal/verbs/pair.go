@@ -43,11 +43,9 @@ const (
 )
 
 const (
-	// A packet is sent 7 times, 134 ms apart, so a dead path shows within about a second.
-	// Soft-RoCE takes 7 retries for endless ones.
-	ackTimeout, retries = 15, 6
-	notReadyForEver     = 7
-	notReadyPause       = 12 // 0.64 ms
+	retries         = 6 // Soft-RoCE takes 7 for endless ones
+	notReadyForEver = 7
+	notReadyPause   = 12 // 0.64 ms
 )
 
 // ErrUnanswered means that the NIC has given up on the peer's.
@@ -107,7 +105,10 @@ func (d Domain) NewPair(port uint8, access Access, bell func()) (_ *Pair, err er
 		return nil, err
 	}
 	p.Number = at[pairHead](pair).number
-	return p, p.modify(&pairAttributes{state: stateInit, port: port, access: uint32(access)}, toInit)
+	if err = p.modify(&pairAttributes{state: stateInit, port: port, access: uint32(access)}, toInit); err != nil {
+		return nil, err
+	}
+	return p, nil
 }
 
 func (p *Pair) modify(a *pairAttributes, mask uintptr) error {
@@ -124,12 +125,14 @@ type Route struct {
 	Global       bool // the GID is needed
 	OwnGID       uint8
 	MTU, Traffic uint8
+	Level        uint8 // of service
+	Timeout      uint8 // a packet goes again after 4.096 us times 2 to this power
 }
 
 // Connect makes the pair ready to send.
 func (p *Pair) Connect(r Route) error {
 	a := &pairAttributes{
-		state: stateReceiving, mtu: int32(r.MTU), peer: r.Pair, receivePSN: r.PSN, peerReads: 1, rnrTimer: notReadyPause, lid: r.LID, routePort: p.port,
+		state: stateReceiving, mtu: int32(r.MTU), peer: r.Pair, receivePSN: r.PSN, peerReads: 1, rnrTimer: notReadyPause, lid: r.LID, level: r.Level, routePort: p.port,
 	}
 	if r.Global {
 		a.global, a.gid, a.gidIndex, a.hops, a.class = 1, r.GID, r.OwnGID, 255, r.Traffic
@@ -137,7 +140,7 @@ func (p *Pair) Connect(r Route) error {
 	if err := p.modify(a, toReceiving); err != nil {
 		return err
 	}
-	return p.modify(&pairAttributes{state: stateSending, sendPSN: r.OwnPSN, timeout: ackTimeout, retries: retries, notReadyRetries: notReadyForEver, reads: 1}, toSending)
+	return p.modify(&pairAttributes{state: stateSending, sendPSN: r.OwnPSN, timeout: r.Timeout, retries: retries, notReadyRetries: notReadyForEver, reads: 1}, toSending)
 }
 
 // Work is a send, a write or a read.

@@ -32,11 +32,14 @@ var load = sync.OnceValue(func() error {
 	return nil
 })
 
-// Before Linux 5.12 a fork takes registered pages from the NIC, unless the library keeps them from the child.
-var guardForks = sync.OnceFunc(func() {
-	if !forkStatus.Exists() || forkStatus.Status() != forkUnneeded {
-		forkInit.Status() // too late only if the host has registered memory, and so has made its own choice
+// HidesFromForks reports whether a forked child lacks the pages that are registered. Before Linux 5.12 that is the only
+// way to keep a fork from taking them from the NIC. It may be called once a device is open.
+var HidesFromForks = sync.OnceValue(func() bool {
+	if forkStatus.Exists() && forkStatus.Status() == forkUnneeded {
+		return false
 	}
+	forkInit.Status() // too late only if the host has registered memory, and so has made its own choice
+	return true
 })
 
 // check turns a call's status, which is an errno, into an error.
@@ -92,7 +95,7 @@ func Open(want func(name string) bool) (devices []*Device, err error) {
 }
 
 func (d *Device) open(handle uintptr) (err error) {
-	guardForks()
+	HidesFromForks() // before any registration
 	if d.context, err = openDevice.Make(handle); err != nil {
 		return err
 	}
@@ -160,10 +163,11 @@ func (d *Device) Close() {
 
 // Port is the state of a port at one time.
 type Port struct {
-	Active, Ethernet bool
-	MTU              uint8 // 1 for 256 bytes, up to 5 for 4,096
-	LID              uint16
-	GIDs             []GID
+	Active bool
+	Global bool  // its packets must carry GIDs: on Ethernet, and on some virtual functions
+	MTU    uint8 // 1 for 256 bytes, up to 5 for 4,096
+	LID    uint16
+	GIDs   []GID
 }
 
 // Port queries a port. They are numbered from 1.
@@ -175,7 +179,7 @@ func (d *Device) Port(number uint8) (p Port, err error) {
 			return p, err
 		}
 		if room += int(a.gids); n == number {
-			p = Port{Active: a.state == portActive, Ethernet: a.linkLayer == linkLayerEthernet, MTU: uint8(a.mtu), LID: a.lid}
+			p = Port{Active: a.state == portActive, Global: a.linkLayer == linkLayerEthernet || a.flags&portNeedsGRH != 0, MTU: uint8(a.mtu), LID: a.lid}
 		}
 	}
 	table := make([]GID, room+1)

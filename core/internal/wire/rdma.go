@@ -40,6 +40,7 @@ type Offer struct {
 	ProbeKey  uint32
 	LID       uint16
 	MTU       uint8
+	Global    bool  // packets must carry GIDs
 	GIDs      []GID // best first; the acceptor's has one
 
 	Wanted  NICs   // the dialer's: of the acceptor's ports
@@ -55,11 +56,14 @@ func (o Offer) Append(b []byte) []byte {
 	b = le.AppendUint32(le.AppendUint32(le.AppendUint32(b, o.Pair), o.PSN), o.Domain)
 	b = le.AppendUint32(le.AppendUint64(b, o.Probe), o.ProbeKey)
 	b = le.AppendUint16(le.AppendUint16(le.AppendUint32(b, uint32(o.Wanted)), o.LID), o.Port)
-	var spare byte
+	var flags byte
 	if o.Spare {
-		spare = 1
+		flags |= 1
 	}
-	b = append(b, o.MTU, spare, o.Turn, o.Traffic, o.Chosen, byte(len(o.GIDs)))
+	if o.Global {
+		flags |= 2
+	}
+	b = append(b, o.MTU, flags, o.Turn, o.Traffic, o.Chosen, byte(len(o.GIDs)))
 	for _, g := range o.GIDs {
 		address := g.Address.As16()
 		b = append(append(b, g.Kind), address[:]...)
@@ -72,8 +76,10 @@ func ParseOffer(b []byte) (Offer, error) {
 	r := reader{rest: b}
 	o := Offer{
 		Pair: r.u32(), PSN: r.u32(), Domain: r.u32(), Probe: r.u64(), ProbeKey: r.u32(), Wanted: NICs(r.u32()), LID: r.u16(), Port: r.u16(),
-		MTU: r.u8(), Spare: r.u8()&1 != 0, Turn: r.u8(), Traffic: r.u8(), Chosen: r.u8(),
+		MTU: r.u8(),
 	}
+	flags := r.u8()
+	o.Spare, o.Global, o.Turn, o.Traffic, o.Chosen = flags&1 != 0, flags&2 != 0, r.u8(), r.u8(), r.u8()
 	for range min(r.u8(), MaxGIDs) {
 		o.GIDs = append(o.GIDs, GID{r.u8(), netip.AddrFrom16([16]byte(r.take(16))).Unmap()})
 	}

@@ -72,6 +72,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
     nic->context = (struct ibv_context){
         &nic->device, {.poll_cq = poll_cq, .req_notify_cq = notify_cq, .post_send = post_send, .post_recv = post_recv}, .cmd_fd = -1, .async_fd = -1};
     nic->mtu = atoi(read_in(nic, "mtu", text)) ?: IBV_MTU_4096;
+    if (sscanf(read_in(nic, "lossless", text), "%d %d", &nic->class, &nic->level) != 2) nic->class = -1;
     add_addresses(nic, read_in(nic, "address", text));
     int fd = open_in(nic, "carried", O_RDWR | O_CREAT);
     MUST(ftruncate(fd, 8) == 0 && (nic->carried = mmap(NULL, 8, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) != MAP_FAILED && close(fd) == 0);
@@ -91,7 +92,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
     struct nic *nic = (struct nic *)context;
     *(struct ibv_port_attr *)out = (struct ibv_port_attr){
         nic_has(nic, "down") ? IBV_PORT_DOWN : IBV_PORT_ACTIVE, IBV_MTU_4096, nic->mtu, GIDS,
-        .lid = nic->lid, .link_layer = nic->lid ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET};
+        .flags = nic_has(nic, "grh") ? IBV_QPF_GRH_REQUIRED : 0, .lid = nic->lid, .link_layer = nic->lid ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET};
     return port == 1 ? 0 : EINVAL;
 }
 
@@ -102,6 +103,6 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
     return nic->gid_count;
 }
 
-enum ibv_fork_status ibv_is_fork_initialized(void) { return IBV_FORK_UNNEEDED; }
+enum ibv_fork_status ibv_is_fork_initialized(void) { return sim_has_fault("old-kernel") ? IBV_FORK_DISABLED : IBV_FORK_UNNEEDED; }
 int ibv_fork_init(void) { return 0; }
 const char *ibv_wc_status_str(enum ibv_wc_status status) { return status == IBV_WC_REM_ACCESS_ERR ? "remote access error" : "error"; }

@@ -62,7 +62,8 @@ static bool is_for(struct pair *p, struct packet *packet) {
     int network = own->gid.raw[0] ? 0 : 12;
     if (p->qp.state < IBV_QPS_RTR || p->qp.state == IBV_QPS_ERR || packet->pair != p->attr.dest_qp_num || packet->psn != p->attr.rq_psn) return false;
     if (packet->mtu != p->attr.path_mtu || packet->mtu > (unsigned)nic->mtu || from->gid_type != own->gid_type) return false;
-    if (nic->lid) return packet->to.dlid == nic->lid;
+    if (nic->class >= 0 && (packet->to.grh.traffic_class != nic->class || packet->to.sl != nic->level)) return false;
+    if (nic->lid) return packet->to.dlid == nic->lid && (packet->to.is_global || !nic_has(nic, "grh"));
     return packet->to.is_global && packet->to.grh.hop_limit > 1 && own->gid_type == IBV_GID_TYPE_ROCE_V2 && own->gid.raw[0] != 0xfe &&
            memcmp(&packet->to.grh.dgid, &own->gid, 16) == 0 && memcmp(from->gid.raw + network, own->gid.raw + network, 2) == 0;
 }
@@ -174,6 +175,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *a, int mask) {
     struct pair *p = (struct pair *)qp;
     if (a->qp_state != qp->state + 1 || a->qp_state > IBV_QPS_RTS || mask != (IBV_QP_STATE | needs[a->qp_state])) return EINVAL;
     if (mask & IBV_QP_PORT ? a->port_num != 1 : mask & IBV_QP_AV && (a->ah_attr.port_num != 1 || a->ah_attr.grh.sgid_index >= NIC(qp)->gid_count)) return EINVAL;
+    if (sim_has_fault("no-init") || (mask & IBV_QP_AV && !a->ah_attr.is_global && nic_has(NIC(qp), "grh"))) return EINVAL;
     struct sockaddr_un name = name_of(a->dest_qp_num);
     if (mask & IBV_QP_AV) (void)!connect(p->out, (struct sockaddr *)&name, sizeof name); // or else nobody answers
     pthread_mutex_lock(&sim_lock);

@@ -7,6 +7,8 @@
 //
 //   address  "lid 3", or for RoCE an IPv4 or IPv6 address or both; RoCE v1 reaches nobody
 //   mtu      if there, the port's, as the header numbers them
+//   grh      if there, InfiniBand's packets must carry GIDs, as on some virtual functions
+//   lossless if there, the only traffic class and service level that pass, as in "106 3"
 //   down     while it exists, the port is down
 //   deaf     while it exists, the port seems up and moves nothing
 //   carried  8 bytes that count what it has received from others
@@ -16,6 +18,8 @@
 //   no-dmabuf, no-peermem    that way to register a GPU's memory is refused
 //   lost-writes, stale-reads the NIC's writes miss the GPU, or its reads give zeros
 //   lost-dmabuf-writes       as lost-writes, but only through a dma-buf
+//   old-kernel               a fork does not copy pinned pages
+//   no-init                  a queue pair cannot leave its first state
 //   mangle                   writes to the host's memory arrive damaged
 //   flaky                    one piece of work in 200 breaks its queue pair, before or after it has arrived
 #ifndef SIM_VERBS_H
@@ -42,7 +46,7 @@ struct nic {
     struct ibv_context context;
     struct ibv_device device;
     struct ibv_gid_entry gids[GIDS];
-    int gid_count, lid, mtu, objects;
+    int gid_count, lid, mtu, objects, class, level;
     uint64_t *carried;
     struct held *held; // writes on their way to a GPU
 };

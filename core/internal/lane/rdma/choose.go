@@ -162,10 +162,11 @@ func (l *Lane) answer(o wire.Offer) (p *Port, state verbs.Port, chosen pairing, 
 	return p, state, all[int(o.Turn)%len(all)], nil
 }
 
-func route(own, theirs wire.Offer, gid verbs.GID, peer wire.GID) verbs.Route {
+func (l *Lane) route(own, theirs wire.Offer, gid verbs.GID, peer wire.GID) verbs.Route {
 	address := peer.Address.As16()
 	return verbs.Route{
-		Pair: theirs.Pair, OwnPSN: own.PSN, PSN: theirs.PSN, LID: theirs.LID, MTU: min(own.MTU, theirs.MTU), Traffic: own.Traffic,
-		GID: address, OwnGID: uint8(gid.Index), Global: gid.Kind != verbs.InfiniBand || [8]byte(address[:]) != [8]byte(gid.Address[:]),
+		Pair: theirs.Pair, OwnPSN: own.PSN, PSN: theirs.PSN, LID: theirs.LID, MTU: min(own.MTU, theirs.MTU), Traffic: cmp.Or(own.Traffic, l.Traffic),
+		Level: l.Level, Timeout: l.AckTimeout,
+		GID: address, OwnGID: uint8(gid.Index), Global: own.Global || theirs.Global || [8]byte(address[:]) != [8]byte(gid.Address[:]),
 	}
 }

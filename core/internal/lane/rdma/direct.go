@@ -51,12 +51,20 @@ type proof struct {
 	cause error // if there is no way
 }
 
-// Prove probes a GPU, the first time, and returns what works for the port with a name.
-func (l *Lane) Prove(g gpu.GPU, port string) Ways {
-	for _, p := range l.ports(l.Named(port), false) {
-		return l.directTo(g).proofs[p.nic].Ways
+// Prove probes a GPU, the first time, and returns what works for any NIC, or why nothing does.
+func (l *Lane) Prove(g gpu.GPU) (ways Ways, err error) {
+	d := l.directTo(g)
+	for _, p := range d.proofs {
+		ways = Ways{ways.DMABuf || p.DMABuf, ways.PeerMemory || p.PeerMemory}
 	}
-	return Ways{}
+	return ways, d.unusable()
+}
+
+func (d *direct) unusable() error {
+	if len(d.proven) == 0 {
+		return fault.Device.Errorf("GPUDirect RDMA does not work on %w", d.refusal)
+	}
+	return nil
 }
 
 func (l *Lane) directTo(g gpu.GPU) *direct {
@@ -173,8 +181,8 @@ func (d *direct) copy(address uint64, to, from []byte) error {
 
 // admit gives a new region its dma-buf, and checks that some NIC takes it.
 func (d *direct) admit(r *Region, given *gpu.DMABuf) (err error) {
-	if len(d.proven) == 0 {
-		return fault.Device.Errorf("GPUDirect RDMA does not work on %w", d.refusal)
+	if err := d.unusable(); err != nil {
+		return err
 	}
 	var shared gpu.DMABuf
 	var unshared error

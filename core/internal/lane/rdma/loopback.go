@@ -12,7 +12,7 @@ import (
 
 const (
 	bounceSize = 256 << 10 // and one byte more, which a flush reads into
-	// loopWithin is longer than the NIC's own retries take.
+	// loopWithin is longer than the NIC's own retries take by default.
 	loopWithin = 5 * time.Second
 )
 
@@ -60,8 +60,8 @@ func (l *Lane) connectLoop(n *nic) error {
 	if err != nil {
 		return explain(err)
 	}
-	self := wire.Offer{Pair: n.loop.pair.Number, LID: state.LID, MTU: state.MTU}
-	return n.loop.pair.Connect(route(self, self, state.GIDs[0], describe(state.GIDs[0])))
+	self := wire.Offer{Pair: n.loop.pair.Number, LID: state.LID, MTU: state.MTU, Global: state.Global}
+	return n.loop.pair.Connect(l.route(self, self, state.GIDs[0], describe(state.GIDs[0])))
 }
 
 // loop writes from to a GPU, or reads into to, or with neither only flushes. The

@@ -57,7 +57,7 @@ func (p *Peer) Dial(socket *sys.Socket, session wire.Key, plan Plan) (*Stream, e
 		if err != nil {
 			return theirs, err
 		}
-		return theirs, s.pair.Connect(route(own, theirs, plan.state.GIDs[theirs.Chosen], theirs.GIDs[0]))
+		return theirs, s.pair.Connect(p.lane.route(own, theirs, plan.state.GIDs[theirs.Chosen], theirs.GIDs[0]))
 	})
 }
 
@@ -74,7 +74,7 @@ func (p *Peer) Accept(socket *sys.Socket, session wire.Key) (*Stream, error) {
 			err = s.prepare(port, state, &own)
 		}
 		if err == nil {
-			err = s.pair.Connect(route(own, theirs, chosen.own, theirs.GIDs[chosen.theirs]))
+			err = s.pair.Connect(p.lane.route(own, theirs, chosen.own, theirs.GIDs[chosen.theirs]))
 		}
 		if err != nil {
 			return theirs, err
@@ -121,7 +121,7 @@ func (s *Stream) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error
 		s.offer(slot)
 	}
 	o.Pair, o.PSN, o.Domain, o.LID, o.MTU = s.pair.Number, rand.Uint32()>>8, s.domain.id, state.LID, state.MTU
-	o.Probe, o.ProbeKey = target.Address, s.probeMemory.Remote
+	o.Probe, o.ProbeKey, o.Global = target.Address, s.probeMemory.Remote, state.Global
 	_, _, err = s.pair.Step(false)
 	return err
 }

@@ -1,6 +1,6 @@
 // Package rdma owns the RDMA lane: which ports a process uses, streams on queue
 // pairs, and the memory that peers write to. It has no sockets of its own: a
-// stream starts on one of the TCP lane's. It calls verbs, topology, gpu, mem and wire.
+// stream starts on one of the TCP lane's. It calls config, verbs, topology, gpu, mem and wire.
 package rdma
 
 import (
@@ -14,6 +14,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/logging"
@@ -29,18 +30,12 @@ var Info = lane.Info{Name: "rdma", Traffic: &metrics.RDMA}
 // ErrAbsent means that the machine has no RDMA, which is no fault.
 var ErrAbsent = verbs.ErrAbsent
 
-// Options are the lane's settings.
-type Options struct {
-	Filter   string // in the syntax of NCCL_IB_HCA
-	GIDIndex int    // -1 to choose
-	Timeout  time.Duration
-}
-
 // Lane is the ports that were up when the process first used hetlink.
 type Lane struct {
-	Options
-	Ports []*Port
-	nics  []*nic
+	config.RDMA
+	Timeout time.Duration
+	Ports   []*Port
+	nics    []*nic
 
 	mu   sync.Mutex
 	gpus map[gpu.GPU]*direct
@@ -62,13 +57,13 @@ type Port struct {
 }
 
 // New opens the NICs that the filter chooses.
-func New(o Options) (*Lane, error) {
+func New(o config.RDMA, timeout time.Duration) (*Lane, error) {
 	var passed []string
 	devices, refusals := verbs.Open(func(name string) bool {
 		passed = append(passed, name)
 		return slices.ContainsFunc([]uint8{1, 2, 3, 4}, func(port uint8) bool { return matches(o.Filter, name, port) })
 	})
-	l := &Lane{Options: o, gpus: map[gpu.GPU]*direct{}}
+	l := &Lane{RDMA: o, Timeout: timeout, gpus: map[gpu.GPU]*direct{}}
 	slices.SortFunc(devices, func(a, b *verbs.Device) int { return cmp.Or(len(a.Name)-len(b.Name), strings.Compare(a.Name, b.Name)) })
 	for _, d := range devices {
 		refusals = errors.Join(refusals, l.add(d))
@@ -193,6 +188,10 @@ func (l *Lane) ports(nics wire.NICs, others bool) []*Port {
 	}
 	return append(chosen, rest...)
 }
+
+// MayBorrow reports whether memory of the host's own may be registered unasked. Where
+// that hides whole pages from a forked child, the child could miss its neighbours on the heap.
+func (*Lane) MayBorrow() bool { return !verbs.HidesFromForks() }
 
 // Close follows that of every stream and region.
 func (l *Lane) Close() {

@@ -243,13 +243,8 @@ func (s *Stream) TryPlace(t Target) (bool, error) {
 	return true, nil
 }
 
-// Flush returns once a GPU can see all that this stream has placed in a region.
-func (s *Stream) Flush(r *Region) error {
-	if r.direct == nil {
-		return nil
-	}
-	return r.direct.flush(s.domain.nic)
-}
+// Flush returns once a GPU can see all that this stream has placed in its region.
+func (s *Stream) Flush(r *Region) error { return r.direct.flush(s.domain.nic) }
 
 // UntilRead implements lane.Stream.
 func (s *Stream) UntilRead(try func(uintptr) bool) error { return s.until(s.readable, try) }
