@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -133,6 +135,21 @@ func TestSimulatedTrafficMovesToAnotherNICThenToTCPAndBack(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestSimulatedKilledRankIsAnErrorPromptlyAndAFrozenOneAtTheTimeout(t *testing.T) {
+	for victim := range 2 {
+		j := withRDMA(t).join(hosts(2)...)
+		j.allReduce(float32s, 500_009, sum, layout{})
+		j.ranks[victim].Kill()
+		start := time.Now()
+		j.asyncError(j.ranks[1-victim], remoteError, lostRank(victim))
+		require.Less(t, time.Since(start), promptly)
+	}
+	j := withRDMA(t, "HETLINK_TIMEOUT=2")
+	a, b := j.connect(j.add(harness.Host), j.add(harness.Host))
+	b.Signal(syscall.SIGSTOP)
+	j.refused(a.wait(j.post(a, "send", j.upload(a.Rank, noise(9, 0)), 9)), apiRemote, "lost on lane rdma: silent for 2s")
 }
 
 // server has a NIC under the switch of each of two GPUs, numbered against them, and a third on the other socket.

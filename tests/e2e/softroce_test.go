@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -64,6 +65,18 @@ func TestSoftRoCEPortThatGoesDownFailsOverToTCPAndBack(t *testing.T) {
 	down, up := func() { setPort(t, "down") }, func() { setPort(t, "up") }
 	j.survives(a, b, 24, down, up)
 	j.survives(b, a, 24, down, up)
+}
+
+func TestSoftRoCEDeviceIsNotKeptByAForkedChild(t *testing.T) {
+	needGuests(t)
+	j := withRDMA(t)
+	a, b := j.connect(j.add(harness.Host), j.add(harness.Host))
+	ofTheNIC := func(pid int) bool { return strings.Contains(strings.Join(descriptors(pid), " "), "infiniband") }
+	child := int(j.ok(a.Send(harness.Here, "fork")))
+	defer func() { require.NoError(t, syscall.Kill(child, syscall.SIGKILL)) }()
+	require.True(t, ofTheNIC(a.PID()))
+	j.eventually(func() bool { return !ofTheNIC(child) }, "the child has the NIC")
+	require.True(t, j.takes("rdma", b, a, 100_000))
 }
 
 func TestSoftRoCECarriesLibfabricAndUCX(t *testing.T) {

@@ -235,14 +235,7 @@ func (s *stream) finish() error {
 	awaited := (in.Kind == wire.Data && !in.Eager) || in.Kind == wire.Close || in.Kind == wire.Want
 	s.owesAck = s.owesAck || awaited || s.received-s.ackSent >= lazyAcks
 	if in.Kind == wire.Data && !early {
-		switch {
-		case in.request == nil || in.channel.err != nil:
-		case in.failed != nil:
-			in.channel.end(in.failed, in.failed)
-		default:
-			in.channel.arrived(in.request, uint64(in.Length), s.info.Traffic)
-		}
-		in.channel, in.request, in.onGPU, in.failed = nil, nil, nil, nil
+		s.finishChunk()
 		return nil
 	}
 	payload := in.control[:min(in.Length, wire.MaxControl)]
@@ -272,4 +265,16 @@ func (s *stream) finish() error {
 		c.onClose(in.Seq, payload)
 	}
 	return nil
+}
+
+func (s *stream) finishChunk() {
+	in := &s.in
+	switch {
+	case in.request == nil || in.channel.err != nil:
+	case in.failed != nil:
+		in.channel.end(in.failed, in.failed)
+	default:
+		in.channel.arrived(in.request, uint64(in.Length), s.info.Traffic)
+	}
+	in.channel, in.request, in.onGPU, in.failed = nil, nil, nil, nil
 }
