@@ -111,7 +111,7 @@ func BenchmarkSoftRoCE(b *testing.B) {
 		require.NoError(b, server.Wait())
 		return [2]string{printed[0], out.String()}
 	}
-	for range 5 {
+	for range 11 {
 		perftest := strings.Fields("ib_write_bw -F -s 1048576 -n 64")
 		printed := both(os.Environ(), perftest, append(perftest, "10.0.0.2"))
 		row := regexp.MustCompile(`1048576 +64 +\S+ +(\S+)`).FindStringSubmatch(printed[0])
