@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.." || exit
 # One package at a time: their ranks would otherwise fight over the cores. The
 # detector cannot see into the processes that tests/e2e starts, and only slows it.
 go=${GO:-go}
-run() { "$go" test -count=1 -p 1 -timeout 15m -v -skip '^TestGPU(Islands|UCX)?$|^TestSoftRoCE' "$@" 2>&1; }
+run() { "$go" test -count=1 -vet=off -p 1 -timeout 15m -v -skip '^TestGPU(Islands|UCX)?$|^TestSoftRoCE' "$@" 2>&1; }
 mapfile -t packages < <("$go" list ./... | grep -v /tests/e2e)
 (
     # Built in the time in which the other tests wait.

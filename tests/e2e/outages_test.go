@@ -146,6 +146,8 @@ func TestFirewallOnOneCableIsNoSignOfDeath(t *testing.T) {
 	h, a, b := j.cabled(100, 100)
 	j.eventually(func() bool { return j.usesCable(a, b, h[1], 1) }, "a cable is idle")
 	h[1].filter("iif eth1 meta l4proto tcp reject with tcp reset")
+	// A cable that seems slow gets no chunks, and then only a heartbeat meets the firewall.
+	j.eventually(func() bool { return h[0].connections(1) == 0 }, "the firewall is not noticed")
 	j.flow(a, b, 32, mixedSizes, func() {})
 	j.flow(a, b, 32, mixedSizes, func() {
 		mend := outages["black hole"](h[1], 0)
