@@ -98,7 +98,8 @@ func TestSoak(t *testing.T) {
 	} {
 		for _, encrypt := range []string{"off", "on"} {
 			t.Run(name+", encryption "+encrypt, func(t *testing.T) {
-				j := newJob(t, harness.Lanes("tcp"), "HETLINK_TIMEOUT=4", "HETLINK_ENCRYPT="+encrypt)
+				// With a threshold that moves, malloc keeps the test's freed buffers, in amounts that depend on the seed.
+				j := newJob(t, harness.Lanes("tcp"), "HETLINK_TIMEOUT=4", "HETLINK_ENCRYPT="+encrypt, "MALLOC_MMAP_THRESHOLD_=131072")
 				s := &saboteur{seed: seed, encrypted: encrypt == "on"}
 				round, rng := traffic(j, j.newProxy(s.meddler)), rand.New(rand.NewPCG(seed, 0))
 				round(rng) // so that every link has found the proxy
