@@ -37,8 +37,8 @@ func GPUDirect() (works, dmaBuf bool) {
 	if !isGPU {
 		return false, false
 	}
-	ways, err := node.RDMA().Prove(g)
-	return err == nil, ways.DMABuf
+	dmaBuf, err = node.RDMA().Prove(g)
+	return err == nil, dmaBuf
 }
 
 // Region is memory that a HostChannel will use for a while.

@@ -60,7 +60,6 @@ type link struct {
 	wide         bool     // large messages have flowed
 	card         wire.Card
 	paths, rails []*path
-	strict       int         // rails that the dialer wants, without the spare
 	carriers     []*path     // those with streams for large chunks
 	hungUp       time.Time   // when the peer last closed a stream
 	origin       netip.Addr  // the peer's end of the stream that best shows where it is
@@ -104,6 +103,9 @@ func (l *link) start(first connection) {
 	l.checker, l.checking = time.AfterFunc(l.checkEvery(), l.check), true
 	l.install(1, 0, first)
 	l.paths[0].routes, l.paths[0].next, l.paths[0].proven = []unix.Sockaddr{l.route}, l.route, l.route
+	if l.dialsRails() {
+		l.path(wire.SpareRail) // and those before it
+	}
 	l.control(wire.Header{Kind: wire.Greet}, l.node.card, nil)
 	l.unlock()
 	l.node.running.Go(l.watch)

@@ -49,9 +49,11 @@ func (l *link) wanted(p *path) int {
 
 // needy returns the path to dial next, if any. The caller holds mu.
 func (l *link) needy() (neediest *path) {
-	for _, p := range slices.Concat(l.paths, l.rails) {
-		if !p.dialing && p.streams < l.wanted(p) && !time.Now().Before(p.due) && (neediest == nil || p.streams < neediest.streams) {
-			neediest = p
+	for _, paths := range [2][]*path{l.paths, l.rails} {
+		for _, p := range paths {
+			if !p.dialing && p.streams < l.wanted(p) && !time.Now().Before(p.due) && (neediest == nil || p.streams < neediest.streams) {
+				neediest = p
+			}
 		}
 	}
 	return neediest

@@ -92,7 +92,7 @@ func (r *Request) giveBack() {
 
 // onGPU returns the request's region, if that lies on a GPU.
 func (r *Request) onGPU() *rdma.Region {
-	if r != nil && r.region != nil && r.region.GPU != nil {
+	if r.region != nil && r.region.GPU != nil {
 		return r.region
 	}
 	return nil
@@ -102,7 +102,7 @@ func (r *Request) onGPU() *rdma.Region {
 func (c *Channel) advertise(r *Request) {
 	h := wire.Header{Kind: wire.Place, Channel: c.id, Seq: c.posted() - 1, Offset: gpu.AddressOf(r.buf), Size: uint64(len(r.buf))}
 	switch {
-	case r.region == nil || !r.region.Receives:
+	case !r.region.Receives:
 		return
 	case r.onGPU() != nil:
 		h.Tag = wire.PlaceOnGPU
@@ -112,10 +112,7 @@ func (c *Channel) advertise(r *Request) {
 	var room [wire.MaxKeys]byte
 	if keys := r.region.Keys(room[:0]); len(keys) > 0 {
 		r.advertised, c.granted = true, c.posted()
-		f := c.link.newFrame(h, nil, nil, nil)
-		f.own = append(f.own[:0], keys...)
-		f.payload, f.Length = f.own, uint32(len(keys))
-		c.link.urgent.push(f)
+		c.link.urgent.push(c.link.copyFrame(h, keys, nil))
 	}
 }
 
@@ -141,7 +138,7 @@ func (c *Channel) onPlace(h *wire.Header, keys []byte) {
 
 // landingOf returns where to place a send, or nil if a copy is the better or the only way.
 func (c *Channel) landingOf(r *Request) *landing {
-	if r == nil || r.region == nil || c.landings == nil {
+	if r.region == nil || c.landings == nil {
 		return nil
 	}
 	at := &c.landings[r.seq%wire.Window]

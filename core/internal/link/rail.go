@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -69,10 +70,10 @@ func (n *Node) Near(d gpu.Device) *Node {
 
 // On is Near for the RDMA port with a name, if there is one.
 func (n *Node) On(port string) *Node {
-	if n.rdma != nil && n.rdma.Named(port) != 0 {
-		return &Node{n.presence, n.rdma.Named(port)}
+	if n.rdma == nil {
+		return n
 	}
-	return n
+	return &Node{n.presence, cmp.Or(n.rdma.Named(port), n.nics)}
 }
 
 // railLane opens the sockets of another lane in a way of its own.
@@ -96,18 +97,13 @@ func (l *link) hasPath(number uint8) bool {
 	return number < wire.MaxPaths || (l.rdma != nil && number >= wire.FirstRail && number <= wire.SpareRail)
 }
 
-// awaitRail starts the dialer's rails, and waits until the first has been tried.
+func (l *link) dialsRails() bool { return l.rdma != nil && l.peer.theirs != 0 }
+
+// awaitRail waits until the dialer's first rail has been tried.
 func (l *link) awaitRail(ctx context.Context) {
-	if l.rdma == nil || l.peer.theirs == 0 {
+	if !l.dialsRails() {
 		return
 	}
-	l.mu.Lock()
-	if l.strict == 0 {
-		l.strict = rdma.Rails(l.peer.own, l.peer.theirs)
-		l.path(wire.SpareRail)
-		signal(l.short)
-	}
-	l.mu.Unlock()
 	select {
 	case <-l.railTried:
 	case <-l.ctx.Done():
@@ -117,7 +113,7 @@ func (l *link) awaitRail(ctx context.Context) {
 
 // wantedOnRail is wanted for a rail. The caller holds mu.
 func (l *link) wantedOnRail(p *path) int {
-	strict, index := l.rails[:l.strict], int(p.number-wire.FirstRail)
+	strict, index := l.rails[:rdma.Rails(l.peer.own, l.peer.theirs)], int(p.number-wire.FirstRail)
 	hopeful := func(p *path) bool { return p.streams > 0 || p.failures == 0 }
 	switch {
 	case l.card == nil: // until then the acceptor may not know the link

@@ -56,9 +56,9 @@ func (l *link) newFrame(h wire.Header, payload []byte, c *Channel, r *Request) (
 
 // copyFrame returns a frame with its own copy of the payload.
 func (l *link) copyFrame(h wire.Header, payload []byte, c *Channel) *frame {
-	f := l.newFrame(h, payload, c, nil)
+	f := l.newFrame(h, nil, c, nil) // without the payload, which may then lie on the stack
 	f.own = append(f.own[:0], payload...)
-	f.payload = f.own
+	f.payload, f.Length = f.own, uint32(len(payload))
 	return f
 }
 

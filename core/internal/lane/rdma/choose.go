@@ -96,8 +96,6 @@ type Plan struct {
 	offer wire.Offer
 }
 
-func (p Plan) String() string { return p.port.Name }
-
 // Plan chooses for a rail, or with wire.MaxRails for the spare. Each turn gives the next thing to try.
 func (l *Lane) Plan(own, theirs wire.NICs, rail, turn int, traffic uint8) (p Plan, err error) {
 	p.offer = wire.Offer{Wanted: theirs, Spare: rail == wire.MaxRails, Port: uint16(rail), Turn: uint8(turn), Traffic: traffic}

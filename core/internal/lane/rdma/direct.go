@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
@@ -51,13 +52,10 @@ type proof struct {
 	cause error // if there is no way
 }
 
-// Prove probes a GPU, the first time, and returns what works for any NIC, or why nothing does.
-func (l *Lane) Prove(g gpu.GPU) (ways Ways, err error) {
+// Prove probes a GPU, the first time, and reports whether any NIC reaches it by dma-buf. It fails if none does in any way.
+func (l *Lane) Prove(g gpu.GPU) (dmaBuf bool, err error) {
 	d := l.directTo(g)
-	for _, p := range d.proofs {
-		ways = Ways{ways.DMABuf || p.DMABuf, ways.PeerMemory || p.PeerMemory}
-	}
-	return ways, d.unusable()
+	return slices.ContainsFunc(d.proven, func(n *nic) bool { return d.proofs[n].DMABuf }), d.unusable()
 }
 
 func (d *direct) unusable() error {

@@ -152,7 +152,6 @@ func (l *Lane) Enroll(p *Peer, b Buffer) (_ *Region, err error) {
 	if r.DMABuf = nil; b.GPU != nil {
 		r.direct = l.directTo(b.GPU)
 		if err := r.direct.admit(r, b.DMABuf); err != nil {
-			r.peer = nil
 			r.Close()
 			return nil, err
 		}

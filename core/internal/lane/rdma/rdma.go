@@ -39,6 +39,7 @@ type Lane struct {
 
 	mu   sync.Mutex
 	gpus map[gpu.GPU]*direct
+	near map[gpu.GPU]wire.NICs // since finding them reads every PCI device
 }
 
 type nic struct {
@@ -63,7 +64,7 @@ func New(o config.RDMA, timeout time.Duration) (*Lane, error) {
 		passed = append(passed, name)
 		return slices.ContainsFunc([]uint8{1, 2, 3, 4}, func(port uint8) bool { return matches(o.Filter, name, port) })
 	})
-	l := &Lane{RDMA: o, Timeout: timeout, gpus: map[gpu.GPU]*direct{}}
+	l := &Lane{RDMA: o, Timeout: timeout, gpus: map[gpu.GPU]*direct{}, near: map[gpu.GPU]wire.NICs{}}
 	slices.SortFunc(devices, func(a, b *verbs.Device) int { return cmp.Or(len(a.Name)-len(b.Name), strings.Compare(a.Name, b.Name)) })
 	for _, d := range devices {
 		refusals = errors.Join(refusals, l.add(d))
@@ -159,8 +160,13 @@ func (l *Lane) Near(g gpu.GPU) wire.NICs {
 	if g == nil {
 		return l.mask(topology.Fastest)
 	}
-	sysfs := filepath.Join(l.nics[0].Sysfs, "../../..")
-	return l.mask(func(all []topology.NIC) []int { return topology.Nearest(sysfs, g.BusAddress(), all) })
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.near[g] == 0 {
+		sysfs := filepath.Join(l.nics[0].Sysfs, "../../..")
+		l.near[g] = l.mask(func(all []topology.NIC) []int { return topology.Nearest(sysfs, g.BusAddress(), all) })
+	}
+	return l.near[g]
 }
 
 // Named returns the port with a name, or none.
