@@ -19,22 +19,23 @@ printf '%s\n' "$PWD" >"$work/root/checkout.txt"
 
 share() { echo "local,path=${2//,/,,},mount_tag=$1,security_model=none,multidevs=remap${3-}"; }
 
-# boot NUMBER CORES LISTENS OUTPUT: KVM is not to be had in most CI. The second serial port has the command's output.
+# boot NUMBER CORES OUTPUT: KVM is not to be had in most CI. The second serial port has the command's output.
 boot() {
     local cables=()
+    # Datagrams, because QEMU's stream server blocks on a full socket: a port that is down would freeze the other guest.
     for n in 0 1; do
-        cables+=(-netdev "stream,id=c$n,server=$3,addr.type=unix,addr.path=$work/cable$n" -device "virtio-net-pci,netdev=c$n,mac=52:54:00:00:0$n:0$1,romfile=")
+        cables+=(-netdev "dgram,id=c$n,local.type=unix,local.path=$work/cable$n.$1,remote.type=unix,remote.path=$work/cable$n.$((3 - $1))"
+            -device "virtio-net-pci,netdev=c$n,mac=52:54:00:00:0$n:0$1,romfile=")
     done
     timeout --foreground "${GUEST_TIMEOUT:-600}" qemu-system-x86_64 -accel tcg -cpu max -smp "$2" -m 2048 -nodefaults -display none -no-reboot \
         -kernel .deps/guest/boot/vmlinuz-* -initrd "$work/initramfs" -append "console=ttyS0 quiet panic=-1 mitigations=off nopti guest=$1" \
-        -serial "file:out/guest$1.log" -serial "$4" \
+        -serial "file:out/guest$1.log" -serial "$3" \
         -virtfs "$(share usr /usr ,readonly=on)" -virtfs "$(share checkout "$PWD" ,readonly=on)" -virtfs "$(share shared "$work/shared")" \
         "${cables[@]}" </dev/null 2>"out/guest$1.errors" &
     guests+=($!)
 }
-boot 2 1 on null
-for _ in {1..100}; do [ -S "$work/cable1" ] || sleep 0.1; done
-boot 1 2 off stdio
+boot 2 1 null
+boot 1 2 stdio
 wait "${guests[1]}" || true
 [ -s "$work/shared/status" ] || { echo "The guest did not finish. Its console:" >&2; tail -n 60 out/guest1.{errors,log} >&2; exit 1; }
 exit "$(<"$work/shared/status")"
