@@ -1,5 +1,6 @@
 # The product, under dist/. Its libraries find each other wherever it is moved.
-DIST := dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/include/hetlink.h \
+PROGRAMS := dist/bin/hetlink dist/libexec/hetlink-nvml
+DIST := $(PROGRAMS) dist/share/hetlink/alerts.yml dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/include/hetlink.h \
 	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so) \
 	$(patsubst preload/%,dist/lib/%,$(wildcard preload/python/hetlink/*.py preload/python/hetlink/py.typed preload/python/*.dist-info/*))
 
@@ -32,6 +33,14 @@ dist/lib/libhetlink.so: $(GO_SOURCES)
 		-ldflags='-s -w -extldflags "-Wl,-soname,libhetlink.so -Wl,--version-script=$(CURDIR)/cmd/libhetlink/exports.map"' \
 		./cmd/libhetlink
 	@cmp -s out/libhetlink.so $@ || install out/libhetlink.so $@
+
+# As PIE they share their compiled packages with the library.
+$(PROGRAMS): $(GO_SOURCES)
+	$(NEED_GO)
+	CGO_ENABLED=1 $(GO) build -trimpath -buildmode=pie -ldflags='-s -w' -o $@ ./cmd/$(@F)
+
+dist/share/hetlink/%: build/%
+	install -D -m 644 $< $@
 
 # -Bsymbolic: a shim's calls to its own exports must not reach a vendor's.
 # nodelete: what it has loaded, Go included, outlives any dlclose.
@@ -73,4 +82,6 @@ dist/lib/python/%: preload/python/%
 	@install -D -m 644 $< $@
 
 install: all
-	for file in $(DIST:dist/%=%); do install -D -m 644 dist/$$file "$(DESTDIR)$(PREFIX)/$$file" || exit; done
+	@for file in $(DIST:dist/%=%); do \
+		install -D -m $$(case $$file in bin/* | libexec/*) echo 755 ;; *) echo 644 ;; esac) dist/$$file "$(DESTDIR)$(PREFIX)/$$file" || exit; \
+	done

@@ -74,10 +74,13 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	}
 	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library, Streamless: m.Streamless}
 	joined, libraryID, err := coll.Join(ctx, node, root, self)
-	return adopt(joined), libraryID, err
+	return adopt(joined, libraryID), libraryID, err
 }
 
-func adopt(joined *coll.Communicator) *Communicator {
+func adopt(joined *coll.Communicator, libraryID []byte) *Communicator {
+	if libraryID != nil {
+		forwarded.Add(1)
+	}
 	if joined == nil {
 		return nil
 	}
@@ -98,7 +101,7 @@ type Child struct {
 }
 
 func newChild(c coll.Child, err error) (Child, error) {
-	return Child{adopt(c.Communicator), c.VendorID, c.Rank, c.Size}, err
+	return Child{adopt(c.Communicator, c.VendorID), c.VendorID, c.Rank, c.Size}, err
 }
 
 // Split makes a communicator of the ranks of each colour, in the order of their keys. Every rank calls it.

@@ -13,7 +13,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/monitor"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -41,8 +41,9 @@ type farewell func(failing bool)
 
 var process struct {
 	sync.Mutex
-	node *link.Node
-	open map[any]farewell // by communicator or channel
+	node    *link.Node
+	unwatch func()           // set with node
+	open    map[any]farewell // by communicator or channel
 }
 
 // start reads the settings. Those of the network hold from its first success on.
@@ -58,8 +59,10 @@ func start() (*link.Node, config.Config, error) {
 		for name, nearest := range config.Unknown() {
 			logging.Log.Warn(name + " is not a setting and has no effect; the nearest is " + nearest)
 		}
-		process.node, err = link.NewNode(cfg)
 		process.open = map[any]farewell{}
+		if process.node, err = link.NewNode(cfg); err == nil {
+			process.unwatch = monitor.Start(cfg, monitor.Source{Node: process.node.ID(), Metrics: Metrics, Report: describe})
+		}
 	}
 	return process.node, cfg, err
 }
@@ -111,17 +114,6 @@ func (id ID) IsVendors() bool {
 	return errors.Is(err, wire.ErrVendorID)
 }
 
-// Metrics returns the process's metrics in the Prometheus text format.
-func Metrics() string {
-	_, open := snapshot()
-	for object := range open {
-		if c, ok := object.(*Communicator); ok {
-			c.c.Account()
-		}
-	}
-	return metrics.Text()
-}
-
 // Exit says goodbye on all that is open, for a process that is about to
 // exit. Unless it is failing, calls in flight finish first.
 func Exit(failing bool) {
@@ -133,5 +125,6 @@ func Exit(failing bool) {
 	}
 	if leaving.Wait(); node != nil {
 		node.Withdraw()
+		process.unwatch()
 	}
 }

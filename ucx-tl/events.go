@@ -7,7 +7,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/cabi/fifo"
+	"github.com/hetlink/hetlink/internal/fifo"
 )
 
 // event is something that UCX must be told on its worker's thread.

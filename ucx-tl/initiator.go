@@ -7,8 +7,8 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
-	"github.com/hetlink/hetlink/cabi/fifo"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/internal/fifo"
 )
 
 // window is how many puts and gets an endpoint may have in flight. Each is at most two of a channel's 256 sends.

@@ -7,8 +7,8 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
-	"github.com/hetlink/hetlink/cabi/fifo"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/internal/fifo"
 )
 
 // target serves one endpoint's puts and gets, in their order. Any refusal ends

@@ -8,7 +8,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
-	"github.com/hetlink/hetlink/cabi/fifo"
+	"github.com/hetlink/hetlink/internal/fifo"
 )
 
 // maxUnexpected bounds the bytes that wait for their receives. Beyond it, or

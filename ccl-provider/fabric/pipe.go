@@ -4,8 +4,8 @@ import (
 	"cmp"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/cabi/fifo"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/internal/fifo"
 )
 
 // window is well below what a channel takes.

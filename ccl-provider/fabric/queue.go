@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hetlink/hetlink/cabi/fifo"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/internal/fifo"
 )
 
 // anyPeer is FI_ADDR_UNSPEC and FI_ADDR_NOTAVAIL.

@@ -96,6 +96,7 @@ func (c *Communicator) open(device gpu.Device) (err error) {
 	if c.size > 1 {
 		c.relay.add(c.to, true)
 		c.relay.add(c.from, false)
+		c.journal.peers = []*neighbour{&c.to, &c.from}
 		c.watchNeighbours()
 	}
 	c.engine.Go(c.answerDoor)

@@ -35,6 +35,7 @@ type Communicator struct {
 	routes   map[gpu.Way]*route // written under both calling and health's mu
 	island   island
 	scratch  func() // frees the script's
+	journal  journal
 	health
 	door
 
@@ -61,17 +62,14 @@ func (c *Communicator) run(p gpu.Plan, sh shape, call Call) error {
 	if err := checkBuffers(&p, sh.needsDst(c.rank)); err != nil {
 		return err
 	}
-	if c.streamless != nil {
-		return c.runStreamless(p, sh, call.Type)
-	}
-	return c.start(p, sh, call.Type, gpu.Stream{Handle: call.Stream})
-}
-
-func (c *Communicator) start(p gpu.Plan, sh shape, t wire.Type, stream gpu.Stream) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
-	c.plan = p
-	return c.play(sh, t, stream)
+	c.begin(sh.kind(), p.Signature)
+	defer c.end()
+	if c.plan = p; c.streamless != nil {
+		return c.runStreamless(sh, call.Type)
+	}
+	return c.play(sh, call.Type, gpu.Stream{Handle: call.Stream})
 }
 
 // play launches the plan, or a script in its place. The caller holds calling.

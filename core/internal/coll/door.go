@@ -108,6 +108,8 @@ func (c *Communicator) usher(channel *link.Channel) error {
 		fallthrough
 	case wire.TagRoute, wire.TagSlices, wire.TagTree, wire.TagIsland, wire.TagSplit:
 		box = c.box(purpose{tag, int(v.Rank)})
+	case wire.TagProgress:
+		return c.tellProgress(channel)
 	case wire.TagWatch:
 		life = c.lifeOf(uint64(v.Color))
 	default:

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/spin"
 )
 
@@ -23,6 +24,7 @@ func (c *Communicator) runEngine() {
 		if c.observe(); len(c.relay.legs()) > 0 {
 			c.pump()
 		}
+		c.noticeEnds(new(uint64))
 	}
 }
 
@@ -33,11 +35,15 @@ func (c *Communicator) expecting() bool {
 
 // observe is enough while nothing is relayed.
 func (c *Communicator) observe() {
-	for len(c.relay.legs()) == 0 && c.expecting() && c.diagnose() == nil {
+	for done := uint64(0); len(c.relay.legs()) == 0 && c.expecting() && c.diagnose() == nil; c.noticeEnds(&done) {
+		pause := checkEvery
+		if metrics.Timed.Load() && (c.launching.Load() || c.pending()) {
+			pause = time.Millisecond
+		}
 		select {
 		case <-c.stopping:
 		case <-c.wake:
-		case <-time.After(checkEvery):
+		case <-time.After(pause):
 		}
 	}
 }
@@ -46,8 +52,9 @@ func (c *Communicator) pump() {
 	var backoff spin.Backoff
 	defer backoff.Reset()
 	defer c.relay.poll(false)
-	for launched := c.launched.Load(); ; {
+	for launched, done := c.launched.Load(), uint64(0); ; {
 		expecting := c.expecting() // before the step, which then sees the plan's last flags
+		c.noticeEnds(&done)
 		if now := c.launched.Load(); c.relay.step() || now != launched {
 			launched = now
 			backoff.Reset()

@@ -6,6 +6,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -117,6 +118,8 @@ func pack(x *gpu.Exchange, g wire.Geometry, moves []move) []move {
 func (c *Communicator) Connect(transfers []Transfer) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
+	c.begin(metrics.Exchange, 0)
+	defer c.end()
 	return c.prepare(transfers)
 }
 
@@ -148,6 +151,8 @@ func (pl place) fromPrev() gpu.Way { return gpu.WayOf(pl.prev(), false) }
 func (c *Communicator) Exchange(transfers []Transfer, streams []uintptr) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
+	c.begin(metrics.Exchange, 0)
+	defer c.end()
 	if c.streamless != nil {
 		return c.exchangeStreamless(transfers)
 	}
@@ -192,7 +197,21 @@ func (c *Communicator) launchExchange(stream gpu.Stream) error {
 	if err := c.admitExchange(); err != nil {
 		return err
 	}
-	return c.launch(&x.Serial, func() error { return c.queue.Exchange(x, stream) })
+	before := c.launched.Load()
+	c.countDue(1) // first, because a host rank stays in the launch
+	err := c.launch(&x.Serial, func() error { return c.queue.Exchange(x, stream) })
+	if c.launched.Load() == before {
+		c.countDue(-1)
+	}
+	return err
+}
+
+func (c *Communicator) countDue(sign int64) {
+	for _, l := range c.exchange.Legs[:c.exchange.Count] {
+		if l.Ring != 0 {
+			c.routes[l.Way].due.Add(uint64(sign) * l.Chunks())
+		}
+	}
 }
 
 // admitExchange refuses a send that nobody will take. A receive may find what a peer sent before it left.

@@ -279,7 +279,7 @@ func (c *Communicator) Account() {
 	if c.unmapped {
 		return
 	}
-	for kind, traffic := range map[uint32]*metrics.Traffic{gpu.Shared: &metrics.SHM, gpu.OnGPU: &metrics.IPC} {
+	for kind, traffic := range map[uint32]*metrics.Traffic{gpu.Shared: metrics.SHM, gpu.OnGPU: metrics.IPC} {
 		now := [2]uint64{c.status.Exchanged[kind][0].Load(), c.status.Exchanged[kind][1].Load()}
 		if c.to.kind() == kind {
 			now[0] += c.status.Sent.Load()

@@ -3,11 +3,14 @@ package coll
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/report"
 )
 
 // maxVendorID is the size of oneCCL's id, the largest.
@@ -50,6 +53,10 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 	info := self.Device.Info()
 	node = node.Near(self.Device)
 	j := &joining{Self: self, node: node, listener: node.Listen()}
+	start := time.Now()
+	defer showMeeting(j, func() (report.Joining, bool) {
+		return report.Joining{Rank: self.Rank, Ranks: self.Size, Seconds: time.Since(start).Seconds()}, true
+	})()
 	defer func() {
 		if c == nil { // or else it is the communicator's
 			j.listener.Close()
@@ -79,6 +86,9 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 	if c, vendorID, err = j.join(ctx); err != nil {
 		err = ownedBy(j.member, err)
 		j.root.Abort(err)
+	}
+	if err == nil {
+		metrics.Rank.CompareAndSwap(0, int64(1+self.Rank))
 	}
 	_ = j.root.Close(ctx) // the root has nothing of ours left to receive
 	return c, vendorID, err

@@ -47,12 +47,17 @@ func (n *neighbour) describe() string {
 	switch {
 	case n.channel == nil:
 		return "nobody"
-	case n.ring.OnGPU:
-		return "ipc"
-	case n.shared:
-		return n.channel.Lane().Name
+	case n.shared || n.ring.OnGPU:
+		return n.traffic().Lane
 	}
-	return n.channel.Lane().Name + " (relayed)"
+	return n.traffic().Lane + " (relayed)"
+}
+
+func (n *neighbour) traffic() *metrics.Traffic {
+	if n.ring.OnGPU {
+		return metrics.IPC
+	}
+	return n.channel.Lane().Traffic
 }
 
 func (n *neighbour) kind() uint32 {
@@ -162,7 +167,7 @@ func (e edge) tryShared(ctx context.Context) error {
 	}
 	_, failed, err := e.agree(ctx, trouble, nil)
 	if e.shared = err == nil && failed == nil; err == nil && failed != nil {
-		metrics.Fallbacks.Add(1)
+		metrics.Fallbacks[metrics.NoSharedRing].Add(1)
 		unshared.Do(func() {
 			logging.Log.Warn("cannot share a staging ring; copying through the lane instead", "cause", failed)
 		})

@@ -77,7 +77,10 @@ func (c *Communicator) probeIslands() error {
 }
 
 func (c *Communicator) probeWith(p gpu.Plan, sh shape) error {
-	if err := c.start(p, sh, wire.Uint64, gpu.Stream{Own: true}); err != nil {
+	c.calling.Lock()
+	c.plan = p
+	err := c.play(sh, wire.Uint64, gpu.Stream{Own: true})
+	if c.calling.Unlock(); err != nil {
 		return err
 	}
 	var backoff spin.Backoff

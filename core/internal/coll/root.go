@@ -12,6 +12,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/report"
 )
 
 // geometry makes 16 MiB rings. Shared memory needs less, but TCP is a quarter
@@ -127,13 +128,32 @@ func (r *root) serve() {
 func (r *root) gather() error {
 	byRank := map[uint32]guest{}
 	var overdue <-chan time.Time
+	var start time.Time
+	asked, gathered := make(chan chan report.Joining), make(chan struct{})
+	defer close(gathered)
+	defer showMeeting(r, func() (report.Joining, bool) {
+		answer := make(chan report.Joining)
+		select {
+		case asked <- answer:
+			j := <-answer
+			return j, j.Ranks > 0
+		case <-gathered:
+			return report.Joining{}, false
+		}
+	})()
 	for waited := 0; len(byRank) == 0 || len(byRank) < int(r.guests[0].Size); {
 		select {
 		case <-r.ctx.Done():
 			return context.Cause(r.ctx)
+		case answer := <-asked:
+			j := report.Joining{Rank: -1}
+			if len(r.guests) > 0 {
+				j.Ranks, j.Seconds, j.Missing = int(r.guests[0].Size), time.Since(start).Seconds(), absent(byRank, r.guests[0].Size)
+			}
+			answer <- j
 		case g := <-r.arrivals:
 			if r.guests = append(r.guests, g); overdue == nil {
-				overdue = time.Tick(r.node.Timeout())
+				start, overdue = time.Now(), time.Tick(r.node.Timeout())
 			}
 			if first := r.guests[0]; g.Size != first.Size {
 				return fault.Usage.Errorf("%s says that there are %d ranks, but %s says %d", nameOf(first.Member), first.Size, nameOf(g.Member), g.Size)
@@ -144,7 +164,7 @@ func (r *root) gather() error {
 			byRank[g.Rank] = g
 		case <-overdue:
 			waited++
-			missing, after := missingRanks(byRank, r.guests[0].Size), time.Duration(waited)*r.node.Timeout()
+			missing, after := nameSome(absent(byRank, r.guests[0].Size)), time.Duration(waited)*r.node.Timeout()
 			if waited == joinTimeouts {
 				return fault.Remote.Errorf("%s did not join within %v (%d times HETLINK_TIMEOUT)", missing, after, joinTimeouts)
 			}
@@ -157,17 +177,21 @@ func (r *root) gather() error {
 	return nil
 }
 
-func missingRanks(byRank map[uint32]guest, size uint32) string {
-	var first []uint32
-	for rank := uint32(0); rank < size && len(first) < 8; rank++ {
+func absent(byRank map[uint32]guest, size uint32) (ranks []int) {
+	for rank := range size {
 		if _, joined := byRank[rank]; !joined {
-			first = append(first, rank)
+			ranks = append(ranks, int(rank))
 		}
 	}
-	if more := int(size) - len(byRank) - len(first); more > 0 {
-		return fmt.Sprintf("ranks %v and %d more", first, more)
+	return ranks
+}
+
+func nameSome(ranks []int) string {
+	const named = 8
+	if len(ranks) > named {
+		return fmt.Sprintf("ranks %v and %d more", ranks[:named], len(ranks)-named)
 	}
-	return fmt.Sprintf("ranks %v", first)
+	return fmt.Sprintf("ranks %v", ranks)
 }
 
 // introduce sends the roster and sees the ranks through the rest of their start.

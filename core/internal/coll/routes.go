@@ -5,6 +5,7 @@ import (
 	"context"
 	"math/bits"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -16,7 +17,9 @@ import (
 // route is the ring for sends to one peer, or for receives from it.
 type route struct {
 	neighbour
-	gone error // guarded by health's mu
+	gone   error         // guarded by health's mu
+	stands bool          // likewise
+	due    atomic.Uint64 // chunks that have been launched, outside graphs
 }
 
 // plane is a use for routes. Each has its own, so that a send may wait in its ring while a collective passes.
@@ -112,6 +115,10 @@ func (c *Communicator) makeRoute(p path, r *route) (err error) {
 		channel.Abort(cmp.Or(context.Cause(c.alive), c.own(err)))
 		return err
 	}
+	c.mu.Lock()
+	r.stands = true
+	c.mu.Unlock()
+	c.journal.addPeer(&r.neighbour)
 	c.relay.add(r.neighbour, p.sends)
 	go c.watchRoute(p, r)
 	return nil

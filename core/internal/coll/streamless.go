@@ -135,11 +135,9 @@ func (c *Communicator) launchStreamless(arguments []argument, launch func(gpu.St
 	return err
 }
 
-func (c *Communicator) runStreamless(p gpu.Plan, sh shape, t wire.Type) error {
-	c.calling.Lock()
-	defer c.calling.Unlock()
-	c.plan = p
-	arguments := []argument{{&c.plan.Src, p.SrcLen, false}, {&c.plan.Dst, p.DstLen, true}, {&c.plan.ScaleAt, t.Size(), false}}
+func (c *Communicator) runStreamless(sh shape, t wire.Type) error {
+	p := &c.plan
+	arguments := []argument{{&p.Src, p.SrcLen, false}, {&p.Dst, p.DstLen, true}, {&p.ScaleAt, t.Size(), false}}
 	return c.launchStreamless(arguments, func(own gpu.Stream) error { return c.play(sh, t, own) })
 }
 

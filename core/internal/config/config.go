@@ -1,4 +1,4 @@
-// Package config owns the settings: each is declared here once, with its
+// Package config owns the settings: each is declared once, in settings.go, with its
 // default and its help. It calls only fault.
 package config
 
@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -32,7 +33,14 @@ type Config struct {
 	Dir        string
 	PrivateDir bool // Dir is the default, which nobody else may own or enter
 	Timeout    time.Duration
+	Metrics    Endpoint
 	Log        slog.Level
+}
+
+// Endpoint is where metrics are served: on the first free port, or with a First of 0 nowhere.
+type Endpoint struct {
+	IP          netip.Addr
+	First, Last uint16
 }
 
 // RDMA holds NCCL's settings for the fabric, which a site has made for all that uses it.
@@ -46,35 +54,9 @@ type RDMA struct {
 // IPC reports whether the ipc lane is allowed.
 func (c Config) IPC() bool { return slices.Contains(c.Lanes, "ipc") }
 
-type setting struct {
-	name     string
-	fallback string // the default
-	accepts  string
-	parse    func(c *Config, value string) error
-}
-
-var settings = []setting{
-	{"HETLINK_LANES", "ipc,shm,rdma,tcp", "a list from ipc, shm, rdma and tcp that includes shm if it has ipc", parseLanes},
-	{"HETLINK_IFNAME", "", "interface names, as for NCCL_SOCKET_IFNAME", parseInterfaces},
-	{"NCCL_IB_DISABLE", "0", "0 or 1", number(0, 1, func(c *Config, n int) { c.RDMA.Off = n == 1 })},
-	{"NCCL_IB_HCA", "", "names of RDMA devices", func(c *Config, v string) error { c.RDMA.Filter = v; return nil }},
-	{"NCCL_IB_GID_INDEX", "-1", "an index from 0 to 255, or -1", number(-1, 255, func(c *Config, n int) { c.RDMA.GIDIndex = n })},
-	{"NCCL_IB_TC", "-1", "a class from 0 to 255, or -1", number(-1, 255, func(c *Config, n int) { c.RDMA.Traffic = uint8(max(n, 0)) })},
-	{"NCCL_IB_SL", "-1", "a level from 0 to 15, or -1", number(-1, 15, func(c *Config, n int) { c.RDMA.Level = uint8(max(n, 0)) })},
-	// Seven tries 134 ms apart show a dead path within about a second. The field has five bits.
-	{"NCCL_IB_TIMEOUT", "15", "a number from 0 to 255", number(0, 255, func(c *Config, n int) { c.RDMA.AckTimeout = uint8(min(n, 31)) })},
-	{"HETLINK_PORTS", "0", "a port or a range such as 40000-40100", parsePorts},
-	{"HETLINK_ADVERTISE", "", "an IP address, or with HETLINK_PORTS one with the port that leads to the first of those, such as 203.0.113.5:50000", parseAdvertise},
-	{"HETLINK_KEY_FILE", "", "a file", func(c *Config, v string) error { c.KeyFile = v; return nil }},
-	{"HETLINK_ENCRYPT", "off", "on or off", parseEncrypt},
-	{"HETLINK_ISLAND", "", "a name of at most 255 bytes", func(c *Config, v string) error { return parseName(&c.Island, v) }},
-	{"NCCL_HOSTID", "", "a name of at most 255 bytes", func(c *Config, v string) error { return parseName(&c.Host, v) }},
-	{"HETLINK_DIR", "", "a folder", parseDir},
-	{"HETLINK_TIMEOUT", "30s", "a time from 100ms to 24h, such as 30s", parseTimeout},
-	{"HETLINK_LOG", "warn", "error, warn, info or debug", parseLog},
-}
-
 var errValue = errors.New("bad value")
+
+var noes = []string{"off", "0", "false", "no", "n"}
 
 // Load reads the settings from the process's environment as it is now.
 func Load() (Config, error) {
@@ -84,7 +66,7 @@ func Load() (Config, error) {
 		if value == "" {
 			value = s.fallback
 		}
-		if s.parse(&c, value) != nil {
+		if s.parse != nil && s.parse(&c, value) != nil {
 			return Config{}, fault.Argument.Errorf("%s=%q is not valid: it takes %s", s.name, value, s.accepts)
 		}
 	}
@@ -126,7 +108,12 @@ func number(lowest, highest int64, set func(*Config, int)) func(*Config, string)
 	}
 }
 
-func parsePorts(c *Config, value string) error {
+func parsePorts(c *Config, value string) (err error) {
+	c.FirstPort, c.LastPort, err = portRange(value)
+	return err
+}
+
+func portRange(value string) (uint16, uint16, error) {
 	from, to, isRange := strings.Cut(value, "-")
 	if !isRange {
 		to = from
@@ -134,10 +121,36 @@ func parsePorts(c *Config, value string) error {
 	first, err1 := strconv.ParseUint(strings.TrimSpace(from), 10, 16)
 	last, err2 := strconv.ParseUint(strings.TrimSpace(to), 10, 16)
 	if err1 != nil || err2 != nil || first > last || (first == 0 && last != 0) {
+		return 0, 0, errValue
+	}
+	return uint16(first), uint16(last), nil
+}
+
+// ranksPerHost is how many ports a single one stands for.
+const ranksPerHost = 64
+
+func parseMetrics(c *Config, value string) (err error) {
+	if value = strings.ToLower(value); slices.Contains(noes, value) {
+		return nil
+	}
+	m, ports := &c.Metrics, value
+	m.IP = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	if strings.Contains(value, ":") {
+		var host string
+		if host, ports, err = net.SplitHostPort(value); err == nil && host != "" && host != "localhost" {
+			m.IP, err = netip.ParseAddr(host)
+		}
+	}
+	if err != nil || m.IP.Zone() != "" {
 		return errValue
 	}
-	c.FirstPort, c.LastPort = uint16(first), uint16(last)
-	return nil
+	if m.First, m.Last, err = portRange(ports); m.First < 1024 { // "1" is no wish for that port
+		return errValue
+	}
+	if m.IP = m.IP.Unmap(); !strings.Contains(ports, "-") {
+		m.Last = uint16(min(int(m.First)+ranksPerHost-1, math.MaxUint16))
+	}
+	return err
 }
 
 // parseAdvertise follows parsePorts.
@@ -161,7 +174,7 @@ func parseAdvertise(c *Config, value string) (err error) {
 func parseEncrypt(c *Config, value string) error {
 	value = strings.ToLower(value)
 	c.Encrypt = slices.Contains([]string{"on", "1", "true", "yes", "y", "tls"}, value)
-	if !c.Encrypt && !slices.Contains([]string{"off", "0", "false", "no", "n"}, value) {
+	if !c.Encrypt && !slices.Contains(noes, value) {
 		return errValue
 	}
 	return nil

@@ -12,7 +12,7 @@ const prefix = "HETLINK_"
 
 // Unknown maps each variable that looks like a setting, and is none, to the nearest that is.
 func Unknown() map[string]string {
-	known := []string{"HETLINK_TORCH_REPLACES"} // the Python package reads it
+	var known []string
 	for _, s := range settings {
 		if strings.HasPrefix(s.name, prefix) {
 			known = append(known, s.name)

@@ -46,7 +46,7 @@ func NewPinned(d Device, size int) (Pinned, error) {
 	if err != nil {
 		return Pinned{}, fmt.Errorf("%w; nor has the driver any of its own: %w", refused, err)
 	}
-	metrics.Fallbacks.Add(1)
+	metrics.Fallbacks[metrics.NoPinning].Add(1)
 	refusal.Do(func() { logging.Log.Info("staging through the driver's own host memory", "cause", refused) })
 	clear(b)
 	return counted(mem.Over(b), address, free), nil

@@ -121,7 +121,7 @@ func (n *Node) reach(ctx context.Context, to wire.Address, class uint8) (attempt
 		}
 		won := n.race(ctx, ln, routes, to, class)
 		if won.err == nil && len(failures) > 0 {
-			metrics.Fallbacks.Add(1)
+			metrics.Fallbacks[metrics.PeerNotLocal].Add(1)
 			logging.Log.Info("falling back to another lane", "lane", ln.Info().Name, "cause", strings.Join(failures, "; "))
 		}
 		if won.err == nil || errors.Is(won.err, fault.Usage) {

@@ -16,6 +16,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/lane/rdma"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -202,7 +203,9 @@ func (l *link) dismantle() {
 	l.node.forget(l)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.checker.Stop()
+	if l.checker.Stop(); len(l.channels) > 0 && errors.Is(context.Cause(l.ctx), ErrLost) {
+		metrics.Lost.Add(1)
+	}
 	for _, c := range slices.Collect(maps.Values(l.channels)) {
 		c.end(context.Cause(l.ctx), nil)
 	}

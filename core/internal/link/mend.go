@@ -125,7 +125,7 @@ func (l *link) redial(p *path) {
 	}
 	l.mu.Unlock()
 	if isFirstFailure && l.ctx.Err() == nil && (p.number > 0 || !isAbsent(a.err)) {
-		metrics.Fallbacks.Add(1)
+		metrics.Fallbacks[metrics.FewerStreams].Add(1)
 		logging.Log.Info("going on with fewer streams", "lane", l.info.Name, "address", sys.Name(route), "cause", a.err)
 	}
 }

@@ -15,9 +15,11 @@ import (
 	"crypto/rand"
 	"encoding/binary"
 	"errors"
+	"maps"
 	"os"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -31,6 +33,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/report"
 )
 
 var errShutDown = fault.Usage.Errorf("hetlink has shut down")
@@ -107,7 +110,7 @@ func newNode(lanes []lane.Lane, fast *rdma.Lane, timeout time.Duration, g guards
 	for i, ln := range lanes {
 		sockets, err := ln.Listen(&n.self)
 		if err != nil && i < len(lanes)-1 {
-			metrics.Fallbacks.Add(1)
+			metrics.Fallbacks[metrics.LaneUnavailable].Add(1)
 			logging.Log.Warn("lane is unavailable; falling back", "lane", ln.Info().Name, "cause", err)
 			continue
 		}
@@ -172,6 +175,22 @@ func (n *Node) forget(l *link) {
 	if d := n.dialed[l.peer]; d != nil && d.link == l {
 		delete(n.dialed, l.peer)
 	}
+}
+
+// Links describes those that stand.
+func (n *Node) Links() (all []report.Link) {
+	n.mu.Lock()
+	links := slices.AppendSeq(slices.Collect(maps.Values(n.accepted)), maps.Values(n.opened))
+	n.mu.Unlock()
+	for _, l := range links {
+		l.mu.Lock()
+		if len(l.channels) > 0 {
+			all = append(all, report.Link{Peer: l.name, Lane: l.current().Name, Streams: len(l.live), Channels: len(l.channels)})
+		}
+		l.mu.Unlock()
+	}
+	slices.SortFunc(all, func(a, b report.Link) int { return strings.Compare(a.Peer, b.Peer) })
+	return all
 }
 
 // Withdraw removes the node's traces from the file system, for a process that

@@ -49,7 +49,7 @@ func openRDMA(cfg config.Config) (*rdma.Lane, error) {
 	case errors.Is(err, rdma.ErrAbsent), cfg.RDMA.Off:
 		log = logging.Log.Debug
 	case !cfg.Encrypt:
-		if metrics.Fallbacks.Add(1); !errors.Is(err, rdma.ErrDown) { // many a server has an unused port
+		if metrics.Fallbacks[metrics.LaneUnavailable].Add(1); !errors.Is(err, rdma.ErrDown) { // many a server has an unused port
 			log = logging.Log.Warn
 		}
 	}
@@ -213,12 +213,12 @@ func (l *link) reportRail(p *path, cause error) {
 		return
 	}
 	p.stalled = true
-	metrics.Fallbacks.Add(1)
-	log := logging.Log.Warn
+	log, count := logging.Log.Warn, &metrics.RDMA.Failovers
 	if l.dialer && p.proven == nil { // which will be so with every peer
-		log = logging.Log.Info
+		log, count = logging.Log.Info, &metrics.Fallbacks[metrics.NoRail]
 		unproven.Do(func() { log = logging.Log.Warn })
 	}
+	count.Add(1)
 	// Not under the lock, since standard error may block.
 	go log("a rail does not work; going on with any others or with tcp, and trying it again", "lane", "rdma", "peer", l.name, "cause", cause)
 }

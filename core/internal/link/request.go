@@ -3,6 +3,7 @@ package link
 import (
 	"context"
 	"sync/atomic"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/spin"
@@ -31,9 +32,10 @@ type Request struct {
 	channel        *Channel
 	buf            []byte
 	seq, size, tag uint64
-	mustAsk        bool   // a send that gets credit only if it asks
-	claimed        uint64 // bytes given to a stream
-	moved          uint64 // bytes acknowledged, or in place
+	started        time.Duration // a send, if it is timed
+	mustAsk        bool          // a send that gets credit only if it asks
+	claimed        uint64        // bytes given to a stream
+	moved          uint64        // bytes acknowledged, or in place
 	begun, whole   bool
 	region         *rdma.Region // that buf lies in, if any
 	borrowed       bool         // it is this request's own

@@ -99,6 +99,9 @@ func (c *Channel) schedule() {
 func (c *Channel) cut() *frame {
 	r := c.sends.at(c.cutting)
 	h := wire.Header{Kind: wire.Data, Channel: c.id, Seq: r.seq, Offset: r.claimed, Size: r.size, Tag: r.tag}
+	if r.claimed == 0 {
+		r.started = metrics.Start()
+	}
 	if r.claimed = min(r.size, r.claimed+chunkSize); r.claimed == r.size {
 		c.cutting++
 	}
@@ -120,7 +123,9 @@ func (c *Channel) delivered(f *frame, on *metrics.Traffic) {
 	}
 	for c.sends.len() > 0 && c.sends.at(0).whole {
 		c.cutting--
-		c.sends.pop().complete(nil)
+		r := c.sends.pop()
+		metrics.Observe(on.Messages, r.started)
+		r.complete(nil)
 	}
 	if c.confirm(); c.sends.len()+c.eagerOut == 0 {
 		signal(c.drained)

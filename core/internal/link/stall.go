@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/metrics"
 )
 
 // How a path is found to be dead long before the time-out. It is the peer's
@@ -78,7 +77,7 @@ func (l *link) abandon(stalled *stream) {
 	}
 	if p := stalled.path; !p.stalled {
 		p.stalled = true
-		metrics.Fallbacks.Add(1)
+		l.info.Traffic.Failovers.Add(1)
 		// Not under the lock, since standard error may block.
 		go logging.Log.Warn("a path stopped answering; going on with any others, and trying it again", "lane", l.info.Name, "address", stalled.origin)
 	}

@@ -275,6 +275,7 @@ func (s *stream) replay() {
 	for s.unacked.len() > 0 {
 		if f := s.unacked.pop(); f.Kind != wire.Retire {
 			f.replayed = true
+			metrics.Retries.Add(1)
 			s.link.urgent.push(f)
 		}
 	}

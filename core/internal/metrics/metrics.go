@@ -1,60 +1,115 @@
-// Package metrics owns the process's counters and their names. It calls nothing.
+// Package metrics owns the process's counters and their names. Counting takes no lock and allocates nothing.
 package metrics
 
 import (
-	"fmt"
-	"runtime"
-	"strings"
 	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
 )
 
-// Traffic counts the payload bytes of one lane, without headers or repeats.
+// Traffic counts the payload bytes of one lane, without headers or repeats, and how long they took.
 type Traffic struct {
 	Sent     atomic.Uint64
 	_        [56]byte // senders and receivers run on different cores
 	Received atomic.Uint64
 	_        [56]byte
+
+	Lane                  string
+	Failovers             atomic.Uint64
+	Messages, Collectives prometheus.Histogram
 }
 
-// The process's counters.
+func newTraffic(lane string) *Traffic {
+	histogram := func(name, help string) prometheus.Histogram {
+		return prometheus.NewHistogram(prometheus.HistogramOpts{
+			Name: name, Help: help, ConstLabels: prometheus.Labels{"lane": lane},
+			Buckets: []float64{1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 10},
+		})
+	}
+	return &Traffic{
+		Lane:        lane,
+		Messages:    histogram("hetlink_message_seconds", "Time from when a message may be sent until it is acknowledged."),
+		Collectives: histogram("hetlink_collective_seconds", "Time that a call was its rank's oldest, by the rank's slowest lane."),
+	}
+}
+
+// The lanes.
 var (
-	IPC        Traffic
-	SHM        Traffic
-	RDMA       Traffic
-	TCP        Traffic
-	PlacedHost atomic.Uint64
-	PlacedGPU  atomic.Uint64
-	Fallbacks  atomic.Uint64
-	Refused    atomic.Uint64
-	Reconnects atomic.Uint64
-	Pinned     atomic.Int64
-	Imports    atomic.Int64
+	IPC, SHM, RDMA, TCP = newTraffic("ipc"), newTraffic("shm"), newTraffic("rdma"), newTraffic("tcp")
+
+	Lanes = []*Traffic{IPC, SHM, RDMA, TCP} // fastest first
 )
 
-// Text renders every metric in the Prometheus text format.
-func Text() string {
-	var b strings.Builder
-	declare := func(name, kind, help string) {
-		fmt.Fprintf(&b, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, kind)
+// Reason is why a preferred path was not used.
+type Reason uint8
+
+// The reasons.
+const (
+	LaneUnavailable Reason = iota
+	PeerNotLocal
+	FewerStreams
+	NoRail
+	NoIPC
+	NoSharedRing
+	NoPinning
+	NoZeroCopy
+	NoRegistration
+	NoGPUDirect
+)
+
+var reasonNames = [...]string{
+	"lane_unavailable", "peer_not_local", "fewer_streams", "no_rail", "no_ipc", "no_shared_ring", "no_pinning", "no_zero_copy", "no_registration", "no_gpudirect",
+}
+
+// Call is a kind of call on a communicator.
+type Call uint8
+
+// The kinds.
+const (
+	AllReduce Call = iota
+	ReduceScatter
+	Reduce
+	AllGather
+	Broadcast
+	Exchange
+)
+
+var callNames = [...]string{"all_reduce", "reduce_scatter", "reduce", "all_gather", "broadcast", "exchange"}
+
+// The process's other counters.
+var (
+	Fallbacks              [len(reasonNames)]atomic.Uint64
+	Calls                  [len(callNames)]atomic.Uint64
+	PlacedHost, PlacedGPU  atomic.Uint64
+	CacheHits, CacheMisses atomic.Uint64
+	Refused, Lost          atomic.Uint64
+	Reconnects, Retries    atomic.Uint64
+	Pinned, Imports        atomic.Int64
+)
+
+// Rank is 1 + the process's rank in its first communicator.
+var Rank atomic.Int64
+
+// Timed turns the histograms on, for which each message reads the clock twice.
+var Timed atomic.Bool
+
+var epoch = time.Now()
+
+// Now reads the monotonic clock alone.
+func Now() time.Duration { return time.Since(epoch) }
+
+// Start returns the time for Observe, or 0 if nothing is timed.
+func Start() time.Duration {
+	if !Timed.Load() {
+		return 0
 	}
-	perLane := func(name, help string, ipc, shm, rdma, tcp uint64) {
-		declare(name, "counter", help)
-		fmt.Fprintf(&b, "%[1]s{lane=\"ipc\"} %[2]d\n%[1]s{lane=\"shm\"} %[3]d\n%[1]s{lane=\"rdma\"} %[4]d\n%[1]s{lane=\"tcp\"} %[5]d\n", name, ipc, shm, rdma, tcp)
+	return Now()
+}
+
+// Observe records the time since a Start.
+func Observe(h prometheus.Histogram, start time.Duration) {
+	if start != 0 {
+		h.Observe((Now() - start).Seconds())
 	}
-	single := func(name, kind, help string, value any) {
-		declare(name, kind, help)
-		fmt.Fprintln(&b, name, value)
-	}
-	perLane("hetlink_sent_bytes_total", "Payload bytes sent.", IPC.Sent.Load(), SHM.Sent.Load(), RDMA.Sent.Load(), TCP.Sent.Load())
-	perLane("hetlink_received_bytes_total", "Payload bytes received.", IPC.Received.Load(), SHM.Received.Load(), RDMA.Received.Load(), TCP.Received.Load())
-	const placed = "hetlink_rdma_direct_bytes_total"
-	declare(placed, "counter", "Payload bytes that RDMA wrote straight into a receive's buffer.")
-	fmt.Fprintf(&b, "%[1]s{memory=\"host\"} %[2]d\n%[1]s{memory=\"gpu\"} %[3]d\n", placed, PlacedHost.Load(), PlacedGPU.Load())
-	single("hetlink_fallbacks_total", "counter", "Times a preferred path failed and another was used.", Fallbacks.Load())
-	single("hetlink_refused_handshakes_total", "counter", "Connections that ended before they had proved a secret.", Refused.Load())
-	single("hetlink_reconnects_total", "counter", "Connections that took the place of a broken one.", Reconnects.Load())
-	single("hetlink_goroutines", "gauge", "Goroutines that exist.", runtime.NumGoroutine())
-	single("hetlink_pinned_bytes", "gauge", "Host memory pinned for GPUs.", Pinned.Load())
-	single("hetlink_ipc_imports", "gauge", "Allocations of other processes' GPUs that are mapped.", Imports.Load())
-	return b.String()
 }

@@ -186,6 +186,12 @@ func (s *Socket) PeerName() string {
 	return "a peer"
 }
 
+// PeerIsOwner reports whether the other end of a Unix socket runs as this process's user.
+func (s *Socket) PeerIsOwner() bool {
+	peer, err := unix.GetsockoptUcred(s.fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+	return err == nil && int(peer.Uid) == os.Geteuid()
+}
+
 // Close ends the connection. It may be called more than once.
 func (s *Socket) Close() {
 	s.closing.Do(func() {
@@ -216,6 +222,14 @@ func DupOwned(fd int) (int, error) {
 func CloseOwned(fd int) {
 	Disown(fd)
 	_ = unix.Close(fd)
+}
+
+// Sockaddr returns a TCP address.
+func Sockaddr(a netip.AddrPort) unix.Sockaddr {
+	if a.Addr().Is4() {
+		return &unix.SockaddrInet4{Addr: a.Addr().As4(), Port: int(a.Port())}
+	}
+	return &unix.SockaddrInet6{Addr: a.Addr().As16(), Port: int(a.Port())}
 }
 
 // IP returns an address without its port. That of a Unix socket is not valid.

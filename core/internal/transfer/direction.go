@@ -128,7 +128,7 @@ func (d *direction) direct(b Buffer, from uint64) (release func()) {
 	}
 	release, err := d.body.Enroll(link.Buffer{Address: b.Address + from, Size: b.Size - from, Receives: d.receives(), GPU: b.GPU})
 	if err != nil {
-		metrics.Fallbacks.Add(1)
+		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
 		staged.Do(func() {
 			logging.Log.Info("staging a message through pinned memory", "lane", rdma.Info.Name, "cause", err)
 		})

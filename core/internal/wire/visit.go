@@ -11,6 +11,8 @@ const (
 	TagSlices = 26 // as TagRoute, for collectives from one island to the next
 	TagTree   = 27 // and for those between islands' leaders
 	TagIsland = 28 // to the island's leader, which answers with TagVendorID
+
+	TagProgress = 29 // how many collectives have you made? The answer has this tag too
 )
 
 // Visit says who has opened a channel, and for a split what it wishes.
@@ -29,6 +31,16 @@ func ParseVisit(b []byte) (Visit, error) {
 	r := reader{rest: b}
 	v := Visit{r.u32(), int32(r.u32()), int32(r.u32())}
 	return v, r.err()
+}
+
+// AppendProgress encodes the answer to TagProgress.
+func AppendProgress(b []byte, collectives uint64) []byte { return le.AppendUint64(b, collectives) }
+
+// ParseProgress decodes it and ignores fields that follow the known one.
+func ParseProgress(b []byte) (uint64, error) {
+	r := reader{rest: b}
+	collectives := r.u64()
+	return collectives, r.err()
 }
 
 // Seat is a rank's place in a new communicator. With a size of 0 it has none.

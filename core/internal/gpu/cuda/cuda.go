@@ -3,6 +3,7 @@
 package cuda
 
 import (
+	"runtime"
 	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -100,17 +101,30 @@ func Current() (gpu.GPU, error) {
 // Default returns the GPU that CUDA uses for a thread that has chosen none, or
 // nil if the process can see no GPU.
 func Default() (gpu.GPU, error) {
-	if ok, err := library.Ready(driver.Load(soname)); !ok {
+	if ok, err := start(); !ok {
 		return nil, err
+	}
+	return At(0)
+}
+
+func start() (hasGPUs bool, err error) {
+	if ok, err := library.Ready(driver.Load(soname)); !ok {
+		return false, err
 	}
 	code := cuInit.Status(0)
 	if code == errNoDevice || code == errStubLibrary {
-		return nil, nil
+		return false, nil
 	}
-	if code != 0 {
-		return nil, cuInit.Failure(code)
+	return code == 0, cuInit.Failure(code)
+}
+
+// Count starts the driver, if there is one, and returns how many GPUs it sees.
+func Count() (count int32, err error) {
+	ok, err := start()
+	for handle := new(int32); ok && cuDeviceGet.Status(driver.Ptr(handle), uintptr(count)) == 0; runtime.KeepAlive(handle) {
+		count++
 	}
-	return At(0)
+	return count, err
 }
 
 // At returns a GPU in its primary context, which it retains for good.

@@ -3,6 +3,7 @@
 package hip
 
 import (
+	"slices"
 	"strings"
 	"sync"
 	"unsafe"
@@ -115,7 +116,16 @@ func Current() (gpu.GPU, error) {
 	return At(ordinal)
 }
 
-// At returns a GPU, once Current or Find has found one.
+// Count loads the runtime, if there is one, and returns how many GPUs it sees.
+func Count() (count int32, err error) {
+	ok, err := library.Ready(driver.Load(append(slices.Clone(loaded.Names), "/opt/rocm/lib/libamdhip64.so")...))
+	if !ok || hipGetDeviceCount.Call(driver.Ptr(&count)) != nil {
+		return 0, err
+	}
+	return count, nil
+}
+
+// At returns a GPU, once Count, Current or Find has found one.
 func At(ordinal int32) (gpu.GPU, error) {
 	state.Lock()
 	defer state.Unlock()

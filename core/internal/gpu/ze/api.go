@@ -116,6 +116,7 @@ type kernelDescriptor struct {
 var (
 	library = driver.Library{Explain: explain}
 
+	zeInit             = library.Func("zeInit", "i")
 	zeDriverGet        = library.Func("zeDriverGet", "pp")
 	zeDriverExtensions = library.Func("zeDriverGetExtensionProperties", "ppp")
 	zeDeviceGet        = library.Func("zeDeviceGet", "ppp")

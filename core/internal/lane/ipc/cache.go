@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -40,7 +41,9 @@ func (e *Exporter) register(ctx context.Context, address, size uint64) (wire.Spa
 	}
 	e.clock++
 	known := e.entries[a]
+	count := &metrics.CacheHits
 	if known == nil || (known.refused != nil && time.Since(known.tried) > retryAfter) {
+		count = &metrics.CacheMisses
 		delete(e.entries, a)
 		e.makeRoom(ctx)
 		known = &entry{number: e.clock, refused: e.export(ctx, a, e.clock), tried: time.Now()}
@@ -49,6 +52,7 @@ func (e *Exporter) register(ctx context.Context, address, size uint64) (wire.Spa
 		}
 		e.entries[a] = known
 	}
+	count.Add(1)
 	known.used = e.clock
 	return wire.Span{Number: known.number, Offset: address - a.Base, Length: min(size, a.Base+a.Size-address)}, known.refused
 }

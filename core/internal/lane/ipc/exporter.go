@@ -113,6 +113,7 @@ func (e *Exporter) Push(ctx context.Context, address, size uint64) (pushed uint6
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	defer e.expireLater()
+	start := metrics.Start()
 	for pushed < size {
 		o, next := wire.Order{Kind: wire.Pull}, pushed
 		for next < size && len(o.Spans) < batch {
@@ -128,6 +129,7 @@ func (e *Exporter) Push(ctx context.Context, address, size uint64) (pushed uint6
 		metrics.IPC.Sent.Add(next - pushed)
 		pushed = next
 	}
+	metrics.Observe(metrics.IPC.Messages, start)
 	return pushed, nil
 }
 

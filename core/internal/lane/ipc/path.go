@@ -32,7 +32,7 @@ var explained sync.Map // of Pair
 
 // FellBack counts a fallback, and says why once for each pair.
 func (p Pair) FellBack(cause error) {
-	metrics.Fallbacks.Add(1)
+	metrics.Fallbacks[metrics.NoIPC].Add(1)
 	if _, before := explained.LoadOrStore(p, nil); !before {
 		own := p.Own.Info()
 		logging.Log.Warn("lane ipc does not work here; staging through host memory",

@@ -92,7 +92,7 @@ func (d *direct) proveAll() {
 			continue
 		}
 		d.refusal = cmp.Or(d.refusal, fmt.Errorf("%s: %w", p.nic.Name, found.cause))
-		metrics.Fallbacks.Add(1)
+		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
 		log := logging.Log.Info
 		if errors.Is(found.cause, errDamaged) && len(d.proofs) == 1 {
 			log = logging.Log.Warn
@@ -266,7 +266,7 @@ func (r *Region) movePiece(address uint64, to, from []byte) error {
 		}
 	}
 	lastResort.Do(func() {
-		metrics.Fallbacks.Add(1)
+		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
 		go logging.Log.Warn("no NIC reaches the GPU; copying by its driver until one does") // not under the link's lock
 	})
 	return d.copy(address, to, from)

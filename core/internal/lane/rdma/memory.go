@@ -192,7 +192,7 @@ func (r *Region) offerTo(d *domain) {
 		memory, err = d.Register(r.Address, r.Size, access)
 	}
 	if err != nil {
-		metrics.Fallbacks.Add(1)
+		metrics.Fallbacks[metrics.NoRegistration].Add(1)
 		unpinned.Do(func() {
 			logging.Log.Warn("lane rdma cannot use a buffer in place; copying", "nic", d.Name, "cause", explain(err))
 		})

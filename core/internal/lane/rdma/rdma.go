@@ -19,13 +19,13 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
-	"github.com/hetlink/hetlink/core/internal/topology"
 	"github.com/hetlink/hetlink/core/internal/verbs"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/topology"
 )
 
 // Info describes the lane.
-var Info = lane.Info{Name: "rdma", Traffic: &metrics.RDMA}
+var Info = lane.Info{Name: "rdma", Traffic: metrics.RDMA}
 
 // ErrAbsent means that the machine has no RDMA, which is no fault.
 var ErrAbsent = verbs.ErrAbsent
@@ -98,9 +98,7 @@ func (l *Lane) add(d *verbs.Device) (refusals error) {
 			refusals = errors.Join(refusals, err)
 			continue
 		}
-		rate, _, _ := strings.Cut(topology.Read(d.Sysfs, "ports", fmt.Sprint(p.number), "rate"), " ")
-		gigabits, _ := strconv.ParseFloat(rate, 64) // unknown is slowest
-		p.NIC = topology.NIC{Place: topology.Locate(filepath.Join(d.Sysfs, "device")), Speed: int(gigabits * 1000)}
+		p.NIC = topology.NIC{Place: topology.Locate(filepath.Join(d.Sysfs, "device")), Speed: topology.PortSpeed(d.Sysfs, p.number)}
 		n.ports, l.Ports = append(n.ports, p), append(l.Ports, p)
 	}
 	if len(n.ports) == 0 {

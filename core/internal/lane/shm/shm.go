@@ -10,7 +10,6 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -28,38 +27,20 @@ type Lane struct {
 	path    string // of our own socket
 }
 
-var swept sync.Once
-
 // Info implements lane.Lane.
-func (*Lane) Info() lane.Info { return lane.Info{Name: "shm", Local: true, Traffic: &metrics.SHM} }
+func (*Lane) Info() lane.Info { return lane.Info{Name: "shm", Local: true, Traffic: metrics.SHM} }
 
 func (l *Lane) socketOf(node uint64) *unix.SockaddrUnix {
 	return &unix.SockaddrUnix{Name: filepath.Join(l.Dir, fmt.Sprintf("%016x.sock", node))}
 }
 
 // Listen implements lane.Lane.
-func (l *Lane) Listen(self *wire.Address) (_ []*sys.Socket, err error) {
-	// The host may change its working directory later.
-	if l.Dir, err = filepath.Abs(l.Dir); err != nil {
-		return nil, err
-	}
-	addr := l.socketOf(self.Node)
-	if excess := len(addr.Name) + 1 - len(unix.RawSockaddrUnix{}.Path); excess > 0 {
-		return nil, fmt.Errorf("HETLINK_DIR=%s is %d bytes too long for a Unix socket", l.Dir, excess)
-	}
-	if err := os.MkdirAll(l.Dir, 0o700); err != nil {
-		return nil, fmt.Errorf("create HETLINK_DIR: %w", err)
-	}
-	var stat unix.Stat_t
-	if l.Private && (unix.Lstat(l.Dir, &stat) != nil || int(stat.Uid) != os.Geteuid() || stat.Mode&0o077 != 0) {
-		return nil, fmt.Errorf("%s is not private to this user; remove it or set HETLINK_DIR", l.Dir)
-	}
-	socket, err := sys.Listen(addr)
+func (l *Lane) Listen(self *wire.Address) ([]*sys.Socket, error) {
+	socket, path, err := ListenIn(l.Dir, l.Private, filepath.Base(l.socketOf(self.Node).Name))
 	if err != nil {
 		return nil, err
 	}
-	l.path = addr.Name
-	swept.Do(func() { sweep(l.path) })
+	l.Dir, l.path = filepath.Dir(path), path
 	self.Lanes |= wire.OffersSHM
 	return []*sys.Socket{socket}, nil
 }

@@ -93,10 +93,10 @@ func TestSandboxThatForbidsLendingGetsACopy(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s, peer := connected(t)
 			forbid(t, call)
-			before := metrics.Fallbacks.Load()
+			before := metrics.Fallbacks[metrics.NoZeroCopy].Load()
 			require.Equal(t, "old", overwritten(t, s, peer))
 			require.Equal(t, "old", overwritten(t, s, peer))
-			require.Equal(t, before+1, metrics.Fallbacks.Load())
+			require.Equal(t, before+1, metrics.Fallbacks[metrics.NoZeroCopy].Load())
 		})
 	}
 }

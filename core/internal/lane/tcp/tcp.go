@@ -30,7 +30,7 @@ type Lane struct {
 
 // Info implements lane.Lane.
 func (l Lane) Info() lane.Info {
-	return lane.Info{Name: "tcp", Hoards: l.Encrypt, Traffic: &metrics.TCP}
+	return lane.Info{Name: "tcp", Hoards: l.Encrypt, Traffic: metrics.TCP}
 }
 
 // Listen binds one port on each chosen address, and never the wildcard.
@@ -63,7 +63,7 @@ func listenAll(ips []netip.Addr, port uint16, self *wire.Address) (sockets []*sy
 	var bound []netip.Addr
 	for _, ip := range ips {
 		var s *sys.Socket
-		if s, err = sys.Listen(sockaddr(ip, port)); errors.Is(err, unix.EADDRNOTAVAIL) {
+		if s, err = sys.Listen(sys.Sockaddr(netip.AddrPortFrom(ip, port))); errors.Is(err, unix.EADDRNOTAVAIL) {
 			continue // an IPv6 address that is still tentative
 		}
 		if err == nil {
@@ -93,23 +93,16 @@ func portOf(s *sys.Socket) (uint16, error) {
 	return ap.Port(), err
 }
 
-func sockaddr(ip netip.Addr, port uint16) unix.Sockaddr {
-	if ip.Is4() {
-		return &unix.SockaddrInet4{Addr: ip.As4(), Port: int(port)}
-	}
-	return &unix.SockaddrInet6{Addr: ip.As16(), Port: int(port)}
-}
-
 // Routes implements lane.Lane.
 func (Lane) Routes(peer wire.Address) (routes []unix.Sockaddr) {
 	if peer.Lanes&wire.OffersTCP == 0 {
 		return nil
 	}
 	if peer.Mapped.IsValid() {
-		routes = append(routes, sockaddr(peer.Mapped.Addr(), peer.Mapped.Port()))
+		routes = append(routes, sys.Sockaddr(peer.Mapped))
 	}
 	for _, ip := range peer.IPs {
-		routes = append(routes, sockaddr(ip, peer.Port))
+		routes = append(routes, sys.Sockaddr(netip.AddrPortFrom(ip, peer.Port)))
 	}
 	return routes
 }

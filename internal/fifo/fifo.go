@@ -1,4 +1,4 @@
-// Package fifo owns the queue that faces keep their operations in. It calls nothing of hetlink's.
+// Package fifo owns a queue that stops allocating once it has grown. It calls nothing of hetlink's.
 package fifo
 
 import "slices"

@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -56,10 +57,38 @@ func (p Place) Distance(other Place) int {
 	return sameNUMA
 }
 
+// Relation names a Distance as nvidia-smi does: one switch, several, a root complex, a NUMA node, or none of those in common.
+func (p Place) Relation(other Place) string {
+	switch d := p.Distance(other); {
+	case d <= 4: // each lies under a port of its own
+		return "PIX"
+	case d < sameRoot:
+		return "PXB"
+	default:
+		return [...]string{"PHB", "NODE", "SYS"}[d-sameRoot]
+	}
+}
+
+// Switches returns the folders of the switch ports above a device.
+func (p Place) Switches() (folders []string) {
+	for path, depth := p.Path, len(p.hops)-1; depth > 2; depth-- { // not the root complex or its port
+		path = filepath.Dir(path)
+		folders = append(folders, path)
+	}
+	return folders
+}
+
 // NIC is a port that a GPU may use.
 type NIC struct {
 	Place
 	Speed int
+}
+
+// PortSpeed returns the rate of an RDMA device's port in Mbit/s, or 0 if it is unknown.
+func PortSpeed(device string, port uint8) int {
+	rate, _, _ := strings.Cut(Read(device, "ports", strconv.Itoa(int(port)), "rate"), " ")
+	gigabits, _ := strconv.ParseFloat(rate, 64)
+	return int(gigabits * 1000)
 }
 
 // Fastest returns the indices of the NICs with the highest speed, which leaves out those for management.
@@ -99,7 +128,7 @@ func Nearest(sysfs, address string, nics []NIC) []int {
 	tier, rank, rivals := nearest(own, nics), 0, 1
 	entries, _ := os.ReadDir(devices) // sorted, so every process counts alike
 	for _, entry := range entries {
-		if other := filepath.Join(devices, entry.Name()); entry.Name() != address && isGPU(other) && slices.Equal(tier, nearest(Locate(other), nics)) {
+		if other := filepath.Join(devices, entry.Name()); entry.Name() != address && GPUVendor(other) != "" && slices.Equal(tier, nearest(Locate(other), nics)) {
 			if rivals++; entry.Name() < address {
 				rank++
 			}
@@ -109,9 +138,10 @@ func Nearest(sysfs, address string, nics []NIC) []int {
 	return tier[first:max((rank+1)*len(tier)/rivals, first+1)]
 }
 
-// isGPU is true of NVIDIA's, AMD's and Intel's display controllers and accelerators, and so not of a BMC's.
-func isGPU(device string) bool {
-	class := Read(device, "class")
-	return (strings.HasPrefix(class, "0x03") || strings.HasPrefix(class, "0x1200")) &&
-		slices.Contains([]string{"0x10de", "0x1002", "0x8086"}, Read(device, "vendor"))
+// GPUVendor names the maker of one of NVIDIA's, AMD's or Intel's display controllers and accelerators, and so not of a BMC's.
+func GPUVendor(device string) string {
+	if class := Read(device, "class"); !strings.HasPrefix(class, "0x03") && !strings.HasPrefix(class, "0x1200") {
+		return ""
+	}
+	return map[string]string{"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}[Read(device, "vendor")]
 }

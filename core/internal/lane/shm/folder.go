@@ -2,21 +2,63 @@ package shm
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/sys"
 )
+
+var swept sync.Once
+
+// ListenIn makes a socket in HETLINK_DIR. Its path is absolute, since the host may change its working directory.
+func ListenIn(dir string, private bool, name string) (socket *sys.Socket, path string, err error) {
+	if dir, err = filepath.Abs(dir); err != nil {
+		return nil, "", err
+	}
+	path = filepath.Join(dir, name)
+	if err := checkLength(dir); err != nil {
+		return nil, "", err
+	}
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, "", fmt.Errorf("create HETLINK_DIR: %w", err)
+	}
+	if err := CheckFolder(dir, private); err != nil {
+		return nil, "", err
+	}
+	if socket, err = sys.Listen(&unix.SockaddrUnix{Name: path}); err == nil {
+		swept.Do(func() { sweep(path) })
+	}
+	return socket, path, err
+}
+
+func checkLength(dir string) error {
+	if excess := len(dir+"/0123456789abcdef.sock") + 1 - len(unix.RawSockaddrUnix{}.Path); excess > 0 {
+		return fmt.Errorf("HETLINK_DIR=%s is %d bytes too long for a Unix socket", dir, excess)
+	}
+	return nil
+}
+
+// CheckFolder says why a folder cannot be HETLINK_DIR. It need not exist.
+func CheckFolder(dir string, private bool) error {
+	var stat unix.Stat_t
+	if private && unix.Lstat(dir, &stat) == nil && (int(stat.Uid) != os.Geteuid() || stat.Mode&0o077 != 0) {
+		return fmt.Errorf("%s is not private to this user; remove it or set HETLINK_DIR", dir)
+	}
+	return checkLength(dir)
+}
 
 // settled is the age from which a socket's bind has surely returned. Before that it looks dead.
 const settled = 2 * time.Second
 
-var socketName = regexp.MustCompile(`^[0-9a-f]{16}\.sock$`)
+var socketName = regexp.MustCompile(`^[0-9a-f]{16}\.(sock|info)$`)
 
 // On a network's file system, the live sockets of other hosts look dead too.
 var localFileSystems = []int64{

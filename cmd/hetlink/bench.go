@@ -1,0 +1,83 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/bench"
+)
+
+func benchCommand() *cobra.Command {
+	job := bench.Job{Log: os.Stderr}
+	var least, most, invitation string
+	var asJSON bool
+	c := &cobra.Command{
+		Use: "bench [flags] [OPERATION...]", Short: "Measure checked collectives, on one machine or between two", DisableFlagsInUseLine: true,
+		Long: "Sweep over sizes, and check every element. The default operations are all_reduce and sendrecv.\n\nOperations: all, " +
+			strings.Join(bench.Operations(), ", "),
+		Example: "  hetlink bench all --max 1G\n  hetlink bench --pair    # prints what to paste on the other machine",
+	}
+	f := c.Flags()
+	f.StringVarP(&least, "min", "b", "8", "the first size in bytes; K, M and G count in 1024s")
+	f.StringVarP(&most, "max", "e", "64M", "the limit of the sizes")
+	f.Uint64VarP(&job.Factor, "factor", "f", 2, "from one size to the next")
+	f.IntVarP(&job.Iterations, "iterations", "n", 20, "timed calls at each size")
+	f.IntVar(&job.Ranks, "ranks", 0, "on each machine (default one for each GPU and at least 2, or 1 with --pair)")
+	f.BoolVar(&job.Pair, "pair", false, "wait for a second machine")
+	f.StringVar(&invitation, "join", "", "be the second machine, with the `word` that the first has printed")
+	f.BoolVar(&job.Host, "host", false, "use host memory even if there are GPUs")
+	f.BoolVar(&asJSON, "json", false, "print JSON, and the progress on standard error")
+	c.RunE = func(_ *cobra.Command, operations []string) error {
+		var errs [3]error
+		job.Operations = bench.Choose(operations)
+		job.Min, errs[0] = bench.ParseSize(least)
+		job.Max, errs[1] = bench.ParseSize(most)
+		switch {
+		case f.Changed("join") && (len(operations) > 0 || slices.ContainsFunc([]string{"min", "max", "factor", "iterations", "ranks", "pair"}, f.Changed)):
+			errs[2] = errors.New("the first machine chooses the sweep, so --join takes only --host and --json")
+		case f.Changed("join"):
+			job.ID, job.Sweep, errs[2] = bench.Accept(invitation)
+		case !f.Changed("ranks"):
+			job.Ranks = bench.DefaultRanks(job.Pair, job.Host)
+		}
+		if err := cmp.Or(errs[:]...); err != nil {
+			return err
+		}
+		return sweep(job, asJSON)
+	}
+	return c
+}
+
+func sweep(job bench.Job, asJSON bool) error {
+	var table bench.Table
+	job.Invite = func(word string) {
+		fmt.Fprintf(os.Stderr, "On the other machine, run:\n\n  hetlink bench --join=%s\n\n", word)
+	}
+	job.Joined = func(r *bench.Result) { fmt.Print(table.Head(r)) }
+	job.Row = func(row bench.Row, _, _ int) { fmt.Print(table.Row(row)) }
+	if asJSON {
+		job.Joined, job.Row = nil, func(row bench.Row, done, total int) {
+			say("%d of %d: %s of %d bytes", done, total, row.Operation, row.Size)
+		}
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	result, err := job.Run(ctx)
+	switch {
+	case result == nil:
+	case asJSON:
+		err = errors.Join(err, printJSON(result))
+	default:
+		fmt.Print(table.Foot(result))
+	}
+	return err
+}

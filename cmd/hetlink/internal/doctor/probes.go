@@ -1,0 +1,112 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/bench"
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/child"
+	"github.com/hetlink/hetlink/core/inspect"
+)
+
+const probeBytes = 1 << 20
+
+var (
+	laneLeftOut = advice{"lanes", Note, "Jobs here use the next best lane.", "If that is not meant, unset HETLINK_LANES, and for rdma NCCL_IB_DISABLE and HETLINK_ENCRYPT."}
+	noRDMA      = advice{"lanes", Warning, "Traffic to other machines would go over TCP.",
+		"Install rdma-core, bring the ports up, check NCCL_IB_HCA, and give a container /dev/infiniband."}
+	laneFellBack = advice{"lanes", Warning, "Jobs would work, on a slower lane.", "Mend what the message names. For more, run `HETLINK_LOG=info hetlink bench --max 1M`."}
+	laneFailed   = advice{"lanes", Error, "A job that takes this lane would fail in the same way.", "Mend what the message names, or leave the lane out of HETLINK_LANES."}
+	noGPUDirect  = advice{"lanes", Warning, "The net plugin and channels stage GPU buffers through host memory.",
+		"Use a driver with dma-buf or load nvidia-peermem, and heed any findings on ACS, the IOMMU and the BAR. `HETLINK_LOG=info hetlink bench --max 1M` gives the cause."}
+)
+
+func (r *Report) probeLanes(s inspect.Settings, gpus int) {
+	for _, lane := range []string{"ipc", "shm", "rdma", "tcp"} {
+		var over []string
+		var err error
+		switch {
+		case !s.Allows(lane):
+			r.add(laneLeftOut, "%s: the settings leave it out", lane)
+			continue
+		case lane == "ipc" && gpus == 0:
+			r.ok("lanes", "ipc: not needed without a GPU")
+			continue
+		case lane == "tcp":
+			over, _ = s.Interfaces() // the settings have passed
+		case lane == "rdma":
+			if over, err = s.RDMAPorts(); len(over) == 0 {
+				r.lacksRDMA(err)
+				continue
+			}
+		}
+		r.probe(lane, gpus == 0, over)
+	}
+}
+
+func (r *Report) lacksRDMA(err error) {
+	switch {
+	case err != nil:
+		r.add(noRDMA, "rdma: %s", strings.ReplaceAll(err.Error(), "\n", "; "))
+	case slices.ContainsFunc(r.NICs, func(n NIC) bool { return n.RDMA }):
+		r.add(noRDMA, "rdma: the machine has RDMA NICs, but libibverbs is missing or offers none")
+	default:
+		r.ok("lanes", "rdma: the machine has none")
+	}
+}
+
+// probe runs a checked all-reduce between two processes, and counts the lane's bytes, since a lane falls back silently.
+func (r *Report) probe(lane string, onHost bool, over []string) {
+	result, log, err := reduceOn(lane, onHost)
+	if err != nil {
+		r.add(laneFailed, "%s: %v", lane, err)
+		return
+	}
+	first, second := result.Ranks[0], result.Ranks[1]
+	switch {
+	case result.Sent[lane] >= probeBytes:
+		found := fmt.Sprintf("%s: a checked all-reduce passed on this machine, from %s to %s memory", lane, first.Vendor, second.Vendor)
+		if len(over) > 0 {
+			found += "; other machines are reached over " + strings.Join(over, ", ")
+		}
+		r.ok("lanes", "%s", found)
+	case lane == "ipc" && first.Vendor != second.Vendor:
+		r.ok("lanes", "ipc: not tried, since the first two GPUs are of different vendors")
+	default:
+		_, cause, _ := strings.Cut(strings.SplitN(log, "\n", 2)[0], "msg=")
+		r.add(laneFellBack, "%s: the bytes took another lane: %s", lane, cause)
+	}
+	if lane == "rdma" && !onHost && first.GPUDirect {
+		r.ok("lanes", "rdma: GPUDirect passed its probe")
+	} else if lane == "rdma" && !onHost {
+		r.add(noGPUDirect, "rdma: no NIC reaches the memory of %s GPU %d", first.Vendor, first.GPU)
+	}
+}
+
+func reduceOn(lane string, onHost bool) (*bench.Result, string, error) {
+	dir, err := os.MkdirTemp("/tmp", "hetlink-doctor") // not TMPDIR, which may be too long for a socket
+	if err != nil {
+		return nil, "", err
+	}
+	defer func() { _ = os.RemoveAll(dir) }()
+	ctx, cancel := context.WithTimeoutCause(context.Background(), child.Patience, fmt.Errorf("no result within %v", child.Patience))
+	defer cancel()
+	log, err := os.Create(dir + "/log")
+	if err != nil {
+		return nil, "", err
+	}
+	defer func() { _ = log.Close() }()
+	result, err := bench.Job{
+		Sweep: bench.Sweep{Operations: []string{"all_reduce"}, Min: probeBytes, Max: probeBytes, Factor: 2, Iterations: 1, Ranks: 2},
+		Host:  onHost, Log: log,
+		Env: []string{
+			"HETLINK_LANES=" + strings.Replace(lane, "ipc", "ipc,shm", 1), "HETLINK_DIR=" + dir, "HETLINK_IFNAME==lo",
+			"HETLINK_PORTS=", "HETLINK_ADVERTISE=", "HETLINK_METRICS=", "HETLINK_LOG=warn",
+		},
+	}.Run(ctx)
+	said, _ := os.ReadFile(log.Name())
+	return result, string(said), err
+}

@@ -1,0 +1,132 @@
+// Package launch owns the environment that selects each route, and how it is written down for launchers.
+package launch
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/libs"
+)
+
+// Routes are the names that a user may give.
+var Routes = []string{"preload", "net", "torch", "ucx", "libfabric", "oneccl"}
+
+// Request is what a user asks for.
+type Request struct {
+	Tree    string
+	Routes  []string
+	UCX     string // its version, or empty to find it
+	Command []string
+	Getenv  func(string) string
+}
+
+// Variable is one of the environment's.
+type Variable struct{ Name, Value string }
+
+// Plan is the variables to set, and what the user should know of them.
+type Plan struct {
+	Variables []Variable
+	Warnings  []string
+
+	Request
+	err error
+}
+
+// Prepare fails if a route would not take effect.
+func Prepare(r Request) (*Plan, error) {
+	p := &Plan{Request: r}
+	var routes []string
+	for _, route := range r.Routes {
+		if route = strings.ToLower(strings.TrimSpace(route)); !slices.Contains(Routes, route) {
+			return nil, fmt.Errorf("there is no route %q: choose from %s", route, strings.Join(Routes, ", "))
+		}
+		routes = append(routes, route)
+	}
+	switch {
+	case len(routes) == 0:
+		return nil, fmt.Errorf("--route is empty: choose from %s", strings.Join(Routes, ", "))
+	case slices.Contains(routes, "ucx") && slices.Contains(routes, "libfabric"):
+		return nil, fmt.Errorf("routes ucx and libfabric exclude each other, since MPI takes only one")
+	case r.UCX != "" && !slices.Contains(routes, "ucx"):
+		return nil, fmt.Errorf("--ucx needs --route ucx")
+	case strings.ContainsAny(r.Tree, ":;"):
+		return nil, fmt.Errorf("no search path can hold %s, which has a colon or a semicolon; move that folder", r.Tree)
+	}
+	p.file("lib/libhetlink.so")
+	for i, add := range []func(){p.preload, p.net, p.torch, p.ucx, p.libfabric, p.oneCCL} {
+		if slices.Contains(routes, Routes[i]) {
+			add()
+		}
+	}
+	return p, p.err
+}
+
+func (p *Plan) preload() {
+	library := p.file("lib/libhetlink-preload.so")
+	p.preloads(library)
+	p.insist("VLLM_NCCL_SO_PATH", library)
+	if static := libs.Study(p.Command).Static(); static != "" && !slices.Contains(p.Routes, "torch") {
+		p.warn("%s loads neither NCCL nor RCCL as a library, so the preload will not see its calls; for PyTorch, use --route torch", static)
+	}
+}
+
+func (p *Plan) net() {
+	p.prepend("LD_LIBRARY_PATH", filepath.Dir(p.file("lib/libnccl-net-hetlink.so")), ":")
+	p.insist("NCCL_NET_PLUGIN", "hetlink")
+	p.insist("NCCL_NET", "hetlink") // or NCCL takes Socket without a word if the plugin fails
+}
+
+func (p *Plan) torch() {
+	p.prepend("PYTHONPATH", p.file("lib/python"), ":")
+	for _, backend := range []string{"ccl", "xccl", "nccl"} {
+		p.prepend("HETLINK_TORCH_REPLACES", backend, ", ")
+	}
+	p.insist("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") // which is how PyTorch finds the package
+}
+
+func (p *Plan) ucx() {
+	version := p.UCX
+	if version == "" {
+		found, err := libs.Study(p.Command).UCX()
+		if version = found.Version; version == "" {
+			p.fail("cannot tell which UCX the job loads (%w); name its version, as in --ucx 1.16", cmp.Or(err, errNoUCX))
+			return
+		}
+	}
+	if built := UCXVersions(p.Tree); !slices.Contains(built, libs.Minor(version)) {
+		p.fail("the job's UCX is %s, and this hetlink has a transport for %s; build one with make UCX_PREFIX=...", version, cmp.Or(strings.Join(built, ", "), "none"))
+		return
+	}
+	p.preloads(p.file("lib/ucx/" + libs.Minor(version) + "/libuct_hetlink.so.0"))
+	p.choose("UCX_TLS")
+	// Open MPI uses UCX only for transports and devices that it knows.
+	p.insist("OMPI_MCA_pml", "ucx")
+	p.insist("OMPI_MCA_pml_ucx_tls", "any")
+	p.insist("OMPI_MCA_pml_ucx_devices", "any")
+}
+
+var errNoUCX = fmt.Errorf("libucp.so.0 is not found")
+
+// UCXVersions lists those that a tree has a transport for.
+func UCXVersions(tree string) (versions []string) {
+	entries, _ := os.ReadDir(filepath.Join(tree, "lib/ucx"))
+	for _, entry := range entries {
+		versions = append(versions, entry.Name())
+	}
+	return versions
+}
+
+func (p *Plan) libfabric() {
+	p.prepend("FI_PROVIDER_PATH", filepath.Dir(p.file("lib/libfabric/libhetlink-fi.so")), ":")
+	p.choose("FI_PROVIDER")
+	p.insist("CCL_ATL_TRANSPORT", "ofi")
+	p.insist("OMPI_MCA_pml", "cm")
+	p.insist("OMPI_MCA_mtl", "ofi")
+	p.insist("OMPI_MCA_mtl_ofi_provider_include", "hetlink")
+}
+
+func (p *Plan) oneCCL() { p.preloads(p.file("lib/libhetlink-ccl.so")) }

@@ -1,0 +1,64 @@
+// Command hetlink starts jobs on hetlink, examines the machine, measures it and watches what runs.
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+
+	"github.com/hetlink/hetlink/internal/release"
+)
+
+// exit is an error with a status other than 1.
+type exit struct {
+	error
+	status int
+}
+
+func main() {
+	cobra.EnableCommandSorting = false
+	root := &cobra.Command{
+		Use: "hetlink", Short: "hetlink lets one job use NVIDIA, AMD and Intel GPUs together.", Version: version(),
+		SilenceUsage: true, SilenceErrors: true, CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+	}
+	root.SetVersionTemplate("hetlink {{.Version}}\n")
+	root.SetFlagErrorFunc(func(c *cobra.Command, err error) error { return fmt.Errorf("%w; see %s --help", err, c.CommandPath()) })
+	root.AddCommand(runCommand(), envCommand(), doctorCommand(), benchCommand(), statusCommand(), &cobra.Command{
+		Use: "version", Short: "Print the version", Args: cobra.NoArgs,
+		Run: func(*cobra.Command, []string) { fmt.Println("hetlink", version()) },
+	})
+	root.AddCommand(hiddenCommands()...)
+	if err := root.Execute(); err != nil {
+		say("%v", err)
+		e := exit{status: 1}
+		errors.As(err, &e)
+		os.Exit(e.status)
+	}
+}
+
+func version() string {
+	text := release.Version + " " + runtime.GOARCH
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, s := range info.Settings {
+			if s.Key == "vcs.revision" {
+				text += fmt.Sprintf(" (commit %.12s)", s.Value)
+			}
+		}
+	}
+	return text
+}
+
+// say is for all that is not a command's result.
+func say(format string, args ...any) { fmt.Fprintf(os.Stderr, "hetlink: "+format+"\n", args...) }
+
+func printJSON(v any) error {
+	encoder := json.NewEncoder(os.Stdout)
+	encoder.SetIndent("", "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(v)
+}

@@ -1,0 +1,79 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os/exec"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/child"
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/doctor"
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/status"
+	"github.com/hetlink/hetlink/core/inspect"
+)
+
+func doctorCommand() *cobra.Command {
+	var asJSON bool
+	c := &cobra.Command{
+		Use: "doctor [flags] [-- COMMAND...]", Short: "Examine this machine", DisableFlagsInUseLine: true,
+		Long: "Examine the GPUs, NICs, libraries and settings, and try each lane. This changes nothing and needs no root.\n" +
+			"A command is not run, and only shows which libraries the job loads; the default is python3. The status is 1 if a job would fail.",
+		RunE: func(_ *cobra.Command, command []string) error {
+			tree, err := child.Tree()
+			if err == nil && len(command) > 0 {
+				_, err = exec.LookPath(command[0])
+			}
+			if err != nil {
+				return err
+			}
+			r := doctor.Examine(tree, command)
+			if asJSON {
+				err = printJSON(r)
+			} else {
+				fmt.Print(r.Text())
+			}
+			if err == nil && r.HasErrors() {
+				err = errors.New("a job would fail here")
+			}
+			return err
+		},
+	}
+	c.Flags().SetInterspersed(false)
+	c.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return c
+}
+
+func statusCommand() *cobra.Command {
+	var asJSON bool
+	var interval time.Duration
+	c := &cobra.Command{
+		Use: "status", Short: "Show your jobs on this host, and what they wait for", Args: cobra.NoArgs,
+		Long: "Show each of your ranks on this host with its island, peers, lanes and rates. For a call that stands still,\n" +
+			"name the ranks that it waits for, on any host. Set HETLINK_DIR as the job does.",
+		RunE: func(*cobra.Command, []string) error {
+			settings, err := inspect.Load()
+			if err != nil {
+				return err
+			}
+			if interval <= 0 {
+				return errors.New("--interval must be a time above zero, such as 1s")
+			}
+			s, err := status.Watch(settings.Dir(), interval)
+			switch {
+			case err != nil:
+			case asJSON:
+				err = printJSON(s)
+			case len(s.Processes)+len(s.Silent) == 0:
+				fmt.Printf("No process of yours uses hetlink in %s. One shows from its first communicator or connection on.\n", settings.Dir())
+			default:
+				fmt.Println(s.Text())
+			}
+			return err
+		},
+	}
+	c.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	c.Flags().DurationVar(&interval, "interval", time.Second, "how long to watch, for rates and for calls that stand still")
+	return c
+}

@@ -1,0 +1,80 @@
+// Package inspect is what the hetlink command needs of core's internals, which Go
+// keeps from it. It is no part of the API, and changes without notice. Nothing here listens or writes.
+package inspect
+
+import (
+	"errors"
+	"path/filepath"
+	"slices"
+
+	"github.com/hetlink/hetlink/core/internal/config"
+	"github.com/hetlink/hetlink/core/internal/lane/rdma"
+	"github.com/hetlink/hetlink/core/internal/lane/shm"
+	"github.com/hetlink/hetlink/core/internal/lane/tcp"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+)
+
+// Settings are the process's.
+type Settings struct{ cfg config.Config }
+
+// Load reads them. The error names one that is not valid.
+func Load() (Settings, error) {
+	cfg, err := config.Load()
+	return Settings{cfg}, err
+}
+
+// Unknown maps each variable that looks like a setting, and is none, to the nearest that is.
+func Unknown() map[string]string { return config.Unknown() }
+
+// Dir returns where Unix sockets live.
+func (s Settings) Dir() string { return s.cfg.Dir }
+
+// Allows reports whether a lane may be used.
+func (s Settings) Allows(lane string) bool {
+	return slices.Contains(s.cfg.Lanes, lane) && (lane != "rdma" || (!s.cfg.RDMA.Off && !s.cfg.Encrypt))
+}
+
+// CheckKey reads the key file, if there is one.
+func (s Settings) CheckKey() error {
+	_, err := s.cfg.Key()
+	return err
+}
+
+// CheckDir says why Dir cannot be used.
+func (s Settings) CheckDir() error {
+	dir, err := filepath.Abs(s.cfg.Dir)
+	return errors.Join(err, shm.CheckFolder(dir, s.cfg.PrivateDir))
+}
+
+// Interfaces names those most likely to carry TCP to other hosts.
+func (s Settings) Interfaces() (names []string, err error) {
+	nics, err := tcp.Preferred(s.cfg.Interfaces)
+	for _, nic := range nics {
+		names = append(names, nic.Name)
+	}
+	return names, err
+}
+
+// RDMAPorts names those that would be used. A machine without RDMA has none, and no error.
+func (s Settings) RDMAPorts() (names []string, err error) {
+	lane, err := rdma.New(s.cfg.RDMA, s.cfg.Timeout)
+	if errors.Is(err, rdma.ErrAbsent) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	defer lane.Close()
+	for _, p := range lane.Ports {
+		names = append(names, p.Name)
+	}
+	return names, nil
+}
+
+// Sent returns the payload bytes by lane. A communicator's are all in it once that is closed.
+func Sent() map[string]uint64 {
+	sent := map[string]uint64{}
+	for _, t := range metrics.Lanes {
+		sent[t.Lane] = t.Sent.Load()
+	}
+	return sent
+}

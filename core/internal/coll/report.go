@@ -1,0 +1,172 @@
+package coll
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/report"
+)
+
+// What a communicator tells `hetlink status`. Nothing here waits for a call or touches a driver.
+
+const (
+	askAtOnce     = 32 // ranks, each of which takes a descriptor
+	askPatience   = 2 * time.Second
+	roundPatience = 20 * time.Second
+)
+
+// meetings holds a func() (report.Joining, bool) for each rank that is joining, and each root.
+var meetings sync.Map
+
+// Joining describes the process's communicators that do not stand yet.
+func Joining() (all []report.Joining) {
+	for _, describe := range meetings.Range {
+		if j, begun := describe.(func() (report.Joining, bool))(); begun {
+			all = append(all, j)
+		}
+	}
+	return all
+}
+
+func showMeeting(key any, describe func() (report.Joining, bool)) (hide func()) {
+	meetings.Store(key, describe)
+	return func() { meetings.Delete(key) }
+}
+
+// OldestCall returns for how long the oldest call that has not ended has been that, or 0.
+func (c *Communicator) OldestCall() (age time.Duration) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.left {
+		_, age, _ = c.journal.oldest(c.status.Done.Load())
+	}
+	return age
+}
+
+// Report describes the communicator, unless it is closed. If the key is its own and it is in a collective, it asks the other ranks too.
+func (c *Communicator) Report(ctx context.Context, key string) (r report.Communicator, open bool) {
+	if r, open = c.describe(); open && r.Key == key && r.Call != nil && r.Call.Number > 0 {
+		r.Behind = c.findBehind(ctx, r.Call.Number)
+	}
+	return r, open
+}
+
+func (c *Communicator) member(rank int) report.Member {
+	return report.Member{Rank: rank, Vendor: c.members[rank].Vendor.String(), Host: c.members[rank].Host}
+}
+
+func (c *Communicator) describe() (r report.Communicator, open bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.left {
+		return r, false
+	}
+	r = report.Communicator{Key: fmt.Sprintf("%016x", c.Key()), Self: c.member(c.rank), Ranks: c.size, Islands: c.size, Island: []int{c.rank}}
+	if a := c.script.archipelago; a != nil {
+		r.Islands, r.Island = len(a.islands), a.mates()
+	}
+	if err := cmp.Or(c.failed, c.lost); err != nil {
+		r.Error = err.Error()
+	}
+	addPeer := func(n *neighbour, rank int, sends bool) {
+		if p := (report.Peer{Member: c.member(rank), Lane: n.traffic().Lane, Sends: sends}); !slices.Contains(r.Peers, p) {
+			r.Peers = append(r.Peers, p)
+		}
+	}
+	if c.size > 1 {
+		addPeer(&c.to, c.next(), true)
+		addPeer(&c.from, c.prev(), false)
+	}
+	var awaited []report.Member
+	for _, way := range slices.Sorted(maps.Keys(c.routes)) {
+		route := c.routes[way]
+		if route.stands {
+			addPeer(&route.neighbour, way.Peer()%c.size, way.Sends())
+		}
+		if way.Peer() < c.size && route.isAwaited(way.Sends()) {
+			awaited = append(awaited, c.member(way.Peer()))
+		}
+	}
+	var e entry
+	var age time.Duration
+	switch e, age, r.Collectives = c.journal.oldest(c.status.Done.Load()); {
+	case e.number > 0:
+		r.Call = &report.Call{Number: e.number, What: e.signature.String(), Seconds: age.Seconds()}
+	case e.since != 0:
+		r.Call = &report.Call{What: "sends and receives", Seconds: age.Seconds(), Awaited: slices.Compact(awaited)}
+	}
+	return r, true
+}
+
+// isAwaited reports whether chunks that were launched have yet to pass. The caller holds health's mu.
+func (r *route) isAwaited(sends bool) bool {
+	switch due := r.due.Load(); {
+	case !r.stands || due == 0:
+		return !r.stands
+	case sends && r.shared:
+		return !r.ring.Filled(due - 1)
+	default:
+		return !r.ring.Freed(due - 1)
+	}
+}
+
+// findBehind returns the ranks that have not made a collective. The ring cannot tell, since all wait for their neighbours alike.
+func (c *Communicator) findBehind(ctx context.Context, number uint64) []report.Behind {
+	ctx, cancel := context.WithTimeoutCause(ctx, roundPatience, errors.New("there was no time left to ask it"))
+	defer cancel()
+	all, room := make([]report.Behind, c.size), make(chan struct{}, askAtOnce)
+	var asking sync.WaitGroup
+	for rank := range all {
+		if all[rank].Member = c.member(rank); rank == c.rank {
+			all[rank].Collectives = number
+			continue
+		}
+		room <- struct{}{}
+		asking.Go(func() {
+			var err error
+			if all[rank].Collectives, err = c.askProgress(ctx, rank); err != nil {
+				all[rank].Trouble = err.Error()
+			}
+			<-room
+		})
+	}
+	asking.Wait()
+	return slices.DeleteFunc(all, func(b report.Behind) bool { return b.Collectives >= number })
+}
+
+func (c *Communicator) askProgress(ctx context.Context, rank int) (collectives uint64, err error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, askPatience, fmt.Errorf("no answer within %v", askPatience))
+	defer cancel()
+	address := c.members[rank].Address
+	address.NICs = 0 // one question is not worth a queue pair
+	channel, err := c.node.Dial(ctx, address)
+	if errors.Is(err, link.ErrNotListening) {
+		return 0, errors.New("it has left the communicator")
+	} else if err != nil {
+		return 0, err
+	}
+	defer channel.Abort(errClosed)
+	if err := channel.Tell(ctx, wire.TagProgress, wire.Visit{Rank: uint32(c.rank)}.Append(nil)); err != nil {
+		return 0, err
+	}
+	answer, err := expect(ctx, channel, wire.TagProgress, wire.MaxNote)
+	if err != nil {
+		return 0, err
+	}
+	return wire.ParseProgress(answer)
+}
+
+func (c *Communicator) tellProgress(channel *link.Channel) error {
+	c.journal.mu.Lock()
+	made := c.journal.collectives
+	c.journal.mu.Unlock()
+	return channel.Tell(c.present, wire.TagProgress, wire.AppendProgress(nil, made))
+}

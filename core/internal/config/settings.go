@@ -1,0 +1,106 @@
+package config
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+)
+
+type setting struct {
+	name     string
+	fallback string // the default
+	parse    func(c *Config, value string) error
+	accepts  string
+	help     string // in Markdown
+	unset    string // the default in words, if it needs them
+}
+
+var settings = []setting{{
+	name: "HETLINK_LANES", fallback: "ipc,shm,rdma,tcp", parse: parseLanes,
+	accepts: "a list from ipc, shm, rdma and tcp that includes shm if it has ipc",
+	help:    "Lanes allowed; the best that works is used. Where `rdma` works, it brings TCP along for set-up and failover",
+}, {
+	name: "HETLINK_IFNAME", parse: parseInterfaces, unset: "`NCCL_SOCKET_IFNAME`, else all that are up",
+	accepts: "interface names, as for NCCL_SOCKET_IFNAME",
+	help:    "Interfaces to listen on: prefixes, after `^` to exclude them or `=` to match whole names",
+}, {
+	name: "HETLINK_PORTS", fallback: "0", parse: parsePorts, unset: "Any",
+	accepts: "a port or a range such as 40000-40100",
+	help:    "TCP ports to listen on. Each process takes one",
+}, {
+	name: "HETLINK_ADVERTISE", parse: parseAdvertise,
+	accepts: "an IP address, or with HETLINK_PORTS one with the port that leads to the first of those, such as 203.0.113.5:50000",
+	help:    "Where others reach this process through a port mapping",
+}, {
+	name: "HETLINK_KEY_FILE", parse: func(c *Config, v string) error { c.KeyFile = v; return nil },
+	accepts: "a file",
+	help:    "A [key](security.md) that every rank must have",
+}, {
+	name: "HETLINK_ENCRYPT", fallback: "off", parse: parseEncrypt,
+	accepts: "on or off",
+	help:    "[Encrypts](security.md) TCP, and turns RDMA off. Every rank must agree",
+}, {
+	name: "HETLINK_ISLAND", parse: func(c *Config, v string) error { return parseName(&c.Island, v) },
+	accepts: "a name of at most 255 bytes",
+	help:    "Ranks with different values never share a vendor's communicator",
+}, {
+	name: "HETLINK_DIR", parse: parseDir, unset: "`/tmp/hetlink-<uid>`",
+	accepts: "a folder",
+	help:    "Where Unix sockets live, at most 85 bytes long. Processes that share it use shared memory, and `hetlink status` looks there",
+}, {
+	name: "HETLINK_TIMEOUT", fallback: "30s", parse: parseTimeout,
+	accepts: "a time from 100ms to 24h, such as 30s",
+	help:    "Silence after which a peer counts as lost",
+}, {
+	name: "HETLINK_METRICS", fallback: "off", parse: parseMetrics,
+	accepts: "a port from 1024 or a range, perhaps after an IP address, such as 9450 or 0.0.0.0:9450-9457",
+	help:    "Serves [metrics](metrics.md) there, on loopback unless an address is given",
+}, {
+	name: "HETLINK_LOG", fallback: "warn", parse: parseLog,
+	accepts: "error, warn, info or debug",
+	help:    "What goes to standard error. Falling back from `shm` to `tcp` is logged at `info`",
+}, {
+	name:    "HETLINK_TORCH_REPLACES", // the Python package reads it
+	accepts: "a list such as nccl,xccl,ccl",
+	help:    "Backends for which PyTorch gets [hetlink's](pytorch-backend.md). Read when PyTorch is imported",
+}, {
+	name: "NCCL_HOSTID", parse: func(c *Config, v string) error { return parseName(&c.Host, v) },
+	accepts: "a name of at most 255 bytes",
+	help:    "Stands in for the host when [islands](preload.md#islands) are formed",
+}, {
+	name: "NCCL_IB_DISABLE", fallback: "0", parse: number(0, 1, func(c *Config, n int) { c.RDMA.Off = n == 1 }),
+	accepts: "0 or 1",
+	help:    "Turns [RDMA](rdma.md) off",
+}, {
+	name: "NCCL_IB_HCA", parse: func(c *Config, v string) error { c.RDMA.Filter = v; return nil }, unset: "All",
+	accepts: "names of RDMA devices",
+	help:    "Chooses [RDMA ports](rdma.md#ports-and-addresses)",
+}, {
+	name: "NCCL_IB_GID_INDEX", fallback: "-1", parse: number(-1, 255, func(c *Config, n int) { c.RDMA.GIDIndex = n }), unset: "The best",
+	accepts: "an index from 0 to 255, or -1",
+	help:    "The only address of a port that may be used",
+}, {
+	name: "NCCL_IB_TC", fallback: "-1", parse: number(-1, 255, func(c *Config, n int) { c.RDMA.Traffic = uint8(max(n, 0)) }), unset: "0",
+	accepts: "a class from 0 to 255, or -1",
+	help:    "RDMA's traffic class",
+}, {
+	name: "NCCL_IB_SL", fallback: "-1", parse: number(-1, 15, func(c *Config, n int) { c.RDMA.Level = uint8(max(n, 0)) }), unset: "0",
+	accepts: "a level from 0 to 15, or -1",
+	help:    "RDMA's service level",
+}, {
+	// Seven tries 134 ms apart show a dead path within about a second. The field has five bits.
+	name: "NCCL_IB_TIMEOUT", fallback: "15", parse: number(0, 255, func(c *Config, n int) { c.RDMA.AckTimeout = uint8(min(n, 31)) }),
+	accepts: "a number from 0 to 255",
+	help:    "The NIC tries again after 4.096 µs times two to this power",
+}}
+
+// Reference returns the manual's table of settings.
+func Reference() string {
+	var b strings.Builder
+	b.WriteString("| Variable | Meaning | Takes | Default |\n|---|---|---|---|\n")
+	for _, s := range settings {
+		fallback := strings.Replace("`"+s.fallback+"`", "``", "None", 1)
+		fmt.Fprintf(&b, "| `%s` | %s | %s | %s |\n", s.name, s.help, s.accepts, cmp.Or(s.unset, fallback))
+	}
+	return b.String()
+}

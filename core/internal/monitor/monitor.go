@@ -1,0 +1,93 @@
+// Package monitor owns the two doors through which a job is watched: a Unix socket
+// for `hetlink status`, and the Prometheus endpoint. Neither can fail the job. It calls config, metrics, shm and sys.
+package monitor
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/netip"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/config"
+	"github.com/hetlink/hetlink/core/internal/lane/shm"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/internal/report"
+)
+
+// Source is the process that is watched.
+type Source struct {
+	Node    uint64
+	Metrics func() string
+	// Report has the communicator with the key, if any, ask its other ranks how far they are.
+	Report func(ctx context.Context, key string) report.Process
+}
+
+// Start opens the doors for the rest of the process's life. Withdraw removes their trace from the file system.
+func Start(cfg config.Config, source Source) (withdraw func()) {
+	var endpoint string
+	if cfg.Metrics.First != 0 {
+		metrics.Timed.Store(true)
+		endpoint = serveMetrics(cfg.Metrics, source)
+	}
+	path, err := serveStatus(cfg, endpoint, source)
+	if err != nil {
+		logging.Log.Info("hetlink status will not see this process", "cause", err)
+		return func() {}
+	}
+	return func() { _ = os.Remove(path) }
+}
+
+func serveMetrics(at config.Endpoint, source Source) (address string) {
+	var socket *sys.Socket
+	err := error(unix.EADDRINUSE)
+	for port := int(at.First); port <= int(at.Last) && errors.Is(err, unix.EADDRINUSE); port++ {
+		addr := sys.Sockaddr(netip.AddrPortFrom(at.IP, uint16(port)))
+		socket, err = sys.Listen(addr)
+		address = sys.Name(addr)
+	}
+	if err != nil {
+		logging.Log.Warn("going on without the metrics endpoint; give HETLINK_METRICS an address of this host, with a free port for each rank", "cause", err)
+		return ""
+	}
+	logging.Log.Info("serving metrics", "address", address)
+	serve(socket, func(*sys.Socket) bool { return true }, "GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", metrics.ContentType)
+		_, _ = io.WriteString(w, source.Metrics())
+	})
+	return address
+}
+
+func serveStatus(cfg config.Config, endpoint string, source Source) (path string, err error) {
+	socket, path, err := shm.ListenIn(cfg.Dir, cfg.PrivateDir, fmt.Sprintf("%016x%s", source.Node, report.Suffix))
+	if err != nil {
+		return "", err
+	}
+	// HETLINK_DIR may be open to others, so the kernel's word on who asks decides.
+	serve(socket, (*sys.Socket).PeerIsOwner, "GET "+report.Path, func(w http.ResponseWriter, r *http.Request) {
+		p := source.Report(r.Context(), r.URL.Query().Get(report.Ask))
+		p.Metrics = endpoint
+		_ = json.NewEncoder(w).Encode(p)
+	})
+	return path, nil
+}
+
+func serve(socket *sys.Socket, admits func(*sys.Socket) bool, pattern string, handler http.HandlerFunc) {
+	mux := http.NewServeMux()
+	mux.HandleFunc(pattern, handler)
+	server := &http.Server{
+		Handler: mux, ReadTimeout: 5 * time.Second, WriteTimeout: 30 * time.Second, MaxHeaderBytes: 8 << 10,
+		ErrorLog: slog.NewLogLogger(logging.Log.Handler(), slog.LevelDebug),
+	}
+	server.SetKeepAlivesEnabled(false)
+	go func() { _ = server.Serve(listener{socket, admits, make(chan struct{}, maxClients)}) }()
+}

@@ -1,0 +1,56 @@
+package core
+
+import (
+	"context"
+	"os"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/coll"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/internal/release"
+	"github.com/hetlink/hetlink/internal/report"
+)
+
+// forwarded counts the communicators that went to a vendor's library whole.
+var forwarded atomic.Int64
+
+// accounted returns the open communicators, with their bytes in the metrics.
+func accounted() (all []*coll.Communicator) {
+	_, open := snapshot()
+	for object := range open {
+		if c, ok := object.(*Communicator); ok {
+			c.c.Account()
+			all = append(all, c.c)
+		}
+	}
+	return all
+}
+
+// Metrics returns the process's metrics in the Prometheus text format.
+func Metrics() string {
+	var oldest time.Duration
+	for _, c := range accounted() {
+		oldest = max(oldest, c.OldestCall())
+	}
+	return metrics.Text(oldest)
+}
+
+func describe(ctx context.Context, ask string) report.Process {
+	node, _ := snapshot()
+	command, _ := os.ReadFile("/proc/self/comm") // its arguments may hold secrets
+	p := report.Process{
+		PID: os.Getpid(), Command: strings.TrimSpace(string(command)), Version: release.Version,
+		Links: node.Links(), Joining: coll.Joining(), Forwarded: int(forwarded.Load()),
+	}
+	for _, c := range accounted() {
+		if r, open := c.Report(ctx, ask); open {
+			p.Communicators = append(p.Communicators, r)
+		}
+	}
+	for _, t := range metrics.Lanes {
+		p.Lanes = append(p.Lanes, report.Lane{Name: t.Lane, Sent: t.Sent.Load(), Received: t.Received.Load()})
+	}
+	return p
+}

@@ -1,0 +1,90 @@
+// Package report owns what a running process says of itself to `hetlink status`. It travels as JSON,
+// and the command may be of another release, so fields are only ever added.
+package report
+
+// Process is one process that uses hetlink.
+type Process struct {
+	PID     int    `json:"pid"`
+	Command string `json:"command"`
+	Version string `json:"version"`
+	Metrics string `json:"metrics,omitempty"` // the address of its endpoint
+
+	Lanes         []Lane         `json:"lanes"`
+	Links         []Link         `json:"links"`
+	Communicators []Communicator `json:"communicators"`
+	Joining       []Joining      `json:"joining"`
+	Forwarded     int            `json:"forwarded"` // communicators so far that were one island, and so the vendor's own
+}
+
+// Lane counts payload bytes since the process started.
+type Lane struct {
+	Name     string `json:"name"`
+	Sent     uint64 `json:"sent_bytes"`
+	Received uint64 `json:"received_bytes"`
+	// In bytes a second. The command works these out from two reports.
+	SendRate    float64 `json:"send_rate"`
+	ReceiveRate float64 `json:"receive_rate"`
+}
+
+// Link is a connection to another process.
+type Link struct {
+	Peer     string `json:"peer"`
+	Lane     string `json:"lane"`
+	Streams  int    `json:"streams"` // none while it reconnects
+	Channels int    `json:"channels"`
+}
+
+// Joining is a communicator that does not stand yet.
+type Joining struct {
+	Rank    int     `json:"rank"` // -1 for the process that made the id, which alone knows who is missing
+	Ranks   int     `json:"ranks"`
+	Seconds float64 `json:"seconds"`
+	Missing []int   `json:"missing,omitempty"`
+}
+
+// Communicator is one rank's view of one.
+type Communicator struct {
+	Key         string   `json:"key"` // the same on all its ranks
+	Self        Member   `json:"self"`
+	Ranks       int      `json:"ranks"`
+	Islands     int      `json:"islands"`
+	Island      []int    `json:"island"` // the ranks on this one
+	Peers       []Peer   `json:"peers"`
+	Collectives uint64   `json:"collectives"` // made so far, outside graphs
+	Call        *Call    `json:"call,omitempty"`
+	Error       string   `json:"error,omitempty"`
+	Behind      []Behind `json:"behind,omitempty"` // only if the other ranks were asked
+}
+
+// Member names a rank.
+type Member struct {
+	Rank   int    `json:"rank"`
+	Vendor string `json:"vendor"`
+	Host   string `json:"host"`
+}
+
+// Peer is a rank to or from which this one has a staging ring.
+type Peer struct {
+	Member
+	Lane  string `json:"lane"`
+	Sends bool   `json:"sends"`
+}
+
+// Call is a rank's oldest that has not ended.
+type Call struct {
+	Number  uint64   `json:"number"` // among the collectives, from 1; 0 for sends and receives
+	What    string   `json:"what"`
+	Seconds float64  `json:"seconds"`
+	Awaited []Member `json:"awaited,omitempty"` // the peers of sends and receives that are not done
+}
+
+// Behind is a rank that has not been seen to make a Call.
+type Behind struct {
+	Member
+	Collectives uint64 `json:"collectives"`
+	Trouble     string `json:"trouble,omitempty"` // why it did not answer
+}
+
+// A process answers an HTTP GET of Path on a socket in HETLINK_DIR whose name ends in Suffix.
+// The parameter Ask names a communicator that should fill in Behind.
+const Suffix, Path, Ask = ".info", "/status", "ask"
