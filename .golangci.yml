@@ -20,6 +20,10 @@ linters:
             - pkg: github.com/hetlink/hetlink/nccl-net
             - pkg: github.com/hetlink/hetlink/ccl-provider
             - pkg: github.com/hetlink/hetlink/ucx-tl
+        only-the-command-inspects:
+          files: ["!**/cmd/hetlink/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/core/inspect
         product-knows-no-test:
           files: ["!$test", "!**/tests/**", "!**/drivertest/**"]
           deny:

@@ -71,7 +71,9 @@ test)
     for version in 1.16.0 1.18.1 1.20.1; do from_conda "ucx-${version%.*}" --no-deps "ucx=$version"; done
     from_conda mpi openmpi=5.0.11 libfabric=2.6.0 ucx=1.22.0 ucc=1.8.0
     from_conda sycl dpcpp_impl_linux-64=2025.3.2 intel-opencl-rt=2025.3.2
-    from_conda torch pytorch-cpu=2.13.0 python=3.12
+    from_conda torch pytorch-cpu=2.13.0 python=3.12 pip wheel
+    from_debian promtool prometheus
+    from_conda glibc --no-deps sysroot_linux-64=2.34
     ;&
 kernels)
     from_conda llvm clang-15=15.0.7 llvm-spirv-15=15.0.5

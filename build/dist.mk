@@ -1,8 +1,10 @@
 # The product, under dist/. Its libraries find each other wherever it is moved.
 PROGRAMS := dist/bin/hetlink dist/libexec/hetlink-nvml
+DIST_INFO := dist/lib/python/hetlink-$(VERSION).dist-info
 DIST := $(PROGRAMS) dist/share/hetlink/alerts.yml dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/include/hetlink.h \
 	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so) \
-	$(patsubst preload/%,dist/lib/%,$(wildcard preload/python/hetlink/*.py preload/python/hetlink/py.typed preload/python/*.dist-info/*))
+	$(patsubst preload/%,dist/lib/%,$(wildcard preload/python/hetlink/*.py preload/python/hetlink/py.typed)) \
+	$(addprefix $(DIST_INFO)/,METADATA entry_points.txt)
 
 # The provider is built against libfabric's headers: those that the tests fetch, or else the system's.
 FABRIC_INCLUDE := $(patsubst %/rdma/providers/fi_prov.h,%,$(firstword $(wildcard \
@@ -29,15 +31,14 @@ NEED_GO = @test -n "$(HAVE_GO)" || { echo "Building $@ needs Go 1.25 or later." 
 dist/lib/libhetlink.so: $(GO_SOURCES)
 	$(NEED_GO)
 	@mkdir -p dist/lib out
-	CGO_ENABLED=1 $(GO) build -trimpath -buildmode=c-shared -o out/libhetlink.so \
+	CGO_ENABLED=1 $(GO) build -buildmode=c-shared -o out/libhetlink.so \
 		-ldflags='-s -w -extldflags "-Wl,-soname,libhetlink.so -Wl,--version-script=$(CURDIR)/cmd/libhetlink/exports.map"' \
 		./cmd/libhetlink
 	@cmp -s out/libhetlink.so $@ || install out/libhetlink.so $@
 
-# As PIE they share their compiled packages with the library.
 $(PROGRAMS): $(GO_SOURCES)
 	$(NEED_GO)
-	CGO_ENABLED=1 $(GO) build -trimpath -buildmode=pie -ldflags='-s -w' -o $@ ./cmd/$(@F)
+	CGO_ENABLED=1 $(GO) build -ldflags='-s -w' -o $@ ./cmd/$(@F)
 
 dist/share/hetlink/%: build/%
 	install -D -m 644 $< $@
@@ -80,6 +81,9 @@ dist/include/hetlink.h: cabi/hetlink.h
 
 dist/lib/python/%: preload/python/%
 	@install -D -m 644 $< $@
+
+$(DIST_INFO)/%: preload/python/metadata/%
+	@mkdir -p $(@D) && sed 's/@VERSION@/$(VERSION)/' $< >$@
 
 install: all
 	@for file in $(DIST:dist/%=%); do \

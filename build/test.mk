@@ -1,5 +1,4 @@
 # Tests, the demo and benchmarks. What they build goes under out/.
-PYTHON ?= python3
 CUDA_INCLUDE := .deps/cuda/targets/x86_64-linux/include
 HIP_INCLUDE := .deps/hip/usr/include
 FABRIC_LIB := .deps/fabric/usr/lib/x86_64-linux-gnu
@@ -145,7 +144,7 @@ ON_GPU = HETLINK_TEST_GPU=1 \
 
 test-gpu: gpu-kit
 	HETLINK_TEST_BACKEND=cuda out/gpu.test -test.v -test.run '^TestConformance'
-	$(ON_GPU) out/e2e.test -test.v -test.run '^TestGPU(Islands|UCX)?$$'
+	$(ON_GPU) out/e2e.test -test.v -test.run '^TestGPU(Islands|UCX|Doctor)?$$'
 	$(PYTHON) -m unittest discover --verbose --start-directory tests/gpu
 
 bench-host: out/host.test
@@ -168,7 +167,7 @@ bench: gpu-kit bench-host
 	done | sed -n 's/^test takes/plugin tcp: test on an unfinished request takes/p'; rm -r $$dir
 
 lint: export PATH := $(CURDIR)/.deps/lint/bin:$(PATH)
-lint: export CGO_CFLAGS := -O2 -Wall -Wextra -Werror -Wno-unused-parameter
+lint: export CGO_CFLAGS := $(CGO_STRICT)
 lint:
 	@build/deps.sh lint
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"

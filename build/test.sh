@@ -7,15 +7,15 @@ cd "$(dirname "$0")/.." || exit
 # One package at a time: their ranks would otherwise fight over the cores. The
 # detector cannot see into the processes that tests/e2e starts, and only slows it.
 go=${GO:-go}
-run() { "$go" test -count=1 -vet=off -p 1 -timeout 15m -v -skip '^TestGPU(Islands|UCX)?$|^TestSoftRoCE' "$@" 2>&1; }
+run() { "$go" test -count=1 -vet=off -p 1 -timeout 15m -v -skip '^TestGPU(Islands|UCX|Doctor)?$|^TestSoftRoCE' "$@" 2>&1; }
 mapfile -t packages < <("$go" list ./... | grep -v /tests/e2e)
 (
     # Built in the time in which the other tests wait.
-    chrt --idle 0 "$go" list -race -test -export "${packages[@]}" >/dev/null 2>&1 &
+    chrt --idle 0 "$go" list -race -buildmode=exe -test -export "${packages[@]}" >/dev/null 2>&1 &
     run ./tests/e2e
     first=$?
     wait
-    run -race "${packages[@]}" && exit "$first"
+    run -race -buildmode=exe "${packages[@]}" && exit "$first"
 ) | tee out/test.log | grep --line-buffered -vE '^(=== |\?|PASS$| +--- PASS)'
 status=${PIPESTATUS[0]}
 

@@ -196,7 +196,7 @@ int main(int count, char **args) {
     scenarios[i].run();
     if (scenarios[i].run != leaving) barrier();
     close_endpoint();
-    char metrics[4096];
+    char metrics[32768];
     CHECK(call_words(hetlink_symbol("hetlink_metrics"), (W[11]){(W)metrics, sizeof metrics}) > 0);
     return rank == 1 && fputs(metrics, stdout) < 0;
 }

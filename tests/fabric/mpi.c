@@ -40,7 +40,7 @@ int main(int count, char **args) {
     MPI_Init(&count, &args);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank), MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     for (int size = 1; size < 3000000; size = 7 * size + 1) run(size);
-    char metrics[4096] = "";
+    char metrics[32768] = "";
     size_t (*read)(char *, size_t) = dlsym(dlopen("libhetlink.so", RTLD_NOW | RTLD_NOLOAD), "hetlink_metrics");
     if (read && rank == 0) read(metrics, sizeof metrics);
     return fputs(metrics, stdout) < 0 || MPI_Finalize();

@@ -61,7 +61,7 @@ def metrics() -> dict[str, int]:
     text = ctypes.create_string_buffer(1 << 16)
     library.hetlink_metrics(text, ctypes.c_size_t(len(text)))
     samples = (line.split() for line in text.value.decode().splitlines() if line[0] != "#")
-    return {name: int(value) for name, value in samples}
+    return {name: int(float(value)) for name, value in samples}
 
 
 def sent(result: dict[str, Any], lane: str) -> int:

@@ -241,17 +241,26 @@ func (r *Rank) Get(address uint64, size int) ([]byte, error) {
 	return os.ReadFile(r.file())
 }
 
-// Metrics returns the rank's metrics by their names with labels.
+// Metrics returns the rank's, as ParseMetrics does.
 func (r *Rank) Metrics() (map[string]uint64, error) {
-	reply, metrics := r.Do("metrics"), map[string]uint64{}
-	for line := range strings.SplitSeq(reply.Text, "|") {
+	reply := r.Do("metrics")
+	return ParseMetrics(strings.ReplaceAll(reply.Text, "|", "\n")), reply.Err()
+}
+
+// ParseMetrics returns whole numbers by their names with labels. A name alone has the sum over its labels.
+func ParseMetrics(text string) map[string]uint64 {
+	metrics := map[string]uint64{}
+	for line := range strings.Lines(text) {
 		var name string
-		var value uint64
+		var value float64
 		if _, err := fmt.Sscan(line, &name, &value); err == nil {
-			metrics[name] = value
+			metrics[name] += uint64(value)
+			if bare, _, labelled := strings.Cut(name, "{"); labelled {
+				metrics[bare] += uint64(value)
+			}
 		}
 	}
-	return metrics, reply.Err()
+	return metrics
 }
 
 // Lanes returns the setting that makes a lane the best one allowed.

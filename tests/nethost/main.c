@@ -287,7 +287,7 @@ int main(int argc, char **argv) {
     net_load(library, NET_NO_CLASS);
     scenarios[chosen].run();
 
-    char text[4096];
+    static char text[1 << 16];
     size_t (*metrics)(char *, size_t) = dlsym(dlopen("libhetlink.so", RTLD_NOW | RTLD_NOLOAD), "hetlink_metrics");
     CHECK(metrics && metrics(text, sizeof text) < sizeof text);
     fputs(text, stdout);

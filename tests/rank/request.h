@@ -9,7 +9,7 @@
 #include "device.h"
 
 struct request {
-    char line[2048], text[4096];
+    char line[2048], text[32768];
     char *words[16]; // serial, where, command, arguments
     uint64_t value;
 };

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 __attribute__((destructor)) static void report(void) {
-    static char text[8192];
+    static char text[1 << 16];
     void *library = dlopen("libhetlink.so", RTLD_NOW | RTLD_NOLOAD);
     size_t (*metrics)(char *, size_t) = library ? dlsym(library, "hetlink_metrics") : NULL;
     if (metrics) metrics(text, sizeof text), fputs(text, stdout);

@@ -40,12 +40,18 @@ class Transfer(ctypes.Structure):
     _fields_ = (("buffer", c_void_p), ("size", c_size_t), ("peer", c_int), ("sends", c_int))
 
 
+def _path() -> str:
+    package = Path(__file__).resolve().parent
+    in_wheel = package / "libhetlink.so"
+    return str(in_wheel if in_wheel.exists() else package.parents[1] / "libhetlink.so")
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     # Go's threads inherit this mask, which keeps the program's signals off them.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        library = ctypes.CDLL(str(Path(__file__).resolve().parents[2] / "libhetlink.so"))
+        library = ctypes.CDLL(_path())
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     library.hetlink_last_error.restype = c_char_p

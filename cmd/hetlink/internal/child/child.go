@@ -18,8 +18,8 @@ import (
 // Patience covers a driver's start on a machine with many GPUs.
 const Patience = 60 * time.Second
 
-// Self is this program, even if it has been replaced on disk.
-const Self = "/proc/self/exe"
+// Self is this program. Without /proc, Tree has failed before it is needed.
+var Self, _ = os.Executable()
 
 // Tree returns the folder that holds bin and lib.
 func Tree() (string, error) {

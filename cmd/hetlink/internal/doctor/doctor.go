@@ -4,6 +4,7 @@ package doctor
 import (
 	"fmt"
 	"os"
+	"runtime"
 	"slices"
 
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/libs"
@@ -54,9 +55,14 @@ func (r *Report) HasErrors() bool {
 	return slices.ContainsFunc(r.Findings, func(f Finding) bool { return f.Level == Error })
 }
 
+var untried = advice{"machine", Warning, "hetlink's staging rings and some of its calls into drivers assume x86-64, so results may be wrong.", "Use it for trials only."}
+
 // Examine looks at this machine, and at the libraries of a command line.
 func Examine(tree string, command []string) *Report {
 	r := &Report{Version: release.Version, Tree: tree, GPUs: []GPU{}, NICs: []NIC{}, Libraries: []libs.Library{}}
+	if runtime.GOARCH != "amd64" {
+		r.add(untried, "this is %s", runtime.GOARCH)
+	}
 	r.readDevices("/sys")
 	r.askNVML()
 	seen := r.askDrivers()

@@ -67,7 +67,7 @@ func (r *Report) checkVersion(l libs.Library, names []string) {
 		if number, _ := strconv.Atoi(strings.TrimPrefix(minor, "2.")); number < 13 {
 			r.add(tooOld, "%s is %s", l.Path, l.Version)
 		}
-		if other, _ := (libs.Job{}).Find(names...); other.Path != "" && other.Version != l.Version {
+		if other, _ := libs.Study(nil).Find(names...); other.Path != "" && other.Version != l.Version {
 			r.add(twoVersions, "the job would load %s %s, and other programs %s from %s", l.Name, l.Version, other.Version, other.Path)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/child"
 )
@@ -29,7 +30,7 @@ type Library struct {
 type Job struct {
 	programs []string // its executables, the last one first: a launcher comes before what it launches
 	Torch    string   // the library of its PyTorch that would call NCCL or RCCL
-	linked   []string // what the loader finds for all of those
+	linked   func() []string
 }
 
 // Study looks at a command line.
@@ -42,15 +43,21 @@ func Study(command []string) (j Job) {
 			}
 		}
 	}
+	j.linked = sync.OnceValue(j.resolve)
+	return j
+}
+
+// resolve returns what the loader finds for all parts of the job.
+func (j Job) resolve() (linked []string) {
 	for _, path := range append(slices.Clone(j.programs), j.Torch) {
 		if _, isELF := needs(path); isELF {
 			list, _ := child.Output([]string{"LD_PRELOAD="}, "ldd", path) // which fails for a static one
 			for _, match := range resolved.FindAllStringSubmatch(list, -1) {
-				j.linked = append(j.linked, match[1])
+				linked = append(linked, match[1])
 			}
 		}
 	}
-	return j
+	return linked
 }
 
 var (
@@ -128,7 +135,7 @@ func (j Job) Static() string {
 func (j Job) Find(names ...string) (Library, error) {
 	stem, _, _ := strings.Cut(names[0], ".") // wheels rename a library to stem-hash.so
 	var candidates []string
-	for _, path := range j.linked {
+	for _, path := range j.linked() {
 		if base := filepath.Base(path); strings.HasPrefix(base, stem+".") || strings.HasPrefix(base, stem+"-") {
 			candidates = append(candidates, path)
 		}
