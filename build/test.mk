@@ -10,7 +10,7 @@ SIM_ZE := tests/sim/ze.c tests/sim/ze_lists.c
 SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h $(KERNEL).cu $(KERNEL_PARTS)
 SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -o $@
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
-	out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
+	out/sim/nvml/libnvidia-ml.so.1 out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
 	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) $(if $(wildcard .deps/sycl/.pin),out/sycl) \
 	$(if $(wildcard .deps/ucx-1.13/.pin),out/ucx) out/libreport.so $(if $(wildcard .deps/verbs/.pin),out/sim/verbs/libibverbs.so.1) \
 	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libtorch_xpu.so out/sim/libucp_asserting.so \
@@ -49,6 +49,9 @@ out/sim/ccl%/libccl.so.2: tests/sim/ccl.c
 
 out/sim/verbs/libibverbs.so.1: $(wildcard tests/sim/verbs/*) tests/sim/machine.c tests/sim/gpu.h
 	$(SIM_CC) -Wno-unused-parameter -isystem .deps/verbs/usr/include -Wl,-soname,$(@F) $(filter %.c,$^) -ldl
+
+out/sim/nvml/libnvidia-ml.so.1: tests/sim/nvml.c | dist/libexec/hetlink-nvml
+	$(SIM_CC) -Wno-unused-parameter -isystem "$$($(GO) list -m -f '{{.Dir}}' github.com/NVIDIA/go-nvml)/pkg/nvml" $<
 
 # Only its name matters.
 out/sim/libtorch_xpu.so:

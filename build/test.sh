@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.." || exit
 # detector cannot see into the processes that tests/e2e starts, and only slows it.
 go=${GO:-go}
 run() { "$go" test -count=1 -vet=off -p 1 -timeout 15m -v -skip '^TestGPU(Islands|UCX|Doctor)?$|^TestSoftRoCE' "$@" 2>&1; }
-mapfile -t packages < <("$go" list ./... | grep -v /tests/e2e)
+mapfile -t packages < <("$go" list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /tests/e2e)
 (
     # Built in the time in which the other tests wait.
     chrt --idle 0 "$go" list -race -buildmode=exe -test -export "${packages[@]}" >/dev/null 2>&1 &

@@ -15,7 +15,7 @@ import (
 // torchrun runs a script of tests/torch on stock PyTorch.
 func torchrun(t testing.TB, ranks int, script string, env ...string) string {
 	t.Helper()
-	env = append(env, "PYTHONPATH="+filepath.Join(harness.Root(), "dist/lib/python"), "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "PYTHONDONTWRITEBYTECODE=1")
+	env = append([]string{"PYTHONPATH=" + built("dist/lib/python"), "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "PYTHONDONTWRITEBYTECODE=1"}, env...)
 	args := strings.Fields(fmt.Sprintf("-m torch.distributed.run --nproc-per-node %d --master-addr 127.0.0.1 --master-port %s %s", ranks, freePort(t), script))
 	cmd := program(t, "torch", harness.Dep("torch/bin/python"), env, args...)
 	cmd.Dir = filepath.Join(harness.Root(), "tests/torch")

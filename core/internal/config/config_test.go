@@ -1,10 +1,12 @@
 package config
 
 import (
+	"flag"
 	"log/slog"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -41,7 +43,7 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, Config{
 		[]string{"shm", "tcp"}, "^lo", RDMA{true, "=mlx5_0:1", 3, 106, 1, 31}, 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true,
-		"a b", "h", "/run/x", false, 1500 * time.Millisecond, slog.LevelDebug,
+		"a b", "h", "/run/x", false, 1500 * time.Millisecond, Endpoint{}, slog.LevelDebug,
 	}, c)
 }
 
@@ -53,6 +55,7 @@ func TestBadValuesNameTheVariable(t *testing.T) {
 		"HETLINK_TIMEOUT":   {"0", "-3", "soon", "nan", "999h"},
 		"HETLINK_LOG":       {"loud"},
 		"HETLINK_ENCRYPT":   {"maybe", "2"},
+		"HETLINK_METRICS":   {"1", "on", "a.example:9450", "9460-9450", "127.0.0.1", "70000", "[fe80::1%eth0]:9450"},
 		"HETLINK_ADVERTISE": {"a.example", "0.0.0.0", "192.0.2.1:5000", "fe80::1%eth0", "192.0.2.1/24"},
 	} {
 		for _, value := range values {
@@ -104,4 +107,30 @@ func TestKeyFiles(t *testing.T) {
 		require.ErrorIs(t, err, fault.Argument)
 		require.Regexp(t, "HETLINK_KEY_FILE=.* 16 to 4096 bytes.*"+cause, err)
 	}
+}
+
+func TestMetricsStayOnLoopbackUnlessAnAddressIsGiven(t *testing.T) {
+	loopback := netip.MustParseAddr("127.0.0.1")
+	for value, want := range map[string]Endpoint{
+		"": {}, "Off": {}, "0": {}, "9450": {loopback, 9450, 9450 + ranksPerHost - 1}, ":9450-9451": {loopback, 9450, 9451}, "localhost:65535": {loopback, 65535, 65535},
+		"0.0.0.0:9450-9450": {netip.IPv4Unspecified(), 9450, 9450}, "[::1]:9450-9457": {netip.IPv6Loopback(), 9450, 9457},
+	} {
+		c, err := load(t, map[string]string{"HETLINK_METRICS": value})
+		require.NoError(t, err, value)
+		require.Equal(t, want, c.Metrics, value)
+	}
+}
+
+var update = flag.Bool("update", false, "rewrite the table in docs/settings.md")
+
+func TestManualHasTheDeclaredSettings(t *testing.T) {
+	const path = "../../../docs/settings.md"
+	manual, err := os.ReadFile(path)
+	require.NoError(t, err)
+	table := regexp.MustCompile(`(?m)(^\|.*\n)+`).FindString(string(manual))
+	if *update {
+		require.NoError(t, os.WriteFile(path, []byte(strings.Replace(string(manual), table, reference(), 1)), 0o600))
+		return
+	}
+	require.Equal(t, reference(), table, "run: go test ./core/internal/config -update")
 }

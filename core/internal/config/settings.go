@@ -94,8 +94,8 @@ var settings = []setting{{
 	help:    "The NIC tries again after 4.096 µs times two to this power",
 }}
 
-// Reference returns the manual's table of settings.
-func Reference() string {
+// reference returns the manual's table of settings.
+func reference() string {
 	var b strings.Builder
 	b.WriteString("| Variable | Meaning | Takes | Default |\n|---|---|---|---|\n")
 	for _, s := range settings {

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -90,7 +91,9 @@ func TestChannelWithoutCreditBlocksNoOther(t *testing.T) {
 	})
 }
 
-func TestSmallMessagesDoNotAllocate(t *testing.T) {
+func TestSmallMessagesDoNotAllocateEvenIfTimed(t *testing.T) {
+	metrics.Timed.Store(true)
+	defer metrics.Timed.Store(false)
 	eachLane(t, patient, func(p *pair) {
 		a, b := p.connect()
 		var send, recv Request

@@ -181,6 +181,14 @@ func TestGoldenVisits(t *testing.T) {
 	roundTrip(t, Seat{1, 2, address}, ParseSeat, "01000000 02000000 3200 "+addressHex)
 }
 
+type progress uint64
+
+func (p progress) Append(b []byte) []byte { return AppendProgress(b, uint64(p)) }
+
+func TestGoldenProgress(t *testing.T) {
+	roundTrip(t, progress(0x0102), func(b []byte) (progress, error) { n, err := ParseProgress(b); return progress(n), err }, "0201000000000000")
+}
+
 func TestGoldenSignatures(t *testing.T) {
 	require.EqualValues(t, uint64(0xd9_0103_0000000007), RootedSignature(7, BFloat16, PreMulSum, 259))
 	require.Equal(t, "reduce (pre-multiplied sum) of 7 bfloat16 to rank 259", RootedSignature(7, BFloat16, PreMulSum, 259).String())

@@ -25,7 +25,12 @@ func (r *Report) Text() string {
 		_ = w.Flush()
 		b.WriteString("\n")
 	}
-	size := func(bytes uint64) string { return strings.Replace(humanize.IBytes(bytes), "0 B", "-", 1) }
+	size := func(bytes uint64) string {
+		if bytes == 0 {
+			return "-"
+		}
+		return humanize.IBytes(bytes)
+	}
 	gpus, matrix, libraries := [][]string{{"GPU", "Name", "Driver", "Memory", "BAR"}}, [][]string{{"GPU to NIC"}}, [][]string{{"Library", "Version", "Path"}}
 	for _, n := range r.NICs {
 		matrix[0] = append(matrix[0], n.Name)

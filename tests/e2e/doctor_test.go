@@ -1,0 +1,119 @@
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+type finding struct{ Topic, Level, Found, Meaning, Fix string }
+
+type seenGPU struct {
+	Address, Vendor, Name, Driver string
+	Memory                        uint64 `json:"memory_bytes"`
+	BAR                           uint64 `json:"bar_bytes"`
+}
+
+type examination struct {
+	t         testing.TB
+	GPUs      []seenGPU
+	Libraries []struct{ Name, Path, Version string }
+	Findings  []finding
+}
+
+// examine also checks that each finding explains itself, and that the status is 1 for an error alone.
+func examine(t testing.TB, env []string, command ...string) examination {
+	t.Helper()
+	e, cmd := examination{t: t}, hetlink(t, env, append([]string{"doctor", "--json", "--"}, command...)...)
+	out, err := cmd.Output()
+	require.NoError(t, json.Unmarshal(out, &e), "%v: %s", err, out)
+	for _, f := range e.Findings {
+		require.Equal(t, f.Level != "ok", f.Meaning != "" && f.Fix != "", f)
+	}
+	require.Equal(t, slices.ContainsFunc(e.Findings, func(f finding) bool { return f.Level == "error" }), err != nil, "%s", out)
+	return e
+}
+
+func (e examination) find(text string) finding {
+	e.t.Helper()
+	i := slices.IndexFunc(e.Findings, func(f finding) bool { return strings.Contains(f.Found, text) })
+	require.GreaterOrEqual(e.t, i, 0, "no %q in %+v", text, e.Findings)
+	return e.Findings[i]
+}
+
+func (e examination) passed(memory string, lanes ...string) {
+	e.t.Helper()
+	for _, lane := range lanes {
+		require.Equal(e.t, "ok", e.find(fmt.Sprintf("%s: a checked all-reduce passed on this machine, from %s to %[2]s memory", lane, memory)).Level)
+	}
+}
+
+func withSimCUDA(env ...string) []string {
+	return append([]string{"LD_LIBRARY_PATH=" + harness.Sim("cuda") + ":" + harness.Sim("nvml") + ":" + harness.Sim(""), "CUDA_VISIBLE_DEVICES=0,1"}, env...)
+}
+
+func TestDoctorWorksWithoutAGPUAndWritesNothing(t *testing.T) {
+	t.Parallel()
+	dir := filepath.Join(harness.SocketDir(t), "new")
+	e := examine(t, []string{"HETLINK_DIR=" + dir, "HETLINK_LANE=tcp"}, "true")
+	e.passed("host", "shm", "tcp")
+	require.Contains(t, e.find("HETLINK_LANE is not a setting").Fix, "HETLINK_LANES")
+	require.NoDirExists(t, dir)
+}
+
+func TestDoctorSeesSimulatedGPUs(t *testing.T) {
+	t.Parallel()
+	e := examine(t, withSimCUDA(), "true")
+	e.passed("cuda", "ipc", "shm", "tcp")
+	e.find("NVIDIA's driver sees 2")
+	require.Contains(t, e.GPUs, seenGPU{"0abc:1b:02.0", "NVIDIA", "Simulated GPU", "nvidia 580.1", 80 << 30, 128 << 30})
+	require.Contains(t, fmt.Sprint(e.Libraries), "{libnccl "+harness.Sim("libnccl.so.2")+" 2.")
+}
+
+func TestDoctorNamesWhatIsWrong(t *testing.T) {
+	t.Parallel()
+	e := examine(t, withSimCUDA("SIM_FAULT=nvml", "HETLINK_TIMEOUT=soon", "CCL_PLUGIN=/gone/libhetlink-ccl.so"), "true")
+	require.Equal(t, "warning", e.find("NVML: ").Level)
+	require.Equal(t, "error", e.find(`HETLINK_TIMEOUT="soon" is not valid`).Level)
+	require.Equal(t, "error", e.find("CCL_PLUGIN has /gone/libhetlink-ccl.so, which does not exist").Level)
+
+	e = examine(t, withSimCUDA("SIM_FAULT=mirror", "HETLINK_LANES=ipc,shm"), "true")
+	require.Equal(t, "warning", e.find("ipc: the bytes took another lane").Level)
+	require.Equal(t, "note", e.find("tcp: the settings leave it out").Level)
+}
+
+// TestGPUDoctor compares with nvidia-smi.
+func TestGPUDoctor(t *testing.T) {
+	needGPU(t)
+	e := examine(t, []string{"CUDA_VISIBLE_DEVICES=0"})
+	t.Logf("%+v", e)
+	e.passed("cuda", "ipc", "shm", "tcp")
+	var seen []string
+	for _, g := range e.GPUs {
+		seen = append(seen, fmt.Sprintf("%s, %s, %d", g.Name, strings.TrimPrefix(g.Driver, "nvidia "), g.Memory>>20))
+	}
+	for line := range strings.Lines(output(t, exec.Command("nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader,nounits"))) {
+		require.Contains(t, seen, strings.TrimSpace(line))
+	}
+	var nccl string
+	for _, l := range e.Libraries {
+		if l.Name == "libnccl" {
+			nccl = l.Path
+		}
+	}
+	want, err := os.Stat(os.Getenv("HETLINK_TEST_NCCL"))
+	require.NoError(t, err)
+	got, err := os.Stat(nccl)
+	require.NoError(t, err)
+	require.True(t, os.SameFile(want, got), "PyTorch does not load %s", nccl)
+	require.NotContains(t, fmt.Sprint(e.Findings), " error ")
+}

@@ -1,0 +1,98 @@
+package e2e
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+var hetlinkPath = built("dist/bin/hetlink")
+
+func hetlink(t testing.TB, env []string, args ...string) *exec.Cmd {
+	return program(t, "", hetlinkPath, env, args...)
+}
+
+// fails expects a status, and returns all that was printed.
+func fails(t testing.TB, cmd *exec.Cmd, status int) string {
+	t.Helper()
+	out, _ := cmd.CombinedOutput()
+	require.Equal(t, status, cmd.ProcessState.ExitCode(), "%v: %s", cmd.Args, out)
+	return string(out)
+}
+
+// underRun returns a job whose ranks have the preload only from a tree's command.
+func underRun(t testing.TB, command string, wrapper ...string) *job {
+	j := newJob(t, "LD_PRELOAD=")
+	j.options.Wrapper = append([]string{command, "run", "--"}, wrapper...)
+	return j
+}
+
+// reducesFrom runs a checked all-reduce among three vendors' ranks, on the library of this tree.
+func (j *job) reducesFrom(tree string) {
+	j.join(mixed...).allReduce(float32s, 100_003, sum, layout{})
+	j.carried("shm", 400_000)
+	require.Contains(j, proc(j, j.ranks[0], "maps"), tree+"/lib/libhetlink.so")
+}
+
+func TestRunPreloadsEvenFromAPathWithASpace(t *testing.T) {
+	t.Parallel()
+	tree := filepath.Join(t.TempDir(), "it's $HOME")
+	output(t, exec.Command("cp", "-r", built("dist"), tree))
+	j := underRun(t, tree+"/bin/hetlink")
+	j.reducesFrom(tree)
+	j.finish()
+
+	// What env prints means the same to a shell.
+	want := output(t, program(t, "", tree+"/bin/hetlink", nil, "run", "--", "printenv", "VLLM_NCCL_SO_PATH"))
+	require.Equal(t, tree+"/lib/libhetlink-preload.so\n", want)
+	require.Equal(t, want, output(t, program(t, "", "sh", nil, "-c", `eval "$("$0" env)" && printenv VLLM_NCCL_SO_PATH`, tree+"/bin/hetlink")))
+}
+
+func TestRunBecomesItsCommand(t *testing.T) {
+	t.Parallel()
+	require.Equal(t, "--route a b\n", fails(t, hetlink(t, nil, "run", "sh", "-c", `echo "$@"; exit 7`, "sh", "--route", "a b"), 7))
+	require.Contains(t, fails(t, hetlink(t, nil, "run", "--", "no-such-program"), 127), "cannot run no-such-program")
+	require.Contains(t, fails(t, hetlink(t, nil, "run", "--", built("go.mod")), 126), "permission denied")
+	require.Contains(t, fails(t, hetlink(t, nil, "run"), 1), "needs a command")
+	require.Contains(t, fails(t, hetlink(t, []string{"HETLINK_LANES=tpc"}, "run", "true"), 1), `HETLINK_LANES="tpc" is not valid`)
+	require.Empty(t, fails(t, hetlink(t, []string{"LD_BIND_NOW=1"}, "run", "true"), 0))
+
+	cmd := hetlink(t, nil, "run", "sh", "-c", `echo $$; ulimit -Sn; grep -E "^Sig(Blk|Ign)" /proc/self/status`)
+	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", `ulimit -Sn 500; trap "" HUP; echo $$; echo 500; grep -E "^Sig(Blk|Ign)" /proc/self/status; exec "$@"`, "sh"}, cmd.Args...)
+	lines := strings.Split(output(t, cmd), "\n")
+	require.Equal(t, lines[:4], lines[4:8], "the same process, limit and signals")
+}
+
+func TestRunSelectsTheTransportOfMPI(t *testing.T) {
+	t.Parallel()
+	for _, route := range []string{"ucx", "libfabric"} {
+		args := strings.Fields("--allow-run-as-root --oversubscribe --bind-to none -np 2 --host localhost:2 --mca btl self --mca mpi_yield_when_idle 1")
+		args = slices.Concat([]string{"run", "--route", route, "--", harness.Dep("mpi/bin/mpirun")}, args, []string{built("out/mpi")})
+		require.Greater(t, sentIn(t, output(t, program(t, "mpi", hetlinkPath, nil, args...)), "shm"), 10_000_000, route)
+	}
+}
+
+func TestRunPicksTheShimOfTheJobsUCX(t *testing.T) {
+	t.Parallel()
+	for _, u := range everyUCX {
+		cmd := u.command(t, hetlinkPath, []string{"LD_PRELOAD=", "UCX_TLS="}, "run", "--route", "ucx", "--", u.tool("ucx_info"), "-d")
+		require.Contains(t, output(t, cmd), "Transport: hetlink", u.version)
+	}
+	require.Contains(t, fails(t, hetlink(t, nil, "run", "--route", "ucx", "--ucx", "1.9", "true"), 1), "the job's UCX is 1.9")
+}
+
+func TestRunWarnsOfAStaticNCCL(t *testing.T) {
+	t.Parallel()
+	path := filepath.Join(t.TempDir(), "static")
+	require.NoError(t, os.WriteFile(path+".c", []byte("void ncclCommInitRank(void) {} int main(void) {}"), 0o600))
+	output(t, exec.Command("cc", "-o", path, path+".c"))
+	require.Contains(t, fails(t, hetlink(t, nil, "run", "env", path), 0), "the preload will not see its calls")
+	require.Equal(t, "warning", examine(t, nil, path).find("linked statically").Level)
+}

@@ -1,0 +1,123 @@
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"runtime"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/internal/report"
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+func (j *job) status(args ...string) string {
+	return output(j, hetlink(j, []string{"HETLINK_DIR=" + j.options.Dir}, append([]string{"status", "--interval", "100ms"}, args...)...))
+}
+
+// statusSays waits, since a rank makes a call a moment after it is told to.
+func (j *job) statusSays(pattern string) (text string) {
+	j.Helper()
+	require.EventuallyWithT(j, func(c *assert.CollectT) { text = j.status(); assert.Regexp(c, pattern, text) }, harness.Patience, 10*time.Millisecond)
+	return text
+}
+
+func TestStatusNamesTheRankThatIsMissing(t *testing.T) {
+	t.Parallel()
+	j := newJob(t).addIslands("cch")
+	late := j.add(harness.SimROCm6, "HETLINK_DIR="+harness.SocketDir(t)) // as on another host
+	j.join().allReduce(float32s, 100_000, sum, layout{})
+	healthy := j.status()
+	require.Regexp(t, `(?s)rank 0 of 4 \(cuda\), collectives made: 1\s+island: ranks 0-1, one of 3.*to rank 3 \(rocm, on .*\): tcp`, healthy)
+	require.NotContains(t, healthy, "WAITING")
+
+	var calls []harness.Pending
+	for _, r := range j.ranks[:3] {
+		calls = append(calls, j.startSum(r, harness.Here, 1000))
+	}
+	j.statusSays(`WAITING: communicator \w+, ranks 0-2: in collective 2, .*all-reduce.*1000.*\n +waiting for rank 3 \(rocm, on .*\), which has not made this call; collectives made: 1\n$`)
+	late.Signal(syscall.SIGSTOP)
+	j.statusSays(`waiting for rank 3 \(rocm, on .*\), which cannot be asked: .*\n$`)
+	late.Signal(syscall.SIGCONT)
+
+	// Being watched has done the job no harm.
+	for _, call := range append(calls, j.startSum(late, harness.Here, 1000)) {
+		j.ok(call)
+	}
+	j.allReduce(float32s, 1000, sum, layout{})
+	j.finish()
+	require.Contains(t, j.status(), "No process of yours")
+}
+
+func TestStatusNamesThePeerOfAReceive(t *testing.T) {
+	t.Parallel()
+	j := newJob(t).join(mixed...)
+	r := j.ranks[0]
+	r.Call("ncclRecv", j.upload(r, noise(100, 0)), 100, uint8s.Code, 2, r.Comm, r.Stream)
+	j.statusSays(`rank 0: in sends and receives for .*\n +waiting for rank 2 \(host, on .*\)\n$`)
+
+	j.ranks[1].Signal(syscall.SIGSTOP)
+	j.statusSays(fmt.Sprintf("SILENT: process %d: no answer", j.ranks[1].PID()))
+}
+
+func TestStatusNamesRanksThatHaveNotJoined(t *testing.T) {
+	t.Parallel()
+	j := newJob(t)
+	r := j.add(harness.Host)
+	r.Send(harness.Here, "init", 5, 2, r.Do("id").Text)
+	j.statusSays(`JOINING: a communicator of 5 ranks has waited .* for ranks 0-1, 3-4\.`)
+	r.Kill()
+	require.Contains(t, j.status(), "No process of yours", "its socket is left behind")
+}
+
+func TestStatusShowsRates(t *testing.T) {
+	t.Parallel()
+	j := newJob(t).join(hosts(2)...)
+	for _, r := range j.ranks {
+		at := j.upload(r, noise(4096, 0))
+		r.Send(harness.Here, "time_calls", 0, 1<<40, "ncclAllReduce", at, at, 1024, int32s.Code, sum, r.Comm, r.Stream)
+	}
+	j.eventually(func() bool {
+		var s struct{ Processes []report.Process }
+		require.NoError(t, json.Unmarshal([]byte(j.status("--json")), &s))
+		return len(s.Processes) == 2 && s.Processes[0].Lanes[1].Name == "shm" && s.Processes[0].Lanes[1].SendRate > 0
+	}, "no rate")
+}
+
+func TestStatusAnswersOnlyTheOwner(t *testing.T) {
+	t.Parallel()
+	if os.Geteuid() != 0 {
+		t.Skip("needs root, to become another user")
+	}
+	j := newJob(t).join(harness.Host)
+	sockets, _ := filepath.Glob(j.options.Dir + "/*" + report.Suffix)
+	require.Len(t, sockets, 1)
+	require.NoError(t, os.Chmod(j.options.Dir, 0o777))
+	require.NoError(t, os.Chmod(sockets[0], 0o777))
+	askAs := func(uid uintptr) string {
+		answer := make(chan []byte, 1)
+		go func() {
+			defer close(answer)
+			runtime.LockOSThread() // for good, so that the thread and its user end here
+			_, _, errno := syscall.RawSyscall(syscall.SYS_SETRESUID, ^uintptr(0), uid, ^uintptr(0))
+			conn, err := net.Dial("unix", sockets[0])
+			if assert.Zero(t, errno) && assert.NoError(t, err) {
+				_, _ = fmt.Fprintf(conn, "GET %s HTTP/1.0\r\n\r\n", report.Path) // it may have hung up
+				text, _ := io.ReadAll(conn)
+				answer <- text
+				assert.NoError(t, conn.Close())
+			}
+		}()
+		return string(<-answer)
+	}
+	require.Empty(t, askAs(12345))
+	require.Contains(t, askAs(0), `"communicators"`)
+}
