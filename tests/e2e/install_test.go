@@ -56,7 +56,7 @@ func TestPackagesInstallAndCarryAJob(t *testing.T) {
 	t.Run("wheel", func(t *testing.T) {
 		site := t.TempDir()
 		output(t, exec.Command(python, "-m", "pip", "install", "--no-index", "--disable-pip-version-check", "--target", site, only(t, packages+"/*.whl")))
-		require.Equal(t, 2, strings.Count(torchrun(t, 2, "collectives.py", "PYTHONPATH="+site), "matches"))
+		require.Equal(t, 3, strings.Count(torchrun(t, 3, "collectives.py", "PYTHONPATH="+site), "matches"))
 	})
 }
 

@@ -72,10 +72,14 @@ func TestRunBecomesItsCommand(t *testing.T) {
 
 func TestRunSelectsTheTransportOfMPI(t *testing.T) {
 	t.Parallel()
+	mpirun := append([]string{harness.Dep("mpi/bin/mpirun")},
+		strings.Fields("--allow-run-as-root --oversubscribe --bind-to none -np 2 --host localhost:2 --mca btl self --mca mpi_yield_when_idle 1")...)
 	for _, route := range []string{"ucx", "libfabric"} {
-		args := strings.Fields("--allow-run-as-root --oversubscribe --bind-to none -np 2 --host localhost:2 --mca btl self --mca mpi_yield_when_idle 1")
-		args = slices.Concat([]string{"run", "--route", route, "--", harness.Dep("mpi/bin/mpirun")}, args, []string{built("out/mpi")})
-		require.Greater(t, sentIn(t, output(t, program(t, "mpi", hetlinkPath, nil, args...)), "shm"), 10_000_000, route)
+		run := []string{hetlinkPath, "run", "--route", route, "--"}
+		for _, args := range [][]string{slices.Concat(run, mpirun), slices.Concat(mpirun, run)} {
+			metrics := output(t, program(t, "mpi", args[0], nil, append(args[1:], built("out/mpi"))...))
+			require.Greater(t, sentIn(t, metrics, "shm"), 10_000_000, args)
+		}
 	}
 }
 
@@ -86,6 +90,12 @@ func TestRunPicksTheShimOfTheJobsUCX(t *testing.T) {
 		require.Contains(t, output(t, cmd), "Transport: hetlink", u.version)
 	}
 	require.Contains(t, fails(t, hetlink(t, nil, "run", "--route", "ucx", "--ucx", "1.9", "true"), 1), "the job's UCX is 1.9")
+}
+
+func TestRunPutsTheNetPluginWhereNCCLLooks(t *testing.T) {
+	t.Parallel()
+	const open = `import ctypes, os; [ctypes.CDLL(f"lib{host}-net-{os.environ['NCCL_NET_PLUGIN']}.so").ncclNetPlugin_v10 for host in ("nccl", "rccl")]`
+	output(t, program(t, "torch", hetlinkPath, nil, "run", "--route", "net", harness.Dep("torch/bin/python"), "-c", open))
 }
 
 func TestRunWarnsOfAStaticNCCL(t *testing.T) {
