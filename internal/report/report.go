@@ -87,4 +87,8 @@ type Behind struct {
 
 // A process answers an HTTP GET of Path on a socket in HETLINK_DIR whose name ends in Suffix.
 // The parameter Ask names a communicator that should fill in Behind.
-const Suffix, Path, Ask = ".info", "/status", "ask"
+const (
+	Suffix = ".info"
+	Path   = "/status"
+	Ask    = "ask"
+)

@@ -36,7 +36,10 @@ func newTraffic(lane string) *Traffic {
 
 // The lanes.
 var (
-	IPC, SHM, RDMA, TCP = newTraffic("ipc"), newTraffic("shm"), newTraffic("rdma"), newTraffic("tcp")
+	IPC  = newTraffic("ipc")
+	SHM  = newTraffic("shm")
+	RDMA = newTraffic("rdma")
+	TCP  = newTraffic("tcp")
 
 	Lanes = []*Traffic{IPC, SHM, RDMA, TCP} // fastest first
 )
@@ -79,13 +82,18 @@ var callNames = [...]string{"all_reduce", "reduce_scatter", "reduce", "all_gathe
 
 // The process's other counters.
 var (
-	Fallbacks              [len(reasonNames)]atomic.Uint64
-	Calls                  [len(callNames)]atomic.Uint64
-	PlacedHost, PlacedGPU  atomic.Uint64
-	CacheHits, CacheMisses atomic.Uint64
-	Refused, Lost          atomic.Uint64
-	Reconnects, Retries    atomic.Uint64
-	Pinned, Imports        atomic.Int64
+	Fallbacks   [len(reasonNames)]atomic.Uint64
+	Calls       [len(callNames)]atomic.Uint64
+	PlacedHost  atomic.Uint64
+	PlacedGPU   atomic.Uint64
+	CacheHits   atomic.Uint64
+	CacheMisses atomic.Uint64
+	Refused     atomic.Uint64
+	Lost        atomic.Uint64
+	Reconnects  atomic.Uint64
+	Retries     atomic.Uint64
+	Pinned      atomic.Int64
+	Imports     atomic.Int64
 )
 
 // Rank is 1 + the process's rank in its first communicator.

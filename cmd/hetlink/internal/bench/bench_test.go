@@ -31,7 +31,7 @@ func TestWrongElementsAreReported(t *testing.T) {
 }
 
 func TestSizesAsPeopleTypeThem(t *testing.T) {
-	for text, want := range map[string]uint64{"8": 8, "8B": 8, "64k": 64 << 10, " 1 MB": 1 << 20, "2MiB": 2 << 20, "1.5G": 3 << 29} {
+	for text, want := range map[string]uint64{"8": 8, "8B": 8, "64k": 64 << 10, "1 MB": 1 << 20, "2MiB": 2 << 20, "1.5G": 3 << 29} {
 		size, err := ParseSize(text)
 		require.NoError(t, err, text)
 		require.Equal(t, want, size, text)

@@ -95,7 +95,7 @@ func ParseSize(text string) (uint64, error) {
 // invitation is all that the second machine needs, as one word: the id, the sweep and a checksum.
 func invitation(id core.ID, s Sweep) string {
 	sweep, _ := json.Marshal(s)
-	raw := append(id[:], sweep...)
+	raw := slices.Concat(id[:], sweep)
 	return base64.RawURLEncoding.EncodeToString(fmt.Appendf(raw, "%08x", crc32.ChecksumIEEE(raw)))
 }
 
