@@ -28,11 +28,14 @@ HAVE_GO := $(shell command -v $(GO))
 GO_SOURCES := $(if $(HAVE_GO),FORCE)
 NEED_GO = @test -n "$(HAVE_GO)" || { echo "Building $@ needs Go 1.25 or later." >&2; exit 1; }
 
+# What the shims and the library say to each other may change with each release, so they look for this first.
+RELEASE_SYMBOL := hetlink_private_release_$(subst .,_,$(VERSION))
+
 dist/lib/libhetlink.so: $(GO_SOURCES)
 	$(NEED_GO)
 	@mkdir -p dist/lib out
 	CGO_ENABLED=1 $(GO) build -buildmode=c-shared -o out/libhetlink.so \
-		-ldflags='-s -w -extldflags "-Wl,-soname,libhetlink.so -Wl,--version-script=$(CURDIR)/cmd/libhetlink/exports.map"' \
+		-ldflags='-s -w -extldflags "-Wl,-soname,libhetlink.so,--defsym=$(RELEASE_SYMBOL)=hetlink_metrics -Wl,--version-script=$(CURDIR)/cmd/libhetlink/exports.map"' \
 		./cmd/libhetlink
 	@cmp -s out/libhetlink.so $@ || install out/libhetlink.so $@
 
@@ -45,8 +48,8 @@ dist/share/hetlink/%: build/%
 
 # -Bsymbolic: a shim's calls to its own exports must not reach a vendor's.
 # nodelete: what it has loaded, Go included, outlives any dlclose.
-shim = $(wildcard $(1)/shim/* $(1)/*.h cabi/loader/* cabi/*.h cabi/calls/*.h)
-SHIM_CC = $(CC) $(WARNINGS) $(CFLAGS) -shared -fPIC -fvisibility=hidden -o $@ $(filter %.c,$^) \
+shim = $(wildcard $(1)/shim/* $(1)/*.h cabi/loader/* cabi/*.h cabi/calls/*.h) internal/release/release.go
+SHIM_CC = $(CC) $(WARNINGS) $(CFLAGS) -shared -fPIC -fvisibility=hidden -DRELEASE_SYMBOL='"$(RELEASE_SYMBOL)"' -o $@ $(filter %.c,$^) \
 	-Wl,-soname,$(@F),-Bsymbolic,-z,nodelete,-z,defs -ldl -pthread
 
 dist/lib/libhetlink-preload.so: $(call shim,preload)

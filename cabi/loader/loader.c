@@ -31,9 +31,12 @@ void *hl_open_beside(const char *name) {
     return dlopen(path, RTLD_NOW | RTLD_LOCAL);
 }
 
+// A process has room for only one Go runtime, and the wheel's copy may have come first.
+static void *loaded(void) { return dlopen("libhetlink.so", RTLD_NOW | RTLD_NOLOAD); }
+
 static void load(void) {
-    void *library = hl_open_beside(LIBRARY);
-    void *found = library ? dlsym(library, __atomic_load_n(&wanted, __ATOMIC_RELAXED)) : NULL;
+    void *library = loaded() ?: hl_open_beside(LIBRARY);
+    void *found = library && dlsym(library, RELEASE_SYMBOL) ? dlsym(library, __atomic_load_n(&wanted, __ATOMIC_RELAXED)) : NULL;
     if (!found) snprintf(failure, sizeof failure, "cannot load " LIBRARY ", which must be of this release and in its place: %s", dlerror());
     __atomic_store_n(&entry, found, __ATOMIC_RELEASE);
 }
@@ -47,7 +50,7 @@ void *hl_load(const char *symbol, const char **error) {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     // Another face may have started Go. If not, a later call may find room.
-    const char *lack = dlopen("libhetlink.so", RTLD_NOW | RTLD_NOLOAD) ? NULL : hl_lacks_room();
+    const char *lack = loaded() ? NULL : hl_lacks_room();
     __atomic_store_n(&wanted, symbol, __ATOMIC_RELAXED);
     lack ? (void)(*error = lack) : (void)pthread_once(&once, load);
     pthread_sigmask(SIG_SETMASK, &before, NULL);

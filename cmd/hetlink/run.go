@@ -75,6 +75,7 @@ func become(variables []launch.Variable, command []string) error {
 	}
 	path, err := exec.LookPath(command[0])
 	if err == nil || errors.Is(err, exec.ErrDot) { // the user's own PATH says so
+		restoreSignals()
 		if err = syscall.Exec(path, command, os.Environ()); errors.Is(err, syscall.ENOEXEC) { // a script without its first line
 			err = syscall.Exec("/bin/sh", append([]string{"sh", path}, command[1:]...), os.Environ())
 		}
@@ -93,8 +94,9 @@ func envCommand() *cobra.Command {
 	var format string
 	c := routed(&cobra.Command{
 		Use: "env [flags] [-- COMMAND...]", Short: "Print the environment that run would set", DisableFlagsInUseLine: true,
-		Long:    "Print the environment that run would set. A command is not run, and only shows which libraries the job loads.",
-		Example: "  eval \"$(hetlink env)\"; srun python train.py\n  eval \"mpirun $(hetlink env --route ucx --format mpirun) ./program\"",
+		Long: "Print the environment that run would set. A command is not run, and only shows which libraries the job loads.",
+		Example: `  vars=$(hetlink env) && eval "$vars" && srun python train.py
+  vars=$(hetlink env --route ucx --format mpirun) && eval "mpirun $vars ./program"`,
 	}, func(variables []launch.Variable, _ []string) error {
 		text, err := launch.Format(format, variables)
 		fmt.Print(text)

@@ -3,9 +3,13 @@
 package inspect
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"path/filepath"
 	"slices"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/lane/rdma"
@@ -43,7 +47,14 @@ func (s Settings) CheckKey() error {
 // CheckDir says why Dir cannot be used.
 func (s Settings) CheckDir() error {
 	dir, err := filepath.Abs(s.cfg.Dir)
-	return errors.Join(err, shm.CheckFolder(dir, s.cfg.PrivateDir))
+	existing := dir
+	for errors.Is(unix.Access(existing, unix.F_OK), unix.ENOENT) {
+		existing = filepath.Dir(existing)
+	}
+	if denied := unix.Access(existing+"/", unix.W_OK|unix.X_OK); err == nil && denied != nil {
+		err = fmt.Errorf("no socket can be made in HETLINK_DIR=%s: %w", dir, denied)
+	}
+	return cmp.Or(err, shm.CheckFolder(dir, s.cfg.PrivateDir))
 }
 
 // Interfaces names those most likely to carry TCP to other hosts.

@@ -35,3 +35,10 @@ func (f *Queue[T]) Take(i int) (item T) {
 	f.first++
 	return taken
 }
+
+// DropNewest removes the newest, if there is any.
+func (f *Queue[T]) DropNewest() {
+	if f.Len() > 0 {
+		f.room = slices.Delete(f.room, len(f.room)-1, len(f.room))
+	}
+}

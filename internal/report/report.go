@@ -72,10 +72,10 @@ type Peer struct {
 
 // Call is a rank's oldest that has not ended.
 type Call struct {
-	Number  uint64   `json:"number"` // among the collectives, from 1; 0 for sends and receives
+	Number  uint64   `json:"number"` // among the collectives, from 1; 0 for any other call
 	What    string   `json:"what"`
 	Seconds float64  `json:"seconds"`
-	Awaited []Member `json:"awaited,omitempty"` // the peers of sends and receives that are not done
+	Awaited []Member `json:"awaited,omitempty"` // by any other call
 }
 
 // Behind is a rank that has not been seen to make a Call.
@@ -83,6 +83,7 @@ type Behind struct {
 	Member
 	Collectives uint64 `json:"collectives"`
 	Trouble     string `json:"trouble,omitempty"` // why it did not answer
+	Unsure      bool   `json:"unsure,omitempty"`  // graphs make the counts useless, and it is only in no call
 }
 
 // A process answers an HTTP GET of Path on a socket in HETLINK_DIR whose name ends in Suffix.

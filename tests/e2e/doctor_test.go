@@ -67,7 +67,22 @@ func TestDoctorWorksWithoutAGPUAndWritesNothing(t *testing.T) {
 	e := examine(t, []string{"HETLINK_DIR=" + dir, "HETLINK_LANE=tcp"}, "true")
 	e.passed("host", "shm", "tcp")
 	require.Contains(t, e.find("HETLINK_LANE is not a setting").Fix, "HETLINK_LANES")
+	require.Equal(t, "note", e.find("the only interface is lo").Level)
 	require.NoDirExists(t, dir)
+
+	for lanes, level := range map[string]string{"shm": "error", "shm,tcp": "warning"} {
+		e := examine(t, []string{"HETLINK_DIR=" + built("go.mod/sockets"), "HETLINK_LANES=" + lanes}, "true")
+		require.Equal(t, level, e.find("not a directory").Level)
+	}
+}
+
+func TestDoctorTriesEachVendor(t *testing.T) {
+	t.Parallel()
+	search := "LD_LIBRARY_PATH=" + harness.Sim("cuda") + ":"
+	examine(t, withSimCUDA(search+harness.Sim("rocm6")), "true").find("shm: a checked all-reduce passed on this machine, from cuda to rocm memory")
+	broken := t.TempDir()
+	output(t, exec.Command("cp", harness.Sim("rocm6/libamdhip64.so"), broken))
+	require.Equal(t, "error", examine(t, withSimCUDA(search+broken), "true").find("libhiprtc").Level)
 }
 
 func TestDoctorSeesSimulatedGPUs(t *testing.T) {

@@ -273,4 +273,9 @@ func TestInstalledTreeWorksWhereverItIsMoved(t *testing.T) {
 
 	require.NoError(t, os.Remove(prefix+"/dist/lib/libhetlink.so"))
 	require.Contains(t, j.add(harness.Host).Do("id").Text, "cannot load libhetlink.so")
+
+	other := exec.Command("cc", "-shared", "-o", prefix+"/dist/lib/libhetlink.so", "-xc", "-")
+	other.Stdin = strings.NewReader("int hetlink_private_nccl;")
+	output(t, other)
+	require.Regexp(t, "must be of this release.*hetlink_private_release", j.add(harness.Host).Do("id").Text)
 }

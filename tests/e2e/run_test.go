@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -64,10 +65,15 @@ func TestRunBecomesItsCommand(t *testing.T) {
 	require.Contains(t, fails(t, hetlink(t, []string{"HETLINK_LANES=tpc"}, "run", "true"), 1), `HETLINK_LANES="tpc" is not valid`)
 	require.Empty(t, fails(t, hetlink(t, []string{"LD_BIND_NOW=1"}, "run", "true"), 0))
 
-	cmd := hetlink(t, nil, "run", "sh", "-c", `echo $$; ulimit -Sn; grep -E "^Sig(Blk|Ign)" /proc/self/status`)
-	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", `ulimit -Sn 500; trap "" HUP; echo $$; echo 500; grep -E "^Sig(Blk|Ign)" /proc/self/status; exec "$@"`, "sh"}, cmd.Args...)
-	lines := strings.Split(output(t, cmd), "\n")
-	require.Equal(t, lines[:4], lines[4:8], "the same process, limit and signals")
+	inherited := func(through ...string) string {
+		args := []string{"--nofile=500:", "env", "--ignore-signal=HUP,USR1,PIPE", "--block-signal=TERM,USR2"}
+		args = slices.Concat(args, through, []string{"grep", "-hE", "^Sig(Blk|Ign)|open files", "/proc/self/status", "/proc/self/limits"})
+		return output(t, program(t, "", "prlimit", nil, args...))
+	}
+	require.Equal(t, inherited(), inherited(hetlinkPath, "run"))
+	cmd := hetlink(t, nil, "run", "sh", "-c", "echo $$")
+	pid := output(t, cmd)
+	require.Equal(t, fmt.Sprintln(cmd.Process.Pid), pid)
 }
 
 func TestRunSelectsTheTransportOfMPI(t *testing.T) {

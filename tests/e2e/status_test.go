@@ -68,6 +68,50 @@ func TestStatusNamesThePeerOfAReceive(t *testing.T) {
 	j.statusSays(fmt.Sprintf("SILENT: process %d: no answer", j.ranks[1].PID()))
 }
 
+func TestStatusNamesOnlyThePeersOfTheOldestCall(t *testing.T) {
+	t.Parallel()
+	j := newJob(t).join(mixed...)
+	j.allToAll(func(int, int) int { return 8 }, true) // which makes the routes
+	r := j.ranks[0]
+	at := j.upload(r, noise(100, 0))
+	j.ok(r.Call("ncclRecv", at, 100, uint8s.Code, 2, r.Comm, r.Stream))
+	j.ok(r.Call("ncclRecv", at, 100, uint8s.Code, 1, r.Comm, r.Stream))
+	j.statusSays(`rank 0: in sends and receives for .*\n +waiting for rank 2 \(host, on .*\)\n$`)
+
+	// Its age counts from the end of the call before, and not from the first question.
+	j.ok(j.ranks[2].Call("ncclSend", j.upload(j.ranks[2], noise(100, 0)), 100, uint8s.Code, 0, j.ranks[2].Comm, 0))
+	time.Sleep(3 * time.Second)
+	require.Regexp(t, `rank 0: in sends and receives for [1-9].*s\n +waiting for rank 1 \(rocm, on .*\)\n$`, j.status())
+}
+
+func TestStatusDoesNotBlameARankForItsReplays(t *testing.T) {
+	t.Parallel()
+	j := newJob(t).join(mixed...)
+	r := j.ranks[0]
+	at := j.upload(r, noise(40, 0))
+	graph := j.capture(r, func() { j.ok(r.Call("ncclAllReduce", at, at, 10, int32s.Code, sum, r.Comm, r.Stream)) })
+	for range 2 {
+		j.driver(r, "GraphLaunch", graph, r.Stream)
+		second, third := j.startSum(j.ranks[1], harness.Here, 10), j.startSum(j.ranks[2], harness.Here, 10)
+		j.ok(second)
+		j.ok(third)
+	}
+	j.ok(j.startSum(r, harness.Here, 10))
+	j.ok(j.startSum(j.ranks[1], harness.Here, 10))
+	text := j.statusSays(`(WAITING.*\n +perhaps waiting for rank 2 .*\n){2}$`)
+	require.NotContains(t, text, "waiting for rank 0")
+}
+
+func TestStatusNamesTheRankThatSkipsASplit(t *testing.T) {
+	t.Parallel()
+	j := newJob(t).join(hosts(3)...)
+	for _, r := range j.ranks[:2] {
+		r.Send(harness.Background, "call", "ncclCommSplit", r.Comm, 0, 0, "out", 0)
+	}
+	j.statusSays(`rank 0: in a split for .*\n +waiting for rank 2 `)
+	j.eventually(func() bool { return j.metric(j.ranks[1], "hetlink_oldest_call_seconds") > 0 }, "the alert would not fire")
+}
+
 func TestStatusNamesRanksThatHaveNotJoined(t *testing.T) {
 	t.Parallel()
 	j := newJob(t)

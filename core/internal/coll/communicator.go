@@ -106,6 +106,8 @@ func (c *Communicator) launch(serial *uint64, submit func() error) error {
 	}
 	if *serial != 0 {
 		c.launched.Store(*serial)
+	} else {
+		c.journal.captured.Store(true)
 	}
 	if c.onHost && c.pending() {
 		return c.diagnose()

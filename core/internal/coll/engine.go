@@ -54,13 +54,15 @@ func (c *Communicator) pump() {
 	defer c.relay.poll(false)
 	for launched, done := c.launched.Load(), uint64(0); ; {
 		expecting := c.expecting() // before the step, which then sees the plan's last flags
-		c.noticeEnds(&done)
 		if now := c.launched.Load(); c.relay.step() || now != launched {
 			launched = now
 			backoff.Reset()
 		}
 		// Stay a moment after the last plan: the next one often follows at once.
 		hot := backoff.Hot()
+		if !hot || metrics.Timed.Load() { // or it would contend with the next call for the journal
+			c.noticeEnds(&done)
+		}
 		if !hot && (!expecting || c.diagnose() != nil) {
 			return
 		}

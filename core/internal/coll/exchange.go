@@ -198,20 +198,12 @@ func (c *Communicator) launchExchange(stream gpu.Stream) error {
 		return err
 	}
 	before := c.launched.Load()
-	c.countDue(1) // first, because a host rank stays in the launch
+	c.enterDues(false) // first, because a host rank stays in the launch
 	err := c.launch(&x.Serial, func() error { return c.queue.Exchange(x, stream) })
 	if c.launched.Load() == before {
-		c.countDue(-1)
+		c.enterDues(true)
 	}
 	return err
-}
-
-func (c *Communicator) countDue(sign int64) {
-	for _, l := range c.exchange.Legs[:c.exchange.Count] {
-		if l.Ring != 0 {
-			c.routes[l.Way].due.Add(uint64(sign) * l.Chunks())
-		}
-	}
 }
 
 // admitExchange refuses a send that nobody will take. A receive may find what a peer sent before it left.

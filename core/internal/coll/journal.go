@@ -3,8 +3,10 @@ package coll
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fifo"
@@ -19,6 +21,23 @@ type journal struct {
 	collectives uint64        // made so far
 	lastEnd     time.Duration // when the call before the oldest was seen to end
 	peers       []*neighbour  // whose lanes the calls take
+	dues        fifo.Queue[due]
+
+	captured   atomic.Bool // a graph has a call, so its replays go uncounted
+	regrouping atomic.Pointer[regrouping]
+}
+
+// due is a send or a receive, which is done once so many chunks have passed on its route.
+type due struct {
+	way            gpu.Way
+	serial, chunks uint64
+}
+
+// regrouping is a split or a shrink that waits for a rank.
+type regrouping struct {
+	tag     uint64
+	awaited int
+	since   time.Duration
 }
 
 type entry struct {
@@ -75,6 +94,9 @@ func (c *Communicator) end() {
 
 // retire drops the calls that have ended. The caller holds mu.
 func (j *journal) retire(done uint64) {
+	for j.dues.Len() > 0 && j.dues.Items()[0].serial <= done {
+		j.dues.Pop()
+	}
 	for j.launched.Len() > 0 && j.launched.Items()[0].serial <= done {
 		start := max(j.launched.Pop().since, j.lastEnd)
 		if j.lastEnd = metrics.Now(); metrics.Timed.Load() {
@@ -111,9 +133,47 @@ func (j *journal) oldest(done uint64) (e entry, age time.Duration, collectives u
 	return e, age, j.collectives
 }
 
-// noticeEnds is for the engine, so that a GPU's calls are timed to their ends and not to the next call.
+// enterDues notes the user's legs of the exchange that is about to be launched, or with undo takes that back. The caller holds calling.
+func (c *Communicator) enterDues(undo bool) {
+	j := &c.journal
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	for _, l := range c.exchange.Legs[:c.exchange.Count] {
+		switch r := c.routes[l.Way]; {
+		case l.Ring == 0 || l.Way.Peer() >= c.size:
+		case undo:
+			r.due -= l.Chunks()
+			j.dues.DropNewest()
+		default:
+			r.due += l.Chunks()
+			j.dues.Push(due{l.Way, c.launched.Load() + 1, r.due})
+		}
+	}
+}
+
+// oldestDues returns those of the oldest call, and whether that is still on the caller's thread.
+func (j *journal) oldestDues() (dues []due, making bool) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	dues = slices.Clone(j.dues.Items())
+	if j.launched.Len() == 0 {
+		return dues, true
+	}
+	return slices.DeleteFunc(dues, func(d due) bool { return d.serial > j.launched.Items()[0].serial }), false
+}
+
+// awaitRegroup keeps the time at which the wait began.
+func (j *journal) awaitRegroup(tag uint64, rank int) {
+	next := regrouping{tag, rank, metrics.Now()}
+	if now := j.regrouping.Load(); now != nil {
+		next.since = now.since
+	}
+	j.regrouping.Store(&next)
+}
+
+// noticeEnds is for the engine, so that a GPU's calls are timed to their ends and not to the next call or question.
 func (c *Communicator) noticeEnds(seen *uint64) {
-	if done := c.status.Done.Load(); done != *seen && metrics.Timed.Load() {
+	if done := c.status.Done.Load(); done != *seen {
 		*seen = done
 		c.journal.oldest(done)
 	}

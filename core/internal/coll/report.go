@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/report"
 )
@@ -42,13 +43,22 @@ func showMeeting(key any, describe func() (report.Joining, bool)) (hide func()) 
 }
 
 // OldestCall returns for how long the oldest call that has not ended has been that, or 0.
-func (c *Communicator) OldestCall() (age time.Duration) {
+func (c *Communicator) OldestCall() time.Duration {
+	_, age := c.standing()
+	if r := c.journal.regrouping.Load(); r != nil {
+		return max(age, metrics.Now()-r.since)
+	}
+	return age
+}
+
+func (c *Communicator) standing() (p wire.Progress, oldestCall time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.left {
-		_, age, _ = c.journal.oldest(c.status.Done.Load())
+		_, oldestCall, p.Collectives = c.journal.oldest(c.status.Done.Load())
 	}
-	return age
+	p.InCall, p.Captured = oldestCall > 0, c.journal.captured.Load()
+	return p, oldestCall
 }
 
 // Report describes the communicator, unless it is closed. If the key is its own and it is in a collective, it asks the other ranks too.
@@ -85,88 +95,110 @@ func (c *Communicator) describe() (r report.Communicator, open bool) {
 		addPeer(&c.to, c.next(), true)
 		addPeer(&c.from, c.prev(), false)
 	}
-	var awaited []report.Member
 	for _, way := range slices.Sorted(maps.Keys(c.routes)) {
-		route := c.routes[way]
-		if route.stands {
+		if route := c.routes[way]; route.stands {
 			addPeer(&route.neighbour, way.Peer()%c.size, way.Sends())
-		}
-		if way.Peer() < c.size && route.isAwaited(way.Sends()) {
-			awaited = append(awaited, c.member(way.Peer()))
 		}
 	}
 	var e entry
 	var age time.Duration
-	switch e, age, r.Collectives = c.journal.oldest(c.status.Done.Load()); {
+	e, age, r.Collectives = c.journal.oldest(c.status.Done.Load())
+	switch g := c.journal.regrouping.Load(); {
 	case e.number > 0:
 		r.Call = &report.Call{Number: e.number, What: e.signature.String(), Seconds: age.Seconds()}
 	case e.since != 0:
-		r.Call = &report.Call{What: "sends and receives", Seconds: age.Seconds(), Awaited: slices.Compact(awaited)}
+		r.Call = &report.Call{What: "sends and receives", Seconds: age.Seconds(), Awaited: c.awaitedPeers()}
+	case g != nil:
+		what := map[uint64]string{wire.TagSplit: "a split", wire.TagShrink: "a shrink"}[g.tag]
+		r.Call = &report.Call{What: what, Seconds: (metrics.Now() - g.since).Seconds(), Awaited: []report.Member{c.member(g.awaited)}}
 	}
 	return r, true
 }
 
-// isAwaited reports whether chunks that were launched have yet to pass. The caller holds health's mu.
-func (r *route) isAwaited(sends bool) bool {
-	switch due := r.due.Load(); {
-	case !r.stands || due == 0:
-		return !r.stands
-	case sends && r.shared:
-		return !r.ring.Filled(due - 1)
-	default:
-		return !r.ring.Freed(due - 1)
+// awaitedPeers returns those of the oldest call, which is an exchange. The caller holds health's mu.
+func (c *Communicator) awaitedPeers() (peers []report.Member) {
+	dues, making := c.journal.oldestDues()
+	awaited := map[int]bool{}
+	for way, r := range c.routes {
+		if making && way.Peer() < c.size && !r.stands {
+			awaited[way.Peer()] = true
+		}
 	}
+	for _, d := range dues {
+		// Replays move the rings on unseen, so then any leg may be the one.
+		if r := c.routes[d.way]; c.journal.captured.Load() || !r.hasPassed(d) {
+			awaited[d.way.Peer()] = true
+		}
+	}
+	for _, rank := range slices.Sorted(maps.Keys(awaited)) {
+		peers = append(peers, c.member(rank))
+	}
+	return peers
+}
+
+func (r *route) hasPassed(d due) bool {
+	if d.way.Sends() && r.shared {
+		return r.ring.Filled(d.chunks - 1)
+	}
+	return r.ring.Freed(d.chunks - 1)
 }
 
 // findBehind returns the ranks that have not made a collective. The ring cannot tell, since all wait for their neighbours alike.
 func (c *Communicator) findBehind(ctx context.Context, number uint64) []report.Behind {
 	ctx, cancel := context.WithTimeoutCause(ctx, roundPatience, errors.New("there was no time left to ask it"))
 	defer cancel()
-	all, room := make([]report.Behind, c.size), make(chan struct{}, askAtOnce)
+	all, answers, room := make([]report.Behind, c.size), make([]wire.Progress, c.size), make(chan struct{}, askAtOnce)
 	var asking sync.WaitGroup
 	for rank := range all {
 		if all[rank].Member = c.member(rank); rank == c.rank {
-			all[rank].Collectives = number
+			answers[rank] = wire.Progress{Collectives: number, InCall: true, Captured: c.journal.captured.Load()}
 			continue
 		}
 		room <- struct{}{}
 		asking.Go(func() {
 			var err error
-			if all[rank].Collectives, err = c.askProgress(ctx, rank); err != nil {
+			if answers[rank], err = c.askProgress(ctx, rank); err != nil {
 				all[rank].Trouble = err.Error()
 			}
 			<-room
 		})
 	}
 	asking.Wait()
-	return slices.DeleteFunc(all, func(b report.Behind) bool { return b.Collectives >= number })
+	// One rank may replay what another calls anew, and then their counts differ for good.
+	uncounted := slices.ContainsFunc(answers, func(p wire.Progress) bool { return p.Captured })
+	var behind []report.Behind
+	for rank, b := range all {
+		b.Collectives, b.Unsure = answers[rank].Collectives, uncounted
+		if (uncounted && !answers[rank].InCall) || (!uncounted && b.Collectives < number) {
+			behind = append(behind, b)
+		}
+	}
+	return behind
 }
 
-func (c *Communicator) askProgress(ctx context.Context, rank int) (collectives uint64, err error) {
+func (c *Communicator) askProgress(ctx context.Context, rank int) (p wire.Progress, err error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, askPatience, fmt.Errorf("no answer within %v", askPatience))
 	defer cancel()
 	address := c.members[rank].Address
 	address.NICs = 0 // one question is not worth a queue pair
 	channel, err := c.node.Dial(ctx, address)
 	if errors.Is(err, link.ErrNotListening) {
-		return 0, errors.New("it has left the communicator")
+		return p, errors.New("it has left the communicator")
 	} else if err != nil {
-		return 0, err
+		return p, err
 	}
 	defer channel.Abort(errClosed)
 	if err := channel.Tell(ctx, wire.TagProgress, wire.Visit{Rank: uint32(c.rank)}.Append(nil)); err != nil {
-		return 0, err
+		return p, err
 	}
 	answer, err := expect(ctx, channel, wire.TagProgress, wire.MaxNote)
 	if err != nil {
-		return 0, err
+		return p, err
 	}
 	return wire.ParseProgress(answer)
 }
 
 func (c *Communicator) tellProgress(channel *link.Channel) error {
-	c.journal.mu.Lock()
-	made := c.journal.collectives
-	c.journal.mu.Unlock()
-	return channel.Tell(c.present, wire.TagProgress, wire.AppendProgress(nil, made))
+	p, _ := c.standing()
+	return channel.Tell(c.present, wire.TagProgress, p.Append(nil))
 }

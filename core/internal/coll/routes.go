@@ -5,7 +5,6 @@ import (
 	"context"
 	"math/bits"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -17,9 +16,9 @@ import (
 // route is the ring for sends to one peer, or for receives from it.
 type route struct {
 	neighbour
-	gone   error         // guarded by health's mu
-	stands bool          // likewise
-	due    atomic.Uint64 // chunks that have been launched, outside graphs
+	gone   error  // guarded by health's mu
+	stands bool   // likewise
+	due    uint64 // chunks that have been launched, outside graphs; under calling
 }
 
 // plane is a use for routes. Each has its own, so that a send may wait in its ring while a collective passes.

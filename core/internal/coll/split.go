@@ -81,7 +81,9 @@ func (c *Communicator) regroup(tag uint64, ranks []int, wish wire.Visit, library
 	var leading sync.WaitGroup
 	ctx, cancel := context.WithCancelCause(c.lifeOf(tag))
 	defer cancel(nil)
+	defer c.journal.regrouping.Store(nil)
 	defer leading.Wait()
+	c.journal.awaitRegroup(tag, ranks[0])
 	if c.rank == ranks[0] {
 		leading.Go(func() { c.lead(ctx, tag, ranks) })
 	}
@@ -110,6 +112,7 @@ func (c *Communicator) takePlace(ctx context.Context, leader *link.Channel, lead
 	if err != nil {
 		return child, blame(c.name(leaderRank), err)
 	}
+	c.journal.regrouping.Store(nil) // from here on it is joining
 	seat, err := wire.ParseSeat(raw)
 	if err != nil || seat.Size == 0 {
 		return child, err
@@ -158,6 +161,7 @@ func (c *Communicator) lead(ctx context.Context, tag uint64, ranks []int) {
 
 func (c *Communicator) assemble(ctx context.Context, tag uint64, ranks []int) (visitors []visitor, err error) {
 	for _, rank := range ranks {
+		c.journal.awaitRegroup(tag, rank)
 		ctx, cancel := c.patience(ctx, rank, 1)
 		v, err := c.await(ctx, rank, tag)
 		if cancel(); err != nil {

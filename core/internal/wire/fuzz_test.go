@@ -40,6 +40,7 @@ func FuzzMessages(f *testing.F) {
 		stable(t, b, ParseReply)
 		stable(t, b, ParseSeat)
 		stable(t, b, ParseVisit)
+		stable(t, b, ParseProgress)
 		stable(t, b, ParseNote)
 		stable(t, b, ParseOrder)
 		for _, r := range ParseReason(b).Text {

@@ -33,14 +33,23 @@ func ParseVisit(b []byte) (Visit, error) {
 	return v, r.err()
 }
 
-// AppendProgress encodes the answer to TagProgress.
-func AppendProgress(b []byte, collectives uint64) []byte { return le.AppendUint64(b, collectives) }
+// Progress is the answer to TagProgress. It knows nothing of a graph's replays.
+type Progress struct {
+	Collectives      uint64
+	InCall, Captured bool // some call has not ended; a graph has ever taken one
+}
 
-// ParseProgress decodes it and ignores fields that follow the known one.
-func ParseProgress(b []byte) (uint64, error) {
+// Append encodes the answer.
+func (p Progress) Append(b []byte) []byte {
+	bit := map[bool]byte{true: 1}
+	return append(le.AppendUint64(b, p.Collectives), bit[p.InCall]|bit[p.Captured]<<1)
+}
+
+// ParseProgress decodes it and ignores fields that follow the known ones.
+func ParseProgress(b []byte) (Progress, error) {
 	r := reader{rest: b}
-	collectives := r.u64()
-	return collectives, r.err()
+	collectives, flags := r.u64(), r.u8()
+	return Progress{collectives, flags&1 != 0, flags&2 != 0}, r.err()
 }
 
 // Seat is a rank's place in a new communicator. With a size of 0 it has none.

@@ -178,15 +178,8 @@ func TestGoldenNote(t *testing.T) {
 
 func TestGoldenVisits(t *testing.T) {
 	roundTrip(t, Visit{1, -1, 3}, ParseVisit, "01000000 ffffffff 03000000")
+	roundTrip(t, Progress{0x0102, false, true}, ParseProgress, "0201000000000000 02")
 	roundTrip(t, Seat{1, 2, address}, ParseSeat, "01000000 02000000 3200 "+addressHex)
-}
-
-type progress uint64
-
-func (p progress) Append(b []byte) []byte { return AppendProgress(b, uint64(p)) }
-
-func TestGoldenProgress(t *testing.T) {
-	roundTrip(t, progress(0x0102), func(b []byte) (progress, error) { n, err := ParseProgress(b); return progress(n), err }, "0201000000000000")
 }
 
 func TestGoldenSignatures(t *testing.T) {

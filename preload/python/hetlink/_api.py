@@ -1,7 +1,9 @@
 """hetlink.h through ctypes. The library is loaded at the first call."""
 
+import contextlib
 import ctypes
 import functools
+import os
 import signal
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
@@ -40,10 +42,13 @@ class Transfer(ctypes.Structure):
     _fields_ = (("buffer", c_void_p), ("size", c_size_t), ("peer", c_int), ("sends", c_int))
 
 
-def _path() -> str:
+def _open() -> ctypes.CDLL:
+    # A process has room for only one Go runtime, and another tree's may have come first.
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("libhetlink.so", os.RTLD_NOLOAD)
     package = Path(__file__).resolve().parent
     in_wheel = package / "libhetlink.so"
-    return str(in_wheel if in_wheel.exists() else package.parents[1] / "libhetlink.so")
+    return ctypes.CDLL(str(in_wheel if in_wheel.exists() else package.parents[1] / "libhetlink.so"))
 
 
 @functools.cache
@@ -51,7 +56,7 @@ def _library() -> ctypes.CDLL:
     # Go's threads inherit this mask, which keeps the program's signals off them.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        library = ctypes.CDLL(_path())
+        library = _open()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     library.hetlink_last_error.restype = c_char_p

@@ -20,10 +20,11 @@ import (
 // Job is this machine's part in a sweep.
 type Job struct {
 	Sweep
-	ID   core.ID // from an invitation, or zero
-	Host bool    // leave GPUs out
-	Env  []string
-	Log  io.Writer // for the ranks' standard error
+	ID       core.ID // from an invitation, or zero
+	Host     bool    // leave GPUs out
+	FirstGPU int     // among all vendors', in the order of inspect.Drivers
+	Env      []string
+	Log      io.Writer // for the ranks' standard error
 
 	// Each may be nil.
 	Invite func(word string)
@@ -90,7 +91,7 @@ func (j Job) Run(ctx context.Context) (*Result, error) {
 	events, first := make(chan event), 0
 	start := func(from, to int) {
 		for local := from; local < to; local++ {
-			o := order{j.Sweep, j.ID, first + local, local, j.Host}
+			o := order{j.Sweep, j.ID, first + local, local, j.FirstGPU, j.Host}
 			running.Go(func() {
 				if err := j.runRank(ctx, o, events); err != nil {
 					fail(fmt.Errorf("rank %d: %w", o.Rank, err))

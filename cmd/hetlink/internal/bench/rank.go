@@ -22,6 +22,7 @@ type order struct {
 	Sweep
 	ID          core.ID // zero for the rank that makes it
 	Rank, Local int
+	FirstGPU    int
 	Host        bool
 }
 
@@ -64,7 +65,7 @@ func (r *rank) join() (err error) {
 	if !r.Host {
 		all, err := gpus()
 		if len(all) > 0 {
-			g, err = all[r.Local%len(all)]()
+			g, err = all[(r.FirstGPU+r.Local)%len(all)]()
 		}
 		if err != nil {
 			return err

@@ -133,17 +133,18 @@ func (r *Report) askNVML() {
 	}
 }
 
-// askDrivers returns how many GPUs a job could use.
-func (r *Report) askDrivers() (total int) {
+// askDrivers returns how many GPUs a job could use, for each vendor that has any.
+func (r *Report) askDrivers() (counts []int) {
 	before := len(r.Findings)
 	for _, driver := range inspect.Drivers {
 		var count int
 		err := child.Ask(&count, nil, child.Self, CountCommand, driver.Vendor)
 		present := slices.ContainsFunc(r.GPUs, func(g GPU) bool { return g.Vendor == driver.Vendor })
-		switch total += count; {
+		switch {
 		case err != nil:
 			r.add(brokenDriver, "%s's driver: %v", driver.Vendor, err)
 		case count > 0:
+			counts = append(counts, count)
 			r.ok("gpus", "%s's driver sees %d", driver.Vendor, count)
 		case present:
 			r.add(unseenGPUs, "the machine has a GPU of %s's, but no driver offers it to this process", driver.Vendor)
@@ -152,5 +153,5 @@ func (r *Report) askDrivers() (total int) {
 	if len(r.Findings) == before {
 		r.add(noGPUs, "no GPU of NVIDIA's, AMD's or Intel's")
 	}
-	return total
+	return counts
 }

@@ -72,6 +72,9 @@ func (r *Report) checkSettings(s inspect.Settings, err error) (usable bool) {
 	if err == nil && s.Allows("tcp") {
 		_, err = s.Interfaces()
 	}
+	if err == nil && !s.Allows("tcp") && !s.Allows("rdma") {
+		err = s.CheckDir()
+	}
 	if err != nil {
 		r.add(badSetting, "%v", err)
 		return false

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -18,13 +19,15 @@ var (
 	laneLeftOut = advice{"lanes", Note, "Jobs here use the next best lane.", "If that is not meant, unset HETLINK_LANES, and for rdma NCCL_IB_DISABLE and HETLINK_ENCRYPT."}
 	noRDMA      = advice{"lanes", Warning, "Traffic to other machines would go over TCP.",
 		"Install rdma-core, bring the ports up, check NCCL_IB_HCA, and give a container /dev/infiniband."}
+	onlyLoopback = advice{"lanes", Note, "No other machine can be reached.", "For a job on several, bring an interface up, or let HETLINK_IFNAME or NCCL_SOCKET_IFNAME allow one."}
 	laneFellBack = advice{"lanes", Warning, "Jobs would work, on a slower lane.", "Mend what the message names. For more, run `HETLINK_LOG=info hetlink bench --max 1M`."}
 	laneFailed   = advice{"lanes", Error, "A job that takes this lane would fail in the same way.", "Mend what the message names, or leave the lane out of HETLINK_LANES."}
 	noGPUDirect  = advice{"lanes", Warning, "The net plugin and channels stage GPU buffers through host memory.",
 		"Use a driver with dma-buf or load nvidia-peermem, and heed any findings on ACS, the IOMMU and the BAR. `HETLINK_LOG=info hetlink bench --max 1M` gives the cause."}
 )
 
-func (r *Report) probeLanes(s inspect.Settings, gpus int) {
+func (r *Report) probeLanes(s inspect.Settings, gpus []int) {
+	onHost, across := len(gpus) == 0, ""
 	for _, lane := range []string{"ipc", "shm", "rdma", "tcp"} {
 		var over []string
 		var err error
@@ -32,18 +35,29 @@ func (r *Report) probeLanes(s inspect.Settings, gpus int) {
 		case !s.Allows(lane):
 			r.add(laneLeftOut, "%s: the settings leave it out", lane)
 			continue
-		case lane == "ipc" && gpus == 0:
+		case lane == "ipc" && onHost:
 			r.ok("lanes", "ipc: not needed without a GPU")
 			continue
 		case lane == "tcp":
 			over, _ = s.Interfaces() // the settings have passed
+			if slices.Equal(over, []string{"lo"}) {
+				r.add(onlyLoopback, "tcp: the only interface is lo")
+				over = nil
+			}
 		case lane == "rdma":
 			if over, err = s.RDMAPorts(); len(over) == 0 {
 				r.lacksRDMA(err)
 				continue
 			}
 		}
-		r.probe(lane, gpus == 0, over)
+		if r.probe(lane, bench.Job{Host: onHost}, over); lane != "ipc" {
+			across = cmp.Or(across, lane)
+		}
+	}
+	// Those took the first vendor's GPUs. Each further one is tried against the one before.
+	for i, last := 0, -1; i < len(gpus)-1 && across != ""; i++ {
+		last += gpus[i]
+		r.probe(across, bench.Job{FirstGPU: last}, nil)
 	}
 }
 
@@ -59,8 +73,8 @@ func (r *Report) lacksRDMA(err error) {
 }
 
 // probe runs a checked all-reduce between two processes, and counts the lane's bytes, since a lane falls back silently.
-func (r *Report) probe(lane string, onHost bool, over []string) {
-	result, log, err := reduceOn(lane, onHost)
+func (r *Report) probe(lane string, where bench.Job, over []string) {
+	result, log, err := reduceOn(lane, where)
 	if err != nil {
 		r.add(laneFailed, "%s: %v", lane, err)
 		return
@@ -79,14 +93,14 @@ func (r *Report) probe(lane string, onHost bool, over []string) {
 		_, cause, _ := strings.Cut(strings.SplitN(log, "\n", 2)[0], "msg=")
 		r.add(laneFellBack, "%s: the bytes took another lane: %s", lane, cause)
 	}
-	if lane == "rdma" && !onHost && first.GPUDirect {
+	if lane == "rdma" && !where.Host && first.GPUDirect {
 		r.ok("lanes", "rdma: GPUDirect passed its probe")
-	} else if lane == "rdma" && !onHost {
+	} else if lane == "rdma" && !where.Host {
 		r.add(noGPUDirect, "rdma: no NIC reaches the memory of %s GPU %d", first.Vendor, first.GPU)
 	}
 }
 
-func reduceOn(lane string, onHost bool) (*bench.Result, string, error) {
+func reduceOn(lane string, where bench.Job) (*bench.Result, string, error) {
 	dir, err := os.MkdirTemp("/tmp", "hetlink-doctor") // not TMPDIR, which may be too long for a socket
 	if err != nil {
 		return nil, "", err
@@ -101,7 +115,7 @@ func reduceOn(lane string, onHost bool) (*bench.Result, string, error) {
 	defer func() { _ = log.Close() }()
 	result, err := bench.Job{
 		Sweep: bench.Sweep{Operations: []string{"all_reduce"}, Min: probeBytes, Max: probeBytes, Factor: 2, Iterations: 1, Ranks: 2},
-		Host:  onHost, Log: log,
+		Host:  where.Host, FirstGPU: where.FirstGPU, Log: log,
 		Env: []string{
 			"HETLINK_LANES=" + strings.Replace(lane, "ipc", "ipc,shm", 1), "HETLINK_DIR=" + dir, "HETLINK_IFNAME==lo",
 			"HETLINK_PORTS=", "HETLINK_ADVERTISE=", "HETLINK_METRICS=", "HETLINK_LOG=warn",

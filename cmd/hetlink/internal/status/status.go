@@ -47,6 +47,7 @@ type Stuck struct {
 	Ranks        []int           `json:"ranks"` // those on this host that are in it
 	Call         report.Call     `json:"call"`
 	Behind       []report.Behind `json:"behind"`
+	Trouble      string          `json:"trouble,omitempty"` // why that is not known
 }
 
 // process is one socket, and what it said last.
@@ -165,7 +166,7 @@ func findStuck(all []*process, pause time.Duration) []Stuck {
 			})
 			if i < 0 {
 				i, stuck = len(stuck), append(stuck, Stuck{Communicator: c.Key, Call: *c.Call})
-				askers = append(askers, func() { stuck[i].Behind = p.behind(c) })
+				askers = append(askers, func() { stuck[i].Behind, stuck[i].Trouble = p.behind(c) })
 			}
 			stuck[i].Ranks = append(stuck[i].Ranks, c.Self.Rank)
 			slices.Sort(stuck[i].Ranks)
@@ -176,16 +177,19 @@ func findStuck(all []*process, pause time.Duration) []Stuck {
 }
 
 // behind returns nil if the call has ended meanwhile.
-func (p *process) behind(c report.Communicator) []report.Behind {
+func (p *process) behind(c report.Communicator) (behind []report.Behind, trouble string) {
 	if c.Call.Number == 0 || c.Error != "" {
-		return []report.Behind{}
+		return []report.Behind{}, ""
 	}
 	asker := process{path: p.path}
-	r, _ := asker.ask(c.Key, askPatience)
+	r, err := asker.ask(c.Key, askPatience)
+	if err != nil {
+		return []report.Behind{}, err.Error()
+	}
 	for _, now := range r.Communicators {
 		if now.Key == c.Key && now.Self == c.Self && now.Call != nil && now.Call.Number == c.Call.Number {
-			return append([]report.Behind{}, now.Behind...)
+			return append([]report.Behind{}, now.Behind...), ""
 		}
 	}
-	return nil
+	return nil, ""
 }

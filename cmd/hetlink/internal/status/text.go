@@ -135,19 +135,24 @@ func (t *text) stuck(s Stuck, failed bool) {
 	t.line(0, "WAITING: communicator %.8s, %s: in %s", s.Communicator, ranks(s.Ranks), describe(s.Call))
 	some(t, 1, s.Call.Awaited, func(m report.Member) { t.line(1, "waiting for %s", name(m)) })
 	some(t, 1, s.Behind, func(b report.Behind) {
-		if b.Trouble != "" {
+		switch {
+		case b.Trouble != "":
 			t.line(1, "waiting for %s, which cannot be asked: %s", name(b.Member), b.Trouble)
-		} else {
+		case b.Unsure:
+			t.line(1, "perhaps waiting for %s, which is in no call, unless in a graph's", name(b.Member))
+		default:
 			t.line(1, "waiting for %s, which has not made this call; collectives made: %d", name(b.Member), b.Collectives)
 		}
 	})
 	switch {
 	case len(s.Call.Awaited)+len(s.Behind) > 0:
+	case s.Trouble != "":
+		t.line(1, "the other ranks could not be asked: %s", s.Trouble)
 	case failed:
 		t.line(1, "the communicator has failed, and holds its streams until it is aborted")
 	case s.Call.Number == 0:
 		t.line(1, "no peer on another island is awaited: look inside the island, and at earlier work on the stream")
 	default:
-		t.line(1, "every rank has made this call: it is large, or some GPU has earlier work on its stream")
+		t.line(1, "no rank is behind: the call is large, or some GPU has earlier work on its stream")
 	}
 }
