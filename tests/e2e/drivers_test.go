@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"bytes"
-	"cmp"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -294,8 +293,10 @@ func TestXPUWithoutDoublesRefusesOnlyThose(t *testing.T) {
 
 // `make test-long` does this 200 times.
 func TestEightXPURanksStartReduceAndExit(t *testing.T) {
-	starts, err := strconv.Atoi(cmp.Or(os.Getenv("HETLINK_TEST_STARTS"), "2"))
-	require.NoError(t, err)
+	starts := 2
+	if os.Getenv("HETLINK_TEST_LONG") != "" {
+		starts = 200
+	}
 	for i := range starts {
 		require.True(t, t.Run(strconv.Itoa(i), func(t *testing.T) {
 			j := newJob(t)

@@ -56,7 +56,7 @@ func TestPackagesInstallAndCarryAJob(t *testing.T) {
 	t.Run("wheel", func(t *testing.T) {
 		site := t.TempDir()
 		output(t, exec.Command(python, "-m", "pip", "install", "--no-index", "--disable-pip-version-check", "--target", site, only(t, packages+"/*.whl")))
-		require.Equal(t, 3, strings.Count(torchrun(t, 3, "collectives.py", "PYTHONPATH="+site), "matches"))
+		require.Equal(t, 3, strings.Count(torchrun(t, 3, "collectives.py", "PYTHONPATH="+site, harness.Lanes("shm")), "matches"))
 		const backend, preload = "_api._library();", "assert ctypes.CDLL(None).ncclGetUniqueId(ctypes.create_string_buffer(128)) == 0;"
 		for _, both := range []string{backend + preload, preload + backend} {
 			output(t, hetlink(t, []string{"PYTHONPATH=" + site + "/hetlink"}, "run", python, "-c", "import ctypes, _api;"+both))

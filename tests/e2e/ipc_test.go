@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"os"
 	"os/exec"
 	"slices"
 	"strings"
@@ -277,7 +278,14 @@ func (j *job) churn(kind harness.Kind, buffers int) {
 	require.EventuallyWithT(j, func(c *assert.CollectT) { assert.Equal(c, before, j.holdings()) }, 10*time.Second, 10*time.Millisecond)
 }
 
+// The cache is the same for all vendors. `make test-long` gives each the full number.
 func TestChurnLeavesNothingBehind(t *testing.T) {
 	t.Parallel()
-	eachOf(t, gpus, func(j *job, kind harness.Kind) { j.churn(kind, 10_000) })
+	eachOf(t, gpus, func(j *job, kind harness.Kind) {
+		if kind == harness.SimCUDA || os.Getenv("HETLINK_TEST_LONG") != "" {
+			j.churn(kind, 10_000)
+		} else {
+			j.churn(kind, 1_000)
+		}
+	})
 }

@@ -6,6 +6,7 @@ package e2e
 import (
 	"bytes"
 	"fmt"
+	"runtime/debug"
 	"testing"
 	"time"
 
@@ -14,6 +15,15 @@ import (
 	"github.com/hetlink/hetlink/tests/harness"
 	"github.com/hetlink/hetlink/tests/reference"
 )
+
+func TestMain(m *testing.M) {
+	// A heap that is kept. In a virtual machine, faulting its pages in again costs more than the checks do.
+	if !harness.InGuest() {
+		debug.SetGCPercent(-1)
+		debug.SetMemoryLimit(1 << 30)
+	}
+	m.Run()
+}
 
 // ncclResult_t.
 const (

@@ -105,11 +105,17 @@ func TestStatusDoesNotBlameARankForItsReplays(t *testing.T) {
 func TestStatusNamesTheRankThatSkipsASplit(t *testing.T) {
 	t.Parallel()
 	j := newJob(t).join(hosts(3)...)
+	var calls []harness.Pending
 	for _, r := range j.ranks[:2] {
-		r.Send(harness.Background, "call", "ncclCommSplit", r.Comm, 0, 0, "out", 0)
+		calls = append(calls, r.Send(harness.Background, "call", "ncclCommSplit", r.Comm, 0, 0, "out", 0))
 	}
 	j.statusSays(`rank 0: in a split for .*\n +waiting for rank 2 `)
 	j.eventually(func() bool { return j.metric(j.ranks[1], "hetlink_oldest_call_seconds") > 0 }, "the alert would not fire")
+
+	j.ranks[2].Kill()
+	for _, call := range calls {
+		j.refused(call, remoteError, `^[^(]*`+lostRank(2))
+	}
 }
 
 func TestStatusNamesRanksThatHaveNotJoined(t *testing.T) {

@@ -116,7 +116,7 @@ func TestStrangersLeaveTheHostItsDescriptors(t *testing.T) {
 		const limit, count = 256, 60
 		r, _ := j.listening(limit)
 		doors := len(sockets(r.PID()))
-		room := limit / 8 / doors
+		room := limit / 8 / (doors - 1) // not the one for status
 		j.strangers(r, lane, count, "")
 		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == uint64(count-room) }, "the oldest keep their places")
 		require.Less(j, len(sockets(r.PID())), doors+room+2)

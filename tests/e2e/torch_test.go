@@ -22,11 +22,10 @@ func torchrun(t testing.TB, ranks int, script string, env ...string) string {
 	return output(t, cmd)
 }
 
+// The test of the wheel does the same over shared memory.
 func TestTorchBackendMatchesGloo(t *testing.T) {
 	t.Parallel()
-	for _, lane := range []string{"shm", "tcp"} {
-		require.Equal(t, 3, strings.Count(torchrun(t, 3, "collectives.py", harness.Lanes(lane)), "matches"))
-	}
+	require.Equal(t, 3, strings.Count(torchrun(t, 3, "collectives.py", harness.Lanes("tcp")), "matches"))
 }
 
 type training struct {

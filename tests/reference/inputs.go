@@ -31,6 +31,13 @@ func (e Element) AnyFinite(rng *rand.Rand, _ int) uint64 {
 func (e Element) Problem(draw func(*rand.Rand, int) uint64, ranks, count, op int) (inputs [][]byte, want []byte) {
 	rng := rand.New(rand.NewPCG(uint64(count), uint64(e.Code*8+op)))
 	inputs, parts := make([][]byte, ranks), make([]uint64, ranks)
+	if count > 0 {
+		room := count*e.Size + 8 // Append writes a whole word
+		want = make([]byte, 0, room)
+		for i := range inputs {
+			inputs[i] = make([]byte, 0, room)
+		}
+	}
 	for range count {
 		for i := range parts {
 			parts[i] = draw(rng, op)
