@@ -153,20 +153,21 @@ func TestStatusAnswersOnlyTheOwner(t *testing.T) {
 	require.NoError(t, os.Chmod(j.options.Dir, 0o777))
 	require.NoError(t, os.Chmod(sockets[0], 0o777))
 	askAs := func(uid uintptr) string {
-		answer := make(chan []byte, 1)
-		go func() {
-			defer close(answer)
-			runtime.LockOSThread() // for good, so that the thread and its user end here
+		// Only this thread changes its user, and it must not end: the ranks that it has started would die with it.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		become := func(uid uintptr) {
 			_, _, errno := syscall.RawSyscall(syscall.SYS_SETRESUID, ^uintptr(0), uid, ^uintptr(0))
-			conn, err := net.Dial("unix", sockets[0])
-			if assert.Zero(t, errno) && assert.NoError(t, err) {
-				_, _ = fmt.Fprintf(conn, "GET %s HTTP/1.0\r\n\r\n", report.Path) // it may have hung up
-				text, _ := io.ReadAll(conn)
-				answer <- text
-				assert.NoError(t, conn.Close())
-			}
-		}()
-		return string(<-answer)
+			require.Zero(t, errno)
+		}
+		become(uid)
+		conn, err := net.Dial("unix", sockets[0])
+		become(0)
+		require.NoError(t, err)
+		_, _ = fmt.Fprintf(conn, "GET %s HTTP/1.0\r\n\r\n", report.Path) // it may have hung up
+		text, _ := io.ReadAll(conn)
+		require.NoError(t, conn.Close())
+		return string(text)
 	}
 	require.Empty(t, askAs(12345))
 	require.Contains(t, askAs(0), `"communicators"`)

@@ -21,8 +21,3 @@ func copyOut(dst, src []byte) {
 	copyPastCache(&dst[head], &src[head], body)
 	copy(dst[head+body:], src[head+body:])
 }
-
-// copyPastCache takes an aligned dst and a positive multiple of stride. It ends with a fence.
-//
-//go:noescape
-func copyPastCache(dst, src *byte, n int)
