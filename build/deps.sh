@@ -32,7 +32,7 @@ deb_unpack() {
 
 # In the order of loading. Without crc32_generic, Soft-RoCE fails with ENOENT.
 guest_modules=(virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover net_failover virtio_net netfs fscache
-    9pnet 9pnet_virtio 9p crc32_generic udp_tunnel ip6_udp_tunnel ib_core ib_uverbs rdma_rxe)
+    9pnet 9pnet_virtio 9p crc32_generic udp_tunnel ip6_udp_tunnel ib_core ib_uverbs rdma_rxe macvlan)
 
 # Debian keeps only its newest kernel, so that has no pin. The cloud one lacks Soft-RoCE and 9p.
 guest_unpack() {

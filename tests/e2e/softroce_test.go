@@ -49,7 +49,7 @@ func betweenGuests(t testing.TB, here, there harness.Kind) *job {
 }
 
 func setPort(t testing.TB, state string) {
-	output(t, exec.Command("ip", "link", "set", "eth1", state))
+	output(t, exec.Command("ip", "link", "set", "roce", state))
 }
 
 func TestSoftRoCEReducesBetweenTwoGuests(t *testing.T) {

@@ -23,11 +23,16 @@ export PATH="/bin:$verbs/bin:/usr/bin" HETLINK_TEST_GUEST="$guest"
 # One cable is for TCP and one for RoCE, so that a test can take the port down alone.
 hostname "guest$guest"
 ip link set lo up
-for cable in 0 1; do
-    ip address add "10.0.$cable.$guest/24" dev "eth$cable"
-    ip link set "eth$cable" mtu 4500 up
-done
-rdma link add rxe0 type rxe netdev eth1
+ip link set eth0 mtu 4500 up
+ip link set eth1 mtu 4500 up
+# The port lies on top of its cable, which goes on being drained while the port is down. QEMU would
+# otherwise hold the other guest's packets back, and Soft-RoCE cannot destroy a queue pair until they are gone.
+ip link add link eth1 name roce type macvlan
+ip link set roce up
+ip address add "10.0.0.$guest/24" dev eth0
+ip address add "10.0.1.$guest/24" dev roce
+echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore # or the cable would answer for the port
+rdma link add rxe0 type rxe netdev roce
 ulimit -l unlimited
 
 cd "$checkout"
