@@ -72,6 +72,7 @@ func TestKilledRankIsAnErrorPromptly(t *testing.T) {
 			start := time.Now()
 			j.asyncError(j.ranks[1-victim], remoteError, lostRank(victim))
 			require.Less(j, time.Since(start), promptly)
+			require.Positive(j, j.metric(j.ranks[1-victim], "hetlink_lost_peers_total"))
 		})
 	}
 }

@@ -274,6 +274,7 @@ func (j *job) churn(kind harness.Kind, buffers int) {
 		return slices.Equal(before, previous)
 	}, "the ranks do not settle")
 	run(buffers)
+	require.GreaterOrEqual(j, j.metric(first, `hetlink_ipc_cache_lookups_total{result="miss"}`), uint64(buffers))
 	require.EqualValues(j, (buffers+1)*size, j.metric(first, harness.SentOn("ipc")))
 	require.EventuallyWithT(j, func(c *assert.CollectT) { assert.Equal(c, before, j.holdings()) }, 10*time.Second, 10*time.Millisecond)
 }

@@ -93,6 +93,9 @@ func TestTrafficLeavesABrokenCableAndComesBack(t *testing.T) {
 					j.eventually(func() bool { return j.usesCable(from, to, sink, number) }, "the cable is not used again")
 				}
 				require.Positive(t, j.metric(a.Rank, reconnects))
+				if name == "black hole" {
+					require.Positive(t, j.metric(a.Rank, "hetlink_failovers_total")+j.metric(b.Rank, "hetlink_failovers_total"))
+				}
 			})
 		}
 	}

@@ -113,6 +113,7 @@ func TestSoak(t *testing.T) {
 				}, faults >= 4000)
 				t.Logf("%d faults, and %d reconnects of the first rank", s.count.Load(), j.metric(j.ranks[0], reconnects))
 				require.Greater(t, j.metric(j.ranks[0], reconnects), faults/40)
+				require.Positive(t, j.metric(j.ranks[0], "hetlink_retries_total"))
 			})
 		}
 	}
