@@ -131,7 +131,7 @@ bench-rdma: guest-kit
 test-long:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory -j2 rig
-	HETLINK_TEST_LONG=1 $(GO) test -count=1 -timeout 1h -v -run '^Test(EightXPURanks|Churn)' ./tests/e2e
+	HETLINK_TEST_LONG=1 $(GO) test -count=1 -timeout 1h -v -skip '^TestGPU(Islands|UCX|Doctor)?$$|^TestSoftRoCE' ./tests/e2e
 
 FAULTS ?= 10000
 SEED ?= 1

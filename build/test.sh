@@ -4,11 +4,11 @@
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-# One package at a time: their ranks would otherwise fight over the cores. The
-# detector cannot see into the processes that tests/e2e starts, and only slows it.
+# Two packages at a time, or their ranks would fight over the cores; link, which mostly waits, starts first.
+# The detector cannot see into the processes that tests/e2e starts, and only slows it.
 go=${GO:-go}
 export GORACE=atexit_sleep_ms=0
-run() { "$go" test -count=1 -vet=off -p 1 -timeout 15m -v -skip '^TestGPU(Islands|UCX|Doctor)?$|^TestSoftRoCE' "$@" 2>&1; }
+run() { "$go" test -count=1 -vet=off -p 2 -timeout 15m -v -skip '^TestGPU(Islands|UCX|Doctor)?$|^TestSoftRoCE' "$@" 2>&1; }
 mapfile -t packages < <("$go" list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /tests/e2e)
 (
     # Built in the time in which the other tests wait.
@@ -16,7 +16,7 @@ mapfile -t packages < <("$go" list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Im
     run ./tests/e2e
     first=$?
     wait
-    run -race -buildmode=exe "${packages[@]}" && exit "$first"
+    run -race -buildmode=exe ./core/internal/link "${packages[@]}" && exit "$first"
 ) | tee out/test.log | grep --line-buffered -vE '^(=== |\?|PASS$| +--- PASS)'
 status=${PIPESTATUS[0]}
 

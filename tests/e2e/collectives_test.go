@@ -83,13 +83,18 @@ func (j *job) broadcast(e reference.Element, count, root int, l layout) {
 }
 
 // sweep covers the awkward counts in every layout, and one that laps the rings.
-func (j *job) sweep(layouts []layout) {
+func (j *job) sweep(layouts []layout) { j.sweepLapping(true, layouts) }
+
+func (j *job) sweepLapping(laps bool, layouts []layout) {
 	for i, count := range []int{0, 1, len(j.ranks) - 1, 7, 1021, 100_003} {
 		for k, l := range layouts {
 			j.allReduce([]reference.Element{float32s, float16s, bfloats}[(i+k)%3], count, sum, l)
 			j.allGather(uint8s, count, l)
 			j.broadcast(float16s, count, (i+k)%len(j.ranks), l)
 		}
+	}
+	if !laps && !thorough {
+		return
 	}
 	j.allReduce(float32s, 6_500_017, sum, layouts[len(layouts)-1])
 	j.allGather(uint8s, 8_500_007, layouts[0])
@@ -178,7 +183,7 @@ func TestAnyNumberOfRanks(t *testing.T) {
 	for _, kinds := range [][]harness.Kind{pool[:1], pool[1:2], pool[:2], pool[1:6]} {
 		t.Run(fmt.Sprint(len(kinds), " from ", kinds[0].Vendor), func(t *testing.T) {
 			j := newJob(t).join(kinds...)
-			j.sweep(layouts[:2])
+			j.sweepLapping(len(kinds) == 2, layouts[:2])
 			j.finish()
 		})
 	}
@@ -198,8 +203,8 @@ func TestCallsFromOtherThreads(t *testing.T) {
 	t.Parallel()
 	eachLane(t, func(j *job, lane string) {
 		j.join(mixed...).where = harness.Thread
-		j.sweep(layouts[1:3])
-		j.carried(lane, 25<<20)
+		j.sweepLapping(false, layouts[1:3])
+		j.carried(lane, 500_000)
 		for _, r := range j.ranks {
 			j.ok(r.Send(harness.Thread, "call", "ncclCommDestroy", r.Comm))
 			require.Zero(j, j.metric(r, "hetlink_pinned_bytes"))

@@ -294,7 +294,7 @@ func TestXPUWithoutDoublesRefusesOnlyThose(t *testing.T) {
 // `make test-long` does this 200 times.
 func TestEightXPURanksStartReduceAndExit(t *testing.T) {
 	starts := 2
-	if os.Getenv("HETLINK_TEST_LONG") != "" {
+	if thorough {
 		starts = 200
 	}
 	for i := range starts {

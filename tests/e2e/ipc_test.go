@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"os"
 	"os/exec"
 	"slices"
 	"strings"
@@ -283,7 +282,7 @@ func (j *job) churn(kind harness.Kind, buffers int) {
 func TestChurnLeavesNothingBehind(t *testing.T) {
 	t.Parallel()
 	eachOf(t, gpus, func(j *job, kind harness.Kind) {
-		if kind == harness.SimCUDA || os.Getenv("HETLINK_TEST_LONG") != "" {
+		if kind == harness.SimCUDA || thorough {
 			j.churn(kind, 10_000)
 		} else {
 			j.churn(kind, 1_000)

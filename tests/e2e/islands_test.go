@@ -79,7 +79,7 @@ func TestIslandsPassEveryCollective(t *testing.T) {
 	} {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			j := newJob(t, harness.Lanes(c.lane), c.env).joinIslands(c.letters)
-			j.sweep(layouts[1:3])
+			j.sweepLapping(len(c.letters) == 4, layouts[1:3])
 			j.everyOtherCollective()
 			j.finishIslands(c.letters)
 		})

@@ -6,6 +6,7 @@ package e2e
 import (
 	"bytes"
 	"fmt"
+	"os"
 	"runtime/debug"
 	"testing"
 	"time"
@@ -49,6 +50,9 @@ var (
 )
 
 const imports, fallbacks = "hetlink_ipc_imports", "hetlink_fallbacks_total"
+
+// thorough is set by `make test-long`, for the cases that take most time and add least.
+var thorough = os.Getenv("HETLINK_TEST_LONG") != ""
 
 var noise = reference.Noise
 

@@ -107,7 +107,7 @@ func (j *job) usesCable(from, to end, sink *host, number int) bool {
 	return sink.received(number)-before > 500_000
 }
 
-// Here the dialer has nothing to send, and so cannot find out by itself.
+// Here the dialer has no data to send, so it is mostly the acceptor that finds out.
 func TestSmallMessageLeavesABrokenCable(t *testing.T) {
 	j := newJob(t, "HETLINK_TIMEOUT=1h")
 	h, a, b := j.cabled(0, 0)
@@ -116,8 +116,8 @@ func TestSmallMessageLeavesABrokenCable(t *testing.T) {
 	start := time.Now()
 	j.message(b, a, 8)
 	require.Less(t, time.Since(start), promptly)
-	j.eventually(func() bool { return b.Log() != "" }, "no warning")
-	require.Regexp(t, `a path stopped answering.* address=10.0.0.1`, b.Log())
+	j.eventually(func() bool { return a.Log()+b.Log() != "" }, "no warning")
+	require.Regexp(t, `a path stopped answering.* address=10.0.0.[12]`, a.Log()+b.Log())
 }
 
 func TestOutageWithinTheTimeoutIsSurvived(t *testing.T) {

@@ -51,7 +51,11 @@ func TestTorchBackendTrainsLikeGloo(t *testing.T) {
 	require.Equal(t, "gloo", want[0].Backend)
 	require.Less(t, want[0].Losses[19], want[0].Losses[0]/2)
 	routed := strings.Split(output(t, hetlink(t, nil, "run", "--route", "torch", "env", "-0")), "\x00")
-	for _, c := range [][]string{{"hetlink sharded"}, append([]string{"nccl", "PYTHONPATH="}, routed...), {"cpu:gloo,xpu:ccl", replaces}, {"", replaces}} {
+	cases := [][]string{{"hetlink sharded"}, append([]string{"nccl", "PYTHONPATH="}, routed...)}
+	if thorough {
+		cases = append(cases, []string{"cpu:gloo,xpu:ccl", replaces}, []string{"", replaces})
+	}
+	for _, c := range cases {
 		for i, rank := range train(t, c[0], c[1:]...) {
 			require.Equal(t, "hetlink", rank.Backend, c)
 			require.InEpsilonSlice(t, want[i].Losses[:max(20, len(rank.Losses))], rank.Losses, 1e-5, c)

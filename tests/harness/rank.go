@@ -4,10 +4,10 @@ package harness
 
 import (
 	"bufio"
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -81,12 +81,12 @@ type Rank struct {
 	dir    string
 	cmd    *exec.Cmd
 	input  io.WriteCloser
+	stderr *os.File // not a pipe, so that it has all that was written before a reply
 	exited chan struct{}
 
 	mu      sync.Mutex
 	serial  int
 	waiting map[int]Pending // nil once it has exited
-	stderr  bytes.Buffer
 }
 
 // Options say how to start a rank.
@@ -101,7 +101,12 @@ func Start(kind Kind, o Options) (*Rank, error) {
 	args := append(append([]string{}, o.Wrapper...), filepath.Join(Root(), "out/rank"))
 	r := &Rank{Kind: kind, dir: o.Dir, cmd: exec.Command(args[0], args[1:]...), exited: make(chan struct{}), waiting: map[int]Pending{}}
 	r.cmd.Env = append(kind.Environment(environment(o.Dir)), o.Env...)
-	r.cmd.Stderr, r.cmd.SysProcAttr = (*rankLog)(r), &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	var err error
+	if r.stderr, err = os.CreateTemp("", "rank"); err != nil {
+		return nil, err
+	}
+	_ = os.Remove(r.stderr.Name()) // it is open
+	r.cmd.Stderr, r.cmd.SysProcAttr = r.stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	output, err := r.cmd.StdoutPipe()
 	if err == nil {
 		r.input, err = r.cmd.StdinPipe()
@@ -140,19 +145,10 @@ func (r *Rank) Open() error {
 	return reply.Err()
 }
 
-type rankLog Rank
-
-func (l *rankLog) Write(p []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.stderr.Write(p)
-}
-
 // Log returns what the rank has written to standard error.
 func (r *Rank) Log() string {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.stderr.String()
+	text, _ := io.ReadAll(io.NewSectionReader(r.stderr, 0, math.MaxInt64))
+	return string(text)
 }
 
 func (r *Rank) listen(output io.Reader) {
