@@ -3,7 +3,6 @@
 package inspect
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -47,14 +46,17 @@ func (s Settings) CheckKey() error {
 // CheckDir says why Dir cannot be used.
 func (s Settings) CheckDir() error {
 	dir, err := filepath.Abs(s.cfg.Dir)
+	if err != nil {
+		return err
+	}
 	existing := dir
 	for errors.Is(unix.Access(existing, unix.F_OK), unix.ENOENT) {
 		existing = filepath.Dir(existing)
 	}
-	if denied := unix.Access(existing+"/", unix.W_OK|unix.X_OK); err == nil && denied != nil {
-		err = fmt.Errorf("no socket can be made in HETLINK_DIR=%s: %w", dir, denied)
+	if err := unix.Access(existing+"/", unix.W_OK|unix.X_OK); err != nil {
+		return fmt.Errorf("no socket can be made in HETLINK_DIR=%s: %w", dir, err)
 	}
-	return cmp.Or(err, shm.CheckFolder(dir, s.cfg.PrivateDir))
+	return shm.CheckFolder(dir, s.cfg.PrivateDir)
 }
 
 // Interfaces names those most likely to carry TCP to other hosts.

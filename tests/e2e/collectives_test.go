@@ -203,8 +203,8 @@ func TestCallsFromOtherThreads(t *testing.T) {
 	t.Parallel()
 	eachLane(t, func(j *job, lane string) {
 		j.join(mixed...).where = harness.Thread
-		j.sweepLapping(false, layouts[1:3])
-		j.carried(lane, 500_000)
+		j.sweep(layouts[1:3])
+		j.carried(lane, 25<<20)
 		for _, r := range j.ranks {
 			j.ok(r.Send(harness.Thread, "call", "ncclCommDestroy", r.Comm))
 			require.Zero(j, j.metric(r, "hetlink_pinned_bytes"))

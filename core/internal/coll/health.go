@@ -67,22 +67,17 @@ func ownedBy(m wire.Member, err error) error {
 	return named{fault.KindOf(err).Errorf("%s: %w", nameOf(m), err)}
 }
 
-// blamed is a loss that names its rank. It may go on to end the channels to others, who are not to blame.
-type blamed struct{ error }
-
-func (b blamed) Unwrap() error { return b.error }
-
 // blame words the error that ended a channel to the named peer.
 func blame(name string, err error) error {
 	var reason *wire.Reason
 	switch {
-	case errors.As(err, new(blamed)):
 	case errors.As(err, &reason) && (reason.Kind == fault.Usage || reason.Kind == fault.Remote):
 		return reason
 	case reason != nil: // its own trouble, which from here is a remote one
 		return &wire.Reason{Kind: fault.Remote, Text: reason.Text}
+	case errors.As(err, new(named)): // another rank's loss has ended this channel too
 	case errors.Is(err, link.ErrLost):
-		return blamed{fault.Remote.Errorf("%s was %w", name, err)}
+		return named{fault.Remote.Errorf("%s was %w", name, err)}
 	case errors.Is(err, link.ErrPeerClosed):
 		return fault.Remote.Errorf("%s has left the communicator", name)
 	}

@@ -1,7 +1,9 @@
 package config
 
 import (
+	"cmp"
 	"flag"
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"os"
@@ -119,6 +121,17 @@ func TestMetricsStayOnLoopbackUnlessAnAddressIsGiven(t *testing.T) {
 		require.NoError(t, err, value)
 		require.Equal(t, want, c.Metrics, value)
 	}
+}
+
+// reference returns the manual's table of settings.
+func reference() string {
+	var b strings.Builder
+	b.WriteString("| Variable | Meaning | Takes | Default |\n|---|---|---|---|\n")
+	for _, s := range settings {
+		fallback := strings.Replace("`"+s.fallback+"`", "``", "None", 1)
+		fmt.Fprintf(&b, "| `%s` | %s | %s | %s |\n", s.name, s.help, s.accepts, cmp.Or(s.unset, fallback))
+	}
+	return b.String()
 }
 
 var update = flag.Bool("update", false, "rewrite the table in docs/settings.md")

@@ -1,11 +1,5 @@
 package config
 
-import (
-	"cmp"
-	"fmt"
-	"strings"
-)
-
 type setting struct {
 	name     string
 	fallback string // the default
@@ -93,14 +87,3 @@ var settings = []setting{{
 	accepts: "a number from 0 to 255",
 	help:    "The NIC tries again after 4.096 µs times two to this power",
 }}
-
-// reference returns the manual's table of settings.
-func reference() string {
-	var b strings.Builder
-	b.WriteString("| Variable | Meaning | Takes | Default |\n|---|---|---|---|\n")
-	for _, s := range settings {
-		fallback := strings.Replace("`"+s.fallback+"`", "``", "None", 1)
-		fmt.Fprintf(&b, "| `%s` | %s | %s | %s |\n", s.name, s.help, s.accepts, cmp.Or(s.unset, fallback))
-	}
-	return b.String()
-}
