@@ -119,7 +119,7 @@ func TestStrangersLeaveTheHostItsDescriptors(t *testing.T) {
 		room := limit / 8 / (doors - 1) // not the one for status
 		j.strangers(r, lane, count, "")
 		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == uint64(count-room) }, "the oldest keep their places")
-		require.Less(j, len(sockets(r.PID())), doors+room+2)
+		j.eventually(func() bool { return len(sockets(r.PID())) == doors+room }, "those counted are still open")
 		j.join(harness.Host).allReduce(float32s, 1009, sum, layout{})
 		j.finish()
 	})
