@@ -16,6 +16,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 func init() {
@@ -59,7 +60,7 @@ func guarded(f func()) {
 	var err error
 	defer func() {
 		if err != nil {
-			core.Report(err)
+			face.Report(err)
 		}
 	}()
 	defer Recover(&err)

@@ -5,6 +5,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // BytesAt returns the host program's memory at an address.
@@ -13,7 +14,7 @@ func BytesAt[A uintptr | uint64](address A, size uint64) []byte {
 }
 
 // Blame words a channel's error as its peer's.
-func Blame(channel *core.HostChannel, err error) error {
+func Blame(channel *face.HostChannel, err error) error {
 	return fmt.Errorf("%w: %s: %w", core.ErrRemote, channel.Peer(), err)
 }
 

@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
-	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/lane/ipc"
+	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/transfer"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -18,11 +18,11 @@ type Listener struct{ ls *transfer.Listener }
 
 // Listen returns a listener with a new address.
 func Listen() (*Listener, error) {
-	node, cfg, err := start()
+	node, cfg, err := process.Start()
 	if err != nil {
 		return nil, err
 	}
-	return &Listener{transfer.Listen(transfer.Node{Node: nearCaller(node), IPC: cfg.IPC()})}, nil
+	return &Listener{transfer.Listen(transfer.Node{Node: process.NearCaller(node), IPC: cfg.IPC()})}, nil
 }
 
 // Address returns what a peer needs to dial.
@@ -42,11 +42,11 @@ func Dial(ctx context.Context, to Address) (*Channel, error) {
 	if err != nil {
 		return nil, fault.Argument.Errorf("%w", err)
 	}
-	node, cfg, err := start()
+	node, cfg, err := process.Start()
 	if err != nil {
 		return nil, err
 	}
-	return newChannel(transfer.Dial(ctx, transfer.Node{Node: nearCaller(node), IPC: cfg.IPC()}, address))
+	return newChannel(transfer.Dial(ctx, transfer.Node{Node: process.NearCaller(node), IPC: cfg.IPC()}, address))
 }
 
 // Request is one send or receive. It may be used again once it is done.
@@ -64,13 +64,13 @@ func newChannel(c *transfer.Channel, err error) (*Channel, error) {
 		return nil, err
 	}
 	channel := &Channel{c}
-	track(channel, c.Leave)
+	process.Track(channel, c.Leave)
 	return channel, nil
 }
 
 // Send starts to send a buffer, which belongs to the channel until r is done.
 func (c *Channel) Send(r *Request, buffer uintptr, size uint64) error {
-	b, err := classify(uint64(buffer), size, false)
+	b, err := process.Classify(uint64(buffer), size, false)
 	if err != nil {
 		return err
 	}
@@ -79,48 +79,23 @@ func (c *Channel) Send(r *Request, buffer uintptr, size uint64) error {
 
 // Receive posts a buffer for the next message, which may be shorter.
 func (c *Channel) Receive(r *Request, buffer uintptr, size uint64) error {
-	b, err := classify(uint64(buffer), size, true)
+	b, err := process.Classify(uint64(buffer), size, true)
 	if err != nil {
 		return err
 	}
 	return c.c.Receive(r, b)
 }
 
-// classify asks the drivers each time, because an address may have changed hands.
-func classify(address, size uint64, write bool) (b transfer.Buffer, err error) {
-	switch {
-	case size == 0:
-		return b, nil
-	case address == 0:
-		return b, fault.Argument.Errorf("the buffer is NULL")
-	case size > wire.MaxBytes:
-		return b, fault.Argument.Errorf("a size of %d is too large: a buffer must be under 1 TiB", size)
-	}
-	b = transfer.Buffer{Address: address, Size: size}
-	if b.GPU, err = owner(address); err != nil {
-		return b, err
-	}
-	if b.GPU == nil {
-		if !host.Usable(address, size, write) {
-			err = fault.Argument.Errorf("the %d bytes at %#x are neither usable host memory nor a GPU's", size, address)
-		}
-	} else if last, _ := owner(address + size - 1); last != b.GPU {
-		info := b.GPU.Info()
-		err = fault.Argument.Errorf("the buffer at %#x on %v GPU %d is shorter than %d bytes", address, info.Vendor, info.Ordinal, size)
-	}
-	return b, err
-}
-
 // Close delivers what was sent and says goodbye. It gives up when ctx ends or
 // at the time-out, and returns an error if a send was not delivered.
 func (c *Channel) Close(ctx context.Context) error {
-	defer untrack(c)
+	defer process.Untrack(c)
 	return c.c.Close(ctx)
 }
 
 // Abort ends the channel now, with an error for both sides. It needs no peer.
 func (c *Channel) Abort(reason error) {
-	defer untrack(c)
+	defer process.Untrack(c)
 	c.c.Abort(reason)
 }
 

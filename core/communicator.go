@@ -5,6 +5,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/coll"
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -50,9 +51,9 @@ const (
 type Member struct {
 	Rank, Size int
 	Device     Device
-	// Library is the vendor's collective library, if the caller has one. It
-	// does the work among the ranks that it can take.
-	Library Library
+	// Library is the vendor's collective library, which does the work among the ranks
+	// that it can take. Only hetlink's own faces have one; others leave it nil.
+	Library coll.Library
 	// Streamless makes a GPU's calls ignore their stream and take the host's memory
 	// as well. Their results are there after Wait. It needs a nil Library.
 	Streamless bool
@@ -68,7 +69,7 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	if err != nil {
 		return nil, nil, fault.Argument.Errorf("%w", err)
 	}
-	node, cfg, err := start()
+	node, cfg, err := process.Start()
 	if err != nil {
 		return nil, nil, err
 	}
@@ -79,14 +80,13 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 
 func adopt(joined *coll.Communicator, libraryID []byte) *Communicator {
 	if libraryID != nil {
-		forwarded.Add(1)
+		process.Forwarded.Add(1)
 	}
 	if joined == nil {
 		return nil
 	}
-	c := &Communicator{joined}
-	track(c, joined.Exit)
-	return c
+	process.Track(joined, joined.Exit)
+	return &Communicator{joined}
 }
 
 // NoColor puts a rank in none of the communicators of a Split.
@@ -106,14 +106,14 @@ func newChild(c coll.Child, err error) (Child, error) {
 
 // Split makes a communicator of the ranks of each colour, in the order of their keys. Every rank calls it.
 // The library is as in a Member.
-func (c *Communicator) Split(color, key int32, library Library) (Child, error) {
+func (c *Communicator) Split(color, key int32, library coll.Library) (Child, error) {
 	return newChild(c.c.Split(color, key, library))
 }
 
 // Shrink makes a communicator of all ranks but the excluded ones, which do not
 // call it and need not be alive. It works after a failure too. With abort it
 // first releases the calls in flight, and c is then only good for closing.
-func (c *Communicator) Shrink(excluded []int, abort bool, library Library) (Child, error) {
+func (c *Communicator) Shrink(excluded []int, abort bool, library coll.Library) (Child, error) {
 	return newChild(c.c.Shrink(excluded, abort, library))
 }
 
@@ -197,13 +197,13 @@ func (c *Communicator) Flush() error { return c.c.Flush() }
 
 // Close flushes, says goodbye and frees the communicator.
 func (c *Communicator) Close() error {
-	defer untrack(c)
+	defer process.Untrack(c.c)
 	return c.c.Close()
 }
 
 // Abort releases the calls in flight, whose results are then undefined, and
 // frees the communicator. It needs no peer.
 func (c *Communicator) Abort() {
-	defer untrack(c)
+	defer process.Untrack(c.c)
 	c.c.Abort()
 }

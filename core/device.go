@@ -5,34 +5,25 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/cuda"
 	"github.com/hetlink/hetlink/core/internal/gpu/hip"
-	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/gpu/ze"
+	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // Device is where a rank's buffers live. The zero value is the host.
-type Device struct{ gpu gpu.Device }
+type Device struct{ gpu gpu.GPU }
 
 // CurrentDevice returns the GPU that the calling thread uses, or the host if
 // the process has none.
 func CurrentDevice() (Device, error) {
-	// A machine may have several vendors, so what the process already uses comes first.
-	return firstOf(ze.Current, cuda.Current, hip.Current, cuda.Default)
+	g, err := process.CurrentGPU()
+	return Device{g}, err
 }
 
-// chosenDevice is CurrentDevice, but loads no driver.
-func chosenDevice() Device {
-	d, _ := firstOf(ze.Current, cuda.Current, hip.Current) // whoever uses the GPU meets the error
-	return d
-}
-
-func firstOf(finders ...func() (gpu.GPU, error)) (Device, error) {
-	for _, find := range finders {
-		if d, err := find(); d != nil || err != nil {
-			return Device{d}, err
-		}
-	}
-	return Device{}, nil
+// DeviceAt returns the GPU whose memory an address is, or else the host.
+func DeviceAt(address uintptr) (Device, error) {
+	g, err := process.Owner(uint64(address))
+	return Device{g}, err
 }
 
 // UseLevelZero makes an Intel GPU the calling thread's current device, since
@@ -40,25 +31,7 @@ func firstOf(finders ...func() (gpu.GPU, error)) (Device, error) {
 // must outlive hetlink's use of them.
 func UseLevelZero(context, device uintptr) error { return ze.Choose(context, device) }
 
-// HasDriver reports whether the process has loaded any vendor's driver. That changes only when it loads a library.
-func HasDriver() bool { return cuda.IsLoaded() || hip.IsLoaded() || ze.IsLoaded() }
-
-// owner asks the drivers that the process has loaded whose memory an address is. It returns nil for the host's.
-func owner(address uint64) (gpu.GPU, error) {
-	for _, find := range []func(uint64) (gpu.GPU, error){cuda.Find, hip.Find, ze.Find} {
-		if g, err := find(address); g != nil || err != nil {
-			return g, err
-		}
-	}
-	return nil, nil
-}
-
-func (d Device) backend() gpu.Device {
-	if d.gpu == nil {
-		return host.Device{}
-	}
-	return d.gpu
-}
+func (d Device) backend() gpu.Device { return process.OrHost(d.gpu) }
 
 // Sibling returns the CUDA or ROCm GPU with this ordinal, of the same vendor. The host's is the host.
 func (d Device) Sibling(ordinal int) (Device, error) {

@@ -9,22 +9,22 @@ import (
 	"sync"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // An address is NCCL's handle, byte for byte.
-var _ [C.HL_NET_HANDLE_SIZE]byte = core.Address{}
+var _ [C.HL_NET_HANDLE_SIZE]byte = face.Address{}
 
-var listeners cabi.Handles[core.HostListener]
+var listeners cabi.Handles[face.HostListener]
 
 func listen(c *call) error {
 	name, err := devices.nextInterface(int(c.device), false)
 	if err != nil {
 		return err
 	}
-	ls, err := core.ListenHost(name)
+	ls, err := face.ListenHost(name)
 	if err == nil {
-		*(*core.Address)(c.handle), *(*uintptr)(c.out) = ls.Address(), listeners.Add(ls)
+		*(*face.Address)(c.handle), *(*uintptr)(c.out) = ls.Address(), listeners.Add(ls)
 	}
 	return err
 }
@@ -51,19 +51,19 @@ type dial struct {
 	owner   uintptr // the context, if the version has them
 	cancel  context.CancelFunc
 	done    chan struct{}
-	channel *core.HostChannel
+	channel *face.HostChannel
 	err     error
 }
 
 // Keyed by the handle's bytes, since NCCL may move them between calls.
 var dials = struct {
 	sync.Mutex
-	pending map[core.Address]*dial
-}{pending: map[core.Address]*dial{}}
+	pending map[face.Address]*dial
+}{pending: map[face.Address]*dial{}}
 
 func connect(c *call) error {
 	*(*uintptr)(c.out) = 0
-	to, class := *(*core.Address)(c.handle), int(c.traffic_class)
+	to, class := *(*face.Address)(c.handle), int(c.traffic_class)
 	if comm := communicators.Get(uintptr(c.context)); comm != nil {
 		class = comm.trafficClass
 	}
@@ -78,7 +78,7 @@ func connect(c *call) error {
 	defer dials.Unlock()
 	d := dials.pending[to]
 	if d == nil {
-		options := core.DialOptions{TrafficClass: uint8(max(class, 0))}
+		options := face.DialOptions{TrafficClass: uint8(max(class, 0))}
 		options.Interface, _ = devices.nextInterface(int(c.device), true) // it exists
 		ctx, cancel := context.WithCancel(context.Background())
 		d = &dial{owner: uintptr(c.context), cancel: cancel, done: make(chan struct{})}
@@ -87,7 +87,7 @@ func connect(c *call) error {
 			defer close(d.done)
 			defer cancel()
 			defer cabi.Recover(&d.err)
-			d.channel, d.err = core.DialHost(ctx, to, options)
+			d.channel, d.err = face.DialHost(ctx, to, options)
 		}()
 	}
 	select {

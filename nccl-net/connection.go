@@ -18,6 +18,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 const (
@@ -32,7 +33,7 @@ var errInFlight = fmt.Errorf("%w: the connection was given up with requests in f
 
 // connection is a send comm or a receive comm.
 type connection struct {
-	*core.HostChannel
+	*face.HostChannel
 	shared   *C.struct_hl_connection
 	sending  bool
 	reported atomic.Bool
@@ -50,13 +51,13 @@ var connections cabi.Handles[connection]
 // request is Go's side of a slot.
 type request struct {
 	slot    *C.struct_hl_slot
-	parts   []*core.HostRequest // one for each message, made as needed
+	parts   []*face.HostRequest // one for each message, made as needed
 	waiting int                 // parts that have yet to complete
 	buffers [maxGroup][]byte
 	tags    [maxGroup]C.int
 }
 
-func establish(c *call, channel *core.HostChannel, sending bool) {
+func establish(c *call, channel *face.HostChannel, sending bool) {
 	conn := &connection{HostChannel: channel, sending: sending, shared: (*C.struct_hl_connection)(C.calloc(1, C.sizeof_struct_hl_connection))}
 	conn.shared.handle = C.uintptr_t(connections.Add(conn))
 	*(**C.struct_hl_connection)(c.out) = conn.shared
@@ -165,14 +166,14 @@ func (r *request) load(c *call) error {
 }
 
 // newPart returns the request for the message at one position in the group.
-func (r *request) newPart(position int) *core.HostRequest {
+func (r *request) newPart(position int) *face.HostRequest {
 	chosen := 0
-	return &core.HostRequest{
+	return &face.HostRequest{
 		Choose: func(label uint64) (buffer []byte, err error) {
 			chosen, err = r.match(position, label)
 			return r.buffers[chosen], err
 		},
-		OnDone: func(part *core.HostRequest) {
+		OnDone: func(part *face.HostRequest) {
 			r.slot.sizes[chosen] = C.int32_t(min(part.Size(), math.MaxInt32))
 			if r.waiting--; part.Err() != nil {
 				r.state().Store(C.HL_SLOT_FAILED)

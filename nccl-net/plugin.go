@@ -12,7 +12,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 type call = C.struct_hl_net_call
@@ -105,9 +105,9 @@ type communicator struct{ trafficClass int }
 var communicators cabi.Handles[communicator]
 
 func initialize(c *call) error {
-	interfaces, err := core.RDMAPorts()
+	interfaces, err := face.RDMAPorts()
 	if err == nil && len(interfaces) == 0 {
-		interfaces, err = core.Interfaces()
+		interfaces, err = face.Interfaces()
 	}
 	if err != nil {
 		return err

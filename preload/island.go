@@ -15,6 +15,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // islandLibrary is a library with the settings for the islands that it makes.
@@ -41,7 +42,7 @@ type words struct {
 
 func addressOf[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
 
-func (l islandLibrary) Join(id []byte, rank, size int) (core.Island, error) {
+func (l islandLibrary) Join(id []byte, rank, size int) (face.Island, error) {
 	i := &island{library: l.library, words: (*words)(C.calloc(1, C.size_t(unsafe.Sizeof(words{}))))}
 	// A call that does not block takes a thread of its own.
 	config := slices.Clone(l.config)
@@ -59,7 +60,7 @@ func (i *island) await(err error) error {
 	return err
 }
 
-func (i *island) Run(g *core.Group) (err error) {
+func (i *island) Run(g *face.Group) (err error) {
 	element, op := uintptr(slices.Index(calls.Types, core.Type(g.Type))), uintptr(slices.Index(calls.Ops, core.Op(g.Op)))
 	scales := core.Op(g.Op) == core.PreMulSum
 	if scales {
@@ -92,19 +93,19 @@ func begun(err error) error {
 	return err
 }
 
-func (i *island) enqueue(p core.Part, g *core.Group, element, op uintptr) error {
+func (i *island) enqueue(p face.Part, g *face.Group, element, op uintptr) error {
 	const byteType = 0 // ncclInt8
 	from, to, bytes, peer := uintptr(p.Send), uintptr(p.Receive), uintptr(p.Bytes), uintptr(p.Peer)
 	switch p.Verb {
-	case core.PartReduce:
+	case face.PartReduce:
 		return i.call("ncclReduce", from, to, bytes/uintptr(g.Type.Size()), element, op, peer, i.comm, g.Stream)
-	case core.PartReduceScatter:
+	case face.PartReduceScatter:
 		return i.call("ncclReduceScatter", from, to, bytes/uintptr(g.Type.Size()), element, op, i.comm, g.Stream)
-	case core.PartBroadcast:
+	case face.PartBroadcast:
 		return i.call("ncclBroadcast", from, to, bytes, byteType, peer, i.comm, g.Stream)
-	case core.PartAllGather:
+	case face.PartAllGather:
 		return i.call("ncclAllGather", from, to, bytes, byteType, i.comm, g.Stream)
-	case core.PartSend:
+	case face.PartSend:
 		return i.call("ncclSend", from, bytes, byteType, peer, i.comm, g.Stream)
 	default:
 		return i.call("ncclRecv", to, bytes, byteType, peer, i.comm, g.Stream)
@@ -134,6 +135,6 @@ func (i *island) End(abort bool) {
 		name = "ncclCommAbort"
 	}
 	if err := begun(i.call(name, i.comm)); err != nil {
-		core.Report(err)
+		face.Report(err)
 	}
 }

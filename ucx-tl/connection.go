@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // slots is how many messages a peer may send before the worker progresses, besides those that its link keeps aside.
@@ -57,7 +57,7 @@ func (c *connection) ask() {
 
 // broken returns why the channel has ended, unless the peer closed it in good order.
 func (c *connection) broken() error {
-	if err := c.channel.Err(); err != nil && !errors.Is(err, core.ErrGoodbye) {
+	if err := c.channel.Err(); err != nil && !errors.Is(err, face.ErrGoodbye) {
 		return c.blame(err)
 	}
 	return nil
@@ -127,7 +127,7 @@ func (c *connection) progress() {
 
 // end follows the last message. A peer that leaves in good order may still have some on its other connection.
 func (c *connection) end(cause error) {
-	p, orderly := c.peer, errors.Is(cause, errMoved) || errors.Is(cause, core.ErrGoodbye)
+	p, orderly := c.peer, errors.Is(cause, errMoved) || errors.Is(cause, face.ErrGoodbye)
 	p.connections = slices.DeleteFunc(p.connections, func(other *connection) bool { return other == c })
 	p.iface.hot.drop(&c.line)
 	if c.retire(); !orderly {

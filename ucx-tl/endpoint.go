@@ -4,7 +4,7 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // endpoint is a uct_ep.
@@ -29,7 +29,7 @@ type flush struct {
 	operations, message uint64
 }
 
-func (i *iface) connect(name core.Name, g *gate) (*endpoint, error) {
+func (i *iface) connect(name face.Name, g *gate) (*endpoint, error) {
 	if _, err := name.Address(); err != nil {
 		return nil, err
 	}
@@ -100,8 +100,8 @@ func (e *endpoint) flush(then callback, cancel, behind bool) status {
 // fail tells UCX, which will then cancel what is left and destroy the endpoint.
 func (e *endpoint) fail(cause error) {
 	if e.failure == nil {
-		if !errors.Is(cause, core.ErrGoodbye) { // UCX says what that means for the program
-			core.Report(cause)
+		if !errors.Is(cause, face.ErrGoodbye) { // UCX says what that means for the program
+			face.Report(cause)
 		}
 		e.iface.failure(e, cause)
 		e.stop(cause)

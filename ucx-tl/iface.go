@@ -15,6 +15,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 const (
@@ -30,9 +31,9 @@ var errClosed = errors.New("its UCX interface was closed")
 type iface struct {
 	sync.Mutex
 	port        *port
-	listener    *core.HostListener
-	name        core.Name
-	peers       map[core.Name]*peer
+	listener    *face.HostListener
+	name        face.Name
+	peers       map[face.Name]*peer
 	connections map[*connection]struct{}
 	targets     map[*target]struct{}
 	eps         map[*endpoint]struct{}
@@ -52,16 +53,16 @@ type iface struct {
 
 func openInterface(device string, p *port) (i *iface, err error) {
 	i = &iface{
-		port: p, connections: map[*connection]struct{}{}, peers: map[core.Name]*peer{}, targets: map[*target]struct{}{}, eps: map[*endpoint]struct{}{},
+		port: p, connections: map[*connection]struct{}{}, peers: map[face.Name]*peer{}, targets: map[*target]struct{}{}, eps: map[*endpoint]struct{}{},
 		wake: make(chan struct{}, 1), handback: make(chan struct{}, 1),
 	}
-	if i.listener, err = core.ListenHost(device); err != nil {
+	if i.listener, err = face.ListenHost(device); err != nil {
 		return nil, err
 	}
 	if i.name = i.listener.Name(); device == memory { // or UCX would count on its latency from anywhere
 		i.name = i.listener.LocalName()
 	}
-	*(*core.ShortName)(unsafe.Pointer(&p.name)) = i.name.Short()
+	*(*face.ShortName)(unsafe.Pointer(&p.name)) = i.name.Short()
 	i.forWorker.call, i.forAnyone.call = i.ring, func() { signal(i.wake) }
 	i.ctx, i.stop = context.WithCancel(context.Background())
 	i.background(i.accept)
@@ -81,7 +82,7 @@ func (i *iface) background(work func() error) {
 	i.running.Go(func() {
 		err := cabi.Guard(work)
 		if err != nil {
-			core.Report(err)
+			face.Report(err)
 		}
 	})
 }
@@ -108,10 +109,10 @@ func (i *iface) accept() error {
 }
 
 // greet takes a channel once it has said whose it is.
-func (i *iface) greet(channel *core.HostChannel) error {
+func (i *iface) greet(channel *face.HostChannel) error {
 	ctx, cancel := context.WithTimeout(i.ctx, helloWithin)
 	defer cancel()
-	hello, name := new(core.HostRequest), new(core.Name)
+	hello, name := new(face.HostRequest), new(face.Name)
 	if err := channel.Receive(hello, name[:]); err != nil {
 		return err
 	}
@@ -135,12 +136,12 @@ func (i *iface) greet(channel *core.HostChannel) error {
 }
 
 // dial opens a channel in the background, and calls then with the lock, unless the interface is closing.
-func (i *iface) dial(to core.Name, role uint64, then func(*core.HostChannel, error)) {
+func (i *iface) dial(to face.Name, role uint64, then func(*face.HostChannel, error)) {
 	i.background(func() error {
 		address, _ := to.Address() // connect has checked it
-		channel, err := core.DialHost(i.ctx, address, core.DialOptions{})
+		channel, err := face.DialHost(i.ctx, address, face.DialOptions{})
 		if err == nil {
-			_ = channel.Send(&core.HostRequest{Eager: true}, i.name[:], role) // the channel keeps its error
+			_ = channel.Send(&face.HostRequest{Eager: true}, i.name[:], role) // the channel keeps its error
 		} else {
 			err = fmt.Errorf("%w: cannot reach a UCX peer: %w", core.ErrRemote, err)
 		}

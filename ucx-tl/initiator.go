@@ -7,7 +7,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -54,7 +54,7 @@ func newInitiator(e *endpoint) *initiator {
 	in := &initiator{ep: e}
 	in.step, in.agenda = in.progress, &e.iface.forWorker
 	in.ctx, in.cancel = context.WithCancelCause(e.iface.ctx)
-	e.iface.dial(e.peer.name, tagAccess, func(channel *core.HostChannel, err error) {
+	e.iface.dial(e.peer.name, tagAccess, func(channel *face.HostChannel, err error) {
 		if in.ctx.Err() != nil && channel != nil {
 			channel.Abort(errCanceled)
 		} else if in.channel, in.unreachable = channel, cmp.Or(in.unreachable, err); channel != nil {

@@ -7,13 +7,13 @@ import (
 	"sync/atomic"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // line is a channel, and the step that handles its requests when they end. No
 // step blocks, and each runs under the interface's lock.
 type line struct {
-	channel *core.HostChannel
+	channel *face.HostChannel
 	step    func()
 	agenda  *agenda
 	stirred atomic.Bool
@@ -70,7 +70,7 @@ func (a *agenda) run() {
 
 // parcel is a send or a receive on a line.
 type parcel struct {
-	core.HostRequest
+	face.HostRequest
 	ended   atomic.Bool
 	quiet   atomic.Bool // its end needs no step
 	refused error
@@ -78,9 +78,9 @@ type parcel struct {
 }
 
 // post starts it. A parcel keeps to one line.
-func (p *parcel) post(l *line, start func(*core.HostRequest) error) {
+func (p *parcel) post(l *line, start func(*face.HostRequest) error) {
 	if p.OnDone == nil {
-		p.OnDone = func(*core.HostRequest) { p.end(l) }
+		p.OnDone = func(*face.HostRequest) { p.end(l) }
 	}
 	p.ended.Store(false)
 	if p.refused = start(&p.HostRequest); p.refused != nil {
@@ -101,14 +101,14 @@ func (p *parcel) end(l *line) {
 func (p *parcel) send(l *line, bytes []byte, tag uint64) bool {
 	p.Eager = true
 	p.quiet.Store(true)
-	if p.post(l, func(r *core.HostRequest) error { return l.channel.Send(r, bytes, tag) }); !p.ended.Load() {
+	if p.post(l, func(r *face.HostRequest) error { return l.channel.Send(r, bytes, tag) }); !p.ended.Load() {
 		p.quiet.Store(false)
 	}
 	return p.over()
 }
 
 func (p *parcel) receive(l *line, bytes []byte) {
-	p.post(l, func(r *core.HostRequest) error { return l.channel.Receive(r, bytes) })
+	p.post(l, func(r *face.HostRequest) error { return l.channel.Receive(r, bytes) })
 }
 
 // over reports whether the parcel has ended and may be used again.

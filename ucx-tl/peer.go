@@ -4,14 +4,14 @@ import (
 	"bytes"
 	"slices"
 
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // peer is another interface. All endpoints to it send on one connection, and so does
 // the peer: there is less to poll, and over TCP each message acknowledges the last.
 type peer struct {
 	iface       *iface
-	name        core.Name
+	name        face.Name
 	eps         []*endpoint
 	connections []*connection
 	sender      *connection
@@ -22,14 +22,14 @@ type peer struct {
 }
 
 // peerNamed starts afresh after a failure, even one that the worker has yet to hear of.
-func (i *iface) peerNamed(name core.Name) *peer {
+func (i *iface) peerNamed(name face.Name) *peer {
 	if p := i.peers[name]; p == nil || p.gone != nil || slices.ContainsFunc(p.connections, func(c *connection) bool { return c.broken() != nil }) {
 		i.peers[name] = &peer{iface: i, name: name}
 	}
 	return i.peers[name]
 }
 
-func (p *peer) attach(channel *core.HostChannel) *connection {
+func (p *peer) attach(channel *face.HostChannel) *connection {
 	c := &connection{peer: p, room: allocate(slots * maxMessage)}
 	c.channel, c.step, c.agenda = channel, c.progress, &p.iface.forWorker
 	for range slots {
@@ -51,7 +51,7 @@ func (p *peer) call() {
 	}
 }
 
-func (p *peer) answered(channel *core.HostChannel, err error) {
+func (p *peer) answered(channel *face.HostChannel, err error) {
 	switch p.dialing = false; {
 	case p.gone != nil && channel != nil:
 		channel.Abort(p.gone)

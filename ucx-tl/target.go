@@ -8,6 +8,7 @@ import (
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -37,7 +38,7 @@ type service struct {
 	moved  error
 }
 
-func (i *iface) serve(channel *core.HostChannel) {
+func (i *iface) serve(channel *face.HostChannel) {
 	t := &target{iface: i}
 	t.channel, t.step, t.agenda = channel, t.progress, &i.forAnyone
 	t.ctx, t.cancel = context.WithCancelCause(i.ctx)
@@ -128,7 +129,7 @@ func (t *target) handle() error {
 	}
 	r, err := hold(h, grants[tag-tagAtomic], t)
 	if err != nil {
-		core.Report(err)
+		face.Report(err)
 		return err
 	}
 	t.iface.hot.touch(&t.line)
@@ -136,7 +137,7 @@ func (t *target) handle() error {
 	case tag == tagAtomic:
 		old, err := parseChange(rest).apply(h)
 		if r.letGo(t); err != nil {
-			core.Report(err)
+			face.Report(err)
 			return err
 		}
 		t.answer(nil, old)
@@ -181,7 +182,7 @@ func (t *target) cut(cause error) {
 
 func (t *target) end(cause error) {
 	if errors.Is(cause, core.ErrDevice) {
-		core.Report(cause)
+		face.Report(cause)
 	}
 	t.ended = true
 	delete(t.iface.targets, t)

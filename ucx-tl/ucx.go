@@ -16,6 +16,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 type (
@@ -61,7 +62,7 @@ func statusOf(err error) status {
 func hlgo_uct(call *C.struct_hl_uct_call) status {
 	result, err := dispatch(call)
 	if err != nil {
-		core.Report(err)
+		face.Report(err)
 		return statusOf(err)
 	}
 	return result
@@ -84,7 +85,7 @@ func dispatch(call *C.struct_hl_uct_call) (result status, err error) {
 	return 0, cabi.Invalid("UCX used an interface or an endpoint that has been closed")
 }
 
-func nameAt(name unsafe.Pointer) core.Name { return (*core.ShortName)(name).Name() }
+func nameAt(name unsafe.Pointer) face.Name { return (*face.ShortName)(name).Name() }
 
 func ofProcess(call *C.struct_hl_uct_call) (status, error) {
 	switch call.verb {
@@ -95,13 +96,13 @@ func ofProcess(call *C.struct_hl_uct_call) (status, error) {
 	case C.HL_UCT_DEREGISTER:
 		deregister(uint64(call.key), call.id != 0)
 	case C.HL_UCT_VENDOR:
-		if !core.HasDriver() {
+		if !face.HasDriver() {
 			return C.HL_NO_DRIVER, nil
 		}
 		device, err := deviceAt(uintptr(call.buffer))
 		return vendors[device.Vendor()], err
 	case C.HL_UCT_COPY:
-		return ok, core.Copy(uintptr(call.address), uintptr(call.buffer), uint64(call.size))
+		return ok, face.Copy(uintptr(call.address), uintptr(call.buffer), uint64(call.size))
 	case C.HL_UCT_REACH:
 		reachable, local := nameAt(call.name).Reach()
 		return bitIf[status](reachable, C.HL_REACHABLE) | bitIf[status](local, C.HL_LOCAL), nil

@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // Way carries bodies between two peers, one after another. Its channel is opened for
@@ -113,7 +114,7 @@ func Fetch(to []byte, from uintptr) error { return copyWith(to, addressOf(to), f
 func Store(to uintptr, from []byte) error { return copyWith(from, to, addressOf(from)) }
 
 func copyWith(bytes []byte, dst, src uintptr) error {
-	err := core.Copy(dst, src, uint64(len(bytes)))
+	err := face.Copy(dst, src, uint64(len(bytes)))
 	if errors.Is(err, core.ErrDevice) {
 		abandoned.Store(&bytes, nil)
 	}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // maxBytes is what core allows in one buffer. Checking it here keeps sums from overflowing.
@@ -51,7 +52,7 @@ func (c *Communicator) transfers(r *Request, t core.Type) (list []core.Transfer,
 		switch from, to, total := uint64(r.Send), uint64(r.Receive), uint64(ranks)*size; {
 		case ranks == 1 || from >= to+total || to >= from+total:
 		case from == to && c.API.ToleratesInPlace: // benchmarks time it
-			inPlace.Do(func() { core.Report(errors.New("an all-to-all in place has no defined result, as in NCCL")) })
+			inPlace.Do(func() { face.Report(errors.New("an all-to-all in place has no defined result, as in NCCL")) })
 		default:
 			return nil, cabi.Invalid("the send buffer at %#x and the receive buffer at %#x overlap", from, to)
 		}

@@ -11,7 +11,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 const maxSize = 1<<40 - 1
@@ -36,7 +36,7 @@ type binding struct {
 type endpoint struct {
 	domain   *domain
 	caps     uint64
-	listener *core.HostListener
+	listener *face.HostListener
 	table    *table
 	bindings [2]binding // for receives and for sends
 	matcher
@@ -47,7 +47,7 @@ type endpoint struct {
 	callers  []*pipe // that have yet to say hello
 	lost     map[*peer]error
 	// recent are the channels that are read on the caller's thread. The link's own threads read the rest.
-	recent [4]*core.HostChannel
+	recent [4]*face.HostChannel
 	turn   int
 
 	ctx     context.Context
@@ -58,7 +58,7 @@ type endpoint struct {
 func openEndpoint(d *domain, caps uint64) (e *endpoint, err error) {
 	e = &endpoint{domain: d, caps: caps, to: map[*peer]*outbound{}, lost: map[*peer]error{}}
 	e.directed, e.claimed = caps&capDirected != 0, map[uintptr]*message{}
-	if e.listener, err = core.ListenHost(""); err == nil {
+	if e.listener, err = face.ListenHost(""); err == nil {
 		e.ctx, e.stop = context.WithCancel(context.Background())
 	}
 	return e, err
@@ -99,7 +99,7 @@ func (e *endpoint) post(op operation, number uint64) (err error) {
 		return err
 	}
 	op.silent = op.silent || (b.selective && op.flags&flagReports == 0)
-	if op.onGPU = e.caps&capGPUs != 0 && op.size > 0 && core.OnGPU(op.buffer); op.onGPU {
+	if op.onGPU = e.caps&capGPUs != 0 && op.size > 0 && face.OnGPU(op.buffer); op.onGPU {
 		cabi.UsesGPU()
 	}
 	if sends {
@@ -124,7 +124,7 @@ func (e *endpoint) fail(op operation, err error) {
 	e.complete(completion{operation: op, source: anyPeer, err: err})
 }
 
-func (e *endpoint) touch(channel *core.HostChannel) {
+func (e *endpoint) touch(channel *face.HostChannel) {
 	if !slices.Contains(e.recent[:], channel) {
 		e.recent[e.turn%len(e.recent)] = channel
 		e.turn++
@@ -158,8 +158,8 @@ func (e *endpoint) lose(p *peer, err error) {
 	if errors.Is(err, errBye) || e.lost[p] != nil {
 		return
 	}
-	if !errors.Is(err, core.ErrGoodbye) { // many programs exit without closing
-		core.Report(err)
+	if !errors.Is(err, face.ErrGoodbye) { // many programs exit without closing
+		face.Report(err)
 	}
 	e.lost[p] = err
 	for i := 0; i < e.posted.Len(); {
@@ -214,9 +214,9 @@ func hangUp(heads, bodies *pipe, devices *onGPUs) {
 		bodies.channel.Abort(errClosed) // it must let go of the program's buffers
 	}
 	if heads.channel != nil {
-		_ = heads.channel.Send(&core.HostRequest{Eager: true}, nil, tagBye) // the peer may be gone
+		_ = heads.channel.Send(&face.HostRequest{Eager: true}, nil, tagBye) // the peer may be gone
 		if err := heads.channel.Close(context.Background()); err != nil && heads.parcels.Len() > 0 && heads.sends {
-			core.Report(blame(heads.channel, err))
+			face.Report(blame(heads.channel, err))
 		}
 	}
 }

@@ -21,6 +21,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 const (
@@ -67,7 +68,7 @@ func hlgo_fabric(call *C.struct_hl_fi_call) C.int64_t {
 		return C.int64_t(result)
 	}
 	if _, routine := err.(unix.Errno); !routine { //nolint:errorlint // one that is wrapped has something to say
-		core.Report(err)
+		face.Report(err)
 	}
 	return -C.int64_t(errnoOf(err))
 }
@@ -114,7 +115,7 @@ func dispatch(call *C.struct_hl_fi_call) (result int, err error) {
 	made := &object{domain: o.domain}
 	switch call.verb {
 	case C.HL_FI_OPEN_TABLE:
-		made.is = &table{byName: map[core.Name]*peer{}}
+		made.is = &table{byName: map[face.Name]*peer{}}
 	case C.HL_FI_OPEN_QUEUE:
 		made.is = new(queue)
 	case C.HL_FI_OPEN_ENDPOINT:
@@ -136,7 +137,7 @@ func callEndpoint(e *endpoint, call *C.struct_hl_fi_call) error {
 	case C.HL_FI_CANCEL:
 		e.cancel(uintptr(call.context))
 	case C.HL_FI_NAME:
-		*(*core.Name)(call.out) = e.listener.Name()
+		*(*face.Name)(call.out) = e.listener.Name()
 	case C.HL_FI_BIND:
 		other := objects.Get(uintptr(call.other))
 		if other == nil || other.domain != e.domain {
@@ -152,7 +153,7 @@ func callEndpoint(e *endpoint, call *C.struct_hl_fi_call) error {
 func callTable(t *table, call *C.struct_hl_fi_call) (int, error) {
 	switch call.verb {
 	case C.HL_FI_INSERT:
-		return t.insert(*(*core.Name)(call.out))
+		return t.insert(*(*face.Name)(call.out))
 	case C.HL_FI_REMOVE, C.HL_FI_LOOK_UP:
 		p, err := t.at(uint64(call.peer))
 		if err != nil {
@@ -161,7 +162,7 @@ func callTable(t *table, call *C.struct_hl_fi_call) (int, error) {
 		if call.verb == C.HL_FI_REMOVE {
 			t.peers[call.peer], p.number, t.holes = nil, anyPeer, t.holes+1
 		} else {
-			*(*core.Name)(call.out) = p.name
+			*(*face.Name)(call.out) = p.name
 		}
 	}
 	return 0, nil

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // headsPosted is how many heads a peer may send before the program reads a completion queue.
@@ -35,7 +35,7 @@ func (e *endpoint) greet() {
 		case p.err() != nil || p.Size() != helloSize || (p.Tag() != tagHeads && p.Tag() != tagBodies):
 			caller.channel.Abort(errProtocol)
 		default:
-			e.inboundFrom(e.table.named(core.Name(p.bytes)), le.Uint64(p.bytes[helloSize-8:])).attach(caller.channel, p.Tag())
+			e.inboundFrom(e.table.named(face.Name(p.bytes)), le.Uint64(p.bytes[helloSize-8:])).attach(caller.channel, p.Tag())
 		}
 		return p != nil
 	})
@@ -52,7 +52,7 @@ func (e *endpoint) inboundFrom(p *peer, pairing uint64) *inbound {
 	return in
 }
 
-func (in *inbound) attach(channel *core.HostChannel, role uint64) {
+func (in *inbound) attach(channel *face.HostChannel, role uint64) {
 	switch {
 	case role == tagBodies && in.bodies.channel == nil:
 		in.bodies.channel = channel

@@ -10,6 +10,7 @@ import (
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/bodies"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // headsAhead is how many heads may wait for a peer before a send is asked to try again.
@@ -44,12 +45,12 @@ func (e *endpoint) outboundTo(p *peer) *outbound {
 	for range 8 {
 		out.grants.expect(grantSize)
 	}
-	var heads, bodies *core.HostChannel
+	var heads, bodies *face.HostChannel
 	e.background(func() (err error) {
 		address, _ := p.name.Address() // the table has checked it
 		// Not the endpoint's context: what was injected before its close is still delivered.
-		if heads, err = core.DialHost(context.Background(), address, core.DialOptions{}); err == nil {
-			bodies, err = core.DialHost(context.Background(), address, core.DialOptions{})
+		if heads, err = face.DialHost(context.Background(), address, face.DialOptions{}); err == nil {
+			bodies, err = face.DialHost(context.Background(), address, face.DialOptions{})
 		}
 		return err
 	}, func(err error) {

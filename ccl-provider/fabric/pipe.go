@@ -4,7 +4,7 @@ import (
 	"cmp"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -13,7 +13,7 @@ const window = 128
 
 // parcel is one send or receive on a channel.
 type parcel struct {
-	core.HostRequest
+	face.HostRequest
 	bytes   []byte
 	room    []byte // its own, which is kept for the next use
 	tag     uint64
@@ -34,7 +34,7 @@ func (p *parcel) err() error {
 
 // pipe is one direction of a channel that may not be open yet. Its parcels end in order.
 type pipe struct {
-	channel *core.HostChannel
+	channel *face.HostChannel
 	sends   bool
 	parcels fifo.Queue[*parcel]
 	posted  int
@@ -111,7 +111,7 @@ func (p *pipe) settle(e *endpoint) {
 }
 
 // blame words a channel's error.
-func blame(channel *core.HostChannel, err error) error {
+func blame(channel *face.HostChannel, err error) error {
 	if err == nil || channel == nil {
 		return err
 	}

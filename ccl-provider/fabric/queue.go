@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -17,7 +17,7 @@ const anyPeer = math.MaxUint64
 
 // peer is another endpoint. Its messages may come before it has a number.
 type peer struct {
-	name   core.Name
+	name   face.Name
 	number uint64
 }
 
@@ -25,17 +25,17 @@ type peer struct {
 type table struct {
 	peers  []*peer
 	holes  int
-	byName map[core.Name]*peer
+	byName map[face.Name]*peer
 }
 
-func (t *table) named(name core.Name) *peer {
+func (t *table) named(name face.Name) *peer {
 	if t.byName[name] == nil {
 		t.byName[name] = &peer{name, anyPeer}
 	}
 	return t.byName[name]
 }
 
-func (t *table) insert(name core.Name) (int, error) {
+func (t *table) insert(name face.Name) (int, error) {
 	if _, err := name.Address(); err != nil {
 		return 0, err
 	}

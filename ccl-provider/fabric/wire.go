@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // The tags of the messages on a channel. docs/wire-format.md has their layouts.
@@ -19,7 +20,7 @@ const (
 )
 
 const (
-	helloSize = len(core.Name{}) + 8 // the sender's name, and a number that pairs its two channels
+	helloSize = len(face.Name{}) + 8 // the sender's name, and a number that pairs its two channels
 	headSize  = 32
 	grantSize = headSize + len(core.Address{})
 )

@@ -19,6 +19,7 @@ import (
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // communicator is what an onecclComm_t stands for.
@@ -55,7 +56,7 @@ func hlgo_ccl(call *C.struct_hl_ccl_call) C.int {
 	if err == nil {
 		return C.CCL_SUCCESS
 	}
-	core.Report(err)
+	face.Report(err)
 	cabi.CopyString(unsafe.Pointer(call.error), C.HL_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
 	return cmp.Or(codes[cabi.NCCLCode(err)], C.CCL_SYSTEM_ERROR)
 }

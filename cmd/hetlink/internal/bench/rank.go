@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 	"github.com/hetlink/hetlink/core/inspect"
 )
 
@@ -86,7 +87,7 @@ func (r *rank) join() (err error) {
 	}
 	self := Rank{Rank: r.Rank, Vendor: r.device.Vendor(), GPU: r.device.Ordinal()}
 	self.Host, _ = os.Hostname()
-	err = r.device.Use(func() { self.GPUDirect, _ = core.GPUDirect() })
+	err = r.device.Use(func() { self.GPUDirect, _ = face.GPUDirect() })
 	r.tell(event{Rank: &self})
 	return err
 }

@@ -1,4 +1,4 @@
-package core
+package face
 
 import (
 	"cmp"
@@ -6,22 +6,17 @@ import (
 	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/process"
 )
 
 // OnGPU reports whether an address is in a GPU's memory.
 func OnGPU(address uintptr) bool {
-	device, _ := DeviceAt(address) // whoever uses the address meets the error
-	return device.gpu != nil
+	g, _ := process.Owner(uint64(address)) // whoever uses the address meets the error
+	return g != nil
 }
 
-// DeviceAt returns the GPU whose memory an address is, or else the host.
-func DeviceAt(address uintptr) (Device, error) {
-	g, err := owner(uint64(address))
-	if g == nil {
-		return Device{}, err
-	}
-	return Device{g}, err
-}
+// HasDriver reports whether the process has loaded any vendor's driver. That changes only when it loads a library.
+func HasDriver() bool { return process.HasDriver() }
 
 var copiers = struct {
 	sync.Mutex
@@ -29,11 +24,11 @@ var copiers = struct {
 }{of: map[gpu.GPU]gpu.Copier{}}
 
 // Copy copies between the host's memory and a GPU's or the host's, and waits. It is for short
-// messages. After an ErrDevice it may still be running, and its buffers must be left alone.
+// messages. After a core.ErrDevice it may still be running, and its buffers must be left alone.
 func Copy(dst, src uintptr, size uint64) error {
-	node, err := running()
-	to, toErr := classify(uint64(dst), size, true)
-	from, fromErr := classify(uint64(src), size, false)
+	node, err := process.Running()
+	to, toErr := process.Classify(uint64(dst), size, true)
+	from, fromErr := process.Classify(uint64(src), size, false)
 	if err = cmp.Or(err, toErr, fromErr); err != nil {
 		return err
 	}

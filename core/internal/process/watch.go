@@ -1,4 +1,4 @@
-package core
+package process
 
 import (
 	"context"
@@ -13,16 +13,16 @@ import (
 	"github.com/hetlink/hetlink/internal/report"
 )
 
-// forwarded counts the communicators that went to a vendor's library whole.
-var forwarded atomic.Int64
+// Forwarded counts the communicators that went to a vendor's library whole.
+var Forwarded atomic.Int64
 
 // accounted returns the open communicators, with their bytes in the metrics.
 func accounted() (all []*coll.Communicator) {
 	_, open := snapshot()
 	for object := range open {
-		if c, ok := object.(*Communicator); ok {
-			c.c.Account()
-			all = append(all, c.c)
+		if c, ok := object.(*coll.Communicator); ok {
+			c.Account()
+			all = append(all, c)
 		}
 	}
 	return all
@@ -42,7 +42,7 @@ func describe(ctx context.Context, ask string) report.Process {
 	command, _ := os.ReadFile("/proc/self/comm") // its arguments may hold secrets
 	p := report.Process{
 		PID: os.Getpid(), Command: strings.TrimSpace(string(command)), Version: release.Version,
-		Links: node.Links(), Joining: coll.Joining(), Forwarded: int(forwarded.Load()),
+		Links: node.Links(), Joining: coll.Joining(), Forwarded: int(Forwarded.Load()),
 	}
 	for _, c := range accounted() {
 		if r, open := c.Report(ctx, ask); open {

@@ -1,4 +1,4 @@
-package core
+package face
 
 import (
 	"context"
@@ -6,31 +6,15 @@ import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
 	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// Interface is a network interface that hetlink may use.
-type Interface struct {
-	Name    string
-	PCIPath string // its device in sysfs; empty for a virtual one
-	Speed   int    // in Mbit/s; 0 if unknown
-	RDMA    bool   // it is a port of an RDMA NIC
-}
+// ErrGoodbye is in a HostChannel's error if its peer closed it in good order.
+var ErrGoodbye = link.ErrPeerClosed
 
-// Interfaces returns the interfaces that the settings choose, or without any
-// setting those most likely to reach other hosts.
-func Interfaces() (interfaces []Interface, err error) {
-	_, cfg, err := start()
-	if err != nil {
-		return nil, err
-	}
-	nics, err := tcp.Preferred(cfg.Interfaces)
-	for _, nic := range nics {
-		path, speed := nic.Hardware()
-		interfaces = append(interfaces, Interface{nic.Name, path, speed, false})
-	}
-	return interfaces, err
-}
+// Address leads to a HostListener. It holds a secret: whoever has it can connect.
+type Address [wire.IDSize]byte
 
 // HostListener takes the channels that are dialed to its address.
 type HostListener struct {
@@ -41,7 +25,7 @@ type HostListener struct {
 // ListenHost returns a listener that peers on other hosts try first on the named
 // interface, if there is one.
 func ListenHost(preferred string) (*HostListener, error) {
-	node, _, err := start()
+	node, _, err := process.Start()
 	if err != nil {
 		return nil, err
 	}
@@ -51,47 +35,6 @@ func ListenHost(preferred string) (*HostListener, error) {
 
 // Address returns what a peer needs to dial.
 func (ls *HostListener) Address() Address { return wire.HostHandle.Make(ls.address) }
-
-// Name is a HostListener's address for where that is too long. It has room for fewer of the host's IP addresses.
-type Name [wire.NameSize]byte
-
-// Name returns the listener's.
-func (ls *HostListener) Name() Name { return wire.MakeName(ls.address) }
-
-// LocalName is a Name that leads to the listener only from this host, without TCP.
-func (ls *HostListener) LocalName() Name {
-	a := ls.address
-	return wire.MakeName(wire.Address{Node: a.Node, Secret: a.Secret, Lanes: a.Lanes &^ wire.OffersTCP})
-}
-
-// Address returns what to dial, unless the name is damaged.
-func (n Name) Address() (Address, error) {
-	listener, err := wire.ParseName(n)
-	if err != nil {
-		return Address{}, fault.Argument.Errorf("%w", err)
-	}
-	return wire.HostHandle.Make(listener), nil
-}
-
-// ShortName is a Name for where even that is a byte too long.
-type ShortName [wire.NameSize - 1]byte
-
-// Short leaves out half of the name's checksum.
-func (n Name) Short() ShortName { return ShortName(n[:]) }
-
-// Name undoes Short. A damaged one stays damaged.
-func (s ShortName) Name() Name { return wire.CompleteName(s) }
-
-// Reach reports, without connecting, whether this process shares any lane with
-// the listener, and whether that is the one for peers on this host.
-func (n Name) Reach() (reachable, local bool) {
-	listener, err := wire.ParseName(n)
-	node, failed := running()
-	if err != nil || failed != nil {
-		return false, false
-	}
-	return node.Reach(listener)
-}
 
 // Accept waits for the next channel. One goroutine may call it at a time.
 func (ls *HostListener) Accept(ctx context.Context) (*HostChannel, error) {
@@ -117,7 +60,7 @@ func DialHost(ctx context.Context, to Address, options DialOptions) (*HostChanne
 	if err != nil {
 		return nil, fault.Argument.Errorf("%w", err)
 	}
-	node, _, err := start()
+	node, _, err := process.Start()
 	if err != nil {
 		return nil, err
 	}
@@ -128,7 +71,7 @@ func DialHost(ctx context.Context, to Address, options DialOptions) (*HostChanne
 // HostRequest is one send or receive. It may be used again once it is done.
 type HostRequest = link.Request
 
-// HostChannel is a Channel for buffers that are known to be in host memory. It
+// HostChannel is a core.Channel for buffers that are known to be in host memory. It
 // asks no driver, has no worker, and gives each message a tag.
 type HostChannel struct{ c *link.Channel }
 
@@ -137,7 +80,7 @@ func newHostChannel(c *link.Channel) *HostChannel {
 		return nil
 	}
 	channel := &HostChannel{c}
-	track(channel, c.Leave)
+	process.Track(channel, c.Leave)
 	return channel
 }
 
@@ -174,12 +117,12 @@ func (c *HostChannel) Done() <-chan struct{} { return c.c.Done() }
 // Close delivers what was sent and says goodbye. It gives up when ctx ends or
 // at the time-out, and returns an error if a send was not delivered.
 func (c *HostChannel) Close(ctx context.Context) error {
-	defer untrack(c)
+	defer process.Untrack(c)
 	return c.c.Close(ctx)
 }
 
 // Abort ends the channel now, with an error for both sides. It needs no peer.
 func (c *HostChannel) Abort(reason error) {
-	defer untrack(c)
+	defer process.Untrack(c)
 	c.c.Abort(reason)
 }

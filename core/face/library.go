@@ -1,4 +1,4 @@
-package core
+package face
 
 import "github.com/hetlink/hetlink/core/internal/coll"
 
@@ -8,7 +8,7 @@ type Library = coll.Library
 // Island is a Library's communicator, which can Run a Group.
 type Island = coll.Island
 
-// Group is Parts that run together on a Stream. Its Type and Op convert to this package's.
+// Group is Parts that run together on a Stream. Its Type and Op convert to core's.
 type Group = coll.Group
 
 // Part is one call to a Library: a Verb, the addresses to Send from and to

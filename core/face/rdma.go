@@ -1,22 +1,15 @@
-package core
+package face
 
 import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/process"
 )
-
-// nearCaller prefers the RDMA ports of the calling thread's GPU.
-func nearCaller(node *link.Node) *link.Node {
-	if node.RDMA() == nil {
-		return node
-	}
-	return node.Near(chosenDevice().backend())
-}
 
 // RDMAPorts returns those that hetlink may use, if any.
 func RDMAPorts() (ports []Interface, err error) {
-	node, _, err := start()
+	node, _, err := process.Start()
 	if err != nil || node.RDMA() == nil {
 		return nil, err
 	}
@@ -29,12 +22,12 @@ func RDMAPorts() (ports []Interface, err error) {
 // GPUDirect probes whether an RDMA port reaches the memory of the calling thread's GPU, and
 // whether one does so through a dma-buf. What comes in on other ports is then copied by such a one.
 func GPUDirect() (works, dmaBuf bool) {
-	node, err := running()
+	node, err := process.Running()
 	if err != nil || node.RDMA() == nil {
 		return false, false
 	}
-	g, isGPU := chosenDevice().gpu.(gpu.GPU)
-	if !isGPU {
+	g := process.ChosenGPU()
+	if g == nil {
 		return false, false
 	}
 	dmaBuf, err = node.RDMA().Prove(g)
@@ -58,7 +51,7 @@ type Region struct {
 func (c *HostChannel) Enroll(r Region) (release func(), err error) {
 	b := link.Buffer{Address: uint64(r.Address), Size: r.Size, Receives: r.Receives}
 	if r.OnGPU {
-		if b.GPU, err = owner(b.Address); err != nil {
+		if b.GPU, err = process.Owner(b.Address); err != nil {
 			return nil, err
 		}
 		if b.GPU == nil {

@@ -1,0 +1,89 @@
+// Package process owns what a process has once: its node, what is open on it, and
+// its drivers. It calls the other internal packages, and serves core and face.
+package process
+
+import (
+	"maps"
+	"sync"
+
+	"github.com/hetlink/hetlink/core/internal/config"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/monitor"
+)
+
+// farewell ends something that is still open when the process exits.
+type farewell func(failing bool)
+
+var state struct {
+	sync.Mutex
+	node    *link.Node
+	unwatch func()           // set with node
+	open    map[any]farewell // by communicator or channel
+}
+
+// Start reads the settings. Those of the network hold from its first success on.
+func Start() (*link.Node, config.Config, error) {
+	cfg, err := config.Load()
+	if err != nil {
+		return nil, cfg, err
+	}
+	logging.Level.Set(cfg.Log)
+	state.Lock()
+	defer state.Unlock()
+	if state.node == nil {
+		for name, nearest := range config.Unknown() {
+			logging.Log.Warn(name + " is not a setting and has no effect; the nearest is " + nearest)
+		}
+		state.open = map[any]farewell{}
+		if state.node, err = link.NewNode(cfg); err == nil {
+			state.unwatch = monitor.Start(cfg, monitor.Source{Node: state.node.ID(), Metrics: Metrics, Report: describe})
+		}
+	}
+	return state.node, cfg, err
+}
+
+// Running is Start for a hot path: it reads no settings once there is a node.
+func Running() (node *link.Node, err error) {
+	state.Lock()
+	node = state.node
+	if state.Unlock(); node == nil {
+		node, _, err = Start()
+	}
+	return node, err
+}
+
+// Track has Exit end a communicator or a channel.
+func Track(object any, end farewell) {
+	state.Lock()
+	defer state.Unlock()
+	state.open[object] = end
+}
+
+// Untrack undoes Track.
+func Untrack(object any) {
+	state.Lock()
+	defer state.Unlock()
+	delete(state.open, object)
+}
+
+func snapshot() (*link.Node, map[any]farewell) {
+	state.Lock()
+	defer state.Unlock()
+	return state.node, maps.Clone(state.open)
+}
+
+// Exit says goodbye on all that is open.
+func Exit(failing bool) {
+	gpu.Exit()
+	node, open := snapshot()
+	var leaving sync.WaitGroup
+	for _, end := range open {
+		leaving.Go(func() { end(failing) })
+	}
+	if leaving.Wait(); node != nil {
+		node.Withdraw()
+		state.unwatch()
+	}
+}
