@@ -174,7 +174,7 @@ func (in *initiator) outcome(op *operation) (over bool, err error) {
 func (in *initiator) progress() {
 	e := in.ep
 	for !in.closed && in.operations.Len() > 0 {
-		over, err := in.outcome(in.operations.Items()[0])
+		over, err := in.outcome(in.operations.At(0))
 		if err != nil {
 			e.fail(err)
 			err = e.failure

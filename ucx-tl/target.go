@@ -78,7 +78,7 @@ func (t *target) answer(r *region, bytes []byte) {
 
 func (t *target) progress() {
 	for !t.ended {
-		for t.answers.Len() > 0 && t.answers.Items()[0].over() {
+		for t.answers.Len() > 0 && t.answers.At(0).over() {
 			t.recycle(t.answers.Pop())
 		}
 		// An answer may end here long after the initiator has it and has gone on. Its end stirs the line.

@@ -163,7 +163,7 @@ func (e *endpoint) lose(p *peer, err error) {
 	}
 	e.lost[p] = err
 	for i := 0; i < e.posted.Len(); {
-		if e.posted.Items()[i].peer == p {
+		if e.posted.At(i).peer == p {
 			e.fail(e.posted.Take(i), err)
 		} else {
 			i++

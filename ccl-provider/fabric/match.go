@@ -74,7 +74,7 @@ func (e *endpoint) receive(op operation) error {
 	case i >= 0 && (!peeks || op.flags&flagDiscard != 0):
 		e.take(op, e.unexpected.Take(i))
 	case i >= 0:
-		msg := e.unexpected.Items()[i]
+		msg := e.unexpected.At(i)
 		if op.flags&flagClaim != 0 {
 			e.claimed[op.context] = e.unexpected.Take(i)
 		}

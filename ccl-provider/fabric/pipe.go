@@ -69,7 +69,7 @@ func (p *pipe) expect(size int) {
 
 func (p *pipe) post() {
 	for ; (p.channel != nil || p.failure != nil) && p.posted < min(p.parcels.Len(), window); p.posted++ {
-		switch parcel := p.parcels.Items()[p.posted]; {
+		switch parcel := p.parcels.At(p.posted); {
 		case p.channel == nil:
 			parcel.refused = p.failure
 		case p.sends:
@@ -83,7 +83,7 @@ func (p *pipe) post() {
 // ended returns the first parcel if it has, until drop is called.
 func (p *pipe) ended() *parcel {
 	if p.post(); p.posted > 0 {
-		if first := p.parcels.Items()[0]; first.refused != nil || first.Done() {
+		if first := p.parcels.At(0); first.refused != nil || first.Done() {
 			return first
 		}
 	}

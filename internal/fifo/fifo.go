@@ -15,6 +15,9 @@ func (f *Queue[T]) Len() int { return len(f.room) - f.first }
 // Items returns them, oldest first, until the next change.
 func (f *Queue[T]) Items() []T { return f.room[f.first:] }
 
+// At returns the item that has i others before it.
+func (f *Queue[T]) At(i int) T { return f.room[f.first+i] }
+
 // Push adds an item.
 func (f *Queue[T]) Push(item T) {
 	if len(f.room) == cap(f.room) && f.first > len(f.room)/2 {
@@ -24,15 +27,20 @@ func (f *Queue[T]) Push(item T) {
 }
 
 // Pop removes the oldest.
-func (f *Queue[T]) Pop() T { return f.Take(0) }
+func (f *Queue[T]) Pop() (item T) {
+	item, f.room[f.first] = f.room[f.first], item
+	if f.first++; f.first == len(f.room) { // so that a short queue stays in one cache line
+		f.room, f.first = f.room[:0], 0
+	}
+	return item
+}
 
 // Take removes an item, which is quick near the front, where most matches are.
-func (f *Queue[T]) Take(i int) (item T) {
+func (f *Queue[T]) Take(i int) T {
 	items := f.Items()
 	taken := items[i]
 	copy(items[1:], items[:i])
-	items[0] = item
-	f.first++
+	f.Pop()
 	return taken
 }
 

@@ -94,10 +94,10 @@ func (c *Communicator) end() {
 
 // retire drops the calls that have ended. The caller holds mu.
 func (j *journal) retire(done uint64) {
-	for j.dues.Len() > 0 && j.dues.Items()[0].serial <= done {
+	for j.dues.Len() > 0 && j.dues.At(0).serial <= done {
 		j.dues.Pop()
 	}
-	for j.launched.Len() > 0 && j.launched.Items()[0].serial <= done {
+	for j.launched.Len() > 0 && j.launched.At(0).serial <= done {
 		start := max(j.launched.Pop().since, j.lastEnd)
 		if j.lastEnd = metrics.Now(); metrics.Timed.Load() {
 			j.slowestLane().Collectives.Observe((j.lastEnd - start).Seconds())
@@ -125,7 +125,7 @@ func (j *journal) oldest(done uint64) (e entry, age time.Duration, collectives u
 	defer j.mu.Unlock()
 	j.retire(done)
 	if e = j.making; j.launched.Len() > 0 {
-		e = j.launched.Items()[0]
+		e = j.launched.At(0)
 	}
 	if e.since != 0 {
 		age = metrics.Now() - max(e.since, j.lastEnd)
@@ -159,7 +159,7 @@ func (j *journal) oldestDues() (dues []due, making bool) {
 	if j.launched.Len() == 0 {
 		return dues, true
 	}
-	return slices.DeleteFunc(dues, func(d due) bool { return d.serial > j.launched.Items()[0].serial }), false
+	return slices.DeleteFunc(dues, func(d due) bool { return d.serial > j.launched.At(0).serial }), false
 }
 
 // awaitRegroup keeps the time at which the wait began.

@@ -8,6 +8,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fifo"
 )
 
 // ErrWindow refuses one request, and leaves the channel as it was.
@@ -29,16 +30,16 @@ type Channel struct {
 	err         error
 	proof       []byte // expected in the Accept
 	nextSeq     uint64
-	sends       queue[*Request] // but not eager ones
-	cutting     int             // how many of those are wholly queued
-	credit      uint64          // the first message that may not be sent
-	lastEager   bool            // the last message went without credit
-	eagerOut    int             // such messages that are not yet acknowledged
-	confirms    []*Request      // see Confirm
-	inTurn      bool            // in the link's bulk queue
-	peerHas     uint64          // messages that the peer had when it closed
-	undelivered bool            // it ended before a send arrived
-	recvs       queue[*Request]
+	sends       fifo.Queue[*Request] // but not eager ones
+	cutting     int                  // how many of those are wholly queued
+	credit      uint64               // the first message that may not be sent
+	lastEager   bool                 // the last message went without credit
+	eagerOut    int                  // such messages that are not yet acknowledged
+	confirms    []*Request           // see Confirm
+	inTurn      bool                 // in the link's bulk queue
+	peerHas     uint64               // messages that the peer had when it closed
+	undelivered bool                 // it ended before a send arrived
+	recvs       fifo.Queue[*Request]
 	recvsDone   uint64
 	granted     uint64            // the credit that the peer has been given
 	wanted      uint64            // and has asked for

@@ -315,7 +315,7 @@ func TestEagerMessagesOutliveTheirSender(t *testing.T) {
 				p.sendEager(a, noise(100+n), 0)
 			}
 			if killed {
-				p.await(a, func() bool { return a.link.urgent.len() == 0 && a.link.live[0].current == nil })
+				p.await(a, func() bool { return a.link.urgent.Len() == 0 && a.link.live[0].current == nil })
 				p.nodes[0].Close()
 			} else {
 				require.NoError(p, a.Close(p.ctx))

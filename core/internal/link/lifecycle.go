@@ -126,7 +126,7 @@ func (c *Channel) end(err, reason error) {
 	l := c.link
 	c.err = err
 	delete(l.channels, c.id)
-	if c.recvs.len() > 0 {
+	if c.recvs.Len() > 0 {
 		c.parked = nil // they would follow a gap
 	}
 	var payload []byte
@@ -171,21 +171,21 @@ func (c *Channel) release(streams []*stream) {
 		region.Withdraw()
 	}
 	// The Close may have overtaken acknowledgements on other streams.
-	for c.sends.len() > 0 && c.sends.at(0).seq < c.peerHas {
-		r := c.sends.pop()
+	for c.sends.Len() > 0 && c.sends.At(0).seq < c.peerHas {
+		r := c.sends.Pop()
 		l.current().Traffic.Sent.Add(r.size - r.moved)
 		r.complete(nil)
 	}
-	c.undelivered = c.sends.len() > 0 || (c.eagerOut > 0 && c.peerHas < c.nextSeq)
-	for c.sends.len() > 0 {
-		c.sends.pop().complete(c.err)
+	c.undelivered = c.sends.Len() > 0 || (c.eagerOut > 0 && c.peerHas < c.nextSeq)
+	for c.sends.Len() > 0 {
+		c.sends.Pop().complete(c.err)
 	}
 	for _, r := range c.confirms {
 		r.complete(c.err)
 	}
 	c.confirms = nil
-	for c.recvs.len() > 0 {
-		c.recvs.pop().complete(c.err)
+	for c.recvs.Len() > 0 {
+		c.recvs.Pop().complete(c.err)
 	}
 	close(c.done)
 }
@@ -230,7 +230,7 @@ const lastWords = 100 * time.Millisecond
 // that their owner did not wait for, and soon on the rest if it is failing.
 func (c *Channel) Leave(failing bool) {
 	c.link.mu.Lock()
-	if c.sends.len() > 0 {
+	if c.sends.Len() > 0 {
 		err := fault.Remote.Errorf("the peer exited with sends in flight")
 		c.end(err, err)
 	}
@@ -271,7 +271,7 @@ func (c *Channel) awaitPeer(ctx context.Context) {
 func (c *Channel) endIfDrained() (ended bool) {
 	c.link.mu.Lock()
 	defer c.link.unlock()
-	if c.sends.len()+c.eagerOut == 0 {
+	if c.sends.Len()+c.eagerOut == 0 {
 		c.end(ErrClosed, nil)
 	} else if c.err == nil {
 		c.link.control(wire.Header{Kind: wire.Want, Channel: c.id}, nil, nil) // eager messages are acknowledged late

@@ -18,6 +18,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fifo"
 )
 
 // beatsPerTimeout heartbeats must go missing before a peer counts as lost.
@@ -75,10 +76,10 @@ type link struct {
 	reminding    bool
 	channels     map[uint32]*Channel
 	lastChannel  uint32
-	closing      int             // Close frames that the peer has yet to acknowledge
-	urgent       queue[*frame]   // for the lead
-	bulk         queue[*Channel] // channels with a large message to cut, in turn
-	spare        queue[*frame]
+	closing      int                  // Close frames that the peer has yet to acknowledge
+	urgent       fifo.Queue[*frame]   // for the lead
+	bulk         fifo.Queue[*Channel] // channels with a large message to cut, in turn
+	spare        fifo.Queue[*frame]
 }
 
 func (n *Node) newLink(ln lane.Lane, g greeting) *link {
@@ -117,7 +118,7 @@ func (l *link) start(first connection) {
 
 // unlock releases mu and sends what was queued under it, on this thread if it can.
 func (l *link) unlock() {
-	pending := l.urgent.len() > 0
+	pending := l.urgent.Len() > 0
 	l.mu.Unlock()
 	if lead := l.lead.Load(); pending && lead != nil {
 		lead.push()

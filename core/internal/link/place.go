@@ -112,7 +112,7 @@ func (c *Channel) advertise(r *Request) {
 	var room [wire.MaxKeys]byte
 	if keys := r.region.Keys(room[:0]); len(keys) > 0 {
 		r.advertised, c.granted = true, c.posted()
-		c.link.urgent.push(c.link.copyFrame(h, keys, nil))
+		c.link.urgent.Push(c.link.copyFrame(h, keys, nil))
 	}
 }
 

@@ -61,7 +61,7 @@ func (l *link) offerBulk() {
 func (l *link) assist() {
 	l.mu.Lock()
 	s := l.seizeBulk()
-	l.due.Store(s != nil && l.bulk.len() > 0)
+	l.due.Store(s != nil && l.bulk.Len() > 0)
 	l.unlock()
 	if s != nil {
 		more, _ := s.write(false)
@@ -78,14 +78,14 @@ func (s *stream) handOver() {
 	defer l.mu.Unlock()
 	s.idle = false
 	signal(s.work)
-	if l.bulk.len() > 0 {
+	if l.bulk.Len() > 0 {
 		l.wakeBulk()
 	}
 }
 
 // seizeBulk gives a free stream the next chunk, and returns it with writing held.
 func (l *link) seizeBulk() *stream {
-	for i := 0; i < len(l.bulky) && l.bulk.len() > 0; i++ {
+	for i := 0; i < len(l.bulky) && l.bulk.Len() > 0; i++ {
 		l.assisted = l.assisted%len(l.bulky) + 1
 		s := l.bulky[l.assisted-1]
 		if s == l.lead.Load() || !s.mayCut() || !s.writing.TryLock() {
@@ -105,7 +105,7 @@ func (l *link) seizeBulk() *stream {
 
 // unlockForPoller is unlock for frames that can go together with the next poll.
 func (l *link) unlockForPoller() {
-	if l.urgent.len() == 0 || !l.polled.Load() {
+	if l.urgent.Len() == 0 || !l.polled.Load() {
 		l.unlock()
 		return
 	}
@@ -125,7 +125,7 @@ func (l *link) expectPoll() {
 func (l *link) remind() {
 	l.mu.Lock()
 	defer l.unlock()
-	if l.reminding = false; l.urgent.len() > 0 {
+	if l.reminding = false; l.urgent.Len() > 0 {
 		l.polled.Store(false) // so that the next frames do not wait too
 	}
 	l.releaseBulk()
@@ -133,7 +133,7 @@ func (l *link) remind() {
 
 // releaseBulk calls a writer to the chunks that were left for a poller.
 func (l *link) releaseBulk() {
-	if l.node.crowded && l.bulk.len() > 0 {
+	if l.node.crowded && l.bulk.Len() > 0 {
 		l.polled.Store(false)
 		l.wakeBulk()
 	}

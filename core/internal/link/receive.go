@@ -27,7 +27,7 @@ func (c *Channel) Receive(r *Request, buf []byte) error {
 			return err
 		}
 	}
-	c.recvs.push(r)
+	c.recvs.Push(r)
 	if early != nil {
 		delete(c.parked, early.Seq)
 		_ = c.fill(&early.Header, early.payload, early.cameOn) // a fresh receive cannot be at odds with a whole message
@@ -40,7 +40,7 @@ func (c *Channel) Receive(r *Request, buf []byte) error {
 }
 
 // posted returns the first message that has no receive.
-func (c *Channel) posted() uint64 { return c.recvsDone + uint64(c.recvs.len()) }
+func (c *Channel) posted() uint64 { return c.recvsDone + uint64(c.recvs.Len()) }
 
 // creditMemory eager messages may pass before credit stops coming unasked.
 // NCCL follows many a large message with an empty one.
@@ -73,7 +73,7 @@ func (c *Channel) allows(h *wire.Header) error {
 
 // claim returns the posted receive that a chunk belongs in, or nil to discard it.
 func (c *Channel) claim(h *wire.Header) (*Request, error) {
-	r := c.recvs.at(int(h.Seq - c.recvsDone))
+	r := c.recvs.At(int(h.Seq - c.recvsDone))
 	if !r.begun {
 		if err := r.begin(h); err != nil {
 			c.end(err, err)
@@ -141,9 +141,9 @@ func (c *Channel) fill(h *wire.Header, message []byte, on *metrics.Traffic) erro
 func (c *Channel) arrived(r *Request, n uint64, on *metrics.Traffic) {
 	on.Received.Add(n)
 	r.advance(n)
-	for c.recvs.len() > 0 && c.recvs.at(0).whole {
+	for c.recvs.Len() > 0 && c.recvs.At(0).whole {
 		c.recvsDone++
-		next := c.recvs.pop()
+		next := c.recvs.Pop()
 		next.complete(next.err)
 	}
 	c.grant()

@@ -74,7 +74,7 @@ func (c *Channel) refusal(receives bool) error {
 	switch {
 	case c.err != nil && (!receives || c.parked[c.posted()] == nil):
 		return c.err
-	case receives && c.recvs.len() == wire.Window, !receives && c.sends.len() == wire.Window:
+	case receives && c.recvs.Len() == wire.Window, !receives && c.sends.Len() == wire.Window:
 		return ErrWindow
 	}
 	return nil

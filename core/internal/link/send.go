@@ -24,12 +24,12 @@ func (c *Channel) Send(r *Request, buf []byte, tag uint64) error {
 	}
 	r.seq, r.size, r.tag, r.mustAsk = c.nextSeq, uint64(len(buf)), tag, c.lastEager
 	c.nextSeq++
-	c.lastEager = r.Eager && r.size <= smallMessage && r.seq < c.credit+wire.EagerWindow && c.cutting == c.sends.len() &&
+	c.lastEager = r.Eager && r.size <= smallMessage && r.seq < c.credit+wire.EagerWindow && c.cutting == c.sends.Len() &&
 		r.onGPU() == nil && c.landingOf(r) == nil
 	if c.lastEager {
 		c.sendEager(r)
 	} else {
-		c.sends.push(r)
+		c.sends.Push(r)
 		c.schedule()
 	}
 	return nil
@@ -53,7 +53,7 @@ func (c *Channel) Confirm(r *Request) error {
 
 func (c *Channel) confirm() {
 	c.confirms = slices.DeleteFunc(c.confirms, func(r *Request) bool {
-		done := r.moved >= r.claimed && (c.sends.len() == 0 || c.sends.at(0).seq >= r.seq)
+		done := r.moved >= r.claimed && (c.sends.Len() == 0 || c.sends.At(0).seq >= r.seq)
 		if done {
 			r.complete(nil)
 		}
@@ -64,7 +64,7 @@ func (c *Channel) confirm() {
 // sendEager spares a small message the wait for credit and for an acknowledgement.
 func (c *Channel) sendEager(r *Request) {
 	f := c.link.copyFrame(wire.Header{Kind: wire.Data, Eager: true, Channel: c.id, Seq: r.seq, Size: r.size, Tag: r.tag}, r.buf, c)
-	c.link.urgent.push(f)
+	c.link.urgent.Push(f)
 	c.eagerOut++
 	c.link.current().Traffic.Sent.Add(r.size)
 	r.complete(nil)
@@ -73,8 +73,8 @@ func (c *Channel) sendEager(r *Request) {
 // schedule queues the channel's messages that have credit. Large ones are cut
 // only when a stream has room, so channels take turns chunk by chunk.
 func (c *Channel) schedule() {
-	for !c.inTurn && c.cutting < c.sends.len() {
-		r := c.sends.at(c.cutting)
+	for !c.inTurn && c.cutting < c.sends.Len() {
+		r := c.sends.At(c.cutting)
 		if r.seq >= c.credit {
 			if r.mustAsk {
 				r.mustAsk = false
@@ -83,21 +83,21 @@ func (c *Channel) schedule() {
 			break
 		}
 		if r.size <= smallMessage {
-			c.link.urgent.push(c.cut())
+			c.link.urgent.Push(c.cut())
 			continue
 		}
 		c.inTurn = true
-		c.link.bulk.push(c)
+		c.link.bulk.Push(c)
 		c.link.widen()
 	}
-	if c.link.bulk.len() > 0 {
+	if c.link.bulk.Len() > 0 {
 		c.link.offerBulk()
 	}
 }
 
 // cut takes the channel's next chunk.
 func (c *Channel) cut() *frame {
-	r := c.sends.at(c.cutting)
+	r := c.sends.At(c.cutting)
 	h := wire.Header{Kind: wire.Data, Channel: c.id, Seq: r.seq, Offset: r.claimed, Size: r.size, Tag: r.tag}
 	if r.claimed == 0 {
 		r.started = metrics.Start()
@@ -121,13 +121,13 @@ func (c *Channel) delivered(f *frame, on *metrics.Traffic) {
 		on.Sent.Add(uint64(f.Length))
 		f.request.advance(uint64(f.Length))
 	}
-	for c.sends.len() > 0 && c.sends.at(0).whole {
+	for c.sends.Len() > 0 && c.sends.At(0).whole {
 		c.cutting--
-		r := c.sends.pop()
+		r := c.sends.Pop()
 		metrics.Observe(on.Messages, r.started)
 		r.complete(nil)
 	}
-	if c.confirm(); c.sends.len()+c.eagerOut == 0 {
+	if c.confirm(); c.sends.Len()+c.eagerOut == 0 {
 		signal(c.drained)
 	}
 }

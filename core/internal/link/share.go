@@ -60,10 +60,10 @@ func (s *stream) mayCut() bool {
 
 // hasWaiting reports whether so many bytes of large messages could be sent now.
 func (l *link) hasWaiting(bytes float64) bool {
-	for i := 0; i < l.bulk.len() && bytes > 0; i++ {
-		c := l.bulk.at(i)
-		for k := c.cutting; k < c.sends.len() && c.sends.at(k).seq < c.credit && bytes > 0; k++ {
-			bytes -= float64(c.sends.at(k).size - c.sends.at(k).claimed)
+	for i := 0; i < l.bulk.Len() && bytes > 0; i++ {
+		c := l.bulk.At(i)
+		for k := c.cutting; k < c.sends.Len() && c.sends.At(k).seq < c.credit && bytes > 0; k++ {
+			bytes -= float64(c.sends.At(k).size - c.sends.At(k).claimed)
 		}
 	}
 	return bytes <= 0

@@ -15,6 +15,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fifo"
 )
 
 const (
@@ -75,7 +76,7 @@ type stream struct {
 	received, ackSent uint64 // frames from the peer; of those, acknowledged
 	owesAck, owesBeat bool
 	sent, peerHas     uint64 // frames to the peer; of those, acknowledged
-	unacked           queue[*frame]
+	unacked           fifo.Queue[*frame]
 	current           *frame // being written; changing it takes writing too
 	bulky             bool   // it is for large chunks
 	idle              bool   // the writer would take a large chunk
@@ -192,8 +193,8 @@ func (s *stream) stop(cause error) {
 	l.regroup()
 	l.control(wire.Header{Kind: wire.Retire, Channel: s.id, Seq: s.received}, nil, nil)
 	// These cannot wait for the replay: two streams may each hold the other's.
-	for i := range s.unacked.len() {
-		if f := s.unacked.at(i); f.Kind == wire.Retire {
+	for i := range s.unacked.Len() {
+		if f := s.unacked.At(i); f.Kind == wire.Retire {
 			l.control(f.Header, nil, nil)
 		}
 	}
@@ -219,8 +220,8 @@ func (s *stream) stop(cause error) {
 func (s *stream) leavePath(cause error) {
 	l, p := s.link, s.path
 	p.streams, p.broken, l.heard = p.streams-1, p.broken+1, l.heard || s.heard.Load()
-	for i := range s.unacked.len() {
-		if f := s.unacked.at(i); f.gauged {
+	for i := range s.unacked.Len() {
+		if f := s.unacked.At(i); f.gauged {
 			f.gauged, p.flight = false, p.flight-float64(f.Length)
 		}
 	}
@@ -243,8 +244,8 @@ func (s *stream) leavePath(cause error) {
 // revoke breaks the stream if the kernel may still read a buffer of the channel's,
 // or with nil of any. The caller holds all three locks.
 func (s *stream) revoke(c *Channel) {
-	for i := 0; i < s.unacked.len() && !s.stopped; i++ {
-		if f := s.unacked.at(i); f.lent && (c == nil || f.channel == c) {
+	for i := 0; i < s.unacked.Len() && !s.stopped; i++ {
+		if f := s.unacked.At(i); f.lent && (c == nil || f.channel == c) {
 			s.lender.Revoke()
 			s.lose(errRevoked)
 			return
@@ -272,11 +273,11 @@ func (s *stream) replay() {
 		return
 	}
 	s.settle()
-	for s.unacked.len() > 0 {
-		if f := s.unacked.pop(); f.Kind != wire.Retire {
+	for s.unacked.Len() > 0 {
+		if f := s.unacked.Pop(); f.Kind != wire.Retire {
 			f.replayed = true
 			metrics.Retries.Add(1)
-			s.link.urgent.push(f)
+			s.link.urgent.Push(f)
 		}
 	}
 	delete(s.link.streams, s.id)

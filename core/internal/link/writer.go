@@ -44,8 +44,8 @@ type outbound struct {
 func (out *outbound) empty() bool { return len(out.head)+len(out.body) == 0 }
 
 func (l *link) newFrame(h wire.Header, payload []byte, c *Channel, r *Request) (f *frame) {
-	if l.spare.len() > 0 {
-		f = l.spare.pop()
+	if l.spare.Len() > 0 {
+		f = l.spare.Pop()
 	} else {
 		f = new(frame)
 	}
@@ -64,12 +64,12 @@ func (l *link) copyFrame(h wire.Header, payload []byte, c *Channel) *frame {
 
 func (l *link) recycle(f *frame) {
 	*f = frame{own: f.own}
-	l.spare.push(f)
+	l.spare.Push(f)
 }
 
 // control queues a frame for the lead. The caller holds mu and ends with unlock.
 func (l *link) control(h wire.Header, payload []byte, c *Channel) {
-	l.urgent.push(l.newFrame(h, payload, c, nil))
+	l.urgent.Push(l.newFrame(h, payload, c, nil))
 }
 
 func (l *link) wakeBulk() {
@@ -91,8 +91,8 @@ func (s *stream) next(takeBulk bool) *frame {
 	}
 	l := s.link
 	isLead := l.lead.Load() == s
-	for isLead && l.urgent.len() > 0 {
-		f := l.urgent.pop()
+	for isLead && l.urgent.Len() > 0 {
+		f := l.urgent.Pop()
 		if f.Kind != wire.Data || f.channel.err == nil {
 			return f
 		}
@@ -103,7 +103,7 @@ func (s *stream) next(takeBulk bool) *frame {
 	}
 	var f *frame
 	switch s.idle = false; { // or cutting would call this writer again
-	case l.bulk.len() == 0 || !s.bulky:
+	case l.bulk.Len() == 0 || !s.bulky:
 	case s.mayCut():
 		f = s.nextChunk()
 	default:
@@ -116,8 +116,8 @@ func (s *stream) next(takeBulk bool) *frame {
 // nextChunk cuts a large message of the channel whose turn it is, if any.
 func (s *stream) nextChunk() *frame {
 	l := s.link
-	for l.bulk.len() > 0 {
-		c := l.bulk.pop()
+	for l.bulk.Len() > 0 {
+		c := l.bulk.Pop()
 		if c.inTurn = false; c.err == nil {
 			f := c.cut()
 			if f.gauged = len(l.carriers) > 1; f.gauged {
@@ -161,7 +161,7 @@ func (s *stream) queueFrame(f *frame) {
 	h := f.Header
 	h.Number = uint16(s.sent)
 	s.sent++
-	s.unacked.push(f)
+	s.unacked.Push(f)
 	s.current, s.out.body = f, f.payload
 	if f.request != nil && f.request.region != nil {
 		s.aim(f)
@@ -269,10 +269,10 @@ func (s *stream) writer() {
 // waits for its writer, who may still be reading the buffer.
 func (s *stream) settle() {
 	l := s.link
-	for s.sent-uint64(s.unacked.len()) < s.peerHas && s.unacked.at(0) != s.current {
-		f := s.unacked.pop()
+	for s.sent-uint64(s.unacked.Len()) < s.peerHas && s.unacked.At(0) != s.current {
+		f := s.unacked.Pop()
 		if f.gauged {
-			if s.path.arrive(f.Length, time.Now()); l.bulk.len() > 0 {
+			if s.path.arrive(f.Length, time.Now()); l.bulk.Len() > 0 {
 				l.offerBulk()
 			}
 		}
