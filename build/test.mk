@@ -107,6 +107,9 @@ $(RIG): | out
 out:
 	@mkdir -p $@
 
+GPU_TESTS := ^TestGPU(Islands|UCX|Doctor)?$$
+test test-long: export ELSEWHERE = $(GPU_TESTS)|^TestSoftRoCE
+
 demo: rig out/demo
 	@out/demo
 
@@ -131,7 +134,7 @@ bench-rdma: guest-kit
 test-long:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory -j2 rig
-	HETLINK_TEST_LONG=1 $(GO) test -count=1 -timeout 1h -v -skip '^TestGPU(Islands|UCX|Doctor)?$$|^TestSoftRoCE' ./tests/e2e
+	HETLINK_TEST_LONG=1 $(GO) test -count=1 -timeout 1h -v -skip "$$ELSEWHERE" ./tests/e2e
 
 FAULTS ?= 10000
 SEED ?= 1
@@ -147,7 +150,7 @@ ON_GPU = HETLINK_TEST_GPU=1 \
 
 test-gpu: gpu-kit
 	HETLINK_TEST_BACKEND=cuda out/gpu.test -test.v -test.run '^TestConformance'
-	$(ON_GPU) out/e2e.test -test.v -test.run '^TestGPU(Islands|UCX|Doctor)?$$'
+	$(ON_GPU) out/e2e.test -test.v -test.run '$(GPU_TESTS)'
 	$(PYTHON) -m unittest discover --verbose --start-directory tests/gpu
 
 bench-host: out/host.test
@@ -159,12 +162,25 @@ bench-ranks:
 bench-cpu:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory -j2 rig
-	$(GO) test ./tests/e2e -v -run - -bench 'Provider|TorchBackend|UCX|Encryption' -benchtime 1x
+	$(GO) test ./tests/e2e -v -timeout 1h -run - -bench 'Provider|TorchBackend|UCX|Encryption|Growth|Idle' -benchtime 1x
 
-bench: gpu-kit bench-host
-	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Send|Forwarding|UCX|Encryption' -test.benchtime 1x
+# One at a time, even under -j, or they would measure each other.
+BENCHMARKS := bench-all-reduce bench-tail bench-collectives bench-training bench-transports bench-growth
+.PHONY: $(BENCHMARKS)
+bench:
+	@$(MAKE) --no-print-directory -j1 bench-host $(BENCHMARKS)
+
+bench-all-reduce: gpu-kit
 	$(PYTHON) tests/gpu/bench.py
-	$(PYTHON) tests/gpu/bench_collectives.py
+
+bench-tail bench-collectives bench-training: bench-%: gpu-kit
+	$(PYTHON) tests/gpu/bench_$*.py
+
+bench-growth: gpu-kit
+	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Growth|Idle' -test.benchtime 1x
+
+bench-transports: gpu-kit
+	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Send|Forwarding|UCX|Provider|Encryption' -test.benchtime 1x
 	@dir=$$(mktemp -d /tmp/hetlink-bench.XXXXXX) && for role in send receive; do \
 		HETLINK_LANES=tcp HETLINK_IFNAME==lo out/nethost $(CURDIR)/dist/lib/libnccl-net-hetlink.so 12 test_cost $$role $$dir & \
 	done | sed -n 's/^test takes/plugin tcp: test on an unfinished request takes/p'; rm -r $$dir

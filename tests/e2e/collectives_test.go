@@ -3,8 +3,6 @@ package e2e
 import (
 	"bytes"
 	"fmt"
-	"os"
-	"regexp"
 	"slices"
 	"testing"
 
@@ -171,7 +169,7 @@ func TestMixedRanksGetExactResults(t *testing.T) {
 		j.join(mixed...).sweep(layouts)
 		j.carried(lane, 25<<20)
 		for _, gpu := range j.ranks[:2] {
-			require.InDelta(j, 32<<20, j.metric(gpu, "hetlink_pinned_bytes"), 1<<20)
+			require.InDelta(j, 32<<20, j.metric(gpu, pinnedBytes), 1<<20)
 		}
 		j.finish()
 	})
@@ -207,18 +205,15 @@ func TestCallsFromOtherThreads(t *testing.T) {
 		j.carried(lane, 25<<20)
 		for _, r := range j.ranks {
 			j.ok(r.Send(harness.Thread, "call", "ncclCommDestroy", r.Comm))
-			require.Zero(j, j.metric(r, "hetlink_pinned_bytes"))
+			require.Zero(j, j.metric(r, pinnedBytes))
 		}
 	})
 }
 
 func TestAllRanksOnOneCoreAndOneQueue(t *testing.T) {
 	t.Parallel()
-	status, err := os.ReadFile("/proc/self/status")
-	require.NoError(t, err)
-	core := regexp.MustCompile(`Cpus_allowed_list:\s*(\d+)`).FindSubmatch(status)[1]
 	eachLane(t, func(j *job, lane string) {
-		j.options.Wrapper = []string{"taskset", "--cpu-list", string(core)}
+		j.onCores(1)
 		j.options.Env = append(j.options.Env, "SIM_ONE_QUEUE=1")
 		j.join(mixed...).sweep(layouts[1:3])
 		j.carried(lane, 25<<20)

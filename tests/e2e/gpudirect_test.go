@@ -27,7 +27,7 @@ func TestSimulatedGPUDirectForEveryVendor(t *testing.T) {
 				j.message(a, b, directSize)
 				if to.Kind != harness.Host {
 					require.EqualValues(t, directSize, j.metric(to, directToGPU), to.Kind)
-					require.Less(t, j.metric(to, "hetlink_pinned_bytes"), uint64(1<<20), "there is no stage")
+					require.Less(t, j.metric(to, pinnedBytes), uint64(1<<20), "there is no stage")
 				}
 				require.Empty(t, to.Log())
 			}

@@ -225,7 +225,11 @@ func TestCommunicatorsLeaveNothingBehind(t *testing.T) {
 		j.add(harness.Host)
 		require.NoError(j, r.Do("id").Err())
 		listeners := sockets(r.PID())
-		for range 20 {
+		rounds := 20
+		if thorough {
+			rounds = 100
+		}
+		for range rounds {
 			j.join().allReduce(float32s, 100_003, sum, layout{})
 			for _, r := range j.ranks {
 				j.ok(r.Call("ncclCommDestroy", r.Comm))
@@ -244,19 +248,15 @@ func TestIdleCommunicatorSleeps(t *testing.T) {
 	eachLane(t, func(j *job, _ string) {
 		r := j.join(harness.SimCUDA, harness.Host).ranks[0]
 		j.allReduce(float32s, 500_009, sum, layout{})
-		activity := func() (total int) {
-			for _, task := range entries(j, r, "task") {
-				var running, waiting, slices int
-				_, _ = fmt.Sscan(proc(j, r, "task/"+task.Name()+"/schedstat"), &running, &waiting, &slices)
-				total += slices + running/1e6
-			}
-			return total
+		busy := func() int {
+			running, turns := activity(j, r)
+			return turns + int(running.Milliseconds())
 		}
-		require.Positive(j, activity())
+		require.Positive(j, busy())
 		require.Eventually(j, func() bool {
-			before := activity()
+			before := busy()
 			time.Sleep(300 * time.Millisecond)
-			return activity()-before < 10
+			return busy()-before < 10
 		}, 10*time.Second, time.Millisecond)
 	})
 }

@@ -45,7 +45,7 @@ func TestRingsInGPUMemory(t *testing.T) {
 		j.carried("ipc", 20<<20)
 		for _, r := range j.ranks {
 			require.Less(j, j.metric(r, harness.SentOn("shm")), uint64(10_000))
-			require.Less(j, j.metric(r, "hetlink_pinned_bytes"), uint64(100_000))
+			require.Less(j, j.metric(r, pinnedBytes), uint64(100_000))
 		}
 		j.finish()
 	})
@@ -247,7 +247,7 @@ type holdings struct {
 
 func (j *job) holdings() (all []holdings) {
 	for _, r := range j.ranks {
-		all = append(all, holdings{j.metric(r, imports), j.metric(r, "hetlink_pinned_bytes"), len(entries(j, r, "fd")), j.mapped(r)})
+		all = append(all, holdings{j.metric(r, imports), j.metric(r, pinnedBytes), len(entries(j, r, "fd")), j.mapped(r)})
 	}
 	return all
 }

@@ -141,7 +141,7 @@ func (j *job) finish() {
 
 func (j *job) holdsNothing(r *harness.Rank) {
 	j.Helper()
-	require.Zero(j, j.metric(r, "hetlink_pinned_bytes"))
+	require.Zero(j, j.metric(r, pinnedBytes))
 	require.Zero(j, j.metric(r, imports))
 }
 

@@ -198,11 +198,11 @@ func TestOneCCLTakesHostBuffersOnAGPUsCommunicator(t *testing.T) {
 			}
 		}
 		// From here it allocates on the host, and more than stays pinned.
-		pinned := j.metric(j.ranks[0], "hetlink_pinned_bytes")
+		pinned := j.metric(j.ranks[0], pinnedBytes)
 		j.ok(j.ranks[0].Send(harness.Here, "device", "host"))
 		j.ranks[0].Stream = 0
 		j.allReduce(float32s, 3_000_017, sum, layouts[2])
-		require.Less(j, j.metric(j.ranks[0], "hetlink_pinned_bytes"), pinned+16<<20)
+		require.Less(j, j.metric(j.ranks[0], pinnedBytes), pinned+16<<20)
 		j.allGather(uint8s, 1021, layouts[1])
 		j.finish()
 	})

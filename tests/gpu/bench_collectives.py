@@ -1,7 +1,7 @@
 """Every collective at 256 MiB, and an expert layer's traffic: the preload beside NCCL's Socket."""
 
 import launch
-from bench import TUNING_NAMES, TUNINGS
+from contenders import TUNING_NAMES, TUNINGS
 
 COLLECTIVES = ["all-reduce", "reduce", "broadcast", "all-gather", "reduce-scatter"]
 TRANSFERS = ["gather", "scatter", "all-to-all", "send and receive", "combine"]

@@ -16,8 +16,10 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 LIB = HERE.parents[1] / "dist" / "lib"
+OUT = HERE.parents[1] / "out"
 
 Env = Callable[[int], dict[str, str]]
+Result = dict[str, Any]  # what one rank printed, its metrics and its log
 
 
 def gloo() -> Env:
@@ -64,11 +66,11 @@ def metrics() -> dict[str, int]:
     return {name: int(float(value)) for name, value in samples}
 
 
-def sent(result: dict[str, Any], lane: str) -> int:
+def sent(result: Result, lane: str) -> int:
     return int(result["metrics"].get(f'hetlink_sent_bytes_total{{lane="{lane}"}}', 0))
 
 
-def assert_carried(results: list[dict[str, Any]], lane: str, at_least: int) -> None:
+def assert_carried(results: list[Result], lane: str, at_least: int) -> None:
     """Checks that every rank's data took this lane and no other, without a warning."""
     others = {"ipc": ["tcp"], "shm": ["ipc", "tcp"], "tcp": ["ipc", "shm"]}[lane]
     for result in results:
@@ -84,7 +86,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[dict[str, Any]]:
+def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[Result]:
     """Runs a script on every rank. Each must exit cleanly, its last output a line of JSON."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HETLINK_", "NCCL_"))}
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
@@ -121,7 +123,7 @@ def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[d
 
 def run_all(
     jobs: dict[Any, tuple[list[str], int, Env]], at_once: int = 4
-) -> Iterator[tuple[Any, Callable[[], list[dict[str, Any]]]]]:
+) -> Iterator[tuple[Any, Callable[[], list[Result]]]]:
     """Yields each job's name and a function that returns its results."""
     # Under MPS a waiting kernel holds its multiprocessors, and several jobs' can fill a GPU.
     with ThreadPoolExecutor(1 if "CUDA_MPS_PIPE_DIRECTORY" in os.environ else at_once) as pool:

@@ -1,4 +1,7 @@
-"""One rank of bench.py: times all-reduces of checked, non-zero float32 data."""
+"""One rank of a benchmark: times all-reduces of checked, non-zero float32 data.
+
+Takes the backend, the number of calls or 0 to suit each size, and the sizes.
+"""
 
 import json
 import statistics
@@ -10,35 +13,45 @@ import torch
 import torch.distributed as dist
 
 
-def measure(size: int) -> tuple[float, float]:
-    """Returns the median time of a call until its result is on the GPU, and its mean CPU time."""
+def measure(size: int, calls: int, waits: bool = True) -> dict[str, float]:
+    """Times each call until its result is on the GPU or, unless it waits, all of them together."""
     ranks = dist.get_world_size()
     pattern = (torch.arange(size // 4, device="cuda") % 1021 + 1).float()
-    calls = min(max((1 << 28) // size, 7), 500)
+    calls = calls or min(max((1 << 28) // size, 7), 500)
     for batch in (calls // 4 + 1, calls):  # the first only warms up
         tensors = [pattern * (dist.get_rank() + 1) for _ in range(batch)]
+        dist.all_reduce(pattern[:1].clone())  # for a common start
         torch.cuda.synchronize()
         times = []
-        cpu = time.process_time()
+        cpu, began = time.process_time(), time.perf_counter()
         for x in tensors:
             start = time.perf_counter()
             dist.all_reduce(x)
-            torch.cuda.synchronize()
+            if waits:
+                torch.cuda.synchronize()
             times.append(time.perf_counter() - start)
-        cpu = time.process_time() - cpu
+        torch.cuda.synchronize()
+        cpu, total = time.process_time() - cpu, time.perf_counter() - began
         expected = pattern * (ranks * (ranks + 1) // 2)
         if not all(torch.equal(x, expected) for x in tensors):
             raise SystemExit(f"wrong sum at {size} bytes")
-    return statistics.median(times), cpu / calls
+    return {
+        "median": statistics.median(times),
+        "p99": statistics.quantiles(times, n=100, method="inclusive")[-1],
+        "longest": max(times),
+        "mean": total / calls,
+        "cpu": cpu / calls,
+    }
 
 
 def main() -> None:
-    backend, *sizes = sys.argv[1:]
+    backend, calls, *sizes = sys.argv[1:]
     dist.init_process_group(backend)
     torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
-    measured = {size: measure(int(size)) for size in sizes}
+    measured = {size: measure(int(size), int(calls)) for size in sizes}
+    queued = measure(8, 500, waits=False)["mean"]
     pinned = launch.metrics().get("hetlink_pinned_bytes", 0)
-    print(json.dumps({"sizes": measured, "pinned": pinned, "gpu": torch.cuda.get_device_name()}))
+    print(json.dumps({"sizes": measured, "queued": queued, "pinned": pinned}))
     dist.destroy_process_group()
 
 

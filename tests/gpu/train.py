@@ -15,16 +15,21 @@ VOCABULARY, LENGTH, WIDTH = 512, 64, 256
 
 
 class Transformer(nn.Module):
-    def __init__(self):
+    def __init__(self, vocabulary=VOCABULARY, length=LENGTH, width=WIDTH, heads=4, depth=4):
         super().__init__()
-        self.embed = nn.Embedding(VOCABULARY, WIDTH)
-        layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0, batch_first=True)
-        self.layers = nn.TransformerEncoder(layer, 4)
-        self.head = nn.Linear(WIDTH, VOCABULARY)
-        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(LENGTH))
+        self.embed = nn.Embedding(vocabulary, width)
+        layer = nn.TransformerEncoderLayer(width, heads, 4 * width, dropout=0, batch_first=True)
+        self.layers = nn.TransformerEncoder(layer, depth)
+        self.head = nn.Linear(width, vocabulary)
+        self.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(length))
 
     def forward(self, tokens):
         return self.head(self.layers(self.embed(tokens), self.mask, is_causal=True))
+
+
+def digest(model):
+    weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu().numpy().tobytes()
+    return {"weights": hashlib.sha256(weights).hexdigest(), "bytes": len(weights)}
 
 
 def main():
@@ -55,9 +60,7 @@ def main():
             losses.append(loss.item())
         dist.barrier()
 
-    weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu().numpy().tobytes()
-    digest = hashlib.sha256(weights).hexdigest()
-    print(json.dumps({"losses": losses, "weights": digest, "bytes": len(weights)}))
+    print(json.dumps({"losses": losses, **digest(model)}))
     dist.destroy_process_group()
 
 

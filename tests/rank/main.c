@@ -189,7 +189,7 @@ static const struct {
     COMMAND(put),   COMMAND(get),   COMMAND(stream),    COMMAND(sync),   COMMAND(query),   COMMAND(exit),  COMMAND(vanish),
     COMMAND(handle), COMMAND(tidy), COMMAND(map), COMMAND(unmap), COMMAND(fault), COMMAND(words), COMMAND(word_at), COMMAND(driver), COMMAND(time_calls),
     COMMAND(api), COMMAND(api_id), COMMAND(join), COMMAND(listen), COMMAND(dial), COMMAND(churn), COMMAND(time_sends), COMMAND(time_copies),
-    COMMAND(ccl_id), COMMAND(ccl_init), COMMAND(ccl_device), COMMAND(copy),
+    COMMAND(ccl_id), COMMAND(ccl_init), COMMAND(ccl_device), COMMAND(copy), COMMAND(fill), COMMAND(check),
 };
 
 static void *answer(void *arg) {

@@ -54,4 +54,8 @@ int do_churn(struct request *r);
 int do_time_sends(struct request *r);
 int do_time_copies(struct request *r);
 
+// pattern.c
+int do_fill(struct request *r);
+int do_check(struct request *r);
+
 #endif
