@@ -186,6 +186,9 @@ bench-transports: gpu-kit
 	done | sed -n 's/^test takes/plugin tcp: test on an unfinished request takes/p'; rm -r $$dir
 
 lint: export PATH := $(CURDIR)/.deps/lint/bin:$(PATH)
+# Under -trimpath Go's cache may give cgo output that names the files of another checkout, and
+# vet opens those. This flag does nothing but keep each checkout's own packages apart there.
+lint: export GOFLAGS := $(GOFLAGS) -gcflags=github.com/hetlink/hetlink/...=-D=$(firstword $(shell pwd -P | cksum))
 lint: export CGO_CFLAGS := $(CGO_STRICT)
 lint:
 	@build/deps.sh lint
