@@ -15,7 +15,9 @@ const (
 	hotFor   = 300 * time.Microsecond // then offer it to other threads
 	napShare = 16                     // then nap for this fraction of the wait so far
 	maxNap   = 200 * time.Microsecond
-	napFor   = time.Second // then sleep for the runtime's shortest time
+	napFor   = time.Second // then sleep
+	// maxSleep is the runtime's shortest in an idle process. In a busy one, many waiters that woke sooner would take all its time.
+	maxSleep = time.Millisecond
 )
 
 // holders counts the waiters that keep a P from the scheduler.
@@ -58,18 +60,17 @@ func (b *Backoff) Hot() bool {
 // Pause waits a little, and longer as the wait goes on.
 func (b *Backoff) Pause() {
 	hot, waited := b.Hot(), b.Waited()
-	nap := min(max(waited/napShare, 10*time.Microsecond), maxNap)
+	nap := max(waited/napShare, 10*time.Microsecond)
 	switch {
 	case hot && waited < busyFor && runtime.NumCPU() > 1:
 	case hot:
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 	case b.holding && waited < napFor:
-		// time.Sleep rounds up to a millisecond in an idle process.
-		ts := unix.NsecToTimespec(int64(nap))
+		ts := unix.NsecToTimespec(int64(min(nap, maxNap)))
 		_ = unix.Nanosleep(&ts, nil) // waking early is harmless
 	default:
 		b.release()
-		time.Sleep(nap)
+		time.Sleep(min(nap, maxSleep))
 	}
 }
 
