@@ -16,8 +16,6 @@ const (
 	maxLaunches = 256 // in one call, to stay well inside a launch queue
 )
 
-var treeGeometry = wire.Geometry{Slots: 4, SlotSize: 32 << 10}
-
 // archipelago is a communicator's islands as one rank sees them. They form a
 // ring, in which each rank deals with those that own the same part of a buffer,
 // and their first ranks, the leaders, form a tree.

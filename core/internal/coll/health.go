@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"time"
 
@@ -12,7 +11,6 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -43,45 +41,6 @@ type health struct {
 	forgiven   bool                  // a shrink has dealt with the failure
 	unmapped   bool                  // the status must not be touched
 	accounted  [gpu.Routes][2]uint64 // bytes sent and received that are in the metrics
-}
-
-func (c *Communicator) name(rank int) string { return nameOf(c.members[rank]) }
-
-func nameOf(m wire.Member) string {
-	return fmt.Sprintf("rank %d (%v, on %s)", m.Rank, m.Vendor, m.Host)
-}
-
-// own words an error of this rank's so that it makes sense on the others too.
-func (c *Communicator) own(err error) error { return ownedBy(c.members[c.rank], err) }
-
-// named is an error that already says which rank it is from.
-type named struct{ error }
-
-func (e named) Unwrap() error { return e.error }
-
-func ownedBy(m wire.Member, err error) error {
-	var reason *wire.Reason
-	if errors.Is(err, fault.Remote) || errors.As(err, &reason) || errors.As(err, new(named)) {
-		return err
-	}
-	return named{fault.KindOf(err).Errorf("%s: %w", nameOf(m), err)}
-}
-
-// blame words the error that ended a channel to the named peer.
-func blame(name string, err error) error {
-	var reason *wire.Reason
-	switch {
-	case errors.As(err, &reason) && (reason.Kind == fault.Usage || reason.Kind == fault.Remote):
-		return reason
-	case reason != nil: // its own trouble, which from here is a remote one
-		return &wire.Reason{Kind: fault.Remote, Text: reason.Text}
-	case errors.As(err, new(named)): // another rank's loss has ended this channel too
-	case errors.Is(err, link.ErrLost):
-		return named{fault.Remote.Errorf("%s was %w", name, err)}
-	case errors.Is(err, link.ErrPeerClosed):
-		return fault.Remote.Errorf("%s has left the communicator", name)
-	}
-	return err
 }
 
 // watch returns once a rank's channel has ended, with the cause in *gone.
@@ -270,28 +229,6 @@ func (c *Communicator) markLeft() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.left = true
-}
-
-// Account adds the bytes that went through shared rings to the metrics. The
-// link counts those that it carries itself.
-func (c *Communicator) Account() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.unmapped {
-		return
-	}
-	for kind, traffic := range map[uint32]*metrics.Traffic{gpu.Shared: metrics.SHM, gpu.OnGPU: metrics.IPC} {
-		now := [2]uint64{c.status.Exchanged[kind][0].Load(), c.status.Exchanged[kind][1].Load()}
-		if c.to.kind() == kind {
-			now[0] += c.status.Sent.Load()
-		}
-		if c.from.kind() == kind {
-			now[1] += c.status.Received.Load()
-		}
-		traffic.Sent.Add(now[0] - c.accounted[kind][0])
-		traffic.Received.Add(now[1] - c.accounted[kind][1])
-		c.accounted[kind] = now
-	}
 }
 
 // retireStatus returns the status's memory, which nothing will touch again.

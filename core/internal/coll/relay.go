@@ -37,8 +37,9 @@ func (r *relay) add(n neighbour, outbound bool) {
 		return
 	}
 	l := &leg{channel: n.channel, ring: n.ring.Ring, outbound: outbound, requests: make([]link.Request, n.ring.Slots)}
-	slots := l.ring.Bytes[l.ring.DataOffset():]                                                                        // not the flags, which no peer may reach
-	_, _ = l.channel.Enroll(link.Buffer{Address: gpu.AddressOf(slots), Size: uint64(len(slots)), Receives: !outbound}) // until the channel ends
+	// Until the channel ends, and without the flags, which no peer may reach.
+	slots := l.ring.Bytes[l.ring.DataOffset():]
+	_, _ = l.channel.Enroll(link.Buffer{Address: gpu.AddressOf(slots), Size: uint64(len(slots)), Receives: !outbound})
 	// The link's own threads raise the flags, so a chunk waits for no poller.
 	var chunk uint64
 	onDone := func(request *link.Request) {

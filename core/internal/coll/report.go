@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -201,4 +202,26 @@ func (c *Communicator) askProgress(ctx context.Context, rank int) (p wire.Progre
 func (c *Communicator) tellProgress(channel *link.Channel) error {
 	p, _ := c.standing()
 	return channel.Tell(c.present, wire.TagProgress, p.Append(nil))
+}
+
+// Account adds the bytes that went through shared rings to the metrics. The
+// link counts those that it carries itself.
+func (c *Communicator) Account() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.unmapped {
+		return
+	}
+	for kind, traffic := range map[uint32]*metrics.Traffic{gpu.Shared: metrics.SHM, gpu.OnGPU: metrics.IPC} {
+		now := [2]uint64{c.status.Exchanged[kind][0].Load(), c.status.Exchanged[kind][1].Load()}
+		if c.to.kind() == kind {
+			now[0] += c.status.Sent.Load()
+		}
+		if c.from.kind() == kind {
+			now[1] += c.status.Received.Load()
+		}
+		traffic.Sent.Add(now[0] - c.accounted[kind][0])
+		traffic.Received.Add(now[1] - c.accounted[kind][1])
+		c.accounted[kind] = now
+	}
 }

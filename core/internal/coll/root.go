@@ -15,22 +15,6 @@ import (
 	"github.com/hetlink/hetlink/internal/report"
 )
 
-// geometry makes 16 MiB rings. Shared memory needs less, but TCP is a quarter
-// slower with half of this in flight.
-var geometry = wire.Geometry{Slots: 32, SlotSize: 512 << 10}
-
-// ipcGeometry has a slot for each of the kernel's blocks at every step.
-var ipcGeometry = wire.Geometry{Slots: 64, SlotSize: 256 << 10}
-
-func geometryFor(members []wire.Member) wire.Geometry {
-	for _, m := range members {
-		if m.Features&wire.FeatureIPC == 0 || m.Vendor != members[0].Vendor || m.Vendor == wire.Host || m.Machine != members[0].Machine {
-			return geometry
-		}
-	}
-	return ipcGeometry
-}
-
 // joinTimeouts is how many time-outs the first rank waits for the last. Ranks
 // may be minutes apart, as when one prepares the data.
 const joinTimeouts = 60

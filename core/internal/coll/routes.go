@@ -3,7 +3,6 @@ package coll
 import (
 	"cmp"
 	"context"
-	"math/bits"
 	"sync"
 	"time"
 
@@ -41,28 +40,6 @@ type path struct {
 }
 
 func (p path) way(ranks int) gpu.Way { return gpu.WayOf(int(p.plane)*ranks+p.peer, p.sends) }
-
-// routeGeometry lets routes to so many peers pin 64 MiB, for up to 1,024. It is part of the wire format.
-func routeGeometry(g wire.Geometry, peers int) wire.Geometry {
-	for halvings := bits.Len(uint(max(peers-1, 0))) - 2; halvings > 0; halvings-- {
-		if g.Slots > 8 || (g.SlotSize <= 16<<10 && g.Slots > 4) {
-			g.Slots /= 2
-		} else if g.SlotSize > 16<<10 {
-			g.SlotSize /= 2
-		}
-	}
-	return g
-}
-
-func (c *Communicator) geometryOf(on plane) wire.Geometry {
-	switch on {
-	case slicePlane:
-		return routeGeometry(c.Geometry, int(divideUp(uint64(c.script.widest), uint64(c.script.narrowest)))+1)
-	case treePlane:
-		return treeGeometry
-	}
-	return routeGeometry(c.Geometry, c.size-1)
-}
 
 func (c *Communicator) connect(paths []path) error {
 	if err := c.diagnose(); err != nil || len(paths) == 0 {
