@@ -235,6 +235,25 @@ func TestLostPeerIsAStickyError(t *testing.T) {
 	}
 }
 
+func TestLinkThatFailsSaysNoGoodbye(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		a, b := p.connect()
+		p.works(a, b, 10)
+		lead := a.link.lead.Load()
+		lead.writing.Lock() // as a writer that has just found its stream alive
+		a.link.lost(errSilent)
+		for a.Err() == nil {
+			time.Sleep(time.Millisecond)
+		}
+		for lead.pick(false) {
+			_, _ = lead.tryWrite() // the peer's error shows what was written
+		}
+		lead.writing.Unlock()
+		<-b.Done()
+		require.ErrorIs(p, b.Err(), ErrLost)
+	})
+}
+
 func TestOnlySilenceCountsAgainstAPeer(t *testing.T) {
 	eachLane(t, time.Second, func(p *pair) {
 		a, b := p.connect()

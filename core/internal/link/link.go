@@ -210,6 +210,7 @@ func (l *link) dismantle() {
 	for _, c := range slices.Collect(maps.Values(l.channels)) {
 		c.end(context.Cause(l.ctx), nil)
 	}
+	l.urgent = fifo.Queue[*frame]{} // or a last write would close them as if all were well
 	for _, s := range l.live {
 		s.lose(context.Cause(l.ctx))
 	}

@@ -86,9 +86,6 @@ func (l *link) wakeBulk() {
 
 // next returns the frame that this stream should send, if any.
 func (s *stream) next(takeBulk bool) *frame {
-	if s.dead.Load() && s.link.ctx.Err() != nil { // or a link that has failed would close its channels as if all were well
-		return nil
-	}
 	l := s.link
 	isLead := l.lead.Load() == s
 	for isLead && l.urgent.Len() > 0 {
