@@ -2,10 +2,12 @@
 
 import os
 import re
+import resource
 import subprocess
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import hetlink
 import torch
@@ -22,7 +24,27 @@ def fails(call, message, kind=hetlink.Error):
         raise AssertionError(f"no error like {message}")
 
 
+def without_room():
+    """Go must not be loaded yet. Each rank fails alone, in a group of one."""
+
+    def used(name):
+        return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+    for kind, value, message in (
+        (resource.RLIMIT_NOFILE, lambda: len(os.listdir("/proc/self/fd")) + 3, "ulimit -n"),
+        (resource.RLIMIT_AS, lambda: used("VmSize") + (600 << 20), "ulimit -v"),
+        (resource.RLIMIT_DATA, lambda: used("VmData") + (100 << 20), "ulimit -d"),
+    ):
+        dist.init_process_group("hetlink", store=dist.HashStore(), rank=0, world_size=1)
+        before = resource.getrlimit(kind)
+        resource.setrlimit(kind, (value(), before[1]))
+        fails(lambda: dist.all_reduce(torch.ones(3)), f"cannot start: .* raise {message}")
+        resource.setrlimit(kind, before)
+        dist.destroy_process_group()
+
+
 def main():
+    without_room()
     for _ in range(2):  # the launcher's store still has the first group's id
         if dist.is_initialized():
             dist.destroy_process_group()

@@ -8,6 +8,8 @@ import signal
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
+from . import _room
+
 ID_SIZE = 128
 
 # By hetlink_type and hetlink_op, under PyTorch's names.
@@ -46,6 +48,8 @@ def _open() -> ctypes.CDLL:
     # A process has room for only one Go runtime, and another tree's may have come first.
     with contextlib.suppress(OSError):
         return ctypes.CDLL("libhetlink.so", os.RTLD_NOLOAD)
+    if lack := _room.lack():
+        raise Error(f"cannot start: {lack}")
     package = Path(__file__).resolve().parent
     in_wheel = package / "libhetlink.so"
     return ctypes.CDLL(str(in_wheel if in_wheel.exists() else package.parents[1] / "libhetlink.so"))
