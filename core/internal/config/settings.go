@@ -85,5 +85,5 @@ var settings = []setting{{
 	// Seven tries 134 ms apart show a dead path within about a second. The field has five bits.
 	name: "NCCL_IB_TIMEOUT", fallback: "15", parse: number(0, 255, func(c *Config, n int) { c.RDMA.AckTimeout = uint8(min(n, 31)) }),
 	accepts: "a number from 0 to 255",
-	help:    "The NIC tries again after 4.096 µs times two to this power",
+	help:    "The NIC tries again after 4.096 µs times two to this power, of at most 31",
 }}
