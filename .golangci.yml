@@ -24,7 +24,6 @@ linters:
           files: ["**/core/**"]
           deny:
             - pkg: github.com/hetlink/hetlink/cabi
-            - pkg: github.com/hetlink/hetlink/cmd
         internals-know-no-front-door:
           files: ["**/core/internal/**"]
           deny:
@@ -47,6 +46,15 @@ linters:
           files: ["**/core/internal/{lane,verbs}/**"]
           deny:
             - pkg: github.com/hetlink/hetlink/core/internal/link
+        verbs-know-no-lane:
+          files: ["**/core/internal/verbs/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/core/internal/lane
+        the-wire-knows-no-memory:
+          files: ["**/core/internal/wire/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/core/internal/mem
+            - pkg: github.com/hetlink/hetlink/core/internal/sys
         drivers-know-no-lane:
           files: ["**/core/internal/gpu/**"]
           deny:

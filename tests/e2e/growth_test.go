@@ -129,13 +129,13 @@ func BenchmarkGrowthInRanks(b *testing.B) {
 			j := newJob(b, harness.Lanes(lane))
 			j.onCores(2)
 			buffers := j.join(hosts(ranks)...).allocate(size)
-			var large, small []uint64
+			var times []uint64
 			for range 7 {
-				large, small = append(large, uint64(j.timedSum(buffers, size))), append(small, uint64(j.timedSum(buffers, 8)))
+				times = append(times, uint64(j.timedSum(buffers, size)))
 			}
 			j.carried(lane, 7*size)
 			j.finish()
-			b.Logf("%2d ranks: %.2f GB/s sent by all together; 8 bytes in %.2f ms", ranks, float64(2*(ranks-1)*size)/median(large), median(small)/1e6)
+			b.Logf("%2d ranks: %.2f GB/s sent by all together", ranks, float64(2*(ranks-1)*size)/median(times))
 		}
 	})
 }
@@ -163,6 +163,7 @@ func BenchmarkIdle(b *testing.B) {
 		j.ok(r.Send(harness.Here, "free", buffers[0]))
 		time.Sleep(time.Second)
 		start, _ := activity(j, r)
+		require.Positive(b, start, "the kernel keeps no such figures")
 		time.Sleep(watch)
 		end, _ := activity(j, r)
 		j.carried(lane, size)

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import sys
 from dataclasses import dataclass, field
 
 import chart
@@ -45,6 +46,7 @@ class Sweep:
         self.queued.append(max(r["queued"] for r in results))
         self.cpu.append(statistics.mean(r["sizes"][str(HEADLINE)]["cpu"] for r in results))
         self.pinned = max(r["pinned"] for r in results)
+        print(self.row(), file=sys.stderr)  # so far, in case a later run fails
 
     def time(self, size: int = HEADLINE) -> float:
         return statistics.median(self.times[size])
@@ -65,12 +67,13 @@ class Sweep:
 
 def compare(ours: Sweep, gloo: Sweep, socket: Sweep, best: Sweep, limit: float) -> str:
     worst, size = max((ours.time(size) / socket.time(size), size) for size in SIZES)
+    staged = f", {HEADLINE / ours.time() / limit:.0%} of the limit for staging"
     return (
         f"{ours.of.name}, with {ours.pinned / MIB:.0f} MiB pinned\n"
         f"  256 MiB: {best.time() / ours.time():.2f} times the rate of {best.of.name}"
         f" for {ours.cpu_per_gb() / best.cpu_per_gb():.2f} of its CPU time,"
-        f" {gloo.time() / ours.time():.1f} times Gloo's,"
-        f" {HEADLINE / ours.time() / limit:.0%} of the limit for staging\n"
+        f" {gloo.time() / ours.time():.1f} times Gloo's"
+        f"{'' if ours.of.lane == 'ipc' else staged}\n"
         f"  of default Socket's time: {ours.time(8) / socket.time(8):.2f} at 8 B,"
         f" {ours.queued_time() / socket.queued_time():.2f} when those are queued,"
         f" {worst:.2f} at worst ({label(size)})"

@@ -21,7 +21,7 @@ def scraping(ports: list[int]) -> Iterator[None]:
     done = threading.Event()
 
     def scrape() -> None:
-        while not done.wait(0.02):
+        while not done.wait(0.003):
             for port in ports:
                 connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
                 # A rank may not listen yet, or no longer.
@@ -39,6 +39,12 @@ def scraping(ports: list[int]) -> Iterator[None]:
         scraper.join()
 
 
+def collections(log: str, size: int) -> int:
+    """Counts those during the timed calls."""
+    during = log.partition(f"timing {size} x {CALLS}")[2].partition("timed")[0]
+    return len(re.findall(r"gc \d+ @", during))
+
+
 def measure(contender: Contender) -> str:
     ports = [launch.free_port(), launch.free_port()]
     collects = {"GOGC": "10", "GODEBUG": "gctrace=1"}
@@ -48,19 +54,22 @@ def measure(contender: Contender) -> str:
     )
     with scraping(ports) if contender.lane else contextlib.nullcontext():
         results = watched.run("timed.py", CALLS, *SIZES, carries=CALLS * sum(SIZES))
-    collections = min(len(re.findall(r"^gc \d+ @", r["log"], re.MULTILINE)) for r in results)
-    if contender.lane and collections < 5:
-        raise SystemExit(f"{contender.name}: the garbage collector ran only {collections} times")
-    times = [max(r["sizes"][str(s)][figure] for r in results) for s in SIZES for figure in FIGURES]
-    return line(contender.name, [*(f"{time * 1e6:.0f}" for time in times), str(collections)])
+    cells = []
+    for size in SIZES:
+        fewest = min(collections(r["log"], size) for r in results)
+        if contender.lane and fewest == 0:
+            raise SystemExit(f"{contender.name}: no garbage was collected at {label(size)}")
+        times = [max(r["sizes"][str(size)][figure] for r in results) for figure in FIGURES]
+        cells += [*(f"{time * 1e6:.0f}" for time in times), str(fewest)]
+    return line(contender.name, cells)
 
 
 def main() -> None:
     print(f"{CALLS} calls of {' and of '.join(map(label, SIZES))}, in microseconds")
-    print(line("", [*FIGURES * len(SIZES), "GCs"]))
+    print(line("", [*FIGURES, "GCs"] * len(SIZES)))
     with launch.mps():
         for contender in (SOCKET, *PLUGIN.values(), PRELOAD["shm"], PRELOAD["tcp"]):
-            print(measure(contender))
+            print(measure(contender), flush=True)
 
 
 if __name__ == "__main__":

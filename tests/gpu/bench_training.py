@@ -1,6 +1,7 @@
 """A DDP step between two ranks: hetlink beside NCCL's Socket."""
 
 import statistics
+import sys
 
 import launch
 from contenders import PLUGIN, PRELOAD, ROUNDS, SOCKET, TUNED, Contender, line
@@ -12,7 +13,11 @@ def step(contender: Contender) -> float:
     first, second = contender.run("timed_training.py", carries=GRADIENTS)
     if first["weights"] != second["weights"] or not first["losses"][-1] < first["losses"][0]:
         raise SystemExit(f"{contender.name}: the replicas differ, or have not learnt")
-    return float(max(first["step"], second["step"]))
+    slower = float(max(first["step"], second["step"]))
+    print(
+        line(contender.name, [f"{slower * 1e3:.1f}"]), file=sys.stderr
+    )  # in case a later one fails
+    return slower
 
 
 def main() -> None:

@@ -23,6 +23,7 @@ def measure(size: int, calls: int, waits: bool = True) -> dict[str, float]:
         dist.all_reduce(pattern[:1].clone())  # for a common start
         torch.cuda.synchronize()
         times = []
+        print(f"timing {size} x {batch}", file=sys.stderr, flush=True)  # among Go's own traces
         cpu, began = time.process_time(), time.perf_counter()
         for x in tensors:
             start = time.perf_counter()
@@ -32,6 +33,7 @@ def measure(size: int, calls: int, waits: bool = True) -> dict[str, float]:
             times.append(time.perf_counter() - start)
         torch.cuda.synchronize()
         cpu, total = time.process_time() - cpu, time.perf_counter() - began
+        print("timed", file=sys.stderr, flush=True)
         expected = pattern * (ranks * (ranks + 1) // 2)
         if not all(torch.equal(x, expected) for x in tensors):
             raise SystemExit(f"wrong sum at {size} bytes")
