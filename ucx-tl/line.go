@@ -37,8 +37,8 @@ func (l *line) blame(err error) error {
 
 // agenda is the lines whose steps are due, so that progress costs the same with any number of peers.
 type agenda struct {
-	call func() // tells whoever runs it
-	due  atomic.Bool
+	call func()        // tells whoever runs it
+	due  atomic.Uint32 // 0 or 1
 
 	mu           sync.Mutex
 	lines, spare []*line
@@ -47,19 +47,19 @@ type agenda struct {
 func (a *agenda) add(l *line) {
 	a.mu.Lock()
 	a.lines = append(a.lines, l)
-	a.due.Store(true)
+	a.due.Store(1)
 	a.mu.Unlock()
 	a.call()
 }
 
 func (a *agenda) run() {
-	if !a.due.Load() {
+	if a.due.Load() == 0 {
 		return
 	}
 	a.mu.Lock()
 	lines := a.lines
 	a.lines, a.spare = a.spare[:0], lines
-	a.due.Store(false)
+	a.due.Store(0)
 	a.mu.Unlock()
 	for i, l := range lines {
 		lines[i] = nil

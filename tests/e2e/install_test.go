@@ -58,8 +58,9 @@ func TestPackagesInstallAndCarryAJob(t *testing.T) {
 		output(t, exec.Command(python, "-m", "pip", "install", "--no-index", "--disable-pip-version-check", "--target", site, only(t, packages+"/*.whl")))
 		require.Equal(t, 3, strings.Count(torchrun(t, 3, "collectives.py", "PYTHONPATH="+site, harness.Lanes("shm")), "matches"))
 		const backend, preload = "_api._library();", "assert ctypes.CDLL(None).ncclGetUniqueId(ctypes.create_string_buffer(128)) == 0;"
+		const withoutPyTorch = "import ctypes, sys, types; p = sys.modules['p'] = types.ModuleType('p'); p.__path__ = sys.argv[1:]; from p import _api;"
 		for _, both := range []string{backend + preload, preload + backend} {
-			output(t, hetlink(t, []string{"PYTHONPATH=" + site + "/hetlink"}, "run", python, "-c", "import ctypes, _api;"+both))
+			output(t, hetlink(t, nil, "run", python, "-c", withoutPyTorch+both, site+"/hetlink"))
 		}
 	})
 }

@@ -204,7 +204,9 @@ func TestUCXKeepsTheOrderOfAFlood(t *testing.T) {
 
 func TestUCXDeliversWhatWasSentBeforeAClose(t *testing.T) {
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
-		require.Greater(t, sentIn(t, u.run(t, "closing", harness.Lanes(lane)), lane), 40*8)
+		for _, scenario := range []string{"closing", "overtaking"} {
+			require.Greater(t, sentIn(t, u.run(t, scenario, harness.Lanes(lane)), lane), 40*8)
+		}
 	})
 }
 

@@ -70,16 +70,19 @@ static void flood(void) {
     for (W i = 0; i < 3; i++) pthread_join(threads[i], NULL);
 }
 
-// Side 1 closes as soon as its sends are done, and side 0 progresses only after that has begun.
-static void closing(void) {
+static void linger(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *unused) { meet(), meet(); }
+
+// Side 1 closes as soon as its sends are done. Meanwhile side 0 does not progress, or is inside a callback.
+static void close_after_sends(bool in_callback) {
     enum { COUNT = 40 }; // more than one round of progress takes
     W got[COUNT], in = allocate(8);
     size_t size;
     start(UCS_THREAD_MODE_SINGLE), connect_sockets();
-    swap(allocate(8), in, 8, 0), meet_working();
-    meet(); // or side 0 might still progress, and hear of the close before it has posted its receive
+    swap(allocate(8), in, 8, 0), MUST(await(ucp_ep_flush_nbx(ep, &plain)) == UCS_OK), meet_working();
     if (side == 1) {
         void *sends[COUNT]; // the last may have to wait until side 0 progresses
+        meet();             // or side 0 might still progress, and hear of the close before it has posted its receive
+        if (in_callback) MUST(await(post_send(in, 8, 1)) == UCS_OK), meet_working();
         for (W i = 0; i < COUNT; i++) got[i] = i, sends[i] = ucp_stream_send_nbx(ep, &got[i], sizeof i, &plain);
         void *request = ucp_ep_close_nbx(ep, &plain);
         for (int i = 0; i < 100; i++) ucp_worker_progress(worker), usleep(1000);
@@ -88,11 +91,16 @@ static void closing(void) {
         return;
     }
     ucp_request_param_t whole = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_STREAM_RECV_FLAG_WAITALL};
+    ucp_request_param_t slow = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK, .cb.recv = linger};
     void *request = ucp_stream_recv_nbx(ep, got, sizeof got, &size, &whole);
-    meet();
-    MUST(await(request) == UCS_OK && got[COUNT - 1] == COUNT - 1);
+    void *first = in_callback ? ucp_tag_recv_nbx(worker, (void *)in, 8, 1, ~0ull, &slow) : NULL;
+    if (meet(), !in_callback) meet();
+    MUST(await(first) == UCS_OK && await(request) == UCS_OK && got[COUNT - 1] == COUNT - 1);
     while (!failure) ucp_worker_progress(worker);
 }
+
+static void closing(void) { close_after_sends(false); }
+static void overtaking(void) { close_after_sends(true); }
 
 enum { REGION = 5000011, LONG = 1000003, GUARD = 4096 };
 
@@ -241,7 +249,7 @@ int main(int count, char **arguments) {
     } scenarios[] = {
         SCENARIO(sizes),      SCENARIO(gigabyte),   SCENARIO(flood),     SCENARIO(passive), SCENARIO(fenced),
         SCENARIO(put_beyond), SCENARIO(get_before), SCENARIO(put_stale), SCENARIO(killed),  SCENARIO(exited),
-        SCENARIO(closed),     SCENARIO(closing),    SCENARIO(atomics),   SCENARIO(both_ways),
+        SCENARIO(closed),     SCENARIO(closing),    SCENARIO(atomics),   SCENARIO(both_ways), SCENARIO(overtaking),
     };
     if (count == 4) vendors[0] = arguments[2], vendors[1] = arguments[3];
     for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++)
