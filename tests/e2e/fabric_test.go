@@ -89,16 +89,16 @@ func TestOpenMPIRunsOverTheProvider(t *testing.T) {
 // BenchmarkProvider runs fi_pingpong over TCP on hetlink and on libfabric's own provider, in turns.
 // Checking the data costs more than moving it, so a short run does that first.
 func BenchmarkProvider(b *testing.B) {
-	for size, count := range map[string]string{"8": "5000", "1048576": "1000", "67108864": "10"} {
+	for size, count := range map[string]struct{ checked, timed string }{"8": {"10", "5000"}, "1048576": {"10", "1000"}, "67108864": {"2", "10"}} {
 		nanoseconds := map[string][]uint64{}
 		for round := range 8 {
 			for _, name := range []string{"hetlink", "tcp"} {
 				env, args := []string{"FI_PROVIDER=" + name, "FI_TCP_IFACE=lo", harness.Lanes("tcp")}, []string{"-p", name, "-m", "tagged", "-S", size}
 				if round == 0 {
-					pingpong(b, env, append(args, "-I", "2", "-c")...)
+					pingpong(b, env, append(args, "-I", count.checked, "-c")...)
 					continue
 				}
-				cells := strings.Fields(pingpong(b, env, append(args, "-I", count)...))
+				cells := strings.Fields(pingpong(b, env, append(args, "-I", count.timed)...))
 				microseconds, err := strconv.ParseFloat(cells[len(cells)-2], 64)
 				require.NoError(b, err)
 				nanoseconds[name] = append(nanoseconds[name], uint64(1000*microseconds))

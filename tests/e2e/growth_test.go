@@ -3,8 +3,6 @@ package e2e
 import (
 	"fmt"
 	"os"
-	"regexp"
-	"strconv"
 	"testing"
 	"time"
 
@@ -65,19 +63,12 @@ func (j *job) timedSum(buffers []uint64, size int) time.Duration {
 	return took
 }
 
-// ownKiB leaves out files and shared memory, which is where a simulated GPU's lies.
-func ownKiB(t require.TestingT, r *harness.Rank) int {
-	kiB, err := strconv.Atoi(regexp.MustCompile(`RssAnon:\s+(\d+)`).FindStringSubmatch(proc(t, r, "status"))[1])
-	require.NoError(t, err)
-	return kiB
-}
-
 // stagingIsConstant moves a small buffer and a large one, by all-reduce and on a channel, between two GPUs.
 func (j *job) stagingIsConstant(first, second harness.Kind, lane string, large int) {
 	j.join(first, second)
 	from, to := j.connect(j.ranks[0], j.ranks[1])
 	buffers := j.allocate(large)
-	var pinned, own [2]int
+	var pinned, own [2]uint64 // own leaves out files and shared memory, which is where a simulated GPU's lies
 	for i, size := range []int{20 << 20, large} {
 		took := j.timedSum(buffers, size)
 		j.ok(from.Send(harness.Here, "fill", buffers[0], size, from.Stream, 7))
@@ -86,7 +77,7 @@ func (j *job) stagingIsConstant(first, second harness.Kind, lane string, large i
 		j.ok(from.wait(sent))
 		j.ok(to.Send(harness.Here, "check", buffers[1], size, to.Stream, 7))
 		for _, r := range j.ranks {
-			pinned[i], own[i] = max(pinned[i], int(j.metric(r, pinnedBytes))), max(own[i], ownKiB(j, r))
+			pinned[i], own[i] = max(pinned[i], j.metric(r, pinnedBytes)), max(own[i], statusKiB(j, r, "RssAnon"))
 		}
 		j.Logf("%d MiB: all-reduce in %v, %d MiB pinned, %d MiB of private memory", size>>20, took.Round(time.Millisecond), pinned[i]>>20, own[i]>>10)
 	}

@@ -64,8 +64,10 @@ func number(t testing.TB, variable, fallback string) uint64 {
 	return n
 }
 
-func residentKiB(t require.TestingT, r *harness.Rank) uint64 {
-	kiB, err := strconv.ParseUint(regexp.MustCompile(`VmRSS:\s+(\d+)`).FindStringSubmatch(proc(t, r, "status"))[1], 10, 64)
+func residentKiB(t require.TestingT, r *harness.Rank) uint64 { return statusKiB(t, r, "VmRSS") }
+
+func statusKiB(t require.TestingT, r *harness.Rank, field string) uint64 {
+	kiB, err := strconv.ParseUint(regexp.MustCompile(field + `:\s+(\d+)`).FindStringSubmatch(proc(t, r, "status"))[1], 10, 64)
 	require.NoError(t, err)
 	return kiB
 }

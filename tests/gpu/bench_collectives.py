@@ -1,7 +1,7 @@
 """Every collective at 256 MiB, and an expert layer's traffic: the preload beside NCCL's Socket."""
 
 import launch
-from contenders import TUNING_NAMES, TUNINGS
+from contenders import TUNINGS, settings_of
 
 COLLECTIVES = ["all-reduce", "reduce", "broadcast", "all-gather", "reduce-scatter"]
 TRANSFERS = ["gather", "scatter", "all-to-all", "send and receive", "combine"]
@@ -18,7 +18,7 @@ def measure(names: list[str], ranks: int, env: launch.Env, lane: str | None = No
 
 def tuned_socket(tuning: tuple[int, int, int]) -> launch.Env:
     """Sends and receives take their number of channels from settings of their own."""
-    settings = dict(zip(TUNING_NAMES, map(str, tuning), strict=True))
+    settings = settings_of(tuning)
     for name in ("NCCL_MIN_P2P_NCHANNELS", "NCCL_NCHANNELS_PER_NET_PEER"):
         settings[name] = settings["NCCL_MIN_NCHANNELS"]
     return launch.nccl_socket(**settings)

@@ -14,9 +14,8 @@ def step(contender: Contender) -> float:
     if first["weights"] != second["weights"] or not first["losses"][-1] < first["losses"][0]:
         raise SystemExit(f"{contender.name}: the replicas differ, or have not learnt")
     slower = float(max(first["step"], second["step"]))
-    print(
-        line(contender.name, [f"{slower * 1e3:.1f}"]), file=sys.stderr
-    )  # in case a later one fails
+    # In case a later one fails.
+    print(line(contender.name, [f"{slower * 1e3:.1f}"]), file=sys.stderr)
     return slower
 
 

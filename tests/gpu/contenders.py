@@ -27,9 +27,12 @@ class Contender:
         return results
 
 
+def settings_of(tuning: tuple[int, int, int]) -> dict[str, str]:
+    return dict(zip(TUNING_NAMES, map(str, tuning), strict=True))
+
+
 def tuned_socket(tuning: tuple[int, int, int]) -> Contender:
-    settings = dict(zip(TUNING_NAMES, map(str, tuning), strict=True))
-    return Contender("Socket {}x{}x{}".format(*tuning), launch.nccl_socket(**settings))
+    return Contender("Socket {}x{}x{}".format(*tuning), launch.nccl_socket(**settings_of(tuning)))
 
 
 GLOO = Contender("Gloo", launch.gloo(), backend="gloo")
