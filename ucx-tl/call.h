@@ -102,7 +102,6 @@ struct hl_uct_port {
     int peers;     // as of the last progress call
     int bell;      // an eventfd
     char *scratch; // HL_UCT_MESSAGE bytes for the next send. Go may swap it
-    const uint32_t *due; // not 0 once more has arrived. It is Go's, and pinned until the close
     struct hl_uct_event events[HL_UCT_EVENTS];
 };
 

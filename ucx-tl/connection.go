@@ -21,16 +21,15 @@ type connection struct {
 	room          []byte // C's, for the receives
 	receives      [slots]parcel
 	next, reposts int // the receives that will end next, and be posted next
-	lent          int // those between them, whose messages the shim is yet to read
+	lent          int // those between them, whose events have yet to be settled
 	ended         bool
 
 	sending parcel
-	held    []byte // its message, until the peer has room for it
-	marker  parcel
+	held    []byte  // its message, until the peer has room for it
+	marker  *parcel // the last
 
-	// By the peer's numbers: its last message, the last that has arrived, and the last that is being asked about.
-	sent, confirmed, asked uint64
-	question               parcel
+	questions line // see answerIdle
+	answered  int  // no question before this receive is open
 }
 
 func (c *connection) slot(n int) (*parcel, []byte) {
@@ -44,15 +43,10 @@ func (c *connection) post() {
 }
 
 func (c *connection) tell(tag uint64) {
-	c.marker.send(&c.line, nil, tag)
-}
-
-func (c *connection) ask() {
-	if c.asked == c.confirmed {
-		c.asked = c.sent
-		c.peer.iface.hot.touch(&c.line)
-		c.question.post(&c.line, c.channel.Confirm)
+	if c.marker == nil || !c.marker.over() {
+		c.marker = new(parcel)
 	}
+	c.marker.send(&c.line, nil, tag)
 }
 
 // broken returns why the channel has ended, unless the peer closed it in good order.
@@ -80,15 +74,6 @@ func (c *connection) awaitsMove() bool {
 	return c.ended || !c.peer.hasMoved
 }
 
-// skip gives back the slot of a message that is not for UCX. That is the connection's first, so no other is lent.
-func (c *connection) skip() {
-	if c.next > 1 {
-		c.end(errProtocol)
-	} else {
-		c.post()
-	}
-}
-
 func (c *connection) progress() {
 	i := c.peer.iface
 	for !c.ended && c.next < c.reposts {
@@ -105,8 +90,11 @@ func (c *connection) progress() {
 			for _, other := range c.peer.connections {
 				other.stir()
 			}
-		case p.Tag() == tagResumes:
-			c.skip()
+		case p.Tag() == tagHeard:
+			c.peer.confirmed = c.peer.asked
+			fallthrough
+		case p.Tag() == tagQuestion, p.Tag() == tagResumes && c.next == 1:
+			i.marker(c, c.next-1)
 		case p.Tag()-tagMessage >= messageIDs:
 			c.end(errProtocol)
 		default:
@@ -117,9 +105,6 @@ func (c *connection) progress() {
 	if !c.ended && c.held != nil && c.sending.over() {
 		release(c.held)
 		c.held = nil
-	}
-	if c.asked > c.confirmed && c.question.over() && c.question.err() == nil { // or else the connection is about to end
-		c.confirmed = c.asked
 	}
 	c.peer.merge()
 	c.peer.refresh()
@@ -153,7 +138,7 @@ func (c *connection) retire() {
 const lastRoom = 500 * time.Millisecond
 
 func (c *connection) free() {
-	held, waits := c.held, c.held != nil || (c.marker.OnDone != nil && !c.marker.over())
+	held, waits := c.held, c.held != nil || (c.marker != nil && !c.marker.over())
 	c.peer.iface.background(func() error {
 		defer release(held)
 		defer release(c.room)

@@ -22,8 +22,7 @@ type endpoint struct {
 	failure   error
 }
 
-// flush waits for so many puts and gets in all, and for the active messages up to a number. Those must
-// have arrived: UCP closes a connection on a socket of its own, and its peer drops what comes later.
+// flush waits for so many puts and gets in all, and for the active messages up to a number.
 type flush struct {
 	then                callback
 	operations, message uint64

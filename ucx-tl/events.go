@@ -13,8 +13,12 @@ import (
 // event is something that UCX must be told on its worker's thread.
 type event struct {
 	told C.struct_hl_uct_event
-	ep   *endpoint   // of any but a message
-	from *connection // of a message
+	ep   *endpoint   // of a completion or a failure
+	from *connection // of a message or a marker
+
+	// A marker is not for UCX. It queues so that its receive is answered, and posted again, in its turn.
+	isMarker bool
+	receive  int
 }
 
 // events wait for a progress call, and are with the shim from then until the next.
@@ -25,9 +29,15 @@ type events struct {
 
 func (q *events) message(from *connection, id uint64, bytes []byte) {
 	from.lent++
+	from.peer.unread++
 	q.waiting.Push(event{from: from, told: C.struct_hl_uct_event{
 		kind: C.HL_EVENT_MESSAGE, id: C.int(id), buffer: C.uintptr_t(uintptr(unsafe.Pointer(unsafe.SliceData(bytes)))), size: C.size_t(len(bytes)),
 	}})
+}
+
+func (q *events) marker(from *connection, receive int) {
+	from.lent++
+	q.waiting.Push(event{from: from, isMarker: true, receive: receive})
 }
 
 func (q *events) of(e *endpoint, told C.struct_hl_uct_event) {
@@ -49,15 +59,22 @@ func (q *events) failure(e *endpoint, err error) {
 	q.of(e, C.struct_hl_uct_event{kind: C.HL_EVENT_FAILURE, status: C.int(statusOf(err))})
 }
 
-func (q *events) hand(to *port) int {
-	for q.waiting.Len() > 0 && len(q.handed) < len(to.events) {
+func (q *events) hand(to *port) (count int) {
+	for q.waiting.Len() > 0 && (count < len(to.events) || q.waiting.At(0).isMarker) {
 		next := q.waiting.Pop()
-		if next.told.kind == C.HL_EVENT_DONE {
+		switch q.handed = append(q.handed, next); {
+		case next.isMarker:
+			next.from.answer(next.receive)
+			continue
+		case next.from != nil:
+			next.from.peer.unread--
+		case next.told.kind == C.HL_EVENT_DONE:
 			next.ep.untold--
 		}
-		to.events[len(q.handed)], q.handed = next.told, append(q.handed, next)
+		to.events[count] = next.told
+		count++
 	}
-	return len(q.handed)
+	return count
 }
 
 // settle takes back what the shim has finished with.

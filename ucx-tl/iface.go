@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -32,7 +31,6 @@ var errClosed = errors.New("its UCX interface was closed")
 type iface struct {
 	sync.Mutex
 	port        *port
-	pinner      runtime.Pinner
 	listener    *face.HostListener
 	name        face.Name
 	peers       map[face.Name]*peer
@@ -66,8 +64,6 @@ func openInterface(device string, p *port) (i *iface, err error) {
 	}
 	*(*face.ShortName)(unsafe.Pointer(&p.name)) = i.name.Short()
 	i.forWorker.call, i.forAnyone.call = i.ring, func() { signal(i.wake) }
-	i.pinner.Pin(&i.forWorker.due)
-	p.due = (*word)(unsafe.Pointer(&i.forWorker.due))
 	i.ctx, i.stop = context.WithCancel(context.Background())
 	i.background(i.accept)
 	i.background(i.engine)
@@ -197,7 +193,7 @@ func (i *iface) progress() int {
 func (i *iface) arm() bool {
 	var count [8]byte
 	_, _ = unix.Read(int(i.port.bell), count[:]) // it is empty unless it has rung
-	if i.armed.Store(true); i.accesses > 0 || i.forWorker.due.Load() != 0 || i.isBusy() {
+	if i.armed.Store(true); i.accesses > 0 || i.forWorker.due.Load() || i.isBusy() {
 		i.accesses = max(i.accesses-1, 0)
 		i.armed.Store(false)
 		return false
@@ -238,6 +234,7 @@ func (i *iface) close() {
 	}
 	i.listener.Close()
 	i.locked(func() {
+		i.forAnyone.run() // a peer's flush may be waiting for its answer
 		i.stop()
 		i.armed.Store(false)
 		i.hot.rest()
@@ -251,5 +248,4 @@ func (i *iface) close() {
 		i.settle()
 	})
 	i.running.Wait()
-	i.pinner.Unpin()
 }

@@ -37,8 +37,8 @@ func (l *line) blame(err error) error {
 
 // agenda is the lines whose steps are due, so that progress costs the same with any number of peers.
 type agenda struct {
-	call func()        // tells whoever runs it
-	due  atomic.Uint32 // 0 or 1
+	call func() // tells whoever runs it
+	due  atomic.Bool
 
 	mu           sync.Mutex
 	lines, spare []*line
@@ -47,19 +47,19 @@ type agenda struct {
 func (a *agenda) add(l *line) {
 	a.mu.Lock()
 	a.lines = append(a.lines, l)
-	a.due.Store(1)
+	a.due.Store(true)
 	a.mu.Unlock()
 	a.call()
 }
 
 func (a *agenda) run() {
-	if a.due.Load() == 0 {
+	if !a.due.Load() {
 		return
 	}
 	a.mu.Lock()
 	lines := a.lines
 	a.lines, a.spare = a.spare[:0], lines
-	a.due.Store(0)
+	a.due.Store(false)
 	a.mu.Unlock()
 	for i, l := range lines {
 		lines[i] = nil
@@ -75,6 +75,7 @@ type parcel struct {
 	quiet   atomic.Bool // its end needs no step
 	refused error
 	after   func() // runs as it ends, with the link locked
+	markers *line  // is stirred too, by any but an active message
 }
 
 // post starts it. A parcel keeps to one line.
@@ -92,8 +93,12 @@ func (p *parcel) end(l *line) {
 	if p.after != nil {
 		p.after()
 	}
+	marks := p.markers != nil && p.Tag() < tagMessage
 	if p.ended.Store(true); !p.quiet.Load() {
 		l.stir()
+	}
+	if marks {
+		p.markers.stir()
 	}
 }
 

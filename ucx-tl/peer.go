@@ -16,9 +16,12 @@ type peer struct {
 	connections []*connection
 	sender      *connection
 	dialing     bool
-	hasMoved    bool   // all that it sent on its own connection has arrived
-	sent        uint64 // active messages
+	hasMoved    bool // all that it sent on its own connection has arrived
+	unread      int  // its messages among the events that wait
 	gone        error
+
+	// Active messages by number: the last that was sent, that is being asked about, and that its worker has had.
+	sent, asked, confirmed uint64
 }
 
 // peerNamed starts afresh after a failure, even one that the worker has yet to hear of.
@@ -32,7 +35,9 @@ func (i *iface) peerNamed(name face.Name) *peer {
 func (p *peer) attach(channel *face.HostChannel) *connection {
 	c := &connection{peer: p, room: allocate(slots * maxMessage)}
 	c.channel, c.step, c.agenda = channel, c.progress, &p.iface.forWorker
-	for range slots {
+	c.questions.step, c.questions.agenda = p.answerIdle, &p.iface.forAnyone
+	for n := range slots {
+		c.receives[n].markers = &c.questions
 		c.post()
 	}
 	p.connections, p.iface.connections[c] = append(p.connections, c), struct{}{}
@@ -94,24 +99,11 @@ func (p *peer) canSend() bool { return p.gone == nil && p.sender != nil && p.sen
 func (p *peer) send(id uint64, size int) uint64 {
 	c, port := p.sender, p.iface.port
 	p.sent++
-	c.sent = p.sent
 	if p.iface.hot.touch(&c.line); !c.sending.send(&c.line, scratch(port, size), tagMessage+id) {
 		c.held = keepScratch(port)
 		p.refresh()
 	}
 	return p.sent
-}
-
-// confirm reports whether the peer's process has the messages up to a number, and otherwise asks it.
-func (p *peer) confirm(message uint64) bool {
-	confirmed := true
-	for _, c := range p.connections {
-		if c.confirmed < min(c.sent, message) {
-			confirmed = false
-			c.ask()
-		}
-	}
-	return confirmed
 }
 
 func (p *peer) refresh() {

@@ -24,7 +24,6 @@ type (
 	gate     = C.int
 	port     = C.struct_hl_uct_port
 	status   = C.int64_t
-	word     = C.uint32_t
 )
 
 const (

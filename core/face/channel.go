@@ -89,9 +89,6 @@ func (c *HostChannel) Send(r *HostRequest, buf []byte, tag uint64) error {
 	return c.c.Send(r, buf, tag)
 }
 
-// Confirm completes r once the peer's process has every message that was sent so far.
-func (c *HostChannel) Confirm(r *HostRequest) error { return c.c.Confirm(r) }
-
 // Receive posts buf for the next message, which may be shorter.
 func (c *HostChannel) Receive(r *HostRequest, buf []byte) error { return c.c.Receive(r, buf) }
 

@@ -210,6 +210,12 @@ func TestUCXDeliversWhatWasSentBeforeAClose(t *testing.T) {
 	})
 }
 
+func TestUCXFlushWaitsUntilThePeersWorkerHasHadItsMessages(t *testing.T) {
+	eachUCX(t, func(t *testing.T, u ucx, lane string) {
+		require.Greater(t, sentIn(t, u.run(t, "flushing", harness.Lanes(lane)), lane), 4*8)
+	})
+}
+
 func TestUCXTargetNeedsNoProgress(t *testing.T) {
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
 		vendors := cmp.Or(map[ucx]string{ucx13: "host cuda", ucx22: "rocm cuda"}[u], "host host")

@@ -102,6 +102,25 @@ static void close_after_sends(bool in_callback) {
 static void closing(void) { close_after_sends(false); }
 static void overtaking(void) { close_after_sends(true); }
 
+// Side 1 takes a message, and makes no other call to UCX. Side 0 flushes it before that, and the next one after.
+static void flushing(void) {
+    start(UCS_THREAD_MODE_SINGLE), connect_workers();
+    W word = allocate(8);
+    swap(allocate(8), word, 8, 0), MUST(await(ucp_ep_flush_nbx(ep, &plain)) == UCS_OK), meet_working(), meet();
+    for (W late = 0; late < 2; late++) {
+        void *request = NULL;
+        if (side == 0) MUST(await(post_send(word, 8, 1)) == UCS_OK);
+        if (side == 0 && !late) {
+            request = ucp_ep_flush_nbx(ep, &plain);
+            for (int i = 0; i < 50; i++) ucp_worker_progress(worker), usleep(1000);
+            MUST(UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS);
+        }
+        if (meet(), side == 1) MUST(await(post_receive(word, 8, 1)) == UCS_OK);
+        if (meet(), side == 0) MUST(await(late ? ucp_ep_flush_nbx(ep, &plain) : request) == UCS_OK);
+        meet();
+    }
+}
+
 enum { REGION = 5000011, LONG = 1000003, GUARD = 4096 };
 
 static W region;
@@ -250,6 +269,7 @@ int main(int count, char **arguments) {
         SCENARIO(sizes),      SCENARIO(gigabyte),   SCENARIO(flood),     SCENARIO(passive), SCENARIO(fenced),
         SCENARIO(put_beyond), SCENARIO(get_before), SCENARIO(put_stale), SCENARIO(killed),  SCENARIO(exited),
         SCENARIO(closed),     SCENARIO(closing),    SCENARIO(atomics),   SCENARIO(both_ways), SCENARIO(overtaking),
+        SCENARIO(flushing),
     };
     if (count == 4) vendors[0] = arguments[2], vendors[1] = arguments[3];
     for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++)

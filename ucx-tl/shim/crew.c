@@ -15,19 +15,11 @@ struct crew {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static UCS_LIST_HEAD(crews);
 
-// A peer closes once hetlink's own threads have its messages, which may be while this one is in a
-// callback or has lost its core. So the last thing here is a look for more. Only a flood outlasts the passes.
 static unsigned progress_all(void *argument) {
-    enum { PASSES = 4 };
     struct interface *i;
     unsigned total = 0;
-    bool ran = true;
-    for (int pass = 0; pass < PASSES && ran; pass++) {
-        ran = false;
-        ucs_list_for_each(i, &((struct crew *)argument)->members, in_crew)
-            if (__atomic_load_n(&i->enabled, __ATOMIC_RELAXED) && (pass == 0 || __atomic_load_n(i->port.due, __ATOMIC_ACQUIRE)))
-                total += uct_iface_progress(&i->super.super), ran = true;
-    }
+    ucs_list_for_each(i, &((struct crew *)argument)->members, in_crew)
+        if (__atomic_load_n(&i->enabled, __ATOMIC_RELAXED)) total += uct_iface_progress(&i->super.super);
     return total;
 }
 

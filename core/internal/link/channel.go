@@ -35,7 +35,6 @@ type Channel struct {
 	credit      uint64               // the first message that may not be sent
 	lastEager   bool                 // the last message went without credit
 	eagerOut    int                  // such messages that are not yet acknowledged
-	confirms    []*Request           // see Confirm
 	inTurn      bool                 // in the link's bulk queue
 	peerHas     uint64               // messages that the peer had when it closed
 	undelivered bool                 // it ended before a send arrived

@@ -306,26 +306,6 @@ func TestEagerMessagesAreBoundedAndKeepTheirPlace(t *testing.T) {
 	})
 }
 
-func TestConfirmWaitsForThePeersProcessButForNoReceive(t *testing.T) {
-	eachLane(t, endless, func(p *pair) {
-		a, b := p.connect()
-		var confirmed Request
-		p.lanes[1].deaf.Store(true)
-		for range 3 {
-			require.NoError(p, a.Send(&Request{Eager: true}, noise(8), 0))
-		}
-		require.NoError(p, a.Confirm(&confirmed))
-		require.Never(p, confirmed.Done, 50*time.Millisecond, time.Millisecond)
-		p.heal()
-		require.NoError(p, confirmed.sleep(p.ctx))
-
-		p.send(a, noise(8), 0) // not eager, and never received
-		require.NoError(p, a.Confirm(&confirmed))
-		b.Abort(fault.Device.Errorf("on fire"))
-		require.ErrorContains(p, confirmed.sleep(p.ctx), "on fire")
-	})
-}
-
 func TestEagerMessagesOutliveTheirSender(t *testing.T) {
 	for _, killed := range []bool{false, true} {
 		eachLane(t, patient, func(p *pair) {

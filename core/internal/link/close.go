@@ -103,10 +103,6 @@ func (c *Channel) release(streams []*stream) {
 	for c.sends.Len() > 0 {
 		c.sends.Pop().complete(c.err)
 	}
-	for _, r := range c.confirms {
-		r.complete(c.err)
-	}
-	c.confirms = nil
 	for c.recvs.Len() > 0 {
 		c.recvs.Pop().complete(c.err)
 	}

@@ -1,7 +1,6 @@
 package link
 
 import (
-	"slices"
 
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -33,32 +32,6 @@ func (c *Channel) Send(r *Request, buf []byte, tag uint64) error {
 		c.schedule()
 	}
 	return nil
-}
-
-// Confirm completes r once the peer's process has every message that was sent so
-// far. Eager ones need no receive for that.
-func (c *Channel) Confirm(r *Request) error {
-	c.link.mu.Lock()
-	defer c.link.unlock()
-	if c.err != nil {
-		return c.err
-	}
-	r.reset(c, nil)
-	r.seq, r.claimed, c.confirms = c.nextSeq, uint64(c.eagerOut), append(c.confirms, r)
-	if c.confirm(); c.eagerOut > 0 {
-		c.link.control(wire.Header{Kind: wire.Want, Channel: c.id}, nil, nil) // which is acknowledged at once
-	}
-	return nil
-}
-
-func (c *Channel) confirm() {
-	c.confirms = slices.DeleteFunc(c.confirms, func(r *Request) bool {
-		done := r.moved >= r.claimed && (c.sends.Len() == 0 || c.sends.At(0).seq >= r.seq)
-		if done {
-			r.complete(nil)
-		}
-		return done
-	})
 }
 
 // sendEager spares a small message the wait for credit and for an acknowledgement.
@@ -112,11 +85,6 @@ func (c *Channel) cut() *frame {
 func (c *Channel) delivered(f *frame, on *metrics.Traffic) {
 	if f.Eager {
 		c.eagerOut--
-		for _, r := range c.confirms {
-			if f.Seq < r.seq { // a later one may come first on another stream
-				r.moved++
-			}
-		}
 	} else {
 		on.Sent.Add(uint64(f.Length))
 		f.request.advance(uint64(f.Length))
@@ -127,7 +95,7 @@ func (c *Channel) delivered(f *frame, on *metrics.Traffic) {
 		metrics.Observe(on.Messages, r.started)
 		r.complete(nil)
 	}
-	if c.confirm(); c.sends.Len()+c.eagerOut == 0 {
+	if c.sends.Len()+c.eagerOut == 0 {
 		signal(c.drained)
 	}
 }
