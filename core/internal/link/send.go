@@ -1,7 +1,6 @@
 package link
 
 import (
-
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )

@@ -6,8 +6,8 @@ import "fmt"
 // consumer's are in different cache lines.
 const (
 	SlotFilled     = 0 // 1 + the number of the last chunk written
-	SlotLength     = 8
-	SlotTag        = 16
+	SlotTag        = 8 // next to it, so that a GPU gets both in one read
+	SlotLength     = 16
 	SlotFreed      = 64 // 1 + the number of the last chunk consumed
 	SlotHeaderSize = 128
 

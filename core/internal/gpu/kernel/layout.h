@@ -48,7 +48,7 @@ struct status {
 };
 
 struct slot_header {
-    u64 filled, length, tag, producer_cut, unused[4], freed, consumer_cut, unused_too[6];
+    u64 filled, tag, length, producer_cut, unused[4], freed, consumer_cut, unused_too[6];
 };
 
 // In device memory. It outlives the launch, so a replayed graph carries on

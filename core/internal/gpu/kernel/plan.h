@@ -31,10 +31,18 @@ INLINE struct slot_header *header_of(const struct wiring *w, u64 ring, u64 chunk
     return (struct slot_header *)AT(ring + chunk % w->slots * sizeof(struct slot_header), sizeof(struct slot_header));
 }
 
-// Waits until *flag exceeds n. If the side that would raise it is cut off, it
-// sets *starved and waits for the abort; with no such word it gives up.
-INLINE int wait_above(struct status *status, u64 *flag, u64 n, u64 cut, u64 *starved) {
-    for (u32 spins = 1; peek(flag) <= n; spins++) {
+#ifndef peek_pair
+INLINE vec peek_pair(u64 *p) {
+    vec v = {peek(p), 0};
+    v.hi = peek(p + 1);
+    return v;
+}
+#endif
+
+// Waits until *flag exceeds n, and leaves it and the next word in *seen, which may already have them. If the
+// side that would raise it is cut off, it sets *starved and waits for the abort; with no such word it gives up.
+INLINE int wait_above(struct status *status, u64 *flag, vec *seen, u64 n, u64 cut, u64 *starved) {
+    for (u32 spins = 1; seen->lo <= n; spins++, *seen = peek_pair(flag)) {
         PAUSE();
         if (spins % 32) continue;
         u64 control = peek(&status->control);
@@ -47,14 +55,17 @@ INLINE int wait_above(struct status *status, u64 *flag, u64 n, u64 cut, u64 *sta
     return 1;
 }
 
+// Each read of a header crosses the bus, so both start before either is looked at.
 INLINE int acquire(const struct plan *p, const struct wiring *w, struct status *status, struct item it) {
-    if (it.does & GIVE && it.given >= w->slots &&
-        !wait_above(status, &header_of(w, w->out, it.given)->freed, it.given - w->slots, NEXT_CUT, &status->starved_by_next))
-        return 0;
+    struct slot_header *out = header_of(w, w->out, it.given), *in = header_of(w, w->in, it.taken);
+    int reuses = it.does & GIVE && it.given >= w->slots;
+    vec freed = {0, 0}, filled = {0, 0};
+    if (reuses) freed = peek_pair(&out->freed);
+    if (it.does & TAKE) filled = peek_pair(&in->filled);
+    if (reuses && !wait_above(status, &out->freed, &freed, it.given - w->slots, NEXT_CUT, &status->starved_by_next)) return 0;
     if (!(it.does & TAKE)) return 1;
-    struct slot_header *header = header_of(w, w->in, it.taken);
-    if (!wait_above(status, &header->filled, it.taken, PREV_CUT, &status->starved_by_prev)) return 0;
-    u64 theirs = peek(&header->tag);
+    if (!wait_above(status, &in->filled, &filled, it.taken, PREV_CUT, &status->starved_by_prev)) return 0;
+    u64 theirs = filled.hi == p->signature ? filled.hi : peek(&in->tag);
     if (theirs == p->signature) return 1;
     poke(&status->ours, p->signature);
     poke(&status->theirs, theirs);
@@ -90,16 +101,17 @@ INLINE int is_last_block(struct state *state) {
 
 // The last block to end readies the state for the next launch.
 INLINE void conclude(const struct plan *p, const struct wiring *w, struct status *status, struct state *state) {
-    u64 pieces = (u64)p->rounds * p->width, given = peek(&state->given) + pieces * p->gives;
-    poke(&state->taken, peek(&state->taken) + pieces * p->takes);
-    poke(&state->given, given);
+    u64 pieces = (u64)p->rounds * p->width, taken = peek(&state->taken), given = peek(&state->given);
+    u64 sent = peek(&state->sent), received = peek(&state->received), aborted = peek(&state->aborted);
+    poke(&state->taken, taken + pieces * p->takes);
+    poke(&state->given, given += pieces * p->gives);
     poke(&state->next_item, 0);
     poke(&state->blocks_done, 0);
-    poke(&status->sent, peek(&state->sent));
-    poke(&status->received, peek(&state->received));
+    poke(&status->sent, sent);
+    poke(&status->received, received);
     SYSTEM_FENCE(); // the relay must see every freed slot before it rests
-    if (w->flush && !p->hasty && given && !peek(&state->aborted))
-        wait_above(status, &header_of(w, w->out, given - 1)->freed, given - 1, NEXT_CUT, 0);
+    vec freed = {0, 0};
+    if (w->flush && !p->hasty && given && !aborted) wait_above(status, &header_of(w, w->out, given - 1)->freed, &freed, given - 1, NEXT_CUT, 0);
     while (w->wary && (peek(&status->control) & (HOLD | ABORT)) == HOLD) PAUSE();
     if (p->serial) poke(&status->done, p->serial);
 }

@@ -56,6 +56,8 @@ INLINE vec load_slot(vec *p) {
     asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(v.lo), "=l"(v.hi) : "l"(p) : "memory");
     return v;
 }
+// Two words of one cache line cross the bus in one read.
+#define peek_pair(p) load_slot((vec *)(p))
 #elif defined(__OPENCL_C_VERSION__)
 #pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
 #pragma OPENCL FP_CONTRACT OFF
