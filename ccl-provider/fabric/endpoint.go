@@ -146,6 +146,9 @@ func (e *endpoint) progress() (busy bool) {
 		busy = out.progress() || busy
 	}
 	e.inbound = slices.DeleteFunc(e.inbound, func(in *inbound) bool {
+		if in.bodies.posted > 0 && in.bodies.channel != nil {
+			in.bodies.channel.Help()
+		}
 		ended := in.progress()
 		busy = busy || in.bodies.parcels.Len() > 0
 		return ended

@@ -96,6 +96,9 @@ func (c *HostChannel) Receive(r *HostRequest, buf []byte) error { return c.c.Rec
 // for hetlink's own. It is never needed.
 func (c *HostChannel) Poll() { c.c.Poll() }
 
+// Help is for a caller of Poll that has nothing to do but wait for a long message.
+func (c *HostChannel) Help() { c.c.Help() }
+
 // Rest ends a run of calls to Poll, so that hetlink's threads take over at once.
 func (c *HostChannel) Rest() { c.c.Rest() }
 

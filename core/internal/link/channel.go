@@ -58,6 +58,9 @@ func (c *Channel) Peer() string { return c.link.name }
 // own reader stands back; Rest says that the polling has stopped.
 func (c *Channel) Poll() { c.link.poll() }
 
+// Help is for a caller that polls and waits for a large message. It costs a system call for each stream.
+func (c *Channel) Help() { c.link.help() }
+
 // Rest ends a run of calls to Poll.
 func (c *Channel) Rest() { c.link.rest() }
 

@@ -47,7 +47,7 @@ type link struct {
 	lead      atomic.Pointer[stream]
 	polled    atomic.Bool               // a caller is reading the lead itself
 	due       atomic.Bool               // and would find something to send
-	others    atomic.Pointer[[]*stream] // the streams that such a caller reads too
+	others    atomic.Pointer[[]*stream] // the streams that such a caller may read too
 	short     chan struct{}             // the dialer has fewer streams than it wants
 	railTried chan struct{}
 	railed    atomic.Bool // it has had a rail

@@ -23,8 +23,17 @@ func (l *link) poll() {
 	}
 }
 
+// help reads large chunks beside their goroutines, which take longer to wake than a chunk to copy.
+func (l *link) help() {
+	if others := l.others.Load(); others != nil && !l.node.crowded {
+		for _, s := range *others {
+			s.tryRead(batch)
+		}
+	}
+}
+
 func (l *link) polledOthers() []*stream {
-	if others := l.others.Load(); others != nil {
+	if others := l.others.Load(); others != nil && l.node.crowded {
 		return *others
 	}
 	return nil

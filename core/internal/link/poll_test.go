@@ -80,6 +80,22 @@ func TestChunkThatAPollerCouldNotFinishHoldsUpNoOther(t *testing.T) {
 	})
 }
 
+func TestHelperReadsChunksWhileTheReadersSleep(t *testing.T) {
+	eachLane(t, endless, func(p *pair) {
+		a, b := p.striped()
+		p.lanes[1].asleep.Store(true)
+		want, got := noise(3*chunkSize), make([]byte, 3*chunkSize)
+		received := p.receive(b, got)
+		for p.send(a, want, 0); !received.Done(); b.Help() {
+			require.NoError(p, p.ctx.Err())
+			time.Sleep(10 * time.Microsecond)
+		}
+		require.Equal(p, want, got)
+		p.heal()
+		p.works(a, b, 3*chunkSize)
+	})
+}
+
 // crowd must come before the first link.
 func (p *pair) crowd() *pair {
 	p.nodes[0].crowded, p.nodes[1].crowded = true, true

@@ -130,9 +130,7 @@ func (l *link) regroup() {
 		s.bulky, l.carriers = true, append(l.carriers, s.path)
 	}
 	l.carriers = slices.Compact(l.carriers)
-	if l.node.crowded {
-		l.others.Store(&others)
-	}
+	l.others.Store(&others)
 }
 
 // addStream installs a further stream, or drops it if its id has been given up.
