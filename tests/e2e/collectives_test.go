@@ -169,7 +169,7 @@ func TestMixedRanksGetExactResults(t *testing.T) {
 		j.join(mixed...).sweep(layouts)
 		j.carried(lane, 25<<20)
 		for _, gpu := range j.ranks[:2] {
-			require.InDelta(j, 32<<20, j.metric(gpu, pinnedBytes), 1<<20)
+			require.InDelta(j, map[string]int{"shm": 16 << 20, "tcp": 32 << 20}[lane], j.metric(gpu, pinnedBytes), 1<<20)
 		}
 		j.finish()
 	})

@@ -6,20 +6,28 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// geometry makes 16 MiB rings. Shared memory needs less, but TCP is a quarter
-// slower with half of this in flight.
+// geometry makes 16 MiB rings. TCP is slower with half of this in flight.
 var geometry = wire.Geometry{Slots: 32, SlotSize: 512 << 10}
+
+// localGeometry is as fast in shared memory, and its pipeline fills sooner.
+var localGeometry = wire.Geometry{Slots: 32, SlotSize: 256 << 10}
 
 // ipcGeometry has a slot for each of the kernel's blocks at every step.
 var ipcGeometry = wire.Geometry{Slots: 64, SlotSize: 256 << 10}
 
-func geometryFor(members []wire.Member) wire.Geometry {
-	for _, m := range members {
-		if m.Features&wire.FeatureIPC == 0 || m.Vendor != members[0].Vendor || m.Vendor == wire.Host || m.Machine != members[0].Machine {
-			return geometry
-		}
+func geometryFor(guests []guest) wire.Geometry {
+	ipc, local := true, true
+	for _, g := range guests {
+		ipc = ipc && g.Features&wire.FeatureIPC != 0 && g.Vendor == guests[0].Vendor && g.Vendor != wire.Host && g.Machine == guests[0].Machine
+		local = local && g.channel.Lane().Local
 	}
-	return ipcGeometry
+	switch {
+	case ipc:
+		return ipcGeometry
+	case local:
+		return localGeometry
+	}
+	return geometry
 }
 
 var treeGeometry = wire.Geometry{Slots: 4, SlotSize: 32 << 10}

@@ -185,7 +185,7 @@ func (r *root) introduce() error {
 		members[i], raw[i] = g.Member, g.raw
 	}
 	whole := oneIsland(members)
-	if err := r.tell(wire.TagRoster, wire.AppendRoster(nil, whole, geometryFor(members), raw)); err != nil {
+	if err := r.tell(wire.TagRoster, wire.AppendRoster(nil, whole, geometryFor(r.guests), raw)); err != nil {
 		return err
 	}
 	if whole {

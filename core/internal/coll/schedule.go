@@ -30,7 +30,10 @@ func (pl place) allReduce(src, dst, count uint64, t wire.Type, op wire.Op) gpu.P
 		Segment: roundUp(divideUp(total, uint64(pl.size)), 16), Segments: uint32(pl.size), First: uint32(pl.rank),
 		Signature: wire.ReduceSignature(wire.AllReduce, count, t, op),
 	}
-	pl.reduces(&p, t, op)
+	if pl.reduces(&p, t, op); pl.size == 2 && total <= maxRoundTrip {
+		pl.roundTrip(&p)
+		return p
+	}
 	pl.lay(&p,
 		phase{1, gpu.Load | gpu.Give},
 		phase{pl.size - 2, gpu.Take | gpu.Load | gpu.Give},
@@ -38,6 +41,19 @@ func (pl place) allReduce(src, dst, count uint64, t wire.Type, op wire.Op) gpu.P
 		phase{pl.size - 2, gpu.Take | gpu.Store | gpu.Give},
 		phase{1, gpu.Take | gpu.Store})
 	return p
+}
+
+// maxRoundTrip bytes cost less than a further chunk between two ranks.
+const maxRoundTrip = 1 << 10
+
+// roundTrip has rank 1 finalise everything, which spares rank 0 a chunk and the wait for its
+// acknowledgement. Rank 1 still starts with an empty one, or ranks that disagree might both only wait.
+func (pl place) roundTrip(p *gpu.Plan) {
+	if p.Segment = roundUp(p.Total, 16); pl.rank == 0 {
+		pl.lay(p, phase{1, gpu.Load | gpu.Give}, phase{1, gpu.Take}, phase{1, gpu.Take | gpu.Store})
+	} else {
+		pl.lay(p, phase{1, gpu.Give}, phase{1, gpu.Take | gpu.Load | gpu.Finish | gpu.Store | gpu.Give})
+	}
 }
 
 func (pl place) reduces(p *gpu.Plan, t wire.Type, op wire.Op) {

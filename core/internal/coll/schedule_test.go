@@ -73,7 +73,7 @@ func play(t *rapid.T, plans []gpu.Plan, slots int) [][]piece {
 
 func TestSchedulesEndAndCoverEveryByteOnce(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		size := rapid.IntRange(1, 16).Draw(t, "ranks")
+		size := rapid.OneOf(rapid.Just(2), rapid.IntRange(1, 16)).Draw(t, "ranks") // two have a schedule of their own
 		g := wire.Geometry{Slots: rapid.Uint32Range(2, 12).Draw(t, "slots"), SlotSize: 4096 << rapid.IntRange(2, 6).Draw(t, "slot size")}
 		count := rapid.Uint64Range(1, 400_000).Draw(t, "count")
 		root := rapid.IntRange(0, size-1).Draw(t, "root")
@@ -156,7 +156,7 @@ func TestExchangesOfAnySizeEnd(t *testing.T) {
 
 func TestRoutesPinABoundedAmount(t *testing.T) {
 	for size := 2; size <= 1025; size++ {
-		for _, whole := range []wire.Geometry{geometry, ipcGeometry} {
+		for _, whole := range []wire.Geometry{geometry, localGeometry, ipcGeometry} {
 			g := routeGeometry(whole, size-1)
 			require.LessOrEqual(t, (size-1)*int(g.Slots*g.SlotSize), 64<<20, size)
 		}
@@ -176,5 +176,11 @@ func TestScheduleIsPinned(t *testing.T) {
 	} {
 		p := pl.allReduce(0, 0, count, wire.Float32, wire.Sum)
 		require.Equal(t, want, [4]uint64{p.Segment, p.Piece, uint64(p.Rounds), uint64(p.Width)})
+	}
+	pl.rank, pl.size = 0, 2
+	for count, want := range map[uint64][3]uint64{1: {16, 2, 1}, 256: {1024, 2, 1}, 257: {528, 2, 2}} {
+		p := pl.allReduce(0, 0, count, wire.Float32, wire.Sum)
+		taken, given := p.Chunks()
+		require.Equal(t, want, [3]uint64{p.Segment, taken, given})
 	}
 }
