@@ -31,10 +31,10 @@ INLINE struct slot_header *header_of(const struct wiring *w, u64 ring, u64 chunk
     return (struct slot_header *)AT(ring + chunk % w->slots * sizeof(struct slot_header), sizeof(struct slot_header));
 }
 
+// Where two words cannot be read as one, the second is given as 0.
 #ifndef peek_pair
 INLINE vec peek_pair(u64 *p) {
     vec v = {peek(p), 0};
-    v.hi = peek(p + 1);
     return v;
 }
 #endif
@@ -57,8 +57,8 @@ INLINE int wait_above(struct status *status, u64 *flag, vec *seen, u64 n, u64 cu
 
 // Each read of a header crosses the bus, so both start before either is looked at.
 INLINE int acquire(const struct plan *p, const struct wiring *w, struct status *status, struct item it) {
-    struct slot_header *out = header_of(w, w->out, it.given), *in = header_of(w, w->in, it.taken);
     int reuses = it.does & GIVE && it.given >= w->slots;
+    struct slot_header *out = reuses ? header_of(w, w->out, it.given) : 0, *in = it.does & TAKE ? header_of(w, w->in, it.taken) : 0;
     vec freed = {0, 0}, filled = {0, 0};
     if (reuses) freed = peek_pair(&out->freed);
     if (it.does & TAKE) filled = peek_pair(&in->filled);
