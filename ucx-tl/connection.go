@@ -10,7 +10,8 @@ import (
 )
 
 // slots is how many messages a peer may send before the worker progresses, besides those that its link keeps aside.
-const slots = 32
+// It is more than the shim and its markers can hold, so that a question finds room.
+const slots = maxEvents + 8
 
 // connection carries active messages both ways.
 type connection struct {
@@ -92,8 +93,9 @@ func (c *connection) progress() {
 			}
 		case p.Tag() == tagHeard:
 			c.peer.confirmed = c.peer.asked
+			c.peer.refresh() // the peer's goodbye may be next
 			fallthrough
-		case p.Tag() == tagQuestion, p.Tag() == tagResumes && c.next == 1:
+		case p.Tag() == tagQuestion, p.Tag() == tagResumes:
 			i.marker(c, c.next-1)
 		case p.Tag()-tagMessage >= messageIDs:
 			c.end(errProtocol)

@@ -27,7 +27,7 @@ type (
 )
 
 const (
-	maxMessage, maxInline, messageIDs = C.HL_UCT_MESSAGE, C.HL_UCT_INLINE, C.HL_UCT_MESSAGE_IDS
+	maxMessage, maxInline, messageIDs, maxEvents = C.HL_UCT_MESSAGE, C.HL_UCT_INLINE, C.HL_UCT_MESSAGE_IDS, C.HL_UCT_EVENTS
 
 	gateOpen, gateShut, gateWaiting   = C.HL_GATE_OPEN, C.HL_GATE_SHUT, C.HL_GATE_WAITING
 	mayPut, mayGet, mayChange, keyGPU = C.HL_MAY_PUT, C.HL_MAY_GET, C.HL_MAY_CHANGE, C.HL_KEY_GPU

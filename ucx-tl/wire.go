@@ -18,7 +18,7 @@ const (
 	tagBody     = 46
 	tagDone     = 47 // backwards: the answer to each head, with the bytes of a get
 	tagMoved    = 48 // the last on a connection that its dialer gives up
-	tagResumes  = 49 // and the first on the one that it goes on with
+	tagResumes  = 49 // and before its messages on the one that it goes on with
 	tagQuestion = 50 // has the worker had the messages so far?
 	tagHeard    = 51 // the answer, once it has
 	tagMessage  = 64 // plus its id
