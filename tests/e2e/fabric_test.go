@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"os/exec"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -89,22 +90,25 @@ func TestOpenMPIRunsOverTheProvider(t *testing.T) {
 // BenchmarkProvider runs fi_pingpong over TCP on hetlink and on libfabric's own provider, in turns.
 // Checking the data costs more than moving it, so a short run does that first.
 func BenchmarkProvider(b *testing.B) {
-	for size, count := range map[string]struct{ checked, timed string }{"8": {"10", "5000"}, "1048576": {"10", "1000"}, "67108864": {"2", "10"}} {
+	row := regexp.MustCompile(`(?m)^\d.* ([\d.]+) +[\d.]+$`)
+	for _, test := range []struct{ size, checked, timed int }{{64 << 20, 2, 10}, {1 << 20, 10, 1000}, {8, 10, 5000}} {
 		nanoseconds := map[string][]uint64{}
 		for round := range 8 {
 			for _, name := range []string{"hetlink", "tcp"} {
-				env, args := []string{"FI_PROVIDER=" + name, "FI_TCP_IFACE=lo", harness.Lanes("tcp")}, []string{"-p", name, "-m", "tagged", "-S", size}
+				env := []string{"FI_PROVIDER=" + name, "FI_TCP_IFACE=lo", harness.Lanes("tcp"), "LD_PRELOAD=" + built("out/libreport.so")}
+				args := []string{"-p", name, "-m", "tagged", "-S", strconv.Itoa(test.size), "-I"}
 				if round == 0 {
-					pingpong(b, env, append(args, "-I", count.checked, "-c")...)
+					pingpong(b, env, append(args, strconv.Itoa(test.checked), "-c")...)
 					continue
 				}
-				cells := strings.Fields(pingpong(b, env, append(args, "-I", count.timed)...))
-				microseconds, err := strconv.ParseFloat(cells[len(cells)-2], 64)
-				require.NoError(b, err)
-				nanoseconds[name] = append(nanoseconds[name], uint64(1000*microseconds))
+				out := pingpong(b, env, append(args, strconv.Itoa(test.timed))...)
+				if name == "hetlink" {
+					require.GreaterOrEqual(b, sentIn(b, out, "tcp"), test.size*test.timed)
+				}
+				nanoseconds[name] = append(nanoseconds[name], nanosecondsIn(b, out, row))
 			}
 		}
 		ours, theirs := median(nanoseconds["hetlink"]), median(nanoseconds["tcp"])
-		b.Logf("%s bytes: hetlink %.1f us, tcp %.1f us: %.2f times as fast", size, ours/1000, theirs/1000, theirs/ours)
+		b.Logf("%d bytes: hetlink %.1f us, tcp %.1f us: %.2f times as fast", test.size, ours/1000, theirs/1000, theirs/ours)
 	}
 }

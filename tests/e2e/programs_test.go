@@ -76,3 +76,12 @@ func sentIn(t testing.TB, metrics, lane string) (total int) {
 	}
 	return total
 }
+
+// nanosecondsIn reads the microseconds that row captures in a program's table.
+func nanosecondsIn(t testing.TB, table string, row *regexp.Regexp) uint64 {
+	found := row.FindStringSubmatch(table)
+	require.NotNil(t, found, table)
+	microseconds, err := strconv.ParseFloat(found[1], 64)
+	require.NoError(t, err)
+	return uint64(1000 * microseconds)
+}

@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -272,20 +271,26 @@ func BenchmarkUCX(b *testing.B) {
 	if version := os.Getenv("HETLINK_TEST_UCX"); version != "" {
 		u = ucx{version: version}
 	}
+	row := regexp.MustCompile(`(?m)^ +\d+ +[\d.]+ +[\d.]+ +([\d.]+) `)
 	for lane, own := range map[string]string{"shm": "sm", "tcp": "tcp"} {
 		u.run(b, "sizes", harness.Lanes(lane))
-		for _, test := range []string{"tag_lat -s 8 -n 30000 -w 3000", "tag_bw -s 1048576 -n 1000 -w 100", "tag_bw -s 67108864 -n 16 -w 2"} {
+		for _, test := range []struct {
+			name                string
+			size, timed, warmUp int
+		}{{"tag_lat", 8, 30000, 3000}, {"tag_bw", 1 << 20, 1000, 100}, {"tag_bw", 64 << 20, 16, 2}} {
+			args := fmt.Sprintf("-f -t %s -s %d -n %d -w %d", test.name, test.size, test.timed, test.warmUp)
 			var nanoseconds [2][]uint64
 			for range 7 {
 				for i, env := range [][]string{{harness.Lanes(lane)}, {"LD_PRELOAD=", "UCX_TLS=" + own, "UCX_NET_DEVICES=lo"}} {
-					row := regexp.MustCompile(`(?m)^ +\d+ +[\d.]+ +[\d.]+ +([\d.]+) `).FindStringSubmatch(u.perftest(b, env, strings.Fields("-f -t "+test)...))
-					microseconds, err := strconv.ParseFloat(row[1], 64)
-					require.NoError(b, err)
-					nanoseconds[i] = append(nanoseconds[i], uint64(1000*microseconds))
+					out := u.perftest(b, env, strings.Fields(args)...)
+					if i == 0 {
+						require.GreaterOrEqual(b, sentIn(b, out, lane), test.size*test.timed)
+					}
+					nanoseconds[i] = append(nanoseconds[i], nanosecondsIn(b, out, row))
 				}
 			}
 			ours, theirs := median(nanoseconds[0]), median(nanoseconds[1])
-			b.Logf("%s, %s: hetlink %.2f us, %s %.2f us: %.2f times as fast", lane, test, ours/1000, own, theirs/1000, theirs/ours)
+			b.Logf("%s, %d bytes: hetlink %.2f us, %s %.2f us: %.2f times as fast", lane, test.size, ours/1000, own, theirs/1000, theirs/ours)
 		}
 	}
 }
