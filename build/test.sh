@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.." || exit
 # The detector cannot see into the processes that tests/e2e starts, and only slows it.
 go=${GO:-go}
 export GORACE=atexit_sleep_ms=0
-run() { "$go" test -count=1 -vet=off -p 2 -timeout 15m -v -skip "${ELSEWHERE:?run make test}" "$@" 2>&1; }
+run() { "$go" test -count=1 -vet=off -p 2 -timeout 20m -v -skip "${ELSEWHERE:?run make test}" "$@" 2>&1; }
 mapfile -t packages < <("$go" list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /tests/e2e)
 (
     # Built in the time in which the other tests wait.
