@@ -107,7 +107,7 @@ $(RIG): | out
 out:
 	@mkdir -p $@
 
-GPU_TESTS := ^TestGPU(Islands|UCX|Doctor)?$$
+GPU_TESTS := ^TestGPU(Islands|UCX|Doctor|Bench)?$$
 test test-long: export ELSEWHERE = $(GPU_TESTS)|^TestSoftRoCE
 
 demo: rig out/demo

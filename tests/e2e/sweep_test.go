@@ -41,6 +41,19 @@ func TestBenchChecksEveryOperation(t *testing.T) {
 	require.InEpsilon(t, row.Timing.AlgBW*4/3, row.Timing.BusBW, 1e-6)
 }
 
+func TestGPUBench(t *testing.T) {
+	needGPU(t)
+	for _, lane := range allLanes {
+		var r sweepResult
+		env := []string{"CUDA_VISIBLE_DEVICES=0", harness.Lanes(lane)}
+		require.NoError(t, json.Unmarshal([]byte(output(t, hetlink(t, env, strings.Fields("bench all -b 1K -e 4M -f 64 -n 2 --json")...))), &r))
+		require.Len(t, r.Rows, 7*3)
+		require.Zero(t, r.Wrong)
+		require.Equal(t, []struct{ Vendor string }{{"cuda"}, {"cuda"}}, r.Ranks)
+		require.Greater(t, r.Sent[lane], 40<<20, lane)
+	}
+}
+
 func TestBenchPairsTwoMachinesByWhatOnePrints(t *testing.T) {
 	t.Parallel()
 	var table strings.Builder

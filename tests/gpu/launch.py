@@ -54,6 +54,15 @@ def islands(letters: str, lane: str, **settings: str) -> Env:
     return lambda rank: {**inside(rank), **across(rank), "HETLINK_ISLAND": letters[rank]}
 
 
+def routed(route: str, lane: str) -> Env:
+    """Only what `hetlink run` sets for a route, on ranks that pass for two hosts and islands."""
+    argv = [str(LIB.parent / "bin" / "hetlink"), "run", "--route", route, "--", "env", "-0"]
+    listed = subprocess.check_output(argv, text=True).split("\0")[:-1]
+    settings = dict(variable.split("=", 1) for variable in listed)
+    settings |= {"HETLINK_LANES": lane, "NCCL_SOCKET_IFNAME": "lo"}
+    return lambda rank: {**settings, "NCCL_HOSTID": f"host{rank}", "HETLINK_ISLAND": str(rank)}
+
+
 def metrics() -> dict[str, int]:
     """Returns hetlink's metrics for this process, or none if it was never loaded."""
     try:

@@ -150,6 +150,13 @@ class SharedGPU(unittest.TestCase):
         command = ["scenarios.py", "one_after_another"]
         assert_carried(launch.run(command, 2, launch.net_plugin("shm")), "shm", 12_000_000)
 
+    def test_routes_of_the_command_select_hetlink(self):
+        command = ["scenarios.py", "every_collective"]
+        jobs = {x: (command, 2, launch.routed(x, "tcp")) for x in ("net", "preload")}
+        for route, results in run_all(jobs):
+            with self.subTest(route):
+                assert_carried(results(), "tcp", 15_000_000)
+
     def test_killed_rank_is_named(self):
         # PyTorch would otherwise take a minute over its debug records before it ends the job.
         hurry = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100", "TORCH_FR_BUFFER_SIZE": "0"}
@@ -165,6 +172,7 @@ class UnderMPS(SharedGPU):
 
     settings: ClassVar = {k: v for k, v in SharedGPU.settings.items() if "queue" not in k}
     test_ddp_has_the_same_loss_while_connections_are_cut = None  # MPS adds nothing to it
+    test_routes_of_the_command_select_hetlink = None  # nor to this
     test_killed_rank_is_named = None  # killing a client can take MPS down with it
 
     @classmethod
