@@ -189,6 +189,7 @@ lint: export PATH := $(CURDIR)/.deps/lint/bin:$(PATH)
 # Under -trimpath Go's cache may give cgo output that names the files of another checkout, and
 # vet opens those. This flag does nothing but keep each checkout's own packages apart there.
 lint: export GOFLAGS := $(GOFLAGS) -gcflags=github.com/hetlink/hetlink/...=-D=$(firstword $(shell pwd -P | cksum))
+lint: export GOGC := 400
 lint: export CGO_CFLAGS := $(CGO_STRICT)
 lint:
 	@build/deps.sh lint

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -13,6 +14,8 @@ import (
 func TestFrozenPeerIsLostThroughEveryFace(t *testing.T) {
 	t.Parallel()
 	const peer = `(process \d+ on this host|(127.0.0.1|\[::1]):\d+): ` // where a face knows no ranks
+	var faces sync.WaitGroup // they mostly sleep, so they share this test's turn
+	defer faces.Wait()
 	for face, test := range map[string]func(j *job, lost string){
 		"net plugin": func(j *job, lost string) {
 			j.failedOnce(j.startNet("killed_receiver", newestNet)[0], remoteError, peer+lost)
@@ -37,20 +40,19 @@ func TestFrozenPeerIsLostThroughEveryFace(t *testing.T) {
 			j.refused(waiting, remoteError, "the process that made the unique id was "+lost)
 		},
 	} {
-		t.Run(face, func(t *testing.T) {
-			t.Parallel()
-			eachLane(t, func(j *job, lane string) {
-				j.options.Env = append(j.options.Env, "HETLINK_TIMEOUT=2", "FREEZE=4")
-				test(j, "lost on lane "+lane+": silent for 2s")
+		faces.Go(func() {
+			t.Run(face, func(t *testing.T) {
+				eachLane(t, func(j *job, lane string) {
+					j.options.Env = append(j.options.Env, "HETLINK_TIMEOUT=2", "FREEZE=4")
+					test(j, "lost on lane "+lane+": silent for 2s")
+				})
 			})
 		})
 	}
 	t.Run("PyTorch", func(t *testing.T) {
-		t.Parallel()
 		require.Contains(t, torchrun(t, 2, "faults.py frozen", "HETLINK_TIMEOUT=2"), "failed well")
 	})
 	t.Run("IPC", func(t *testing.T) {
-		t.Parallel()
 		j := newJob(t, "HETLINK_TIMEOUT=2")
 		a, b := j.connect(j.add(harness.SimCUDA), j.add(harness.SimCUDA))
 		j.message(a, b, 3_000_000)

@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <string.h>
 
+#include "../rank/device.h"
 #include "host.h"
 
 enum { THREADS = 3, GROUPS = 150, IN_FLIGHT = 32, GROUP = 8, UNTOUCHED = 0xee, ARENA = 24 << 20 };
@@ -21,11 +22,14 @@ static uint64_t next(uint64_t *state) {
 
 // Writes the seed's bytes, or checks that they are there.
 static void pattern(uint8_t *bytes, size_t size, uint64_t seed, bool write) {
-    for (size_t at = 0; at < size; at += 8) {
-        uint64_t word = next(&seed);
-        size_t n = size - at < 8 ? size - at : 8;
-        if (write) n == 8 ? memcpy(bytes + at, &word, 8) : memcpy(bytes + at, &word, n);
-        CHECK((n == 8 ? memcmp(bytes + at, &word, 8) : memcmp(bytes + at, &word, n)) == 0);
+    uint64_t block[512];
+    for (size_t at = 0; at < size; at += sizeof block) {
+        size_t n = size - at < sizeof block ? size - at : sizeof block;
+        for (size_t i = 0; i * 8 < n; i++) block[i] = at == 0 ? next(&seed) : block[i] * 0x5851f42d4c957f2d + 1;
+        if (write)
+            memcpy(bytes + at, block, n);
+        else
+            CHECK(memcmp(bytes + at, block, n) == 0);
     }
 }
 
@@ -149,7 +153,7 @@ void lines(void) {
 
 void huge(void) {
     size_t size = (2ull << 30) + 4099;
-    void *comm = connection(0, 0), *data = malloc(size), *request = NULL;
+    void *comm = connection(0, 0), *data = scratch(size), *request = NULL;
     int tag = 0;
     if (sending) pattern(data, size, 1, true);
     CHECK((sending ? net_send(comm, data, size, tag, &request) : net_receive(comm, 1, &data, &size, &tag, &request)) == 0);

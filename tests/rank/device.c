@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 int call_words(void *function, const W a[11]) {
@@ -151,6 +152,14 @@ static int ze_sync(W stream) { return ze_await(stream, -1); }
 static const struct device ze_device = {ze_count, ze_open, ze_alloc, ze_free, ze_copy, ze_stream, ze_query, ze_sync};
 
 const struct device *device = &host_device;
+
+void *scratch(size_t size) {
+    void *bytes = mmap(NULL, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (bytes == MAP_FAILED) perror("scratch memory"), abort();
+    return madvise(bytes, size, MADV_HUGEPAGE), bytes;
+}
+
+void drop_scratch(void *bytes, size_t size) { munmap(bytes, size + 1); }
 
 const struct device *device_of(const char *vendor) {
     return strcmp(vendor, "cuda") == 0 ? &cuda_device : strcmp(vendor, "rocm") == 0 ? &hip_device : strcmp(vendor, "xpu") == 0 ? &ze_device : &host_device;

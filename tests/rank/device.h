@@ -26,6 +26,10 @@ extern const struct device *device; // the one that was opened last
 const struct device *device_of(const char *vendor);
 int device_copy(W to, W from, size_t size, W stream); // and waits
 
+// Host memory for a test's own data, on huge pages: faulting small ones in takes longer than the test.
+void *scratch(size_t size);
+void drop_scratch(void *bytes, size_t size);
+
 // Maps new CUDA memory, as PyTorch's expandable segments do, in pieces of this size.
 enum { SEGMENT = 2 << 20 };
 int cuda_map(W *address, size_t size); // at a new address if *address is 0

@@ -100,11 +100,11 @@ static int do_ccl_device(struct request *r) { return device = device_of("xpu"), 
 // put and get <address> <size> <stream> <file>
 static int transfer(struct request *r, int to_device) {
     size_t size = number(r, 1);
-    char *bytes = malloc(size);
+    char *bytes = scratch(size);
     FILE *file = fopen(word(r, 3), to_device ? "r" : "w");
     int failed = to_device ? fread(bytes, 1, size, file) != size || device_copy(number(r, 0), (W)bytes, size, number(r, 2))
                            : device_copy((W)bytes, number(r, 0), size, number(r, 2)) || fwrite(bytes, 1, size, file) != size;
-    free(bytes);
+    drop_scratch(bytes, size);
     return fclose(file) || failed;
 }
 

@@ -27,7 +27,11 @@ func (e Element) AnyFinite(rng *rand.Rand, _ int) uint64 {
 	return uint64(rng.IntN(len(e.values))) | e.signBit()*rng.Uint64N(2)
 }
 
-// Problem returns each rank's input and their reduction.
+// fresh elements of a Problem are drawn and reduced one by one, which is slow.
+const fresh = 1 << 16
+
+// Problem returns each rank's input and their reduction. Past the fresh elements come random
+// runs of those. They have no period, so a chunk in the wrong place still shows.
 func (e Element) Problem(draw func(*rand.Rand, int) uint64, ranks, count, op int) (inputs [][]byte, want []byte) {
 	rng := rand.New(rand.NewPCG(uint64(count), uint64(e.Code*8+op)))
 	inputs, parts := make([][]byte, ranks), make([]uint64, ranks)
@@ -38,12 +42,20 @@ func (e Element) Problem(draw func(*rand.Rand, int) uint64, ranks, count, op int
 			inputs[i] = make([]byte, 0, room)
 		}
 	}
-	for range count {
+	for range min(count, fresh) {
 		for i := range parts {
 			parts[i] = draw(rng, op)
 			inputs[i] = e.Append(inputs[i], parts[i])
 		}
 		want = e.Append(want, e.Reduce(op, parts...))
+	}
+	for len(want) < count*e.Size {
+		from := rng.IntN(fresh-1024) * e.Size
+		to := from + min((1+rng.IntN(1024))*e.Size, count*e.Size-len(want))
+		for i := range inputs {
+			inputs[i] = append(inputs[i], inputs[i][from:to]...)
+		}
+		want = append(want, want[from:to]...)
 	}
 	return inputs, want
 }

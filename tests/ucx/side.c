@@ -119,7 +119,7 @@ W allocate(size_t size) {
 }
 
 static W *pattern(size_t size, W seed) {
-    W *words = malloc(size + 8);
+    W *words = scratch(size + 8);
     for (size_t i = 0; i <= size / 8; i++) words[i] = (i + 1) * 0x9e3779b97f4a7c15 + seed * 0x0101010101010101;
     return words;
 }
@@ -127,11 +127,11 @@ static W *pattern(size_t size, W seed) {
 void fill(W buffer, size_t size, W seed) {
     W *words = pattern(size, seed);
     MUST(device_copy(buffer, (W)words, size, stream()) == 0);
-    free(words);
+    drop_scratch(words, size + 8);
 }
 
 bool holds(W buffer, size_t size, W seed) {
-    W *want = pattern(size, seed), *got = malloc(size + 8);
+    W *want = pattern(size, seed), *got = scratch(size + 8);
     bool same = device_copy((W)got, buffer, size, stream()) == 0 && memcmp(got, want, size) == 0;
-    return free(want), free(got), same;
+    return drop_scratch(want, size + 8), drop_scratch(got, size + 8), same;
 }
