@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -14,8 +13,8 @@ import (
 func TestFrozenPeerIsLostThroughEveryFace(t *testing.T) {
 	t.Parallel()
 	const peer = `(process \d+ on this host|(127.0.0.1|\[::1]):\d+): ` // where a face knows no ranks
-	var faces sync.WaitGroup // they mostly sleep, so they share this test's turn
-	defer faces.Wait()
+	var all sleepers
+	defer all.Wait()
 	for face, test := range map[string]func(j *job, lost string){
 		"net plugin": func(j *job, lost string) {
 			j.failedOnce(j.startNet("killed_receiver", newestNet)[0], remoteError, peer+lost)
@@ -40,12 +39,10 @@ func TestFrozenPeerIsLostThroughEveryFace(t *testing.T) {
 			j.refused(waiting, remoteError, "the process that made the unique id was "+lost)
 		},
 	} {
-		faces.Go(func() {
-			t.Run(face, func(t *testing.T) {
-				eachLane(t, func(j *job, lane string) {
-					j.options.Env = append(j.options.Env, "HETLINK_TIMEOUT=2", "FREEZE=4")
-					test(j, "lost on lane "+lane+": silent for 2s")
-				})
+		all.run(t, face, func(t *testing.T) {
+			eachLane(t, func(j *job, lane string) {
+				j.options.Env = append(j.options.Env, "HETLINK_TIMEOUT=2", "FREEZE=4")
+				test(j, "lost on lane "+lane+": silent for 2s")
 			})
 		})
 	}
@@ -82,9 +79,10 @@ func TestKilledRankIsAnErrorPromptly(t *testing.T) {
 // A broken connection looks like a killed peer's, and a stopped peer cannot make a new one.
 func TestStoppedPeerWhoseConnectionsBreakIsNotLost(t *testing.T) {
 	t.Parallel()
+	var all sleepers
+	defer all.Wait()
 	for stopped, name := range []string{"dialer", "acceptor"} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+		all.run(t, name, func(t *testing.T) {
 			j := newJob(t, harness.Lanes("tcp"))
 			x := j.newProxy(nil)
 			a, b := x.connect(harness.Host, harness.Host)

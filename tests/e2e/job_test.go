@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"runtime/debug"
+	"sync"
 	"testing"
 	"time"
 
@@ -77,6 +78,13 @@ type job struct {
 
 func newJob(t testing.TB, env ...string) *job {
 	return &job{TB: t, options: harness.Options{Dir: harness.SocketDir(t), Env: env}, where: harness.Here}
+}
+
+// sleepers are subtests that mostly wait. They run all at once, and take only their parent's turn.
+type sleepers struct{ sync.WaitGroup }
+
+func (s *sleepers) run(t *testing.T, name string, test func(*testing.T)) {
+	s.Go(func() { t.Run(name, test) })
 }
 
 // onLanes runs a test with a new job for each of the lanes.

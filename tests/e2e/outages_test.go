@@ -123,9 +123,10 @@ func TestSmallMessageLeavesABrokenCable(t *testing.T) {
 func TestOutageWithinTheTimeoutIsSurvived(t *testing.T) {
 	t.Parallel()
 	const timeout, lasts = "HETLINK_TIMEOUT=8", 7 * time.Second // by when TCP alone would wait until the 13th
+	var all sleepers
+	defer all.Wait()
 	for name, outage := range outages {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+		all.run(t, name, func(t *testing.T) {
 			j := newJob(t, timeout)
 			h, a, b := j.cabled(100)
 			idleA, idleB := j.connect(b.Rank, a.Rank) // a link of its own
