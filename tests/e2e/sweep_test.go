@@ -27,12 +27,18 @@ type sweepResult struct {
 	}
 }
 
-func TestBenchChecksEveryOperation(t *testing.T) {
-	t.Parallel()
-	var r sweepResult
-	require.NoError(t, json.Unmarshal([]byte(output(t, hetlink(t, withSimCUDA(), strings.Fields("bench all --ranks 3 -b 12 -e 1M -f 256 -n 2 --json")...))), &r))
+// benchAll runs every operation at the three sizes that the flags give, and expects no wrong element.
+func benchAll(t *testing.T, env []string, flags string) (r sweepResult) {
+	t.Helper()
+	require.NoError(t, json.Unmarshal([]byte(output(t, hetlink(t, env, strings.Fields("bench all -n 2 --json "+flags)...))), &r))
 	require.Len(t, r.Rows, 7*3)
 	require.Zero(t, r.Wrong)
+	return r
+}
+
+func TestBenchChecksEveryOperation(t *testing.T) {
+	t.Parallel()
+	r := benchAll(t, withSimCUDA(), "--ranks 3 -b 12 -e 1M -f 256")
 	require.Equal(t, "cuda", r.Ranks[2].Vendor)
 	require.Greater(t, r.Sent["ipc"], 10<<20)
 	row := r.Rows[2]
@@ -44,11 +50,7 @@ func TestBenchChecksEveryOperation(t *testing.T) {
 func TestGPUBench(t *testing.T) {
 	needGPU(t)
 	for _, lane := range allLanes {
-		var r sweepResult
-		env := []string{"CUDA_VISIBLE_DEVICES=0", harness.Lanes(lane)}
-		require.NoError(t, json.Unmarshal([]byte(output(t, hetlink(t, env, strings.Fields("bench all -b 1K -e 4M -f 64 -n 2 --json")...))), &r))
-		require.Len(t, r.Rows, 7*3)
-		require.Zero(t, r.Wrong)
+		r := benchAll(t, []string{"CUDA_VISIBLE_DEVICES=0", harness.Lanes(lane)}, "-b 1K -e 4M -f 64")
 		require.Equal(t, []struct{ Vendor string }{{"cuda"}, {"cuda"}}, r.Ranks)
 		require.Greater(t, r.Sent[lane], 40<<20, lane)
 	}

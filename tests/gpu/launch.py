@@ -22,6 +22,11 @@ Env = Callable[[int], dict[str, str]]
 Result = dict[str, Any]  # what one rank printed, its metrics and its log
 
 
+def inherited() -> dict[str, str]:
+    """This process's environment, less the settings that a test chooses."""
+    return {k: v for k, v in os.environ.items() if not k.startswith(("HETLINK_", "NCCL_"))}
+
+
 def gloo() -> Env:
     return lambda rank: {"GLOO_SOCKET_IFNAME": "lo"}
 
@@ -55,9 +60,9 @@ def islands(letters: str, lane: str, **settings: str) -> Env:
 
 
 def routed(route: str, lane: str) -> Env:
-    """Only what `hetlink run` sets for a route, on ranks that pass for two hosts and islands."""
+    """The environment that `hetlink run` gives a route, with each rank its own host and island."""
     argv = [str(LIB.parent / "bin" / "hetlink"), "run", "--route", route, "--", "env", "-0"]
-    listed = subprocess.check_output(argv, text=True).split("\0")[:-1]
+    listed = subprocess.check_output(argv, env=inherited(), text=True).split("\0")[:-1]
     settings = dict(variable.split("=", 1) for variable in listed)
     settings |= {"HETLINK_LANES": lane, "NCCL_SOCKET_IFNAME": "lo"}
     return lambda rank: {**settings, "NCCL_HOSTID": f"host{rank}", "HETLINK_ISLAND": str(rank)}
@@ -97,7 +102,6 @@ def free_port() -> int:
 
 def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[Result]:
     """Runs a script on every rank. Each must exit cleanly, its last output a line of JSON."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HETLINK_", "NCCL_"))}
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, str(rank)) for rank in range(size)]
@@ -106,7 +110,7 @@ def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[R
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"}
             with log.open("w") as out, log.with_suffix(".err").open("w") as err:
                 argv = [sys.executable, str(HERE / "observe.py"), *command]
-                environment = {**inherited, **job, **place, **env(rank)}
+                environment = {**inherited(), **job, **place, **env(rank)}
                 ranks.append(subprocess.Popen(argv, env=environment, stdout=out, stderr=err))
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline and any(p.poll() is None for p in ranks):

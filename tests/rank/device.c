@@ -153,6 +153,7 @@ static const struct device ze_device = {ze_count, ze_open, ze_alloc, ze_free, ze
 
 const struct device *device = &host_device;
 
+// One byte more, because mmap refuses a size of 0.
 void *scratch(size_t size) {
     void *bytes = mmap(NULL, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (bytes == MAP_FAILED) perror("scratch memory"), abort();
