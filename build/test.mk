@@ -118,10 +118,13 @@ test:
 	@$(MAKE) --no-print-directory -j2 rig
 	@GO=$(GO) STRICT=$(STRICT) build/test.sh
 
-.PHONY: guest-kit
+.PHONY: guest-parts guest-kit
+guest-parts: out/e2e.test out/lane.test out/link.test
+	@build/deps.sh guest
+
 guest-kit:
-	@build/deps.sh test && build/deps.sh guest
-	@$(MAKE) --no-print-directory -j2 rig out/e2e.test out/lane.test out/link.test
+	@build/deps.sh test
+	@$(MAKE) --no-print-directory -j2 rig guest-parts
 
 test-rdma: guest-kit
 	@tests/rdma/run.sh 'out/lane.test -test.v -test.run /rdma && out/link.test -test.v -test.run ^TestRDMA && \
