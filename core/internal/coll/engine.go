@@ -15,13 +15,15 @@ const checkEvery = 20 * time.Millisecond
 // moves host memory and never calls the driver, so no stream can wait on a
 // later GPU call.
 func (c *Communicator) runEngine() {
+	timer := time.NewTimer(checkEvery)
+	defer timer.Stop()
 	for {
 		select {
 		case <-c.stopping:
 			return
 		case <-c.wake:
 		}
-		if c.observe(); len(c.relay.legs()) > 0 {
+		if c.observe(timer); len(c.relay.legs()) > 0 {
 			c.pump()
 		}
 		c.noticeEnds(new(uint64))
@@ -34,16 +36,17 @@ func (c *Communicator) expecting() bool {
 }
 
 // observe is enough while nothing is relayed.
-func (c *Communicator) observe() {
+func (c *Communicator) observe(timer *time.Timer) {
 	for done := uint64(0); len(c.relay.legs()) == 0 && c.expecting() && c.diagnose() == nil; c.noticeEnds(&done) {
 		pause := checkEvery
 		if metrics.Timed.Load() && (c.launching.Load() || c.pending()) {
 			pause = time.Millisecond
 		}
+		timer.Reset(pause)
 		select {
 		case <-c.stopping:
 		case <-c.wake:
-		case <-time.After(pause):
+		case <-timer.C:
 		}
 	}
 }

@@ -27,6 +27,9 @@ func suite(t *testing.T, b backend) {
 	tests := map[string]func(*bench){"reductions": reduces, "bad buffers": refusesBadBuffers, "abort": aborts, "mismatch": noticesAnotherCall, "exchanges": exchanges}
 	if b.gpus != nil {
 		tests["identity"], tests["allocations"], tests["host memory"] = identifies, tellsAllocationsApart, seesHostMemory
+		if b.Info().Vendor != wire.XPU { // whose backend allocates
+			tests["garbage"] = asksWithoutGarbage
+		}
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) { test(newBench(t, b)) })
@@ -279,6 +282,17 @@ func tellsAllocationsApart(b *bench) {
 	}
 	require.Len(b, ids, 10)
 	require.Less(b, len(addresses), 10, "no address came back, so this shows nothing")
+}
+
+// Both queries are made for every call that has no stream.
+func asksWithoutGarbage(b *bench) {
+	g := b.Device.(gpu.GPU)
+	require.Zero(b, testing.AllocsPerRun(2000, func() {
+		if _, err := g.Allocation(b.src); err != nil {
+			b.Fatal(err)
+		}
+	}))
+	require.Zero(b, testing.AllocsPerRun(2000, func() { b.queue.Idle() }))
 }
 
 func seesHostMemory(b *bench) {

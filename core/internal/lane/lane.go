@@ -51,7 +51,7 @@ type Stream interface {
 	// UntilWritten is UntilRead for room to write.
 	UntilWritten(try func(uintptr) bool) error
 	// Mute spares the peer the cost of waking UntilRead, while somebody
-	// polls anyway. The reader must unmute and read again before it sleeps.
+	// polls anyway. Only UntilRead's try calls it, and must unmute and read again before it sleeps.
 	Mute(on bool)
 	// Close ends the stream. No TryRead or TryWrite may run during or after it.
 	Close()

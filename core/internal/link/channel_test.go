@@ -91,19 +91,35 @@ func TestChannelWithoutCreditBlocksNoOther(t *testing.T) {
 	})
 }
 
+// allocations returns how many a message costs.
+func (p *pair) allocations(a, b *Channel, size, messages int) float64 {
+	var send, recv Request
+	from, to := noise(size), make([]byte, size)
+	each := testing.AllocsPerRun(messages, func() {
+		if b.Receive(&recv, to) != nil || a.Send(&send, from, 0) != nil || recv.Wait(p.ctx) != nil || send.Wait(p.ctx) != nil {
+			p.Fatal(a.Err(), b.Err())
+		}
+	})
+	require.Equal(p, from, to)
+	return each
+}
+
 func TestSmallMessagesDoNotAllocateEvenIfTimed(t *testing.T) {
 	metrics.Timed.Store(true)
 	defer metrics.Timed.Store(false)
 	eachLane(t, patient, func(p *pair) {
 		a, b := p.connect()
-		var send, recv Request
-		from, to := noise(64), make([]byte, 64)
-		require.Zero(p, testing.AllocsPerRun(500, func() {
-			if b.Receive(&recv, to) != nil || a.Send(&send, from, 0) != nil || recv.Wait(p.ctx) != nil || send.Wait(p.ctx) != nil {
-				p.Fatal(a.Err(), b.Err())
-			}
-		}))
-		require.Equal(p, from, to)
+		require.Zero(p, p.allocations(a, b, 64, 500))
+	})
+}
+
+func TestLargeMessagesDoNotAllocate(t *testing.T) {
+	eachLane(t, patient, func(p *pair) {
+		a, b := p.striped()
+		require.Zero(p, p.allocations(a, b, 4<<20, 200))
+		// A reader does this around a poller's turn, which not every message has.
+		lead := b.link.lead.Load().conn
+		require.Zero(p, testing.AllocsPerRun(100, func() { lead.Mute(false) }))
 	})
 }
 

@@ -43,6 +43,8 @@ type faultyStream struct {
 	order int64
 	mu    sync.Mutex
 	rng   *rand.Rand
+	// The writer's try, and tryOnceRoomy bound once, so that a wait does not allocate.
+	try, retry func(uintptr) bool
 }
 
 func (f *faulty) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stream, error) {
@@ -52,6 +54,7 @@ func (f *faulty) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.S
 	}
 	order := f.opened.Add(1)
 	wrapped := &faultyStream{Stream: s, lane: f, order: order, rng: rand.New(rand.NewPCG(1, uint64(order)))}
+	wrapped.retry = wrapped.tryOnceRoomy
 	if lender, ok := s.(lane.Lender); ok {
 		return faultyLender{wrapped, lender}, nil
 	}
@@ -94,12 +97,15 @@ func (s *faultyStream) UntilWritten(try func(uintptr) bool) error {
 	for s.order > 1 && s.lane.drowsy.Load() {
 		time.Sleep(time.Millisecond)
 	}
-	return s.Stream.UntilWritten(func(fd uintptr) bool {
-		for s.lane.full.Load() == s.order && !try(fd) {
-			time.Sleep(time.Millisecond)
-		}
-		return try(fd)
-	})
+	s.try = try
+	return s.Stream.UntilWritten(s.retry)
+}
+
+func (s *faultyStream) tryOnceRoomy(fd uintptr) bool {
+	for s.lane.full.Load() == s.order && !s.try(fd) {
+		time.Sleep(time.Millisecond)
+	}
+	return s.try(fd)
 }
 
 func (s *faultyStream) UntilRead(try func(uintptr) bool) error {

@@ -89,12 +89,13 @@ func (s *Socket) Connected() bool {
 func (s *Socket) UntilRead(try func(uintptr) bool) error { return s.raw.Read(try) }
 
 // Mute stops a TCP socket from announcing less than a megabyte. TryRead is not affected.
+// Only UntilRead's try may call it, since the descriptor stays open while that runs.
 func (s *Socket) Mute(on bool) {
 	threshold := 1
 	if on {
 		threshold = 1 << 20
 	}
-	_ = s.raw.Control(func(uintptr) { s.SetOption(unix.SOL_SOCKET, unix.SO_RCVLOWAT, threshold) }) // it may be closed
+	s.SetOption(unix.SOL_SOCKET, unix.SO_RCVLOWAT, threshold)
 }
 
 // UntilWritten is UntilRead for room to write.

@@ -61,6 +61,17 @@ type Vendor interface {
 // Scratch takes a call's results without an allocation.
 type Scratch [8]uint64
 
+var scratches = sync.Pool{New: func() any { return new(Scratch) }}
+
+// Borrow returns a zeroed Scratch, for a call that any thread may make.
+func Borrow() *Scratch { return scratches.Get().(*Scratch) }
+
+// Return ends the loan, and keeps the Scratch alive until then.
+func (s *Scratch) Return() {
+	*s = Scratch{}
+	scratches.Put(s)
+}
+
 // Device is a GPU. There is one for each context, so the kernel loads once.
 type Device struct {
 	calls  *Calls
@@ -89,7 +100,9 @@ func (d *Device) BusAddress() string {
 
 // Use implements gpu.Device.
 func (d *Device) Use(f func()) error {
-	return d.with(new(Scratch), func() error { f(); return nil })
+	scratch := Borrow()
+	defer scratch.Return()
+	return d.with(scratch, func() error { f(); return nil })
 }
 
 func (d *Device) with(scratch *Scratch, f func() error) error {
@@ -105,11 +118,14 @@ func (d *Device) with(scratch *Scratch, f func() error) error {
 
 // aside is with, for calls that would otherwise spoil another thread's graph capture.
 func (d *Device) aside(f func() error) error {
-	return d.with(new(Scratch), func() error {
+	scratch, mode := Borrow(), Borrow()
+	defer scratch.Return()
+	defer mode.Return()
+	return d.with(scratch, func() error {
 		if exchange := d.calls.ExchangeCaptureMode; exchange.Exists() {
-			mode := uint32(CaptureModeRelaxed)
-			exchange.Status(Ptr(&mode))
-			defer func() { exchange.Status(Ptr(&mode)); runtime.KeepAlive(&mode) }()
+			mode[0] = CaptureModeRelaxed
+			exchange.Status(Ptr(mode))
+			defer func() { exchange.Status(Ptr(mode)) }()
 		}
 		return f()
 	})

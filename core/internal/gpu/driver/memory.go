@@ -17,14 +17,16 @@ func (d *Device) undo(f *Func, resource uintptr) func() {
 
 // Allocation implements gpu.GPU.
 func (d *Device) Allocation(address uint64) (gpu.Allocation, error) {
-	a := new(gpu.Allocation)
+	s := Borrow()
+	defer s.Return()
+	base, size, id := &s[0], &s[1], &s[2]
 	err := d.aside(func() error {
-		if err := d.calls.AddressRange.Call(Ptr(&a.Base), Ptr(&a.Size), uintptr(address)); err != nil {
+		if err := d.calls.AddressRange.Call(Ptr(base), Ptr(size), uintptr(address)); err != nil {
 			return err
 		}
-		return d.calls.PointerAttribute.Call(Ptr(&a.ID), AttributeBufferID, uintptr(address)) // HIP writes 32 bits
+		return d.calls.PointerAttribute.Call(Ptr(id), AttributeBufferID, uintptr(address)) // HIP writes 32 bits
 	})
-	return *a, err
+	return gpu.Allocation{ID: *id, Base: *base, Size: *size}, err
 }
 
 // Alloc implements gpu.GPU.
