@@ -1,6 +1,6 @@
 """The slowest all-reduces while Go's garbage collector runs, beside NCCL's Socket.
 
-Moving data leaves no garbage, so scrapes of the metrics make some.
+An all-reduce leaves no garbage, so scrapes of the metrics make some.
 """
 
 import contextlib
