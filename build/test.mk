@@ -107,7 +107,7 @@ $(RIG): | out
 out:
 	@mkdir -p $@
 
-GPU_TESTS := ^TestGPU(Islands|UCX|Doctor|Bench)?$$
+GPU_TESTS := ^TestGPU(Islands|UCX|Doctor|Bench|Garbage)?$$
 test test-long: export ELSEWHERE = $(GPU_TESTS)|^TestSoftRoCE
 
 demo: rig out/demo

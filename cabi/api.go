@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core"
@@ -49,8 +48,6 @@ var statuses = map[error]C.int{
 	core.ErrUnsupported: C.HETLINK_ERROR_UNSUPPORTED,
 }
 
-var errPending = errors.New("the time ran out")
-
 //export hlgo_api
 func hlgo_api(call *C.struct_hl_api_call) C.int {
 	err := func() (err error) {
@@ -74,12 +71,16 @@ func badArgument(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", core.ErrArgument, fmt.Sprintf(format, args...))
 }
 
+func (c *apiCall) notA(what string) error {
+	return badArgument("%#x is not a %s, or has ended", c.handle, what)
+}
+
 // on gives f the object behind the call's handle.
 func on[T any](handles *Handles[T], what string, f func(*apiCall, *T) error) func(*apiCall) error {
 	return func(c *apiCall) error {
 		object := handles.Get(uintptr(c.handle))
 		if object == nil {
-			return badArgument("%#x is not a %s, or has ended", c.handle, what)
+			return c.notA(what)
 		}
 		return f(c, object)
 	}
@@ -104,21 +105,4 @@ func giving[T any](c *apiCall, handles *Handles[T], create func() (*T, error)) e
 		*c.out = C.uint64_t(handles.Add(object))
 	}
 	return err
-}
-
-var expired = func() context.Context {
-	ctx, cancel := context.WithCancelCause(context.Background())
-	cancel(errPending)
-	return ctx
-}()
-
-// limit returns a context that ends with errPending.
-func (c *apiCall) limit() (context.Context, context.CancelFunc) {
-	switch {
-	case c.timeout < 0:
-		return context.Background(), func() {}
-	case c.timeout == 0:
-		return expired, func() {}
-	}
-	return context.WithTimeoutCause(context.Background(), time.Duration(c.timeout)*time.Millisecond, errPending)
 }

@@ -16,6 +16,9 @@ var (
 	errNoID = badArgument("the pointer to the id is NULL")
 )
 
+// TransferLists are room for the transfers of one call.
+var TransferLists Spares[[]core.Transfer]
+
 func newID(c *apiCall) (err error) {
 	if c.token == nil {
 		return errNoID
@@ -66,9 +69,11 @@ func exchange(c *apiCall, comm *core.Communicator) error {
 	if (c.token == nil && c.size > 0) || c.size > most {
 		return badArgument("the array of transfers is NULL, or has more than %d", most)
 	}
-	transfers := make([]core.Transfer, c.size)
-	for i, t := range unsafe.Slice((*C.hetlink_transfer)(c.token), c.size) {
-		transfers[i] = core.Transfer{Peer: int(t.peer), Sends: t.sends != 0, Address: uint64(uintptr(t.buffer)), Bytes: uint64(t.size)}
+	list := TransferLists.Get()
+	defer TransferLists.Put(list)
+	*list = (*list)[:0]
+	for _, t := range unsafe.Slice((*C.hetlink_transfer)(c.token), c.size) {
+		*list = append(*list, core.Transfer{Peer: int(t.peer), Sends: t.sends != 0, Address: uint64(uintptr(t.buffer)), Bytes: uint64(t.size)})
 	}
-	return comm.Exchange(transfers, uintptr(c.stream))
+	return comm.Exchange(*list, uintptr(c.stream))
 }

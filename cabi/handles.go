@@ -1,66 +1,85 @@
 package cabi
 
-import (
-	"sync"
-	"sync/atomic"
-)
+import "sync/atomic"
 
 // Handles gives C opaque values for Go objects. A handle is odd, so it is never
 // a vendor's pointer, and is never used again, so a stale one finds nothing.
-type Handles[T any] struct {
-	objects sync.Map
-	newest  [64]atomic.Pointer[handled[T]] // spares most calls the map, which is slow for a poll
+// It takes no lock, and allocates only when it has more objects than ever before.
+type Handles[T any] struct{ newest atomic.Pointer[table[T]] }
+
+// table is at most half full. One that has been outgrown keeps its entries, and gets no more.
+type table[T any] struct {
+	entries []entry[T] // a power of two
+	used    atomic.Int64
+	older   *table[T]
 }
 
-type handled[T any] struct {
-	handle uintptr
-	object *T
+type entry[T any] struct {
+	handle atomic.Uintptr
+	object atomic.Pointer[T]
 }
 
-func (h *Handles[T]) slot(handle uintptr) *atomic.Pointer[handled[T]] {
-	return &h.newest[handle>>16%uintptr(len(h.newest))]
+// What an entry has in place of a handle.
+const vacant, leaving = 0, 2
+
+func (t *table[T]) entry(handle uintptr) *entry[T] {
+	return &t.entries[handle>>16&uintptr(len(t.entries)-1)]
 }
 
 var lastHandle atomic.Uintptr
 
 // Add returns a new handle for the object.
 func (h *Handles[T]) Add(object *T) uintptr {
-	handle := lastHandle.Add(1)<<16 | 1
-	h.objects.Store(handle, object)
-	h.slot(handle).Store(&handled[T]{handle, object})
-	return handle
+	for t := h.reserve(); ; {
+		handle := lastHandle.Add(1)<<16 | 1
+		if e := t.entry(handle); e.handle.CompareAndSwap(vacant, handle) {
+			e.object.Store(object)
+			return handle
+		}
+	}
+}
+
+// reserve returns a table that has room for one more.
+func (h *Handles[T]) reserve() *table[T] {
+	for {
+		t, size := h.newest.Load(), 64
+		if t != nil {
+			if t.used.Add(1) <= int64(len(t.entries)/2) {
+				return t
+			}
+			size = 4 * len(t.entries)
+		}
+		h.newest.CompareAndSwap(t, &table[T]{entries: make([]entry[T], size), older: t})
+	}
+}
+
+func (h *Handles[T]) find(handle uintptr) (*table[T], *entry[T]) {
+	for t := h.newest.Load(); t != nil && handle%2 == 1; t = t.older {
+		if e := t.entry(handle); e.handle.Load() == handle {
+			return t, e
+		}
+	}
+	return nil, nil
 }
 
 // Get returns the handle's object, or nil.
 func (h *Handles[T]) Get(handle uintptr) *T {
-	if known := h.slot(handle).Load(); known != nil && known.handle == handle {
-		return known.object
+	if _, e := h.find(handle); e != nil {
+		if object := e.object.Load(); e.handle.Load() == handle { // and not its successor's
+			return object
+		}
 	}
-	found, _ := h.objects.Load(handle)
-	object, _ := found.(*T)
-	return object
+	return nil
 }
 
-// At returns the object whose handle C keeps in a slot, and makes one if the slot is 0.
-func (h *Handles[T]) At(slot *uintptr) *T {
-	if *slot == 0 {
-		*slot = h.Add(new(T))
+// Remove ends the handle, and reports whether this call did.
+func (h *Handles[T]) Remove(handle uintptr) bool {
+	t, e := h.find(handle)
+	if e == nil || !e.handle.CompareAndSwap(handle, leaving) {
+		return false
 	}
-	return h.Get(*slot)
-}
-
-// Take is At, but ends the handle and clears the slot.
-func (h *Handles[T]) Take(slot *uintptr) *T {
-	object := h.At(slot)
-	h.Remove(*slot)
-	*slot = 0
-	return object
-}
-
-// Remove ends the handle.
-func (h *Handles[T]) Remove(handle uintptr) {
-	if known := h.slot(handle).Load(); known != nil && known.handle == handle {
-		h.slot(handle).CompareAndSwap(known, nil)
-	}
-	h.objects.Delete(handle)
+	e.object.Store(nil)
+	e.handle.Store(vacant)
+	t.used.Add(-1)
+	return true
 }

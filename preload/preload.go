@@ -64,7 +64,7 @@ func dispatch(call *C.struct_hl_call) (err error) {
 	case C.HL_SETTLE:
 		return settle(call)
 	case C.HL_GROUP_END:
-		return groups.Take(groupSlot(call)).end()
+		return groups.End(groupSlot(call), (*group).end)
 	}
 	comm := communicators.Get(uintptr(call.comm))
 	if comm == nil {

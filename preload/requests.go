@@ -17,11 +17,15 @@ type group struct {
 	inits []*initCall
 }
 
-var groups cabi.Handles[group]
+var groups cabi.Slots[group]
 
 func groupSlot(call *C.struct_hl_call) *uintptr { return (*uintptr)(unsafe.Pointer(call.group)) }
 
-func (g *group) end() error { return cmp.Or(runInits(g.inits), g.Run()) }
+func (g *group) end() error {
+	inits := g.inits
+	g.inits = nil
+	return cmp.Or(runInits(inits), g.Run())
+}
 
 // submit takes a call that moves data.
 func (c *communicator) submit(call *C.struct_hl_call) error {

@@ -47,18 +47,18 @@ func (c change) of(old uint64) uint64 {
 	return c.operand
 }
 
-// apply returns the bytes that the word had.
-func (c change) apply(h head) ([]byte, error) {
+// apply returns what the word had.
+func (c change) apply(h head) (uint64, error) {
 	if h.key&keyGPU != 0 || h.address%h.size != 0 {
-		return nil, fmt.Errorf("%w: an atomic at %#x was refused: it needs an aligned word in host memory", core.ErrUsage, h.address)
+		return 0, fmt.Errorf("%w: an atomic at %#x was refused: it needs an aligned word in host memory", core.ErrUsage, h.address)
 	}
 	for word := unsafe.Add(nil, h.address); ; {
 		if h.size == 4 {
 			if old := atomic.LoadUint32((*uint32)(word)); atomic.CompareAndSwapUint32((*uint32)(word), old, uint32(c.of(uint64(old)))) {
-				return le.AppendUint32(nil, old), nil
+				return uint64(old), nil
 			}
 		} else if old := atomic.LoadUint64((*uint64)(word)); atomic.CompareAndSwapUint64((*uint64)(word), old, c.of(old)) {
-			return le.AppendUint64(nil, old), nil
+			return old, nil
 		}
 	}
 }

@@ -35,7 +35,7 @@ type initiator struct {
 	operations     fifo.Queue[*operation]
 	spare          []*operation
 	started, ended uint64
-	onGPUs         bodies.Way
+	onGPUs         bodies.Way[*operation]
 	unreachable    error // there will be no channel
 	closed         bool
 
@@ -52,7 +52,7 @@ func (in *initiator) counts() (started, ended uint64) {
 
 func newInitiator(e *endpoint) *initiator {
 	in := &initiator{ep: e}
-	in.step, in.agenda = in.progress, &e.iface.forWorker
+	in.step, in.agenda, in.onGPUs.Ended = in.progress, &e.iface.forWorker, in.moved
 	in.ctx, in.cancel = context.WithCancelCause(e.iface.ctx)
 	e.iface.dial(e.peer.name, tagAccess, func(channel *face.HostChannel, err error) {
 		if in.ctx.Err() != nil && channel != nil {
@@ -99,7 +99,8 @@ func (e *endpoint) access(tag uint64, h head, copied bool, buffer uintptr, then 
 	case ownOnGPU || h.key&keyGPU != 0:
 		address := in.onGPUs.Listen(in.ctx)
 		op.request, op.onGPUs = append(op.request, address[:]...), true
-		in.move(op, tag == tagPut)
+		op.moving.Store(true)
+		in.onGPUs.Move(in.ctx, op, tag == tagPut, buffer, h.size)
 	}
 	e.initiator.start(op)
 	return bitIf[status](!copied, inProgress), nil
@@ -121,16 +122,10 @@ func (in *initiator) start(op *operation) {
 	in.ep.refresh()
 }
 
-func (in *initiator) move(op *operation, sends bool) {
-	move := in.onGPUs.Move(in.ctx, sends, op.buffer, op.size)
-	op.moving.Store(true)
-	in.ep.iface.background(func() error {
-		defer in.stir()
-		defer op.moving.Store(false)
-		op.moved = errCanceled // unless it returns
-		op.moved = move()
-		return nil
-	})
+func (in *initiator) moved(op *operation, err error) {
+	op.moved = err
+	op.moving.Store(false)
+	in.stir()
 }
 
 func (op *operation) sendsBody() bool { return op.tag == tagPut && !op.onGPUs }

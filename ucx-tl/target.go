@@ -22,7 +22,8 @@ type target struct {
 	current *service // a put's body, or anything on a GPU. The next head waits for it
 	answers fifo.Queue[*service]
 	spare   []*service
-	onGPUs  bodies.Way
+	onGPUs  bodies.Way[*service]
+	stored  []byte // a short put on its way to a GPU
 	ended   bool
 
 	ctx    context.Context
@@ -36,11 +37,13 @@ type service struct {
 	size   uint64
 	onGPU  bool
 	moved  error
+	word   [8]byte // an atomic's answer
 }
 
 func (i *iface) serve(channel *face.HostChannel) {
 	t := &target{iface: i}
 	t.channel, t.step, t.agenda = channel, t.progress, &i.forAnyone
+	t.onGPUs.Ended = t.moved
 	t.ctx, t.cancel = context.WithCancelCause(i.ctx)
 	i.targets[t] = struct{}{}
 	t.head.receive(&t.line, t.room[:])
@@ -50,9 +53,10 @@ func (t *target) newService(r *region) (s *service) {
 	if last := len(t.spare) - 1; last >= 0 {
 		s, t.spare = t.spare[last], t.spare[:last]
 	} else {
-		s = new(service)
+		made := new(service)
 		// At once, and not in a step: the program may be waiting to deregister it.
-		s.after = func() { s.region.Swap(nil).letGo(t) }
+		made.after = func() { made.region.Swap(nil).letGo(t) }
+		s = made
 	}
 	s.region.Store(r)
 	s.quiet.Store(false)
@@ -67,9 +71,9 @@ func (t *target) recycle(s *service) {
 }
 
 // answer ignores the outcome: an initiator that has gone may have left puts that still count.
-func (t *target) answer(r *region, bytes []byte) {
+func (t *target) answer(s *service, bytes []byte) {
 	t.iface.noteAccess()
-	if s := t.newService(r); s.send(&t.line, bytes, tagDone) {
+	if s.send(&t.line, bytes, tagDone) {
 		t.recycle(s)
 	} else {
 		t.answers.Push(s)
@@ -93,7 +97,7 @@ func (t *target) progress() {
 			if err = s.outcome(); err == nil {
 				t.current = nil
 				t.recycle(s)
-				t.answer(nil, nil)
+				t.answer(t.newService(nil), nil)
 			}
 		default:
 			if err = t.head.err(); err == nil {
@@ -140,19 +144,20 @@ func (t *target) handle() error {
 			face.Report(err)
 			return err
 		}
-		t.answer(nil, old)
+		s := t.newService(nil)
+		t.answer(s, le.AppendUint64(s.word[:0], old)[:h.size])
 	case tag == tagPutShort && h.key&keyGPU != 0:
-		bytes := append([]byte{}, rest...)
-		t.aside(r, func() error { return bodies.Store(at, bytes) })
+		t.stored = append(t.stored[:0], rest...)
+		t.onGPUs.Store(t.aside(r), at, t.stored)
 	case tag == tagPutShort:
 		copy(cabi.BytesAt(at, h.size), rest)
 		r.letGo(t)
-		t.answer(nil, nil)
+		t.answer(t.newService(nil), nil)
 	case len(rest) > 0:
 		t.onGPUs.Dial(t.ctx, core.Address(rest))
-		t.aside(r, t.onGPUs.Move(t.ctx, tag == tagGet, at, h.size))
+		t.onGPUs.Move(t.ctx, t.aside(r), tag == tagGet, at, h.size)
 	case tag == tagGet:
-		t.answer(r, cabi.BytesAt(at, h.size))
+		t.answer(t.newService(r), cabi.BytesAt(at, h.size))
 	default:
 		t.current = t.newService(r)
 		t.current.size = h.size
@@ -162,16 +167,17 @@ func (t *target) handle() error {
 	return nil
 }
 
-// aside runs work that waits for a GPU.
-func (t *target) aside(r *region, work func() error) {
+// aside returns the service for work that waits for a GPU.
+func (t *target) aside(r *region) *service {
 	s := t.newService(r)
-	s.onGPU, s.moved, t.current = true, errCanceled, s
+	s.onGPU, t.current = true, s
 	s.ended.Store(false)
-	t.iface.background(func() error {
-		defer s.end(&t.line)
-		s.moved = work()
-		return nil
-	})
+	return s
+}
+
+func (t *target) moved(s *service, err error) {
+	s.moved = err
+	s.end(&t.line)
 }
 
 // cut makes the target let go of every region. It needs no lock.

@@ -48,7 +48,10 @@ type Request struct {
 }
 
 // Shares says in elements how much of a buffer is each rank's, and where.
-type Shares struct{ Counts, Offsets []uint64 }
+type Shares struct {
+	Counts, Offsets []uint64
+	Packed          bool // they lie end to end, and need no Offsets
+}
 
 // Submit runs a request or, unless the group is nil, leaves it to the group.
 func (c *Communicator) Submit(r *Request, g *Group) error {

@@ -3,14 +3,16 @@ package calls
 import (
 	"cmp"
 	"slices"
-	"sync"
 
-	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
 )
 
-// Group is the requests that one thread has deferred until its group ends.
-type Group struct{ batches []*batch }
+// Group is the requests that one thread has deferred until its group ends. It keeps its room for the next group.
+type Group struct {
+	made, batches      []*batch // those in use are the first that were made
+	onGPUs             []*batch
+	connects, blocking crew
+}
 
 // batch is a group's calls on one communicator. As in NCCL, the collectives go first.
 type batch struct {
@@ -18,6 +20,16 @@ type batch struct {
 	collectives []collective
 	transfers   []core.Transfer
 	streams     []uintptr // of the transfers
+
+	runAll, connect, wait func() error // jobs for a crew, made once
+}
+
+func newBatch() *batch {
+	b := new(batch)
+	b.runAll = func() error { return cmp.Or(b.runCollectives(), b.runTransfers()) }
+	b.connect = func() error { return b.comm.Connect(b.transfers) }
+	b.wait = func() error { return b.comm.Wait() }
+	return b
 }
 
 func (g *Group) batchOf(c *Communicator) *batch {
@@ -26,8 +38,13 @@ func (g *Group) batchOf(c *Communicator) *batch {
 			return b
 		}
 	}
-	g.batches = append(g.batches, &batch{comm: c})
-	return g.batches[len(g.batches)-1]
+	if len(g.batches) == len(g.made) {
+		g.made = append(g.made, newBatch())
+	}
+	g.batches = g.made[:len(g.batches)+1]
+	b := g.batches[len(g.batches)-1]
+	b.comm = c
+	return b
 }
 
 func (b *batch) add(transfers []core.Transfer, stream uintptr) {
@@ -50,50 +67,41 @@ func (b *batch) runTransfers() error {
 	return b.comm.Exchange(b.transfers, b.streams...)
 }
 
-// Run runs the requests, and returns the first error.
+// Run runs the requests, returns the first error, and leaves the group empty.
 func (g *Group) Run() (err error) {
+	defer g.empty()
 	// A GPU's calls only enqueue, and belong on the thread that owns the stream.
 	// A host rank's block, as waiting does, so each communicator's run beside the others'.
-	var onGPUs []*batch
-	var connects, blocking []func() error
 	for _, b := range g.batches {
 		if b.comm.Member.Device.Ordinal() < 0 {
-			blocking = append(blocking, func() error { return cmp.Or(b.runCollectives(), b.runTransfers()) })
+			g.blocking.add(b.runAll)
 			continue
 		}
 		if b.comm.Member.Streamless {
-			blocking = append(blocking, b.comm.Wait)
+			g.blocking.add(b.wait)
 		}
 		if err = cmp.Or(b.runCollectives(), err); len(b.transfers) > 0 {
-			onGPUs, connects = append(onGPUs, b), append(connects, func() error { return b.comm.Connect(b.transfers) })
+			g.onGPUs = append(g.onGPUs, b)
 		}
 	}
-	if len(connects) > 1 {
-		_ = together(connects) // each exchange meets its error again
+	if len(g.onGPUs) > 1 {
+		for _, b := range g.onGPUs {
+			g.connects.add(b.connect)
+		}
+		_ = g.connects.run() // each exchange meets its error again
 	}
-	slices.SortStableFunc(onGPUs, func(a, b *batch) int { return cmp.Compare(a.comm.Key(), b.comm.Key()) })
-	for _, b := range onGPUs {
+	slices.SortStableFunc(g.onGPUs, func(a, b *batch) int { return cmp.Compare(a.comm.Key(), b.comm.Key()) })
+	for _, b := range g.onGPUs {
 		err = cmp.Or(b.runTransfers(), err)
 	}
-	return cmp.Or(together(blocking), err)
+	return cmp.Or(g.blocking.run(), err)
 }
 
-// together runs jobs that may wait for each other, the first on this thread.
-func together(jobs []func() error) error {
-	errs := make([]error, len(jobs))
-	run := func(i int) {
-		defer cabi.Recover(&errs[i])
-		errs[i] = jobs[i]()
+func (g *Group) empty() {
+	for _, b := range g.batches {
+		b.comm, b.collectives, b.transfers, b.streams = nil, emptied(b.collectives), b.transfers[:0], b.streams[:0]
 	}
-	var running sync.WaitGroup
-	for i := 1; i < len(jobs); i++ {
-		running.Go(func() { run(i) })
-	}
-	if len(jobs) > 0 {
-		run(0)
-	}
-	running.Wait()
-	return cmp.Or(errs...)
+	g.batches, g.onGPUs = nil, g.onGPUs[:0]
 }
 
 // Joins is the calls of one thread that make communicators, perhaps several ranks of one.
@@ -112,16 +120,20 @@ func (j *Joins) Add(parent *Communicator, join func() error) {
 	j.queues[key] = append(j.queues[key], join)
 }
 
-// Run makes the calls, and returns the first error.
+// Run makes the calls, forgets them, and returns the first error.
 func (j *Joins) Run() error {
-	var jobs []func() error
+	if len(j.queues) == 0 { // as in most groups, and before the crew is allocated
+		return nil
+	}
+	var all crew
 	for _, queue := range j.queues {
-		jobs = append(jobs, func() (err error) {
+		all.add(func() (err error) {
 			for _, join := range queue {
 				err = cmp.Or(err, join())
 			}
 			return err
 		})
 	}
-	return together(jobs)
+	j.queues = nil
+	return all.run()
 }

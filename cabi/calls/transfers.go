@@ -17,8 +17,8 @@ const maxBytes = 1 << 40
 var inPlace sync.Once
 
 // transfers spells a call out as sends and receives, so that it matches the
-// same exchange made of those on another rank.
-func (c *Communicator) transfers(r *Request, t core.Type) (list []core.Transfer, err error) {
+// same exchange made of those on another rank. It fills an empty list.
+func (c *Communicator) transfers(list []core.Transfer, r *Request, t core.Type) (_ []core.Transfer, err error) {
 	bytes := func(count uint64) uint64 {
 		high, low := bits.Mul64(count, uint64(t.Size()))
 		if high != 0 || low >= maxBytes {
@@ -62,11 +62,16 @@ func (c *Communicator) transfers(r *Request, t core.Type) (list []core.Transfer,
 		}
 	default:
 		for side, shares := range r.Shares {
-			if shares.Counts == nil || shares.Offsets == nil {
+			if shares.Counts == nil || (shares.Offsets == nil && !shares.Packed) {
 				return nil, cabi.Invalid("an array of counts or of displacements is NULL")
 			}
+			var offset uint64 // it could wrap only after a count that is refused
 			for rank, count := range shares.Counts {
-				add(side == 0, rank, bytes(shares.Offsets[rank]), bytes(count))
+				if !shares.Packed {
+					offset = shares.Offsets[rank]
+				}
+				add(side == 0, rank, bytes(offset), bytes(count))
+				offset += count
 			}
 		}
 		if err == nil && !c.API.ToleratesInPlace && ranks > 1 && overlap(list[:ranks], list[ranks:]) {
@@ -82,15 +87,16 @@ func overlap(a, b []core.Transfer) bool {
 	return max(a[0].Address, b[0].Address) < min(end(a), end(b))
 }
 
-func (c *Communicator) transfer(r *Request, t core.Type, g *Group) error {
-	list, err := c.transfers(r, t)
-	switch {
+func (c *Communicator) transfer(r *Request, t core.Type, g *Group) (err error) {
+	list := cabi.TransferLists.Get()
+	defer cabi.TransferLists.Put(list)
+	switch *list, err = c.transfers((*list)[:0], r, t); {
 	case err != nil:
 		return err
 	case g == nil:
-		return c.Exchange(list, r.Stream)
+		return c.Exchange(*list, r.Stream)
 	}
-	g.batchOf(c).add(list, r.Stream)
+	g.batchOf(c).add(*list, r.Stream)
 	return nil
 }
 

@@ -225,11 +225,11 @@ func hangUp(heads, bodies *pipe, devices *onGPUs) {
 }
 
 // onGPUs carries the bodies that come from or go to a GPU. The receiver listens, and says where in its grant.
-type onGPUs = bodies.Way
+type onGPUs = bodies.Way[completion]
 
-func (e *endpoint) move(devices *onGPUs, sends bool, size uint64, c completion) {
-	e.background(devices.Move(e.ctx, sends, c.buffer, size), func(err error) {
-		c.err = cmp.Or(err, c.err)
-		e.complete(c)
-	})
+func (e *endpoint) moved(c completion, err error) {
+	e.domain.Lock()
+	defer e.domain.Unlock()
+	c.err = cmp.Or(err, c.err)
+	e.complete(c)
 }

@@ -47,7 +47,7 @@ func (e *endpoint) inboundFrom(p *peer, pairing uint64) *inbound {
 			return in
 		}
 	}
-	in := &inbound{e: e, peer: p, pairing: pairing, grants: pipe{sends: true}}
+	in := &inbound{e: e, peer: p, pairing: pairing, grants: pipe{sends: true}, devices: onGPUs{Ended: e.moved}}
 	e.inbound = append(e.inbound, in)
 	return in
 }
@@ -119,7 +119,7 @@ func (in *inbound) grant(offer head, wanted uint64, c completion) {
 	} else {
 		address := in.devices.Listen(in.e.ctx)
 		answer.bytes = append(answer.bytes, address[:]...)
-		in.e.move(&in.devices, false, wanted, c)
+		in.devices.Move(in.e.ctx, c, false, c.buffer, wanted)
 	}
 	answer.room = answer.bytes
 	in.grants.add(answer)

@@ -23,6 +23,8 @@ type message struct {
 	bytes   []byte
 }
 
+var spareMessages cabi.Spares[message]
+
 // matcher pairs messages with receives, each in their order.
 type matcher struct {
 	directed   bool
@@ -49,10 +51,10 @@ func (e *endpoint) arrive(msg *message) bool {
 	if e.unexpected.Len() >= maxQueued || e.held+len(msg.bytes) > maxUnexpected {
 		return false
 	}
-	kept := *msg
-	kept.bytes = slices.Clone(msg.bytes)
+	kept := spareMessages.Get()
+	*kept = message{msg.head, msg.from, msg.offered, append(kept.bytes[:0], msg.bytes...)}
 	e.held += len(kept.bytes)
-	e.unexpected.Push(&kept)
+	e.unexpected.Push(kept)
 	return true
 }
 
@@ -96,6 +98,8 @@ func (e *endpoint) receive(op operation) error {
 func (e *endpoint) take(op operation, msg *message) {
 	e.held -= len(msg.bytes)
 	e.deliver(op, msg)
+	msg.from = nil
+	spareMessages.Put(msg)
 }
 
 func (msg *message) completion(op operation) completion {

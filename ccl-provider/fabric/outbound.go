@@ -34,6 +34,7 @@ func (e *endpoint) outboundTo(p *peer) *outbound {
 		return out
 	}
 	out := &outbound{e: e, peer: p, heads: pipe{sends: true}, bodies: pipe{sends: true}, offers: map[uint32]operation{}}
+	out.devices.Ended = e.moved
 	e.to[p], e.outbound = out, append(e.outbound, out)
 	name := e.listener.Name()
 	hello := le.AppendUint64(name[:], rand.Uint64())
@@ -126,7 +127,7 @@ func (out *outbound) granted(b []byte) error {
 	c := completion{operation: op, source: anyPeer}
 	if h.bits&bitGPU != 0 {
 		out.devices.Dial(out.e.ctx, core.Address(address))
-		out.e.move(&out.devices, true, h.size, c)
+		out.devices.Move(out.e.ctx, c, true, c.buffer, h.size)
 		return nil
 	}
 	p := out.bodies.next()

@@ -40,7 +40,7 @@ var (
 	api = calls.API{Prefix: "oneccl", Types: slices.Index(calls.Types, core.BFloat16) + 1}
 
 	communicators cabi.Handles[communicator]
-	groups        cabi.Handles[group]
+	groups        cabi.Slots[group]
 
 	// By ncclResult_t. oneCCL has no code for another rank's failure.
 	codes = map[int]C.int{
@@ -74,9 +74,13 @@ func dispatch(call *C.struct_hl_ccl_call) (err error) {
 		core.Exit(true)
 		return nil
 	case C.HL_CCL_GROUP_END:
-		g := groups.Take(groupSlot(call))
-		defer noteAborts(call, g.used...)
-		return cmp.Or(g.joins.Run(), g.Run())
+		return groups.End(groupSlot(call), func(g *group) error {
+			defer func() {
+				noteAborts(call, g.used...)
+				g.used = slices.Delete(g.used, 0, len(g.used))
+			}()
+			return cmp.Or(g.joins.Run(), g.Run())
+		})
 	}
 	comm := communicators.Get(uintptr(call.comm))
 	if comm == nil {
@@ -102,7 +106,7 @@ func (c *communicator) submit(call *C.struct_hl_ccl_call) error {
 		Count: uint64(call.count), Type: int(call._type), Op: int(call.op), Root: int(call.root),
 	}
 	for side, array := range call.counts {
-		r.Shares[side] = packed(c.ByRank(unsafe.Pointer(array)))
+		r.Shares[side] = calls.Shares{Counts: c.ByRank(unsafe.Pointer(array)), Packed: true}
 	}
 	if call.group == nil {
 		return c.Submit(&r, nil)
@@ -110,15 +114,6 @@ func (c *communicator) submit(call *C.struct_hl_ccl_call) error {
 	g := groups.At(groupSlot(call))
 	g.used = append(g.used, c)
 	return c.Submit(&r, &g.Group)
-}
-
-// packed lays shares end to end. A sum could wrap only after a count that is refused.
-func packed(counts []uint64) calls.Shares {
-	shares, at := calls.Shares{Counts: counts}, uint64(0)
-	for _, count := range counts {
-		shares.Offsets, at = append(shares.Offsets, at), at+count
-	}
-	return shares
 }
 
 func (c *communicator) manage(call *C.struct_hl_ccl_call) error {

@@ -93,3 +93,12 @@ const (
 	Path   = "/status"
 	Ask    = "ask"
 )
+
+// GarbagePath gives a Garbage on the same socket. It stops Go for a moment, so only tests ask.
+const GarbagePath = "/garbage"
+
+// Garbage counts since the process started.
+type Garbage struct {
+	Allocations uint64 // on Go's heap
+	Bytes       uint64 // of payload, sent and received
+}

@@ -357,3 +357,26 @@ func TestExample(t *testing.T) {
 	require.NoError(t, err, string(out))
 	require.Equal(t, "the sum is 42\n", string(out))
 }
+
+func TestTwoThreadsMayWaitForOneRequest(t *testing.T) {
+	j := newJob(t)
+	a, b := j.connect(j.add(harness.Host), j.add(harness.Host))
+	buffers := j.allocate(100)
+	for size := 1; size <= 100; size++ {
+		request := j.post(b, "receive", buffers[1], 100)
+		other := b.Send(harness.Background, "api", "hetlink_wait", request, forever, "out")
+		own := b.wait(request)
+		j.ok(a.wait(j.post(a, "send", buffers[0], size)))
+		ended := 0
+		for _, reply := range []harness.Reply{own.Wait(), other.Wait()} {
+			if reply.Code == 0 {
+				ended++
+				require.EqualValues(t, size, reply.Value)
+			} else {
+				require.Contains(t, reply.Text, "is not a request, or has ended")
+			}
+		}
+		require.Positive(t, ended)
+	}
+	j.hangUp(a, b)
+}

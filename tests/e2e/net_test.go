@@ -29,16 +29,22 @@ type netEnd struct {
 	err error
 }
 
-// startNet runs a scenario between a sender and a receiver. Odd versions use RCCL's name for the library.
-func (j *job) startNet(scenario string, version int) (ends [2]netEnd) {
+// netHosts returns a scenario's sender and receiver. Odd versions use RCCL's name for the library.
+func (j *job) netHosts(scenario string, version int) (hosts [2]*exec.Cmd) {
 	folder := j.TempDir()
-	var running sync.WaitGroup
 	for i, role := range []string{"send", "receive"} {
 		argv := slices.Concat(j.options.Wrapper, []string{
 			filepath.Join(harness.Root(), "out/nethost"), netPlugin([]string{"nccl", "rccl"}[version%2]), strconv.Itoa(version), scenario, role, folder,
 		})
-		cmd := exec.Command(argv[0], argv[1:]...)
-		cmd.Env = slices.Concat([]string{"NCCL_SOCKET_IFNAME==lo", "NCCL_DEBUG=WARN", "HETLINK_DIR=" + j.options.Dir}, j.options.Env)
+		hosts[i] = exec.Command(argv[0], argv[1:]...)
+		hosts[i].Env = slices.Concat([]string{"NCCL_SOCKET_IFNAME==lo", "NCCL_DEBUG=WARN", "HETLINK_DIR=" + j.options.Dir}, j.options.Env)
+	}
+	return hosts
+}
+
+func (j *job) startNet(scenario string, version int) (ends [2]netEnd) {
+	var running sync.WaitGroup
+	for i, cmd := range j.netHosts(scenario, version) {
 		running.Go(func() {
 			out, err := cmd.CombinedOutput()
 			ends[i] = netEnd{string(out), err}

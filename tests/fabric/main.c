@@ -144,6 +144,20 @@ static void devices(void) {
     }
 }
 
+// A short message that comes before its receive, and a long one, until the process is killed.
+static void endless(void) {
+    W from, to;
+    CHECK(device->alloc(&from, LONG) == 0 && device->alloc(&to, LONG) == 0);
+    for (int next = (rank + 1) % RANKS, before = (rank + RANKS - 1) % RANKS;;) {
+        POST(fi_tsend(ep, (void *)from, SHORT, NULL, next, 1, NULL));
+        POST(fi_tsend(ep, (void *)from, LONG, NULL, next, 2, NULL));
+        tagged((void *)to, LONG, before, 2, 2, 0);
+        for (int i = 0; i < 3; i++) completed();
+        tagged((void *)to, SHORT, before, 1, 1, 0);
+        expect(1, SHORT, 1);
+    }
+}
+
 // Rank 0 always has a completion to read, and must get rank 1's messages all the same.
 static void starving(void) {
     uint8_t *bytes = noise(3 * LONG, rank);
@@ -187,12 +201,12 @@ int main(int count, char **args) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } scenarios[] = {{"matching", matching}, {"probing", probing}, {"flooding", flooding}, {"devices", devices}, {"leaving", leaving}, {"starving", starving}};
+    } scenarios[] = {{"matching", matching}, {"probing", probing}, {"flooding", flooding}, {"devices", devices}, {"leaving", leaving}, {"starving", starving}, {"endless", endless}};
     start_ranks();
     if (count > 2) CHECK((device = device_of(args[2 + rank]))->open(strcmp(args[2 + rank], "host") != 0) == 0);
     open_endpoint(FI_DIRECTED_RECV | (count > 2 ? FI_HMEM : 0));
     int i = 0;
-    while (strcmp(scenarios[i].name, args[1]) != 0) CHECK(++i < 6);
+    while (strcmp(scenarios[i].name, args[1]) != 0) CHECK(++i < 7);
     scenarios[i].run();
     if (scenarios[i].run != leaving) barrier();
     close_endpoint();

@@ -264,6 +264,14 @@ static void test_cost(void) {
     meet("timed");
 }
 
+// A short message and a long one in turns, until the process is killed.
+static void endless(void) {
+    static char buffer[600000];
+    void *comm = connection(0, 0), *request;
+    for (bool is_long = false;; is_long = !is_long)
+        CHECK(start(comm, buffer, is_long ? sizeof buffer : 8, &request) == 0 && finish(request, NULL) == 0);
+}
+
 #define SCENARIO(name) {#name, name}
 
 static const struct {
@@ -273,7 +281,7 @@ static const struct {
     SCENARIO(reload),    SCENARIO(lines),         SCENARIO(huge),            SCENARIO(oversize), SCENARIO(oversize_small),
     SCENARIO(wrong_tag), SCENARIO(killed_sender), SCENARIO(killed_receiver), SCENARIO(hasty),    SCENARIO(close_in_flight),
     SCENARIO(bad_input), SCENARIO(devices),       SCENARIO(traffic_class),   SCENARIO(test_cost), SCENARIO(tuner),
-    SCENARIO(registered), SCENARIO(overlapping), SCENARIO(bandwidth),
+    SCENARIO(registered), SCENARIO(overlapping), SCENARIO(bandwidth), SCENARIO(endless),
 };
 
 int main(int argc, char **argv) {

@@ -217,6 +217,21 @@ static void atomics(void) {
     unshare();
 }
 
+// Each kind of message and of access in turns, until the process is killed.
+static void endless(void) {
+    handles_errors = false;
+    share();
+    enum { SIZE = 300007 };
+    W own = allocate(SIZE), in = allocate(SIZE);
+    for (size_t size = 8;; size = size == 8 ? SIZE : 8) {
+        void *taking = post_receive(in, size, 0);
+        MUST(await(post_send(own, size, 0)) == UCS_OK && await(taking) == UCS_OK);
+        if (side == 1) continue;
+        MUST(put(own, size, region) == UCS_OK && get(own, size, region) == UCS_OK);
+        if (strcmp(vendors[1], "host") == 0) change(UCP_ATOMIC_OP_ADD, 8, 1, 0);
+    }
+}
+
 static void refused(bool stale, bool puts, W offset) {
     share();
     if (stale && side == 1) MUST(ucp_mem_unmap(context, mapping) == UCS_OK), mapping = NULL;
@@ -269,7 +284,7 @@ int main(int count, char **arguments) {
         SCENARIO(sizes),      SCENARIO(gigabyte),   SCENARIO(flood),     SCENARIO(passive), SCENARIO(fenced),
         SCENARIO(put_beyond), SCENARIO(get_before), SCENARIO(put_stale), SCENARIO(killed),  SCENARIO(exited),
         SCENARIO(closed),     SCENARIO(closing),    SCENARIO(atomics),   SCENARIO(both_ways), SCENARIO(overtaking),
-        SCENARIO(flushing),
+        SCENARIO(flushing),   SCENARIO(endless),
     };
     if (count == 4) vendors[0] = arguments[2], vendors[1] = arguments[3];
     for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++)

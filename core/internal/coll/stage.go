@@ -17,11 +17,14 @@ type performance struct {
 	group  Group // for the library
 	begun  bool  // peers may have had part of it
 	err    error
+
+	island Island // during run
+	run    func() // made once, since a closure for each call would be garbage
 }
 
 // perform starts one. The caller holds calling.
 func (c *Communicator) perform(stream gpu.Stream) *performance {
-	c.performance = performance{c: c, stream: stream, group: Group{Stream: stream.Handle}}
+	c.performance = performance{c: c, stream: stream, group: Group{Stream: stream.Handle}, run: c.performance.run}
 	if _, forks := c.queue.(gpu.Forker); forks && stream.Own {
 		c.performance.group.Stream = c.queue.(gpu.Forker).Private()
 	}
@@ -48,10 +51,14 @@ func (p *performance) inside(parts []Part) {
 		return
 	}
 	p.group.Parts = parts
+	if p.run == nil {
+		p.run = func() { p.err = p.island.Run(&p.group) }
+	}
 	used, err := p.c.island.use(func(i Island) error {
-		return p.c.onDevice(func() error { return i.Run(&p.group) })
+		p.island = i
+		return p.c.self.Device.Use(p.run)
 	})
-	if p.begun, p.err = true, err; !used {
+	if p.begun, p.err = true, cmp.Or(err, p.err); !used {
 		p.err = errClosed
 	}
 }

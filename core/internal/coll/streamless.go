@@ -21,6 +21,11 @@ type streamless struct {
 	filling int          // the first of those with room
 	used    uint64       // of that one
 	results []hostBuffer // of the calls since the last Wait
+
+	// Room for one call.
+	transfers []Transfer
+	arguments []argument
+	fresh     []hostBuffer
 }
 
 // hostBuffer is memory that the GPU cannot reach, and its copy.
@@ -114,7 +119,7 @@ func (c *Communicator) launchStreamless(arguments []argument, launch func(gpu.St
 			return err
 		}
 	}
-	var results []hostBuffer
+	s.fresh = s.fresh[:0]
 	for _, a := range arguments {
 		if holder, _ := within(s.results, a); holder != nil {
 			*a.address += holder.seenAt - holder.address
@@ -125,12 +130,12 @@ func (c *Communicator) launchStreamless(arguments []argument, launch func(gpu.St
 			return err
 		}
 		if *a.address = b.seenAt; a.written {
-			results = append(results, b)
+			s.fresh = append(s.fresh, b)
 		}
 	}
 	err := launch(gpu.Stream{Own: true})
 	if err == nil {
-		s.results = append(s.results, results...)
+		s.results = append(s.results, s.fresh...)
 	}
 	return err
 }
@@ -145,12 +150,12 @@ func (c *Communicator) exchangeStreamless(transfers []Transfer) error {
 	if err := c.checkTransfers(transfers); err != nil {
 		return err
 	}
-	transfers = slices.Clone(transfers)
-	arguments := make([]argument, len(transfers))
-	for i, t := range transfers {
-		arguments[i] = argument{&transfers[i].Address, t.Bytes, !t.Sends}
+	s := c.streamless
+	s.transfers, s.arguments = append(s.transfers[:0], transfers...), s.arguments[:0]
+	for i, t := range s.transfers {
+		s.arguments = append(s.arguments, argument{&s.transfers[i].Address, t.Bytes, !t.Sends})
 	}
-	return c.launchStreamless(arguments, func(own gpu.Stream) error { return c.exchangeOn(own, nil, transfers) })
+	return c.launchStreamless(s.arguments, func(own gpu.Stream) error { return c.exchangeOn(own, nil, s.transfers) })
 }
 
 // Wait ends a streamless rank's calls. It has no time limit, since a peer may be slow. Before

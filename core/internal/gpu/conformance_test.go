@@ -27,9 +27,7 @@ func suite(t *testing.T, b backend) {
 	tests := map[string]func(*bench){"reductions": reduces, "bad buffers": refusesBadBuffers, "abort": aborts, "mismatch": noticesAnotherCall, "exchanges": exchanges}
 	if b.gpus != nil {
 		tests["identity"], tests["allocations"], tests["host memory"] = identifies, tellsAllocationsApart, seesHostMemory
-		if b.Info().Vendor != wire.XPU { // whose backend allocates
-			tests["garbage"] = asksWithoutGarbage
-		}
+		tests["garbage"] = asksWithoutGarbage
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) { test(newBench(t, b)) })

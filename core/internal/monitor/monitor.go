@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"runtime"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -60,10 +61,12 @@ func serveMetrics(at config.Endpoint, source Source) (address string) {
 		return ""
 	}
 	logging.Log.Info("serving metrics", "address", address)
-	serve(socket, func(*sys.Socket) bool { return true }, "GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", metrics.ContentType)
 		_, _ = io.WriteString(w, source.Metrics())
 	})
+	serve(socket, func(*sys.Socket) bool { return true }, mux)
 	return address
 }
 
@@ -72,18 +75,29 @@ func serveStatus(cfg config.Config, endpoint string, source Source) (path string
 	if err != nil {
 		return "", err
 	}
-	// HETLINK_DIR may be open to others, so the kernel's word on who asks decides.
-	serve(socket, (*sys.Socket).PeerIsOwner, "GET "+report.Path, func(w http.ResponseWriter, r *http.Request) {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET "+report.GarbagePath, countGarbage)
+	mux.HandleFunc("GET "+report.Path, func(w http.ResponseWriter, r *http.Request) {
 		p := source.Report(r.Context(), r.URL.Query().Get(report.Ask))
 		p.Metrics = endpoint
 		_ = json.NewEncoder(w).Encode(p)
 	})
+	// HETLINK_DIR may be open to others, so the kernel's word on who asks decides.
+	serve(socket, (*sys.Socket).PeerIsOwner, mux)
 	return path, nil
 }
 
-func serve(socket *sys.Socket, admits func(*sys.Socket) bool, pattern string, handler http.HandlerFunc) {
-	mux := http.NewServeMux()
-	mux.HandleFunc(pattern, handler)
+func countGarbage(w http.ResponseWriter, _ *http.Request) {
+	var heap runtime.MemStats
+	runtime.ReadMemStats(&heap)
+	g := report.Garbage{Allocations: heap.Mallocs}
+	for _, t := range metrics.Lanes {
+		g.Bytes += t.Sent.Load() + t.Received.Load()
+	}
+	_ = json.NewEncoder(w).Encode(g)
+}
+
+func serve(socket *sys.Socket, admits func(*sys.Socket) bool, mux *http.ServeMux) {
 	server := &http.Server{
 		Handler: mux, ReadTimeout: 5 * time.Second, WriteTimeout: 30 * time.Second, MaxHeaderBytes: 8 << 10,
 		ErrorLog: slog.NewLogLogger(logging.Log.Handler(), slog.LevelDebug),

@@ -3,6 +3,7 @@ package sys
 import (
 	"errors"
 	"io"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -101,15 +102,35 @@ func (s *Socket) Mute(on bool) {
 // UntilWritten is UntilRead for room to write.
 func (s *Socket) UntilWritten(try func(uintptr) bool) error { return s.raw.Write(try) }
 
+// outgoing is a Write in progress. It is kept in the socket, since a closure for each would be garbage.
+type outgoing struct {
+	sync.Mutex
+	rest []byte
+	err  error
+	try  func(uintptr) bool
+}
+
 // Write sends all of p. Unlike os.File's, it never raises SIGPIPE.
-func (s *Socket) Write(p []byte) (sent int, err error) {
-	waitErr := s.raw.Write(func(uintptr) bool {
-		for n := 1; n > 0 && sent < len(p); sent += n {
-			n, err = s.TryWrite(p[sent:], nil)
-		}
-		return err != nil || sent == len(p)
-	})
-	return sent, errors.Join(waitErr, err)
+func (s *Socket) Write(p []byte) (int, error) {
+	out := &s.out
+	out.Lock()
+	defer out.Unlock()
+	if out.try == nil {
+		out.try = s.writeRest
+	}
+	out.rest, out.err = p, nil
+	waitErr := s.raw.Write(out.try)
+	sent := len(p) - len(out.rest)
+	out.rest = nil
+	return sent, errors.Join(waitErr, out.err)
+}
+
+func (s *Socket) writeRest(uintptr) bool {
+	out := &s.out
+	for n := 1; n > 0 && len(out.rest) > 0; out.rest = out.rest[n:] {
+		n, out.err = s.TryWrite(out.rest, nil)
+	}
+	return out.err != nil || len(out.rest) == 0
 }
 
 // SendFD passes a descriptor over a Unix socket.

@@ -15,6 +15,7 @@ import (
 	"sync"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -26,6 +27,7 @@ type Socket struct {
 	raw     syscall.RawConn
 	fd      int
 	closing sync.Once
+	out     outgoing
 }
 
 func wrap(result C.int, call string) (*Socket, error) {
@@ -169,8 +171,9 @@ func (s *Socket) PeerIP() netip.Addr {
 }
 
 // TCPInfo returns the kernel's state of a TCP connection, or zeros. It must not run at the same time as Close.
-func (s *Socket) TCPInfo() *unix.TCPInfo {
-	info, _ := unix.GetsockoptTCPInfo(s.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+func (s *Socket) TCPInfo() (info unix.TCPInfo) {
+	size := uint32(unsafe.Sizeof(info)) // unix's own call allocates
+	_, _, _ = unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(s.fd), unix.IPPROTO_TCP, unix.TCP_INFO, uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
 	return info
 }
 

@@ -30,6 +30,7 @@ type direction struct {
 
 	// The worker's own.
 	pieces [slots]link.Request
+	note   [wire.MaxNote]byte
 	stages stages
 	gpus   []gpu.GPU // by their numbers
 }
@@ -96,14 +97,14 @@ func await(r *link.Request) error { return r.Wait(context.Background()) }
 
 func (d *direction) tell(on *link.Channel, tag uint64, note wire.Note) error {
 	r := &d.pieces[0]
-	if err := on.Send(r, note.Append(nil), tag); err != nil {
+	if err := on.Send(r, note.Append(d.note[:0]), tag); err != nil {
 		return err
 	}
 	return await(r)
 }
 
 func (d *direction) hear(tags ...uint64) (tag uint64, note wire.Note, err error) {
-	r, raw := &d.pieces[0], make([]byte, wire.MaxNote)
+	r, raw := &d.pieces[0], d.note[:]
 	if err = d.body.Receive(r, raw); err == nil {
 		err = await(r)
 	}

@@ -115,7 +115,7 @@ func (s *sender) offer(b Buffer) (pulled uint64, err error) {
 		s.paths[key], trouble = s.open(pair)
 	}
 	if path := s.paths[key]; path != nil {
-		pulled, trouble = path.Push(s.ctx, b.Address, b.Size)
+		pulled, trouble = path.Push(b.Address, b.Size)
 	}
 	// This also tells the receiver that the buffer was still ours while it was read.
 	if err = s.tell(s.body, wire.TagRest, wire.Note{Size: pulled}); err == nil && trouble != nil {

@@ -42,7 +42,7 @@ func FuzzMessages(f *testing.F) {
 		stable(t, b, ParseVisit)
 		stable(t, b, ParseProgress)
 		stable(t, b, ParseNote)
-		stable(t, b, ParseOrder)
+		stable(t, b, parseOrder)
 		for _, r := range ParseReason(b).Text {
 			require.True(t, unicode.IsPrint(r))
 		}

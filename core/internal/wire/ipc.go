@@ -55,11 +55,11 @@ func (o Order) Append(b []byte) []byte {
 	return b
 }
 
-// ParseOrder decodes an order and ignores fields that follow the known ones.
-func ParseOrder(b []byte) (Order, error) {
+// ParseOrder decodes an order and ignores fields that follow the known ones. It appends the spans to room.
+func ParseOrder(b []byte, room []Span) (Order, error) {
 	r := reader{rest: b}
 	kind, flags, count := r.u8(), r.u8(), r.u16()
-	o := Order{Kind: OrderKind(kind), WithFD: flags&1 != 0, Patient: flags&2 != 0}
+	o := Order{Kind: OrderKind(kind), WithFD: flags&1 != 0, Patient: flags&2 != 0, Spans: room}
 	if count > MaxImports || (count != 1 && (o.Kind == Import || o.Kind == Echo)) {
 		return o, ErrMalformed
 	}

@@ -46,6 +46,8 @@ func roundTrip[T interface{ Append([]byte) []byte }](t *testing.T, value T, pars
 	}
 }
 
+func parseOrder(b []byte) (Order, error) { return ParseOrder(b, nil) }
+
 func TestGoldenMessages(t *testing.T) {
 	roundTrip(t, address, ParseAddress, addressHex)
 	mapped := Address{Node: 1, Port: 2, Mapped: netip.MustParseAddrPort("203.0.113.5:258")}
@@ -160,10 +162,10 @@ func TestGoldenIPCOrders(t *testing.T) {
 	const spanHex = "0100000000000000 0200000000000000 0300000000000000 "
 	span := Span{1, 2, 3}
 	require.Equal(t, span, ParseSpan(golden(t, spanHex)))
-	roundTrip(t, Order{Kind: Forget, Patient: true, Spans: []Span{span, span}}, ParseOrder, "02 02 0200 "+spanHex+spanHex)
-	roundTrip(t, Order{Import, true, false, []Span{span}, [64]byte{0: 7, 63: 9}}, ParseOrder, "01 01 0100 "+spanHex+"07"+strings.Repeat("00", 62)+"09")
+	roundTrip(t, Order{Kind: Forget, Patient: true, Spans: []Span{span, span}}, parseOrder, "02 02 0200 "+spanHex+spanHex)
+	roundTrip(t, Order{Import, true, false, []Span{span}, [64]byte{0: 7, 63: 9}}, parseOrder, "01 01 0100 "+spanHex+"07"+strings.Repeat("00", 62)+"09")
 	for _, bad := range []Order{{Kind: Import}, {Kind: Echo, Spans: make([]Span, 2)}, {Kind: Forget, Spans: make([]Span, MaxImports+1)}} {
-		_, err := ParseOrder(bad.Append(nil))
+		_, err := parseOrder(bad.Append(nil))
 		require.ErrorIs(t, err, ErrMalformed)
 	}
 }

@@ -129,30 +129,38 @@ func Count() (count int32, err error) {
 
 // At returns a GPU in its primary context, which it retains for good.
 func At(ordinal int32) (gpu.GPU, error) {
-	var err error
-	state.Lock()
-	ctx := state.primaries[ordinal]
-	if ctx == 0 {
-		var handle int32
-		if err = cuDeviceGet.Call(driver.Ptr(&handle), uintptr(ordinal)); err == nil {
-			err = cuPrimaryRetain.Call(driver.Ptr(&ctx), uintptr(handle))
-		}
-		state.primaries[ordinal] = ctx
-	}
-	state.Unlock()
+	ctx, err := primary(ordinal)
 	if err != nil {
 		return nil, err
 	}
 	return device(ctx)
 }
 
+func primary(ordinal int32) (context, error) {
+	state.Lock()
+	defer state.Unlock()
+	if ctx := state.primaries[ordinal]; ctx != 0 {
+		return ctx, nil
+	}
+	var handle int32
+	var ctx context
+	err := cuDeviceGet.Call(driver.Ptr(&handle), uintptr(ordinal))
+	if err == nil {
+		err = cuPrimaryRetain.Call(driver.Ptr(&ctx), uintptr(handle))
+	}
+	state.primaries[ordinal] = ctx
+	return ctx, err
+}
+
 func device(ctx context) (gpu.GPU, error) {
 	state.Lock()
 	defer state.Unlock()
-	key := [2]uint64{uint64(ctx)}
+	id := driver.Borrow()
+	defer id.Return()
 	if cuCtxGetID.Exists() {
-		cuCtxGetID.Status(uintptr(ctx), driver.Ptr(&key[1]))
+		cuCtxGetID.Status(uintptr(ctx), driver.Ptr(id))
 	}
+	key := [2]uint64{uint64(ctx), id[0]}
 	if d := state.devices[key]; d != nil {
 		return d, nil
 	}

@@ -36,12 +36,15 @@ func Find(address uint64) (gpu.GPU, error) {
 	if ok, err := library.Ready(loaded.Handle()); !ok {
 		return nil, err
 	}
-	q := &struct {
+	s := driver.Borrow()
+	defer s.Return()
+	q := driver.As[struct {
 		attributes    [3]int32
 		results       [3]uintptr
 		owner         context
 		kind, ordinal int32
-	}{attributes: [3]int32{attributeContext, attributeMemoryType, attributeOrdinal}}
+	}](s)
+	q.attributes = [3]int32{attributeContext, attributeMemoryType, attributeOrdinal}
 	q.results = [3]uintptr{driver.Ptr(&q.owner), driver.Ptr(&q.kind), driver.Ptr(&q.ordinal)}
 	code := cuPointerProperties.Status(3, driver.Ptr(&q.attributes), driver.Ptr(&q.results), uintptr(address))
 	if code != 0 || q.kind != memoryTypeDevice {

@@ -4,6 +4,7 @@ import (
 	"runtime"
 	"strings"
 	"sync"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -70,6 +71,14 @@ func Borrow() *Scratch { return scratches.Get().(*Scratch) }
 func (s *Scratch) Return() {
 	*s = Scratch{}
 	scratches.Put(s)
+}
+
+// As lays a struct without pointers over a Scratch.
+func As[T any](s *Scratch) *T {
+	if p := (*T)(unsafe.Pointer(s)); unsafe.Sizeof(*p) <= unsafe.Sizeof(*s) {
+		return p
+	}
+	panic("a Scratch is too small")
 }
 
 // Device is a GPU. There is one for each context, so the kernel loads once.

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -179,7 +178,7 @@ func (d device) Leave(_ *driver.Scratch, previous uintptr) {
 }
 
 func (d device) Locate(s *driver.Scratch, address uint64) uint64 {
-	a := (*pointerAttributes)(unsafe.Pointer(s))
+	a := driver.As[pointerAttributes](s)
 	if hipPointerInfo.Call(driver.Ptr(s), uintptr(address)) != nil {
 		return 0
 	}

@@ -53,7 +53,9 @@ func Find(address uint64) (gpu.GPU, error) {
 	if ok, err := library.Ready(loaded.Handle()); !ok {
 		return nil, err
 	}
-	a := new(pointerAttributes)
+	s := driver.Borrow()
+	defer s.Return()
+	a := driver.As[pointerAttributes](s)
 	if hipPointerInfo.Call(driver.Ptr(a), uintptr(address)) != nil || a.devicePointer == 0 || a.hostPointer != 0 {
 		return nil, nil //nolint:nilerr // ROCm 5 answers for the host's memory with an error
 	}

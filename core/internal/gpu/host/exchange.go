@@ -24,7 +24,8 @@ func (q *queue) Exchange(x *gpu.Exchange, _ gpu.Stream) error {
 		}
 		errands[i] = errand{Leg: l, first: q.chunks[l.Way] + uint64(l.First)}
 		if l.Ring != 0 {
-			errands[i].ring = mem.Ring{Segment: mem.Over(gpu.BytesAt(l.Ring, uint64(geometry.RingSize()))), Geometry: geometry}
+			q.rings[i] = *mem.Over(gpu.BytesAt(l.Ring, uint64(geometry.RingSize())))
+			errands[i].ring = mem.Ring{Segment: &q.rings[i], Geometry: geometry}
 		}
 	}
 	loadScalar(&x.Reduction)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -38,6 +39,7 @@ type queue struct {
 	taken, given uint64             // chunks of earlier plans
 	chunks       map[gpu.Way]uint64 // and of earlier exchanges
 	backoff      spin.Backoff
+	rings        [gpu.MaxLegs]mem.Segment // of the exchange that runs
 }
 
 func (*queue) Replayable() bool { return false }

@@ -19,17 +19,26 @@ const (
 )
 
 func inspect(context uintptr, address uint64) (p allocationProperties, owner uintptr, err error) {
-	p.stype = typeAllocation
-	err = zeAllocProperties.Call(context, uintptr(address), driver.Ptr(&p), driver.Ptr(&owner))
-	return p, owner, err
+	s := driver.Borrow()
+	defer s.Return()
+	out := driver.As[struct {
+		allocationProperties
+		owner uintptr
+	}](s)
+	out.stype = typeAllocation
+	err = zeAllocProperties.Call(context, uintptr(address), driver.Ptr(&out.allocationProperties), driver.Ptr(&out.owner))
+	return out.allocationProperties, out.owner, err
 }
 
-func (d *device) Allocation(address uint64) (a gpu.Allocation, err error) {
+func (d *device) Allocation(address uint64) (gpu.Allocation, error) {
+	s := driver.Borrow()
+	defer s.Return()
+	a := driver.As[gpu.Allocation](s)
 	p, _, err := inspect(d.context, address)
 	if a.ID = p.id; err == nil {
 		err = zeAddressRange.Call(d.context, uintptr(address), driver.Ptr(&a.Base), driver.Ptr(&a.Size))
 	}
-	return a, err
+	return *a, err
 }
 
 func (d *device) freeing(address uint64) func() {

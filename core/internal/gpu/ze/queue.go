@@ -3,6 +3,7 @@ package ze
 import (
 	"cmp"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 	"unsafe"
@@ -110,7 +111,7 @@ func (q *queue) extend(operation func(ended uintptr) error) error {
 		if err := q.recycle(q.chain[0]); err != nil {
 			return err
 		}
-		q.chain = q.chain[1:]
+		q.chain = slices.Delete(q.chain, 0, 1)
 	}
 	ended, err := q.event()
 	if err == nil {

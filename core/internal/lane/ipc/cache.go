@@ -1,7 +1,6 @@
 package ipc
 
 import (
-	"context"
 	"fmt"
 	"sync"
 	"time"
@@ -31,7 +30,7 @@ type entry struct {
 const retryAfter = time.Second
 
 // register returns the part of a buffer that lies in its first allocation, which the importer then has.
-func (e *Exporter) register(ctx context.Context, address, size uint64) (wire.Span, error) {
+func (e *Exporter) register(address, size uint64) (wire.Span, error) {
 	a, err := e.Own.Allocation(address)
 	if err == nil && address-a.Base >= a.Size {
 		err = fmt.Errorf("the driver puts %#x in the %d bytes at %#x", address, a.Size, a.Base)
@@ -45,10 +44,10 @@ func (e *Exporter) register(ctx context.Context, address, size uint64) (wire.Spa
 	if known == nil || (known.refused != nil && time.Since(known.tried) > retryAfter) {
 		count = &metrics.CacheMisses
 		delete(e.entries, a)
-		e.makeRoom(ctx)
-		known = &entry{number: e.clock, refused: e.export(ctx, a, e.clock), tried: time.Now()}
-		if known.refused != nil && e.sweepOthers(ctx) {
-			known.refused = e.export(ctx, a, e.clock)
+		e.makeRoom()
+		known = &entry{number: e.clock, refused: e.export(a, e.clock), tried: time.Now()}
+		if known.refused != nil && e.sweepOthers() {
+			known.refused = e.export(a, e.clock)
 		}
 		e.entries[a] = known
 	}
@@ -57,13 +56,13 @@ func (e *Exporter) register(ctx context.Context, address, size uint64) (wire.Spa
 	return wire.Span{Number: known.number, Offset: address - a.Base, Length: min(size, a.Base+a.Size-address)}, known.refused
 }
 
-func (e *Exporter) export(ctx context.Context, a gpu.Allocation, number uint64) error {
+func (e *Exporter) export(a gpu.Allocation, number uint64) error {
 	h, done, err := e.Own.Export(a)
 	if err != nil {
 		return err
 	}
 	defer done()
-	return e.order(ctx, wire.Order{Kind: wire.Import, Spans: []wire.Span{{Number: number, Length: h.Size}}, Handle: h.Bytes}, h.FD)
+	return e.order(wire.Order{Kind: wire.Import, Spans: []wire.Span{{Number: number, Length: h.Size}}, Handle: h.Bytes}, h.FD)
 }
 
 func (e *Exporter) freed(a gpu.Allocation, _ *entry) bool {
@@ -72,24 +71,24 @@ func (e *Exporter) freed(a gpu.Allocation, _ *entry) bool {
 }
 
 // makeRoom drops what has been freed, and the entry that was used longest ago if that is not enough.
-func (e *Exporter) makeRoom(ctx context.Context) {
-	if e.forget(ctx, false, e.freed); len(e.entries) < wire.MaxImports {
+func (e *Exporter) makeRoom() {
+	if e.forget(false, e.freed); len(e.entries) < wire.MaxImports {
 		return
 	}
 	oldest := e.clock
 	for _, known := range e.entries {
 		oldest = min(oldest, known.used)
 	}
-	e.forget(ctx, false, func(_ gpu.Allocation, known *entry) bool { return known.used == oldest })
+	e.forget(false, func(_ gpu.Allocation, known *entry) bool { return known.used == oldest })
 }
 
 // sweepOthers reports whether another idle path had freed memory. CUDA refuses
 // to map an address again while the importing process has it from before.
-func (e *Exporter) sweepOthers(ctx context.Context) (found bool) {
+func (e *Exporter) sweepOthers() (found bool) {
 	for key := range exporters.Range {
 		if other := key.(*Exporter); other != e && other.mu.TryLock() {
 			before := len(other.entries)
-			other.forget(context.WithoutCancel(ctx), false, other.freed)
+			other.forget(false, other.freed)
 			found = found || len(other.entries) < before
 			other.mu.Unlock()
 		}
@@ -97,7 +96,7 @@ func (e *Exporter) sweepOthers(ctx context.Context) (found bool) {
 	return found
 }
 
-func (e *Exporter) forget(ctx context.Context, patient bool, goes func(gpu.Allocation, *entry) bool) {
+func (e *Exporter) forget(patient bool, goes func(gpu.Allocation, *entry) bool) {
 	o := wire.Order{Kind: wire.Forget, Patient: patient}
 	for a, known := range e.entries {
 		if !goes(a, known) {
@@ -108,7 +107,7 @@ func (e *Exporter) forget(ctx context.Context, patient bool, goes func(gpu.Alloc
 		}
 	}
 	if len(o.Spans) > 0 {
-		_ = e.order(ctx, o, -1) // a path that breaks releases everything
+		_ = e.order(o, -1) // a path that breaks releases everything
 	}
 }
 
@@ -122,7 +121,7 @@ func (e *Exporter) expireLater() {
 	time.AfterFunc(e.timeout/3, func() {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		e.forget(context.Background(), false, func(_ gpu.Allocation, known *entry) bool { return known.used <= then })
+		e.forget(false, func(_ gpu.Allocation, known *entry) bool { return known.used <= then })
 		e.expiring = false
 		e.expireLater()
 	})
@@ -139,7 +138,7 @@ func Deregister(address, size uint64) {
 			e := key.(*Exporter)
 			e.mu.Lock()
 			defer e.mu.Unlock()
-			e.forget(context.Background(), true, func(a gpu.Allocation, _ *entry) bool {
+			e.forget(true, func(a gpu.Allocation, _ *entry) bool {
 				return address-a.Base < a.Size || a.Base-address < size
 			})
 		})

@@ -2,6 +2,7 @@ package ipc
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -23,34 +24,34 @@ var errHungUp = errors.New("the path is closed")
 type Exporter struct {
 	end
 	cache
+	dog    watchdog
 	broken error
 }
 
 // NewExporter takes over the socket. Nothing may be lent before Verify has succeeded.
 func NewExporter(socket *sys.Socket, pair Pair, timeout time.Duration) *Exporter {
 	e := &Exporter{end: end{Pair: pair, socket: socket, timeout: timeout}, cache: cache{entries: map[gpu.Allocation]*entry{}}}
+	e.dog = watchdog{limit: timeout, interrupt: socket.Close}
 	exporters.Store(e, nil)
 	return e
 }
 
 // order returns the importer's answer. The caller holds mu.
-func (e *Exporter) order(ctx context.Context, o wire.Order, fd int) error {
+func (e *Exporter) order(o wire.Order, fd int) error {
 	if e.broken != nil {
 		return e.broken
 	}
-	ctx, cancel := within(ctx, e.timeout)
-	defer cancel()
 	var answer []byte
 	o.WithFD = fd >= 0
-	if err := e.socket.Within(ctx, func() (err error) {
-		if err = e.write(o.Append(nil)); err == nil && o.WithFD {
-			err = e.socket.SendFD(fd)
-		}
-		if err == nil {
-			answer, err = e.read()
-		}
-		return err
-	}); err != nil {
+	e.dog.start()
+	err := e.write(o.Append(e.blank()))
+	if err == nil && o.WithFD {
+		err = e.socket.SendFD(fd)
+	}
+	if err == nil {
+		answer, err = e.read()
+	}
+	if err = cmp.Or(e.dog.stop(), err); err != nil {
 		e.socket.Close()
 		e.broken = fmt.Errorf("the path to the peer broke: %w", err)
 		return e.broken
@@ -61,17 +62,28 @@ func (e *Exporter) order(ctx context.Context, o wire.Order, fd int) error {
 	return nil
 }
 
-// Verify has the other GPU read random bytes from this one and write them back.
-// They are checked here, since a writer may see its own writes when nobody else does.
-func (e *Exporter) Verify(ctx context.Context) error {
+// within runs f with mu, and breaks the path if ctx ends meanwhile.
+func (e *Exporter) within(ctx context.Context, f func() error) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	stop := context.AfterFunc(ctx, e.socket.Close)
+	if err := f(); stop() {
+		return err
+	}
+	return fmt.Errorf("the path to the peer broke: %w", context.Cause(ctx))
+}
+
+// Verify has the other GPU read random bytes from this one and write them back.
+// They are checked here, since a writer may see its own writes when nobody else does.
+func (e *Exporter) Verify(ctx context.Context) error { return e.within(ctx, e.verify) }
+
+func (e *Exporter) verify() error {
 	host, err := gpu.NewPinned(e.Own, 2*probeSize)
 	if err != nil {
 		return err
 	}
 	e.held = append(e.held, host.Close)
-	address, span, err := e.lendNew(ctx, 2*probeSize)
+	address, span, err := e.lendNew(2 * probeSize)
 	if err != nil {
 		return err
 	}
@@ -81,7 +93,7 @@ func (e *Exporter) Verify(ctx context.Context) error {
 		return err
 	}
 	span.Length = probeSize
-	if err := e.order(ctx, wire.Order{Kind: wire.Echo, Spans: []wire.Span{span}}, -1); err != nil {
+	if err := e.order(wire.Order{Kind: wire.Echo, Spans: []wire.Span{span}}, -1); err != nil {
 		return err
 	}
 	if err := e.copy(host.Address+probeSize, address+probeSize, probeSize, e.probeLimit()); err != nil {
@@ -95,35 +107,35 @@ func (e *Exporter) Verify(ctx context.Context) error {
 
 // Lend allocates memory that lasts until Close. The importer finds it by the span.
 func (e *Exporter) Lend(ctx context.Context, size uint64) (address uint64, span wire.Span, err error) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.lendNew(ctx, size)
+	err = e.within(ctx, func() (err error) { address, span, err = e.lendNew(size); return err })
+	return address, span, err
 }
 
-func (e *Exporter) lendNew(ctx context.Context, size uint64) (address uint64, span wire.Span, err error) {
+func (e *Exporter) lendNew(size uint64) (address uint64, span wire.Span, err error) {
 	if address, err = e.alloc((size + gpu.Granule - 1) / gpu.Granule * gpu.Granule); err == nil {
-		span, err = e.register(ctx, address, size)
+		span, err = e.register(address, size)
 	}
 	return address, span, err
 }
 
 // Push has the importer copy a buffer to the receive that it expects. It
-// returns how many bytes have arrived, and why if that is not all.
-func (e *Exporter) Push(ctx context.Context, address, size uint64) (pushed uint64, err error) {
+// returns how many bytes have arrived, and why if that is not all. HangUp interrupts it.
+func (e *Exporter) Push(address, size uint64) (pushed uint64, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	defer e.expireLater()
 	start := metrics.Start()
 	for pushed < size {
-		o, next := wire.Order{Kind: wire.Pull}, pushed
+		o, next := wire.Order{Kind: wire.Pull, Spans: e.spans[:0]}, pushed
 		for next < size && len(o.Spans) < batch {
-			span, err := e.register(ctx, address+next, size-next)
+			span, err := e.register(address+next, size-next)
 			if err != nil {
 				return pushed, err
 			}
 			o.Spans, next = append(o.Spans, span), next+span.Length
 		}
-		if err := e.order(ctx, o, -1); err != nil {
+		e.spans = o.Spans
+		if err := e.order(o, -1); err != nil {
 			return pushed, err
 		}
 		metrics.IPC.Sent.Add(next - pushed)

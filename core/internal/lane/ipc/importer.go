@@ -51,8 +51,8 @@ func (im *Importer) answer() error {
 	if err != nil {
 		return err
 	}
-	o, err := wire.ParseOrder(record)
-	if err != nil {
+	o, err := wire.ParseOrder(record, im.spans[:0])
+	if im.spans = o.Spans; err != nil {
 		return err
 	}
 	fd := -1
@@ -66,9 +66,9 @@ func (im *Importer) answer() error {
 		sys.CloseOwned(fd)
 	}
 	if err != nil {
-		return im.write(wire.AppendReason(nil, err))
+		return im.write(wire.AppendReason(im.blank(), err))
 	}
-	return im.write(nil)
+	return im.write(im.blank())
 }
 
 func (im *Importer) obey(o wire.Order, fd int) error {

@@ -1,7 +1,6 @@
 package ipc
 
 import (
-	"context"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -81,9 +80,9 @@ func (im *Importer) importWithin(h gpu.Handle) (uint64, func(), error) {
 			return 0, nil, err
 		}
 	}
-	ctx, cancel := within(context.Background(), 2*im.probeLimit())
-	defer cancel()
-	results := make(chan result)
+	results, late := make(chan result), make(chan struct{})
+	dog := watchdog{limit: 2 * im.probeLimit(), interrupt: func() { close(late) }}
+	dog.start()
 	go func() {
 		var r result
 		if r.address, r.unmap, r.err = im.Own.Import(h); h.FD >= 0 {
@@ -91,7 +90,7 @@ func (im *Importer) importWithin(h gpu.Handle) (uint64, func(), error) {
 		}
 		select {
 		case results <- r:
-		case <-ctx.Done():
+		case <-late:
 			if r.err == nil {
 				gpu.Release(r.unmap)
 			}
@@ -99,9 +98,10 @@ func (im *Importer) importWithin(h gpu.Handle) (uint64, func(), error) {
 	}()
 	select {
 	case r := <-results:
+		_ = dog.stop() // it came after all
 		return r.address, r.unmap, r.err
-	case <-ctx.Done():
-		im.blocked = fmt.Errorf("the driver's import blocks: %w", context.Cause(ctx))
+	case <-late:
+		im.blocked = fmt.Errorf("the driver's import blocks: %w", dog.stop())
 		return 0, nil, im.blocked
 	}
 }

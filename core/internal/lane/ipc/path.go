@@ -7,7 +7,6 @@
 package ipc
 
 import (
-	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -20,6 +19,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // Pair is the two GPUs of a path, which may be one and the same.
@@ -48,6 +48,9 @@ type end struct {
 	Pair
 	socket  *sys.Socket
 	timeout time.Duration
+	// Room for one record and its spans, for whoever has the socket.
+	record []byte
+	spans  []wire.Span
 
 	mu     sync.Mutex // held throughout an order
 	copier gpu.Copier
@@ -58,25 +61,6 @@ type end struct {
 
 // probeLimit leaves the exporter time to hear why a probe failed.
 func (e *end) probeLimit() time.Duration { return e.timeout / 4 }
-
-// within limits ctx in steps, so time for which the process was stopped counts as one at most.
-func within(ctx context.Context, limit time.Duration) (context.Context, func()) {
-	const steps = 8
-	ctx, cancel := context.WithCancelCause(ctx)
-	go func() {
-		ticker := time.NewTicker(limit / steps)
-		defer ticker.Stop()
-		for range steps {
-			select {
-			case <-ticker.C:
-			case <-ctx.Done():
-				return
-			}
-		}
-		cancel(fmt.Errorf("no answer within %v", limit))
-	}()
-	return ctx, func() { cancel(nil) }
-}
 
 func (e *end) alloc(size uint64) (uint64, error) {
 	address, free, err := e.Own.Alloc(size)
@@ -114,17 +98,29 @@ func (e *end) release() {
 	}
 }
 
+// lengthSize bytes come before each record.
+const lengthSize = 2
+
+// blank returns a record to append to and write.
+func (e *end) blank() []byte { return append(e.record[:0], make([]byte, lengthSize)...) }
+
 func (e *end) write(record []byte) error {
-	_, err := e.socket.Write(append(binary.LittleEndian.AppendUint16(nil, uint16(len(record))), record...))
+	e.record = record
+	binary.LittleEndian.PutUint16(record, uint16(len(record)-lengthSize))
+	_, err := e.socket.Write(record)
 	return err
 }
 
+// read returns a record that is good until the next one.
 func (e *end) read() ([]byte, error) {
-	var length [2]byte
-	if _, err := io.ReadFull(e.socket, length[:]); err != nil {
-		return nil, err
+	fill := func(size int) error {
+		e.record = slices.Grow(e.record[:0], size)[:size]
+		_, err := io.ReadFull(e.socket, e.record)
+		return err
 	}
-	record := make([]byte, binary.LittleEndian.Uint16(length[:]))
-	_, err := io.ReadFull(e.socket, record)
-	return record, err
+	err := fill(lengthSize)
+	if err == nil {
+		err = fill(int(binary.LittleEndian.Uint16(e.record)))
+	}
+	return e.record, err
 }

@@ -1,0 +1,206 @@
+package e2e
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/internal/report"
+	"github.com/hetlink/hetlink/tests/harness"
+)
+
+// enoughRounds make one allocation in each stand out from those of timers and of growing queues.
+const enoughRounds = 100
+
+func (j *job) statusSockets() []string {
+	sockets, err := filepath.Glob(filepath.Join(j.options.Dir, "*"+report.Suffix))
+	require.NoError(j, err)
+	return sockets
+}
+
+// garbage asks every process of the job.
+func (j *job) garbage() (all []report.Garbage) {
+	for _, socket := range j.statusSockets() {
+		dial := func(context.Context, string, string) (net.Conn, error) { return net.Dial("unix", socket) }
+		client := http.Client{Timeout: harness.Patience, Transport: &http.Transport{DialContext: dial}}
+		reply, err := client.Get("http://rank" + report.GarbagePath)
+		require.NoError(j, err)
+		var g report.Garbage
+		require.NoError(j, json.NewDecoder(reply.Body).Decode(&g))
+		require.NoError(j, reply.Body.Close())
+		all = append(all, g)
+	}
+	require.GreaterOrEqual(j, len(all), 2)
+	return all
+}
+
+// leavesNoGarbage has work run until each process has shown, in some stretch of it, that it does not allocate in every round.
+// Rounds tells from the bytes that a process moved how many there were.
+func (j *job) leavesNoGarbage(work func(try int), rounds func(bytes uint64) uint64) {
+	j.Helper()
+	const mostToAnswer = 200
+	clean, seen := make([]bool, len(j.statusSockets())), make([]string, len(j.statusSockets()))
+	for try, start := 0, time.Now(); slices.Contains(clean, false); try++ {
+		require.Less(j, time.Since(start), harness.Patience, "the processes allocate, or are stuck: %q", seen)
+		idle, before := j.garbage(), j.garbage()
+		work(try)
+		for i, after := range j.garbage() {
+			// Answering allocates too. That is measured, but bounded in case the work goes on meanwhile.
+			made := int64(after.Allocations-before[i].Allocations) - int64(min(before[i].Allocations-idle[i].Allocations, mostToAnswer))
+			count := rounds(after.Bytes - before[i].Bytes)
+			clean[i] = clean[i] || (count >= enoughRounds && made < int64(count/4))
+			seen[i] = fmt.Sprintf("%d allocations in %d rounds", made, count)
+		}
+	}
+}
+
+func (j *job) roundsLeaveNoGarbage(round func()) {
+	j.Helper()
+	round()
+	j.leavesNoGarbage(func(int) {
+		for range enoughRounds {
+			round()
+		}
+	}, func(uint64) uint64 { return enoughRounds })
+}
+
+// everyCall makes each kind of call that moves data, alone and in a group.
+func everyCall(r *harness.Rank, rank, ranks int, from, to uint64, count int) harness.Pending {
+	kind := float32s.Code
+	call := func(name string, args ...any) { r.Call(name, append(args, r.Comm, r.Stream)...) }
+	call("ncclAllReduce", from, to, count, kind, avg)
+	call("ncclReduce", from, to, count, kind, sum, 0)
+	call("ncclReduceScatter", from, to, count, kind, sum)
+	call("ncclAllGather", from, to, count, kind)
+	call("ncclBroadcast", from, to, count, kind, 1)
+	call("ncclAlltoAll", from, to, count, kind)
+	r.Call("ncclGroupStart")
+	call("ncclAllReduce", from, from, count, kind, sum)
+	call("ncclSend", from, count, kind, (rank+1)%ranks)
+	call("ncclRecv", to, count, kind, (rank+ranks-1)%ranks)
+	return r.Call("ncclGroupEnd")
+}
+
+func (j *job) callsLeaveNoGarbage(lane string, count int) {
+	j.Helper()
+	size := 4 * count * len(j.ranks)
+	from, to := j.allocate(size), j.allocate(size)
+	j.roundsLeaveNoGarbage(func() {
+		j.onAll(func(i int, r *harness.Rank) harness.Pending {
+			return everyCall(r, i, len(j.ranks), from[i], to[i], count)
+		})
+		j.onAll(func(_ int, r *harness.Rank) harness.Pending { return r.Send(harness.Here, "sync", r.Stream) })
+	})
+	require.Greater(j, j.metric(j.ranks[0], harness.SentOn(lane)), uint64(enoughRounds*4*count))
+	j.timedSum(from, size)
+}
+
+func TestCollectivesLeaveNoGarbage(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		lane  string
+		kinds []harness.Kind
+	}{
+		{"ipc", []harness.Kind{harness.SimCUDA, harness.SimCUDA}},
+		{"shm", []harness.Kind{harness.SimXPU, cclHost}},
+		{"tcp", []harness.Kind{harness.SimROCm6, harness.Host}},
+		{"tcp", []harness.Kind{cclXPU, harness.Host}},
+	} {
+		t.Run(fmt.Sprint(c.lane, c.kinds), func(t *testing.T) {
+			newJob(t, harness.Lanes(c.lane)).join(c.kinds...).callsLeaveNoGarbage(c.lane, 20_000)
+		})
+	}
+	t.Run("islands", func(t *testing.T) { newJob(t, harness.Lanes("shm")).joinIslands("cch").callsLeaveNoGarbage("shm", 256) })
+}
+
+func (j *job) channelsLeaveNoGarbage(first, second harness.Kind, lane string) {
+	j.Helper()
+	const long, milliseconds = 70_000, 60_000
+	a, b := j.connect(j.add(first), j.add(second))
+	buffers := j.allocate(long)
+	j.roundsLeaveNoGarbage(func() {
+		for size, limit := range map[int]int{8: forever, long: milliseconds} {
+			receive := j.post(b, "receive", buffers[1], size)
+			j.refused(b.API("wait", receive, 0, "out"), apiPending, "")
+			j.ok(a.API("wait", j.post(a, "send", buffers[0], size), limit, "out"))
+			require.EqualValues(j, size, j.ok(b.API("wait", receive, limit, "out")))
+		}
+	})
+	require.GreaterOrEqual(j, j.metric(a.Rank, harness.SentOn(lane)), uint64(enoughRounds*long))
+	j.message(a, b, long)
+}
+
+func TestChannelsLeaveNoGarbage(t *testing.T) {
+	t.Parallel()
+	for _, kind := range gpus {
+		t.Run(fmt.Sprint("ipc ", kind), func(t *testing.T) { newJob(t).channelsLeaveNoGarbage(kind, kind, "ipc") })
+	}
+	eachLane(t, func(j *job, lane string) { j.channelsLeaveNoGarbage(harness.Host, harness.SimCUDA, lane) })
+}
+
+func TestGPUGarbage(t *testing.T) {
+	needGPU(t)
+	onLanes(t, allLanes, func(j *job, lane string) { j.channelsLeaveNoGarbage(realCUDA, realCUDA, lane) })
+	onLanes(t, allLanes, func(j *job, lane string) { j.join(realCUDA, realCUDA).callsLeaveNoGarbage(lane, 20_000) })
+	t.Run("islands", func(t *testing.T) { newJob(t, harness.Lanes("shm")).joinIslands("AAh").callsLeaveNoGarbage("shm", 256) })
+	t.Run("UCX", func(t *testing.T) {
+		newJob(t).ucxLeavesNoGarbage(ucx{version: os.Getenv("HETLINK_TEST_UCX")}, "tcp", "cuda cuda", "CUDA_VISIBLE_DEVICES=0")
+	})
+}
+
+// keep runs a program until the test ends.
+func (j *job) keep(cmd *exec.Cmd) {
+	require.NoError(j, cmd.Start())
+	j.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
+}
+
+// trafficLeavesNoGarbage watches processes that each move so many bytes in a round.
+func (j *job) trafficLeavesNoGarbage(processes int, bytes uint64) {
+	j.Helper()
+	require.Eventually(j, func() bool {
+		return len(j.statusSockets()) == processes && !slices.ContainsFunc(j.garbage(), func(g report.Garbage) bool { return g.Bytes < bytes })
+	}, harness.Patience, 10*time.Millisecond)
+	j.leavesNoGarbage(func(try int) { time.Sleep(100 * time.Millisecond << try) }, func(moved uint64) uint64 { return moved / bytes })
+}
+
+func TestNetPluginLeavesNoGarbage(t *testing.T) {
+	eachLane(t, func(j *job, _ string) {
+		for _, cmd := range j.netHosts("endless", newestNet) {
+			j.keep(cmd)
+		}
+		j.trafficLeavesNoGarbage(2, 600_008)
+	})
+}
+
+func (j *job) ucxLeavesNoGarbage(u ucx, lane, vendors string, env ...string) {
+	env = append(env, harness.Lanes(lane), "HETLINK_DIR="+j.options.Dir)
+	j.keep(u.command(j, built("out/ucx"), env, strings.Fields("endless "+vendors)...))
+	j.trafficLeavesNoGarbage(2, 4*300_015)
+}
+
+func TestUCXLeavesNoGarbage(t *testing.T) {
+	vendors := map[string]string{"ipc": "cuda cuda", "shm": "rocm host", "tcp": "host host"}
+	onLanes(t, allLanes, func(j *job, lane string) { j.ucxLeavesNoGarbage(ucx22, lane, vendors[lane]) })
+}
+
+func TestProviderLeavesNoGarbage(t *testing.T) {
+	for lane, vendors := range map[string]string{"shm": "cuda rocm host", "tcp": "host host host"} {
+		t.Run(lane, func(t *testing.T) {
+			j := newJob(t)
+			env := []string{harness.Lanes(lane), "HETLINK_DIR=" + j.options.Dir, "CUDA_VISIBLE_DEVICES=0,1"}
+			j.keep(onLibfabric(t, built("out/fabric"), env, strings.Fields("endless "+vendors)...))
+			j.trafficLeavesNoGarbage(3, 2*300_101)
+		})
+	}
+}
