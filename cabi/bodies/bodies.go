@@ -8,6 +8,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -99,7 +100,10 @@ func (w *Way[Note]) drain() {
 	for w.waiting.Len() > 0 {
 		b := w.waiting.At(0)
 		w.mu.Unlock()
-		w.Ended(b.note, cabi.Guard(func() error { return w.carry(b) }))
+		err := cabi.Guard(func() error { return w.carry(b) })
+		if bug := cabi.Guard(func() error { w.Ended(b.note, err); return nil }); bug != nil {
+			face.Report(bug)
+		}
 		w.left.Done()
 		w.mu.Lock()
 		w.waiting.Pop()

@@ -1,7 +1,6 @@
 package fabric
 
 import (
-	"cmp"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -14,6 +13,9 @@ import (
 // maxUnexpected bounds the bytes that wait for their receives. Beyond it, or
 // beyond maxQueued messages, a sender's next one stays in its channel.
 const maxUnexpected = 32 << 20
+
+// maxRoomy of those messages may lie in the room of an earlier, longer one, which that bound does not count.
+const maxRoomy = 256
 
 // message has arrived: whole if it is short, and otherwise as an offer.
 type message struct {
@@ -52,6 +54,9 @@ func (e *endpoint) arrive(msg *message) bool {
 		return false
 	}
 	kept := spareMessages.Get()
+	if e.unexpected.Len() >= maxRoomy {
+		kept.bytes = nil
+	}
 	*kept = message{msg.head, msg.from, msg.offered, append(kept.bytes[:0], msg.bytes...)}
 	e.held += len(kept.bytes)
 	e.unexpected.Push(kept)
@@ -123,7 +128,9 @@ func (e *endpoint) deliver(op operation, msg *message) {
 		msg.from.grant(msg.head, wanted, c)
 		return
 	case op.onGPU:
-		c.err = cmp.Or(bodies.Store(op.buffer, msg.bytes[:wanted]), c.err)
+		if err := bodies.Store(op.buffer, msg.bytes[:wanted]); err != nil {
+			c.err, msg.bytes = err, nil // the GPU may yet read them
+		}
 	default:
 		copy(cabi.BytesAt(op.buffer, wanted), msg.bytes)
 	}

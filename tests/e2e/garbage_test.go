@@ -49,17 +49,16 @@ func (j *job) garbage() (all []report.Garbage) {
 // Rounds tells from the bytes that a process moved how many there were.
 func (j *job) leavesNoGarbage(work func(try int), rounds func(bytes uint64) uint64) {
 	j.Helper()
-	const mostToAnswer = 200
+	const toAnswer = 30 // allocations, which is less than any answer takes
 	clean, seen := make([]bool, len(j.statusSockets())), make([]string, len(j.statusSockets()))
 	for try, start := 0, time.Now(); slices.Contains(clean, false); try++ {
 		require.Less(j, time.Since(start), harness.Patience, "the processes allocate, or are stuck: %q", seen)
-		idle, before := j.garbage(), j.garbage()
+		before := j.garbage()
 		work(try)
 		for i, after := range j.garbage() {
-			// Answering allocates too. That is measured, but bounded in case the work goes on meanwhile.
-			made := int64(after.Allocations-before[i].Allocations) - int64(min(before[i].Allocations-idle[i].Allocations, mostToAnswer))
+			made := after.Allocations - before[i].Allocations
 			count := rounds(after.Bytes - before[i].Bytes)
-			clean[i] = clean[i] || (count >= enoughRounds && made < int64(count/4))
+			clean[i] = clean[i] || (count >= enoughRounds && made < toAnswer+count/2)
 			seen[i] = fmt.Sprintf("%d allocations in %d rounds", made, count)
 		}
 	}
@@ -122,6 +121,16 @@ func TestCollectivesLeaveNoGarbage(t *testing.T) {
 		})
 	}
 	t.Run("islands", func(t *testing.T) { newJob(t, harness.Lanes("shm")).joinIslands("cch").callsLeaveNoGarbage("shm", 256) })
+	t.Run("host buffers on a GPU's rank", func(t *testing.T) {
+		j := newJob(t).join(cclXPU, cclXPU)
+		words := []uint64{j.hostMemory(j.ranks[0], 1), j.hostMemory(j.ranks[1], 2)}
+		j.roundsLeaveNoGarbage(func() {
+			j.onAll(func(i int, r *harness.Rank) harness.Pending {
+				return r.Call("ncclAllReduce", words[i], words[i]+8, 1, int32s.Code, sum, r.Comm, r.Stream)
+			})
+		})
+		require.Equal(t, []uint64{2, 3}, j.wordsAt(j.ranks[1], words[1], 2))
+	})
 }
 
 func (j *job) channelsLeaveNoGarbage(first, second harness.Kind, lane string) {
@@ -147,6 +156,18 @@ func TestChannelsLeaveNoGarbage(t *testing.T) {
 		t.Run(fmt.Sprint("ipc ", kind), func(t *testing.T) { newJob(t).channelsLeaveNoGarbage(kind, kind, "ipc") })
 	}
 	eachLane(t, func(j *job, lane string) { j.channelsLeaveNoGarbage(harness.Host, harness.SimCUDA, lane) })
+	t.Run("rdma", func(t *testing.T) { withRDMA(t).channelsLeaveNoGarbage(harness.SimCUDA, harness.Host, "rdma") })
+	t.Run("host buffers beside ROCm 5, which disowns them with an error", func(t *testing.T) {
+		j := newJob(t)
+		a, b := j.connect(j.add(harness.SimROCm5), j.add(harness.SimROCm5))
+		from, to := j.hostMemory(a.Rank, 7), j.hostMemory(b.Rank)
+		j.roundsLeaveNoGarbage(func() {
+			receive := j.post(b, "receive", to, 8)
+			j.ok(a.wait(j.post(a, "send", from, 8)))
+			j.ok(b.wait(receive))
+		})
+		require.Equal(t, []uint64{7}, j.wordsAt(b.Rank, to, 1))
+	})
 }
 
 func TestGPUGarbage(t *testing.T) {

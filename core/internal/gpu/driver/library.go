@@ -32,6 +32,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -58,6 +59,12 @@ type Func struct {
 	optional bool
 	library  *Library
 	address  uintptr
+	latest   atomic.Pointer[failure] // some fail on every call, since that is how a driver disowns an address
+}
+
+type failure struct {
+	code int32
+	err  error
 }
 
 // Func declares a function that the library must have.
@@ -185,7 +192,12 @@ func (f *Func) Failure(code int32) error {
 	if code == 0 {
 		return nil
 	}
-	return fault.Device.Errorf("%s: %s (%d)", f.Name, f.library.Explain(code), code)
+	known := f.latest.Load()
+	if known == nil || known.code != code {
+		known = &failure{code, fault.Device.Errorf("%s: %s (%d)", f.Name, f.library.Explain(code), code)}
+		f.latest.Store(known)
+	}
+	return known.err
 }
 
 // String copies the C string at an address.
