@@ -96,7 +96,7 @@ func newNode(lanes []lane.Lane, fast *rdma.Lane, timeout time.Duration, g guards
 		guards:      g,
 		timeout:     timeout,
 		crowded:     runtime.NumCPU() <= 2,
-		bulkStreams: min(max(runtime.NumCPU()/4, 2), 8),
+		bulkStreams: min(max(runtime.NumCPU()/2, 2), 8),
 		listeners:   map[uint64]*Listener{},
 		accepted:    map[uint64]*link{},
 		opened:      map[uint64]*link{},
