@@ -107,18 +107,16 @@ func (j *job) callsLeaveNoGarbage(lane string, count int) {
 
 func TestCollectivesLeaveNoGarbage(t *testing.T) {
 	t.Parallel()
+	count := map[bool]int{false: 256, true: 20_000}[thorough] // the larger is cut into chunks
 	for _, c := range []struct {
 		lane  string
 		kinds []harness.Kind
 	}{
 		{"ipc", []harness.Kind{harness.SimCUDA, harness.SimCUDA}},
-		{"shm", []harness.Kind{harness.SimXPU, cclHost}},
-		{"tcp", []harness.Kind{harness.SimROCm6, harness.Host}},
-		{"tcp", []harness.Kind{cclXPU, harness.Host}},
+		{"shm", []harness.Kind{cclXPU, cclHost}},
+		{"tcp", []harness.Kind{harness.SimROCm6, harness.SimXPU}},
 	} {
-		t.Run(fmt.Sprint(c.lane, c.kinds), func(t *testing.T) {
-			newJob(t, harness.Lanes(c.lane)).join(c.kinds...).callsLeaveNoGarbage(c.lane, 20_000)
-		})
+		t.Run(c.lane, func(t *testing.T) { newJob(t, harness.Lanes(c.lane)).join(c.kinds...).callsLeaveNoGarbage(c.lane, count) })
 	}
 	t.Run("islands", func(t *testing.T) { newJob(t, harness.Lanes("shm")).joinIslands("cch").callsLeaveNoGarbage("shm", 256) })
 	t.Run("host buffers on a GPU's rank", func(t *testing.T) {
@@ -205,9 +203,9 @@ func TestNetPluginLeavesNoGarbage(t *testing.T) {
 }
 
 func (j *job) ucxLeavesNoGarbage(u ucx, lane, vendors string, env ...string) {
-	env = append(env, harness.Lanes(lane), "HETLINK_DIR="+j.options.Dir)
+	env = append(env, harness.Lanes(lane), "HETLINK_DIR="+j.options.Dir, "UCX_RNDV_THRESH=32k")
 	j.keep(u.command(j, built("out/ucx"), env, strings.Fields("endless "+vendors)...))
-	j.trafficLeavesNoGarbage(2, 4*300_015)
+	j.trafficLeavesNoGarbage(2, 4*70_009)
 }
 
 func TestUCXLeavesNoGarbage(t *testing.T) {

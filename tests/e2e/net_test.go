@@ -150,8 +150,12 @@ func TestNetFlagsNeverOvertakeTheirData(t *testing.T) {
 
 func TestNetCarriesOver2GiB(t *testing.T) {
 	t.Parallel()
-	eachLane(t, func(j *job, lane string) {
-		j.netCarried(j.net("huge", map[string]int{"shm": 9, "tcp": newestNet}[lane]), lane)
+	lanes := []string{"tcp"}
+	if thorough {
+		lanes = append(lanes, "shm")
+	}
+	onLanes(t, lanes, func(j *job, lane string) {
+		j.netCarried(j.net("huge", map[string]int{"tcp": 9, "shm": newestNet}[lane]), lane)
 	})
 }
 

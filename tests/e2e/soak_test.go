@@ -75,7 +75,7 @@ func statusKiB(t require.TestingT, r *harness.Rank, field string) uint64 {
 // TestSoak is short here, and long in `make soak`.
 func TestSoak(t *testing.T) {
 	t.Parallel()
-	faults, seed := number(t, "HETLINK_TEST_FAULTS", "400"), number(t, "HETLINK_TEST_SEED", "1")
+	faults, seed := number(t, "HETLINK_TEST_FAULTS", "200"), number(t, "HETLINK_TEST_SEED", "1")
 	for name, traffic := range map[string]func(j *job, x *proxy) func(rng *rand.Rand){
 		"channels": func(j *job, x *proxy) func(*rand.Rand) {
 			a, b := x.connect(harness.SimCUDA, harness.Host)

@@ -67,8 +67,10 @@ func (u ucx) perftest(t testing.TB, env []string, args ...string) string {
 }
 
 // eachUCX gives the versions the two lanes in turn.
-func eachUCX(t *testing.T, test func(t *testing.T, u ucx, lane string)) {
-	for i, u := range everyUCX {
+func eachUCX(t *testing.T, test func(t *testing.T, u ucx, lane string)) { onUCX(t, everyUCX, test) }
+
+func onUCX(t *testing.T, versions []ucx, test func(t *testing.T, u ucx, lane string)) {
+	for i, u := range versions {
 		lane := []string{"shm", "tcp"}[i%2]
 		t.Run(u.version+" "+lane, func(t *testing.T) { test(t, u, lane) })
 	}
@@ -118,7 +120,11 @@ func TestUCXPassesPerftest(t *testing.T) {
 	t.Parallel()
 	const long = 300_000
 	rows := regexp.MustCompile(`(?m)^ *(passed +)?20( +[\d.]+){7}$`)
-	eachUCX(t, func(t *testing.T, u ucx, lane string) {
+	versions := []ucx{ucx13, ucx16, ucx22}
+	if thorough {
+		versions = everyUCX
+	}
+	onUCX(t, versions, func(t *testing.T, u ucx, lane string) {
 		args, runs := batch(t, "tag_lat,tag_bw,tag_sync_lat,stream_lat,stream_bw,ucp_am_lat,ucp_am_bw,ucp_put_lat,ucp_put_bw",
 			"-s 8", fmt.Sprint("-e -s ", long), fmt.Sprint("-E sleep -s ", long))
 		out := u.perftest(t, []string{harness.Lanes(lane)}, args...)

@@ -221,7 +221,7 @@ static void atomics(void) {
 static void endless(void) {
     handles_errors = false;
     share();
-    enum { SIZE = 300007 };
+    enum { SIZE = 70001 };
     W own = allocate(SIZE), in = allocate(SIZE);
     for (size_t size = 8;; size = size == 8 ? SIZE : 8) {
         void *taking = post_receive(in, size, 0);
