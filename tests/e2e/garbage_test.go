@@ -116,7 +116,9 @@ func TestCollectivesLeaveNoGarbage(t *testing.T) {
 		{"shm", []harness.Kind{cclXPU, cclHost}},
 		{"tcp", []harness.Kind{harness.SimROCm6, harness.SimXPU}},
 	} {
-		t.Run(c.lane, func(t *testing.T) { newJob(t, harness.Lanes(c.lane)).join(c.kinds...).callsLeaveNoGarbage(c.lane, count) })
+		t.Run(c.lane, func(t *testing.T) {
+			newJob(t, harness.Lanes(c.lane)).join(c.kinds...).callsLeaveNoGarbage(c.lane, count)
+		})
 	}
 	t.Run("islands", func(t *testing.T) { newJob(t, harness.Lanes("shm")).joinIslands("cch").callsLeaveNoGarbage("shm", 256) })
 	t.Run("host buffers on a GPU's rank", func(t *testing.T) {
