@@ -180,8 +180,11 @@ static void leaving(void) {
     if (rank == 0) {
         tagged(bytes, LONG, 1, 1, 1, 0);
         POST(fi_tsend(ep, bytes, LONG, NULL, 1, 1, ID(2)));
+        POST(fi_tinject(ep, bytes, 1, 1, 2));
     }
-    for (int i = 0; i < 100; i++) barrier();
+    // Rank 0 dials in the background, and a peer that goes before that is not lost but unreachable.
+    if (rank == 1) tagged(bytes, 1, 0, 2, 1, 0), expect(1, 1, 2);
+    barrier();
     if (rank == 1) getenv("FABRIC_EXIT") ? exit(0) : perish();
     if (rank == 2) {
         POST(fi_tinject(ep, bytes, SHORT, 0, 1));
