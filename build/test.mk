@@ -180,7 +180,7 @@ bench-tail bench-collectives bench-training: bench-%: gpu-kit
 	$(PYTHON) tests/gpu/bench_$*.py
 
 bench-growth: gpu-kit
-	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Growth|Idle' -test.benchtime 1x
+	$(ON_GPU) out/e2e.test -test.run '^TestGPUGarbage$$' -test.v -test.bench 'Growth|Idle' -test.benchtime 1x
 
 bench-transports: gpu-kit
 	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Send|Forwarding|UCX|Provider|Encryption' -test.benchtime 1x

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -29,21 +30,23 @@ func (j *job) statusSockets() []string {
 	return sockets
 }
 
-// garbage asks every process of the job.
-func (j *job) garbage() (all []report.Garbage) {
+// askAll gets a path from every process of the job.
+func askAll[T any](j *job, path string) (all []T) {
 	for _, socket := range j.statusSockets() {
 		dial := func(context.Context, string, string) (net.Conn, error) { return net.Dial("unix", socket) }
 		client := http.Client{Timeout: harness.Patience, Transport: &http.Transport{DialContext: dial}}
-		reply, err := client.Get("http://rank" + report.GarbagePath)
+		reply, err := client.Get("http://rank" + path)
 		require.NoError(j, err)
-		var g report.Garbage
-		require.NoError(j, json.NewDecoder(reply.Body).Decode(&g))
+		var answer T
+		require.NoError(j, json.NewDecoder(reply.Body).Decode(&answer))
 		require.NoError(j, reply.Body.Close())
-		all = append(all, g)
+		all = append(all, answer)
 	}
 	require.GreaterOrEqual(j, len(all), 2)
 	return all
 }
+
+func (j *job) garbage() []report.Garbage { return askAll[report.Garbage](j, report.GarbagePath) }
 
 // leavesNoGarbage has work run until each process has shown, in some stretch of it, that it does not allocate in every round.
 // Rounds tells from the bytes that a process moved how many there were.
@@ -74,21 +77,21 @@ func (j *job) roundsLeaveNoGarbage(round func()) {
 	}, func(uint64) uint64 { return enoughRounds })
 }
 
-// everyCall makes each kind of call that moves data, alone and in a group.
-func everyCall(r *harness.Rank, rank, ranks int, from, to uint64, count int) harness.Pending {
+// everyCall makes a call for each schedule and for transfers, alone and in a group.
+func everyCall(r *harness.Rank, rank, ranks int, from, to uint64, count int) (calls []harness.Pending) {
 	kind := float32s.Code
-	call := func(name string, args ...any) { r.Call(name, append(args, r.Comm, r.Stream)...) }
+	call := func(name string, args ...any) { calls = append(calls, r.Call(name, append(args, r.Comm, r.Stream)...)) }
 	call("ncclAllReduce", from, to, count, kind, avg)
 	call("ncclReduce", from, to, count, kind, sum, 0)
 	call("ncclReduceScatter", from, to, count, kind, sum)
 	call("ncclAllGather", from, to, count, kind)
 	call("ncclBroadcast", from, to, count, kind, 1)
 	call("ncclAlltoAll", from, to, count, kind)
-	r.Call("ncclGroupStart")
+	calls = append(calls, r.Call("ncclGroupStart"))
 	call("ncclAllReduce", from, from, count, kind, sum)
 	call("ncclSend", from, count, kind, (rank+1)%ranks)
 	call("ncclRecv", to, count, kind, (rank+ranks-1)%ranks)
-	return r.Call("ncclGroupEnd")
+	return append(calls, r.Call("ncclGroupEnd"), r.Send(harness.Here, "sync", r.Stream))
 }
 
 func (j *job) callsLeaveNoGarbage(lane string, count int) {
@@ -96,10 +99,13 @@ func (j *job) callsLeaveNoGarbage(lane string, count int) {
 	size := 4 * count * len(j.ranks)
 	from, to := j.allocate(size), j.allocate(size)
 	j.roundsLeaveNoGarbage(func() {
-		j.onAll(func(i int, r *harness.Rank) harness.Pending {
-			return everyCall(r, i, len(j.ranks), from[i], to[i], count)
-		})
-		j.onAll(func(_ int, r *harness.Rank) harness.Pending { return r.Send(harness.Here, "sync", r.Stream) })
+		var calls []harness.Pending
+		for i, r := range j.ranks {
+			calls = append(calls, everyCall(r, i, len(j.ranks), from[i], to[i], count)...)
+		}
+		for _, call := range calls {
+			j.ok(call)
+		}
 	})
 	require.Greater(j, j.metric(j.ranks[0], harness.SentOn(lane)), uint64(enoughRounds*4*count))
 	j.timedSum(from, size)
@@ -131,6 +137,30 @@ func TestCollectivesLeaveNoGarbage(t *testing.T) {
 		})
 		require.Equal(t, []uint64{2, 3}, j.wordsAt(j.ranks[1], words[1], 2))
 	})
+}
+
+// The PyTorch backend makes these calls.
+func TestCollectivesOfTheCAPILeaveNoGarbage(t *testing.T) {
+	j := newJob(t, harness.Lanes("shm"))
+	id := j.add(harness.SimCUDA).Do("api_id").Text
+	j.add(harness.Host)
+	joining := []harness.Pending{j.ranks[0].Send(harness.Here, "join", 2, 0, id), j.ranks[1].Send(harness.Here, "join", 2, 1, id)}
+	var words, transfers []uint64 // a word to send, one to receive, and their sum
+	for i, r := range j.ranks {
+		const sends = 1 << 32
+		at := j.upload(r, []byte{byte(i + 1), 0, 0, 0, 11: 0})
+		r.Comm, words, transfers = j.ok(joining[i]), append(words, at), append(transfers, j.hostMemory(r, at, 4, 1-i+sends, at+4, 4, 1-i))
+	}
+	j.roundsLeaveNoGarbage(func() {
+		j.onAll(func(i int, r *harness.Rank) harness.Pending {
+			return r.API("exchange", r.Comm, transfers[i], 2, r.Stream)
+		})
+		j.onAll(func(i int, r *harness.Rank) harness.Pending {
+			return r.API("all_reduce", r.Comm, words[i], words[i]+8, 1, int32s.Code, sum, r.Stream)
+		})
+	})
+	j.holds(j.ranks[0], words[0], []byte{1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0}, "an exchange and a sum")
+	j.carried("shm", enoughRounds*4)
 }
 
 func (j *job) channelsLeaveNoGarbage(first, second harness.Kind, lane string) {
@@ -186,28 +216,32 @@ func (j *job) keep(cmd *exec.Cmd) {
 	j.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
 }
 
-// trafficLeavesNoGarbage watches processes that each move so many bytes in a round.
-func (j *job) trafficLeavesNoGarbage(processes int, bytes uint64) {
+// trafficLeavesNoGarbage watches processes that each move so many bytes in a round, mostly on the lane.
+func (j *job) trafficLeavesNoGarbage(lane string, processes int, bytes uint64) {
 	j.Helper()
 	require.Eventually(j, func() bool {
 		return len(j.statusSockets()) == processes && !slices.ContainsFunc(j.garbage(), func(g report.Garbage) bool { return g.Bytes < bytes })
 	}, harness.Patience, 10*time.Millisecond)
 	j.leavesNoGarbage(func(try int) { time.Sleep(100 * time.Millisecond << try) }, func(moved uint64) uint64 { return moved / bytes })
+	for _, p := range askAll[report.Process](j, report.Path) {
+		busiest := slices.MaxFunc(p.Lanes, func(a, b report.Lane) int { return cmp.Compare(a.Sent+a.Received, b.Sent+b.Received) })
+		require.Equal(j, lane, busiest.Name)
+	}
 }
 
 func TestNetPluginLeavesNoGarbage(t *testing.T) {
-	eachLane(t, func(j *job, _ string) {
+	eachLane(t, func(j *job, lane string) {
 		for _, cmd := range j.netHosts("endless", newestNet) {
 			j.keep(cmd)
 		}
-		j.trafficLeavesNoGarbage(2, 600_008)
+		j.trafficLeavesNoGarbage(lane, 2, 600_008)
 	})
 }
 
 func (j *job) ucxLeavesNoGarbage(u ucx, lane, vendors string, env ...string) {
 	env = append(env, harness.Lanes(lane), "HETLINK_DIR="+j.options.Dir, "UCX_RNDV_THRESH=32k")
 	j.keep(u.command(j, built("out/ucx"), env, strings.Fields("endless "+vendors)...))
-	j.trafficLeavesNoGarbage(2, 4*70_009)
+	j.trafficLeavesNoGarbage(lane, 2, 4*70_009)
 }
 
 func TestUCXLeavesNoGarbage(t *testing.T) {
@@ -221,7 +255,7 @@ func TestProviderLeavesNoGarbage(t *testing.T) {
 			j := newJob(t)
 			env := []string{harness.Lanes(lane), "HETLINK_DIR=" + j.options.Dir, "CUDA_VISIBLE_DEVICES=0,1"}
 			j.keep(onLibfabric(t, built("out/fabric"), env, strings.Fields("endless "+vendors)...))
-			j.trafficLeavesNoGarbage(3, 2*300_101)
+			j.trafficLeavesNoGarbage(lane, 3, 2*300_101)
 		})
 	}
 }

@@ -208,8 +208,8 @@ int main(int count, char **args) {
     start_ranks();
     if (count > 2) CHECK((device = device_of(args[2 + rank]))->open(strcmp(args[2 + rank], "host") != 0) == 0);
     open_endpoint(FI_DIRECTED_RECV | (count > 2 ? FI_HMEM : 0));
-    int i = 0;
-    while (strcmp(scenarios[i].name, args[1]) != 0) CHECK(++i < 7);
+    size_t i = 0;
+    while (strcmp(scenarios[i].name, args[1]) != 0) CHECK(++i < sizeof scenarios / sizeof *scenarios);
     scenarios[i].run();
     if (scenarios[i].run != leaving) barrier();
     close_endpoint();
