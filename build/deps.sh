@@ -72,6 +72,7 @@ test)
     from_conda mpi openmpi=5.0.11 libfabric=2.6.0 ucx=1.22.0 ucc=1.8.0
     from_conda sycl dpcpp_impl_linux-64=2025.3.2 intel-opencl-rt=2025.3.2
     from_conda torch pytorch-cpu=2.13.0 python=3.12 pip wheel
+    from_conda nccl --no-deps nccl # the newest, whose exports the preload must keep up with
     from_debian promtool prometheus
     from_conda glibc --no-deps sysroot_linux-64=2.34
     ;&

@@ -31,11 +31,14 @@ NEED_GO = @test -n "$(HAVE_GO)" || { echo "Building $@ needs Go 1.25 or later." 
 # What the shims and the library say to each other may change with each release, so they look for this first.
 RELEASE_SYMBOL := hetlink_private_release_$(subst .,_,$(VERSION))
 
+# Go must send no signal to the host's threads, and must leave them the stacks that cabi/guard.c grows.
+GO_SETTINGS := asyncpreemptoff=1,gcshrinkstackoff=1
+
 dist/lib/libhetlink.so: $(GO_SOURCES)
 	$(NEED_GO)
 	@mkdir -p dist/lib out
 	CGO_ENABLED=1 $(GO) build -buildmode=c-shared -o out/libhetlink.so \
-		-ldflags='-s -w -extldflags "-Wl,-soname,libhetlink.so,--defsym=$(RELEASE_SYMBOL)=hetlink_metrics -Wl,--version-script=$(CURDIR)/cmd/libhetlink/exports.map"' \
+		-ldflags='-s -w -X runtime.godebugDefault=$(GO_SETTINGS) -extldflags "-Wl,-soname,libhetlink.so,--defsym=$(RELEASE_SYMBOL)=hetlink_metrics -Wl,--version-script=$(CURDIR)/cmd/libhetlink/exports.map"' \
 		./cmd/libhetlink
 	@cmp -s out/libhetlink.so $@ || install out/libhetlink.so $@
 

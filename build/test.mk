@@ -13,7 +13,7 @@ RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/s
 	out/sim/nvml/libnvidia-ml.so.1 out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
 	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) $(if $(wildcard .deps/sycl/.pin),out/sycl) \
 	$(if $(wildcard .deps/ucx-1.13/.pin),out/ucx) out/libreport.so $(if $(wildcard .deps/verbs/.pin),out/sim/verbs/libibverbs.so.1) \
-	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libtorch_xpu.so out/sim/libucp_asserting.so \
+	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libbound.so out/sim/libtorch_xpu.so out/sim/libucp_asserting.so \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
 # The simulated drivers are built against the vendors' headers once those are fetched.
@@ -40,6 +40,9 @@ out/sim/rocm%/libhiprtc.so: tests/sim/hiprtc.c
 
 out/sim/libnccl.so.2 out/sim/librccl.so.1: $(wildcard tests/sim/nccl*) tests/sim/gpu.h
 	$(SIM_CC) -fno-inline -Wl,-soname,$(@F) $(filter %.c,$^) -ldl
+
+out/sim/libbound.so: tests/sim/bound.c out/sim/libnccl.so.2
+	$(SIM_CC) $^ -Wl,-z,now,-z,relro,-rpath,'$$ORIGIN'
 
 out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9: tests/sim/sycl.c $(wildcard tests/rank/device.*)
 	$(SIM_CC) -DDEVICE_WORDS=$(if $(filter %.8,$@),2,1) -Wl,-soname,$(@F) $(filter %.c,$^) -ldl

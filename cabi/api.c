@@ -10,23 +10,27 @@ static __thread char last_error[HL_API_ERROR_SIZE];
 
 const char *hetlink_last_error(void) { return last_error; }
 
+struct text {
+    char *buffer;
+    size_t size;
+};
+
+static int64_t write_metrics(void *to) { return hlgo_metrics(((struct text *)to)->buffer, ((struct text *)to)->size); }
+
 size_t hetlink_metrics(char *buffer, size_t size) {
+    struct hl_entry entry = {write_metrics, &(struct text){buffer, size}, 0};
     if (size > 0) buffer[0] = '\0';
-    if (!hl_enter(false)) return 0;
-    size_t length = hlgo_metrics(buffer, size);
-    hl_leave();
-    return length;
+    hl_enter(&entry);
+    return entry.result;
 }
 
+HL_ADAPT(go, hlgo_api)
+
 static hetlink_status to_go(const char *name, struct hl_api_call call) {
-    if (!hl_enter(call.verb == HL_DIAL || call.verb == HL_JOIN || call.verb == HL_ACCEPT)) {
-        snprintf(last_error, sizeof last_error, "%s: %s", name, HL_FORKED_MESSAGE);
-        return HETLINK_ERROR_USAGE;
-    }
+    struct hl_entry entry = {go, &call, HETLINK_ERROR_USAGE};
     call.name = name, call.error = last_error;
-    hetlink_status status = hlgo_api(&call);
-    hl_leave();
-    return status;
+    if (!hl_enter(&entry)) snprintf(last_error, sizeof last_error, "%s: %s", name, HL_FORKED_MESSAGE);
+    return entry.result;
 }
 
 #define TO_GO(...) to_go(__func__, (struct hl_api_call){__VA_ARGS__})

@@ -67,6 +67,27 @@ func guarded(f func()) {
 	f()
 }
 
+// hlgo_prepare_thread gives the goroutine of a host's thread a stack of 512 KiB, which it keeps.
+// The host's signal handlers run on that one unless they have another.
+//
+//export hlgo_prepare_thread
+func hlgo_prepare_thread() { growStack(5, -1) }
+
+// growStack touches next to nothing of its frames.
+//
+//go:noinline
+func growStack(frames, never int) byte {
+	if frames == never {
+		var frame [60 << 10]byte
+		frame[never%len(frame)] = 1
+		return frame[frames%7]
+	}
+	if frames == 0 {
+		return 0
+	}
+	return growStack(frames-1, never)
+}
+
 //export hlgo_exit
 func hlgo_exit(status C.int) { guarded(func() { core.Exit(status != 0) }) }
 

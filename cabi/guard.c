@@ -1,10 +1,12 @@
 // Keeps Go's runtime from harming the host process. This is C because it runs
 // before Go does, or where Go cannot.
+//
+// Go runs on the host's threads, and the host may change its handlers, its signal stacks and its masks
+// at any time. So Go sends no signal of its own (see GO_SETTINGS in build/dist.mk), and each of those
+// threads gets a Go stack with room for any handler. Go's own threads block the signals that they can.
 #define _GNU_SOURCE
 #include "guard.h"
 
-#include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,69 +15,113 @@
 
 #include "_cgo_export.h"
 #include "nccl_result.h"
+#include "stack.h"
 
 static bool forked;
 static __thread int depth; // of this thread's calls into Go
 static struct rlimit hosts_limit;
+static struct sigaction hosts_actions[NSIG];
+static sigset_t hosts_mask;
 
 static void note_fork(void) { forked = true; }
 
-// The priority puts this before Go's own constructor.
+static void block_signals(sigset_t *before) {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, before);
+}
+
+// The priority puts this before Go's own constructor. Go's threads inherit the mask.
 __attribute__((constructor(101))) static void before_go(void) {
     getrlimit(RLIMIT_NOFILE, &hosts_limit);
     pthread_atfork(NULL, NULL, note_fork);
+    block_signals(&hosts_mask);
+    for (int number = 1; number < NSIG; number++) sigaction(number, NULL, &hosts_actions[number]);
+}
+
+// Go lets none of its threads block these, nor those that a fault raises.
+static const int unblockable[] = {SIGCHLD, SIGPROF, 34};
+enum { UNBLOCKABLE = sizeof unblockable / sizeof *unblockable };
+
+// Go has now taken SIGPIPE and SIGURG, for which it has no use here, and moved the host's other handlers to its small signal stack.
+__attribute__((constructor)) static void after_go(void) {
+    sigset_t kept;
+    sigemptyset(&kept);
+    for (int i = 0; i < UNBLOCKABLE; i++) sigaddset(&kept, unblockable[i]);
+    for (int number = 1; number < NSIG; number++) {
+        struct sigaction now, *before = &hosts_actions[number];
+        if (sigismember(&kept, number) || sigaction(number, NULL, &now)) continue;
+        if (number == SIGPIPE || number == SIGURG || (now.sa_handler == before->sa_handler && now.sa_flags != before->sa_flags))
+            sigaction(number, before, NULL);
+    }
+    pthread_sigmask(SIG_SETMASK, &hosts_mask, NULL);
 }
 
 // Go raises the limit, and a host that uses select() would overrun its sets.
 void hl_restore_limit(void) { setrlimit(RLIMIT_NOFILE, &hosts_limit); }
 
-// A handler without SA_ONSTACK would overflow a goroutine's small stack. Go
-// adds the flag to the handlers that it finds when it loads; this adds it to
-// later ones. That takes some microseconds, so brief calls do it only ten times a second.
-static void adopt_handlers(bool always) {
-    static atomic_llong last_period;
+// On Go's own threads, a handler without SA_ONSTACK would overflow a goroutine's small stack.
+static void adopt_handlers(void) {
+    static atomic_long last_tick;
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    long long period = now.tv_sec * 10LL + now.tv_nsec / 100000000;
-    if (!always && atomic_load(&last_period) == period) return;
-    atomic_store(&last_period, period);
-    for (int number = 1; number < NSIG; number++) {
+    if (atomic_load(&last_tick) == now.tv_nsec) return;
+    atomic_store(&last_tick, now.tv_nsec);
+    for (int i = 0; i < UNBLOCKABLE; i++) {
         struct sigaction action;
-        if (sigaction(number, NULL, &action) != 0 || action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN ||
-            action.sa_flags & SA_ONSTACK)
+        if (sigaction(unblockable[i], NULL, &action) || action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN || action.sa_flags & SA_ONSTACK)
             continue;
         action.sa_flags |= SA_ONSTACK;
-        sigaction(number, &action, NULL);
+        sigaction(unblockable[i], &action, NULL);
     }
 }
+
+// A thread's first call also unblocks signals, which the host may be keeping for sigwait.
+static void prepare_thread(void) {
+    sigset_t before;
+    block_signals(&before);
+    hlgo_prepare_thread();
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void run_entry(void *argument) {
+    static __thread bool prepared;
+    struct hl_entry *entry = argument;
+    adopt_handlers();
+    if (!prepared) prepared = true, prepare_thread();
+    entry->result = entry->go(entry->call);
+}
+
+static int64_t say_goodbye(void *status) { return hlgo_exit(*(int *)status), 0; }
 
 static void at_exit(int status, void *unused) {
     (void)unused;
     // A signal handler may call exit in the middle of a call, where Go cannot be entered again.
     static bool done;
-    if (!forked && depth == 0 && !done) done = true, hlgo_exit(status);
+    if (!forked && depth == 0 && !done) done = true, hl_enter(&(struct hl_entry){say_goodbye, &status, 0});
 }
 
 void hl_watch_exit(void) { on_exit(at_exit, NULL); }
 
-bool hl_enter(bool lengthy) {
+bool hl_enter(struct hl_entry *entry) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (forked) return false;
     pthread_once(&once, hl_watch_exit);
-    adopt_handlers(lengthy);
     depth++;
+    with_enough_stack(run_entry, entry);
+    depth--;
     return true;
 }
 
-void hl_leave(void) { depth--; }
-
-static __thread bool inside;
-
-bool hl_enter_alone(bool lengthy, const char *name, char *error) {
-    if (!inside && hl_enter(lengthy)) return inside = true;
+bool hl_enter_alone(struct hl_entry *entry, const char *name, char *error) {
+    static __thread bool inside;
+    if (!inside && !forked) {
+        inside = true;
+        hl_enter(entry);
+        inside = false;
+        return true;
+    }
     snprintf(error, HL_ERROR_SIZE, "%s: %s", name, inside ? "a signal handler cannot call this inside another call" : HL_FORKED_MESSAGE);
     fprintf(stderr, "hetlink: %s\n", error);
     return false;
 }
-
-void hl_leave_alone(void) { inside = false, hl_leave(); }

@@ -3,16 +3,25 @@
 #define HETLINK_GUARD_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
-// Returns false in a forked child, where Go would hang. Otherwise hl_leave must
-// follow. A call that may stay in Go for long says so.
-bool hl_enter(bool lengthy);
-void hl_leave(void);
+// A function of Go's, and room for its result.
+struct hl_entry {
+    int64_t (*go)(void *call);
+    void *call;
+    int64_t result;
+};
+
+// Defines a function that fits there.
+#define HL_ADAPT(name, function) \
+    static int64_t name(void *call) { return function(call); }
+
+// Returns false in a forked child, where Go would hang.
+bool hl_enter(struct hl_entry *entry);
 
 // The same for calls that must not nest, as they would from a signal handler.
 // A refusal is logged, and left in error, which has HL_ERROR_SIZE bytes.
-bool hl_enter_alone(bool lengthy, const char *name, char *error);
-void hl_leave_alone(void);
+bool hl_enter_alone(struct hl_entry *entry, const char *name, char *error);
 
 #define HL_FORKED_MESSAGE "hetlink cannot be used in a process that was forked after its parent first used it; start it with exec or spawn"
 

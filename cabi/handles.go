@@ -26,12 +26,15 @@ func (t *table[T]) entry(handle uintptr) *entry[T] {
 	return &t.entries[handle>>16&uintptr(len(t.entries)-1)]
 }
 
+// Mark is in the top bits of every handle, so that C can tell one from any other argument.
+const Mark = 0x4854 << 48
+
 var lastHandle atomic.Uintptr
 
 // Add returns a new handle for the object.
 func (h *Handles[T]) Add(object *T) uintptr {
 	for t := h.reserve(); ; {
-		handle := lastHandle.Add(1)<<16 | 1
+		handle := Mark | lastHandle.Add(1)<<16 | 1
 		if e := t.entry(handle); e.handle.CompareAndSwap(vacant, handle) {
 			e.object.Store(object)
 			return handle

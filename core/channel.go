@@ -86,8 +86,8 @@ func (c *Channel) Receive(r *Request, buffer uintptr, size uint64) error {
 	return c.c.Receive(r, b)
 }
 
-// Close delivers what was sent and says goodbye. It gives up when ctx ends or
-// at the time-out, and returns an error if a send was not delivered.
+// Close delivers what was sent and says goodbye. It waits for a live peer until
+// ctx ends, and returns an error if a send was not delivered.
 func (c *Channel) Close(ctx context.Context) error {
 	defer process.Untrack(c)
 	return c.c.Close(ctx)

@@ -74,6 +74,9 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 		return nil, nil, err
 	}
 	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library, Streamless: m.Streamless}
+	if root.IsPlace() && cfg.KeyFile == "" {
+		return nil, nil, errNoKey
+	}
 	joined, libraryID, err := coll.Join(ctx, node, root, self)
 	return adopt(joined, libraryID), libraryID, err
 }
@@ -115,6 +118,19 @@ func (c *Communicator) Split(color, key int32, library coll.Library) (Child, err
 // first releases the calls in flight, and c is then only good for closing.
 func (c *Communicator) Shrink(excluded []int, abort bool, library coll.Library) (Child, error) {
 	return newChild(c.c.Shrink(excluded, abort, library))
+}
+
+// Grow makes a communicator of so many ranks, in which these keep their places. Every rank calls it.
+// The further ranks Join with a new id, which at least one of these passes; the others may pass nil.
+func (c *Communicator) Grow(size int, id *ID, library coll.Library) (Child, error) {
+	var root wire.Address
+	if id != nil {
+		var err error
+		if root, err = wire.ParseID(*id); err != nil {
+			return Child{}, fault.Argument.Errorf("%w", err)
+		}
+	}
+	return newChild(c.c.Grow(size, root, library))
 }
 
 // Call holds the arguments that all collectives have.
@@ -168,14 +184,41 @@ func (c *Communicator) Broadcast(call Call, root int) error {
 // receive, which must have its size. One of no bytes does nothing.
 type Transfer = coll.Transfer
 
+// Pattern is the collective that transfers make up. Ranks that state one must agree on it.
+type Pattern struct {
+	Kind  PatternKind
+	Count uint64 // elements for each rank
+	Type  Type
+	Root  int
+}
+
+// PatternKind is a kind of Pattern.
+type PatternKind uint8
+
+// The kinds.
+const (
+	Gather   = PatternKind(wire.Gather)
+	Scatter  = PatternKind(wire.Scatter)
+	AllToAll = PatternKind(wire.AllToAll)
+)
+
 // Exchange runs transfers so that none waits for another. It is ordered with
 // every one of the streams, of which there is at least one, as a Call is with its own.
-// The first transfer each way between two ranks waits for the peer's call.
+// The first transfer each way between two ranks waits for the peer's call. A send reads
+// what its buffer held before any of the receives, which must not overlap each other.
 func (c *Communicator) Exchange(transfers []Transfer, streams ...uintptr) error {
+	return c.ExchangeAs(Pattern{}, transfers, streams...)
+}
+
+// ExchangeAs is Exchange for transfers that make up a pattern, from one buffer and to one buffer.
+func (c *Communicator) ExchangeAs(p Pattern, transfers []Transfer, streams ...uintptr) error {
+	if p.Kind > AllToAll || wire.Type(p.Type) >= wire.Types {
+		return fault.Argument.Errorf("there is no pattern of kind %d and type %d", p.Kind, p.Type)
+	}
 	if len(streams) == 0 {
 		return fault.Argument.Errorf("an exchange needs a stream")
 	}
-	return c.c.Exchange(transfers, streams)
+	return c.c.Exchange(coll.Pattern{Kind: wire.Collective(p.Kind), Count: p.Count, Type: wire.Type(p.Type), Root: p.Root}, transfers, streams)
 }
 
 // Connect does only that first waiting. A thread that drives several ranks
@@ -192,8 +235,15 @@ func (c *Communicator) Err() error { return c.c.Err() }
 // Wait returns when the calls of a Streamless member have ended, and for any other at once.
 func (c *Communicator) Wait() error { return c.c.Wait() }
 
-// Flush waits until every call has ended, for at most the time-out without progress.
-func (c *Communicator) Flush() error { return c.c.Flush() }
+// Flush waits until every call has ended, for as long as the ranks that those need are alive.
+func (c *Communicator) Flush() error { return c.c.Flush(false) }
+
+// Finalize is Flush for a rank that will make no further call, so that none waits for one.
+func (c *Communicator) Finalize() error { return c.c.Flush(true) }
+
+// Revoke releases the calls in flight, whose results are then undefined, and refuses new ones.
+// The communicator can still be split, shrunk or closed.
+func (c *Communicator) Revoke() error { return c.c.Revoke() }
 
 // Close flushes, says goodbye and frees the communicator.
 func (c *Communicator) Close() error {

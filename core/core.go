@@ -37,6 +37,23 @@ func NewID() (ID, error) {
 	return coll.NewID(node), nil
 }
 
+var errNoKey = fault.Argument.Errorf("NCCL_COMM_ID needs HETLINK_KEY_FILE on every rank, since anybody could join at that address without a key")
+
+// NewSharedID is NewID, but under NCCL_COMM_ID it returns the same id in every process, whose ranks then meet at that address.
+func NewSharedID() (ID, error) {
+	node, cfg, err := process.Start()
+	switch {
+	case err != nil:
+		return ID{}, err
+	case cfg.CommID == "":
+		return coll.NewID(node), nil
+	case cfg.KeyFile == "":
+		return ID{}, errNoKey
+	}
+	at, err := cfg.MeetingPlace()
+	return wire.MakeID(wire.PlaceAt(at)), err
+}
+
 // IsVendors reports whether the id looks like one that NCCL or RCCL made.
 func (id ID) IsVendors() bool {
 	_, err := wire.ParseID(id)

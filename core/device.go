@@ -60,3 +60,14 @@ func (d Device) FNUZ() bool { return d.backend().Info().FNUZ }
 
 // Use runs f with the device current on the calling thread.
 func (d Device) Use(f func()) error { return d.backend().Use(f) }
+
+// Record puts a CUDA or ROCm event on a stream.
+func (d Device) Record(event, stream uintptr) error {
+	recorder, ok := d.gpu.(interface {
+		Record(event, stream uintptr) error
+	})
+	if !ok {
+		return fault.Argument.Errorf("a rank on %s has no such events", d.Vendor())
+	}
+	return recorder.Record(event, stream)
+}

@@ -12,7 +12,7 @@ typedef struct {
     unsigned char bytes[128];
 } nccl_id;
 
-// These follow those of verbs.h. Up to HL_GROUP_END, they block on a rank without a GPU.
+// These follow those of verbs.h.
 enum {
     HL_GROUP_END = HL_DATA_VERBS,
     HL_GET_ID,
@@ -25,11 +25,13 @@ enum {
     HL_USER_RANK,
     HL_DEVICE,
     HL_ASYNC_ERROR,
-    // The rest may block on any rank.
+    HL_GET_GROWING_ID,
     HL_INIT,
     HL_INIT_ALL,
     HL_SPLIT,
     HL_SHRINK,
+    HL_GROW,
+    HL_REVOKE,
     HL_FINALIZE,
     HL_DESTROY,
     HL_ABORT,
@@ -37,6 +39,10 @@ enum {
 
 // A handle whose low bits are these points to a cell, which holds the real one once there is one.
 enum { HL_CELL = 2 };
+
+// The top bits of every handle and cell, which no pointer or size has. It is cabi.Mark.
+enum { HL_MARK = 0x4854, HL_MARK_AT = 48 };
+#define HL_CELL_ADDRESS ((UINT64_C(1) << HL_MARK_AT) - 4)
 
 struct hl_words {
     uintptr_t at[8];
@@ -61,7 +67,8 @@ struct hl_call {
         const size_t *counts, *offsets;
     } uneven[2]; // to send, and to receive
     const nccl_id *id;
-    const void *config;
+    const void *config; // of a communicator, or of a collective
+    int encrypted;      // ncclSetEncryption has asked for that
     const struct hl_vendor *vendor; // NULL if none is loaded
     void *out;
     uintptr_t *group; // inside a group, this thread's deferred calls
@@ -71,8 +78,5 @@ struct hl_call {
 
 #define HL_ENTRY "hetlink_private_nccl"
 int hetlink_private_nccl(struct hl_call *call);
-
-// A host rank's collectives block, which makes them lengthy calls.
-void hl_note_host_rank(void);
 
 #endif

@@ -4,7 +4,9 @@ package preload
 import "C"
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
@@ -14,7 +16,7 @@ import (
 // shrinkAbort is NCCL_SHRINK_ABORT.
 const shrinkAbort = 1
 
-// derive is ncclCommSplit and ncclCommShrink. A child whose ranks form one island is the vendor's.
+// derive is ncclCommSplit, ncclCommShrink and ncclCommGrow. A child whose ranks form one island is the vendor's.
 func (c *communicator) derive(call *C.struct_hl_call) error {
 	in, err := newInit(call)
 	if err != nil {
@@ -24,6 +26,9 @@ func (c *communicator) derive(call *C.struct_hl_call) error {
 		in.config = c.config
 	}
 	in.offerLibrary()
+	if call.verb == C.HL_GROW {
+		return c.grow(call, in)
+	}
 	color, key, flags := int32(call.color), int32(call.key), call.op
 	var excluded []int
 	if call.verb == C.HL_SHRINK {
@@ -43,13 +48,33 @@ func (c *communicator) derive(call *C.struct_hl_call) error {
 	return submitInits(call, in)
 }
 
+// grow is for a rank that has a communicator already. As in NCCL, only the one that made the id needs to know it.
+func (c *communicator) grow(call *C.struct_hl_call, in *initCall) error {
+	if call.rank != -1 {
+		return cabi.Invalid("a rank of the old communicator keeps its place and must give -1, not %d", call.rank)
+	}
+	size, id := int(call.nranks), (*core.ID)(nil)
+	if call.id != nil {
+		id = new(core.ID)
+		*id = *(*core.ID)(unsafe.Pointer(call.id))
+	}
+	in.meet = func(context.Context) (core.Child, error) {
+		child, err := c.Grow(size, cmp.Or(id, c.growing.Load()), in.member.Library)
+		if !errors.Is(err, core.ErrArgument) {
+			c.growing.Store(nil)
+		}
+		return child, err
+	}
+	return submitInits(call, in)
+}
+
 // initAll is ncclCommInitAll in a process without a vendor's library.
 func initAll(call *C.struct_hl_call) error {
 	count := int(call.nranks)
 	if call.out == nil || count < 1 {
 		return cabi.Invalid("the array for the communicators is NULL, or their number is not positive")
 	}
-	current, err := currentDevice()
+	current, err := cabi.CurrentDevice()
 	if err != nil {
 		return err
 	}

@@ -8,11 +8,14 @@ import (
 	"cmp"
 	"context"
 	"encoding/binary"
+	"fmt"
+	"sync"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // configHead starts every ncclConfig_t.
@@ -38,15 +41,17 @@ type initCall struct {
 	parent     *calls.Communicator // of a split or a shrink
 	config     []byte
 	background bool
+	encrypted  bool
 	library    library
 	vendorID   []byte // set if the vendor's library is to make the communicator
+	vendorsOwn bool   // and the program brought that id
 }
 
 func newInit(call *C.struct_hl_call) (*initCall, error) {
 	if call.out == nil {
 		return nil, cabi.Invalid("the pointer for the communicator is NULL")
 	}
-	in := &initCall{out: (*uintptr)(call.out)}
+	in := &initCall{out: (*uintptr)(call.out), encrypted: call.encrypted != 0}
 	*in.out = 0
 	if head := (*configHead)(call.config); head != nil {
 		if head.magic != configMagic || head.size < uint64(unsafe.Offsetof(head.blocking)+4) || head.size > maxConfig {
@@ -64,14 +69,6 @@ func newInit(call *C.struct_hl_call) (*initCall, error) {
 	return in, nil
 }
 
-func currentDevice() (core.Device, error) {
-	device, err := cabi.CurrentDevice()
-	if err == nil && device.Ordinal() < 0 {
-		C.hl_note_host_rank()
-	}
-	return device, err
-}
-
 func initRank(call *C.struct_hl_call) error {
 	in, err := newInit(call)
 	if err != nil {
@@ -81,7 +78,7 @@ func initRank(call *C.struct_hl_call) error {
 		return cabi.Invalid("the pointer to the unique id is NULL")
 	}
 	in.library, in.member = library{call.vendor}, core.Member{Rank: int(call.rank), Size: int(call.nranks)}
-	if in.member.Device, err = currentDevice(); err != nil {
+	if in.member.Device, err = cabi.CurrentDevice(); err != nil {
 		return err
 	}
 	in.offerLibrary()
@@ -94,12 +91,18 @@ func (in *initCall) offerLibrary() {
 	}
 }
 
+var bypassed = sync.OnceFunc(func() {
+	face.Warn("a unique id was made by NCCL or RCCL itself, so its communicator is left to that library, which cannot reach other vendors; " +
+		"start the rank that made it with `hetlink run` too")
+})
+
 // with has the rank meet the others by an id.
 func (in *initCall) with(id core.ID) *initCall {
 	in.meet = func(ctx context.Context) (joined core.Child, err error) {
 		joined.Rank, joined.Size = in.member.Rank, in.member.Size
 		if in.member.Library != nil && id.IsVendors() {
-			joined.LibraryID = id[:]
+			bypassed()
+			joined.LibraryID, in.vendorsOwn = id[:], true
 			return joined, nil
 		}
 		joined.Communicator, joined.LibraryID, err = core.Join(ctx, id, in.member)
@@ -136,9 +139,13 @@ func runInits(inits []*initCall) error {
 func (in *initCall) join(ctx context.Context) error {
 	joined, err := in.meet(ctx)
 	in.member.Rank, in.member.Size, in.vendorID = joined.Rank, joined.Size, joined.LibraryID
+	if joined.Communicator != nil && in.encrypted && !face.Encrypts() {
+		joined.Communicator.Abort()
+		return fmt.Errorf("%w: ncclSetEncryption does not cover what crosses between islands; set HETLINK_ENCRYPT on every rank too", core.ErrUsage)
+	}
 	if joined.Communicator != nil {
 		*in.out = communicators.Add(&communicator{
-			calls.Communicator{Communicator: joined.Communicator, API: api, Member: in.member}, in.library, in.config,
+			Communicator: calls.Communicator{Communicator: joined.Communicator, API: api, Member: in.member}, library: in.library, config: in.config,
 		})
 	}
 	return err

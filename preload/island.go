@@ -49,6 +49,8 @@ func (l islandLibrary) Join(id []byte, rank, size int) (face.Island, error) {
 	if config != nil {
 		(*configHead)(unsafe.Pointer(&config[0])).blocking = 1
 	}
+	_, show := face.HideCommID()
+	defer show()
 	return i, i.await(l.init(unsafe.Pointer(&i.comm), id, rank, size, config))
 }
 

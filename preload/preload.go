@@ -8,6 +8,7 @@ import "C"
 
 import (
 	"errors"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
@@ -20,11 +21,12 @@ import (
 type communicator struct {
 	calls.Communicator
 	library library
-	config  []byte // for its children
+	config  []byte                  // for its children
+	growing atomic.Pointer[core.ID] // from ncclCommGetUniqueId, until it is used
 }
 
 var (
-	api = calls.API{Prefix: "nccl", Types: len(calls.Types), ToleratesInPlace: true}
+	api = calls.API{Prefix: "nccl", Types: len(calls.Types)}
 
 	communicators cabi.Handles[communicator]
 )
@@ -55,7 +57,7 @@ func dispatch(call *C.struct_hl_call) (err error) {
 		if call.out == nil {
 			return cabi.Invalid("the pointer for the unique id is NULL")
 		}
-		*(*core.ID)(call.out), err = core.NewID()
+		*(*core.ID)(call.out), err = core.NewSharedID()
 		return err
 	case C.HL_INIT:
 		return initRank(call)
@@ -74,7 +76,7 @@ func dispatch(call *C.struct_hl_call) (err error) {
 		return comm.submit(call)
 	}
 	switch call.verb {
-	case C.HL_SPLIT, C.HL_SHRINK:
+	case C.HL_SPLIT, C.HL_SHRINK, C.HL_GROW:
 		return comm.derive(call)
 	case C.HL_DEREGISTER:
 		return nil
@@ -82,8 +84,13 @@ func dispatch(call *C.struct_hl_call) (err error) {
 		return comm.CreateOp((*int32)(call.out), uintptr(call.send), int(call._type), int(call.op))
 	case C.HL_DESTROY_OP:
 		return comm.DestroyOp(int(call.op))
+	case C.HL_REVOKE:
+		if call.op != 0 {
+			return cabi.Invalid("the flags must be 0, not %d", call.op)
+		}
+		return comm.Revoke()
 	case C.HL_FINALIZE:
-		return comm.Flush()
+		return comm.Finalize()
 	case C.HL_DESTROY:
 		// The handle lives on meanwhile, so that another thread can abort.
 		defer communicators.Remove(uintptr(call.comm))
@@ -104,6 +111,12 @@ func (c *communicator) query(call *C.struct_hl_call) error {
 	switch call.verb {
 	case C.HL_REGISTER: // data goes through the rings, so there is nothing to keep
 		*(*C.uintptr_t)(call.out) = call.send
+	case C.HL_GET_GROWING_ID:
+		id, err := core.NewID()
+		if *(*core.ID)(call.out) = id; err != nil {
+			return err
+		}
+		c.growing.Store(&id)
 	case C.HL_COUNT:
 		*out = C.int(c.Member.Size)
 	case C.HL_USER_RANK:

@@ -27,8 +27,31 @@ func (g *group) end() error {
 	return cmp.Or(runInits(inits), g.Run())
 }
 
+// collectiveConfig is ncclCollConfig_t. What it leaves out only tunes NCCL's kernels.
+type collectiveConfig struct {
+	size     uint64
+	magic    uint32
+	_        [60]byte
+	launched uintptr // an event
+}
+
+// configure records the event before the launch, as NCCL does under older drivers.
+func (c *communicator) configure(config *collectiveConfig, stream uintptr) error {
+	switch {
+	case config == nil:
+	case config.magic != configMagic:
+		return cabi.Invalid("the ncclCollConfig_t was not set up with NCCL_COLLCONFIG_INITIALIZER")
+	case config.size >= uint64(unsafe.Sizeof(*config)) && config.launched != 0:
+		return c.Member.Device.Record(config.launched, stream)
+	}
+	return nil
+}
+
 // submit takes a call that moves data.
 func (c *communicator) submit(call *C.struct_hl_call) error {
+	if err := c.configure((*collectiveConfig)(call.config), uintptr(call.stream)); err != nil {
+		return err
+	}
 	r := calls.Request{
 		Verb: calls.Verb(call.verb), Send: uintptr(call.send), Receive: uintptr(call.receive), Stream: uintptr(call.stream),
 		Count: uint64(call.count), Type: int(call._type), Op: int(call.op), Root: int(call.root),

@@ -33,7 +33,7 @@ var (
 // start joins in the background. The cell is never freed, so a stale handle does no harm.
 func (in *initCall) start() error {
 	cell := (*atomic.Uintptr)(C.calloc(1, 8))
-	handle := uintptr(unsafe.Pointer(cell)) | C.HL_CELL
+	handle := uintptr(unsafe.Pointer(cell)) | C.HL_CELL | cabi.Mark
 	ctx, cancel := context.WithCancelCause(context.Background())
 	s := &starting{cancel: cancel, done: make(chan struct{})}
 	starts.Store(handle, s)
@@ -58,7 +58,7 @@ func (in *initCall) start() error {
 func settle(call *C.struct_hl_call) error {
 	value, found := starts.Load(uintptr(call.comm))
 	if !found {
-		if (*atomic.Uintptr)(unsafe.Add(nil, call.comm&^C.HL_CELL)).Load() != 0 {
+		if (*atomic.Uintptr)(unsafe.Add(nil, call.comm&C.HL_CELL_ADDRESS)).Load() != 0 {
 			return nil
 		}
 		return cabi.Invalid("%#x is not a communicator, or has been destroyed", call.comm)

@@ -23,6 +23,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/face"
 )
 
 // library is NCCL or RCCL, if the process has one.
@@ -77,7 +78,15 @@ func (l library) call(name string, args ...uintptr) error {
 func (l library) NewID() ([]byte, error) {
 	id := C.calloc(1, C.sizeof_nccl_id)
 	defer C.free(id)
+	// Under NCCL_COMM_ID every island would meet at the one address. The library's first call may bring that in from a file.
+	_, show := face.HideCommID()
+	defer show()
 	err := l.call("ncclGetUniqueId", uintptr(id))
+	hid, showAgain := face.HideCommID()
+	defer showAgain()
+	if hid {
+		err = l.call("ncclGetUniqueId", uintptr(id))
+	}
 	return C.GoBytes(id, C.sizeof_nccl_id), err
 }
 
@@ -126,6 +135,10 @@ func joinVendors(inits []*initCall) (err error) {
 }
 
 func (in *initCall) joinVendor() (err error) {
+	if !in.vendorsOwn {
+		_, show := face.HideCommID()
+		defer show()
+	}
 	useErr := in.member.Device.Use(func() {
 		err = in.library.init(unsafe.Pointer(in.out), in.vendorID, in.member.Rank, in.member.Size, in.config)
 	})

@@ -16,6 +16,7 @@ import (
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 const (
@@ -110,7 +111,7 @@ func (i *iface) accept() error {
 
 // greet takes a channel once it has said whose it is.
 func (i *iface) greet(channel *face.HostChannel) error {
-	ctx, cancel := context.WithTimeout(i.ctx, helloWithin)
+	ctx, cancel := awake.WithTimeout(i.ctx, helloWithin, context.DeadlineExceeded)
 	defer cancel()
 	hello, name := new(face.HostRequest), new(face.Name)
 	if err := channel.Receive(hello, name[:]); err != nil {

@@ -1,17 +1,11 @@
 package bodies
 
 import (
-	"errors"
 	"runtime"
-	"sync"
 	"unsafe"
 
-	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/core/face"
 )
-
-// abandoned keeps the memory that a GPU's copy may still use.
-var abandoned sync.Map
 
 // Fetch copies from a GPU to bytes of Go's, and waits.
 func Fetch(to []byte, from uintptr) error { return copyWith(to, addressOf(to), from) }
@@ -21,9 +15,6 @@ func Store(to uintptr, from []byte) error { return copyWith(from, to, addressOf(
 
 func copyWith(bytes []byte, dst, src uintptr) error {
 	err := face.Copy(dst, src, uint64(len(bytes)))
-	if errors.Is(err, core.ErrDevice) {
-		abandoned.Store(unsafe.SliceData(bytes), nil)
-	}
 	runtime.KeepAlive(bytes)
 	return err
 }

@@ -25,8 +25,6 @@ var fnuz = map[core.Type]core.Type{core.Float8E4M3: core.Float8E4M3FNUZ, core.Fl
 type API struct {
 	Prefix string // of its names
 	Types  int    // how many of Types it has
-	// ToleratesInPlace is for NCCL, whose all-to-all in place is taken but has no defined result.
-	ToleratesInPlace bool
 }
 
 // Communicator is what a handle of either API stands for.

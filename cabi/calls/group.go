@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -19,7 +20,8 @@ type batch struct {
 	comm        *Communicator
 	collectives []collective
 	transfers   []core.Transfer
-	streams     []uintptr // of the transfers
+	streams     []uintptr    // of the transfers
+	pattern     core.Pattern // if they are all of one call
 
 	runAll, connect, wait func() error // jobs for a crew, made once
 }
@@ -47,7 +49,10 @@ func (g *Group) batchOf(c *Communicator) *batch {
 	return b
 }
 
-func (b *batch) add(transfers []core.Transfer, stream uintptr) {
+func (b *batch) add(pattern core.Pattern, transfers []core.Transfer, stream uintptr) {
+	if b.pattern = pattern; len(b.transfers) > 0 {
+		b.pattern = core.Pattern{}
+	}
 	if b.transfers = append(b.transfers, transfers...); !slices.Contains(b.streams, stream) {
 		b.streams = append(b.streams, stream)
 	}
@@ -64,12 +69,15 @@ func (b *batch) runTransfers() error {
 	if len(b.transfers) == 0 {
 		return nil
 	}
-	return b.comm.Exchange(b.transfers, b.streams...)
+	return b.comm.ExchangeAs(b.pattern, b.transfers, b.streams...)
 }
 
 // Run runs the requests, returns the first error, and leaves the group empty.
 func (g *Group) Run() (err error) {
 	defer g.empty()
+	if err := g.checkOverlaps(); err != nil {
+		return err
+	}
 	// A GPU's calls only enqueue, and belong on the thread that owns the stream.
 	// A host rank's block, as waiting does, so each communicator's run beside the others'.
 	for _, b := range g.batches {
@@ -95,6 +103,22 @@ func (g *Group) Run() (err error) {
 		err = cmp.Or(b.runTransfers(), err)
 	}
 	return cmp.Or(g.blocking.run(), err)
+}
+
+// checkOverlaps is for the transfers of different communicators, which nothing orders.
+func (g *Group) checkOverlaps() error {
+	for i, b := range g.batches {
+		for _, earlier := range g.batches[:i] {
+			for _, t := range b.transfers {
+				if slices.ContainsFunc(earlier.transfers, func(u core.Transfer) bool {
+					return (!t.Sends || !u.Sends) && max(t.Address, u.Address) < min(t.Address+t.Bytes, u.Address+u.Bytes)
+				}) {
+					return cabi.Invalid("a receive overlaps a transfer of another communicator in its group, in the %d bytes at %#x", t.Bytes, t.Address)
+				}
+			}
+		}
+	}
+	return nil
 }
 
 func (g *Group) empty() {

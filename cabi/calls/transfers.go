@@ -1,20 +1,15 @@
 package calls
 
 import (
-	"errors"
 	"math/bits"
-	"sync"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
 )
 
 // maxBytes is what core allows in one buffer. Checking it here keeps sums from overflowing.
 const maxBytes = 1 << 40
-
-var inPlace sync.Once
 
 // transfers spells a call out as sends and receives, so that it matches the
 // same exchange made of those on another rank. It fills an empty list.
@@ -49,13 +44,6 @@ func (c *Communicator) transfers(list []core.Transfer, r *Request, t core.Type) 
 			add(r.Verb == scatter, rank, uint64(rank)*size, size)
 		}
 	case allToAll:
-		switch from, to, total := uint64(r.Send), uint64(r.Receive), uint64(ranks)*size; {
-		case ranks == 1 || from >= to+total || to >= from+total:
-		case from == to && c.API.ToleratesInPlace: // benchmarks time it
-			inPlace.Do(func() { face.Report(errors.New("an all-to-all in place has no defined result, as in NCCL")) })
-		default:
-			return nil, cabi.Invalid("the send buffer at %#x and the receive buffer at %#x overlap", from, to)
-		}
 		for rank := range ranks {
 			add(true, rank, uint64(rank)*size, size)
 			add(false, rank, uint64(rank)*size, size)
@@ -74,17 +62,21 @@ func (c *Communicator) transfers(list []core.Transfer, r *Request, t core.Type) 
 				offset += count
 			}
 		}
-		if err == nil && !c.API.ToleratesInPlace && ranks > 1 && overlap(list[:ranks], list[ranks:]) {
-			return nil, cabi.Invalid("the send buffer at %#x and the receive buffer at %#x overlap", r.Send, r.Receive)
-		}
 	}
 	return list, err
 }
 
-// overlap takes the transfers of each buffer in the order of their addresses.
-func overlap(a, b []core.Transfer) bool {
-	end := func(t []core.Transfer) uint64 { return t[len(t)-1].Address + t[len(t)-1].Bytes }
-	return max(a[0].Address, b[0].Address) < min(end(a), end(b))
+// pattern returns none for sends, receives and an uneven all-to-all, whose ranks need not agree.
+func (r *Request) pattern(t core.Type) core.Pattern {
+	switch r.Verb {
+	case gather:
+		return core.Pattern{Kind: core.Gather, Count: r.Count, Type: t, Root: r.Root}
+	case scatter:
+		return core.Pattern{Kind: core.Scatter, Count: r.Count, Type: t, Root: r.Root}
+	case allToAll:
+		return core.Pattern{Kind: core.AllToAll, Count: r.Count, Type: t}
+	}
+	return core.Pattern{}
 }
 
 func (c *Communicator) transfer(r *Request, t core.Type, g *Group) (err error) {
@@ -94,9 +86,9 @@ func (c *Communicator) transfer(r *Request, t core.Type, g *Group) (err error) {
 	case err != nil:
 		return err
 	case g == nil:
-		return c.Exchange(*list, r.Stream)
+		return c.ExchangeAs(r.pattern(t), *list, r.Stream)
 	}
-	g.batchOf(c).add(*list, r.Stream)
+	g.batchOf(c).add(r.pattern(t), *list, r.Stream)
 	return nil
 }
 

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../stack.h"
 #include "room.h"
 
 #ifndef LIBRARY // from the shim's folder
@@ -41,18 +42,22 @@ static void load(void) {
     __atomic_store_n(&entry, found, __ATOMIC_RELEASE);
 }
 
-void *hl_load(const char *symbol, const char **error) {
+// Another face may have started Go. If not, a later call may find room.
+static void try_to_load(void *error) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    const char *lack = loaded() ? NULL : hl_lacks_room();
+    lack ? (void)(*(const char **)error = lack) : (void)pthread_once(&once, load);
+}
+
+void *hl_load(const char *symbol, const char **error) {
     *error = failure;
     if (__atomic_load_n(&entry, __ATOMIC_ACQUIRE)) return entry;
-    // Go's threads inherit this mask, which keeps the host's signals off them.
+    // The threads that look for room must take none of the host's signals.
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    // Another face may have started Go. If not, a later call may find room.
-    const char *lack = loaded() ? NULL : hl_lacks_room();
     __atomic_store_n(&wanted, symbol, __ATOMIC_RELAXED);
-    lack ? (void)(*error = lack) : (void)pthread_once(&once, load);
+    with_enough_stack(try_to_load, error);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return __atomic_load_n(&entry, __ATOMIC_ACQUIRE);
 }

@@ -40,7 +40,7 @@ func (e *endpoint) outboundTo(p *peer) *outbound {
 	hello := le.AppendUint64(name[:], rand.Uint64())
 	for tag, pipe := range map[uint64]*pipe{tagHeads: &out.heads, tagBodies: &out.bodies} {
 		first := &parcel{bytes: hello, tag: tag}
-		first.Eager = true
+		first.Eager, first.Detached = true, true
 		pipe.add(first)
 	}
 	for range 8 {
@@ -89,7 +89,7 @@ func (out *outbound) send(op operation) error {
 		}
 		p.tag, p.reports, p.result = tagShort, true, completion{operation: op, source: anyPeer}
 	}
-	p.room = p.bytes
+	p.room, p.Detached = p.bytes, p.tag == tagShort && op.silent
 	out.heads.add(p)
 	out.e.touch(out.heads.channel)
 	out.heads.settle(out.e)

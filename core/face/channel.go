@@ -64,7 +64,7 @@ func DialHost(ctx context.Context, to Address, options DialOptions) (*HostChanne
 	if err != nil {
 		return nil, err
 	}
-	c, err := node.On(options.Interface).DialClass(ctx, address, options.TrafficClass)
+	c, err := node.On(options.Interface).DialWith(ctx, address, link.DialOptions{Class: options.TrafficClass})
 	return newHostChannel(c), err
 }
 
@@ -114,8 +114,8 @@ func (c *HostChannel) Err() error { return c.c.Err() }
 // Done is closed when the channel has ended and holds no buffer.
 func (c *HostChannel) Done() <-chan struct{} { return c.c.Done() }
 
-// Close delivers what was sent and says goodbye. It gives up when ctx ends or
-// at the time-out, and returns an error if a send was not delivered.
+// Close delivers what was sent and says goodbye. It waits for a live peer until
+// ctx ends, and returns an error if a send was not delivered.
 func (c *HostChannel) Close(ctx context.Context) error {
 	defer process.Untrack(c)
 	return c.c.Close(ctx)

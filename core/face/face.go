@@ -7,3 +7,6 @@ import "github.com/hetlink/hetlink/core/internal/logging"
 
 // Report logs an error that a face is about to return, unless it has just been logged.
 func Report(err error) { logging.Report(err) }
+
+// Warn logs something that a user should know of.
+func Warn(text string) { logging.Log.Warn(text) }

@@ -1,6 +1,9 @@
 package face
 
-import "github.com/hetlink/hetlink/core/internal/coll"
+import (
+	"github.com/hetlink/hetlink/core/internal/coll"
+	"github.com/hetlink/hetlink/core/internal/config"
+)
 
 // Library is a vendor's collective library, which can Join the ranks of an island.
 type Library = coll.Library
@@ -24,3 +27,12 @@ const (
 	PartSend          = coll.Send
 	PartReceive       = coll.Receive
 )
+
+// HideCommID keeps NCCL_COMM_ID from a Library until show is called, and reports whether that was still to do.
+func HideCommID() (hid bool, show func()) { return config.HideCommID() }
+
+// Encrypts reports whether HETLINK_ENCRYPT is on.
+func Encrypts() bool {
+	cfg, _ := config.Load() // without settings it is not
+	return cfg.Encrypt
+}

@@ -2,7 +2,6 @@ package face
 
 import (
 	"cmp"
-	"errors"
 	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -23,8 +22,7 @@ var copiers = struct {
 	of map[gpu.GPU]gpu.Copier
 }{of: map[gpu.GPU]gpu.Copier{}}
 
-// Copy copies between the host's memory and a GPU's or the host's, and waits. It is for short
-// messages. After a core.ErrDevice it may still be running, and its buffers must be left alone.
+// Copy copies between the host's memory and a GPU's or the host's, and waits. It is for short messages.
 func Copy(dst, src uintptr, size uint64) error {
 	node, err := process.Running()
 	to, toErr := process.Classify(uint64(dst), size, true)
@@ -46,8 +44,5 @@ func Copy(dst, src uintptr, size uint64) error {
 		}
 		copiers.of[g] = copier
 	}
-	if err = gpu.Copy(copiers.of[g], to.Address, from.Address, size, node.Timeout()); errors.Is(err, gpu.ErrEndless) {
-		delete(copiers.of, g)
-	}
-	return err
+	return gpu.Copy(copiers.of[g], to.Address, from.Address, size, node.Timeout(), nil)
 }

@@ -2,6 +2,12 @@
 // and the command may be of another release, so fields are only ever added.
 package report
 
+import (
+	"crypto/sha256"
+	"fmt"
+	"path/filepath"
+)
+
 // Process is one process that uses hetlink.
 type Process struct {
 	PID     int    `json:"pid"`
@@ -101,4 +107,11 @@ const GarbagePath = "/garbage"
 type Garbage struct {
 	Allocations uint64 // on Go's heap
 	Bytes       uint64 // of payload, sent and received
+}
+
+// Hidden returns the start of the names of the abstract sockets on which a folder's processes answer
+// too. Nobody can clean those away, but they are seen only within one network namespace.
+func Hidden(dir string) string {
+	dir, _ = filepath.Abs(dir) // without a working directory, no process has used a relative one
+	return fmt.Sprintf("@hetlink/%.8x/", sha256.Sum256([]byte(dir)))
 }

@@ -1,4 +1,6 @@
 // The calls that hetlink carries out itself when the communicator is its own.
+#include <string.h>
+
 #include "../../cabi/loader/loader.h"
 #include "shim.h"
 
@@ -10,13 +12,15 @@ static __thread struct {
     uintptr_t deferred;      // Go's handle
 } group;
 
+static int encrypted;
+
 static int to_go(const char *name, struct hl_call call) {
     const char *cause;
     __typeof__(hetlink_private_nccl) *entry = hl_load(HL_ENTRY, &cause);
     if (!entry) return hl_refuse(NCCL_SYSTEM_ERROR, "%s: %s", name, cause);
     char error[HL_ERROR_SIZE];
     error[0] = '\0';
-    call.name = name, call.error = error;
+    call.name = name, call.error = error, call.encrypted = __atomic_load_n(&encrypted, __ATOMIC_RELAXED);
     if (group.depth > 0 || call.verb == HL_GROUP_END) call.group = &group.deferred;
     int result = entry(&call);
     if (error[0]) hl_set_error(error);
@@ -101,18 +105,25 @@ EXPORT int ncclGroupSimulateEnd(void *estimate) {
         SETTLE(#name, verb, ((struct hl_call){__VA_ARGS__}).out)                       \
         if (is_ours(comm)) return TO_GO(verb, __VA_ARGS__, .comm = (uintptr_t)comm); \
         RETURN_VENDOR(name, args, comm);                                              \
-    }
+    }                                                                                 \
+    PROFILED(name)
+
+// Defines a collective, and its form with a configuration as the last argument.
+#define LIST(...) __VA_ARGS__
+#define COLLECTIVE(name, params, args, ...) \
+    ROUTED(name, params, args, __VA_ARGS__) \
+    ROUTED(name##Config, (LIST params, const void *config), (LIST args, config), __VA_ARGS__, .config = config)
 
 #define DATA(from, to) .send = (uintptr_t)from, .receive = (uintptr_t)to, .count = count, .type = type, .stream = (uintptr_t)stream
 
 #define REDUCING(name, verb)                                                                               \
-    ROUTED(name, (const void *from, void *to, size_t count, int type, int op, void *comm, void *stream), \
+    COLLECTIVE(name, (const void *from, void *to, size_t count, int type, int op, void *comm, void *stream), \
            (from, to, count, type, op, comm, stream), verb, DATA(from, to), .op = op)
 #define ROOTED(name, verb)                                                                                   \
-    ROUTED(name, (const void *from, void *to, size_t count, int type, int root, void *comm, void *stream), \
+    COLLECTIVE(name, (const void *from, void *to, size_t count, int type, int root, void *comm, void *stream), \
            (from, to, count, type, root, comm, stream), verb, DATA(from, to), .root = root)
-#define AMONG_ALL(name, verb)                                                                      \
-    ROUTED(name, (const void *from, void *to, size_t count, int type, void *comm, void *stream), \
+#define AMONG_ALL(define, name, verb)                                                              \
+    define(name, (const void *from, void *to, size_t count, int type, void *comm, void *stream), \
            (from, to, count, type, comm, stream), verb, DATA(from, to))
 #define WITH_PEER(name, verb)                                                              \
     ROUTED(name, (void *buffer, size_t count, int type, int peer, void *comm, void *stream), \
@@ -129,18 +140,18 @@ REDUCING(ncclReduceScatter, HL_REDUCE_SCATTER)
 ROOTED(ncclBroadcast, HL_BROADCAST)
 ROOTED(ncclGather, HL_GATHER)
 ROOTED(ncclScatter, HL_SCATTER)
-AMONG_ALL(ncclAllGather, HL_ALL_GATHER)
-AMONG_ALL(ncclAlltoAll, HL_ALL_TO_ALL)
+AMONG_ALL(COLLECTIVE, ncclAllGather, HL_ALL_GATHER)
+AMONG_ALL(COLLECTIVE, ncclAlltoAll, HL_ALL_TO_ALL)
 WITH_PEER(ncclSend, HL_SEND)
 WITH_PEER(ncclRecv, HL_RECV)
 WITH_PEER(ncclBcast, HL_BROADCAST)
 
 // RCCL's own.
-AMONG_ALL(ncclAllToAll, HL_ALL_TO_ALL)
+AMONG_ALL(ROUTED, ncclAllToAll, HL_ALL_TO_ALL)
 UNEVEN(ncclAllToAllv)
 UNEVEN(ncclAlltoAllv)
 
-ROUTED(ncclReduce, (const void *from, void *to, size_t count, int type, int op, int root, void *comm, void *stream),
+COLLECTIVE(ncclReduce, (const void *from, void *to, size_t count, int type, int op, int root, void *comm, void *stream),
        (from, to, count, type, op, root, comm, stream), HL_REDUCE, DATA(from, to), .op = op, .root = root)
 ROUTED(ncclCommSplit, (void *comm, int color, int key, void **out, void *config), (comm, color, key, out, config),
        HL_SPLIT, .color = color, .key = key, .out = out, .config = config)
@@ -152,6 +163,7 @@ ROUTED(ncclCommDeregister, (void *comm, void *handle), (comm, handle), HL_DEREGI
 ROUTED(ncclRedOpCreatePreMulSum, (int *out, void *scalar, int type, int residence, void *comm), (out, scalar, type, residence, comm),
        HL_CREATE_OP, .out = out, .send = (uintptr_t)scalar, .type = type, .op = residence)
 ROUTED(ncclRedOpDestroy, (int op, void *comm), (op, comm), HL_DESTROY_OP, .op = op)
+ROUTED(ncclCommGetUniqueId, (void *comm, nccl_id *out), (comm, out), HL_GET_GROWING_ID, .out = out)
 ROUTED(ncclCommCount, (void *comm, int *out), (comm, out), HL_COUNT, .out = out)
 ROUTED(ncclCommUserRank, (void *comm, int *out), (comm, out), HL_USER_RANK, .out = out)
 ROUTED(ncclCommCuDevice, (void *comm, int *out), (comm, out), HL_DEVICE, .out = out)
@@ -164,8 +176,59 @@ ROUTED(ncclCommGetAsyncError, (void *comm, int *out), (comm, out), HL_ASYNC_ERRO
         if (is_ours(comm)) return TO_GO(verb, .comm = (uintptr_t)comm); \
         if (!comm) return NCCL_SUCCESS;                                 \
         RETURN_VENDOR(name, (comm), comm);                              \
-    }
+    }                                                                   \
+    PROFILED(name)
 
 ENDING(ncclCommFinalize, HL_FINALIZE)
 ENDING(ncclCommDestroy, HL_DESTROY)
 ENDING(ncclCommAbort, HL_ABORT)
+
+EXPORT int ncclCommRevoke(void *comm, int flags) {
+    SETTLE(__func__, HL_REVOKE, NULL)
+    if (is_ours(comm)) return TO_GO(HL_REVOKE, .comm = (uintptr_t)comm, .op = flags);
+    if (!comm) return NCCL_SUCCESS;
+    RETURN_VENDOR(ncclCommRevoke, (comm, flags), comm);
+}
+
+// A new rank has no communicator, and joins whoever made the id.
+EXPORT int ncclCommGrow(void *comm, int nranks, const nccl_id *id, int rank, void **out, void *config) {
+    SETTLE(__func__, HL_GROW, out)
+    bool joins_ours = !comm && !hl_in_vendor && (!id || memcmp(id, "hetlink", 8) == 0 || !hl_vendor());
+    if (joins_ours || is_ours(comm))
+        return TO_GO(comm ? HL_GROW : HL_INIT, .comm = (uintptr_t)comm, .out = out, .nranks = nranks, .id = id, .rank = rank, .config = config,
+                     .vendor = hl_vendor());
+    RETURN_VENDOR(ncclCommGrow, (comm, nranks, id, rank, out, config), comm);
+}
+
+struct encryption {
+    size_t size;
+    unsigned magic, version;
+    int mode;
+};
+
+static int vendor_set_encryption(const struct encryption *config);
+
+// hetlink has its own, and must not carry in the clear what a program wants encrypted.
+EXPORT int ncclSetEncryption(const struct encryption *config) {
+    int result = vendor_set_encryption(config);
+    if (result == NCCL_SUCCESS) __atomic_store_n(&encrypted, config && config->mode != 0, __ATOMIC_RELAXED);
+    return result;
+}
+
+static int vendor_set_encryption(const struct encryption *config) {
+    if (!hl_vendor()) return NCCL_SUCCESS;
+    RETURN_VENDOR(ncclSetEncryption, (config), NULL);
+}
+
+PROFILED(ncclGetVersion)
+PROFILED(ncclGetUniqueId)
+PROFILED(ncclCommInitRank)
+PROFILED(ncclCommInitRankConfig)
+PROFILED(ncclCommInitRankScalable)
+PROFILED(ncclCommInitAll)
+PROFILED(ncclGroupStart)
+PROFILED(ncclGroupEnd)
+PROFILED(ncclGroupSimulateEnd)
+PROFILED(ncclCommRevoke)
+PROFILED(ncclCommGrow)
+PROFILED(ncclSetEncryption)

@@ -29,3 +29,6 @@ EXPORT const char *ncclGetErrorString(int result) {
     if (own) return own(result);
     return result >= NCCL_SUCCESS && result <= NCCL_TIMEOUT ? meanings[result] : "unknown result code";
 }
+
+PROFILED(ncclGetLastError)
+PROFILED(ncclGetErrorString)

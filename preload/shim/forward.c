@@ -1,5 +1,5 @@
-// The calls that only the vendor's library carries out. Every function that
-// takes a communicator is here, because the vendor would crash on one of ours.
+// The calls that only the vendor's library carries out. Every known function that
+// takes a communicator is here, because the vendor would crash on one of ours. screen.c sees to the unknown ones.
 #include "shim.h"
 
 #define FORWARD(name, params, args)                   \
@@ -7,13 +7,15 @@
         SETTLE(#name, HL_COUNT, NULL)                 \
         if (is_ours(comm)) return hl_not_built(#name); \
         RETURN_VENDOR(name, args, comm);              \
-    }
+    }                                                 \
+    PROFILED(name)
 
 #define FORWARD_ALWAYS(name, params, args) \
     EXPORT int name params {               \
         TRY_VENDOR(name, args);            \
         return hl_not_built(#name);        \
-    }
+    }                                      \
+    PROFILED(name)
 
 // Only the width of each argument matters here: a pointer or size, or an int.
 typedef uintptr_t P;
@@ -25,9 +27,6 @@ typedef uintptr_t P;
 FORWARD_ALWAYS(ncclMemAlloc, (P a, P b), (a, b))
 FORWARD_ALWAYS(ncclMemFree, (P a), (a))
 
-FORWARD(ncclCommGrow, (void *comm, int a, P b, int c, P d, P e), (comm, a, b, c, d, e))
-SHAPE_POINTER(ncclCommGetUniqueId)
-SHAPE_FLAGS(ncclCommRevoke)
 SHAPE_FLAGS(ncclCommSuspend)
 FORWARD(ncclCommResume, (void *comm), (comm))
 FORWARD(ncclCommMemStats, (void *comm, int a, P b), (comm, a, b))
@@ -64,5 +63,7 @@ FORWARD(ncclGinBarrierCreateRequirement, (void *comm, team a, int b, P c, P d), 
 FORWARD_VALUE(team, ncclTeamWorld, (void *comm), (comm), (team){0})
 FORWARD_VALUE(team, ncclTeamLsa, (void *comm), (comm), (team){0})
 FORWARD_VALUE(team, ncclTeamRail, (void *comm), (comm), (team){0})
+FORWARD_VALUE(team, ncclTeamCft, (void *comm, int a), (comm, a), (team){0})
+FORWARD_VALUE(team, ncclTeamCftMultimem, (void *comm), (comm), (team){0})
 FORWARD_VALUE(int, ncclTeamRankToWorld, (void *comm, team a, int b), (comm, a, b), -1)
 FORWARD_VALUE(int, ncclTeamRankToLsa, (void *comm, team a, int b), (comm, a, b), -1)

@@ -10,13 +10,16 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
+// NCCL has every function under a second name, which profilers call.
+#define PROFILED(name) EXPORT extern __typeof__(name) p##name __attribute__((alias(#name)));
+
 // Ours are odd; the vendor's are real pointers.
 static inline bool is_ours(const void *comm) { return (uintptr_t)comm & 1; }
 
-static inline bool is_cell(const void *comm) { return (uintptr_t)comm % 4 == HL_CELL; }
+static inline bool is_cell(const void *comm) { return (uintptr_t)comm >> HL_MARK_AT == HL_MARK && (uintptr_t)comm % 4 == HL_CELL; }
 
 // Returns the handle that a cell holds, or NULL while it is empty.
-static inline void *in_cell(void *cell) { return __atomic_load_n((void **)((uintptr_t)cell - HL_CELL), __ATOMIC_ACQUIRE); }
+static inline void *in_cell(void *cell) { return __atomic_load_n((void **)((uintptr_t)cell & HL_CELL_ADDRESS), __ATOMIC_ACQUIRE); }
 
 // Replaces a cell by its handle, or returns Go's answer to a call that came before that.
 #define SETTLE(name, verb, out)                                                 \
@@ -33,6 +36,21 @@ int hl_not_built(const char *name);
 const struct hl_vendor *hl_vendor(void);                // NULL if none is loaded
 void *hl_vendor_symbol(const char *name, void **cache); // NULL if there is none
 int hl_no_vendor(const char *name, const void *comm);
+bool hl_adopt_vendor(void *address); // reports whether that lies in the vendor's library
+
+// lookup.c
+void *hl_dlsym(void *handle, const char *name); // the C library's
+void *hl_own_symbol(const char *name);
+void *hl_object_of(const void *address); // opens it
+bool hl_is_same_object(const void *a, const void *b);
+void *hl_choose_dlsym(void *handle, const char *name);
+
+// screen.c and stubs.c
+#define HL_STUBS 1024
+extern __attribute__((visibility("hidden"))) char hl_stubs[];
+bool hl_may_take_a_communicator(const char *name);
+void hl_screen_vendor(void *library);
+void *hl_screen(int number, uintptr_t *registers, uintptr_t *stack);
 
 // NCCL calls its own exports. While this is positive, those calls go straight back.
 extern __thread int hl_in_vendor;

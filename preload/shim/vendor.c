@@ -34,10 +34,7 @@ static int next_candidate(struct dl_phdr_info *info, size_t size, void *data) {
     return 1;
 }
 
-static bool is_self(void *address) {
-    Dl_info theirs, ours;
-    return dladdr(address, &theirs) && dladdr(&library, &ours) && theirs.dli_fbase == ours.dli_fbase;
-}
+static bool is_self(void *address) { return hl_is_same_object(address, &library); }
 
 static void *find_library(void) {
     void *found = __atomic_load_n(&library, __ATOMIC_ACQUIRE);
@@ -46,7 +43,7 @@ static void *find_library(void) {
         search.skip = skip;
         if (!dl_iterate_phdr(next_candidate, &search)) return NULL;
         void *handle = dlopen(search.path, RTLD_LAZY | RTLD_NOLOAD);
-        void *function = handle ? dlsym(handle, "ncclCommInitRank") : NULL;
+        void *function = handle ? hl_dlsym(handle, "ncclCommInitRank") : NULL;
         if (function && !is_self(function))
             __atomic_store_n(&library, found = handle, __ATOMIC_RELEASE);
         else if (handle)
@@ -55,9 +52,31 @@ static void *find_library(void) {
     return found;
 }
 
+static void screen_library(void) { hl_screen_vendor(library); }
+
+static void screen_once(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, screen_library);
+}
+
+bool hl_adopt_vendor(void *address) {
+    void *object = is_self(address) ? NULL : hl_object_of(address), *known = NULL;
+    if (!object) return false;
+    bool is_one = hl_is_same_object(hl_dlsym(object, "ncclCommInitRank"), address); // and no plugin
+    if (!is_one || !__atomic_compare_exchange_n(&library, &known, object, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) dlclose(object);
+    if (is_one && known && known != object) {
+        static bool told;
+        if (!__atomic_test_and_set(&told, __ATOMIC_RELAXED))
+            fprintf(stderr, "hetlink: the process has a second NCCL or RCCL, and calls to that one do not go through hetlink\n");
+        return false;
+    }
+    if (is_one) screen_once();
+    return is_one;
+}
+
 void *hl_vendor_symbol(const char *name, void **cache) {
     void *symbol = __atomic_load_n(cache, __ATOMIC_RELAXED), *handle;
-    if (!symbol && (handle = find_library())) __atomic_store_n(cache, symbol = dlsym(handle, name), __ATOMIC_RELAXED);
+    if (!symbol && (handle = find_library())) __atomic_store_n(cache, symbol = hl_dlsym(handle, name), __ATOMIC_RELAXED);
     return symbol;
 }
 
@@ -76,7 +95,7 @@ int hl_left_vendor(int result) {
 // Go's way to the vendor. From inside, our own exports lead straight there.
 #define FROM_INSIDE(call) (hl_in_vendor++, hl_left_vendor(call))
 
-static void *symbol(const char *name) { return dlsym(library, name); }
+static void *symbol(const char *name) { return hl_dlsym(library, name); }
 
 // The caller clears up after a call, so one signature fits all that take only words.
 static int invoke(void *function, struct hl_words w) {
@@ -92,7 +111,7 @@ static struct hl_vendor vendor = {.init = init, .symbol = symbol, .invoke = invo
 
 static void describe(void) {
     Dl_info info;
-    vendor.is_rccl = dladdr(dlsym(library, "ncclCommInitRank"), &info) && strncmp(base_name(info.dli_fname), "librccl", 7) == 0;
+    vendor.is_rccl = dladdr(hl_dlsym(library, "ncclCommInitRank"), &info) && strncmp(base_name(info.dli_fname), "librccl", 7) == 0;
     ncclGetVersion(&vendor.version);
 }
 
@@ -100,5 +119,6 @@ const struct hl_vendor *hl_vendor(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!find_library()) return NULL;
     pthread_once(&once, describe);
+    screen_once();
     return &vendor;
 }

@@ -246,11 +246,9 @@ func TestAbortAndCloseNeedNoPeer(t *testing.T) {
 		a, b := j.connect(j.add(harness.SimCUDA), j.add(harness.SimCUDA))
 		j.message(a, b, 200_000)
 		send := j.post(a, "send", j.upload(a.Rank, noise(200_000, 0)), 200_000)
-		if code == 0 {
-			b.Signal(syscall.SIGSTOP)
-		}
+		b.Signal(syscall.SIGSTOP)
 		require.Equal(t, code, a.API(verb, a.channel).Wait().Code)
-		j.refused(a.API("wait", send, 0, 0), apiRemote, "aborted|closed before every message was received")
+		j.refused(a.API("wait", send, 0, 0), apiRemote, "aborted|silent for 2s")
 		j.holdsNothing(a.Rank)
 	}
 }

@@ -197,7 +197,7 @@ func TestBusyReceiverStillPulls(t *testing.T) {
 }
 
 // Such a copy may yet write to the buffer, so nothing else can take its place.
-func TestCopyThatNeverEndsFailsTheChannel(t *testing.T) {
+func TestOverdueCopyFailsTheChannelAndKeepsItsBuffer(t *testing.T) {
 	for _, fault := range []string{"endless", "stall"} {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel()
@@ -207,9 +207,11 @@ func TestCopyThatNeverEndsFailsTheChannel(t *testing.T) {
 				j.message(a, b, long)
 				p := j.prepare(a.Rank, b.Rank, 20<<20)
 				j.misbehave(b.Rank, fault)
-				sent, received := j.start(a, b, p)
-				j.refused(received, apiDevice, "a copy on the GPU did not end within 1.5s")
-				j.refused(sent, apiRemote, "ended the channel: a copy on the GPU did not end")
+				receive := j.post(b, "receive", p.result, len(p.data))
+				j.refused(a.wait(j.post(a, "send", p.source, len(p.data))), apiRemote, "ended the channel: a copy on the GPU did not end")
+				require.EqualValues(j, apiPending, b.API("wait", receive, 200, "out").Wait().Code, "the request has ended while the GPU may still write its buffer")
+				j.misbehave(b.Rank, "none")
+				j.refused(b.wait(receive), apiDevice, "a copy on the GPU did not end within 1.5s")
 				for _, e := range []end{a, b} {
 					j.ok(e.API("channel_abort", e.channel))
 					require.NoError(j, e.Finish())

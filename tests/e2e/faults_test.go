@@ -98,7 +98,7 @@ func TestRankKilledWhileOthersJoin(t *testing.T) {
 		waiting := first.Send(harness.Here, "init", 3, 0, id)
 		second.Send(harness.Here, "init", 3, 1, id)
 		require.Eventually(j, func() bool { return first.Log() != "" }, harness.Patience, 10*time.Millisecond)
-		require.Contains(j, first.Log(), `still waiting for ranks to join" hetlink=`)
+		require.Contains(j, first.Log(), "still waiting for ranks to join")
 		require.Contains(j, first.Log(), "ranks [2]")
 		second.Kill()
 		j.refused(waiting, remoteError, lostRank(1))
@@ -201,11 +201,12 @@ func TestAbortReleasesACallWithoutAnyPeer(t *testing.T) {
 	}
 }
 
-func TestDestroyWaitsNoLongerThanTheTimeout(t *testing.T) {
+func TestDestroyDoesNotWaitForAFrozenPeer(t *testing.T) {
 	j := newJob(t, "HETLINK_TIMEOUT=2").join(harness.SimCUDA, harness.Host)
 	r := j.ranks[0]
 	j.ok(j.startSum(r, harness.Here, 10))
-	j.refused(r.Call("ncclCommDestroy", r.Comm), remoteError, "gave up on a collective that made no progress for 2s")
+	j.ranks[1].Signal(syscall.SIGSTOP)
+	j.refused(r.Call("ncclCommDestroy", r.Comm), remoteError, lostRank(1))
 	j.ok(r.Send(harness.Here, "sync", r.Stream))
 }
 

@@ -36,7 +36,6 @@ func (j *job) wentToTheVendor() {
 	require.Len(j, ids, 1)
 	j.allReduce(float32s, 1021, sum, layout{})
 	require.Positive(j, j.ok(j.ranks[0].Call("simLatestBytes", "out")))
-	j.finish()
 }
 
 func TestOneIslandGoesStraightToTheVendor(t *testing.T) {
@@ -46,6 +45,7 @@ func TestOneIslandGoesStraightToTheVendor(t *testing.T) {
 			j.addWithLibrary(kind)
 		}
 		j.join().wentToTheVendor()
+		j.finish()
 	}
 }
 
@@ -54,6 +54,7 @@ func TestOneGPUOnTwoHostsIsOneIsland(t *testing.T) {
 	j.addWithLibrary(harness.SimCUDA, "NCCL_HOSTID=a")
 	j.addWithLibrary(harness.SimCUDA, "NCCL_HOSTID=b")
 	j.join().wentToTheVendor()
+	j.finish()
 }
 
 func TestVendorsIDIsForwarded(t *testing.T) {

@@ -53,7 +53,7 @@ func TestGPU(t *testing.T) {
 			j.finish()
 		},
 		"graphs":                                 func(j *job, _ string) { j.join(realCUDA, realCUDA).replaysGraphs() },
-		"an all-to-all that meets an all-reduce": func(j *job, _ string) { j.join(harness.Host, realCUDA).allToAllMeetsAllReduce(true) },
+		"an all-to-all that meets an all-reduce": func(j *job, _ string) { j.join(harness.Host, realCUDA).receiveMeetsAllReduce(true) },
 		"several streams": func(j *job, _ string) {
 			j.join(realCUDA, realCUDA).staysOrderedAcrossStreams()
 			j.finish()

@@ -88,7 +88,7 @@ func declared(t *testing.T) (names []string) {
 
 func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
 	for file, allowed := range map[string]string{
-		"libhetlink-preload.so": "^(nccl|msccl)[A-Z]", "libhetlink.so": "^hetlink_(private_|(" + strings.Join(declared(t), "|") + ")$)",
+		"libhetlink-preload.so": "^(p?(nccl|msccl)[A-Z]|dlsym$)", "libhetlink.so": "^hetlink_(private_|(" + strings.Join(declared(t), "|") + ")$)",
 		"libnccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`, "librccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`,
 		"libfabric/libhetlink-fi.so": "^fi_prov_ini$", "libhetlink-ccl.so": "^oneccl[A-Z]",
 		"ucx/1.22/libuct_hetlink.so.0": "^(uct_query_components|ucs_module_global_init)$",
@@ -136,9 +136,7 @@ func TestGoLeavesLimitsAndSignalsAlone(t *testing.T) {
 	j.allReduce(float32s, 1_000_003, sum, layout{})
 	require.Regexp(t, `Max open files +200 `, proc(t, r, "limits"))
 	for _, task := range entries(t, r, "task") {
-		hex := regexp.MustCompile(`SigBlk:\t(\w+)`).FindStringSubmatch(proc(t, r, "task/"+task.Name()+"/status"))[1]
-		blocked, err := strconv.ParseUint(hex, 16, 64)
-		require.NoError(t, err)
+		blocked := signalsIn(t, proc(t, r, "task/"+task.Name()+"/status"), "SigBlk")
 		for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGALRM} {
 			require.Equal(t, task.Name() != strconv.Itoa(r.PID()), blocked>>(signal-1)&1 == 1, "%v on thread %s", signal, task.Name())
 		}

@@ -65,7 +65,7 @@ func TestCallsThatAreNotBuiltAreNamed(t *testing.T) {
 	j.ok(r.Send(harness.Here, "library", harness.Sim("libnccl.so.2"))) // which must never see our handle
 	j.join(harness.Host)
 	for name, before := range map[string]int{
-		"ncclCommWindowRegister": 0, "ncclDevCommCreate": 0, "ncclCommGrow": 0, "ncclCommRevoke": 0, "ncclAllReduceWithBias": 5, "ncclSignal": 4,
+		"ncclCommWindowRegister": 0, "ncclDevCommCreate": 0, "ncclCommSuspend": 0, "ncclAllReduceWithBias": 5, "ncclSignal": 4,
 	} {
 		args := make([]any, before+1)
 		for i := range args {

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -16,6 +17,11 @@ func (j *job) limit(r *harness.Rank, resource int, value uint64) {
 	require.NoError(j, unix.Prlimit(r.PID(), resource, nil, &limit))
 	limit.Cur = min(value, limit.Max)
 	require.NoError(j, unix.Prlimit(r.PID(), resource, &limit, nil))
+}
+
+// limitDescriptors lowers the hard limit too, for good.
+func (j *job) limitDescriptors(r *harness.Rank, value uint64) {
+	require.NoError(j, unix.Prlimit(r.PID(), unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: value, Max: value}, nil))
 }
 
 // Each limit rises until the job works, so that it bites at every step on the way.
@@ -75,5 +81,38 @@ func TestLinkWithoutSpareDescriptorsGoesOn(t *testing.T) {
 			j.limit(j.ranks[limited], unix.RLIMIT_NOFILE, 1024)
 			j.holds(b.Rank, p.result, p.data, "the message")
 		})
+	}
+}
+
+func TestAllToAllUsesTheHardLimitAndLeavesTheHostItsDescriptors(t *testing.T) {
+	t.Parallel()
+	const ranks, soft = 20, 40
+	j := newJob(t, harness.Lanes("tcp"))
+	j.options.Wrapper = []string{"sh", "-c", fmt.Sprintf(`ulimit -Sn %d && exec "$0"`, soft)}
+	j.join(hosts(ranks)...).allToAllInPlace(100)
+	all, low := entries(t, j.ranks[0], "fd"), 0
+	for _, entry := range all {
+		if fd, _ := strconv.Atoi(entry.Name()); fd < soft {
+			low++
+		}
+	}
+	require.Greater(t, len(all), soft)
+	require.Less(t, low, soft/2)
+	require.Regexp(t, fmt.Sprintf(`Max open files +%d `, soft), proc(t, j.ranks[0], "limits"))
+}
+
+func TestRootWithoutDescriptorsSaysSoToEveryRank(t *testing.T) {
+	t.Parallel()
+	const ranks = 6
+	j := newJob(t, harness.Lanes("tcp")).addIslands(strings.Repeat("h", ranks+1))
+	root := j.ranks[ranks]
+	id := root.Do("id").Text
+	j.limitDescriptors(root, uint64(len(entries(t, root, "fd"))+2))
+	var claims [][2]int
+	for rank := range ranks {
+		claims = append(claims, [2]int{ranks, rank})
+	}
+	for _, call := range j.inits(id, claims...) {
+		require.Regexp(t, "too many open files; raise (its )?ulimit -n", call.Wait().Text)
 	}
 }

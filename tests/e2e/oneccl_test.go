@@ -254,8 +254,6 @@ func TestOneCCLRefusesBadInputAndGoesOn(t *testing.T) {
 	j.refused(r.Call("onecclAllReduce", at, at, 1, 0, sum, 0, r.Stream), invalidArgument, "0x0 is not a communicator")
 	j.refused(r.Call("onecclSend", at, 1, 0, 2, r.Comm, r.Stream), invalidArgument, "peer or root 2")
 	j.refused(r.Call("onecclAllToAllV", at, 0, at, 0, 0, r.Comm, r.Stream), invalidArgument, "array of counts .* is NULL")
-	j.refused(r.Call("onecclAllToAll", at, at, 8, 0, r.Comm, r.Stream), invalidArgument, "overlap")
-	j.refused(r.Call("onecclAllToAllV", at, j.hostMemory(r, 8, 8), at+15, j.hostMemory(r, 8, 8), 0, r.Comm, r.Stream), invalidArgument, "overlap")
 	j.refused(r.Call("onecclCommCount", r.Comm, 0), invalidArgument, "is NULL")
 	j.refused(r.Call("onecclSetDevice", 2), invalidArgument, "there is no GPU 2")
 	j.refused(r.Call("onecclGroupEnd"), invalidUsage, "no onecclGroupStart")

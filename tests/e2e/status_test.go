@@ -172,3 +172,11 @@ func TestStatusAnswersOnlyTheOwner(t *testing.T) {
 	require.Empty(t, askAs(12345))
 	require.Contains(t, askAs(0), `"communicators"`)
 }
+
+func TestStatusOutlivesItsFolder(t *testing.T) {
+	j := newJob(t).join(hosts(2)...)
+	require.NoError(t, os.RemoveAll(j.options.Dir))
+	require.Regexp(t, `(?s)rank 0 of 2.*rank 1 of 2`, j.status())
+	j.join().allReduce(float32s, 100_003, sum, layout{})
+	j.carried("shm", 100_000)
+}

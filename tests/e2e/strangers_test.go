@@ -76,7 +76,7 @@ func helloFor(t testing.TB, id string) []byte {
 	node, keyID := raw[10:18], sha256.Sum256(raw[18:34])
 	voucher := hmac.New(sha256.New, raw[18:34])
 	voucher.Write(append([]byte("hello\x00"), make([]byte, 12)...))
-	return slices.Concat([]byte("hetlink\x00\x01\x00\x01\x00\x01"), make([]byte, 11), node, keyID[:8], make([]byte, 20), voucher.Sum(nil)[:4])
+	return slices.Concat([]byte("hetlink\x00\x02\x00\x02\x00\x01"), make([]byte, 11), node, keyID[:8], make([]byte, 20), voucher.Sum(nil)[:4])
 }
 
 func TestThousandStrangersAreCountedAndKeepNoPeerWaiting(t *testing.T) {

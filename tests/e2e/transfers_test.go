@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -313,29 +312,30 @@ func TestSendAndReceiveOfDifferentSizesAreTold(t *testing.T) {
 	}
 }
 
-// allToAllMeetsAllReduce has rank 1 make the first, and all others the second.
-func (j *job) allToAllMeetsAllReduce(connected bool) {
+// receiveMeetsAllReduce has rank 1 make the first, and all others the second.
+func (j *job) receiveMeetsAllReduce(connected bool) {
+	const message = `rank 1 .* receives a transfer of 100 bytes, but its sender, rank 0 .* called all-reduce \(sum\) of 200 float32`
 	if connected {
 		j.allToAll(func(int, int) int { return 8 }, true)
 	}
 	var calls []harness.Pending
 	for i, r := range j.ranks {
 		if at := j.upload(r, noise(800, 0)); i == 1 {
-			calls = append(calls, r.Call("ncclAlltoAll", at, at+400, 100, uint8s.Code, r.Comm, r.Stream))
+			calls = append(calls, r.Call("ncclRecv", at, 100, uint8s.Code, 0, r.Comm, r.Stream))
 		} else {
 			calls = append(calls, r.Call("ncclAllReduce", at, at, 200, float32s.Code, sum, r.Comm, r.Stream))
 		}
 	}
 	for i, r := range j.ranks {
-		j.failedCall(r, calls[i], invalidUsage, `rank 1 .* receives a transfer of 100 bytes, but its sender, rank 0 .* called all-reduce \(sum\) of 200 float32`)
+		j.failedCall(r, calls[i], invalidUsage, message)
 	}
 }
 
 func TestReceiveFromARankThatIsInACollectiveIsTold(t *testing.T) {
 	for _, letters := range []string{"ch", "hcr", "crc"} {
 		t.Run(letters, func(t *testing.T) {
-			newJob(t, harness.Lanes("tcp")).joinIslands(letters).allToAllMeetsAllReduce(true)
-			newJob(t).joinIslands(letters).allToAllMeetsAllReduce(false)
+			newJob(t, harness.Lanes("tcp")).joinIslands(letters).receiveMeetsAllReduce(true)
+			newJob(t).joinIslands(letters).receiveMeetsAllReduce(false)
 		})
 	}
 }
@@ -356,17 +356,6 @@ func TestReceiveMayWaitForASendThatFollowsABroadcast(t *testing.T) {
 	j.finish()
 }
 
-func TestAllToAllInPlaceWarnsOnce(t *testing.T) {
-	j := newJob(t).join(hosts(2)...)
-	for _, r := range j.ranks {
-		at := j.upload(r, noise(16, 0))
-		r.Call("ncclAlltoAll", at, at, 8, 0, r.Comm, r.Stream)
-		r.Call("ncclAlltoAll", at, at, 8, 0, r.Comm, r.Stream)
-	}
-	require.NoError(t, j.ranks[0].Finish())
-	require.Equal(t, 1, strings.Count(j.ranks[0].Log(), "an all-to-all in place has no defined result"))
-}
-
 func TestBadTransfersAreRefusedAndHarmNothing(t *testing.T) {
 	j := newJob(t).join(harness.SimCUDA, harness.Host)
 	j.allToAll(func(int, int) int { return 8 }, true)
@@ -377,7 +366,7 @@ func TestBadTransfersAreRefusedAndHarmNothing(t *testing.T) {
 		j.refused(r.Call("ncclSend", 0x1000, 8, 0, 1-i, r.Comm, r.Stream), invalidArgument, "the send buffer .*0x1000")
 		j.refused(r.Call("ncclSend", at, -1, 7, 1-i, r.Comm, r.Stream), invalidArgument, "too large")
 		j.refused(r.Call("ncclSend", at, 8, 0, i, r.Comm, r.Stream), invalidUsage, "a send to this rank itself needs a receive")
-		j.refused(r.Call("ncclAlltoAll", at, at+8, 8, 0, r.Comm, r.Stream), invalidArgument, "overlap")
+		j.refused(r.Call("ncclAlltoAll", at, 0x1000, 8, 0, r.Comm, r.Stream), invalidArgument, "the receive buffer .*0x1000")
 		j.refused(r.Call("ncclAllToAllv", at, 0, 0, at, 0, 0, 0, r.Comm, r.Stream), invalidArgument, "array of counts")
 		j.refused(r.Call("ncclReduce", at, at, 8, 0, sum, -1, r.Comm, r.Stream), invalidArgument, "root -1")
 		j.refused(r.Call("ncclReduceScatter", at, at+1, 8, 0, sum, r.Comm, r.Stream), invalidArgument, "overlap")

@@ -6,7 +6,7 @@
 #include "../rank/freeze.h"
 #include "endpoint.h"
 
-enum { SHORT = 100, LONG = 300001, ROOM = 5 << 20 };
+enum { SHORT = 100, LONG = 300001, ROOM = 5 << 20, BACKLOG = 90 };
 
 static uint8_t *noise(size_t size, unsigned seed) {
     uint8_t *bytes = malloc(size + 1);
@@ -200,18 +200,34 @@ static void leaving(void) {
     CHECK(expect(5, SHORT, 1).len && holds(bytes, SHORT, 2));
 }
 
+// Rank 1 injects more than its link holds and goes at once. Rank 0 takes none of that until the time-out has passed twice.
+static void lingering(void) {
+    uint32_t count = 0;
+    if (rank == 1) POST(fi_tsend(ep, NULL, 0, NULL, 0, 2, NULL));
+    if (rank == 0) tagged(NULL, 0, 1, 2, 1, 0);
+    if (rank < 2) completed();
+    barrier();
+    for (usleep(200000); rank == 1 && count < BACKLOG; count++) POST(fi_tinject(ep, &count, sizeof count, 0, 1));
+    if (rank == 1 && *getenv("FABRIC_EXIT")) exit(0);
+    if (rank == 0) sleep(5);
+    for (uint32_t got; rank == 0 && count < BACKLOG; count++) {
+        tagged(&got, sizeof got, 1, 1, 1, 0);
+        CHECK(expect(1, sizeof got, 1).len && got == count);
+    }
+}
+
 int main(int count, char **args) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } scenarios[] = {{"matching", matching}, {"probing", probing}, {"flooding", flooding}, {"devices", devices}, {"leaving", leaving}, {"starving", starving}, {"endless", endless}};
+    } scenarios[] = {{"matching", matching}, {"probing", probing}, {"flooding", flooding}, {"devices", devices}, {"leaving", leaving}, {"starving", starving}, {"endless", endless}, {"lingering", lingering}};
     start_ranks();
     if (count > 2) CHECK((device = device_of(args[2 + rank]))->open(strcmp(args[2 + rank], "host") != 0) == 0);
     open_endpoint(FI_DIRECTED_RECV | (count > 2 ? FI_HMEM : 0));
     size_t i = 0;
     while (strcmp(scenarios[i].name, args[1]) != 0) CHECK(++i < sizeof scenarios / sizeof *scenarios);
     scenarios[i].run();
-    if (scenarios[i].run != leaving) barrier();
+    if (scenarios[i].run != leaving && scenarios[i].run != lingering) barrier();
     close_endpoint();
     char metrics[32768];
     CHECK(call_words(hetlink_symbol("hetlink_metrics"), (W[11]){(W)metrics, sizeof metrics}) > 0);

@@ -184,6 +184,9 @@ const (
 	Here       Where = "here"       // the main one
 	Thread     Where = "thread"     // a new one, which the main one waits for
 	Background Where = "background" // a new one, while later commands go on
+
+	SmallThread Where = "small" // as Thread, with a stack of 20 KiB
+	Fibre       Where = "fibre" // the main one, on such a stack
 )
 
 // Send queues a command; tests/rank/main.c lists them.

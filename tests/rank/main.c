@@ -1,7 +1,7 @@
 // One rank, as an ordinary C program that knows only the NCCL API, oneCCL's and
 // hetlink.h. A test drives it line by line (see ../harness):
 //
-//   <serial> <here|thread|background> <command> <arguments>
+//   <serial> <here|thread|background|small|fibre> <command> <arguments>
 //
 // is answered with "<serial> <code> <value> <text>".
 #define _GNU_SOURCE
@@ -11,8 +11,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/time.h>
 #include <sys/wait.h>
+#include <ucontext.h>
 #include <unistd.h>
 
 #include "request.h"
@@ -21,8 +23,14 @@ static void *vendor_library;
 static void *comms[16]; // where a group leaves its communicators
 
 static void *symbol(const char *name) {
-    void *found = dlsym(RTLD_DEFAULT, name);
+    void *found = getenv("RANK_LOOKS_UP") ? NULL : dlsym(RTLD_DEFAULT, name); // as JAX does
     return found || !vendor_library ? found : dlsym(vendor_library, name);
+}
+
+// The C library's dlsym gives the vendor's own function, where the preload's would give its own.
+static void *vendors(const char *name) {
+    __typeof__(dlsym) *plain = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34");
+    return plain(vendor_library, name);
 }
 
 token token_in(struct request *r, int i) {
@@ -46,7 +54,7 @@ static int do_driver(struct request *r) { return call_either(word(r, 0), argumen
 
 // time_calls <1 to pass the preload by> <count> <function> <arguments> gives nanoseconds.
 static int do_time_calls(struct request *r) {
-    void *function = number(r, 0) ? dlsym(vendor_library, word(r, 2)) : symbol(word(r, 2));
+    void *function = number(r, 0) ? vendors(word(r, 2)) : symbol(word(r, 2));
     struct arguments args = arguments(r, 3);
     W count = number(r, 1), start = now();
     int failed = 0;
@@ -62,7 +70,14 @@ static int get_id(struct request *r, void *function) {
 }
 
 static int do_id(struct request *r) { return get_id(r, symbol("ncclGetUniqueId")); }
-static int do_vendor_id(struct request *r) { return get_id(r, dlsym(vendor_library, "ncclGetUniqueId")); }
+static int do_growing_id(struct request *r) {
+    token id;
+    return with_last_error(r, call_words(symbol("ncclCommGetUniqueId"), (W[11]){number(r, 0), (W)&id})) ?: (answer_token(r, &id), 0);
+}
+
+// token <id> gives the address of a copy.
+static int do_token(struct request *r) { return *(token *)(r->value = (W)malloc(sizeof(token))) = token_in(r, 0), 0; }
+static int do_vendor_id(struct request *r) { return get_id(r, vendors("ncclGetUniqueId")); }
 
 // init <ranks> <rank> <id> [<slot> [<magic of a config> [<1 if it is non-blocking>]]]
 static int do_init(struct request *r) {
@@ -140,6 +155,13 @@ static int do_tick(struct request *r) {
     return signal(SIGALRM, on_tick) == SIG_ERR || setitimer(ITIMER_REAL, &(struct itimerval){every, every}, NULL);
 }
 
+static int do_no_signal_stack(struct request *r) { return r->value = 0, sigaltstack(&(stack_t){.ss_flags = SS_DISABLE}, NULL); }
+
+static int do_block(struct request *r) {
+    sigset_t set;
+    return sigemptyset(&set) || sigaddset(&set, number(r, 0)) || pthread_sigmask(SIG_BLOCK, &set, NULL);
+}
+
 static void on_term(int number) { exit(number == SIGTERM ? 0 : 1); }
 
 // What tidy programs do: exit on SIGTERM, and destroy the communicator at exit.
@@ -190,6 +212,7 @@ static const struct {
     COMMAND(handle), COMMAND(tidy), COMMAND(map), COMMAND(unmap), COMMAND(fault), COMMAND(words), COMMAND(word_at), COMMAND(driver), COMMAND(time_calls),
     COMMAND(api), COMMAND(api_id), COMMAND(join), COMMAND(listen), COMMAND(dial), COMMAND(churn), COMMAND(time_sends), COMMAND(time_copies),
     COMMAND(ccl_id), COMMAND(ccl_init), COMMAND(ccl_device), COMMAND(copy), COMMAND(fill), COMMAND(check),
+    COMMAND(growing_id), COMMAND(token), COMMAND(no_signal_stack), COMMAND(block),
 };
 
 static void *answer(void *arg) {
@@ -203,6 +226,22 @@ static void *answer(void *arg) {
     return NULL;
 }
 
+enum { SMALL_STACK = 20 << 10, GUARD = 1 << 20 };
+
+static struct request *on_fibre;
+
+static void answer_on_fibre(void) { answer(on_fibre); }
+
+static void run_fibre(struct request *r) {
+    static ucontext_t outside, inside;
+    char *stack = (char *)mmap(NULL, GUARD + SMALL_STACK, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + GUARD;
+    mprotect(stack, SMALL_STACK, PROT_READ | PROT_WRITE);
+    on_fibre = r, getcontext(&inside);
+    inside.uc_stack = (stack_t){.ss_sp = stack, .ss_size = SMALL_STACK}, inside.uc_link = &outside;
+    makecontext(&inside, answer_on_fibre, 0);
+    swapcontext(&outside, &inside);
+}
+
 int main(void) {
     setvbuf(stdout, NULL, _IOLBF, 0);
     for (struct request *r; (r = calloc(1, sizeof *r)) && fgets(r->line, sizeof r->line, stdin);) {
@@ -212,9 +251,16 @@ int main(void) {
             answer(r);
             continue;
         }
+        if (strcmp(r->words[1], "fibre") == 0) {
+            run_fibre(r);
+            continue;
+        }
         pthread_t thread;
-        int wait = strcmp(r->words[1], "thread") == 0;
-        pthread_create(&thread, NULL, answer, r);
+        pthread_attr_t attributes;
+        int wait = strcmp(r->words[1], "background") != 0;
+        pthread_attr_init(&attributes);
+        if (strcmp(r->words[1], "small") == 0) pthread_attr_setstacksize(&attributes, SMALL_STACK), pthread_attr_setguardsize(&attributes, GUARD);
+        pthread_create(&thread, &attributes, answer, r);
         wait ? pthread_join(thread, NULL) : pthread_detach(thread);
     }
     return 0;

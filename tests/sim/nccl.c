@@ -56,7 +56,9 @@ int ncclGroupEnd(void) {
     return group.count = 0, failed ? SYSTEM_ERROR : success();
 }
 
+// Under NCCL_COMM_ID every id leads to the one address, where rank 0 then listens.
 int ncclGetUniqueId(id *out) {
+    if (getenv("NCCL_COMM_ID")) return SYSTEM_ERROR;
     *out = (id){.family = AF_INET};
     return getrandom(&out->magic, sizeof out->magic, 0) < 0;
 }
@@ -69,7 +71,7 @@ static const struct sim_services *find_gpu(void) {
 // The last rank to come removes the file. Outside a group, each waits for that one.
 int ncclCommInitRank(struct comm **out, int ranks, id unique, int rank) {
     if (unique.family != AF_INET || ranks > RANKS) abort();
-    if (has_fault("library-init") || rank >= ranks) return SYSTEM_ERROR;
+    if (has_fault("library-init") || rank >= ranks || (rank == 0 && getenv("NCCL_COMM_ID"))) return SYSTEM_ERROR;
     char path[256];
     snprintf(path, sizeof path, "%s/library-%llx", getenv("HETLINK_DIR"), (unsigned long long)unique.magic);
     int file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
@@ -171,6 +173,15 @@ int ncclAllGather(uint64_t from, uint64_t to, size_t count, int type, struct com
 
 int ncclAllReduce(uint64_t from, uint64_t to, size_t count, int type, int op, struct comm *comm, void *stream) {
     return ncclReduce(from, to, count, type, op, 0, comm, stream) ?: ncclBroadcast(to, to, count, type, 0, comm, stream);
+}
+
+// Functions that hetlink has never heard of.
+int ncclFutureCount(struct comm *comm, int *ranks) { return *ranks = own(comm)->ranks, 0; }
+int pncclCommCount(struct comm *comm, int *ranks) __attribute__((alias("ncclFutureCount")));
+int _Z12ncclCommDumpP8ncclCommPi(struct comm *comm, int *ranks) __attribute__((alias("ncclCommCount")));
+
+int ncclFutureCollective(int a, int b, int c, int d, int e, int f, int g, struct comm *comm, int *ranks) {
+    return a + b + c + d + e + f + g == 28 ? ncclCommCount(comm, ranks) : INVALID_ARGUMENT;
 }
 
 // For tests.

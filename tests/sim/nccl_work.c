@@ -36,7 +36,9 @@ static bool advance(struct comm *c, struct task *first, struct task *t) {
     struct mailbox *box = t->verb == SEND ? &c->shared->mailboxes[c->rank][t->peer] : &c->shared->mailboxes[t->peer][c->rank];
     size_t size = t->size < PIECE ? t->size : PIECE;
     if (box->size != (t->verb == SEND ? 0 : size)) return false;
-    if (t->verb == SEND)
+    if (c->aborted && t->verb == SEND) // NCCL then moves nothing, and still says that it has
+        box->size = size;
+    else if (t->verb == SEND)
         memcpy(box->bytes, c->gpu->bytes(t->from, size), size), box->size = size;
     else
         memcpy(c->gpu->bytes(t->to, size), box->bytes, size), box->size = 0;
@@ -50,10 +52,12 @@ void sim_run_group(void *group) {
     for (struct task *t = g->tasks; t < g->tasks + g->count; t++)
         for (uint64_t at = 0; t->verb <= BROADCAST && at < t->size; at += PIECE)
             run_piece(c, t, at, t->size - at < PIECE ? t->size - at : PIECE);
-    for (bool left = true; left && !c->aborted;) {
-        bool moved = left = false;
+    // NCCL's send ends at once after an abort, and leaves its chunks for the receiver. One mailbox needs a while for that.
+    for (int left = true, patience = 800; left && patience;) {
+        bool moved = false;
+        left = false;
         for (struct task *t = g->tasks; t < g->tasks + g->count; t++)
-            if (t->verb >= SEND && t->size) moved |= advance(c, g->tasks, t), left = true;
-        if (left && !moved) usleep(30);
+            if (t->size && (t->verb == SEND || (t->verb == RECEIVE && !c->aborted))) moved |= advance(c, g->tasks, t), left = true;
+        if (left && !moved) usleep(c->aborted ? (patience--, 1000) : 30);
     }
 }

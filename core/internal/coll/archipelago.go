@@ -74,6 +74,15 @@ func (a *archipelago) describe() string {
 	return fmt.Sprintf("%d, with %d ranks on this one", len(a.islands), len(a.mates()))
 }
 
+// isMate reports whether the library has a rank too. It takes nil too.
+func (a *archipelago) isMate(rank int) bool {
+	if a == nil {
+		return false
+	}
+	i, found := slices.BinarySearch(a.mates(), rank)
+	return found && i != a.index
+}
+
 // hasLibraries reports whether any island has several ranks. It takes nil too.
 func (a *archipelago) hasLibraries() bool { return a != nil && a.widest > 1 }
 
@@ -136,6 +145,9 @@ func (a *archipelago) routes() (routes []path) {
 				routes = append(routes, path{treePlane, a.islands[branch][0], sends})
 			}
 		}
+	}
+	for stride := 1; stride < len(a.mates()); stride *= vouchRadix {
+		routes = slices.AppendSeq(routes, a.vouchers(stride))
 	}
 	return routes
 }

@@ -2,13 +2,11 @@ package coll
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -23,13 +21,16 @@ func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicat
 		place: place{j.Rank, j.Size, roster.Geometry}, members: roster.Members, timeout: j.node.Timeout(),
 		onHost: j.member.Vendor == wire.Host, status: status,
 		self: j.Self, routes: map[gpu.Way]*route{},
-		script: script{archipelago: islands}, scratch: func() {}, sorter: sorter{counts: map[gpu.Way]uint64{}},
+		script: script{archipelago: islands}, sorter: sorter{counts: map[gpu.Way]uint64{}},
 		wake: make(chan struct{}, 1), stopping: make(chan struct{}),
 	}
 	if g, isGPU := j.Device.(gpu.GPU); isGPU && j.Streamless {
 		c.streamless = &streamless{gpu: g}
 	}
+	c.audit.timer = time.AfterFunc(time.Hour, c.reportCalls)
+	c.audit.timer.Stop()
 	c.openDoor(j.node, j.listener)
+	c.engine.Go(c.answerDoor)
 	// The root tells us of trouble on the ranks that we do not talk to.
 	ctx, cancel := context.WithCancelCause(parent)
 	defer cancel(nil)
@@ -41,9 +42,9 @@ func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicat
 		}
 	}()
 	for _, step := range []func(context.Context) error{
-		func(ctx context.Context) error { return j.connect(ctx, c) },
+		c.makeRings,
 		func(context.Context) error { return c.open(j.Device) },
-		j.barrier, // so that nobody takes a visitor for the previous rank
+		j.barrier,
 		c.settle,
 		j.barrier, // so that the probe's time limit covers no rank's slow start
 		c.probe,
@@ -60,21 +61,41 @@ func (j *joining) build(parent context.Context, roster wire.Roster) (*Communicat
 	return c, nil
 }
 
-// connect gives the communicator its channels and rings.
-func (j *joining) connect(ctx context.Context, c *Communicator) (err error) {
+// meetNeighbours waits for the previous rank while it dials the next, because that waiting lets a rank that cannot be dialed be reached.
+func (c *Communicator) meetNeighbours(ctx context.Context) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	var from visitor
+	var waiting sync.WaitGroup
+	waiting.Go(func() {
+		var err error
+		if from, err = c.await(ctx, c.prev(), wire.TagRing); err != nil {
+			cancel(err)
+		}
+	})
+	to, err := c.visit(ctx, c.next(), wire.TagRing, wire.Visit{})
+	if err != nil {
+		cancel(err)
+	}
+	waiting.Wait()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.to.channel, c.from.channel = to, from.channel
+	return context.Cause(ctx)
+}
+
+// makeRings gives the communicator its channels and rings.
+func (c *Communicator) makeRings(ctx context.Context) error {
 	if c.size == 1 {
 		return nil
 	}
-	if c.to.channel, err = c.dial(ctx, c.next()); err != nil {
+	if err := c.meetNeighbours(ctx); err != nil {
 		select {
-		case <-ctx.Done(): // if the next rank has failed, the root says why
+		case <-ctx.Done(): // if a neighbour has failed, the root says why
 			return context.Cause(ctx)
 		case <-time.After(lossGrace):
 			return err
 		}
-	}
-	if c.from.channel, err = j.listener.Accept(ctx); err != nil {
-		return err
 	}
 	c.to.ring.Geometry, c.from.ring.Geometry = c.Geometry, c.Geometry
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -98,8 +119,8 @@ func (c *Communicator) open(device gpu.Device) (err error) {
 		c.relay.add(c.from, false)
 		c.journal.peers = []*neighbour{&c.to, &c.from}
 		c.watchNeighbours()
+		c.ringStands.Store(true)
 	}
-	c.engine.Go(c.answerDoor)
 	c.queue, err = device.Open(gpu.Wiring{
 		In: c.from.ring, Out: c.to.ring, Status: c.status, Ways: 2 * int(planes) * c.size, Flush: c.size > 1 && !c.to.shared, Pause: c.pause,
 		Wary: c.script.hasLibraries(),
@@ -111,24 +132,14 @@ func (c *Communicator) open(device gpu.Device) (err error) {
 }
 
 // settle gives a rank among islands its routes, its scratch memory and its library's communicator.
-func (c *Communicator) settle(ctx context.Context) error {
+func (c *Communicator) settle(ctx context.Context) (err error) {
 	s := &c.script
 	if s.archipelago == nil {
 		return nil
 	}
 	defer c.failWith(ctx)()
-	if g, ok := c.self.Device.(gpu.GPU); ok {
-		address, free, err := g.Alloc(s.scratchSize())
-		if err != nil {
-			return fmt.Errorf("allocate %d bytes for collectives among islands: %w", s.scratchSize(), err)
-		}
-		s.scratch, c.scratch = address, free
-	} else {
-		segment, err := mem.NewPrivate(int(s.scratchSize()))
-		if err != nil {
-			return err
-		}
-		s.scratch, c.scratch = gpu.AddressOf(segment.Bytes), segment.Close
+	if s.scratch, err = c.scratch.reserve(c.self.Device, s.scratchSize()); err != nil {
+		return err
 	}
 	if err := c.connect(s.routes()); err != nil || s.alone() {
 		return err

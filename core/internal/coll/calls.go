@@ -19,15 +19,15 @@ type Call struct {
 	Scalar, ScalarAt uint64
 }
 
-// bytes returns the size of Count elements, if so many copies of them are allowed.
-func (call Call) bytes(copies int) (uint64, error) {
+// check allows so many copies of Count elements.
+func (call Call) check(copies int) error {
 	if call.Type >= wire.Types {
-		return 0, fault.Argument.Errorf("there is no element type %d", call.Type)
+		return fault.Argument.Errorf("there is no element type %d", call.Type)
 	}
 	if high, low := bits.Mul64(call.Count, call.Type.Size()*uint64(copies)); high != 0 || low > wire.MaxBytes {
-		return 0, fault.Argument.Errorf("a count of %d %v is too large: a buffer must be under 1 TiB", call.Count, call.Type)
+		return fault.Argument.Errorf("a count of %d %v is too large: a buffer must be under 1 TiB", call.Count, call.Type)
 	}
-	return call.Count * call.Type.Size(), nil
+	return nil
 }
 
 // shape is what kind of collective a plan is for. The zero value keeps it on the ring of all ranks.
@@ -65,15 +65,15 @@ func checkBuffers(p *gpu.Plan, needsDst bool) error {
 
 // reduction runs the plan of a reduction whose input is so many times Count elements.
 func (c *Communicator) reduction(call Call, op wire.Op, copies int, sh shape, plan func() gpu.Plan) error {
-	bytes, err := call.bytes(copies)
+	err := call.check(copies)
 	if err == nil && op >= wire.Ops {
 		err = fault.Argument.Errorf("there is no reduction %d", op)
 	}
-	if err != nil || bytes == 0 {
+	if err != nil {
 		return err
 	}
 	p := plan()
-	if op == wire.PreMulSum {
+	if op == wire.PreMulSum && call.Count > 0 {
 		p.Scale, p.ScaleAt = call.Scalar, call.ScalarAt
 	}
 	return c.run(p, sh, call)
@@ -106,19 +106,16 @@ func (c *Communicator) Reduce(call Call, op wire.Op, root int) error {
 
 // AllGather leaves every rank's Src in every rank's Dst, in the order of the ranks.
 func (c *Communicator) AllGather(call Call) error {
-	bytes, err := call.bytes(c.size)
-	if err != nil || bytes == 0 {
+	if err := call.check(c.size); err != nil {
 		return err
 	}
-	return c.run(c.allGather(call.Src, call.Dst, bytes), allGatherShape, call)
+	return c.run(c.allGather(call.Src, call.Dst, call.Count, call.Type), allGatherShape, call)
 }
 
 // Broadcast copies the root's Src to every rank's Dst. The root may have no Dst.
 func (c *Communicator) Broadcast(call Call, root int) error {
-	bytes, err := call.bytes(1)
-	err = cmp.Or(err, c.checkRoot(root))
-	if err != nil || bytes == 0 {
+	if err := cmp.Or(call.check(1), c.checkRoot(root)); err != nil {
 		return err
 	}
-	return c.run(c.broadcast(call.Src, call.Dst, bytes, root), broadcastShape(root), call)
+	return c.run(c.broadcast(call.Src, call.Dst, call.Count, call.Type, root), broadcastShape(root), call)
 }

@@ -18,7 +18,10 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-var errClosed = fault.Usage.Errorf("the communicator is closed")
+var (
+	errClosed  = fault.Usage.Errorf("the communicator is closed")
+	errRevoked = fault.Usage.Errorf("the communicator has been revoked")
+)
 
 // Communicator is one rank's end of a ring.
 type Communicator struct {
@@ -34,7 +37,8 @@ type Communicator struct {
 	relay    relay
 	routes   map[gpu.Way]*route // written under both calling and health's mu
 	island   island
-	scratch  func() // frees the script's
+	scratch  scratch
+	audit    audit
 	journal  journal
 	health
 	door
@@ -50,6 +54,8 @@ type Communicator struct {
 	needsEveryRank bool          // the call does
 	launched       atomic.Uint64 // serial of the last plan
 	launching      atomic.Bool
+	owes, revoked  atomic.Bool    // it has left a notice to a later plan; Revoke has been called
+	unentered      wire.Signature // of the collective on the ring that the audit has yet to hear of
 
 	wake     chan struct{} // for the engine
 	stopping chan struct{}
@@ -59,13 +65,17 @@ type Communicator struct {
 }
 
 func (c *Communicator) run(p gpu.Plan, sh shape, call Call) error {
-	if err := checkBuffers(&p, sh.needsDst(c.rank)); err != nil {
+	if err := checkBuffers(&p, sh.needsDst(c.rank) && p.Total > 0); err != nil {
 		return err
 	}
 	c.calling.Lock()
 	defer c.calling.Unlock()
 	c.begin(sh.kind(), p.Signature)
 	defer c.end()
+	if p.Notices&gpu.OweNotice != 0 {
+		c.owes.Store(true)
+	}
+	c.unentered, p.Signature = p.Signature, c.audit.number(p.Signature)
 	if c.plan = p; c.streamless != nil {
 		return c.runStreamless(sh, call.Type)
 	}
@@ -108,11 +118,21 @@ func (c *Communicator) launch(serial *uint64, submit func() error) error {
 		c.launched.Store(*serial)
 	} else {
 		c.journal.captured.Store(true)
+		c.audit.loseTrack(true)
 	}
+	c.enterCollective()
 	if c.onHost && c.pending() {
 		return c.diagnose()
 	}
 	return nil
+}
+
+// enterCollective tells the audit once the queue can no longer refuse the call. The caller holds calling.
+func (c *Communicator) enterCollective() {
+	if s := c.unentered; s != 0 {
+		c.unentered = 0
+		c.enterCall(s, true)
+	}
 }
 
 // Key is the same on every rank.

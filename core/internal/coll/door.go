@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
@@ -26,6 +27,9 @@ type door struct {
 
 	boxes   sync.Map // by purpose, of chan visitor
 	shrinks sync.Map // by colour, of *attempt
+
+	ringStands atomic.Bool
+	dialedBack sync.Map // by rank
 }
 
 // attempt ends when a shrink that this rank leads has failed, and so sends its visitors away.
@@ -62,7 +66,7 @@ func (d *door) openDoor(node *link.Node, listener *link.Listener) {
 }
 
 func (d *door) lifeOf(tag uint64) context.Context {
-	if tag == wire.TagShrink {
+	if tag == wire.TagShrink || tag == wire.TagRegroup {
 		return d.present
 	}
 	return d.alive
@@ -90,7 +94,7 @@ func (c *Communicator) answerDoor() {
 
 // usher keeps a visitor until a call takes it. No call takes one that only watches.
 func (c *Communicator) usher(channel *link.Channel) error {
-	tag, raw, err := channel.Hear(c.present, wire.MaxNote)
+	tag, raw, err := channel.Hear(c.present, wire.MaxMember)
 	if err != nil {
 		return err
 	}
@@ -106,10 +110,10 @@ func (c *Communicator) usher(channel *link.Channel) error {
 			return context.Cause(life)
 		}
 		fallthrough
-	case wire.TagRoute, wire.TagSlices, wire.TagTree, wire.TagIsland, wire.TagSplit:
+	case wire.TagRing, wire.TagRoute, wire.TagSlices, wire.TagTree, wire.TagVouch, wire.TagReceipt, wire.TagIsland, wire.TagSplit, wire.TagRegroup, wire.TagGrow:
 		box = c.box(purpose{tag, int(v.Rank)})
 	case wire.TagProgress:
-		return c.tellProgress(channel)
+		return c.tellProgress(channel, int(v.Rank))
 	case wire.TagWatch:
 		life = c.lifeOf(uint64(v.Color))
 	default:
@@ -125,7 +129,7 @@ func (c *Communicator) usher(channel *link.Channel) error {
 }
 
 func (c *Communicator) dial(ctx context.Context, rank int) (*link.Channel, error) {
-	channel, err := c.node.Dial(ctx, c.members[rank].Address)
+	channel, err := c.node.DialWith(ctx, c.members[rank].Address, link.DialOptions{Ask: func() { c.askToDial(rank, c.rank) }})
 	switch {
 	case ctx.Err() != nil && err != nil:
 		return nil, context.Cause(ctx)
@@ -135,6 +139,27 @@ func (c *Communicator) dial(ctx context.Context, rank int) (*link.Channel, error
 		return nil, named{fault.KindOf(err).Errorf("%s cannot reach %s: %w", c.name(c.rank), c.name(rank), err)}
 	}
 	return channel, nil
+}
+
+// askToDial sends round the ring the request of a rank that cannot dial another.
+func (c *Communicator) askToDial(rank, asker int) {
+	if c.ringStands.Load() { // until then, ranks dial those that they wait for
+		_ = c.from.channel.Send(new(link.Request), wire.Visit{Rank: uint32(asker), Color: int32(rank)}.Append(nil), wire.TagDialMe) // or else the dial fails
+	}
+}
+
+// hearDialMe passes such a request on, or keeps a link to its rank for as long as the communicator lasts.
+func (c *Communicator) hearDialMe(message []byte) {
+	v, err := wire.ParseVisit(message)
+	asker, rank := int(v.Rank), int(v.Color)
+	if err != nil || asker >= c.size || asker == c.rank {
+		return
+	}
+	if rank != c.rank {
+		c.askToDial(rank, asker)
+	} else if _, busy := c.dialedBack.LoadOrStore(asker, nil); !busy {
+		go func() { _ = c.watchRank(c.present, asker, wire.TagShrink) }() // the asker reports a failure
+	}
 }
 
 // visit opens a channel to a rank.
@@ -151,25 +176,30 @@ func (c *Communicator) visit(ctx context.Context, rank int, tag uint64, v wire.V
 	return channel, nil
 }
 
+// watchRank returns why a rank will make no visit with the tag, or once ctx has ended.
+func (c *Communicator) watchRank(ctx context.Context, rank int, tag uint64) error {
+	watch, err := c.visit(ctx, rank, wire.TagWatch, wire.Visit{Color: int32(tag)})
+	if err != nil {
+		return err
+	}
+	defer watch.Abort(errClosed)
+	select {
+	case <-watch.Done():
+		return blame(c.name(rank), watch.Err())
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
 // await returns a rank's visit, or an error once that rank is gone.
 func (c *Communicator) await(ctx context.Context, rank int, tag uint64) (visitor, error) {
-	var watch *link.Channel
-	var gone <-chan struct{}
-	for box, late := c.box(purpose{tag, rank}), time.After(punctual); ; {
-		select {
-		case v := <-box:
-			return v, nil
-		case <-ctx.Done():
-			return visitor{}, context.Cause(ctx)
-		case <-gone:
-			return visitor{}, blame(c.name(rank), watch.Err())
-		case <-late:
-			var err error
-			if watch, err = c.visit(ctx, rank, wire.TagWatch, wire.Visit{Color: int32(tag)}); err != nil {
-				return visitor{}, err
-			}
-			defer watch.Abort(errClosed) // late fires once
-			gone = watch.Done()
-		}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer time.AfterFunc(punctual, func() { cancel(c.watchRank(ctx, rank, tag)) }).Stop()
+	select {
+	case v := <-c.box(purpose{tag, rank}):
+		return v, nil
+	case <-ctx.Done():
+		return visitor{}, context.Cause(ctx)
 	}
 }

@@ -9,76 +9,15 @@ import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
-	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
-// abortGoodbye is how long Abort gives its neighbours to hear of it.
+// abortGoodbye is how long Abort stays for its neighbours to hear why. No result depends on it.
 const abortGoodbye = 250 * time.Millisecond
-
-// Flush waits until every call has ended. It fails the communicator if they
-// make no progress for the time-out.
-func (c *Communicator) Flush() error {
-	c.calling.Lock()
-	defer c.calling.Unlock()
-	return c.flush()
-}
-
-func (c *Communicator) flush() error {
-	if c.isForgiven() {
-		return nil
-	}
-	if c.hasLeft() {
-		return c.failure()
-	}
-	var backoff spin.Backoff
-	defer backoff.Reset()
-	neighbours := c.neighbours() // routes are added only under calling
-	for seen := c.progress(neighbours); c.pending() || !c.queue.Idle(); backoff.Pause() {
-		if err := c.trouble(); err != nil {
-			return err
-		}
-		if now := c.progress(neighbours); now != seen {
-			seen = now
-			backoff.Reset()
-		}
-		if backoff.Waited() > c.timeout {
-			return c.fail(fault.Remote.Errorf("%s gave up on a collective that made no progress for %v while the communicator was closing",
-				c.name(c.rank), c.timeout))
-		}
-	}
-	return c.cutShort()
-}
-
-// cutShort is for one who has seen the calls end: those that an abort releases count as done too.
-func (c *Communicator) cutShort() error {
-	if c.status.Control.Load()&gpu.Abort == 0 {
-		return nil
-	}
-	return c.failure()
-}
-
-// trouble is diagnose for one who waits. A script may be stuck where no ring shows it.
-func (c *Communicator) trouble() error {
-	if c.script.archipelago != nil && c.needsEveryRank {
-		_ = c.Err() // which makes it sticky
-	}
-	return c.diagnose()
-}
-
-// progress returns a number that changes whenever a chunk moves.
-func (c *Communicator) progress(neighbours []*neighbour) uint64 {
-	sum := c.status.Done.Load()
-	for _, n := range neighbours {
-		if n.ring.Segment != nil {
-			sum += n.ring.Progress()
-		}
-	}
-	return sum
-}
 
 // Close waits for the calls in flight, says goodbye and frees everything.
 func (c *Communicator) Close() error {
-	err := c.Flush()
+	err := c.Flush(true)
 	if c.failure() != nil {
 		c.release()
 	}
@@ -100,13 +39,24 @@ func (c *Communicator) Abort() {
 // about to exit and whose GPU driver may be half gone.
 func (c *Communicator) Exit(failing bool) {
 	if !failing && c.calling.TryLock() {
-		_ = c.flush() // it has been logged
+		_ = c.flush(true) // it has been logged
 		c.calling.Unlock()
 	}
 	c.interrupt("exited")
 	if _, stuck := c.island.shut(); !stuck { // or its call would never let us leave
 		c.leave(abortGoodbye)
 	}
+}
+
+// Revoke releases the calls in flight and refuses new ones. The communicator can still be split, shrunk or closed.
+func (c *Communicator) Revoke() error {
+	if c.journal.final.Load() || c.revoked.Swap(true) {
+		return fault.Argument.Errorf("the communicator has been revoked or finalized already")
+	}
+	c.interrupt("revoked the communicator")
+	c.release()
+	c.forgive(true)
+	return nil
 }
 
 // interrupt fails the communicator only if it cuts a call short. Otherwise
@@ -122,28 +72,38 @@ func (c *Communicator) interrupt(what string) {
 	}
 }
 
-// stopQueue lets what the island's library has queued run on half a result. So
-// after a failure it first gives the other ranks time to hear, and hold their streams.
-func (c *Communicator) stopQueue() {
-	c.mu.Lock()
-	since := time.Since(c.failedAt)
-	c.mu.Unlock()
-	if c.script.hasLibraries() && !c.script.alone() && since < abortGoodbye {
-		time.Sleep(abortGoodbye - since)
-	}
+// release ends the waiting of every call in flight. The library comes last; vouch.go says why.
+func (c *Communicator) release() {
 	c.control(gpu.Abort)
+	c.abortLibrary()
 }
 
-// release ends the waiting of every call in flight.
-func (c *Communicator) release() {
-	if c.stopQueue(); c.island.joined.Load() != nil {
-		gpu.Release(func() { c.endIsland(true) })
+// rescue follows a failure. It ends a call that waits inside the library for a rank which will never come, and leaves the streams waiting.
+func (c *Communicator) rescue() {
+	if c.island.running.Load() {
+		c.control(gpu.Hold)
+		c.abortLibrary()
 	}
+}
+
+func (c *Communicator) abortLibrary() {
+	if c.island.joined.Load() == nil {
+		return
+	}
+	c.mu.Lock()
+	failure, channels := c.failed, c.channels()
+	c.mu.Unlock()
+	for _, channel := range channels {
+		if failure != nil { // or nothing is in flight
+			channel.Abort(failure)
+		}
+	}
+	gpu.Release(func() { c.endIsland(true) })
 }
 
 // leave stops the queue and the engine, and ends the channels.
 func (c *Communicator) leave(patience time.Duration) {
-	c.stopQueue()
+	c.control(gpu.Abort)
 	c.leaving.Do(func() {
 		c.depart(cmp.Or(c.failure(), blame(c.name(c.rank), link.ErrPeerClosed)))
 		c.listener.Close()
@@ -152,8 +112,10 @@ func (c *Communicator) leave(patience time.Duration) {
 		c.calling.Unlock()
 		close(c.stopping)
 		c.engine.Wait()
+		c.relay.step() // for a notice that the engine has not seen
+		c.reportCalls()
 
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		ctx, cancel := awake.WithTimeout(context.Background(), patience, context.DeadlineExceeded)
 		defer cancel()
 		var closing sync.WaitGroup
 		for _, channel := range c.channels() {
@@ -194,7 +156,7 @@ func (c *Communicator) free() {
 	c.freeing.Do(func() {
 		c.Account()
 		unused := func() {
-			c.scratch()
+			c.scratch.free()
 			if c.streamless != nil {
 				c.streamless.free()
 			}

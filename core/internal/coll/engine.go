@@ -84,7 +84,11 @@ func (c *Communicator) pause(backoff *spin.Backoff) {
 		backoff.Reset()
 	}
 	c.relay.poll(backoff.Hot())
-	backoff.Pause()
+	if backoff.Pause(); backoff.Hot() {
+		return
+	}
+	c.enterCollective()
+	_ = c.diagnose() // a failure cuts the rings
 	// The ranks between us and a lost one may be idle, and never pass the failure on.
 	if (c.isDeadlocked() || (backoff.Waited() > lossGrace && c.needsEveryRank)) && c.Err() != nil {
 		c.control(gpu.Abort)

@@ -2,13 +2,20 @@ package coll
 
 import (
 	"cmp"
-	"slices"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
+
+// Pattern is the collective that some transfers make up. The zero value is none.
+type Pattern struct {
+	Kind  wire.Collective // Gather, Scatter or AllToAll
+	Count uint64
+	Type  wire.Type
+	Root  int
+}
 
 // Transfer is a send or a receive. One of no bytes does nothing, and needs no match.
 type Transfer struct {
@@ -18,6 +25,17 @@ type Transfer struct {
 }
 
 func (t Transfer) path() path { return path{userPlane, t.Peer, t.Sends} }
+
+// leg has no buffer if the transfer has no bytes.
+func (t Transfer) leg() gpu.Leg {
+	switch {
+	case t.Bytes == 0:
+		return gpu.Leg{}
+	case t.Sends:
+		return gpu.Leg{Src: t.Address, Size: t.Bytes}
+	}
+	return gpu.Leg{Dst: t.Address, Size: t.Bytes}
+}
 
 func (c *Communicator) checkTransfers(transfers []Transfer) error {
 	for _, t := range transfers {
@@ -33,86 +51,6 @@ func (c *Communicator) checkTransfers(transfers []Transfer) error {
 	return nil
 }
 
-// move is a leg, and when it is due. Its other end has the same turn, so
-// launches that take moves in that order cannot wait in a circle.
-type move struct {
-	gpu.Leg
-	turn uint64
-}
-
-// sorter holds what sorting a group's transfers needs, from one call to the next.
-type sorter struct {
-	moves  []move
-	parts  []Part
-	counts map[gpu.Way]uint64
-}
-
-// sort gives the library the transfers with its other ranks. Of the rest, a turn
-// is the nth send to the rank so far ahead, and the nth receive from the rank as far behind.
-func (s *sorter) sort(pl place, mates []int, transfers []Transfer) error {
-	s.moves, s.parts = s.moves[:0], s.parts[:0]
-	clear(s.counts)
-	for _, t := range transfers {
-		if t.Bytes == 0 {
-			continue
-		}
-		leg, part := gpu.Leg{Size: t.Bytes, Way: t.path().way(pl.size)}, Part{Bytes: t.Bytes}
-		distance := (pl.rank - t.Peer + pl.size) % pl.size
-		if t.Sends {
-			leg.Src, part.Send, part.Verb, distance = t.Address, t.Address, Send, (pl.size-distance)%pl.size
-		} else {
-			leg.Dst, part.Receive, part.Verb = t.Address, t.Address, Receive
-		}
-		var inside bool
-		if part.Peer, inside = slices.BinarySearch(mates, t.Peer); inside && distance > 0 {
-			s.parts = append(s.parts, part)
-			continue
-		}
-		s.moves = append(s.moves, move{leg, s.counts[leg.Way]<<32 | uint64(distance)})
-		s.counts[leg.Way]++
-	}
-	slices.SortFunc(s.moves, func(a, b move) int { return cmp.Or(cmp.Compare(a.turn, b.turn), cmp.Compare(a.Way, b.Way)) })
-	return s.pairCopies(pl.rank)
-}
-
-// pairCopies makes one leg of a send to this rank itself and its receive.
-func (s *sorter) pairCopies(rank int) error {
-	kept := s.moves[:0]
-	for i := 0; i < len(s.moves); i++ {
-		m := s.moves[i]
-		if m.Way.Peer() == rank {
-			if i++; i == len(s.moves) || s.moves[i].turn != m.turn || s.moves[i].Size != m.Size {
-				return fault.Usage.Errorf("a send to this rank itself needs a receive of the same size in its group, and a receive such a send")
-			}
-			m.Dst = s.moves[i].Dst
-		}
-		if m.Src != m.Dst {
-			kept = append(kept, m)
-		}
-	}
-	s.moves = kept
-	return nil
-}
-
-// pack puts as many moves in an exchange as fit without parting a turn's two, and returns the rest.
-func pack(x *gpu.Exchange, g wire.Geometry, moves []move) []move {
-	count := min(len(moves), gpu.MaxLegs)
-	if count < len(moves) && moves[count].turn == moves[count-1].turn {
-		count--
-	}
-	x.Count, x.Slots, x.SlotSize = uint32(count), g.Slots, g.SlotSize
-	for i, m := range moves[:count] {
-		m.Piece = uint32(min(max(roundUp(divideUp(m.Size, uint64(g.Slots/2)), wire.ChunkAlign), minPiece), uint64(g.SlotSize)))
-		for _, earlier := range x.Legs[:i] {
-			if earlier.Way == m.Way {
-				m.First += uint32(earlier.Chunks())
-			}
-		}
-		x.Legs[i] = m.Leg
-	}
-	return moves[count:]
-}
-
 // Connect makes the routes that the transfers lack. That waits for each such
 // peer to make its matching call, as it does in NCCL.
 func (c *Communicator) Connect(transfers []Transfer) error {
@@ -120,51 +58,106 @@ func (c *Communicator) Connect(transfers []Transfer) error {
 	defer c.calling.Unlock()
 	c.begin(metrics.Exchange, 0)
 	defer c.end()
-	return c.prepare(transfers)
+	if err := c.arrange(transfers); err != nil {
+		return err
+	}
+	return c.connect(c.lackingRoutes(0))
 }
 
-func (c *Communicator) prepare(transfers []Transfer) error {
-	var mates []int
-	if c.script.archipelago != nil {
-		mates = c.script.mates()
-	}
+// arrange sorts the transfers, unless it refuses them.
+func (c *Communicator) arrange(transfers []Transfer) error {
 	if err := c.checkTransfers(transfers); err != nil {
 		return err
 	}
-	if err := c.sorter.sort(c.place, mates, transfers); err != nil {
+	room, err := c.sorter.sort(c.place, c.script.archipelago, transfers)
+	if err != nil {
 		return err
 	}
-	var lacking []path
+	aside, err := c.scratch.reserve(c.self.Device, room)
+	if err != nil {
+		return fault.KindOf(err).Errorf("a receive overlaps a send, which must then go from a copy: %w", err)
+	}
+	c.sorter.copyAside(c.rank, aside)
+	c.sorter.handOver(c.script.archipelago)
+	return nil
+}
+
+// lackingRoutes returns those that the sorted transfers need.
+func (c *Communicator) lackingRoutes(signature wire.Signature) (lacking []path) {
 	for _, m := range c.sorter.moves {
-		if m.Way.Peer() != c.rank && c.routes[m.Way] == nil {
-			if lacking = append(lacking, path{userPlane, m.Way.Peer(), m.Way.Sends()}); m.Way == c.fromPrev() && m.turn>>32 == 0 {
-				c.awaited = wire.CopySignature(wire.Transfer, m.Size, 0)
-			}
+		peer, sends := m.Way.Peer(), m.Way.Sends()
+		if peer == c.rank || c.routes[m.Way] != nil {
+			continue
+		}
+		if lacking = append(lacking, path{userPlane, peer, sends}); m.inside {
+			lacking = append(lacking, path{receiptPlane, peer, !sends})
+		}
+		if m.Way == c.fromPrev() && m.turn>>32 == 0 {
+			c.awaited = signature | wire.TransferSignature(m.Size)
 		}
 	}
-	return c.connect(lacking)
+	return lacking
 }
 
 func (pl place) fromPrev() gpu.Way { return gpu.WayOf(pl.prev(), false) }
 
 // Exchange runs transfers together, ordered with every one of the streams.
-func (c *Communicator) Exchange(transfers []Transfer, streams []uintptr) error {
+func (c *Communicator) Exchange(pattern Pattern, transfers []Transfer, streams []uintptr) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
 	c.begin(metrics.Exchange, 0)
 	defer c.end()
 	if c.streamless != nil {
-		return c.exchangeStreamless(transfers)
+		return c.exchangeStreamless(pattern, transfers)
 	}
-	return c.exchangeOn(gpu.Stream{Handle: streams[0]}, streams[1:], transfers)
+	return c.exchangeOn(gpu.Stream{Handle: streams[0]}, streams[1:], pattern, transfers)
 }
 
-func (c *Communicator) exchangeOn(first gpu.Stream, others []uintptr, transfers []Transfer) error {
+// enterPattern tells the audit of a call before it waits for any peer, and returns the signature of its transfers.
+func (c *Communicator) enterPattern(pattern Pattern, transfers []Transfer, stream gpu.Stream) (wire.Signature, error) {
+	if pattern.Kind == wire.Transfer {
+		c.audit.loseTrack(false)
+		return 0, nil
+	}
+	// A call that is refused has no position, so its two buffers are checked first.
+	var buffers [2]extent
+	for _, t := range transfers {
+		b := &buffers[t.path().way(c.size)%2]
+		b.start, b.end = min(cmp.Or(b.start, t.Address), t.Address), max(b.end, t.Address+t.Bytes)
+	}
+	for i, b := range buffers {
+		if capturing, err := c.queue.Check(Transfer{Sends: i == 0, Address: b.start, Bytes: b.end - b.start}.leg(), stream); err != nil {
+			return 0, err
+		} else if capturing {
+			c.audit.loseTrack(true)
+		}
+	}
+	signature := wire.CopySignature(pattern.Kind, pattern.Count, pattern.Type, pattern.Root)
+	numbered := c.audit.number(signature)
+	c.enterCall(signature, false)
+	return numbered.Uncounted(), nil
+}
+
+func (c *Communicator) exchangeOn(first gpu.Stream, others []uintptr, pattern Pattern, transfers []Transfer) error {
 	s := &c.sorter
-	if err := c.prepare(transfers); err != nil || len(s.moves)+len(s.parts) == 0 {
+	if err := c.arrange(transfers); err != nil {
 		return err
 	}
-	c.exchange = gpu.Exchange{Signature: wire.CopySignature(wire.Transfer, 0, 0), Sized: 1, FromPrev: c.fromPrev()}
+	signature, err := c.enterPattern(pattern, transfers, first)
+	if err != nil {
+		return err
+	}
+	lacking := c.lackingRoutes(signature)
+	// A bad buffer must neither wait for a peer nor reach the library, where it would end the job.
+	for i := 0; i < len(transfers) && len(lacking)+len(s.parts) > 0; i++ {
+		if _, err := c.queue.Check(transfers[i].leg(), first); err != nil {
+			return err
+		}
+	}
+	if err := c.connect(lacking); err != nil || len(s.moves) == 0 {
+		return err
+	}
+	c.exchange = gpu.Exchange{Signature: signature, Sized: 1, FromPrev: c.fromPrev()}
 	c.needsEveryRank = false
 	p := c.perform(first)
 	// Launches follow each other whatever their streams, so empty ones tie the other streams in.
@@ -173,14 +166,17 @@ func (c *Communicator) exchangeOn(first gpu.Stream, others []uintptr, transfers 
 			p.joinOn(gpu.Stream{Handle: stream})
 		}
 	}
-	if tie(); len(s.parts) == 0 {
+	tie()
+	p.across(userPlane, s.copies, gpu.NoFork)
+	if p.begun = false; len(s.parts) == 0 { // no peer has had any of that
 		p.across(userPlane, s.moves, gpu.NoFork)
 	} else {
-		p.check(s.parts)
 		p.join()
 		p.across(userPlane, s.moves, gpu.ForkForProgress)
-		p.inside(s.parts)
-		p.join()
+		if p.inside(s.parts); len(s.receipts) == 0 {
+			p.join()
+		}
+		p.across(receiptPlane, s.receipts, gpu.NoFork)
 	}
 	tie()
 	return p.outcome()
@@ -214,8 +210,8 @@ func (c *Communicator) admitExchange() error {
 		return err
 	}
 	for _, l := range c.exchange.Legs[:c.exchange.Count] {
-		if l.Ring != 0 && l.Way.Sends() && c.routes[l.Way].gone != nil {
-			return c.failLocked(c.routes[l.Way].gone)
+		if r := c.routes[l.Way]; l.Ring != 0 && l.Way.Sends() && r.gone != nil && !r.asks {
+			return c.failLocked(r.gone)
 		}
 	}
 	return nil

@@ -32,6 +32,9 @@ func geometryFor(guests []guest) wire.Geometry {
 
 var treeGeometry = wire.Geometry{Slots: 4, SlotSize: 32 << 10}
 
+// noticeSlot is for rings that carry only notices. Four such slots fill a page.
+const noticeSlot = 1 << 10
+
 // routeGeometry lets routes to so many peers pin 64 MiB, for up to 1,024. It is part of the wire format.
 func routeGeometry(g wire.Geometry, peers int) wire.Geometry {
 	for halvings := bits.Len(uint(max(peers-1, 0))) - 2; halvings > 0; halvings-- {
@@ -50,6 +53,8 @@ func (c *Communicator) geometryOf(on plane) wire.Geometry {
 		return routeGeometry(c.Geometry, int(divideUp(uint64(c.script.widest), uint64(c.script.narrowest)))+1)
 	case treePlane:
 		return treeGeometry
+	case vouchPlane:
+		return wire.Geometry{Slots: 4, SlotSize: noticeSlot}
 	}
 	return routeGeometry(c.Geometry, c.size-1)
 }

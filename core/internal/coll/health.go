@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
@@ -36,9 +35,8 @@ type health struct {
 	lostAt     time.Time
 	troubledAt time.Time // when the island's library was first seen to have an error
 	failed     error
-	failedAt   time.Time
 	left       bool
-	forgiven   bool                  // a shrink has dealt with the failure
+	forgiven   bool                  // a shrink or a revocation has dealt with the failure
 	unmapped   bool                  // the status must not be touched
 	accounted  [gpu.Routes][2]uint64 // bytes sent and received that are in the metrics
 }
@@ -53,7 +51,7 @@ func (c *Communicator) watch(channel *link.Channel, rank int, gone *error) {
 	c.mu.Unlock()
 	switch {
 	case errors.As(cause, new(*wire.Reason)) && c.script.hasLibraries() && !c.hasLeft():
-		_ = c.fail(err) // at once, because that rank's abort will release its library
+		_ = c.fail(err) // at once, because a script may be stuck where no ring shows it
 	case !errors.Is(cause, link.ErrPeerClosed):
 		c.noteLoss(err)
 	}
@@ -70,8 +68,18 @@ func (c *Communicator) watchNeighbours() {
 		c.control(gpu.NextCut)
 	}()
 	go func() {
-		if tag, reason, err := c.to.channel.Hear(context.Background(), wire.MaxReason); err == nil && tag == wire.TagLost {
-			c.noteLoss(wire.ParseReason(reason))
+		var request link.Request
+		for room := make([]byte, wire.MaxCalls); ; {
+			switch tag, message, err := c.to.channel.HearInto(context.Background(), &request, room); {
+			case err != nil:
+				return
+			case tag == wire.TagLost:
+				c.noteLoss(wire.ParseReason(message))
+			case tag == wire.TagCalls:
+				c.hearCalls(message)
+			case tag == wire.TagDialMe:
+				c.hearDialMe(message)
+			}
 		}
 	}()
 }
@@ -104,11 +112,11 @@ func (c *Communicator) fail(err error) error {
 
 func (c *Communicator) failLocked(err error) error {
 	if c.failed == nil {
-		if c.failed, c.failedAt = err, time.Now(); !c.unmapped {
-			c.status.Control.Or(gpu.Hold)
-		}
+		c.failed = err
 		logging.Report(err)
-		c.die(err)
+		if c.die(err); c.script.hasLibraries() {
+			time.AfterFunc(straggler, c.rescue)
+		}
 		for _, channel := range c.channels() {
 			go channel.Abort(err)
 		}
@@ -133,23 +141,26 @@ func (c *Communicator) diagnoseLocked() error {
 	switch s := c.status; {
 	case c.failed != nil:
 		return c.failed
+	case c.revoked.Load() && !c.left:
+		return errRevoked
 	case c.left || s.Control.Load()&gpu.Abort != 0:
 		return errClosed
 	case s.Mismatch.Load() != 0:
-		return c.failLocked(fault.Usage.Errorf("the ranks made different calls: %s called %v, but %s called %v",
-			c.name(c.rank), wire.Signature(s.Ours.Load()), c.name(c.prev()), wire.Signature(s.Theirs.Load())))
+		return c.failOnMismatch(c.prev(), wire.Signature(s.Ours.Load()), wire.Signature(s.Theirs.Load()))
 	case s.MismatchedWay.Load() != 0:
-		return c.failLocked(fault.Usage.Errorf("the ranks made different calls: %s receives a %v, but %s sends a %v",
-			c.name(c.rank), wire.Signature(s.Ours.Load()), c.name(gpu.Way(s.MismatchedWay.Load()-1).Peer()%c.size), wire.Signature(s.Theirs.Load())))
+		return c.failOnMismatch(gpu.Way(s.MismatchedWay.Load()-1).Peer()%c.size, wire.Signature(s.Ours.Load()), wire.Signature(s.Theirs.Load()))
 	case c.isDeadlocked():
-		return c.failLocked(fault.Usage.Errorf("the ranks made different calls: %s receives a %v, but its sender, %s, called %v",
-			c.name(c.rank), wire.Signature(s.Awaited.Load()), c.name(c.prev()), wire.Signature(s.Instead.Load())))
+		return c.failOnMismatch(c.prev(), wire.Signature(s.Awaited.Load()), wire.Signature(s.Instead.Load()).Unnumbered())
 	case s.StarvedWay.Load() != 0:
 		return c.failLocked(cmp.Or(c.lost, c.routes[gpu.Way(s.StarvedWay.Load()-1)].gone))
 	case s.StarvedByPrev.Load() != 0:
 		return c.failLocked(cmp.Or(c.lost, c.prevGone))
 	case s.StarvedByNext.Load() != 0:
 		return c.failLocked(cmp.Or(c.lost, c.nextGone))
+	case c.owes.Load():
+		if ours, theirs, found := s.Unsettled(c.from.ring.Ring); found {
+			return c.failOnMismatch(c.prev(), ours, theirs)
+		}
 	}
 	return nil
 }

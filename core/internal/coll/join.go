@@ -77,6 +77,11 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 		j.member.Features |= wire.FeaturePeerRings
 	}
 
+	if root.IsPlace() {
+		if root, err = meet(ctx, node, root, self.Rank); err != nil {
+			return nil, nil, err
+		}
+	}
 	root.NICs = 0 // a few messages are not worth a queue pair for every rank
 	if j.root, err = node.Dial(ctx, root); errors.Is(err, link.ErrNotListening) {
 		return nil, nil, fault.Usage.Errorf("the unique id has been used already; every communicator needs a new one")

@@ -23,6 +23,7 @@ type journal struct {
 	peers       []*neighbour  // whose lanes the calls take
 	dues        fifo.Queue[due]
 
+	final      atomic.Bool // no further call will be made
 	captured   atomic.Bool // a graph has a call, so its replays go uncounted
 	regrouping atomic.Pointer[regrouping]
 }
@@ -80,7 +81,7 @@ func (c *Communicator) end() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	e, last := j.making, c.launched.Load()
-	j.making = entry{}
+	j.making, c.unentered = entry{}, 0
 	switch {
 	case last != e.serial:
 		e.serial = last
@@ -149,6 +150,16 @@ func (c *Communicator) enterDues(undo bool) {
 			j.dues.Push(due{l.Way, c.launched.Load() + 1, r.due})
 		}
 	}
+}
+
+// dueOn returns the chunks that have been launched on a route, which may be nil.
+func (j *journal) dueOn(r *route) uint64 {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if r == nil {
+		return 0
+	}
+	return r.due
 }
 
 // oldestDues returns those of the oldest call, and whether that is still on the caller's thread.

@@ -66,8 +66,9 @@ const straggler = 500 * time.Millisecond
 
 // island keeps calls away from an Island that has ended. A rank that is alone has none.
 type island struct {
-	joined atomic.Pointer[Island]
-	users  atomic.Int32
+	joined  atomic.Pointer[Island]
+	users   atomic.Int32
+	running atomic.Bool // one of them is in Run
 }
 
 // use calls f unless there is no Island.

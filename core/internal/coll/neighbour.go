@@ -15,6 +15,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 // neighbour is the previous or the next rank, and the ring between it and this
@@ -24,6 +25,7 @@ type neighbour struct {
 	channel *link.Channel
 	ring    gpu.Ring
 	shared  bool // it has the same ring mapped
+	asks    bool // a slot is free only once the peer has answered its chunk, so the ring is always relayed
 	held    []func()
 }
 
@@ -79,7 +81,7 @@ func (n *neighbour) free() {
 
 // makeRing fails only if the channel does, or there is no memory even for a relay.
 func (e edge) makeRing(ctx context.Context) error {
-	if e.channel.Lane().Local {
+	if e.channel.Lane().Local && !e.asks {
 		if err := cmp.Or(e.tryIPC(ctx), e.tryShared(ctx)); err != nil || e.shared {
 			return err
 		}
@@ -121,7 +123,7 @@ func (e edge) tryIPC(ctx context.Context) error {
 		needs |= wire.FeaturePeerRings
 	}
 	// No driver lets a process import from itself.
-	if !isGPU || e.self.Vendor != e.peer.Vendor || e.self.Features&e.peer.Features&needs != needs || e.self.Address.Node == e.peer.Address.Node {
+	if !isGPU || e.ring.SlotSize == noticeSlot || e.self.Vendor != e.peer.Vendor || e.self.Features&e.peer.Features&needs != needs || e.self.Address.Node == e.peer.Address.Node {
 		return nil
 	}
 	pair, size := ipc.Pair{Own: own, Peer: e.peer.GPU}, uint64(e.ring.Slots)*uint64(e.ring.SlotSize)
@@ -182,7 +184,7 @@ func (e edge) shareSegment(ctx context.Context, size int) (segment *mem.Segment,
 		return nil, err
 	}
 	defer socket.Close()
-	ctx, cancel := context.WithTimeout(ctx, e.timeout)
+	ctx, cancel := awake.WithTimeout(ctx, e.timeout, context.DeadlineExceeded)
 	defer cancel()
 	if err = socket.Within(ctx, func() (err error) {
 		if !e.writes {

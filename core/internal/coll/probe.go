@@ -9,6 +9,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 const probeSize = 8 // bytes in a token
@@ -28,7 +29,7 @@ func (a *archipelago) probeWords() int {
 // grant access to memory that their GPU then cannot see.
 func (c *Communicator) probe(ctx context.Context) error {
 	within := func(step func() error, suspect string) error {
-		ctx, cancel := context.WithTimeoutCause(ctx, c.timeout, fault.Device.Errorf("a probe did not come back within %v; %s", c.timeout, suspect))
+		ctx, cancel := awake.WithTimeout(ctx, c.timeout, fault.Device.Errorf("a probe did not come back within %v; %s", c.timeout, suspect))
 		defer cancel()
 		defer c.failWith(ctx)()
 		return step()
@@ -44,7 +45,7 @@ func (c *Communicator) token(rank int) uint64 { return c.members[rank].Address.S
 func (c *Communicator) probeRing() error {
 	tokens, all := c.status.Scratch()
 	binary.LittleEndian.PutUint64(tokens[c.rank*probeSize:], c.token(c.rank))
-	if err := c.probeWith(c.allGather(all+uint64(c.rank*probeSize), all, probeSize), shape{}); err != nil {
+	if err := c.probeWith(c.allGather(all+uint64(c.rank*probeSize), all, 1, wire.Uint64), shape{}); err != nil {
 		return err
 	}
 	for rank := range c.size {

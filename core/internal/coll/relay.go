@@ -1,6 +1,7 @@
 package coll
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -28,6 +29,7 @@ type leg struct {
 	ring     mem.Ring
 	outbound bool
 	requests []link.Request // one for each slot
+	question *link.Request  // if the requests are for the answers
 	posted   uint64
 	ended    bool
 }
@@ -37,9 +39,13 @@ func (r *relay) add(n neighbour, outbound bool) {
 		return
 	}
 	l := &leg{channel: n.channel, ring: n.ring.Ring, outbound: outbound, requests: make([]link.Request, n.ring.Slots)}
+	if n.asks {
+		l.question = &link.Request{Eager: true}
+	}
 	// Until the channel ends, and without the flags, which no peer may reach.
-	slots := l.ring.Bytes[l.ring.DataOffset():]
-	_, _ = l.channel.Enroll(link.Buffer{Address: gpu.AddressOf(slots), Size: uint64(len(slots)), Receives: !outbound})
+	if slots := l.ring.Bytes[l.ring.DataOffset():]; l.ring.SlotSize != noticeSlot {
+		_, _ = l.channel.Enroll(link.Buffer{Address: gpu.AddressOf(slots), Size: uint64(len(slots)), Receives: !outbound})
+	}
 	// The link's own threads raise the flags, so a chunk waits for no poller.
 	var chunk uint64
 	onDone := func(request *link.Request) {
@@ -55,7 +61,7 @@ func (r *relay) add(n neighbour, outbound bool) {
 		r.finished.Add(1)
 	}
 	for i := range l.requests {
-		l.requests[i].OnDone = onDone
+		l.requests[i].OnDone, l.requests[i].Steady = onDone, l.ring.IsOwn()
 	}
 	l.postAll() // before the engine has it, which may be asleep
 	r.adding.Lock()
@@ -94,7 +100,12 @@ func (l *leg) post() bool {
 	switch n, request := l.posted, &l.requests[l.posted%uint64(l.ring.Slots)]; {
 	case l.ended:
 		return false
-	case l.outbound && l.ring.Filled(n):
+	case l.question != nil && l.ring.Filled(n):
+		if n > 0 && !l.question.Done() {
+			return false
+		}
+		err = cmp.Or(l.channel.Receive(request, nil), l.channel.Send(l.question, nil, 0))
+	case l.question == nil && l.outbound && l.ring.Filled(n):
 		err = l.channel.Send(request, l.ring.Chunk(n), l.ring.Tag(n))
 	case !l.outbound && l.ring.HasRoom(n):
 		err = l.channel.Receive(request, l.ring.Slot(n))

@@ -65,7 +65,7 @@ func (c *Communicator) standing() (p wire.Progress, oldestCall time.Duration) {
 // Report describes the communicator, unless it is closed. If the key is its own and it is in a collective, it asks the other ranks too.
 func (c *Communicator) Report(ctx context.Context, key string) (r report.Communicator, open bool) {
 	if r, open = c.describe(); open && r.Key == key && r.Call != nil && r.Call.Number > 0 {
-		r.Behind = c.findBehind(ctx, r.Call.Number)
+		r.Behind, _ = c.findBehind(ctx, r.Call.Number)
 	}
 	return r, open
 }
@@ -97,7 +97,7 @@ func (c *Communicator) describe() (r report.Communicator, open bool) {
 		addPeer(&c.from, c.prev(), false)
 	}
 	for _, way := range slices.Sorted(maps.Keys(c.routes)) {
-		if route := c.routes[way]; route.stands {
+		if route := c.routes[way]; route.stands && !c.script.isMate(way.Peer()%c.size) {
 			addPeer(&route.neighbour, way.Peer()%c.size, way.Sends())
 		}
 	}
@@ -110,7 +110,7 @@ func (c *Communicator) describe() (r report.Communicator, open bool) {
 	case e.since != 0:
 		r.Call = &report.Call{What: "sends and receives", Seconds: age.Seconds(), Awaited: c.awaitedPeers()}
 	case g != nil:
-		what := map[uint64]string{wire.TagSplit: "a split", wire.TagShrink: "a shrink"}[g.tag]
+		what := map[uint64]string{wire.TagSplit: "a split", wire.TagRegroup: "a split", wire.TagShrink: "a shrink", wire.TagGrow: "growing"}[g.tag]
 		r.Call = &report.Call{What: what, Seconds: (metrics.Now() - g.since).Seconds(), Awaited: []report.Member{c.member(g.awaited)}}
 	}
 	return r, true
@@ -127,7 +127,7 @@ func (c *Communicator) awaitedPeers() (peers []report.Member) {
 	}
 	for _, d := range dues {
 		// Replays move the rings on unseen, so then any leg may be the one.
-		if r := c.routes[d.way]; c.journal.captured.Load() || !r.hasPassed(d) {
+		if c.journal.captured.Load() || !c.hasPassed(d) {
 			awaited[d.way.Peer()] = true
 		}
 	}
@@ -137,7 +137,11 @@ func (c *Communicator) awaitedPeers() (peers []report.Member) {
 	return peers
 }
 
-func (r *route) hasPassed(d due) bool {
+func (c *Communicator) hasPassed(d due) bool {
+	r := c.routes[d.way]
+	if receipts := c.routes[path{receiptPlane, d.way.Peer(), false}.way(c.size)]; d.way.Sends() && receipts != nil {
+		return receipts.receipts.Load() >= d.chunks
+	}
 	if d.way.Sends() && r.shared {
 		return r.ring.Filled(d.chunks - 1)
 	}
@@ -145,7 +149,7 @@ func (r *route) hasPassed(d due) bool {
 }
 
 // findBehind returns the ranks that have not made a collective. The ring cannot tell, since all wait for their neighbours alike.
-func (c *Communicator) findBehind(ctx context.Context, number uint64) []report.Behind {
+func (c *Communicator) findBehind(ctx context.Context, number uint64) (behind []report.Behind, answers []wire.Progress) {
 	ctx, cancel := context.WithTimeoutCause(ctx, roundPatience, errors.New("there was no time left to ask it"))
 	defer cancel()
 	all, answers, room := make([]report.Behind, c.size), make([]wire.Progress, c.size), make(chan struct{}, askAtOnce)
@@ -167,14 +171,13 @@ func (c *Communicator) findBehind(ctx context.Context, number uint64) []report.B
 	asking.Wait()
 	// One rank may replay what another calls anew, and then their counts differ for good.
 	uncounted := slices.ContainsFunc(answers, func(p wire.Progress) bool { return p.Captured })
-	var behind []report.Behind
 	for rank, b := range all {
 		b.Collectives, b.Unsure = answers[rank].Collectives, uncounted
 		if (uncounted && !answers[rank].InCall) || (!uncounted && b.Collectives < number) {
 			behind = append(behind, b)
 		}
 	}
-	return behind
+	return behind, answers
 }
 
 func (c *Communicator) askProgress(ctx context.Context, rank int) (p wire.Progress, err error) {
@@ -199,8 +202,12 @@ func (c *Communicator) askProgress(ctx context.Context, rank int) (p wire.Progre
 	return wire.ParseProgress(answer)
 }
 
-func (c *Communicator) tellProgress(channel *link.Channel) error {
+func (c *Communicator) tellProgress(channel *link.Channel, asker int) error {
+	final := c.journal.final.Load() // first, so that the counts are too
 	p, _ := c.standing()
+	c.mu.Lock()
+	p.Final, p.Sent, p.Received = final, c.journal.dueOn(c.routes[gpu.WayOf(asker, true)]), c.journal.dueOn(c.routes[gpu.WayOf(asker, false)])
+	c.mu.Unlock()
 	return channel.Tell(c.present, wire.TagProgress, p.Append(nil))
 }
 

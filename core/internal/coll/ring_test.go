@@ -95,7 +95,7 @@ func rotate(t *testing.T, c *Communicator, size int) error {
 	defer segment.Close()
 	copy(segment.Bytes, reference.Noise(size, c.rank))
 	at, bytes := gpu.AddressOf(segment.Bytes), uint64(size)
-	if err := c.Exchange([]Transfer{
+	if err := c.Exchange(Pattern{}, []Transfer{
 		{c.next(), true, at, bytes}, {c.prev(), true, at, bytes}, {c.prev(), false, at + bytes, bytes}, {c.next(), false, at + 2*bytes, bytes},
 	}, []uintptr{0}); err != nil {
 		return err

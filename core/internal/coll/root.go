@@ -2,7 +2,7 @@ package coll
 
 import (
 	"context"
-	"fmt"
+	"errors"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -12,6 +12,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/report"
 )
 
@@ -32,6 +33,7 @@ type root struct {
 	guests   []guest
 	// finishing is set once ranks may hang up, having all they came for.
 	finishing atomic.Bool
+	mourning  sync.Map // by rank; see mourn
 }
 
 type guest struct {
@@ -40,30 +42,41 @@ type guest struct {
 	channel *link.Channel
 }
 
-// NewID starts a root in this process and returns the id that leads to it.
-func NewID(node *link.Node) [wire.IDSize]byte { return wire.MakeID(newRoot(node).listener.Address()) }
+// NewID returns an id that leads to this process. Its root starts when the first rank comes.
+func NewID(node *link.Node) [wire.IDSize]byte {
+	return wire.MakeID(node.ListenLazily(func(ls *link.Listener) { startRoot(node, ls, func() {}) }).Address())
+}
 
-func newRoot(node *link.Node) *root {
-	r := &root{node: node, listener: node.Listen(), arrivals: make(chan guest)}
+// newRoot is NewID for ranks that are on their way.
+func newRoot(node *link.Node, gathered func()) *root {
+	return startRoot(node, node.ListenLazily(func(*link.Listener) {}), gathered)
+}
+
+// startRoot calls gathered once no further rank is awaited.
+func startRoot(node *link.Node, ls *link.Listener, gathered func()) *root {
+	r := &root{node: node, listener: ls, arrivals: make(chan guest)}
 	r.ctx, r.fail = context.WithCancelCause(context.Background())
 	go r.admit()
-	go r.serve()
+	go r.serve(gathered)
 	return r
 }
 
 func (r *root) admit() {
 	for {
-		channel, err := r.listener.Accept(context.Background())
-		if err != nil {
+		switch channel, err := r.listener.Accept(context.Background()); {
+		case err == nil:
+			go r.greet(channel)
+		case errors.Is(err, fault.Usage): // it is closed
 			r.fail(err)
 			return
+		default:
+			r.fail(fault.KindOf(err).Errorf("%s cannot take another rank: %w", rootName, err))
 		}
-		go r.greet(channel)
 	}
 }
 
 func (r *root) greet(channel *link.Channel) {
-	ctx, cancel := context.WithTimeout(context.Background(), r.node.Timeout())
+	ctx, cancel := awake.WithTimeout(context.Background(), r.node.Timeout(), context.DeadlineExceeded)
 	defer cancel()
 	g := guest{channel: channel}
 	var err error
@@ -85,10 +98,10 @@ func (r *root) greet(channel *link.Channel) {
 	}
 }
 
-func (r *root) serve() {
+func (r *root) serve(gathered func()) {
 	defer r.listener.Close()
 	err := r.gather()
-	if err == nil {
+	if gathered(); err == nil {
 		err = r.introduce()
 	}
 	if err == nil {
@@ -125,7 +138,8 @@ func (r *root) gather() error {
 			return report.Joining{}, false
 		}
 	})()
-	for waited := 0; len(byRank) == 0 || len(byRank) < int(r.guests[0].Size); {
+	step, warnAt := min(r.node.Timeout(), lookEvery), min(r.node.Timeout(), firstWarning)
+	for waited := time.Duration(0); len(byRank) == 0 || len(byRank) < int(r.guests[0].Size); {
 		select {
 		case <-r.ctx.Done():
 			return context.Cause(r.ctx)
@@ -137,7 +151,7 @@ func (r *root) gather() error {
 			answer <- j
 		case g := <-r.arrivals:
 			if r.guests = append(r.guests, g); overdue == nil {
-				start, overdue = time.Now(), time.Tick(r.node.Timeout())
+				start, overdue = time.Now(), time.Tick(step)
 			}
 			if first := r.guests[0]; g.Size != first.Size {
 				return fault.Usage.Errorf("%s says that there are %d ranks, but %s says %d", nameOf(first.Member), first.Size, nameOf(g.Member), g.Size)
@@ -146,36 +160,19 @@ func (r *root) gather() error {
 				return fault.Usage.Errorf("duplicate rank: both %s and %s joined", nameOf(twin.Member), nameOf(g.Member))
 			}
 			byRank[g.Rank] = g
-		case <-overdue:
-			waited++
-			missing, after := nameSome(absent(byRank, r.guests[0].Size)), time.Duration(waited)*r.node.Timeout()
-			if waited == joinTimeouts {
-				return fault.Remote.Errorf("%s did not join within %v (%d times HETLINK_TIMEOUT)", missing, after, joinTimeouts)
+		case <-overdue: // counted in steps, so time for which the job was stopped is not
+			size := r.guests[0].Size
+			if waited += step; waited >= joinTimeouts*r.node.Timeout() {
+				return fault.Remote.Errorf("%s did not join within %v (%d times HETLINK_TIMEOUT)", nameSome(absent(byRank, size)), waited, joinTimeouts)
 			}
-			if waited&(waited-1) == 0 {
-				logging.Log.Warn("still waiting for ranks to join", "missing", missing, "after", after)
+			if r.mourn(byRank, size); waited >= warnAt {
+				logging.Log.Warn("still waiting for ranks to join; "+withoutUs, "missing", nameSome(absent(byRank, size)), "after", waited)
+				warnAt = max(2*warnAt, r.node.Timeout())
 			}
 		}
 	}
 	slices.SortFunc(r.guests, func(a, b guest) int { return int(a.Rank) - int(b.Rank) })
 	return nil
-}
-
-func absent(byRank map[uint32]guest, size uint32) (ranks []int) {
-	for rank := range size {
-		if _, joined := byRank[rank]; !joined {
-			ranks = append(ranks, int(rank))
-		}
-	}
-	return ranks
-}
-
-func nameSome(ranks []int) string {
-	const named = 8
-	if len(ranks) > named {
-		return fmt.Sprintf("ranks %v and %d more", ranks[:named], len(ranks)-named)
-	}
-	return fmt.Sprintf("ranks %v", ranks)
 }
 
 // introduce sends the roster and sees the ranks through the rest of their start.
@@ -184,6 +181,7 @@ func (r *root) introduce() error {
 	for i, g := range r.guests {
 		members[i], raw[i] = g.Member, g.raw
 	}
+	predecessors.Store(uint32(len(members)), members)
 	whole := oneIsland(members)
 	if err := r.tell(wire.TagRoster, wire.AppendRoster(nil, whole, geometryFor(r.guests), raw)); err != nil {
 		return err

@@ -3,13 +3,16 @@ package coll
 import (
 	"cmp"
 	"context"
+	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 // route is the ring for sends to one peer, or for receives from it.
@@ -17,7 +20,9 @@ type route struct {
 	neighbour
 	gone   error  // guarded by health's mu
 	stands bool   // likewise
-	due    uint64 // chunks that have been launched, outside graphs; under calling
+	due    uint64 // chunks that have been launched, outside graphs; under the journal's mu
+
+	receipts atomic.Uint64 // that this rank has given on it
 }
 
 // plane is a use for routes. Each has its own, so that a send may wait in its ring while a collective passes.
@@ -27,10 +32,12 @@ const (
 	userPlane plane = iota
 	slicePlane
 	treePlane
-	planes // their number
+	vouchPlane
+	receiptPlane // its sends are questions, and its receives have no ring
+	planes       // their number
 )
 
-var planeTags = [planes]uint64{wire.TagRoute, wire.TagSlices, wire.TagTree}
+var planeTags = [planes]uint64{wire.TagRoute, wire.TagSlices, wire.TagTree, wire.TagVouch, wire.TagReceipt}
 
 // path names a route.
 type path struct {
@@ -49,7 +56,9 @@ func (c *Communicator) connect(paths []path) error {
 	for _, p := range paths {
 		if way := p.way(c.size); c.routes[way] == nil {
 			r := new(route)
-			r.ring.Geometry = c.geometryOf(p.plane)
+			if r.ring.Geometry, r.asks = c.geometryOf(p.plane), p.plane == receiptPlane; c.script.isMate(p.peer) {
+				r.ring.SlotSize = noticeSlot
+			}
 			c.mu.Lock()
 			c.routes[way] = r
 			c.mu.Unlock()
@@ -66,10 +75,9 @@ func (c *Communicator) connect(paths []path) error {
 
 // makeRoute puts the route to work at once, since its peer does not wait for the others.
 func (c *Communicator) makeRoute(p path, r *route) (err error) {
-	late := time.AfterFunc(c.timeout, func() {
+	defer awake.AfterFunc(c.timeout, func() {
 		logging.Log.Warn("still waiting for a peer's first send or receive", "rank", c.rank, "peer", c.name(p.peer), "sending", p.sends)
-	})
-	defer late.Stop()
+	})()
 	var channel *link.Channel
 	if p.sends {
 		channel, err = c.visit(c.alive, p.peer, planeTags[p.plane], wire.Visit{})
@@ -87,6 +95,10 @@ func (c *Communicator) makeRoute(p path, r *route) (err error) {
 	if _, failed, err := e.agree(c.alive, nil, nil); failed != nil || err != nil {
 		return cmp.Or(failed, err)
 	}
+	if r.asks && !p.sends {
+		go c.giveReceipts(p.peer, r)
+		return nil
+	}
 	if err = e.makeRing(c.alive); err != nil {
 		channel.Abort(cmp.Or(context.Cause(c.alive), c.own(err)))
 		return err
@@ -94,7 +106,9 @@ func (c *Communicator) makeRoute(p path, r *route) (err error) {
 	c.mu.Lock()
 	r.stands = true
 	c.mu.Unlock()
-	c.journal.addPeer(&r.neighbour)
+	if !c.script.isMate(p.peer) {
+		c.journal.addPeer(&r.neighbour)
+	}
 	c.relay.add(r.neighbour, p.sends)
 	go c.watchRoute(p, r)
 	return nil
@@ -130,7 +144,7 @@ func (c *Communicator) watchRoute(p path, r *route) {
 	c.watch(r.channel, p.peer, &r.gone)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.left {
+	if !c.left && (!r.asks || errors.Is(r.channel.Err(), link.ErrPeerClosed)) { // only a goodbye stands for a receipt
 		r.ring.Cut(p.sends)
 	}
 }

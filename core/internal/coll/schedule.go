@@ -28,9 +28,9 @@ func (pl place) allReduce(src, dst, count uint64, t wire.Type, op wire.Op) gpu.P
 	p := gpu.Plan{
 		Src: src, Dst: dst, SrcLen: total, DstLen: total, Total: total,
 		Segment: roundUp(divideUp(total, uint64(pl.size)), 16), Segments: uint32(pl.size), First: uint32(pl.rank),
-		Signature: wire.ReduceSignature(wire.AllReduce, count, t, op),
+		Signature: wire.ReduceSignature(wire.AllReduce, count, t, op, 0),
 	}
-	if pl.reduces(&p, t, op); pl.size == 2 && total <= maxRoundTrip {
+	if pl.reduces(&p, t, op); pl.size == 2 && total > 0 && total <= maxRoundTrip {
 		pl.roundTrip(&p)
 		return p
 	}
@@ -70,7 +70,7 @@ func (pl place) reduceScatter(src, dst, count uint64, t wire.Type, op wire.Op) g
 	p := gpu.Plan{
 		Src: src, Dst: dst, SrcLen: total, DstStart: uint64(pl.rank) * bytes, DstLen: bytes, Total: total,
 		Segment: bytes, Segments: uint32(pl.size), First: uint32(pl.prev()),
-		Signature: wire.ReduceSignature(wire.ReduceScatter, count, t, op),
+		Signature: wire.ReduceSignature(wire.ReduceScatter, count, t, op, 0),
 	}
 	pl.reduces(&p, t, op)
 	pl.lay(&p,
@@ -83,7 +83,7 @@ func (pl place) reduceScatter(src, dst, count uint64, t wire.Type, op wire.Op) g
 // reduce is a chain that ends at the root.
 func (pl place) reduce(src, dst, count uint64, t wire.Type, op wire.Op, root int) gpu.Plan {
 	bytes := count * t.Size()
-	p := gpu.Plan{Src: src, SrcLen: bytes, Total: bytes, Segment: bytes, Segments: 1, Signature: wire.RootedSignature(count, t, op, root)}
+	p := gpu.Plan{Src: src, SrcLen: bytes, Total: bytes, Segment: bytes, Segments: 1, Signature: wire.ReduceSignature(wire.Reduce, count, t, op, root)}
 	pl.reduces(&p, t, op)
 	does := uint32(gpu.Load | gpu.Give)
 	if pl.rank == root {
@@ -92,15 +92,16 @@ func (pl place) reduce(src, dst, count uint64, t wire.Type, op wire.Op, root int
 	if pl.prev() != root {
 		does |= gpu.Take
 	}
-	pl.lay(&p, phase{1, does})
+	pl.chain(&p, does, (root+1)%pl.size)
 	return p
 }
 
-func (pl place) allGather(src, dst, bytes uint64) gpu.Plan {
+func (pl place) allGather(src, dst, count uint64, t wire.Type) gpu.Plan {
+	bytes := count * t.Size()
 	p := gpu.Plan{
 		Src: src, Dst: dst, SrcStart: uint64(pl.rank) * bytes, SrcLen: bytes, DstLen: uint64(pl.size) * bytes, Total: uint64(pl.size) * bytes,
 		Segment: bytes, Segments: uint32(pl.size), First: uint32(pl.rank),
-		Signature: wire.CopySignature(wire.AllGather, bytes, 0),
+		Signature: wire.CopySignature(wire.AllGather, count, t, 0),
 	}
 	pl.lay(&p,
 		phase{1, gpu.Load | gpu.Give | storeUnless(src == dst+p.SrcStart)},
@@ -109,10 +110,11 @@ func (pl place) allGather(src, dst, bytes uint64) gpu.Plan {
 	return p
 }
 
-func (pl place) broadcast(src, dst, bytes uint64, root int) gpu.Plan {
+func (pl place) broadcast(src, dst, count uint64, t wire.Type, root int) gpu.Plan {
+	bytes := count * t.Size()
 	p := gpu.Plan{
 		Dst: dst, DstLen: bytes, Total: bytes, Segment: bytes, Segments: 1,
-		Signature: wire.CopySignature(wire.Broadcast, bytes, root),
+		Signature: wire.CopySignature(wire.Broadcast, count, t, root),
 	}
 	does := uint32(gpu.Take | gpu.Store)
 	if pl.rank == root {
@@ -122,15 +124,30 @@ func (pl place) broadcast(src, dst, bytes uint64, root int) gpu.Plan {
 	if pl.next() != root {
 		does |= gpu.Give
 	}
-	pl.lay(&p, phase{1, does})
+	pl.chain(&p, does, root)
 	return p
+}
+
+// chain lays a plan whose data starts at one rank and ends before it. The others would wait before they gave anything, and so begin with a notice.
+func (pl place) chain(p *gpu.Plan, does uint32, first int) {
+	switch pl.lay(p, phase{1, does}); {
+	case pl.size == 1 || p.Total == 0:
+	case pl.rank == first:
+		p.Notices = gpu.OweNotice
+	case pl.prev() == first:
+		p.Notices = gpu.GiveNotice
+	default:
+		p.Notices = gpu.GiveNotice | gpu.TakeNotice
+	}
+	if p.Total > 0 && p.Gives == 0 { // the first rank has done its part, and can do without the notice
+		p.Hasty = 1
+	}
 }
 
 // notice turns a plan into one that only compares signatures. It keeps the buffers, so that the queue checks them.
 func notice(p gpu.Plan) gpu.Plan {
 	p.Total, p.Segment, p.Hasty = 0, 0, 1
-	p.Items, p.Rounds, p.Width, p.Steps, p.Takes, p.Gives = 2, 1, 1, 2, 1, 1
-	p.Until, p.Does = [gpu.Phases]uint32{1, 2}, [gpu.Phases]uint32{gpu.Give, gpu.Take}
+	p.Items, p.Rounds, p.Width, p.Takes, p.Gives, p.Notices = 0, 1, 1, 0, 0, gpu.GiveNotice|gpu.TakeNotice
 	return p
 }
 
@@ -143,6 +160,12 @@ func storeUnless(inPlace bool) uint32 {
 
 // lay fills in the steps and cuts the segments into pieces.
 func (pl place) lay(p *gpu.Plan, phases ...phase) {
+	if p.Total == 0 { // it has no buffers and waits for nobody, but the others must have made it too
+		if *p = (gpu.Plan{Signature: p.Signature, Rounds: 1, Width: 1}); pl.size > 1 {
+			p.Notices = gpu.GiveNotice | gpu.OweNotice
+		}
+		return
+	}
 	if pl.size == 1 {
 		phases = []phase{{1, gpu.Load | storeUnless(p.Dst == 0)}}
 	}

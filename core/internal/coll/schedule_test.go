@@ -30,6 +30,20 @@ func play(t *rapid.T, plans []gpu.Plan, slots int) [][]piece {
 	n := len(plans)
 	rings, stored := make([][]piece, n), make([][]piece, n) // ring r leads to rank r
 	next, taken := make([]uint32, n), make([]uint64, n)
+	for r, p := range plans {
+		if p.Notices&gpu.GiveNotice != 0 {
+			rings[(r+1)%n] = []piece{{}}
+		}
+	}
+	for r, p := range plans {
+		require.True(t, n == 1 || p.Notices&gpu.GiveNotice != 0 || p.Item(0).Does&(gpu.Give|gpu.Take) == gpu.Give, "rank %d waits before it gives", r)
+		if takes, _ := p.Chunks(); p.Notices&(gpu.TakeNotice|gpu.OweNotice) != 0 {
+			require.Len(t, rings[r], 1)
+			taken[r]++
+		} else {
+			require.True(t, n == 1 || takes > 0, "rank %d compares nothing", r)
+		}
+	}
 	for moved := true; moved; {
 		moved = false
 		for r := range plans {
@@ -85,8 +99,8 @@ func TestSchedulesEndAndCoverEveryByteOnce(t *testing.T) {
 			pl := place{r, size, g}
 			plans[r] = []gpu.Plan{
 				pl.allReduce(src, dst, count, wire.Float64, wire.Sum),
-				pl.broadcast(src, dst, count, root),
-				pl.allGather(src, dst, count),
+				pl.broadcast(src, dst, count, wire.Uint8, root),
+				pl.allGather(src, dst, count, wire.Uint8),
 				pl.reduceScatter(src, dst, count, wire.Float64, wire.Sum),
 				pl.reduce(src, dst, count, wire.Float64, wire.Sum, root),
 			}[collective]
@@ -120,12 +134,13 @@ func TestExchangesOfAnySizeEnd(t *testing.T) {
 		for i := range uint64(rapid.IntRange(1, 900).Draw(t, "messages")) {
 			from, to := rapid.IntRange(0, size-1).Draw(t, "from"), rapid.IntRange(0, size-1).Draw(t, "to")
 			transfers[from] = append(transfers[from], Transfer{to, true, 1 << 20, i + 1})
-			transfers[to] = append(transfers[to], Transfer{from, false, 1 << 30, i + 1})
+			transfers[to] = append(transfers[to], Transfer{from, false, 1<<30 + i<<10, i + 1})
 		}
 		waiting, running := make([][]move, size), make([][]gpu.Leg, size)
 		for r := range size {
 			s := sorter{counts: map[gpu.Way]uint64{}}
-			require.NoError(t, s.sort(place{r, size, geometry}, nil, transfers[r]))
+			_, err := s.sort(place{r, size, geometry}, nil, transfers[r])
+			require.NoError(t, err)
 			waiting[r] = s.moves
 		}
 		for moved := true; moved; {

@@ -12,11 +12,13 @@ import (
 const vector = 16
 
 // stage is where a script is played. Each call is ordered after the one before,
-// except that inside need not wait for a forked exchange; join waits for both.
+// except that inside need not wait for a forked exchange; join waits for both,
+// and vouch for the island's other ranks too.
 type stage interface {
 	inside(parts []Part)
 	across(on plane, moves []move, fork gpu.Fork)
 	join()
+	vouch()
 }
 
 // script is one rank's part in a collective among islands. The buffer is cut
@@ -39,6 +41,8 @@ type script struct {
 	// Of the buffer, or of each block: the bytes in all, in a chunk, and in a last one that goes through the tree.
 	length, step, tail uint64
 
+	unvouched bool // the library has worked since the island's ranks last met
+
 	parts []Part
 	moves []move
 }
@@ -51,7 +55,7 @@ func (s *script) cast(sh shape, p *gpu.Plan) bool {
 	}
 	limit, unit := s.room*uint64(s.narrowest), s.even
 	switch {
-	case sh == shape{}:
+	case sh == shape{} || p.Total == 0:
 		return false
 	case s.hasLibraries() && p.Element.Class == gpu.Narrow && p.Element.Bits == 8:
 		return false // few libraries and GPUs reduce FP8
@@ -98,15 +102,17 @@ func (s *script) chunk(n int) chunk {
 
 // play has the library work on two chunks while the one between them goes across.
 func (s *script) play() {
-	if s.alone() || s.chunk(1).size == 0 {
+	if s.unvouched = false; s.alone() || s.chunk(1).size == 0 {
 		for n := 0; s.chunk(n).size > 0; n++ {
 			s.inward(s.chunk(n))
-			s.runParts()
+			if s.runParts(); s.unvouched {
+				s.join(true)
+			}
 			s.across(s.chunk(n), gpu.NoFork)
 			s.outward(s.chunk(n))
 			s.runParts()
 		}
-		s.stage.join()
+		s.join(true)
 		return
 	}
 	for n := 0; n < 2 || s.chunk(n-2).size > 0; n++ {
@@ -114,13 +120,24 @@ func (s *script) play() {
 		s.inward(s.chunk(n))
 		s.outward(s.chunk(n - 2))
 		s.runParts()
-		s.stage.join()
+		// Every result needs the last chunk, so only that one waits before it leaves the island.
+		s.join((s.chunk(n).size > 0 && s.chunk(n+1).size == 0) || (n > 1 && s.chunk(n-1).size == 0))
 	}
+}
+
+func (s *script) join(vouch bool) {
+	if !vouch || !s.unvouched {
+		s.stage.join()
+		return
+	}
+	s.stage.vouch()
+	s.unvouched = false
 }
 
 func (s *script) runParts() {
 	if len(s.parts) > 0 {
 		s.stage.inside(s.parts)
+		s.unvouched = true
 	}
 	s.parts = s.parts[:0]
 }
@@ -219,7 +236,7 @@ func (s *script) trade(g segment, sends bool, r role) {
 		for at, size := range g.runs(max(from, theirFrom), min(to, theirTo)) {
 			// Both ends see the same turn, and all of a rank's partners stay busy.
 			turn := at<<20/g.size<<32 | uint64(sender)
-			s.moves = append(s.moves, move{s.leg(g, at, size, path{slicePlane, s.islands[island][partner], sends}, r), turn})
+			s.moves = append(s.moves, move{Leg: s.leg(g, at, size, path{slicePlane, s.islands[island][partner], sends}, r), turn: turn})
 		}
 	}
 }

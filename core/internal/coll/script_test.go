@@ -34,6 +34,7 @@ type actor struct {
 	acts               []act
 	sent               uint64
 	launches           int
+	vouched            int            // acts before the last barrier
 	sinceJoin          [2][][3]uint64 // from, to, 1 if written; by the library and by forks
 	libraryWorkedAlong bool
 }
@@ -76,6 +77,11 @@ func (a *actor) across(on plane, moves []move, fork gpu.Fork) {
 }
 
 func (a *actor) join() { a.sinceJoin, a.launches = [2][][3]uint64{}, a.launches+1 }
+
+func (a *actor) vouch() {
+	a.join()
+	a.vouched = len(a.acts)
+}
 
 func (a *actor) at(address, size uint64) []byte {
 	buffer, offset := a.memory[address>>40<<40], address%(1<<40)
@@ -241,11 +247,11 @@ func (c *trial) plan(pl place, src, dst uint64) gpu.Plan {
 	case sh == reduceScatterShape:
 		return pl.reduceScatter(src, dst, count, t, op)
 	case sh == allGatherShape:
-		return pl.allGather(src, dst, count*t.Size())
+		return pl.allGather(src, dst, count, t)
 	case sh.reduces:
 		return pl.reduce(src, dst, count, t, op, sh.root)
 	}
-	return pl.broadcast(src, dst, count*t.Size(), c.shape.root)
+	return pl.broadcast(src, dst, count, t, c.shape.root)
 }
 
 // cast writes every rank's script, unless they all choose the ring.
@@ -265,6 +271,7 @@ func (c *trial) cast(t require.TestingT) bool {
 		}
 		if p := c.plan(place{r, ranks, geometry}, src, dst); a.cast(c.shape, &p) {
 			a.play()
+			require.False(t, slices.ContainsFunc(a.acts[a.vouched:], func(x act) bool { return x.parts != nil }), "nobody vouches for the library's last work")
 			c.actors = append(c.actors, a)
 		}
 	}

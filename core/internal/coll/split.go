@@ -13,6 +13,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 // NoColor puts a rank in none of the communicators of a split.
@@ -34,7 +35,23 @@ func (c *Communicator) Split(color, key int32, library Library) (Child, error) {
 	if err := c.Err(); err != nil {
 		return Child{}, err
 	}
-	return c.regroup(wire.TagSplit, c.ranksBut(nil), wire.Visit{Color: color, Key: key}, library)
+	tag := uint64(wire.TagSplit)
+	if c.revoked.Load() {
+		tag = wire.TagRegroup
+	}
+	return c.regroup(tag, c.ranksBut(nil), wire.Visit{Color: color, Key: key}, library)
+}
+
+// Grow makes a communicator of so many ranks, in which these keep their places. Every rank calls it,
+// and at least one knows the root at which the further ranks join. For the others its Node is 0.
+func (c *Communicator) Grow(size int, root wire.Address, library Library) (Child, error) {
+	if size <= c.size || size > wire.MaxRanks {
+		return Child{}, fault.Argument.Errorf("a communicator of %d ranks grows to %d to %d, not %d", c.size, c.size+1, wire.MaxRanks, size)
+	}
+	if err := c.diagnose(); err != nil {
+		return Child{}, err
+	}
+	return c.regroup(wire.TagGrow, c.ranksBut(nil), wire.Visit{Key: int32(size), Root: root}, library)
 }
 
 // Shrink makes a communicator of all ranks but some, which need not be alive.
@@ -83,7 +100,9 @@ func (c *Communicator) regroup(tag uint64, ranks []int, wish wire.Visit, library
 	defer cancel(nil)
 	defer c.journal.regrouping.Store(nil)
 	defer leading.Wait()
-	c.journal.awaitRegroup(tag, ranks[0])
+	if c.journal.awaitRegroup(tag, ranks[0]); tag == wire.TagSplit || tag == wire.TagGrow {
+		defer c.failOnLoss()()
+	}
 	if c.rank == ranks[0] {
 		leading.Go(func() { c.lead(ctx, tag, ranks) })
 	}
@@ -99,10 +118,25 @@ func (c *Communicator) regroup(tag uint64, ranks []int, wish wire.Visit, library
 	return child, err
 }
 
+// failOnLoss is for a call that needs every rank and may be waiting for another than the lost one.
+func (c *Communicator) failOnLoss() (stop func()) {
+	ctx, stop := context.WithCancel(c.alive)
+	go func() {
+		for ticks := time.Tick(punctual); c.journal.regrouping.Load() != nil && c.Err() == nil; {
+			select {
+			case <-ticks:
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	return stop
+}
+
 // patience bounds the wait for a rank that lives but does not come.
 func (c *Communicator) patience(ctx context.Context, rank int, times time.Duration) (context.Context, context.CancelFunc) {
 	limit := times * joinTimeouts * c.timeout
-	return context.WithTimeoutCause(ctx, limit, fault.Remote.Errorf("%s did not make the call within %v", c.name(rank), limit))
+	return awake.WithTimeout(ctx, limit, fault.Remote.Errorf("%s did not make the call within %v", c.name(rank), limit))
 }
 
 func (c *Communicator) takePlace(ctx context.Context, leader *link.Channel, leaderRank int, library Library) (child Child, err error) {
@@ -128,20 +162,27 @@ func (c *Communicator) lead(ctx context.Context, tag uint64, ranks []int) {
 	visitors, err := c.assemble(ctx, tag, ranks)
 	if err != nil {
 		// Those that are still to come must hear of it too.
-		if tag == wire.TagSplit {
+		if tag == wire.TagSplit || tag == wire.TagGrow {
 			_ = c.fail(err)
-		} else {
-			for _, v := range visitors {
-				c.attempt(v.Color).fail(err)
-			}
 		}
 		for _, v := range visitors {
+			if tag == wire.TagShrink {
+				c.attempt(v.Color).fail(err)
+			}
 			v.channel.Abort(err)
 		}
 		return
 	}
-	slices.SortStableFunc(visitors, func(a, b visitor) int { return cmp.Or(cmp.Compare(a.Color, b.Color), cmp.Compare(a.Key, b.Key)) })
 	var seating sync.WaitGroup
+	defer seating.Wait()
+	if tag == wire.TagGrow {
+		root := visitors[slices.IndexFunc(visitors, knowsRoot)].Root
+		for _, v := range visitors {
+			seating.Go(func() { _ = c.seat(ctx, v, wire.Seat{Rank: v.Rank, Size: uint32(v.Key), Root: root}) }) // the root sees to the rest
+		}
+		return
+	}
+	slices.SortStableFunc(visitors, func(a, b visitor) int { return cmp.Or(cmp.Compare(a.Color, b.Color), cmp.Compare(a.Key, b.Key)) })
 	for len(visitors) > 0 {
 		size := 1
 		for size < len(visitors) && visitors[size].Color == visitors[0].Color {
@@ -149,44 +190,78 @@ func (c *Communicator) lead(ctx context.Context, tag uint64, ranks []int) {
 		}
 		var r *root
 		if visitors[0].Color != NoColor {
-			r = newRoot(c.node)
+			r = newRoot(c.node, func() {})
 		}
 		for rank, v := range visitors[:size] {
-			seating.Go(func() { c.seat(ctx, v, r, rank, size) })
+			seating.Go(func() {
+				if r == nil {
+					_ = c.seat(ctx, v, wire.Seat{}) // nobody waits for it
+				} else if err := c.seat(ctx, v, wire.Seat{Rank: uint32(rank), Size: uint32(size), Root: r.listener.Address()}); err != nil {
+					r.fail(err)
+				}
+			})
 		}
 		visitors = visitors[size:]
 	}
-	seating.Wait()
 }
 
+func knowsRoot(v visitor) bool { return v.Root.Node != 0 }
+
+// assemble waits for all ranks at once, so that one that is late hides none that is gone.
 func (c *Communicator) assemble(ctx context.Context, tag uint64, ranks []int) (visitors []visitor, err error) {
-	for _, rank := range ranks {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	arrivals := make([]chan visitor, len(ranks))
+	for i, rank := range ranks {
+		arrivals[i] = make(chan visitor, 1)
+		go func() {
+			defer close(arrivals[i])
+			patient, stop := c.patience(ctx, rank, 1)
+			defer stop()
+			v, err := c.await(patient, rank, tag)
+			if err == nil {
+				arrivals[i] <- v
+				go func() {
+					select {
+					case <-v.channel.Done():
+						cancel(blame(c.name(rank), v.channel.Err()))
+					case <-ctx.Done():
+					}
+				}()
+			} else {
+				cancel(err)
+			}
+		}()
+	}
+	for i, rank := range ranks {
 		c.journal.awaitRegroup(tag, rank)
-		ctx, cancel := c.patience(ctx, rank, 1)
-		v, err := c.await(ctx, rank, tag)
-		if cancel(); err != nil {
-			return visitors, err
+		v, came := <-arrivals[i]
+		if !came {
+			continue
 		}
-		if visitors = append(visitors, v); tag == wire.TagShrink && v.Color != visitors[0].Color {
-			return visitors, fault.Usage.Errorf("%s and %s exclude different ranks", c.name(ranks[0]), c.name(rank))
+		switch visitors = append(visitors, v); {
+		case tag == wire.TagShrink && v.Color != visitors[0].Color:
+			cancel(fault.Usage.Errorf("%s and %s exclude different ranks", c.name(ranks[0]), c.name(rank)))
+		case tag == wire.TagGrow && v.Key != visitors[0].Key:
+			cancel(fault.Usage.Errorf("%s grows to %d ranks, but %s to %d", c.name(ranks[0]), visitors[0].Key, c.name(rank), v.Key))
 		}
 	}
-	return visitors, nil
+	if tag == wire.TagGrow && !slices.ContainsFunc(visitors, knowsRoot) {
+		cancel(fault.Usage.Errorf("no rank has the unique id for growing"))
+	}
+	return visitors, context.Cause(ctx)
 }
 
-// seat tells a visitor its place, and its root if it does not get there.
-func (c *Communicator) seat(ctx context.Context, v visitor, r *root, rank, size int) {
-	var seat wire.Seat
-	if r != nil {
-		seat = wire.Seat{Rank: uint32(rank), Size: uint32(size), Root: r.listener.Address()}
-	}
+// seat tells a visitor its place, and returns why it did not get there.
+func (c *Communicator) seat(ctx context.Context, v visitor, seat wire.Seat) error {
 	_ = v.channel.Tell(ctx, wire.TagPlace, seat.Append(nil)) // the channel keeps its error
 	select {
 	case <-v.channel.Done():
 	case <-ctx.Done():
 		v.channel.Abort(context.Cause(ctx))
 	}
-	if err := v.channel.Err(); r != nil && !errors.Is(err, link.ErrPeerClosed) {
-		r.fail(blame(c.name(int(v.Rank)), err))
+	if err := v.channel.Err(); !errors.Is(err, link.ErrPeerClosed) {
+		return blame(c.name(int(v.Rank)), err)
 	}
+	return nil
 }

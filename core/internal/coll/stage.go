@@ -39,13 +39,6 @@ func (p *performance) outcome() error {
 	return p.err
 }
 
-// check spares the library transfers with buffers that would end the job.
-func (p *performance) check(parts []Part) {
-	for _, part := range parts {
-		p.err = cmp.Or(p.err, p.c.queue.(gpu.Forker).Check(gpu.Leg{Src: part.Send, Dst: part.Receive, Size: part.Bytes}, p.stream))
-	}
-}
-
 func (p *performance) inside(parts []Part) {
 	if p.err != nil {
 		return
@@ -56,6 +49,8 @@ func (p *performance) inside(parts []Part) {
 	}
 	used, err := p.c.island.use(func(i Island) error {
 		p.island = i
+		p.c.island.running.Store(true)
+		defer p.c.island.running.Store(false)
 		return p.c.self.Device.Use(p.run)
 	})
 	if p.begun, p.err = true, cmp.Or(err, p.err); !used {
@@ -106,7 +101,7 @@ func (c *Communicator) playScript(t wire.Type, stream gpu.Stream) error {
 	} else if g.Op == wire.Avg {
 		g.Op = wire.Sum
 	}
-	c.exchange = gpu.Exchange{Signature: s.Signature, Reduction: s.Reduction}
+	c.exchange = gpu.Exchange{Signature: s.Signature.Unnumbered(), Reduction: s.Reduction}
 	c.needsEveryRank, s.stage = true, p
 	s.play()
 	return p.outcome()

@@ -2,12 +2,15 @@ package coll
 
 import (
 	"slices"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
+	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 // keptStaging is the most that stays pinned after a Wait.
@@ -146,8 +149,11 @@ func (c *Communicator) runStreamless(sh shape, t wire.Type) error {
 	return c.launchStreamless(arguments, func(own gpu.Stream) error { return c.play(sh, t, own) })
 }
 
-func (c *Communicator) exchangeStreamless(transfers []Transfer) error {
+func (c *Communicator) exchangeStreamless(pattern Pattern, transfers []Transfer) error {
 	if err := c.checkTransfers(transfers); err != nil {
+		return err
+	}
+	if err := c.sorter.findReceives(transfers); err != nil { // their copies would not overlap
 		return err
 	}
 	s := c.streamless
@@ -155,7 +161,7 @@ func (c *Communicator) exchangeStreamless(transfers []Transfer) error {
 	for i, t := range s.transfers {
 		s.arguments = append(s.arguments, argument{&s.transfers[i].Address, t.Bytes, !t.Sends})
 	}
-	return c.launchStreamless(s.arguments, func(own gpu.Stream) error { return c.exchangeOn(own, nil, s.transfers) })
+	return c.launchStreamless(s.arguments, func(own gpu.Stream) error { return c.exchangeOn(own, nil, pattern, s.transfers) })
 }
 
 // Wait ends a streamless rank's calls. It has no time limit, since a peer may be slow. Before
@@ -194,7 +200,10 @@ func (c *Communicator) wait() (err error) {
 		}
 	}
 	c.release()
-	for backoff.Reset(); !c.queue.Idle() && backoff.Waited() < c.timeout; {
+	defer awake.Remind(c.timeout, func(waited time.Duration) {
+		logging.Log.Warn("still waiting for the GPU to let go of a failed call's buffers", "after", waited)
+	})()
+	for backoff.Reset(); !c.queue.Idle(); {
 		backoff.Pause()
 	}
 	return err

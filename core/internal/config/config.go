@@ -1,8 +1,9 @@
 // Package config owns the settings: each is declared once, in settings.go, with its
-// default and its help. It calls only fault.
+// default and its help. It calls only fault and logging.
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -10,12 +11,15 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/logging"
 )
 
 // Config holds the value of every setting.
@@ -30,6 +34,7 @@ type Config struct {
 	Encrypt    bool
 	Island     string
 	Host       string
+	CommID     string
 	Dir        string
 	PrivateDir bool // Dir is the default, which nobody else may own or enter
 	Timeout    time.Duration
@@ -58,23 +63,49 @@ var errValue = errors.New("bad value")
 
 var noes = []string{"off", "0", "false", "no", "n"}
 
-// Load reads the settings from the process's environment as it is now.
+// Load reads the settings from the process's environment, and NCCL's also from its files, as they are now.
 func Load() (Config, error) {
 	var c Config
+	inFiles := readFiles()
 	for _, s := range settings {
-		value := lookup(s.name)
-		if value == "" {
-			value = s.fallback
+		a := inFiles[s.name]
+		if value, set := lookupEnv(s.name); set {
+			a = assignment{value: trim(value)}
 		}
-		if s.parse != nil && s.parse(&c, value) != nil {
-			return Config{}, fault.Argument.Errorf("%s=%q is not valid: it takes %s", s.name, value, s.accepts)
+		if s.parse == nil || s.parse(&c, cmp.Or(a.value, s.fallback)) == nil {
+			continue
 		}
+		if a.file != "" {
+			a.file = " in " + a.file
+		}
+		err := fault.Argument.Errorf("%s=%q%s is not valid: it takes %s", s.name, a.value, a.file, s.accepts)
+		if !s.tolerant {
+			return Config{}, err
+		}
+		if _, before := tolerated.LoadOrStore(err.Error(), nil); !before {
+			logging.Log.Warn(err.Error() + "; going on without it")
+		}
+		_ = s.parse(&c, s.fallback) // which is valid
 	}
 	return c, nil
 }
 
-// lookup drops the spaces and quotes that environment files leave on a value.
-func lookup(name string) string { return strings.Trim(getenv(name), " \t\r\n\"'") }
+var tolerated sync.Map
+
+// trim drops the spaces and quotes that environment files leave on a value.
+func trim(value string) string { return strings.Trim(value, " \t\r\n\"'") }
+
+// MeetingPlace returns the address in NCCL_COMM_ID.
+func (c Config) MeetingPlace() (netip.AddrPort, error) {
+	at, err := net.ResolveTCPAddr("tcp", c.CommID)
+	if err == nil && (at.Port == 0 || at.IP == nil || at.IP.IsUnspecified()) {
+		err = errors.New("it lacks a host or a port")
+	}
+	if err != nil {
+		return netip.AddrPort{}, fault.Argument.Errorf("NCCL_COMM_ID=%q is not valid: it takes a host of rank 0's and a port, such as 192.0.2.1:29400: %s", c.CommID, err.Error())
+	}
+	return netip.AddrPortFrom(at.AddrPort().Addr().Unmap().WithZone(""), uint16(at.Port)), nil
+}
 
 func parseLanes(c *Config, value string) error {
 	c.Lanes = strings.FieldsFunc(strings.ToLower(value), func(r rune) bool { return r == ',' || r == ' ' })
@@ -91,16 +122,16 @@ func parseLanes(c *Config, value string) error {
 }
 
 func parseInterfaces(c *Config, value string) error {
-	if c.Interfaces = value; value == "" {
-		c.Interfaces = lookup("NCCL_SOCKET_IFNAME")
-	}
+	c.Interfaces = cmp.Or(c.Interfaces, value)
 	return nil
 }
 
-// number takes what NCCL does, which is hexadecimal too.
+var leadingNumber = regexp.MustCompile(`^[-+]?(0[xX][0-9a-fA-F]+|0[0-7]*|[1-9][0-9]*)`)
+
+// number takes what NCCL does, which is hexadecimal too, and ignores what follows it.
 func number(lowest, highest int64, set func(*Config, int)) func(*Config, string) error {
 	return func(c *Config, value string) error {
-		n, err := strconv.ParseInt(value, 0, 64)
+		n, err := strconv.ParseInt(leadingNumber.FindString(value), 0, 64)
 		if set(c, int(n)); n < lowest || n > highest {
 			return errValue
 		}

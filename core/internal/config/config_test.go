@@ -20,7 +20,6 @@ import (
 )
 
 func load(t *testing.T, env map[string]string) (Config, error) {
-	t.Setenv("NCCL_SOCKET_IFNAME", env["NCCL_SOCKET_IFNAME"])
 	for _, s := range settings {
 		t.Setenv(s.name, env[s.name])
 	}
@@ -45,14 +44,13 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, Config{
 		[]string{"shm", "tcp"}, "^lo", RDMA{true, "=mlx5_0:1", 3, 106, 1, 31}, 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true,
-		"a b", "h", "/run/x", false, 1500 * time.Millisecond, Endpoint{}, slog.LevelDebug,
+		"a b", "h", "", "/run/x", false, 1500 * time.Millisecond, Endpoint{}, slog.LevelDebug,
 	}, c)
 }
 
 func TestBadValuesNameTheVariable(t *testing.T) {
 	for name, values := range map[string][]string{
 		"HETLINK_LANES":     {"tpc", ",", "ipc,rdma", "ipc", "ipc,tcp"},
-		"NCCL_IB_GID_INDEX": {"auto", "256", "-2"},
 		"HETLINK_PORTS":     {"70000", "9-1", "-1", "0-9", "http"},
 		"HETLINK_TIMEOUT":   {"0", "-3", "soon", "nan", "999h"},
 		"HETLINK_LOG":       {"loud"},
@@ -66,6 +64,39 @@ func TestBadValuesNameTheVariable(t *testing.T) {
 			require.ErrorContains(t, err, name+`="`+value+`" is not valid: it takes`)
 		}
 	}
+}
+
+func TestNumbersAreReadAsNCCLReadsThem(t *testing.T) {
+	for value, off := range map[string]bool{"true": false, "2": true, "1 # for now": true, "0x0": false, "-1": true} {
+		c, err := load(t, map[string]string{"NCCL_IB_DISABLE": value, "NCCL_IB_GID_INDEX": "auto", "NCCL_IB_TIMEOUT": "256", "NCCL_IB_TC": "010"})
+		require.NoError(t, err)
+		require.Equal(t, RDMA{Off: off, GIDIndex: -1, Traffic: 8, AckTimeout: 15}, c.RDMA, value)
+	}
+}
+
+func TestEarlierFilesWinAndTheEnvironmentOverAll(t *testing.T) {
+	home, was := t.TempDir(), systemDir
+	systemDir = t.TempDir()
+	defer func() { systemDir = was }()
+	for path, text := range map[string]string{
+		home + "/.nccl.conf":     "\ufeffNCCL_IB_SL=1\r\n#NCCL_IB_TC=9\r\n NCCL_IB_HCA = 'home'\nNCCL_IB_SL=2\nHETLINK_LOG=loud\nnonsense",
+		home + "/named":          "NCCL_IB_SL=3",
+		systemDir + "/nccl.conf": "NCCL_IB_SL=4\nNCCL_IB_TC=5\nNCCL_IB_HCA=system\nNCCL_SOCKET_IFNAME=^docker,lo\nNCCL_IB_TIMEOUT=20",
+		home + "/.rccl.conf":     "NCCL_IB_TC=6\nNCCL_IB_GID_INDEX=7",
+	} {
+		require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
+	}
+	t.Setenv("HOME", home)
+	t.Setenv("NCCL_IB_TIMEOUT", "21")
+	c, err := Load()
+	require.NoError(t, err)
+	require.Equal(t, RDMA{Filter: "home", GIDIndex: 7, Traffic: 5, Level: 1, AckTimeout: 21}, c.RDMA)
+	require.Equal(t, "^docker,lo", c.Interfaces)
+
+	t.Setenv("NCCL_CONF_FILE", home+"/named")
+	c, err = Load()
+	require.NoError(t, err)
+	require.Equal(t, RDMA{Filter: "system", GIDIndex: -1, Traffic: 5, Level: 3, AckTimeout: 21}, c.RDMA)
 }
 
 func TestWarningIsALogLevel(t *testing.T) {

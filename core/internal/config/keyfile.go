@@ -25,16 +25,20 @@ func (c Config) Key() ([]byte, error) {
 	return key, nil
 }
 
-func readKey(path string) ([]byte, error) {
+func readRegular(path string, most int64) ([]byte, error) {
 	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // or a FIFO would block
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = file.Close() }()
-	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > maxKey {
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > most {
 		return nil, errors.New("this is longer, or no regular file")
 	}
-	key, err := io.ReadAll(io.LimitReader(file, maxKey))
+	return io.ReadAll(io.LimitReader(file, most))
+}
+
+func readKey(path string) ([]byte, error) {
+	key, err := readRegular(path, maxKey)
 	if err == nil && len(key) < minKey {
 		err = fmt.Errorf("this has %d", len(key))
 	}

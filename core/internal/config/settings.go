@@ -1,9 +1,12 @@
 package config
 
+import "math"
+
 type setting struct {
 	name     string
 	fallback string // the default
 	parse    func(c *Config, value string) error
+	tolerant bool // as in NCCL, a bad value counts as none
 	accepts  string
 	help     string // in Markdown
 	unset    string // the default in words, if it needs them
@@ -58,11 +61,19 @@ var settings = []setting{{
 	accepts: "a list such as nccl,xccl,ccl",
 	help:    "Backends for which PyTorch gets [hetlink's](pytorch-backend.md). Read when PyTorch is imported",
 }, {
+	name: "NCCL_SOCKET_IFNAME", parse: parseInterfaces,
+	accepts: "interface names",
+	help:    "Stands in for `HETLINK_IFNAME`",
+}, {
+	name: "NCCL_COMM_ID", parse: func(c *Config, v string) error { c.CommID = v; return nil },
+	accepts: "a host and a port",
+	help:    "Where ranks [meet without sharing an id](preload.md#meeting-at-an-address), under the preload",
+}, {
 	name: "NCCL_HOSTID", parse: func(c *Config, v string) error { return parseName(&c.Host, v) },
 	accepts: "a name of at most 255 bytes",
 	help:    "Stands in for the host when [islands](preload.md#islands) are formed",
 }, {
-	name: "NCCL_IB_DISABLE", fallback: "0", parse: number(0, 1, func(c *Config, n int) { c.RDMA.Off = n == 1 }),
+	name: "NCCL_IB_DISABLE", fallback: "0", tolerant: true, parse: number(math.MinInt, math.MaxInt, func(c *Config, n int) { c.RDMA.Off = n != 0 }),
 	accepts: "0 or 1",
 	help:    "Turns [RDMA](rdma.md) off",
 }, {
@@ -70,20 +81,20 @@ var settings = []setting{{
 	accepts: "names of RDMA devices",
 	help:    "Chooses [RDMA ports](rdma.md#ports-and-addresses)",
 }, {
-	name: "NCCL_IB_GID_INDEX", fallback: "-1", parse: number(-1, 255, func(c *Config, n int) { c.RDMA.GIDIndex = n }), unset: "The best",
+	name: "NCCL_IB_GID_INDEX", fallback: "-1", tolerant: true, parse: number(-1, 255, func(c *Config, n int) { c.RDMA.GIDIndex = n }), unset: "The best",
 	accepts: "an index from 0 to 255, or -1",
 	help:    "The only address of a port that may be used",
 }, {
-	name: "NCCL_IB_TC", fallback: "-1", parse: number(-1, 255, func(c *Config, n int) { c.RDMA.Traffic = uint8(max(n, 0)) }), unset: "0",
+	name: "NCCL_IB_TC", fallback: "-1", tolerant: true, parse: number(-1, 255, func(c *Config, n int) { c.RDMA.Traffic = uint8(max(n, 0)) }), unset: "0",
 	accepts: "a class from 0 to 255, or -1",
 	help:    "RDMA's traffic class",
 }, {
-	name: "NCCL_IB_SL", fallback: "-1", parse: number(-1, 15, func(c *Config, n int) { c.RDMA.Level = uint8(max(n, 0)) }), unset: "0",
+	name: "NCCL_IB_SL", fallback: "-1", tolerant: true, parse: number(-1, 15, func(c *Config, n int) { c.RDMA.Level = uint8(max(n, 0)) }), unset: "0",
 	accepts: "a level from 0 to 15, or -1",
 	help:    "RDMA's service level",
 }, {
 	// Seven tries 134 ms apart show a dead path within about a second. The field has five bits.
-	name: "NCCL_IB_TIMEOUT", fallback: "15", parse: number(0, 255, func(c *Config, n int) { c.RDMA.AckTimeout = uint8(min(n, 31)) }),
+	name: "NCCL_IB_TIMEOUT", fallback: "15", tolerant: true, parse: number(0, 255, func(c *Config, n int) { c.RDMA.AckTimeout = uint8(min(n, 31)) }),
 	accepts: "a number from 0 to 255",
 	help:    "The NIC tries again after 4.096 µs times two to this power, of at most 31",
 }}

@@ -106,7 +106,7 @@ func (b *bench) copy(dst, src uint64, size int) {
 	if b.copier == nil {
 		copy(gpu.BytesAt(dst, uint64(size)), gpu.BytesAt(src, uint64(size)))
 	} else {
-		require.NoError(b, gpu.Copy(b.copier, dst, src, uint64(size), patience))
+		require.NoError(b, gpu.Probe(b.copier, dst, src, uint64(size), patience))
 	}
 }
 

@@ -26,7 +26,8 @@ const (
 )
 
 // Leg is a send, which has no Dst; a receive, which reduces what comes with its
-// Src if it has one; or a copy, which is a send to a Dst and has no ring.
+// Src if it has one; or a copy, which is a send to a Dst and has no ring. With
+// neither buffer it is a notice: one empty chunk, whatever its Size.
 type Leg struct {
 	Src, Dst, Size uint64
 	Ring, Data     uint64 // the addresses of its headers and of its slots
@@ -36,11 +37,19 @@ type Leg struct {
 	Route          uint8
 	Op             wire.Op // Sum leaves a Src alone if nothing comes
 	Finishes       bool    // as a step with Finish
-	_              uint8
+	Follows        bool    // it receives each chunk into bytes that the leg before it must first send
 }
 
 // Chunks returns how many the leg has.
-func (l *Leg) Chunks() uint64 { return (l.Size + uint64(l.Piece) - 1) / uint64(l.Piece) }
+func (l *Leg) Chunks() uint64 { return max((l.Bytes()+uint64(l.Piece)-1)/uint64(l.Piece), 1) }
+
+// Bytes returns how many the leg moves.
+func (l *Leg) Bytes() uint64 {
+	if l.Src|l.Dst == 0 {
+		return 0
+	}
+	return l.Size
+}
 
 // Way numbers the rings between a rank and its peers.
 type Way uint32

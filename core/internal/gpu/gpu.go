@@ -39,7 +39,7 @@ type Wiring struct {
 	// would be lost with this process.
 	Flush bool
 	// Wary is for ranks that a vendor's library may hand half a result, as it does once
-	// any has aborted. Work then looks for Abort before it starts, and no plan ends during Hold.
+	// any has aborted. Work then looks for Abort and Hold before it starts, so such a rank vouches for nothing.
 	Wary bool
 	// Pause lets the engine work on the thread of a queue that runs there. It
 	// then backs off, unless it is given nil.
@@ -61,6 +61,8 @@ type Queue interface {
 	Run(p *Plan, stream Stream) error
 	// Exchange is Run for sends and receives.
 	Exchange(x *Exchange, stream Stream) error
+	// Check refuses a leg's buffers as Exchange would, and launches nothing.
+	Check(l Leg, stream Stream) (capturing bool, err error)
 	// Replayable reports whether a captured graph may run a plan at any time.
 	Replayable() bool
 	// Idle reports whether every plan that was started has ended.
@@ -74,8 +76,6 @@ type Queue interface {
 type Forker interface {
 	// Private returns the stream that Own stands for.
 	Private() uintptr
-	// Check refuses a leg's buffers as Exchange would, and launches nothing.
-	Check(l Leg, stream Stream) error
 }
 
 // Stream is a vendor's stream.

@@ -1,11 +1,14 @@
 package gpu
 
 import (
+	"cmp"
 	"time"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 // GPU is a Device with memory of its own, which the CPU never touches. Any
@@ -61,29 +64,50 @@ type Copier interface {
 	Close()
 }
 
-// ErrEndless means that a copy is still running. No driver can cancel one, so
+// ErrEndless means that a Probe is still running. No driver can cancel one, so
 // its copier and its buffers must be left alone for good.
 var ErrEndless = fault.Device.Errorf("a copy on the GPU did not end")
 
-// longestPause is what a poll counts for at most, so a process that was stopped does not blame its GPU.
-const longestPause = 50 * time.Millisecond
+// Probe copies between buffers of hetlink's own, and waits for at most the limit.
+func Probe(c Copier, dst, src, size uint64, limit time.Duration) error {
+	return runCopy(c, dst, src, size, func(waited time.Duration) error {
+		if waited > limit {
+			return fault.Device.Errorf("%w within %v", ErrEndless, limit)
+		}
+		return nil
+	})
+}
 
-// Copy copies and waits, for at most the limit.
-func Copy(c Copier, dst, src, size uint64, limit time.Duration) error {
-	if err := c.Start(dst, src, size); err != nil {
-		return err
-	}
+// Copy copies and waits for as long as that takes, since nobody may have the buffers back sooner. At the limit
+// it calls giveUp, unless that is nil, so that others need not wait too. It then ends with that error.
+func Copy(c Copier, dst, src, size uint64, limit time.Duration, giveUp func(error)) error {
+	var overdue error
+	err := runCopy(c, dst, src, size, func(waited time.Duration) error {
+		if waited <= limit {
+			return nil
+		}
+		logging.Log.Warn("still waiting for a copy on the GPU, which no driver can cancel", "bytes", size, "after", limit)
+		if overdue == nil && giveUp != nil {
+			overdue = fault.Device.Errorf("a copy on the GPU did not end within %v", limit)
+			giveUp(overdue)
+		}
+		limit *= 2
+		return nil
+	})
+	return cmp.Or(overdue, err)
+}
+
+func runCopy(c Copier, dst, src, size uint64, late func(waited time.Duration) error) error {
+	err := c.Start(dst, src, size)
 	var backoff spin.Backoff
 	defer backoff.Reset()
-	for ran, before := time.Duration(0), time.Duration(0); ; backoff.Pause() {
+	for watch := new(awake.Stopwatch); err == nil; backoff.Pause() {
 		if done, err := c.Done(); done || err != nil {
 			return err
 		}
-		now := backoff.Waited()
-		if ran, before = ran+min(now-before, longestPause), now; ran > limit {
-			return fault.Device.Errorf("%w within %v", ErrEndless, limit)
-		}
+		err = late(watch.Elapsed())
 	}
+	return err
 }
 
 // AddressOf returns the address of memory outside Go's heap.

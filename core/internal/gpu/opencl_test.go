@@ -99,6 +99,8 @@ func (q *clRunner) submit(work any) error {
 		clFlush.Call(q.queue))
 }
 
+func (*clRunner) Check(gpu.Leg, gpu.Stream) (bool, error) { return false, nil }
+
 func (*clRunner) Replayable() bool { return false }
 func (q *clRunner) Idle() bool     { return clFinish.Call(q.queue) == nil }
 

@@ -11,6 +11,16 @@ const (
 	Finish             // all ranks have contributed: divide an integer average
 )
 
+// A notice is an empty chunk at the start of a plan. With notices every collective puts a chunk on
+// every edge of the ring before it waits for data, so each rank compares each call with the previous rank's.
+const (
+	GiveNotice = 1 << iota
+	TakeNotice
+	// OweNotice leaves the taking to a later plan, so that a rank which only sends need not wait for
+	// the previous one. Meanwhile Status.Unsettled compares the notice as soon as it comes.
+	OweNotice
+)
+
 // Phases is the most runs of like steps that a plan has.
 const Phases = 5
 
@@ -24,17 +34,18 @@ type Plan struct {
 	Src, Dst         uint64 // addresses, or 0 if this rank does not use them
 	SrcStart, SrcLen uint64 // the part of the buffer that Src holds
 	DstStart, DstLen uint64
-	Total            uint64 // bytes in the buffer
-	Segment, Piece   uint64 // bytes in each; the last ones may be short or empty
-	Signature        wire.Signature
-	Serial           uint64 // goes to Words.Done at the end, unless it is 0
+	Total            uint64         // bytes in the buffer
+	Segment, Piece   uint64         // bytes in each; the last ones may be short or empty
+	Signature        wire.Signature // 0 if the plan only orders streams
+	Serial           uint64         // goes to Words.Done at the end, unless it is 0
 
 	Items                uint32
 	Rounds, Width, Steps uint32
 	Segments, First      uint32
 	Takes, Gives         uint32         // steps of a round that do so: the last and the first ones
 	Until, Does          [Phases]uint32 // steps before Until[i] do Does[i]
-	Hasty, _             uint32         // a hasty plan leaves Wiring.Flush to the next
+	Hasty                uint32         // a hasty plan leaves Wiring.Flush to the next
+	Notices              uint32
 	Reduction
 }
 
@@ -71,15 +82,21 @@ func (p *Plan) Item(i uint32) Item {
 	start := segment*p.Segment + uint64(round*p.Width+piece)*p.Piece
 	end := min(start+p.Piece, (segment+1)*p.Segment, p.Total)
 	start = min(start, end)
+	in, out := p.notices()
 	return Item{
 		Does: p.Does[phase], Offset: start, Size: end - start,
-		Taken: uint64((round*p.Takes+step-(p.Steps-p.Takes))*p.Width + piece),
-		Given: uint64((round*p.Gives+step)*p.Width + piece),
+		Taken: in + uint64((round*p.Takes+step-(p.Steps-p.Takes))*p.Width+piece),
+		Given: out + uint64((round*p.Gives+step)*p.Width+piece),
 	}
 }
 
 // Chunks returns how many chunks the plan takes and gives.
 func (p *Plan) Chunks() (taken, given uint64) {
 	pieces := uint64(p.Rounds) * uint64(p.Width)
-	return pieces * uint64(p.Takes), pieces * uint64(p.Gives)
+	in, out := p.notices()
+	return in + pieces*uint64(p.Takes), out + pieces*uint64(p.Gives)
+}
+
+func (p *Plan) notices() (in, out uint64) {
+	return uint64(min(p.Notices&(TakeNotice|OweNotice), 1)), uint64(p.Notices & GiveNotice)
 }

@@ -3,6 +3,9 @@ package gpu
 import (
 	"sync/atomic"
 	"unsafe"
+
+	"github.com/hetlink/hetlink/core/internal/mem"
+	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // Bits of Words.Control.
@@ -10,7 +13,7 @@ const (
 	Abort   = 1 << iota // stop waiting, and do nothing further
 	PrevCut             // no more chunks will come
 	NextCut             // no more room will be made
-	Hold                // the communicator has failed; see Wiring.Wary
+	Hold                // start nothing until Abort; see Wiring.Wary
 )
 
 // Words is how the engine and a running plan talk. It is struct status in the kernel.
@@ -29,6 +32,24 @@ type Words struct {
 	// A receive's signature and, set after it, that of a collective which its sender has gone on to.
 	Awaited, Instead atomic.Uint64
 	Exchanged        [Routes][2]atomic.Uint64 // bytes sent and received
+	// The notices that plans have left to later ones: 1 + the chunk, set after what it must agree with.
+	Owed [MaxOwed]struct{ Chunk, Signature atomic.Uint64 }
+}
+
+// MaxOwed is how many notices may be owed, if that is at most half the ring.
+const MaxOwed = 16
+
+// Unsettled finds an owed notice that has come and disagrees. It only reads, so a plan may run meanwhile.
+func (w *Words) Unsettled(in mem.Ring) (ours, theirs wire.Signature, found bool) {
+	for i := range w.Owed {
+		if next := w.Owed[i].Chunk.Load(); next > 0 && in.Filled(next-1) {
+			ours, theirs = wire.Signature(w.Owed[i].Signature.Load()), wire.Signature(in.Tag(next-1))
+			if !ours.Agrees(theirs) && !in.Freed(next-1) { // last: neither is overwritten before that
+				return ours, theirs, true
+			}
+		}
+	}
+	return 0, 0, false
 }
 
 // Status is pinned memory with the Words at its start and scratch room after them.
@@ -37,7 +58,7 @@ type Status struct {
 	*Words
 }
 
-const scratchOffset = 256
+const scratchOffset = 512
 
 // NewStatus returns a status with so many bytes of scratch room.
 func NewStatus(d Device, scratch int) (Status, error) {

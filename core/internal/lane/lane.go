@@ -17,6 +17,8 @@ type Lane interface {
 	Info() Info
 	// Listen opens the process's sockets and enters them in its address.
 	Listen(self *wire.Address) ([]*sys.Socket, error)
+	// Relisten opens the sockets that the host's changes call for, besides those that are open, and updates the address.
+	Relisten(self *wire.Address, open []*sys.Socket) []*sys.Socket
 	// Routes returns where the peer may be listening, best first.
 	Routes(peer wire.Address) []unix.Sockaddr
 	// Open makes a stream of an authenticated socket, once the path has passed
@@ -61,10 +63,8 @@ type Stream interface {
 type Lender interface {
 	// TryLend is TryWrite, but b is read at any time until the peer has it.
 	TryLend(a, b []byte) (int, error)
-	// Revoke breaks the stream, so that what was lent may be changed.
+	// Revoke breaks the stream. Packets that are on their way may still refer to what was lent.
 	Revoke()
-	// Revoked reports whether bytes that were just read may have been changed, if they were lent.
-	Revoked() bool
 }
 
 // Remote is a Stream over a network, which may fail without a word. None of

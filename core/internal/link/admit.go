@@ -71,7 +71,7 @@ func (n *Node) answer(ln lane.Lane, socket *sys.Socket, g *guest) (hello wire.He
 	if err != nil {
 		return hello, met, nil, err
 	}
-	reply := wire.Reply{MinVersion: wire.MinVersion, MaxVersion: wire.MaxVersion, Features: n.offers(), TimeoutMillis: n.timeoutMillis(), Nonce: random()}
+	reply := wire.Reply{MinVersion: wire.Version, MaxVersion: wire.Version, Features: n.offers(), TimeoutMillis: n.timeoutMillis(), Nonce: random()}
 	var key wire.Key
 	key, l, reply.Verdict = n.judge(ln, hello, socket)
 	if key = n.strengthen(key); reply.Verdict == wire.Welcome {
@@ -89,16 +89,17 @@ func (n *Node) answer(ln lane.Lane, socket *sys.Socket, g *guest) (hello wire.He
 	}
 	if err == nil && l == nil {
 		l = n.newLink(ln, met)
+		l.anonymous = hello.Node == 0
 	}
 	return hello, met, l, err
 }
 
 // judge finds the key that a hello names, and its link if it has one already.
 func (n *Node) judge(ln lane.Lane, hello wire.Hello, socket *sys.Socket) (wire.Key, *link, wire.Verdict) {
-	if hello.Node != n.self.Node {
+	if hello.Node != n.id && hello.Node != 0 {
 		return wire.Key{}, nil, wire.WrongNode
 	}
-	if hello.MinVersion > wire.MaxVersion || hello.MaxVersion < wire.MinVersion {
+	if hello.MinVersion > wire.Version || hello.MaxVersion < wire.Version {
 		n.explainRefusal(socket, otherVersions(hello.MinVersion, hello.MaxVersion))
 		return wire.Key{}, nil, wire.WrongVersion
 	}

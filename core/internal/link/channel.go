@@ -27,25 +27,26 @@ type Channel struct {
 	sides   chan *sys.Socket // for SideSocket
 
 	// Guarded by the link's mu.
-	err         error
-	proof       []byte // expected in the Accept
-	nextSeq     uint64
-	sends       fifo.Queue[*Request] // but not eager ones
-	cutting     int                  // how many of those are wholly queued
-	credit      uint64               // the first message that may not be sent
-	lastEager   bool                 // the last message went without credit
-	eagerOut    int                  // such messages that are not yet acknowledged
-	inTurn      bool                 // in the link's bulk queue
-	peerHas     uint64               // messages that the peer had when it closed
-	undelivered bool                 // it ended before a send arrived
-	recvs       fifo.Queue[*Request]
-	recvsDone   uint64
-	granted     uint64            // the credit that the peer has been given
-	wanted      uint64            // and has asked for
-	credited    uint64            // the message after the last one that used credit
-	parked      map[uint64]*frame // eager messages that came before their receives
-	regions     []*rdma.Region
-	landings    *[wire.Window]landing // by message
+	err                error
+	proof              []byte // expected in the Accept
+	nextSeq            uint64
+	sends              fifo.Queue[*Request] // but not eager ones
+	cutting            int                  // how many of those are wholly queued
+	credit             uint64               // the first message that may not be sent
+	lastEager          bool                 // the last message went without credit
+	eagerOut           int                  // such messages that are not yet acknowledged
+	inTurn             bool                 // in the link's bulk queue
+	peerHas            uint64               // messages that the peer had when it closed
+	undelivered        bool                 // it ended before a send arrived
+	final, finalCredit bool                 // this side will post no more receives; nor will the peer
+	recvs              fifo.Queue[*Request]
+	recvsDone          uint64
+	granted            uint64            // the credit that the peer has been given
+	wanted             uint64            // and has asked for
+	credited           uint64            // the message after the last one that used credit
+	parked             map[uint64]*frame // eager messages that came before their receives
+	regions            []*rdma.Region
+	landings           *[wire.Window]landing // by message
 }
 
 // Lane describes the lane that the channel runs on now.
@@ -70,18 +71,22 @@ func (c *Channel) Tell(ctx context.Context, tag uint64, message []byte) error {
 	if err := c.Send(r, message, tag); err != nil {
 		return err
 	}
-	return r.sleep(ctx)
+	return r.Sleep(ctx)
 }
 
 // Hear waits for one message of at most limit bytes.
 func (c *Channel) Hear(ctx context.Context, limit int) (tag uint64, message []byte, err error) {
-	r, message := new(Request), make([]byte, limit)
-	if err = c.Receive(r, message); err == nil {
+	return c.HearInto(ctx, new(Request), make([]byte, limit))
+}
+
+// HearInto is Hear without an allocation.
+func (c *Channel) HearInto(ctx context.Context, r *Request, room []byte) (tag uint64, message []byte, err error) {
+	if err = c.Receive(r, room); err == nil {
 		c.link.flush()
-		err = r.sleep(ctx)
+		err = r.Sleep(ctx)
 	}
 	if err != nil {
 		return 0, nil, err
 	}
-	return r.Tag(), message[:r.Size()], nil
+	return r.Tag(), room[:r.Size()], nil
 }

@@ -7,7 +7,9 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 // How a channel ends when nothing went wrong. A peer's abort is a *wire.Reason.
@@ -128,12 +130,10 @@ func (c *Channel) Abort(reason error) {
 	<-c.done
 }
 
-// Close delivers what was sent, says goodbye, and waits until the peer has
-// heard it, or an earlier Abort. It gives up when ctx ends or at the time-out,
-// and returns an error if a send was not delivered.
+// Close delivers what was sent, says goodbye, and waits until the peer has heard it, or an
+// earlier Abort. It waits for a live peer until ctx ends, and returns an error if a send was not delivered.
 func (c *Channel) Close(ctx context.Context) error {
-	ctx, cancel := c.link.node.bounded(ctx)
-	defer cancel()
+	defer c.BeginClose()()
 	c.drain(ctx)
 	c.awaitPeer(ctx)
 	if c.undelivered {
@@ -142,27 +142,51 @@ func (c *Channel) Close(ctx context.Context) error {
 	return nil
 }
 
+// BeginClose tells the peer that no more receives will be posted, so that two sides that
+// close do not wait for each other. Until done is called it warns of a peer that is late.
+func (c *Channel) BeginClose() (done func()) {
+	c.link.mu.Lock()
+	defer c.link.unlock()
+	if c.err == nil && !c.final {
+		c.final, c.granted = true, c.posted()
+		c.link.control(wire.Header{Kind: wire.Credit, Channel: c.id, Seq: c.granted, Tag: wire.FinalCredit}, nil, nil)
+		c.endIfDeserted()
+	}
+	return awake.Remind(c.link.node.timeout, func(waited time.Duration) {
+		if c.Err() == nil {
+			logging.Log.Warn("still waiting for a peer to receive what was sent, before closing", "peer", c.Peer(), "after", waited)
+		}
+	})
+}
+
+var errDeserted = fault.Remote.Errorf("both sides closed before every message was received")
+
+// endIfDeserted is for a caller that holds mu.
+func (c *Channel) endIfDeserted() {
+	if c.final && c.finalCredit && c.eagerOut == 0 && c.sends.Len() > 0 && c.sends.At(0).seq >= c.credit {
+		c.end(errDeserted, errDeserted)
+	}
+}
+
 // lastWords is how long an exiting process waits for a peer that is owed no data.
 const lastWords = 100 * time.Millisecond
 
 // Leave is Close for a process that is exiting. It gives up at once on sends
-// that their owner did not wait for, and soon on the rest if it is failing.
+// that their owner should have waited for, and soon on the rest if it is failing.
 func (c *Channel) Leave(failing bool) {
 	c.link.mu.Lock()
-	if c.sends.Len() > 0 {
+	if slices.ContainsFunc(c.sends.Items(), func(r *Request) bool { return !r.Detached }) {
 		err := fault.Remote.Errorf("the peer exited with sends in flight")
 		c.end(err, err)
 	}
 	c.link.unlock()
-	patience := c.link.node.timeout
-	if failing {
-		patience = lastWords
+	defer c.BeginClose()()
+	if !failing {
+		c.drain(context.Background())
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := awake.WithTimeout(context.Background(), lastWords, context.DeadlineExceeded)
 	defer cancel()
 	c.drain(ctx)
-	ctx, cancel = context.WithTimeout(ctx, lastWords)
-	defer cancel()
 	c.awaitPeer(ctx)
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -15,11 +16,15 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
+// ErrAbsent is in the error of a dial that has reached the peer's host.
+var ErrAbsent = errors.New("no such process listens")
+
 // target tells the dialer's links apart. A peer that names another of its
 // interfaces first gets another link, and so do another traffic class and other RDMA ports.
 type target struct {
 	node        uint64
 	first       netip.Addr
+	port        uint16
 	class       uint8
 	own, theirs wire.NICs
 }
@@ -33,19 +38,19 @@ type dialing struct {
 // Dial opens a channel to the listener at an address, on the link to that
 // process if there is one.
 func (n *Node) Dial(ctx context.Context, to wire.Address) (*Channel, error) {
-	return n.DialClass(ctx, to, 0)
+	return n.DialWith(ctx, to, DialOptions{})
 }
 
-// DialClass is Dial with the traffic class that the dialer's packets carry.
-func (n *Node) DialClass(ctx context.Context, to wire.Address, class uint8) (*Channel, error) {
-	t := target{node: to.Node, class: class, own: n.nics, theirs: to.NICs}
+// DialWith is Dial with options.
+func (n *Node) DialWith(ctx context.Context, to wire.Address, o DialOptions) (*Channel, error) {
+	t := target{node: to.Node, port: to.Port, class: o.Class, own: n.nics, theirs: to.NICs}
 	if len(to.IPs) > 0 {
 		t.first = to.IPs[0]
 	}
 	ctx, cancel := n.boundedWith(ctx, 2*n.patience()) // to connect after the longest outage
 	defer cancel()
 	for {
-		l, fresh, err := n.linkTo(ctx, to, t)
+		l, fresh, err := n.linkTo(ctx, to, t, o)
 		if err != nil {
 			return nil, err
 		}
@@ -58,7 +63,7 @@ func (n *Node) DialClass(ctx context.Context, to wire.Address, class uint8) (*Ch
 	}
 }
 
-func (n *Node) linkTo(ctx context.Context, to wire.Address, t target) (l *link, fresh bool, err error) {
+func (n *Node) linkTo(ctx context.Context, to wire.Address, t target, o DialOptions) (l *link, fresh bool, err error) {
 	n.mu.Lock()
 	for d := n.dialed[t]; d != nil; d = n.dialed[t] {
 		l = d.link
@@ -78,8 +83,8 @@ func (n *Node) linkTo(ctx context.Context, to wire.Address, t target) (l *link, 
 	n.dialed[t] = d
 	n.mu.Unlock()
 
-	won, err := n.reach(ctx, to, t.class)
-	if err == nil {
+	won, l := n.meet(ctx, to, o)
+	if fresh, err = l == nil, won.err; fresh && err == nil {
 		l = n.newLink(won.lane, won.greeting)
 		l.dialer, l.peer, l.route = true, t, won.route
 		l.start(won.connection)
@@ -88,10 +93,10 @@ func (n *Node) linkTo(ctx context.Context, to wire.Address, t target) (l *link, 
 	defer n.mu.Unlock()
 	if d.link = l; l == nil {
 		delete(n.dialed, t)
-	} else if l.ctx.Err() == nil {
+	} else if fresh && l.ctx.Err() == nil {
 		n.opened[l.key.ID()] = l
 	}
-	return l, true, err
+	return l, fresh, err
 }
 
 // Reach reports whether any lane has a route to an address, and whether a local one does. It dials nothing.
@@ -109,28 +114,33 @@ func (n *Node) Reach(to wire.Address) (reachable, local bool) {
 }
 
 // reach returns the first stream to a peer, on the best lane that works.
-func (n *Node) reach(ctx context.Context, to wire.Address, class uint8) (attempt, error) {
+func (n *Node) reach(ctx context.Context, to wire.Address, class uint8, connected *atomic.Int32) attempt {
 	if n.ctx.Err() != nil {
-		return attempt{}, errShutDown
+		return attempt{err: errShutDown}
 	}
 	var failures []string
+	var absent bool // on the last lane, since the first may only mean another host
 	for _, ln := range n.lanes {
 		routes := ln.Routes(to)
 		if len(routes) == 0 {
 			continue
 		}
-		won := n.race(ctx, ln, routes, to, class)
+		won := n.race(ctx, ln, routes, to, class, connected)
 		if won.err == nil && len(failures) > 0 {
 			metrics.Fallbacks[metrics.PeerNotLocal].Add(1)
 			logging.Log.Info("falling back to another lane", "lane", ln.Info().Name, "cause", strings.Join(failures, "; "))
 		}
 		if won.err == nil || errors.Is(won.err, fault.Usage) {
-			return won, won.err
+			return won
 		}
+		absent = won.absent
 		failures = append(failures, fmt.Sprintf("%s: %v", ln.Info().Name, won.err))
 	}
 	if len(failures) == 0 {
-		return attempt{}, fault.Usage.Errorf("the two processes have no lane in common; compare their HETLINK_LANES")
+		return attempt{err: fault.Usage.Errorf("the two processes have no lane in common; compare their HETLINK_LANES")}
 	}
-	return attempt{}, fault.Remote.Errorf("%s", strings.Join(failures, "; "))
+	if absent {
+		return attempt{err: fault.Remote.Errorf("%w: %s", ErrAbsent, strings.Join(failures, "; "))}
+	}
+	return attempt{err: fault.Remote.Errorf("%s", strings.Join(failures, "; "))}
 }

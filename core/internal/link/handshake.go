@@ -12,11 +12,13 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 var (
 	errWrongNode = errors.New("another process answers there")
 	errOtherKey  = fault.Usage.Errorf("the peer's HETLINK_KEY_FILE holds another key")
+	errStarved   = errors.New("the peer has too many open files; raise its ulimit -n")
 	errNoProof   = errors.New("the other side does not know the secret")
 )
 
@@ -47,12 +49,12 @@ func (n *Node) bounded(ctx context.Context) (context.Context, context.CancelFunc
 }
 
 func (n *Node) boundedWith(ctx context.Context, more time.Duration) (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(ctx, n.timeout+more, fault.Remote.Errorf("no answer within %v", n.timeout))
+	return awake.WithTimeout(ctx, n.timeout+more, fault.Remote.Errorf("no answer within %v", n.timeout))
 }
 
 // greet is the dialer's half of the handshake.
 func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeting, error) {
-	hello.MinVersion, hello.MaxVersion = wire.MinVersion, wire.MaxVersion
+	hello.MinVersion, hello.MaxVersion = wire.Version, wire.Version
 	hello.KeyID, hello.TimeoutMillis, hello.Nonce = key.ID(), n.timeoutMillis(), random()
 	hello.Features, key = n.offers(), n.strengthen(key)
 	hello.Nonce = key.Vouch(hello.Nonce)
@@ -83,7 +85,11 @@ func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeti
 }
 
 func otherVersions(lowest, highest uint16) error {
-	return fault.Usage.Errorf("the peer speaks wire versions %d to %d, and this process %d to %d", lowest, highest, wire.MinVersion, wire.MaxVersion)
+	theirs := fmt.Sprint("version ", lowest)
+	if highest != lowest {
+		theirs = fmt.Sprintf("versions %d to %d", lowest, highest)
+	}
+	return fault.Usage.Errorf("the peer speaks wire %s, and this process version %d; every rank needs the same release of hetlink", theirs, wire.Version)
 }
 
 func refusal(reply wire.Reply) error {
@@ -98,6 +104,8 @@ func refusal(reply wire.Reply) error {
 		return ErrNotListening
 	case wire.WrongKey:
 		return errOtherKey
+	case wire.NoDescriptors:
+		return errStarved
 	}
 	return fmt.Errorf("the peer refused the connection with verdict %d", reply.Verdict)
 }

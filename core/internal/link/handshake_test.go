@@ -33,7 +33,7 @@ func (p *pair) say(b []byte) []byte {
 
 func (p *pair) hello() wire.Hello {
 	to := p.listener.Address()
-	return wire.Hello{MinVersion: 1, MaxVersion: 1, Purpose: wire.NewLink, Node: to.Node, KeyID: to.Secret.ID(), Number: 1, Nonce: to.Secret.Vouch([16]byte{})}
+	return wire.Hello{MinVersion: wire.Version, MaxVersion: wire.Version, Purpose: wire.NewLink, Node: to.Node, KeyID: to.Secret.ID(), Number: 1, Nonce: to.Secret.Vouch([16]byte{})}
 }
 
 func TestStrangersGetNothing(t *testing.T) {
@@ -90,7 +90,7 @@ func TestImpostorIsRefused(t *testing.T) {
 
 // takeOver returns a socket that listens in place of the second node's.
 func (p *pair) takeOver() *sys.Socket {
-	for _, socket := range p.nodes[1].sockets {
+	for _, socket := range p.nodes[1].open {
 		socket.Close()
 	}
 	door, err := sys.Listen(p.lanes[0].Routes(p.listener.Address())[0])
@@ -105,7 +105,7 @@ func TestOtherVersionsAreNamed(t *testing.T) {
 		reply, err := wire.ParseReply(p.say(future.Append(nil)))
 		require.NoError(p, err)
 		reply.MinVersion, reply.MaxVersion = 7, 9
-		require.EqualError(p, refusal(reply), "the peer speaks wire versions 7 to 9, and this process 1 to 1")
+		require.EqualError(p, refusal(reply), "the peer speaks wire versions 7 to 9, and this process version 2; every rank needs the same release of hetlink")
 	})
 }
 

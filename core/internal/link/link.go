@@ -41,6 +41,9 @@ type link struct {
 	peer   target        // the dialer's only
 	route  unix.Sockaddr // the dialer's first
 
+	caller    atomic.Uint64 // the dialer's node, once its card has come
+	anonymous bool          // it dialed a port of ListenAt's, which will not last
+
 	ctx    context.Context // ends with the link; its cause is the sticky error
 	cancel context.CancelCauseFunc
 
@@ -108,7 +111,7 @@ func (l *link) start(first connection) {
 	if l.dialsRails() {
 		l.path(wire.SpareRail) // and those before it
 	}
-	l.control(wire.Header{Kind: wire.Greet}, l.node.card, nil)
+	l.control(wire.Header{Kind: wire.Greet}, l.node.self.Load().card, nil)
 	l.unlock()
 	l.node.running.Go(l.watch)
 	if l.dialer {

@@ -17,15 +17,27 @@ type Listener struct {
 	node    *Node
 	secret  wire.Key
 	arrived chan struct{}
+	wake    func(*Listener) // of a lazy one
+	unbind  func()          // of one with a socket
 
-	mu      sync.Mutex
-	backlog []*Channel
-	closed  bool
+	mu            sync.Mutex
+	backlog       []*Channel
+	closed, woken bool
+	trouble       error // for the next Accept
 }
 
 // Listen returns a listener with a new secret.
-func (n *Node) Listen() *Listener {
-	ls := &Listener{node: n, secret: random(), arrived: make(chan struct{}, 1)}
+func (n *Node) Listen() *Listener { return n.ListenLazily(nil) }
+
+// ListenLazily is Listen for an address that nobody may ever dial. Wake is called when the first peer does, with
+// a link locked. Such a listener's Accept also fails once for each peer that is turned away for want of a descriptor.
+func (n *Node) ListenLazily(wake func(*Listener)) *Listener {
+	n.relisten()
+	return n.register(&Listener{secret: random(), wake: wake})
+}
+
+func (n *Node) register(ls *Listener) *Listener {
+	ls.node, ls.arrived = n, make(chan struct{}, 1)
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.listeners[ls.secret.ID()] = ls
@@ -40,7 +52,7 @@ func (n *Node) listener(keyID uint64) *Listener {
 
 // Address returns what a peer needs to dial this listener.
 func (ls *Listener) Address() wire.Address {
-	a := ls.node.self
+	a := ls.node.self.Load().Address
 	a.Secret, a.NICs = ls.secret, ls.node.nics
 	return a
 }
@@ -52,8 +64,25 @@ func (ls *Listener) offer(c *Channel) bool {
 		return false
 	}
 	ls.backlog = append(ls.backlog, c)
-	signal(ls.arrived)
+	ls.announce()
 	return true
+}
+
+func (ls *Listener) starve(cause error) {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	if ls.wake != nil {
+		ls.trouble = cause
+		ls.announce()
+	}
+}
+
+// announce is for a caller that holds mu.
+func (ls *Listener) announce() {
+	if signal(ls.arrived); ls.wake != nil && !ls.woken {
+		ls.woken = true
+		ls.wake(ls)
+	}
 }
 
 // Accept waits for the next channel. One goroutine may call it at a time.
@@ -86,14 +115,21 @@ func (ls *Listener) take() (c *Channel, err error) {
 	}
 	if len(ls.backlog) > 0 {
 		c, ls.backlog = ls.backlog[0], ls.backlog[1:]
+	} else {
+		err, ls.trouble = ls.trouble, nil
 	}
-	return c, nil
+	return c, err
 }
 
 // Close refuses further channels and those that were not yet accepted.
 func (ls *Listener) Close() {
+	if ls.unbind != nil {
+		ls.unbind()
+	}
 	ls.node.mu.Lock()
-	delete(ls.node.listeners, ls.secret.ID())
+	if ls.node.listeners[ls.secret.ID()] == ls { // and not a later one at the same port
+		delete(ls.node.listeners, ls.secret.ID())
+	}
 	ls.node.mu.Unlock()
 
 	ls.mu.Lock()

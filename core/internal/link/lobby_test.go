@@ -50,7 +50,7 @@ func TestEvictedDialerComesAgain(t *testing.T) {
 					socket.Close()
 				}
 			}
-			p.nodes[1].serve(p.lanes[1], door)
+			p.nodes[1].serve(p.lanes[1], door, 1)
 		}()
 		a, b := p.connect()
 		p.works(a, b, 10)

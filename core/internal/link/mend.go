@@ -1,7 +1,6 @@
 package link
 
 import (
-	"context"
 	"errors"
 	"slices"
 	"time"
@@ -13,6 +12,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 // How the dialer keeps its streams.
@@ -91,7 +91,7 @@ func (l *link) mend() {
 
 // dialStream makes one attempt, and installs the stream that it gives.
 func (l *link) dialStream(p *path, route unix.Sockaddr, patience time.Duration, ln lane.Lane) attempt {
-	ctx, cancel := context.WithTimeoutCause(l.ctx, patience, errNoAnswer)
+	ctx, cancel := awake.WithTimeout(l.ctx, patience, errNoAnswer)
 	defer cancel()
 	var id uint32
 	a := l.node.connect(ctx, ctx, ln, route, l.peer.class, l.key, func() wire.Hello {

@@ -1,8 +1,8 @@
 // Package link owns the connection to each peer: the handshake, the channels
 // on it, and the streams under it. It calls the lanes, sys and wire.
 //
-// A link belongs to the process that dialed it, which opens its channels and
-// replaces its streams. The first stream, the lead, carries control frames and
+// A link belongs to the process that dialed it, which replaces its streams.
+// The acceptor opens channels on it only if it cannot dial. The first stream, the lead, carries control frames and
 // small messages. More are dialed once large messages flow.
 //
 // Locks are taken in this order: a stream's reading, a stream's writing, the
@@ -14,9 +14,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/binary"
-	"errors"
 	"maps"
-	"os"
 	"runtime"
 	"slices"
 	"strings"
@@ -45,12 +43,11 @@ type Node struct {
 }
 
 type presence struct {
-	self wire.Address // without a secret
-	card []byte
+	id uint64
+	sockets
 	guards
 	lanes              []lane.Lane // best first
 	rdma               *rdma.Lane  // or nil; it adds rails to links on TCP
-	sockets            []*sys.Socket
 	timeout            time.Duration
 	bulkStreams        int
 	crowded            bool // too few cores for goroutines beside the callers that poll
@@ -92,7 +89,7 @@ func newNode(lanes []lane.Lane, fast *rdma.Lane, timeout time.Duration, g guards
 	id := random()
 	n := &Node{presence: &presence{
 		rdma:        fast,
-		self:        wire.Address{Node: binary.LittleEndian.Uint64(id[:])},
+		id:          binary.LittleEndian.Uint64(id[:]),
 		guards:      g,
 		timeout:     timeout,
 		crowded:     runtime.NumCPU() <= 2,
@@ -106,9 +103,10 @@ func newNode(lanes []lane.Lane, fast *rdma.Lane, timeout time.Duration, g guards
 		n.nics = fast.Near(nil)
 	}
 	n.ctx, n.cancel = context.WithCancelCause(context.Background())
-	var doors []func()
+	self := wire.Address{Node: n.id}
+	var byLane [][]*sys.Socket
 	for i, ln := range lanes {
-		sockets, err := ln.Listen(&n.self)
+		sockets, err := ln.Listen(&self)
 		if err != nil && i < len(lanes)-1 {
 			metrics.Fallbacks[metrics.LaneUnavailable].Add(1)
 			logging.Log.Warn("lane is unavailable; falling back", "lane", ln.Info().Name, "cause", err)
@@ -118,20 +116,17 @@ func newNode(lanes []lane.Lane, fast *rdma.Lane, timeout time.Duration, g guards
 			n.Close()
 			return nil, fault.KindOf(err).Errorf("lane %s: %w", ln.Info().Name, err)
 		}
-		n.lanes, n.sockets = append(n.lanes, ln), append(n.sockets, sockets...)
-		for _, socket := range sockets {
-			doors = append(doors, func() { n.serve(ln, socket) })
-		}
+		n.lanes, n.open, byLane = append(n.lanes, ln), append(n.open, sockets...), append(byLane, sockets)
 	}
-	n.card = tcp.Card(n.self).Append(nil)
-	for _, serve := range doors {
-		n.running.Go(serve)
+	n.publish(self)
+	for i, ln := range n.lanes {
+		n.serveAll(ln, byLane[i])
 	}
 	return n, nil
 }
 
 // ID names the process.
-func (n *Node) ID() uint64 { return n.self.Node }
+func (n *Node) ID() uint64 { return n.id }
 
 // Timeout returns the silence after which a peer counts as lost.
 func (n *Node) Timeout() time.Duration { return n.timeout }
@@ -139,42 +134,16 @@ func (n *Node) Timeout() time.Duration { return n.timeout }
 // Done is closed when the node is.
 func (n *Node) Done() <-chan struct{} { return n.ctx.Done() }
 
-func (n *Node) serve(ln lane.Lane, listener *sys.Socket) {
-	waiting := &lobby{room: max(lobbyRoom()/len(n.sockets), 2), left: make(chan struct{}, 1)}
-	for warned := false; ; {
-		socket, err := listener.Accept()
-		switch {
-		case err == nil:
-			warned = false
-			ctx, g := waiting.enter(n.ctx)
-			n.running.Go(func() {
-				defer g.evict(nil)
-				n.admit(ctx, ln, socket, g)
-			})
-		case errors.Is(err, os.ErrClosed) || n.ctx.Err() != nil:
-			return
-		default:
-			if !warned {
-				logging.Log.Warn("cannot accept connections; retrying", "lane", ln.Info().Name, "cause", err)
-			}
-			warned = true
-			time.Sleep(retryEvery)
-		}
-	}
-}
-
 // forget drops a dead link, so that the next Dial makes a new one.
 func (n *Node) forget(l *link) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if !l.dialer {
+	if l.dialer {
+		delete(n.opened, l.key.ID())
+	} else {
 		delete(n.accepted, l.key.ID())
-		return
 	}
-	delete(n.opened, l.key.ID())
-	if d := n.dialed[l.peer]; d != nil && d.link == l {
-		delete(n.dialed, l.peer)
-	}
+	maps.DeleteFunc(n.dialed, func(_ target, d *dialing) bool { return d.link == l })
 }
 
 // Links describes those that stand.
@@ -205,9 +174,11 @@ func (n *Node) Withdraw() {
 func (n *Node) Close() {
 	n.cancel(errShutDown)
 	n.Withdraw()
-	for _, socket := range n.sockets {
+	n.relistening.Lock()
+	for _, socket := range n.open {
 		socket.Close()
 	}
+	n.relistening.Unlock()
 	if n.running.Wait(); n.rdma != nil {
 		n.closing.Do(n.rdma.Close)
 	}

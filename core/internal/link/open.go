@@ -19,6 +19,14 @@ func (l *link) newChannel(id uint32) *Channel {
 	return c
 }
 
+// parity is that of the ids of the channels that this side opens.
+func (l *link) parity() uint32 {
+	if l.dialer {
+		return 0
+	}
+	return 1
+}
+
 // open starts a channel. Both sides prove the listener's secret again, because
 // the link may have been made with another's.
 func (l *link) open(ctx context.Context, secret wire.Key) (*Channel, error) {
@@ -28,7 +36,7 @@ func (l *link) open(ctx context.Context, secret wire.Key) (*Channel, error) {
 		return nil, context.Cause(l.ctx)
 	}
 	l.lastChannel++
-	c := l.newChannel(l.lastChannel)
+	c := l.newChannel(l.lastChannel<<1 | l.parity())
 	transcript := wire.ChannelTranscript(l.key, c.id)
 	c.proof = secret.Prove(wire.LabelAccept, transcript)
 	l.control(wire.Header{Kind: wire.Open, Channel: c.id, Tag: secret.ID()}, secret.Prove(wire.LabelOpen, transcript), nil)
@@ -59,7 +67,7 @@ func (c *Channel) ifEverOpened() (*Channel, error) {
 
 // onOpen handles an Open. The caller holds mu.
 func (l *link) onOpen(id uint32, keyID uint64, proof []byte) error {
-	if l.dialer || l.channels[id] != nil {
+	if id%2 == l.parity() || l.channels[id] != nil {
 		return fmt.Errorf("channel %d cannot be opened", id)
 	}
 	if err := l.ctx.Err(); err != nil {

@@ -1,7 +1,6 @@
 package link
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -9,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 // How a link without a stream tells a dead peer from a dead network. It needs
@@ -42,7 +42,9 @@ func isAbsent(err error) bool {
 // becomeOrphan follows the loss of the last stream. The caller holds mu.
 func (l *link) becomeOrphan(cause error) {
 	o := &orphan{since: time.Now(), cause: cause}
-	if time.Since(l.hungUp) < resumeWithin {
+	// A kernel resets the sockets of a killed process that had bytes unread. Nobody can ask after one behind a NAT.
+	route, _ := l.wayBack()
+	if time.Since(l.hungUp) < resumeWithin || (!l.dialer && route == nil && (errors.Is(cause, unix.ECONNRESET) || errors.Is(cause, unix.EPIPE))) {
 		o.deadline = time.Now().Add(resumeWithin)
 	}
 	l.orphan = o
@@ -100,7 +102,7 @@ func (l *link) enquire(o *orphan) {
 		}
 		var a attempt
 		if route != nil && !isUnused {
-			ctx, cancel := context.WithTimeoutCause(l.ctx, grace, errNoAnswer)
+			ctx, cancel := awake.WithTimeout(l.ctx, grace, errNoAnswer)
 			a = l.node.connect(ctx, ctx, l.lane, route, 0, l.key, func() wire.Hello { return wire.Hello{Purpose: wire.Enquiry, Node: node} })
 			cancel()
 		}

@@ -47,9 +47,10 @@ func (p *path) rank() uint8 { return p.number ^ wire.FirstRail }
 
 // isForeign reports whether a route may lead to another host. One to an address
 // that this host has too, as every docker0 does, never leaves it.
-func (n *Node) isForeign(route unix.Sockaddr) bool {
-	ip := sys.IP(route)
-	return ip.IsValid() && !ip.IsLoopback() && !slices.Contains(n.self.IPs, ip)
+func (n *Node) isForeign(route unix.Sockaddr) bool { return n.isForeignIP(sys.IP(route)) }
+
+func (n *Node) isForeignIP(ip netip.Addr) bool {
+	return ip.IsValid() && !ip.IsLoopback() && !slices.Contains(n.self.Load().IPs, ip)
 }
 
 // onGreet takes the peer's card, which gives the dialer its further paths. The caller holds mu.
@@ -57,7 +58,10 @@ func (l *link) onGreet(payload []byte) (err error) {
 	if l.card != nil {
 		return wire.ErrMalformed
 	}
-	if l.card, err = wire.ParseCard(payload); err != nil || !l.dialer || l.info.Local {
+	if l.card, err = wire.ParseCard(payload); len(l.card) > 0 && !l.anonymous {
+		l.caller.Store(l.card[0].Node)
+	}
+	if err != nil || !l.dialer || l.info.Local || l.peer.node == 0 {
 		return err
 	}
 	signal(l.short)

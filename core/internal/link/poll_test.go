@@ -19,7 +19,7 @@ func TestCreditGoesOutWhenPollingStopsWithoutAWord(t *testing.T) {
 			b.Poll()
 			received := p.receive(b, make([]byte, 8))
 			require.NoError(p, a.Tell(p.ctx, 0, noise(8)))
-			require.NoError(p, received.sleep(p.ctx))
+			require.NoError(p, received.Sleep(p.ctx))
 		}
 	})
 }
@@ -36,7 +36,7 @@ func TestRestSendsHeldCreditAtOnce(t *testing.T) {
 			received := p.receive(b, make([]byte, 8))
 			b.Rest()
 			require.NoError(p, a.Tell(p.ctx, 0, noise(8)))
-			require.NoError(p, received.sleep(p.ctx))
+			require.NoError(p, received.Sleep(p.ctx))
 		}
 	})
 }
@@ -73,10 +73,10 @@ func TestChunkThatAPollerCouldNotFinishHoldsUpNoOther(t *testing.T) {
 		for range 2 * p.nodes[0].bulkStreams {
 			beside := p.receive(others, make([]byte, chunkSize))
 			require.NoError(p, other.Tell(p.ctx, 0, noise(chunkSize)))
-			require.NoError(p, beside.sleep(p.ctx))
+			require.NoError(p, beside.Sleep(p.ctx))
 		}
 		p.heal()
-		require.NoError(p, received.sleep(p.ctx))
+		require.NoError(p, received.Sleep(p.ctx))
 	})
 }
 
@@ -132,7 +132,7 @@ func TestChunksLeftToAPollerThatStopsStillArrive(t *testing.T) {
 			if i%2 == 0 {
 				a.Poll() // which takes only the first
 			}
-			require.NoError(p, errors.Join(received.sleep(p.ctx), sent.sleep(p.ctx)))
+			require.NoError(p, errors.Join(received.Sleep(p.ctx), sent.Sleep(p.ctx)))
 		}
 	})
 }
@@ -150,7 +150,7 @@ func TestRestReleasesChunksThatWereLeftToThePoller(t *testing.T) {
 			a.Poll()
 			p.send(a, noise(chunkSize), 0)
 			a.Rest()
-			require.NoError(p, received.sleep(p.ctx))
+			require.NoError(p, received.Sleep(p.ctx))
 		}
 	})
 }

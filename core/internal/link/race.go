@@ -7,6 +7,7 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,6 +16,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 const (
@@ -32,6 +34,7 @@ type attempt struct {
 	route     unix.Sockaddr
 	connected bool // something listens there
 	greeted   bool // and it is the peer
+	absent    bool // a race has found its host, and not the process
 	err       error
 }
 
@@ -46,7 +49,7 @@ func mayPass(err error) bool {
 // race tries a lane's routes in order, overlapping those that are slow. Only
 // the right process can finish the handshake, so any winner will do. Routes are
 // tried until ctx ends, unless one suggests that the process is gone.
-func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, to wire.Address, class uint8) (won attempt) {
+func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, to wire.Address, class uint8, connected *atomic.Int32) (won attempt) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	hope, despair := context.WithCancelCause(ctx)
@@ -54,15 +57,21 @@ func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, t
 	isLocal := !slices.ContainsFunc(routes, n.isForeign)
 	results, stumbled := make(chan attempt), make(chan struct{}, 1)
 	var failures []string
+	var absent bool
 	for pending := 0; pending > 0 || len(routes) > 0; {
 		var impatient <-chan time.Time
 		if len(routes) > 0 {
 			route := routes[0]
 			go func() {
 				results <- persist(hope, stumbled, func() attempt {
-					return n.connect(ctx, hope, ln, route, class, to.Secret, func() wire.Hello {
+					a := n.connect(ctx, hope, ln, route, class, to.Secret, func() wire.Hello {
+						connected.Add(1)
 						return wire.Hello{Purpose: wire.NewLink, Node: to.Node, Number: 1}
 					})
+					if a.connected && a.err != nil {
+						connected.Add(-1)
+					}
+					return a
 				})
 			}()
 			routes, pending, impatient = routes[1:], pending+1, time.After(headStart)
@@ -82,13 +91,14 @@ func (n *Node) race(ctx context.Context, ln lane.Lane, routes []unix.Sockaddr, t
 			default:
 				failures = append(failures, fmt.Sprintf("%s: %v", sys.Name(a.route), a.err))
 				if isLocal || n.isForeign(a.route) {
-					defer time.AfterFunc(lastChance, func() { despair(errNoAnswer) }).Stop()
+					absent = absent || isAbsent(a.err)
+					defer awake.AfterFunc(lastChance, func() { despair(errNoAnswer) })()
 				}
 			}
 		}
 	}
 	if won.lane == nil {
-		won.err = errors.New(strings.Join(failures, ", "))
+		won.absent, won.err = absent, errors.New(strings.Join(failures, ", "))
 	}
 	return won
 }
@@ -127,7 +137,7 @@ func (n *Node) connect(ctx, hope context.Context, ln lane.Lane, route unix.Socka
 	a := attempt{lane: ln, route: route}
 	// TCP waits ever longer between its own tries, and would miss the end of an outage.
 	patience := n.patience()
-	dialing, cancel := context.WithTimeoutCause(hope, patience, errNoAnswer)
+	dialing, cancel := awake.WithTimeout(hope, patience, errNoAnswer)
 	socket, err := sys.Dial(dialing, route)
 	if cancel(); err != nil {
 		a.err = err

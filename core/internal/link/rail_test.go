@@ -163,7 +163,7 @@ func TestRDMAKeysOpenOnlyTheirRegionToTheirPeer(t *testing.T) {
 	const size = 256 << 10
 	p := onRails(t, false)
 	a, b := p.connect()
-	stranger, err := p.nodes[0].DialClass(p.ctx, p.listener.Address(), 4) // which has a link of its own
+	stranger, err := p.nodes[0].DialWith(p.ctx, p.listener.Address(), DialOptions{Class: 4}) // which has a link of its own
 	require.NoError(t, err)
 	strangers, err := p.listener.Accept(p.ctx)
 	require.NoError(t, err)

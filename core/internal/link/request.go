@@ -21,6 +21,10 @@ type Request struct {
 	Choose func(tag uint64) ([]byte, error)
 	// Eager lets a small send complete at once, from a copy. Close delivers it.
 	Eager bool
+	// Detached says that the program takes a send for done, so that an exit must deliver it.
+	Detached bool
+	// Steady says that a send's pages never get other bytes before the peer has these, even after an abort.
+	Steady bool
 	// Watched says that a receive's buffer is read while it fills, so no byte may
 	// appear before those below it in the same 128.
 	Watched bool
@@ -119,10 +123,11 @@ func (r *Request) Wait(ctx context.Context) error {
 	if backoff.Reset(); !r.Done() {
 		r.channel.Rest()
 	}
-	return r.sleep(ctx)
+	return r.Sleep(ctx)
 }
 
-func (r *Request) sleep(ctx context.Context) error {
+// Sleep is Wait without the polling.
+func (r *Request) Sleep(ctx context.Context) error {
 	for !r.Done() {
 		select {
 		case <-r.wake:

@@ -29,6 +29,7 @@ func (c *Channel) Send(r *Request, buf []byte, tag uint64) error {
 	} else {
 		c.sends.Push(r)
 		c.schedule()
+		c.endIfDeserted()
 	}
 	return nil
 }
@@ -94,7 +95,7 @@ func (c *Channel) delivered(f *frame, on *metrics.Traffic) {
 		metrics.Observe(on.Messages, r.started)
 		r.complete(nil)
 	}
-	if c.sends.Len()+c.eagerOut == 0 {
+	if c.endIfDeserted(); c.sends.Len()+c.eagerOut == 0 {
 		signal(c.drained)
 	}
 }

@@ -26,6 +26,9 @@ type frame struct {
 	own      []byte           // room for a copy of the payload, kept when the frame is recycled
 }
 
+// summedFrom bytes are quicker to copy than to sum on both sides.
+const summedFrom = wire.MaxEager
+
 // gather headers fit one write.
 const gather = 16
 
@@ -35,6 +38,7 @@ type outbound struct {
 	raw        [gather * wire.HeaderSize]byte
 	head, body []byte
 	lent       bool // body is
+	unsummed   bool // the last header lacks its sum, which takes too long for the link's lock
 	placing    bool // target is yet to be written, and comes first
 	target     rdma.Target
 	source     *rdma.Region // body is yet to be fetched from this GPU
@@ -165,8 +169,11 @@ func (s *stream) queueFrame(f *frame) {
 		h.Placed = s.out.placing
 	}
 	// Not on the lead, which must outlive a revocation to tell the peer why.
-	f.lent = s.lender != nil && f.Length > smallMessage && s.link.lead.Load() != s && s.out.source == nil
-	s.out.lent = f.lent
+	f.lent = s.lender != nil && f.Length > smallMessage && s.link.lead.Load() != s && s.out.source == nil &&
+		(f.request.Steady || f.Length > summedFrom)
+	// An abort gives the buffer back while packets may refer to it. Only the bytes themselves can show that they have changed.
+	h.Summed = f.lent && !f.request.Steady
+	s.out.lent, s.out.unsummed = f.lent, h.Summed
 	s.queueHeader(h)
 	s.link.expectAnswer()
 }
@@ -200,6 +207,10 @@ func (s *stream) write(takeBulk bool) (more, full bool) {
 	for range batch {
 		if s.dead.Load() || (out.empty() && !s.pick(takeBulk)) {
 			return false, false
+		}
+		if out.unsummed {
+			out.unsummed = false
+			wire.PutSum((*[wire.HeaderSize]byte)(out.head[len(out.head)-wire.HeaderSize:]), out.body)
 		}
 		n, err := s.tryWrite()
 		if err != nil {

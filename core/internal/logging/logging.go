@@ -1,4 +1,4 @@
-// Package logging owns the process's one logger. It calls nothing of hetlink's.
+// Package logging owns the process's one logger. It calls only sys.
 package logging
 
 import (
@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/sys"
 )
 
 // Level is the least severe level that is written.
@@ -32,4 +34,10 @@ func Report(err error) {
 // stderr bypasses os.Stderr, which ends the process when its pipe is broken.
 type stderr struct{}
 
-func (stderr) Write(p []byte) (int, error) { return unix.Write(unix.Stderr, p) }
+func (stderr) Write(p []byte) (n int, err error) {
+	sys.WithoutSIGPIPE(func() bool {
+		n, err = unix.Write(unix.Stderr, p)
+		return err != nil
+	})
+	return n, err
+}

@@ -72,10 +72,10 @@ func (r Ring) Cut(producer bool) { r.cut(producer).Store(1) }
 // IsCut reports whether Cut was called.
 func (r Ring) IsCut(producer bool) bool { return r.cut(producer).Load() != 0 }
 
-// Waiting returns the tag of a chunk that has been published and not consumed, or 0.
+// Waiting returns the tag of a chunk that has been published and not consumed, and whose call needs every rank, or 0.
 func (r Ring) Waiting() uint64 {
 	for n := range uint64(r.Slots) {
-		if r.word(n, wire.SlotFilled).Load() > r.word(n, wire.SlotFreed).Load() {
+		if r.word(n, wire.SlotFilled).Load() > r.word(n, wire.SlotFreed).Load() && wire.Signature(r.Tag(n)).NeedsEveryRank() {
 			return r.Tag(n)
 		}
 	}

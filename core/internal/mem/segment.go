@@ -15,8 +15,9 @@ import (
 
 // Segment is zeroed, page-aligned memory that a forked child does not inherit.
 type Segment struct {
-	Bytes []byte
-	fd    int // the memfd while it can still be sent, else -1
+	Bytes    []byte
+	borrowed bool
+	fd       int // the memfd while it can still be sent, else -1
 }
 
 // headroom is what a segment must leave under the process's limits. Go's heap
@@ -46,7 +47,10 @@ func NewPrivate(size int) (*Segment, error) {
 }
 
 // Over returns a segment over memory that is somebody else's, and not to be closed.
-func Over(b []byte) *Segment { return &Segment{Bytes: b, fd: -1} }
+func Over(b []byte) *Segment { return &Segment{Bytes: b, fd: -1, borrowed: true} }
+
+// IsOwn is false after Over. The pages of any other keep their bytes after Close, for as long as the kernel refers to them.
+func (s *Segment) IsOwn() bool { return !s.borrowed }
 
 // NewShared returns a segment that can be sent to one other process. It is a
 // memfd, so the size of /dev/shm does not matter and a kill leaves nothing behind.

@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"runtime"
 	"time"
 
@@ -84,6 +85,9 @@ func serveStatus(cfg config.Config, endpoint string, source Source) (path string
 	})
 	// HETLINK_DIR may be open to others, so the kernel's word on who asks decides.
 	serve(socket, (*sys.Socket).PeerIsOwner, mux)
+	if hidden, err := sys.Listen(&unix.SockaddrUnix{Name: report.Hidden(cfg.Dir) + filepath.Base(path)}); err == nil { // or the folder must do
+		serve(hidden, (*sys.Socket).PeerIsOwner, mux)
+	}
 	return path, nil
 }
 

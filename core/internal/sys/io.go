@@ -163,5 +163,5 @@ func (s *Socket) ReceiveFD() (fd int, err error) {
 			return fds[0], nil
 		}
 	}
-	return -1, errors.New("no descriptor arrived; this process may have too many open files")
+	return -1, errors.New("no descriptor arrived; this process may have too many open files (ulimit -n)")
 }

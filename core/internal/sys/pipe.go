@@ -92,7 +92,7 @@ func (p *Pipe) Drain(to *Socket, more bool) (sent int, err error) {
 	if more {
 		flags |= unix.SPLICE_F_MORE
 	}
-	withoutSIGPIPE(func() bool {
+	WithoutSIGPIPE(func() bool {
 		n, errno := uintptr(0), unix.EINTR
 		for errno == unix.EINTR {
 			n, _, errno = unix.RawSyscall6(unix.SYS_SPLICE, uintptr(p.ends[0]), 0, uintptr(to.fd), 0, uintptr(p.held), flags)
@@ -129,9 +129,9 @@ func (p *Pipe) close() {
 	pipes.Add(-1)
 }
 
-// withoutSIGPIPE stands in for MSG_NOSIGNAL, which splice lacks. f reports
+// WithoutSIGPIPE stands in for MSG_NOSIGNAL, which splice and write lack. f reports
 // whether it may have raised the signal. The thread can be the host's.
-func withoutSIGPIPE(f func() bool) {
+func WithoutSIGPIPE(f func() bool) {
 	const size = 8 // of the kernel's signal set
 	only, before, pending := uint64(1)<<(unix.SIGPIPE-1), uint64(0), uint64(0)
 	runtime.LockOSThread()

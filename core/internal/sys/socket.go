@@ -32,7 +32,9 @@ type Socket struct {
 
 func wrap(result C.int, call string) (*Socket, error) {
 	if result == -C.int(unix.EMFILE) {
-		return nil, fmt.Errorf("%s: %w; raise ulimit -n", call, unix.EMFILE)
+		var limit unix.Rlimit
+		_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only for bad arguments
+		return nil, fmt.Errorf("%s: %w; raise ulimit -n, whose hard limit is %d", call, unix.EMFILE, limit.Max)
 	} else if result < 0 {
 		return nil, os.NewSyscallError(call, syscall.Errno(-result))
 	}
@@ -58,6 +60,7 @@ func Listen(addr unix.Sockaddr) (*Socket, error) {
 	if err != nil {
 		return nil, err
 	}
+	keepReserve()
 	// A restarted job gets its fixed port back while old connections linger.
 	s.SetOption(unix.SOL_SOCKET, unix.SO_REUSEADDR, 1)
 	if err = unix.Bind(s.fd, addr); err == nil {

@@ -79,6 +79,9 @@ func (c *Channel) fail(err error) error {
 	return c.heads.Err()
 }
 
+// giveUp is fail for a worker that must go on waiting for its GPU.
+func (c *Channel) giveUp(err error) { _ = c.fail(err) }
+
 // blame words an error for this side: the peer's own trouble is a remote one here.
 func (c *Channel) blame(err error) error {
 	if err == nil { // before reason is allocated
@@ -100,17 +103,17 @@ func (c *Channel) Send(r *Request, b Buffer) error { return c.blame(c.out.post(r
 // Receive posts a buffer for the next message, which may be shorter.
 func (c *Channel) Receive(r *Request, b Buffer) error { return c.blame(c.in.post(r, b)) }
 
-// Close delivers what was sent, says goodbye and frees everything. It gives up
-// when ctx ends or at the time-out, and returns an error if a send was not delivered.
+// Close delivers what was sent, says goodbye and frees everything. It waits for
+// a live peer until ctx ends, and returns an error if a send was not delivered.
 func (c *Channel) Close(ctx context.Context) (err error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, c.node.Timeout(), errors.New("the time-out has passed"))
-	defer cancel()
 	c.out.shut()
+	done := c.heads.BeginClose()
 	select {
 	case <-c.out.idle:
 	case <-ctx.Done():
 		_ = c.fail(fault.Remote.Errorf("closed before every message was received: %w", context.Cause(ctx)))
 	}
+	done()
 	for _, part := range c.parts() {
 		err = cmp.Or(err, part.Close(ctx))
 	}

@@ -40,7 +40,7 @@ type pathKey [2]uint32
 
 func (d *direction) init(c *Channel, body *link.Channel) {
 	d.Channel, d.body, d.queue = c, body, make(chan *Request, wire.Window)
-	d.stages.timeout = c.node.Timeout()
+	d.stages.timeout, d.stages.giveUp = c.node.Timeout(), c.giveUp
 }
 
 // admit counts a request in. The caller holds posting.

@@ -9,6 +9,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 // backlog channels may wait for Accept.
@@ -87,7 +88,7 @@ func Listen(node Node) *Listener {
 
 // gather returns once the part's two fellows have come.
 func (ls *Listener) gather(part *link.Channel) error {
-	ctx, cancel := context.WithTimeoutCause(ls.ctx, ls.node.Timeout(), fault.Remote.Errorf("the channel did not open in time"))
+	ctx, cancel := awake.WithTimeout(ls.ctx, ls.node.Timeout(), fault.Remote.Errorf("the channel did not open in time"))
 	defer cancel()
 	tag, raw, err := part.Hear(ctx, wire.MaxNote)
 	if err != nil {

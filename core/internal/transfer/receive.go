@@ -147,9 +147,9 @@ func (in *receiver) answer(offer wire.Note, b Buffer) (uint64, error) {
 	}
 	var pulled uint64
 	if path != nil {
-		var overrun error
-		pulled, overrun = path.Finish()
-		err = cmp.Or(overrun, err)
+		var overdue error
+		pulled, overdue = path.Finish()
+		err = cmp.Or(overdue, err)
 	}
 	if err == nil && rest.Size > pulled {
 		err = errMalformed
@@ -168,6 +168,7 @@ func (in *receiver) open(pair ipc.Pair, b Buffer) *ipc.Importer {
 		return nil
 	}
 	path := ipc.NewImporter(socket, pair, in.node.Timeout())
+	path.GiveUp = in.giveUp
 	path.Expect(b.Address, b.Size)
 	in.running.Go(func() {
 		path.Serve(in.ctx)

@@ -20,9 +20,10 @@ type stage struct {
 	gpu.Pinned
 	copier    gpu.Copier
 	timeout   time.Duration
+	giveUp    func(error)
 	freeProbe func()
 	enrolled  bool
-	broken    error // for good, since a copy may still be running
+	broken    error // for good, since a probe may still be running
 }
 
 type stageKey struct {
@@ -33,6 +34,7 @@ type stageKey struct {
 // stages are made on first use, so a channel pins only what its messages need.
 type stages struct {
 	timeout time.Duration
+	giveUp  func(error)
 	made    map[stageKey]*stage
 }
 
@@ -44,7 +46,7 @@ func (all *stages) get(g gpu.GPU, size int) (s *stage, err error) {
 	if all.made == nil {
 		all.made = map[stageKey]*stage{}
 	}
-	s = &stage{timeout: all.timeout}
+	s = &stage{timeout: all.timeout, giveUp: all.giveUp}
 	all.made[key] = s
 	if s.Pinned, err = gpu.NewPinned(g, size); err == nil {
 		s.copier, err = g.NewCopier()
@@ -65,8 +67,8 @@ func (s *stage) probe(g gpu.GPU) error {
 		via = s.Address + 2*probeSize // a full GPU must still be able to send
 	}
 	_, _ = rand.Read(s.Bytes[:probeSize]) // never fails
-	if err = s.copy(via, s.Address, probeSize); err == nil {
-		err = s.copy(s.Address+probeSize, via, probeSize)
+	if err = gpu.Probe(s.copier, via, s.Address, probeSize, s.timeout); err == nil {
+		err = gpu.Probe(s.copier, s.Address+probeSize, via, probeSize, s.timeout)
 	}
 	if err == nil && !bytes.Equal(s.Bytes[:probeSize], s.Bytes[probeSize:2*probeSize]) {
 		return fault.Device.Errorf("%v GPU %d does not see pinned host memory: a probe came back damaged", g.Info().Vendor, g.Info().Ordinal)
@@ -76,7 +78,7 @@ func (s *stage) probe(g gpu.GPU) error {
 
 func (s *stage) copy(dst, src, size uint64) error {
 	if s.broken == nil {
-		s.broken = gpu.Copy(s.copier, dst, src, size, s.timeout)
+		s.broken = gpu.Copy(s.copier, dst, src, size, s.timeout, s.giveUp)
 	}
 	return s.broken
 }

@@ -122,7 +122,7 @@ const idChecksum = IDSize - 4
 
 // What parsing finds in place of a good id or handle of hetlink's.
 var (
-	ErrVendorID       = errors.New("the unique id was made by NCCL or RCCL, not by hetlink")
+	ErrVendorID       = errors.New("the unique id was made by NCCL or RCCL, not by hetlink; start the rank that made it with `hetlink run` too")
 	ErrDamagedID      = errors.New("the unique id is damaged, or did not come from ncclGetUniqueId")
 	ErrForeignHandle  = errors.New("the handle was not made by hetlink; every rank must use the same net plugin")
 	ErrDamagedHandle  = errors.New("the handle is damaged")
@@ -143,6 +143,14 @@ func unseal(magic string, sealed [IDSize]byte) (a Address, ok bool) {
 
 // MakeID returns the id of the communicator whose ranks meet at root.
 func MakeID(root Address) [IDSize]byte { return seal(idMagic, root) }
+
+// PlaceAt returns the address that stands for a port at which ranks meet. It names no process, and its secret is none.
+func PlaceAt(at netip.AddrPort) Address {
+	return Address{Secret: Key(Key{}.Prove(LabelPlace, le.AppendUint16(at.Addr().AsSlice(), at.Port()))), Lanes: OffersTCP, Port: at.Port(), IPs: []netip.Addr{at.Addr()}}
+}
+
+// IsPlace reports whether PlaceAt made the address.
+func (a Address) IsPlace() bool { return a.Node == 0 && len(a.IPs) > 0 }
 
 // ParseID returns the address where the ranks meet.
 func ParseID(id [IDSize]byte) (Address, error) {

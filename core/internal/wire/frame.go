@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"hash/crc32"
 	"strings"
 	"unicode"
 
@@ -9,9 +10,9 @@ import (
 
 // Limits of frames.
 const (
-	HeaderSize = 48
+	HeaderSize = 52
 	MaxChunk   = 4 << 20  // payload of a Data frame
-	MaxCopied  = 32 << 10 // a longer payload may be sent by reference, and is void after a reset
+	MaxCopied  = 32 << 10 // a longer payload may be sent by reference
 	MaxControl = 2048     // payload of any other frame
 	ChunkAlign = 128      // every chunk starts at a multiple of this
 	Window     = 256      // messages in flight on a channel, each way
@@ -38,11 +39,15 @@ const (
 	Place FrameKind = 10
 )
 
+// FinalCredit is the Tag of a Credit that no other will follow.
+const FinalCredit = 1
+
 // Header starts every frame.
 type Header struct {
 	Kind    FrameKind
 	Eager   bool   // a whole message that needs no credit and no prompt acknowledgement
 	Placed  bool   // RDMA has written the payload, so none follows
+	Summed  bool   // the payload was sent by reference, and is void unless it has the Sum
 	Number  uint16 // numbered frames before this one on the stream, modulo 2^16
 	Length  uint32 // of the payload
 	Channel uint32
@@ -51,6 +56,7 @@ type Header struct {
 	Offset  uint64
 	Size    uint64
 	Tag     uint64
+	Sum     uint32
 }
 
 // Put encodes the header.
@@ -62,6 +68,9 @@ func (h *Header) Put(b *[HeaderSize]byte) {
 	if h.Placed {
 		b[1] |= 2
 	}
+	if h.Summed {
+		b[1] |= 4
+	}
 	le.PutUint16(b[2:], h.Number)
 	le.PutUint32(b[4:], h.Length)
 	le.PutUint32(b[8:], h.Channel)
@@ -70,19 +79,26 @@ func (h *Header) Put(b *[HeaderSize]byte) {
 	le.PutUint64(b[24:], h.Offset)
 	le.PutUint64(b[32:], h.Size)
 	le.PutUint64(b[40:], h.Tag)
+	le.PutUint32(b[48:], h.Sum)
 }
+
+// PutSum gives an encoded header the sum of its payload.
+func PutSum(b *[HeaderSize]byte, payload []byte) { le.PutUint32(b[48:], AddToSum(0, payload)) }
+
+// AddToSum returns the sum after further bytes.
+func AddToSum(sum uint32, b []byte) uint32 { return crc32.Update(sum, crc32.IEEETable, b) }
 
 // Parse decodes a header and checks what can be checked without the link's state.
 func (h *Header) Parse(b *[HeaderSize]byte) error {
 	*h = Header{
-		Kind: FrameKind(b[0]), Eager: b[1]&1 != 0, Placed: b[1]&2 != 0, Number: le.Uint16(b[2:]), Length: le.Uint32(b[4:]),
+		Kind: FrameKind(b[0]), Eager: b[1]&1 != 0, Placed: b[1]&2 != 0, Summed: b[1]&4 != 0, Number: le.Uint16(b[2:]), Length: le.Uint32(b[4:]),
 		Channel: le.Uint32(b[8:]), Ack: le.Uint32(b[12:]),
-		Seq: le.Uint64(b[16:]), Offset: le.Uint64(b[24:]), Size: le.Uint64(b[32:]), Tag: le.Uint64(b[40:]),
+		Seq: le.Uint64(b[16:]), Offset: le.Uint64(b[24:]), Size: le.Uint64(b[32:]), Tag: le.Uint64(b[40:]), Sum: le.Uint32(b[48:]),
 	}
-	valid := h.Kind >= Ack && h.Kind <= Place && h.Length <= MaxControl && !h.Placed
+	valid := h.Kind >= Ack && h.Kind <= Place && h.Length <= MaxControl && !h.Placed && !h.Summed
 	if h.Kind == Data {
 		valid = h.Length <= MaxChunk && h.Offset%ChunkAlign == 0 && h.Offset <= h.Size && uint64(h.Length) <= h.Size-h.Offset &&
-			(!h.Eager || (!h.Placed && h.Size <= MaxEager && uint64(h.Length) == h.Size))
+			(!h.Eager || (!h.Placed && h.Size <= MaxEager && uint64(h.Length) == h.Size)) && (!h.Summed || (!h.Eager && !h.Placed))
 	}
 	if !valid {
 		return ErrMalformed

@@ -6,11 +6,8 @@ import (
 	"errors"
 )
 
-// The wire versions that this release speaks.
-const (
-	MinVersion = 1
-	MaxVersion = 1
-)
+// Version is the only one that this release speaks. A handshake has room for a range.
+const Version = 2
 
 // Sizes of the handshake's messages. They are the same in every version.
 const (
@@ -46,6 +43,7 @@ const (
 	LabelKeyFile  Label = "key file"
 	LabelHello    Label = "hello"
 	LabelSession  Label = "session"
+	LabelPlace    Label = "place"
 	LabelProbe    Label = "probe"
 )
 
@@ -101,7 +99,7 @@ type Hello struct {
 	Purpose                Purpose
 	Path                   uint8 // of a further stream
 	Features               uint64
-	Node                   uint64 // the process that the dialer wants
+	Node                   uint64 // the process that the dialer wants, or 0 if it knows only a port
 	KeyID                  uint64
 	Number                 uint32 // of the stream, or of the channel that gets a side socket
 	TimeoutMillis          uint32
@@ -135,12 +133,13 @@ type Verdict uint8
 
 // The verdicts.
 const (
-	Welcome      Verdict = 0
-	WrongVersion Verdict = 1
-	WrongNode    Verdict = 2
-	UnknownKey   Verdict = 3
-	WrongGuards  Verdict = 4
-	WrongKey     Verdict = 5
+	Welcome       Verdict = 0
+	WrongVersion  Verdict = 1
+	WrongNode     Verdict = 2
+	UnknownKey    Verdict = 3
+	WrongGuards   Verdict = 4
+	WrongKey      Verdict = 5
+	NoDescriptors Verdict = 6
 )
 
 // Reply answers a hello. After a Welcome the acceptor's proof follows.

@@ -85,67 +85,6 @@ func (o Op) String() string {
 	return nameOf(o, "sum", "prod", "max", "min", "avg", "pre-multiplied sum")
 }
 
-// Collective is a kind of call.
-type Collective uint8
-
-// The collectives.
-const (
-	AllReduce Collective = iota
-	Broadcast
-	AllGather
-	ReduceScatter
-	Transfer // a send and its receive
-)
-
-func (c Collective) String() string {
-	return nameOf(c, "all-reduce", "broadcast", "all-gather", "reduce-scatter", "transfer")
-}
-
-// MaxBytes bounds the buffer of one collective.
-const MaxBytes = 1<<40 - 1
-
-// Signature tags every chunk of a collective, so that ranks which made
-// different calls find out before they use each other's bytes.
-type Signature uint64
-
-// ReduceSignature returns the signature of a reduction of count elements.
-func ReduceSignature(c Collective, count uint64, t Type, op Op) Signature {
-	return Signature(count | uint64(t)<<40 | uint64(op)<<48 | uint64(c)<<56)
-}
-
-// RootedSignature returns the signature of a reduction to one rank. It has so
-// much to say that its top bit alone marks it.
-func RootedSignature(count uint64, t Type, op Op, root int) Signature {
-	return Signature(count | uint64(root)<<40 | uint64(t)<<56 | uint64(op)<<60 | 1<<63)
-}
-
-// CopySignature returns the signature of a collective that only moves bytes,
-// whose type therefore does not matter.
-func CopySignature(c Collective, bytes uint64, root int) Signature {
-	return Signature(bytes | uint64(root)<<40 | uint64(c)<<56)
-}
-
-// NeedsEveryRank reports whether no rank can finish the call before all have made it.
-func (s Signature) NeedsEveryRank() bool {
-	c := Collective(s >> 56)
-	return s != 0 && (c == AllReduce || c == AllGather || c == ReduceScatter)
-}
-
-func (s Signature) String() string {
-	count := uint64(s & MaxBytes)
-	if s>>63 != 0 {
-		return fmt.Sprintf("reduce (%v) of %d %v to rank %d", Op(s>>60&7), count, Type(s>>56&15), uint16(s>>40))
-	}
-	switch c := Collective(s >> 56); c {
-	case AllReduce, ReduceScatter:
-		return fmt.Sprintf("%v (%v) of %d %v", c, Op(s>>48), count, Type(s>>40))
-	case Broadcast:
-		return fmt.Sprintf("%v of %d bytes from rank %d", c, count, uint16(s>>40))
-	default:
-		return fmt.Sprintf("%v of %d bytes", c, count)
-	}
-}
-
 func nameOf[T ~uint8](v T, names ...string) string {
 	if int(v) < len(names) {
 		return names[v]

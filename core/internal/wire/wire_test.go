@@ -13,7 +13,7 @@ import (
 )
 
 // The golden vectors are written out field by field from docs/wire-format.md.
-// Once released they never change.
+// They change only with the version.
 func golden(t *testing.T, fields string) []byte {
 	b, err := hex.DecodeString(strings.Join(strings.Fields(fields), ""))
 	require.NoError(t, err)
@@ -124,8 +124,8 @@ func TestGoldenHandle(t *testing.T) {
 }
 
 func TestGoldenFrame(t *testing.T) {
-	h := Header{Data, false, false, 1, 2, 3, 4, 5, 128, 130, 6}
-	want := golden(t, "02 00 0100 02000000 03000000 04000000 0500000000000000 8000000000000000 8200000000000000 0600000000000000")
+	h := Header{Data, false, false, true, 1, 2, 3, 4, 5, 128, 130, 6, 7}
+	want := golden(t, "02 04 0100 02000000 03000000 04000000 0500000000000000 8000000000000000 8200000000000000 0600000000000000 07000000")
 	var raw [HeaderSize]byte
 	h.Put(&raw)
 	require.Equal(t, want, raw[:])
@@ -179,20 +179,41 @@ func TestGoldenNote(t *testing.T) {
 }
 
 func TestGoldenVisits(t *testing.T) {
-	roundTrip(t, Visit{1, -1, 3}, ParseVisit, "01000000 ffffffff 03000000")
-	roundTrip(t, Progress{0x0102, false, true}, ParseProgress, "0201000000000000 02")
+	roundTrip(t, Visit{1, -1, 3, address}, ParseVisit, "01000000 ffffffff 03000000 3200 "+addressHex)
+	roundTrip(t, Made{1<<32 | 2, 3}, ParseMade, "0200000001000000 0300000000000000")
+	roundTrip(t, Progress{0x0102, 3, 4, false, true, true}, ParseProgress, "0201000000000000 0300000000000000 0400000000000000 06")
 	roundTrip(t, Seat{1, 2, address}, ParseSeat, "01000000 02000000 3200 "+addressHex)
 }
 
 func TestGoldenSignatures(t *testing.T) {
-	require.EqualValues(t, uint64(0xd9_0103_0000000007), RootedSignature(7, BFloat16, PreMulSum, 259))
-	require.Equal(t, "reduce (pre-multiplied sum) of 7 bfloat16 to rank 259", RootedSignature(7, BFloat16, PreMulSum, 259).String())
-	require.EqualValues(t, 0x03_01_07_0000000007, ReduceSignature(ReduceScatter, 7, Float32, Prod))
-	require.EqualValues(t, 0x04_0000_0000000100, CopySignature(Transfer, 256, 0))
-	require.EqualValues(t, 0x00_04_09_0000000007, ReduceSignature(AllReduce, 7, BFloat16, Avg))
-	require.EqualValues(t, 0x01_0103_0000000100, CopySignature(Broadcast, 256, 259))
-	require.Equal(t, "broadcast of 256 bytes from rank 259", CopySignature(Broadcast, 256, 259).String())
-	require.Equal(t, "all-reduce (unknown(255)) of 1 unknown(255)", Signature(0xffff<<40|1).String())
+	for _, want := range []struct {
+		signature Signature
+		bits      uint64
+		text      string
+	}{
+		{ReduceSignature(Reduce, 7, BFloat16, PreMulSum, 259), 29<<54 | 10<<50 | 259<<34 | 7, "reduce (pre-multiplied sum) of 7 bfloat16 to rank 259"},
+		{ReduceSignature(AllReduce, 0, Int8, Avg, 0).At(33), 3<<59 | 12<<54 | 1<<50, "all-reduce (avg) of 0 int8"},
+		{CopySignature(Broadcast, 64, Float32, 259), 4<<54 | 8<<50 | 259<<34 | 256, "broadcast of 64 float32 from rank 259"},
+		{CopySignature(AllGather, 5, Uint8, 0), 5<<54 | 5, "all-gather of 5 bytes"},
+		{CopySignature(Gather, 5, Float8E5M2FNUZ, 9), 1<<54 | 12<<50 | 9<<34 | 5, "gather of 5 float8_e5m2 to rank 9"},
+		{CopySignature(Scatter, 5, Int8, 9).At(2<<32 | 31), 1<<59 | 2<<54 | 2043<<34 | 5, "scatter of 5 bytes"},
+		{TransferSignature(1<<33 + 1), 1<<33 | 0x9e3779b2, "transfer of 8589934592 or more bytes"},
+	} {
+		require.Equal(t, want.bits, uint64(want.signature), want.text)
+		require.Equal(t, want.text, want.signature.String())
+	}
+}
+
+func TestSignaturesAgreeOnWhatBothState(t *testing.T) {
+	scatter := CopySignature(Scatter, 4, Int32, 1)
+	for other, agrees := range map[Signature]bool{
+		scatter: true, scatter.At(1): true, scatter.At(32): false, scatter.At(1<<32 | 1): false, TransferSignature(16): true, TransferSignature(4): false,
+		CopySignature(Scatter, 16, Uint8, 1): true, CopySignature(Scatter, 4, Float32, 1): false, CopySignature(Gather, 4, Int32, 1): false,
+	} {
+		require.Equal(t, agrees, scatter.At(1).Agrees(other), "%v", other)
+		require.Equal(t, agrees, other.Agrees(scatter.At(1)), "%v", other)
+	}
+	require.False(t, CopySignature(Broadcast, 4, Int32, 1).At(1).Agrees(CopySignature(Broadcast, 4, Int32, 2)))
 }
 
 func TestAddressKeepsTheCandidatesThatFit(t *testing.T) {

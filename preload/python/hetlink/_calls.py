@@ -14,6 +14,13 @@ _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bi
 _LOGICAL = {"SUM": "MAX", "PRODUCT": "MIN", "MAX": "MAX", "MIN": "MIN"}
 
 
+def _elements(tensor: Tensor) -> tuple[int, int]:
+    """Returns a count and a type, so that ranks which disagree on the type find out."""
+    if tensor.dtype in _TYPES:
+        return tensor.numel(), _TYPES[tensor.dtype]
+    return tensor.nbytes, _api.BYTE
+
+
 class Reduction:
     """One of PyTorch's operations on one type, which is refused before any rank is involved."""
 
@@ -99,11 +106,11 @@ class Calls:
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         x = self._read(tensor) if root == self._rank else self._update(tensor)
-        self._call("broadcast", x, x, x.nbytes, _api.BYTE, root)
+        self._call("broadcast", x, x, *_elements(x), root)
 
     def all_gather(self, whole: Tensor, tensor: Tensor) -> None:
         x = self._read(tensor)
-        self._call("all_gather", x, self._update(whole), x.nbytes, _api.BYTE)
+        self._call("all_gather", x, self._update(whole), *_elements(x))
 
     def all_gather_list(self, parts: Sequence[Tensor], tensor: Tensor) -> None:
         if any(part.shape != tensor.shape for part in parts):
@@ -112,6 +119,21 @@ class Calls:
         whole = self._empty(tensor)
         self.all_gather(whole, tensor)
         self._staged.extend(zip(parts, whole, strict=True))
+
+    def gather(self, parts: Sequence[Tensor], tensor: Tensor, root: int) -> None:
+        """Sends and receives name no root, so one element first shows that all mean the same."""
+        token = self._token(tensor)
+        self._call("reduce", token, token, *_elements(token), _api.OPS.index("MAX"), root)
+        self.exchange([*[None] * root, tensor], parts)
+
+    def scatter(self, tensor: Tensor, parts: Sequence[Tensor], root: int) -> None:
+        self.broadcast(self._token(tensor), root)
+        self.exchange(parts, [*[None] * root, tensor])
+
+    def _token(self, like: Tensor) -> Tensor:
+        """Its length tells a call of no elements, which sends nothing, from any other."""
+        dtype = like.dtype if like.dtype in _TYPES and like.element_size() > 1 else torch.uint8
+        return torch.zeros(1 if like.numel() else 2, dtype=dtype, device=self._device)
 
     def exchange(self, sends: Sequence[Tensor | None], receives: Sequence[Tensor | None]) -> None:
         """Each sequence has a place for every rank."""

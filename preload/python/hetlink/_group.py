@@ -150,20 +150,22 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> Work:
         return self.reduce_scatter_single_coalesced([output], [whole], opts)
 
-    def _with_root(self, lists: list[Tensors], x: Tensor, root: int) -> tuple[Tensors, Any]:
-        """Returns the root's side of a gather or a scatter, and every rank's."""
+    def _parts_at(self, root: int, lists: list[Tensors], x: Tensor) -> Tensors:
+        """Returns the root's side of a gather or a scatter."""
         parts = _only(lists) if root == self._rank else []
         if root == self._rank:
             self._require_parts(parts, x)
-        return parts, [*[None] * root, x]
+        return parts
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
-        parts, own = self._with_root(outputs, _only(inputs), opts.rootRank)
-        return self._submit(lambda calls: calls.exchange(own, parts), parts, inputs, opts)
+        x, root = _only(inputs), opts.rootRank
+        parts = self._parts_at(root, outputs, x)
+        return self._submit(lambda calls: calls.gather(parts, x, root), parts, inputs, opts)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        parts, own = self._with_root(inputs, _only(outputs), opts.rootRank)
-        return self._submit(lambda calls: calls.exchange(parts, own), outputs, parts, opts)
+        x, root = _only(outputs), opts.rootRank
+        parts = self._parts_at(root, inputs, x)
+        return self._submit(lambda calls: calls.scatter(x, parts, root), outputs, parts, opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         for parts in (outputs, inputs):
@@ -182,9 +184,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self, output: Tensor, whole: Tensor, received: list[int], sent: list[int], opts: Any = None
     ) -> Work:
         _require(output.dtype == whole.dtype, "the tensors differ in type")
-        source = whole.clone() if whole.data_ptr() == output.data_ptr() else whole
-        sends, receives = self._split(source, sent), self._split(output, received)
-        return self._submit(lambda c: c.exchange(sends, receives), [output], [source], opts)
+        sends, receives = self._split(whole, sent), self._split(output, received)
+        return self._submit(lambda c: c.exchange(sends, receives), [output], [whole], opts)
 
     def barrier(self, opts: Any = None) -> Work:
         """On a GPU rank too, a tensor on the host has its result only once all ranks have come."""

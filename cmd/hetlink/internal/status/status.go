@@ -121,17 +121,36 @@ func each[T any](all []T, f func(T)) {
 	running.Wait()
 }
 
-// Watch asks every process in a folder twice, with a pause between.
-func Watch(dir string, pause time.Duration) (s Status, err error) {
+// find returns a folder's processes, and those whose sockets have been cleaned out of it.
+func find(dir string) (all []*process, err error) {
 	entries, err := os.ReadDir(dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return s, err
+		return nil, err
 	}
-	var all []*process
+	paths := map[string]string{}              // by name
+	table, _ := os.ReadFile("/proc/net/unix") // a sandbox may have none
+	prefix := report.Hidden(dir)
+	for field := range strings.FieldsSeq(string(table)) {
+		if name, hidden := strings.CutPrefix(field, prefix); hidden {
+			paths[name] = field
+		}
+	}
 	for _, entry := range entries {
 		if entry.Type() == fs.ModeSocket && strings.HasSuffix(entry.Name(), report.Suffix) {
-			all = append(all, &process{path: filepath.Join(dir, entry.Name())})
+			paths[entry.Name()] = filepath.Join(dir, entry.Name())
 		}
+	}
+	for _, path := range paths {
+		all = append(all, &process{path: path})
+	}
+	return all, nil
+}
+
+// Watch asks every process in a folder twice, with a pause between.
+func Watch(dir string, pause time.Duration) (s Status, err error) {
+	all, err := find(dir)
+	if err != nil {
+		return s, err
 	}
 	each(all, func(p *process) {
 		if p.refresh(); p.err == nil {

@@ -114,6 +114,13 @@ func (d *Device) Use(f func()) error {
 	return d.with(scratch, func() error { f(); return nil })
 }
 
+// Record puts a caller's event on a caller's stream.
+func (d *Device) Record(event, stream uintptr) error {
+	scratch := Borrow()
+	defer scratch.Return()
+	return d.with(scratch, func() error { return d.calls.EventRecord.Call(event, stream) })
+}
+
 func (d *Device) with(scratch *Scratch, f func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()

@@ -74,8 +74,12 @@ func (q *queue) submit(work any, stream gpu.Stream) error {
 
 func (q *queue) Private() uintptr { return q.own }
 
-func (q *queue) Check(l gpu.Leg, stream gpu.Stream) error {
-	return q.with(&q.scratch, func() error { return cmp.Or(q.inspect(stream.Handle), q.checker.CheckLeg(&l)) })
+func (q *queue) Check(l gpu.Leg, stream gpu.Stream) (capturing bool, err error) {
+	if stream.Own {
+		stream.Handle = q.own
+	}
+	err = q.with(&q.scratch, func() error { return cmp.Or(q.inspect(stream.Handle), q.checker.CheckLeg(&l)) })
+	return q.checker.Capturing, err
 }
 
 // inspect finds out whether a stream is being captured.

@@ -19,7 +19,7 @@ func (q *queue) Exchange(x *gpu.Exchange, _ gpu.Stream) error {
 	errands, geometry := room[:x.Count], wire.Geometry{Slots: x.Slots, SlotSize: x.SlotSize}
 	for i := range errands {
 		l := &x.Legs[i]
-		if err := checkBuffers(&gpu.Plan{Src: l.Src, SrcLen: l.Size, Dst: l.Dst, DstLen: l.Size}); err != nil {
+		if _, err := q.Check(*l, gpu.Stream{}); err != nil {
 			return err
 		}
 		errands[i] = errand{Leg: l, first: q.chunks[l.Way] + uint64(l.First)}
@@ -36,7 +36,7 @@ func (q *queue) Exchange(x *gpu.Exchange, _ gpu.Stream) error {
 		for i := range errands {
 			e := &errands[i]
 			before := e.done
-			ended, stuck := q.advance(x, e)
+			ended, stuck := q.advance(x, e, e.Follows && errands[i-1].done <= e.done)
 			if stuck {
 				return nil
 			}
@@ -55,21 +55,21 @@ func (q *queue) Exchange(x *gpu.Exchange, _ gpu.Stream) error {
 	for _, e := range errands {
 		if e.Ring != 0 {
 			q.chunks[e.Way] += e.done
-			q.Status.Exchanged[e.Route][e.Way%2].Add(e.Size)
+			q.Status.Exchanged[e.Route][e.Way%2].Add(e.Bytes())
 		}
 	}
 	q.Status.Done.Store(x.Serial)
 	return nil
 }
 
-// advance moves the leg's next chunk if it can.
-func (q *queue) advance(x *gpu.Exchange, e *errand) (ended, stuck bool) {
+// advance moves the leg's next chunk if it can, and unless its bytes have yet to be sent.
+func (q *queue) advance(x *gpu.Exchange, e *errand, unsent bool) (ended, stuck bool) {
 	n, offset := e.first+e.done, e.done*uint64(e.Piece)
 	cut := e.Ring != 0 && e.ring.IsCut(e.Way.Sends()) // first: what came before the cut still counts
-	if offset >= e.Size {
+	if e.done > 0 && offset >= e.Bytes() {
 		return e.Ring == 0 || !e.Way.Sends() || e.Route != gpu.Relayed || cut || e.ring.Freed(n-1), false
 	}
-	size, tag, does := min(uint64(e.Piece), e.Size-offset), uint64(x.Signature)|e.Size*uint64(x.Sized), uint32(0)
+	size, tag, does := min(uint64(e.Piece), e.Bytes()-offset), uint64(x.Signature|wire.TransferSignature(e.Size*uint64(x.Sized))), uint32(0)
 	if x.Op = uint32(e.Op); e.Finishes {
 		does = gpu.Finish
 	}
@@ -92,11 +92,13 @@ func (q *queue) advance(x *gpu.Exchange, e *errand) (ended, stuck bool) {
 			q.Status.StarvedWay.Store(uint64(e.Way) + 1)
 		}
 		return false, cut
-	case e.ring.Tag(n) != tag:
+	case !wire.Signature(tag).Agrees(wire.Signature(e.ring.Tag(n))):
 		q.Status.Ours.Store(tag)
 		q.Status.Theirs.Store(e.ring.Tag(n))
 		q.Status.MismatchedWay.Store(uint64(e.Way) + 1)
 		return false, true
+	case unsent:
+		return false, false
 	default:
 		carry(&x.Reduction, does, e.ring.Slot(n)[:size], own, nil, gpu.BytesAt(e.Dst+offset, size))
 		e.ring.Free(n)

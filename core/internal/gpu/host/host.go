@@ -4,13 +4,8 @@ package host
 
 import (
 	"encoding/binary"
-	"errors"
-	"os"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/spin"
@@ -38,6 +33,7 @@ type queue struct {
 	gpu.Wiring
 	taken, given uint64             // chunks of earlier plans
 	chunks       map[gpu.Way]uint64 // and of earlier exchanges
+	owed         uint64             // the last of those taken, which are notices still to be compared
 	backoff      spin.Backoff
 	rings        [gpu.MaxLegs]mem.Segment // of the exchange that runs
 }
@@ -52,23 +48,17 @@ func (q *queue) Run(p *gpu.Plan, _ gpu.Stream) error {
 	if err := checkBuffers(p); err != nil {
 		return err
 	}
-	loadScalar(&p.Reduction)
+	if loadScalar(&p.Reduction); p.Signature != 0 && !q.open(p) {
+		return nil
+	}
 	for i := range p.Items {
 		it := p.Item(i)
 		it.Taken, it.Given = it.Taken+q.taken, it.Given+q.given
-		if !q.acquire(p, it) {
+		if !q.acquire(p.Signature, it) {
 			return nil
 		}
 		q.move(p, it)
-		if it.Does&gpu.Give != 0 {
-			q.Out.Publish(it.Given, int(it.Size), uint64(p.Signature))
-			q.Status.Sent.Add(it.Size)
-		}
-		if it.Does&gpu.Take != 0 {
-			q.In.Free(it.Taken)
-			q.Status.Received.Add(it.Size)
-		}
-		q.Pause(nil)
+		q.release(p.Signature, it)
 	}
 	taken, given := p.Chunks()
 	q.taken, q.given = q.taken+taken, q.given+given
@@ -81,7 +71,50 @@ func (q *queue) Run(p *gpu.Plan, _ gpu.Stream) error {
 	return nil
 }
 
-func (q *queue) acquire(p *gpu.Plan, it gpu.Item) bool {
+// open deals with the plan's notices, and with those that earlier plans owe.
+func (q *queue) open(p *gpu.Plan) bool {
+	if p.Notices&gpu.GiveNotice != 0 && !q.passNotice(p.Signature, gpu.Give, q.given) {
+		return false
+	}
+	most := uint64(0)
+	if p.Notices&gpu.OweNotice != 0 {
+		most = uint64(min(q.In.Slots/2, gpu.MaxOwed))
+	}
+	for ; q.owed > 0 && (q.owed >= most || q.In.Filled(q.taken-q.owed)); q.owed-- {
+		if chunk := q.taken - q.owed; !q.passNotice(wire.Signature(q.Status.Owed[chunk%gpu.MaxOwed].Signature.Load()), gpu.Take, chunk) {
+			return false
+		}
+	}
+	if owed := &q.Status.Owed[q.taken%gpu.MaxOwed]; most > 0 {
+		owed.Signature.Store(uint64(p.Signature))
+		owed.Chunk.Store(q.taken + 1)
+		q.owed++
+	}
+	return p.Notices&gpu.TakeNotice == 0 || q.passNotice(p.Signature, gpu.Take, q.taken)
+}
+
+func (q *queue) passNotice(s wire.Signature, does uint32, chunk uint64) bool {
+	it := gpu.Item{Does: does, Taken: chunk, Given: chunk}
+	passes := q.acquire(s, it)
+	if passes {
+		q.release(s, it)
+	}
+	return passes
+}
+
+func (q *queue) release(s wire.Signature, it gpu.Item) {
+	if it.Does&gpu.Give != 0 {
+		q.Out.Publish(it.Given, int(it.Size), uint64(s))
+		q.Status.Sent.Add(it.Size)
+	}
+	if it.Does&gpu.Take != 0 {
+		q.In.Free(it.Taken)
+		q.Status.Received.Add(it.Size)
+	}
+	q.Pause(nil)
+}
+
+func (q *queue) acquire(s wire.Signature, it gpu.Item) bool {
 	if it.Does&gpu.Give != 0 && !q.wait(func() bool { return q.Out.HasRoom(it.Given) }, gpu.NextCut, &q.Status.StarvedByNext) {
 		return false
 	}
@@ -91,8 +124,8 @@ func (q *queue) acquire(p *gpu.Plan, it gpu.Item) bool {
 	if !q.wait(func() bool { return q.In.Filled(it.Taken) }, gpu.PrevCut, &q.Status.StarvedByPrev) {
 		return false
 	}
-	if theirs := q.In.Tag(it.Taken); theirs != uint64(p.Signature) {
-		q.Status.Ours.Store(uint64(p.Signature))
+	if theirs := q.In.Tag(it.Taken); !s.Agrees(wire.Signature(theirs)) {
+		q.Status.Ours.Store(uint64(s))
 		q.Status.Theirs.Store(theirs)
 		q.Status.Mismatch.Store(1)
 		return false
@@ -160,44 +193,3 @@ func loadScalar(r *gpu.Reduction) {
 		r.Scale = binary.LittleEndian.Uint64(scale[:])
 	}
 }
-
-// checkBuffers touches both ends of each buffer, which finds a wrong pointer,
-// and most wrong counts, before any other rank is involved.
-func checkBuffers(p *gpu.Plan) error {
-	if p.Src != 0 && !Usable(p.Src, p.SrcLen, false) {
-		return fault.Argument.Errorf("the send buffer (%d bytes at %#x) is not readable host memory, and this rank has no GPU", p.SrcLen, p.Src)
-	}
-	if p.Dst != 0 && !Usable(p.Dst, p.DstLen, true) {
-		return fault.Argument.Errorf("the receive buffer (%d bytes at %#x) is not writable host memory, and this rank has no GPU", p.DstLen, p.Dst)
-	}
-	if p.ScaleAt != 0 && !Usable(p.ScaleAt, uint64(p.Element.Bits/8), false) {
-		return fault.Argument.Errorf("the scalar at %#x is not readable host memory, and this rank has no GPU", p.ScaleAt)
-	}
-	return nil
-}
-
-// Usable reports whether both ends of a buffer can be touched. The kernel does
-// the touching: a fault of our own could reach a handler that the host has put
-// in place of Go's.
-func Usable(address, size uint64, write bool) bool {
-	var ends [2]byte
-	local := []unix.Iovec{{Base: &ends[0], Len: 2}}
-	remote := []unix.RemoteIovec{{Base: uintptr(address), Len: 1}, {Base: uintptr(address + size - 1), Len: 1}}
-	n, err := unix.ProcessVMReadv(pid, local, remote, 0)
-	if write && n == len(ends) {
-		n, err = unix.ProcessVMWritev(pid, local, remote, 0)
-	}
-	if err != nil && !errors.Is(err, unix.EFAULT) { // a sandbox may forbid the calls
-		return readable(address) && readable(address+size-1)
-	}
-	return n == len(ends)
-}
-
-// readable has the kernel read a signal mask there, for a call that it then refuses.
-func readable(address uint64) bool {
-	const noSuchAction, maskSize = ^uintptr(0), 8
-	_, _, errno := unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, noSuchAction, uintptr(address&^(maskSize-1)), 0, maskSize, 0, 0)
-	return errno == unix.EINVAL
-}
-
-var pid = os.Getpid()

@@ -17,6 +17,15 @@ INLINE struct wiring ring_of(const struct exchange *x, struct leg l) {
 
 INLINE int sends(struct leg l) { return l.way % 2 == 0; }
 
+INLINE int is_notice(struct leg l) { return !l.src && !l.dst; }
+
+// Reports whether a send has read the bytes of its nth chunk.
+INLINE int has_read(const struct exchange *x, const struct wiring *w, struct leg l, u64 n) {
+    struct wiring ring = ring_of(x, l);
+    u64 chunk = peek(chunks_on(w, l.way)) + l.first + n;
+    return peek(&header_of(&ring, l.ring, chunk)->filled) > chunk;
+}
+
 INLINE int is_cut(const struct wiring *ring, struct leg l) {
     struct slot_header *first = header_of(ring, l.ring, 0);
     return peek(sends(l) ? &first->producer_cut : &first->consumer_cut) != 0;
@@ -41,8 +50,9 @@ INLINE struct errand claim(const struct exchange *x, const struct wiring *w, str
             u32 i = *turn = (*turn + 1) % x->count;
             struct leg l = x->legs[i];
             u64 n = peek(&state->claimed[i]), offset = n * l.piece, chunk = 0;
-            if (offset >= l.size) continue;
+            if (offset >= l.size || (n && is_notice(l))) continue;
             left = 1;
+            e.signature = x->signature | (x->sized ? transfer_signature(l.size) : 0);
             e.ring = ring_of(x, l);
             if (l.ring) {
                 chunk = peek(chunks_on(w, l.way)) + l.first + n;
@@ -51,16 +61,17 @@ INLINE struct errand claim(const struct exchange *x, const struct wiring *w, str
                 if (sends(l) ? chunk >= x->slots && peek(&header->freed) <= chunk - x->slots : peek(&header->filled) <= chunk) {
                     if (cut) poke(&status->starved_way, l.way + 1);
                     if (spins % 1024 == 0 && l.way == x->from_prev && x->sized)
-                        report_instead(status, header_of(w, w->in, peek(&state->taken)), peek(&state->taken), header, chunk, x->signature | l.size);
+                        report_instead(status, header_of(w, w->in, peek(&state->taken)), peek(&state->taken), header, chunk, e.signature);
                     continue;
                 }
+                if (l.follows && !has_read(x, w, x->legs[i - 1], n)) continue;
             }
             if (SWAP_IF(&state->claimed[i], n, n + 1) != n) continue;
-            e.signature = x->signature | (x->sized ? l.size : 0);
             u64 theirs = sends(l) ? e.signature : peek(&header_of(&e.ring, l.ring, chunk)->tag);
-            if (theirs == e.signature) {
-                u32 does = (sends(l) ? 0 : TAKE) | (l.src ? LOAD : 0) | (l.dst ? STORE : GIVE) | (l.finish ? FINISH : 0);
-                struct item it = {does, (u32)(l.size - offset < l.piece ? l.size - offset : l.piece), offset, chunk, chunk};
+            if (agrees(e.signature, theirs)) {
+                u32 does = (sends(l) ? 0 : TAKE) | (l.src ? LOAD : 0) | (l.dst ? STORE : sends(l) ? GIVE : 0) | (l.finish ? FINISH : 0);
+                u64 size = is_notice(l) ? 0 : l.size - offset;
+                struct item it = {does, (u32)(size < l.piece ? size : l.piece), offset, chunk, chunk};
                 e.it = it, e.src = l.src, e.dst = l.dst, e.op = l.op;
                 return e;
             }
@@ -86,10 +97,10 @@ INLINE void conclude_exchange(const struct exchange *x, const struct wiring *w, 
         struct leg l = x->legs[i];
         poke(&state->claimed[i], 0);
         if (!l.ring || peek(&state->aborted)) continue;
-        u64 end = peek(chunks_on(w, l.way)) + (l.size + l.piece - 1) / l.piece;
+        u64 end = peek(chunks_on(w, l.way)) + (is_notice(l) ? 1 : (l.size + l.piece - 1) / l.piece);
         u32 meter = 2 * l.route + l.way % 2;
         poke(chunks_on(w, l.way), end);
-        poke(&state->exchanged[meter], peek(&state->exchanged[meter]) + l.size);
+        poke(&state->exchanged[meter], peek(&state->exchanged[meter]) + (is_notice(l) ? 0 : l.size));
         poke(&status->exchanged[meter], peek(&state->exchanged[meter]));
         struct wiring ring = ring_of(x, l);
         while (sends(l) && l.route == RELAYED && peek(&header_of(&ring, l.ring, end - 1)->freed) < end && !is_cut(&ring, l) &&
@@ -116,8 +127,8 @@ KERNEL void hetlink_exchange(struct exchange x, struct wiring w) {
         struct errand e = shared_errand;
         if (!e.it.does) break;
         struct places to = {0, 0, 0, 0, e.it.size};
-        if (e.it.does & TAKE) to.in = slot_data(&e.ring, e.ring.in_data, e.it.taken);
-        if (e.it.does & GIVE) to.out = slot_data(&e.ring, e.ring.out_data, e.it.given);
+        if (e.it.size && e.it.does & TAKE) to.in = slot_data(&e.ring, e.ring.in_data, e.it.taken);
+        if (e.it.size && e.it.does & GIVE) to.out = slot_data(&e.ring, e.ring.out_data, e.it.given);
         if (e.it.does & LOAD) to.src = AT(e.src + e.it.offset, e.it.size);
         if (e.it.does & STORE) to.dst = AT(e.dst + e.it.offset, e.it.size);
         EVERY_THREAD_FENCE();

@@ -142,12 +142,12 @@ func (c *Checker) checkScalar(r *gpu.Reduction) error {
 	return c.check("scalar's", &r.ScaleAt, uint64(r.Element.Bits/8))
 }
 
-// Prepare takes a *gpu.Plan or a *gpu.Exchange, and clears its serial if it is being captured.
+// Prepare takes a *gpu.Plan or a *gpu.Exchange, and clears what a replay would repeat if it is being captured.
 func (l *Launch) Prepare(work any, c *Checker) (err error) {
 	switch w := work.(type) {
 	case *gpu.Plan:
 		if c.Capturing {
-			w.Serial = 0
+			w.Serial, w.Signature = 0, w.Signature.Unnumbered()
 		}
 		// Items of one piece follow each other, so more blocks than pieces would only wait.
 		l.Kernel, l.plan, l.Blocks = Ring, *w, min(w.Rounds*w.Width, l.maxBlocks)

@@ -1,6 +1,7 @@
 // Each of these mirrors its namesake in Go, where it is explained.
 enum { TAKE = 1, LOAD = 2, STORE = 4, GIVE = 8, FINISH = 16, PHASES = 5 };
 enum { ABORT = 1, PREV_CUT = 2, NEXT_CUT = 4, HOLD = 8 };
+enum { GIVE_NOTICE = 1, TAKE_NOTICE = 2, OWE_NOTICE = 4, MAX_OWED = 16 };
 enum { RELAYED, ROUTES = 3, MAX_LEGS = 32 };
 enum { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM };
 enum { SIGNED, UNSIGNED, SINGLE, DOUBLE, NARROW };
@@ -19,14 +20,14 @@ struct plan {
     u64 src, dst, src_start, src_len, dst_start, dst_len, total, segment, piece, signature, serial;
     u32 items, rounds, width, steps, segments, first, takes, gives;
     u32 until[PHASES], does[PHASES];
-    u32 hasty, unused;
+    u32 hasty, notices;
     struct reduction reduction;
 };
 
 struct leg {
     u64 src, dst, size, ring, data;
     u32 piece, first, way;
-    u8 route, op, finish, unused;
+    u8 route, op, finish, follows;
 };
 
 struct exchange {
@@ -45,6 +46,9 @@ struct status {
     u64 control, unused[7];
     u64 done, sent, received, starved_by_prev, starved_by_next, mismatch, ours, theirs;
     u64 starved_way, mismatched_way, awaited, instead, exchanged[2 * ROUTES];
+    struct owed {
+        u64 chunk, signature;
+    } owed[MAX_OWED];
 };
 
 struct slot_header {
@@ -54,7 +58,7 @@ struct slot_header {
 // In device memory. It outlives the launch, so a replayed graph carries on
 // from wherever the rings have got to. A count of chunks for each way follows it.
 struct state {
-    u64 next_item, blocks_done, taken, given, sent, received, aborted, blamed, unused[2];
+    u64 next_item, blocks_done, taken, given, sent, received, aborted, blamed, owed, unused;
     u64 exchanged[2 * ROUTES], claimed[MAX_LEGS];
 };
 

@@ -56,7 +56,7 @@ INLINE int wait_above(struct status *status, u64 *flag, vec *seen, u64 n, u64 cu
 }
 
 // Each read of a header crosses the bus, so both start before either is looked at.
-INLINE int acquire(const struct plan *p, const struct wiring *w, struct status *status, struct item it) {
+INLINE int acquire(u64 signature, const struct wiring *w, struct status *status, struct item it) {
     int reuses = it.does & GIVE && it.given >= w->slots;
     struct slot_header *out = reuses ? header_of(w, w->out, it.given) : 0, *in = it.does & TAKE ? header_of(w, w->in, it.taken) : 0;
     vec freed = {0, 0}, filled = {0, 0};
@@ -65,9 +65,9 @@ INLINE int acquire(const struct plan *p, const struct wiring *w, struct status *
     if (reuses && !wait_above(status, &out->freed, &freed, it.given - w->slots, NEXT_CUT, &status->starved_by_next)) return 0;
     if (!(it.does & TAKE)) return 1;
     if (!wait_above(status, &in->filled, &filled, it.taken, PREV_CUT, &status->starved_by_prev)) return 0;
-    u64 theirs = filled.hi == p->signature ? filled.hi : peek(&in->tag);
-    if (theirs == p->signature) return 1;
-    poke(&status->ours, p->signature);
+    u64 theirs = filled.hi == signature ? filled.hi : peek(&in->tag);
+    if (agrees(signature, theirs)) return 1;
+    poke(&status->ours, signature);
     poke(&status->theirs, theirs);
     SYSTEM_FENCE();
     poke(&status->mismatch, 1);
@@ -86,8 +86,37 @@ INLINE void release(u64 signature, const struct wiring *w, struct item it) {
     if (it.does & TAKE) poke(&header_of(w, w->in, it.taken)->freed, it.taken + 1);
 }
 
+OUTLINE int pass_notice(u64 signature, struct wiring w, struct status *status, u32 does, u64 chunk) {
+    struct item it = {does, 0, 0, chunk, chunk};
+    if (!acquire(signature, &w, status, it)) return 0;
+    release(signature, &w, it);
+    return 1;
+}
+
+// Deals with the plan's notices, and with those that earlier plans owe. See Plan.Notices.
+INLINE int open_plan(const struct plan *p, const struct wiring *w, struct status *status, struct state *state, u64 taken, u64 given, u64 owed) {
+    if (p->notices & GIVE_NOTICE && !pass_notice(p->signature, *w, status, GIVE, given)) return 0;
+    u64 most = !(p->notices & OWE_NOTICE) ? 0 : w->slots / 2 < MAX_OWED ? w->slots / 2 : MAX_OWED;
+    for (; owed && (owed >= most || peek(&header_of(w, w->in, taken - owed)->filled) > taken - owed); owed--)
+        if (!pass_notice(peek(&status->owed[(taken - owed) % MAX_OWED].signature), *w, status, TAKE, taken - owed)) return 0;
+    if (p->notices & OWE_NOTICE) {
+        SYSTEM_FENCE();
+        poke(&status->owed[taken % MAX_OWED].signature, p->signature);
+        SYSTEM_FENCE();
+        poke(&status->owed[taken % MAX_OWED].chunk, taken + 1);
+        owed++;
+    }
+    poke(&state->owed, owed);
+    return !(p->notices & TAKE_NOTICE) || pass_notice(p->signature, *w, status, TAKE, taken);
+}
+
+INLINE u32 notices_in(const struct plan *p) { return (p->notices & (TAKE_NOTICE | OWE_NOTICE)) != 0; }
+INLINE u32 notices_out(const struct plan *p) { return p->notices & GIVE_NOTICE; }
+
 INLINE u64 starts_aborted(const struct wiring *w, struct status *status, struct state *state) {
-    if (w->wary && peek(&status->control) & ABORT) poke(&state->aborted, 1);
+    u64 control = w->wary ? peek(&status->control) : 0;
+    for (; (control & (HOLD | ABORT)) == HOLD; control = peek(&status->control)) PAUSE();
+    if (control & ABORT) poke(&state->aborted, 1);
     return peek(&state->aborted);
 }
 
@@ -103,8 +132,8 @@ INLINE int is_last_block(struct state *state) {
 INLINE void conclude(const struct plan *p, const struct wiring *w, struct status *status, struct state *state) {
     u64 pieces = (u64)p->rounds * p->width, taken = peek(&state->taken), given = peek(&state->given);
     u64 sent = peek(&state->sent), received = peek(&state->received), aborted = peek(&state->aborted);
-    poke(&state->taken, taken + pieces * p->takes);
-    poke(&state->given, given += pieces * p->gives);
+    poke(&state->taken, taken + notices_in(p) + pieces * p->takes);
+    poke(&state->given, given += notices_out(p) + pieces * p->gives);
     poke(&state->next_item, 0);
     poke(&state->blocks_done, 0);
     poke(&status->sent, sent);
@@ -112,7 +141,6 @@ INLINE void conclude(const struct plan *p, const struct wiring *w, struct status
     SYSTEM_FENCE(); // the relay must see every freed slot before it rests
     vec freed = {0, 0};
     if (w->flush && !p->hasty && given && !aborted) wait_above(status, &header_of(w, w->out, given - 1)->freed, &freed, given - 1, NEXT_CUT, 0);
-    while (w->wary && (peek(&status->control) & (HOLD | ABORT)) == HOLD) PAUSE();
     if (p->serial) poke(&status->done, p->serial);
 }
 
@@ -121,15 +149,17 @@ KERNEL void hetlink_ring(struct plan p, struct wiring w) {
     SHARED struct item shared_item;
     struct state *state = (struct state *)AT(w.state, sizeof(struct state));
     struct status *status = (struct status *)AT(w.status, sizeof(struct status));
-    u64 taken = 0, given = 0, aborted = 0, sent = 0, received = 0;
-    if (THREAD == 0) taken = peek(&state->taken), given = peek(&state->given), aborted = starts_aborted(&w, status, state);
+    u64 taken = 0, given = 0, owed = 0, aborted = 0, sent = 0, received = 0;
+    if (THREAD == 0) taken = peek(&state->taken), given = peek(&state->given), owed = peek(&state->owed), aborted = starts_aborted(&w, status, state);
     for (u64 turn = 0;; turn++) {
         if (THREAD == 0) {
             u64 i = BLOCKS == 1 ? turn : FETCH_ADD(&state->next_item, (u64)1);
             struct item next = {0, 0, 0, 0, 0};
+            if (i == 0 && p.signature && (p.notices || owed) && !aborted && !open_plan(&p, &w, status, state, taken, given, owed))
+                poke(&state->aborted, aborted = 1);
             if (i < p.items && !aborted) {
-                next = item_of(&p, (u32)i, taken, given);
-                if (!acquire(&p, &w, status, next)) next.does = 0, poke(&state->aborted, 1);
+                next = item_of(&p, (u32)i, taken + notices_in(&p), given + notices_out(&p));
+                if (!acquire(p.signature, &w, status, next)) next.does = 0, poke(&state->aborted, 1);
             }
             shared_item = next;
         }

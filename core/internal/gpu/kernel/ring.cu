@@ -8,6 +8,7 @@
 #include "platform.h"
 #include "layout.h"
 #include "arithmetic.h"
+#include "signature.h"
 #include "move.h"
 #include "plan.h"
 #include "exchange.h"

@@ -132,6 +132,10 @@ func (q *queue) Run(p *gpu.Plan, stream gpu.Stream) error {
 
 func (q *queue) Exchange(x *gpu.Exchange, stream gpu.Stream) error { return q.submit(x, stream) }
 
+func (q *queue) Check(l gpu.Leg, _ gpu.Stream) (capturing bool, err error) {
+	return false, q.checker.CheckLeg(&l)
+}
+
 // submit takes an immediate command list for a stream. Barriers make one that is
 // not in order behave like one that is.
 func (q *queue) submit(work any, stream gpu.Stream) error {

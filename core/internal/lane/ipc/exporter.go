@@ -89,14 +89,14 @@ func (e *Exporter) verify() error {
 	}
 	// Only now, or a copy that was taken at the import would pass.
 	_, _ = rand.Read(host.Bytes) // never fails
-	if err := e.copy(address, host.Address, 2*probeSize, e.probeLimit()); err != nil {
+	if err := e.probeCopy(address, host.Address, 2*probeSize); err != nil {
 		return err
 	}
 	span.Length = probeSize
 	if err := e.order(wire.Order{Kind: wire.Echo, Spans: []wire.Span{span}}, -1); err != nil {
 		return err
 	}
-	if err := e.copy(host.Address+probeSize, address+probeSize, probeSize, e.probeLimit()); err != nil {
+	if err := e.probeCopy(host.Address+probeSize, address+probeSize, probeSize); err != nil {
 		return err
 	}
 	if !bytes.Equal(host.Bytes[:probeSize], host.Bytes[probeSize:]) {

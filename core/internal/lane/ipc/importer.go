@@ -14,6 +14,8 @@ import (
 // Importer is the end of a path that maps the other's memory.
 type Importer struct {
 	end
+	GiveUp func(error) // as for gpu.Copy, when a pull is overdue
+
 	imports map[uint64]mapping // by the exporter's number
 	scratch uint64
 	closed  bool
@@ -21,7 +23,7 @@ type Importer struct {
 
 	// The receive that orders to pull are for.
 	address, size, pulled uint64
-	overrun               error // a copy may still be writing to it
+	failed                error // a copy to it was overdue
 }
 
 type mapping struct {
@@ -119,10 +121,10 @@ func (im *Importer) echo(s wire.Span) error {
 		im.scratch, err = im.alloc(probeSize)
 	}
 	if err == nil {
-		err = im.copy(im.scratch, theirs, length, im.probeLimit())
+		err = im.probeCopy(im.scratch, theirs, length)
 	}
 	if err == nil {
-		err = im.copy(theirs+length, im.scratch, length, im.probeLimit())
+		err = im.probeCopy(theirs+length, im.scratch, length)
 	}
 	return err
 }
@@ -136,13 +138,21 @@ func (im *Importer) pull(spans []wire.Span) error {
 		if s.Length > im.size-im.pulled {
 			return errors.New("no receive has room for the bytes")
 		}
-		if err := im.copy(im.address+im.pulled, theirs, s.Length, im.timeout); err != nil {
-			im.overrun = im.endless
+		if err := im.ready(); err != nil {
+			return err
+		}
+		if err := gpu.Copy(im.copier, im.address+im.pulled, theirs, s.Length, im.timeout, im.overdue); err != nil {
 			return err
 		}
 		im.pulled += s.Length
 	}
 	return nil
+}
+
+func (im *Importer) overdue(err error) {
+	if im.failed = err; im.GiveUp != nil {
+		im.GiveUp(err)
+	}
 }
 
 // Expect lets the exporter fill a buffer, until Finish.
@@ -152,13 +162,12 @@ func (im *Importer) Expect(address, size uint64) {
 	im.address, im.size, im.pulled = address, size, 0
 }
 
-// Finish takes the buffer back, and returns how much of it is filled. After an
-// error the GPU may yet write to it.
+// Finish takes the buffer back, and returns how much of it is filled. It waits for a copy that is running.
 func (im *Importer) Finish() (pulled uint64, err error) {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	pulled, im.size, im.pulled = im.pulled, 0, 0
-	return pulled, im.overrun
+	return pulled, im.failed
 }
 
 // Close releases every import. Serve must have ended.

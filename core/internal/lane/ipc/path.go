@@ -56,7 +56,7 @@ type end struct {
 	copier gpu.Copier
 	// Freeing waits for the whole GPU, so even the probe's buffers stay until Close.
 	held    []func()
-	endless error // a copy is still running, so nothing may be given back
+	endless error // a probe is still running, so nothing may be given back
 }
 
 // probeLimit leaves the exporter time to hear why a probe failed.
@@ -70,17 +70,23 @@ func (e *end) alloc(size uint64) (uint64, error) {
 	return address, err
 }
 
-func (e *end) copy(dst, src, size uint64, limit time.Duration) (err error) {
-	if e.endless != nil {
+// ready makes the copier.
+func (e *end) ready() (err error) {
+	if e.endless != nil || e.copier != nil {
 		return e.endless
 	}
-	if e.copier == nil {
-		if e.copier, err = e.Own.NewCopier(); err != nil {
-			return err
-		}
+	if e.copier, err = e.Own.NewCopier(); err == nil {
 		e.held = append(e.held, e.copier.Close)
 	}
-	if err = gpu.Copy(e.copier, dst, src, size, limit); errors.Is(err, gpu.ErrEndless) {
+	return err
+}
+
+func (e *end) probeCopy(dst, src, size uint64) error {
+	err := e.ready()
+	if err != nil {
+		return err
+	}
+	if err = gpu.Probe(e.copier, dst, src, size, e.probeLimit()); errors.Is(err, gpu.ErrEndless) {
 		e.endless = err
 	}
 	return err

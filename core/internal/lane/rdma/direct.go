@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -166,12 +167,18 @@ func (d *direct) roundTrips(n *nic, key uint32) error {
 func (d *direct) copy(address uint64, to, from []byte) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	how := gpu.Probe
+	if address != d.probe {
+		how = func(c gpu.Copier, dst, src, size uint64, limit time.Duration) error {
+			return gpu.Copy(c, dst, src, size, limit, nil)
+		}
+	}
 	switch {
 	case d.broken != nil:
 	case len(from) > 0:
-		d.broken = gpu.Copy(d.copier, address, d.stage.Address, uint64(copy(d.stage.Bytes, from)), d.lane.Timeout)
+		d.broken = how(d.copier, address, d.stage.Address, uint64(copy(d.stage.Bytes, from)), d.lane.Timeout)
 	default:
-		d.broken = gpu.Copy(d.copier, d.stage.Address, address, uint64(len(to)), d.lane.Timeout)
+		d.broken = how(d.copier, d.stage.Address, address, uint64(len(to)), d.lane.Timeout)
 		copy(to, d.stage.Bytes)
 	}
 	return d.broken

@@ -45,6 +45,18 @@ func (l *Lane) Listen(self *wire.Address) ([]*sys.Socket, error) {
 	return []*sys.Socket{socket}, nil
 }
 
+// Relisten implements lane.Lane, for a folder that somebody has cleaned.
+func (l *Lane) Relisten(*wire.Address, []*sys.Socket) []*sys.Socket {
+	if unix.Access(l.path, unix.F_OK) == nil {
+		return nil
+	}
+	socket, _, err := ListenIn(l.Dir, l.Private, filepath.Base(l.path))
+	if err != nil { // peers fall back, and say so
+		return nil
+	}
+	return []*sys.Socket{socket}
+}
+
 // Routes implements lane.Lane. Only trying tells whether the peer is on this host.
 func (l *Lane) Routes(peer wire.Address) []unix.Sockaddr {
 	if peer.Lanes&wire.OffersSHM == 0 {

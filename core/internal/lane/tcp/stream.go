@@ -78,11 +78,8 @@ func (s *stream) refuse(cause error) {
 	explained.Do(func() { logging.Log.Info("lane tcp cannot send by reference; copying", "cause", cause) })
 }
 
-// Revoke drops what the kernel has yet to send. A peer on this host already
-// refers to the pages, and has the reset before this returns.
+// Revoke drops what the kernel has yet to send.
 func (s *stream) Revoke() { s.Reset() }
-
-func (s *stream) Revoked() bool { return !s.Connected() }
 
 func (s *stream) Close() {
 	s.Socket.Close()

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -57,6 +58,25 @@ func (l Lane) Listen(self *wire.Address) (sockets []*sys.Socket, err error) {
 		self.Mapped = netip.AddrPortFrom(l.Advertise.Addr(), port)
 	}
 	return sockets, err
+}
+
+// Relisten implements lane.Lane. A socket whose address has gone stays, since that may come back.
+func (l Lane) Relisten(self *wire.Address, open []*sys.Socket) (more []*sys.Socket) {
+	ips, _ := candidates(l.Interfaces) // without any, the old ones are the best guess
+	ips = slices.DeleteFunc(ips, func(ip netip.Addr) bool {
+		if slices.ContainsFunc(open, func(s *sys.Socket) bool { own, _ := s.LocalAddr(); return sys.IP(own) == ip }) {
+			return false
+		}
+		s, err := sys.Listen(sys.Sockaddr(netip.AddrPortFrom(ip, self.Port)))
+		if err == nil {
+			more = append(more, s)
+		}
+		return err != nil
+	})
+	if len(ips) > 0 {
+		self.IPs = ips
+	}
+	return more
 }
 
 func listenAll(ips []netip.Addr, port uint16, self *wire.Address) (sockets []*sys.Socket, err error) {

@@ -1,0 +1,56 @@
+package host
+
+import (
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+)
+
+func (*queue) Check(l gpu.Leg, _ gpu.Stream) (capturing bool, err error) {
+	return false, checkBuffers(&gpu.Plan{Src: l.Src, SrcLen: l.Size, Dst: l.Dst, DstLen: l.Size})
+}
+
+// checkBuffers touches both ends of each buffer, which finds a wrong pointer,
+// and most wrong counts, before any other rank is involved.
+func checkBuffers(p *gpu.Plan) error {
+	if p.Src != 0 && !Usable(p.Src, p.SrcLen, false) {
+		return fault.Argument.Errorf("the send buffer (%d bytes at %#x) is not readable host memory, and this rank has no GPU", p.SrcLen, p.Src)
+	}
+	if p.Dst != 0 && !Usable(p.Dst, p.DstLen, true) {
+		return fault.Argument.Errorf("the receive buffer (%d bytes at %#x) is not writable host memory, and this rank has no GPU", p.DstLen, p.Dst)
+	}
+	if p.ScaleAt != 0 && !Usable(p.ScaleAt, uint64(p.Element.Bits/8), false) {
+		return fault.Argument.Errorf("the scalar at %#x is not readable host memory, and this rank has no GPU", p.ScaleAt)
+	}
+	return nil
+}
+
+// Usable reports whether both ends of a buffer can be touched. The kernel does
+// the touching: a fault of our own could reach a handler that the host has put
+// in place of Go's.
+func Usable(address, size uint64, write bool) bool {
+	var ends [2]byte
+	local := []unix.Iovec{{Base: &ends[0], Len: 2}}
+	remote := []unix.RemoteIovec{{Base: uintptr(address), Len: 1}, {Base: uintptr(address + size - 1), Len: 1}}
+	n, err := unix.ProcessVMReadv(pid, local, remote, 0)
+	if write && n == len(ends) {
+		n, err = unix.ProcessVMWritev(pid, local, remote, 0)
+	}
+	if err != nil && !errors.Is(err, unix.EFAULT) { // a sandbox may forbid the calls
+		return readable(address) && readable(address+size-1)
+	}
+	return n == len(ends)
+}
+
+// readable has the kernel read a signal mask there, for a call that it then refuses.
+func readable(address uint64) bool {
+	const noSuchAction, maskSize = ^uintptr(0), 8
+	_, _, errno := unix.RawSyscall6(unix.SYS_RT_SIGPROCMASK, noSuchAction, uintptr(address&^(maskSize-1)), 0, maskSize, 0, 0)
+	return errno == unix.EINVAL
+}
+
+var pid = os.Getpid()

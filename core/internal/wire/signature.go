@@ -1,0 +1,193 @@
+package wire
+
+import "fmt"
+
+// Collective is a kind of call.
+type Collective uint8
+
+// The kinds. Those before Broadcast are made of sends and receives. A reduction's operation is added to its kind.
+const (
+	Transfer      Collective = 0 // a send and its receive
+	Gather        Collective = 1
+	Scatter       Collective = 2
+	AllToAll      Collective = 3
+	Broadcast     Collective = 4
+	AllGather     Collective = 5
+	AllReduce     Collective = 8
+	ReduceScatter Collective = 16
+	Reduce        Collective = 24
+)
+
+var collectiveNames = map[Collective]string{
+	Transfer: "transfer", Gather: "gather", Scatter: "scatter", AllToAll: "all-to-all", Broadcast: "broadcast",
+	AllGather: "all-gather", AllReduce: "all-reduce", ReduceScatter: "reduce-scatter", Reduce: "reduce",
+}
+
+// MaxBytes bounds the buffer of one collective.
+const MaxBytes = 1<<40 - 1
+
+// Signature tags every chunk of a call, so that ranks which made different
+// calls find out before they use each other's bytes. The kernel mirrors its layout.
+type Signature uint64
+
+// Where its fields start. The count, which is in bytes unless the call reduces, starts at 0.
+const (
+	rootAt   = 34
+	typeAt   = 50 // 1 + the type, or 0 for any
+	kindAt   = 54
+	numberAt = 59 // 0 for any; see At
+
+	countMask  Signature = 1<<rootAt - 1
+	rootMask   Signature = 1<<typeAt - 1<<rootAt
+	typeMask   Signature = 1<<kindAt - 1<<typeAt
+	numberMask Signature = 1<<64 - 1<<numberAt
+
+	exactCounts = 1 << (rootAt - 1) // larger ones are hashed
+	numbers     = 31
+)
+
+// TransferSignature returns the signature of a send or a receive.
+func TransferSignature(bytes uint64) Signature {
+	if bytes < exactCounts {
+		return Signature(bytes)
+	}
+	return Signature(exactCounts | (bytes+bytes/exactCounts*0x9e3779b1)%exactCounts)
+}
+
+// ReduceSignature returns the signature of a reduction of count elements.
+func ReduceSignature(c Collective, count uint64, t Type, op Op, root int) Signature {
+	return TransferSignature(count) | Signature(root)<<rootAt | Signature(t+1)<<typeAt | (Signature(c)+Signature(op))<<kindAt
+}
+
+// CopySignature returns the signature of a collective that only moves elements.
+// Bytes stand for any type, and each FP8 type for its like in the other family.
+func CopySignature(c Collective, count uint64, t Type, root int) Signature {
+	if t >= Float8E4M3FNUZ {
+		t -= Float8E4M3FNUZ - Float8E4M3
+	}
+	s := ReduceSignature(c, count*t.Size(), t, 0, root)
+	if t <= Uint8 {
+		return s &^ typeMask
+	}
+	return s
+}
+
+func (s Signature) kind() Collective {
+	c := Collective(s >> kindAt & 31)
+	if c >= AllReduce {
+		return c &^ 7
+	}
+	return c
+}
+
+// Position is where a call stands among a rank's: after so many collectives on the
+// ring, in the upper half, and after so many made of transfers since, in the lower.
+type Position uint64
+
+// At numbers a signature. A call that is made of transfers has the room of its root for that too, since its peers imply the root.
+func (s Signature) At(p Position) Signature {
+	index := Signature(uint32(p))
+	if s.kind() < Broadcast {
+		s = s&^rootMask | (Signature(p>>32)*1021+index/numbers)<<rootAt&rootMask
+	}
+	return s | (1+index%numbers)<<numberAt
+}
+
+// Unnumbered returns a signature that agrees with the same call at any position.
+func (s Signature) Unnumbered() Signature { return s &^ numberMask }
+
+// Uncounted leaves the count to each transfer.
+func (s Signature) Uncounted() Signature { return s &^ countMask }
+
+func (s Signature) positionMask() Signature {
+	if s.kind() < Broadcast {
+		return numberMask | rootMask
+	}
+	return numberMask
+}
+
+// Agrees compares what both signatures state.
+func (s Signature) Agrees(other Signature) bool {
+	differ := s ^ other
+	if s&numberMask == 0 || other&numberMask == 0 {
+		differ &^= s.positionMask()
+	}
+	return s.tolerates(other, differ)
+}
+
+// IsSameCall is Agrees for two that have never been numbered, and so have their roots.
+func (s Signature) IsSameCall(other Signature) bool { return s.tolerates(other, s^other) }
+
+func (s Signature) tolerates(other, differ Signature) bool {
+	if s&typeMask == 0 || other&typeMask == 0 {
+		differ &^= typeMask
+	}
+	if s.IsTransfer() || other.IsTransfer() {
+		differ &= countMask
+	}
+	return differ == 0
+}
+
+// IsTransfer reports whether the call is a plain send or receive.
+func (s Signature) IsTransfer() bool { return s.kind() == Transfer }
+
+// IsOutOfStep reports whether two calls have different positions.
+func (s Signature) IsOutOfStep(other Signature) bool {
+	return s&numberMask != 0 && other&numberMask != 0 && (s^other)&s.positionMask() != 0
+}
+
+// NeedsEveryRank reports whether no rank can finish the call before all have made it.
+func (s Signature) NeedsEveryRank() bool {
+	c := s.kind()
+	return s&countMask != 0 && (c == AllReduce || c == AllGather || c == ReduceScatter)
+}
+
+func (s Signature) String() string {
+	c, count, unit := s.kind(), uint64(s&countMask), "bytes"
+	text, size := collectiveNames[c], uint64(1)
+	if c >= AllReduce {
+		text += fmt.Sprintf(" (%v)", Op(s>>kindAt&7))
+	}
+	if t := Type(s&typeMask>>typeAt) - 1; t < Types {
+		if unit = t.String(); c < AllReduce {
+			size = t.Size()
+		}
+	}
+	if count < exactCounts {
+		text += fmt.Sprintf(" of %d %s", count/size, unit)
+	} else {
+		text += fmt.Sprintf(" of %d or more %s", exactCounts/size, unit)
+	}
+	switch root := uint16(s >> rootAt); {
+	case c < Broadcast && s&numberMask != 0:
+	case c == Broadcast, c == Scatter:
+		text += fmt.Sprint(" from rank ", root)
+	case c == Reduce, c == Gather:
+		text += fmt.Sprint(" to rank ", root)
+	}
+	return text
+}
+
+// Made is a call that a rank has made, as TagCalls carries it.
+type Made struct {
+	Position  Position
+	Signature Signature
+}
+
+// Limits of a TagCalls message.
+const (
+	MadeSize = 16
+	MaxCalls = 1024 * MadeSize
+)
+
+// Append encodes the call.
+func (m Made) Append(b []byte) []byte {
+	return le.AppendUint64(le.AppendUint64(b, uint64(m.Position)), uint64(m.Signature))
+}
+
+// ParseMade decodes the call at the start of b.
+func ParseMade(b []byte) (Made, error) {
+	r := reader{rest: b}
+	m := Made{Position(r.u64()), Signature(r.u64())}
+	return m, r.err()
+}

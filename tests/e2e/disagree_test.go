@@ -1,0 +1,217 @@
+package e2e
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"math/rand/v2"
+	"regexp"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/tests/harness"
+	"github.com/hetlink/hetlink/tests/reference"
+)
+
+// collective is one rank's call in a program. Rank r's input to call k has value(k, r) in every element.
+type collective struct {
+	function        string
+	count, op, root int
+	element         reference.Element
+}
+
+var collectiveNames = map[string]string{
+	"AllReduce": "all-reduce", "ReduceScatter": "reduce-scatter", "Reduce": "reduce", "Broadcast": "broadcast",
+	"AllGather": "all-gather", "Gather": "gather", "Scatter": "scatter", "AlltoAll": "all-to-all",
+}
+
+var functions = []string{"AllReduce", "ReduceScatter", "Reduce", "Broadcast", "Gather", "Scatter", "AllGather", "AlltoAll"}
+
+func (c collective) reduces() bool  { return slices.Contains(functions[:3], c.function) }
+func (c collective) isRooted() bool { return slices.Contains(functions[2:6], c.function) }
+
+func (c collective) String() string {
+	return fmt.Sprintf("%s(%d %s, op %d, root %d)", c.function, c.count, c.element.Name, c.op, c.root)
+}
+
+func value(call, rank int) int { return 100*(call+1) + rank }
+
+func repeated(count int, values ...int) (b []byte) {
+	for _, v := range values {
+		b = append(b, bytes.Repeat(binary.LittleEndian.AppendUint32(nil, uint32(v)), count)...)
+	}
+	return b
+}
+
+// result is what the call must leave, if all ranks made it.
+func (c collective) result(call, rank, ranks int) []byte {
+	var all []int
+	total := 0
+	for r := range ranks {
+		all, total = append(all, value(call, r)), total+value(call, r)
+	}
+	switch {
+	case rank != c.root && (c.function == "Reduce" || c.function == "Gather"):
+		return nil
+	case c.reduces():
+		return repeated(c.count, map[int]int{sum: total, reference.Max: all[ranks-1]}[c.op])
+	case c.function == "Broadcast" || c.function == "Scatter":
+		return repeated(c.count, all[c.root])
+	}
+	return repeated(c.count, all...)
+}
+
+func (c collective) start(r *harness.Rank, from, to uint64) harness.Pending {
+	args := []any{from, to, c.count, c.element.Code}
+	if c.reduces() {
+		args = append(args, c.op)
+	}
+	if c.isRooted() {
+		args = append(args, c.root)
+	}
+	return r.Call("nccl"+c.function, append(args, r.Comm, r.Stream)...)
+}
+
+// pattern matches how an error words the call.
+func (c collective) pattern() string {
+	text := collectiveNames[c.function]
+	if c.reduces() {
+		text += map[int]string{sum: ` \(sum\)`, reference.Max: ` \(max\)`}[c.op]
+	}
+	if text += fmt.Sprintf(" of %d %s", c.count, c.element.Name); c.isRooted() {
+		text += fmt.Sprintf(`( \w+ rank %d)%s`, c.root, map[bool]string{true: "?"}[c.function == "Gather" || c.function == "Scatter"])
+	}
+	return text
+}
+
+// disagreeOn runs each rank's program and then an all-reduce. Every rank must get an error, and no call that ended may have another's data.
+func (j *job) disagreeOn(programs [][]collective) (message string) {
+	j.Helper()
+	n, ended := len(j.ranks), repeated(1, 1)
+	type made struct {
+		from, to, mark uint64
+		reply          harness.Pending
+	}
+	calls, one, waiting := make([][]made, n), make([]uint64, n), make([]uint64, n)
+	for i, r := range j.ranks {
+		programs[i] = append(slices.Clone(programs[i]), collective{"AllReduce", 3, sum, 0, int32s})
+		for k, c := range programs[i] {
+			room := max(c.count*n, 1)
+			calls[i] = append(calls[i], made{from: j.upload(r, repeated(room, value(k, i))), to: j.upload(r, make([]byte, 4*room)), mark: j.upload(r, make([]byte, 4))})
+		}
+		one[i] = j.upload(r, ended)
+	}
+	for i, r := range j.ranks {
+		for k, c := range programs[i] {
+			calls[i][k].reply = c.start(r, calls[i][k].from, calls[i][k].to)
+			r.Send(harness.Here, "copy", calls[i][k].mark, one[i], 4, r.Stream)
+		}
+	}
+	for i, r := range j.ranks {
+		j.asyncError(r, invalidUsage, "the ranks made different calls")
+		message += r.Call("ncclCommGetAsyncError", r.Comm, "out").Wait().Text + "\n"
+		waiting[i], r.Stream = r.Stream, j.ok(r.Send(harness.Here, "stream"))
+		for k, c := range programs[i] {
+			mark, err := r.Get(calls[i][k].mark, 4)
+			require.NoError(j, err)
+			if want := c.result(k, i, n); calls[i][k].reply.Wait().Code == 0 && bytes.Equal(mark, ended) && len(want) > 0 {
+				j.holds(r, calls[i][k].to, want, fmt.Sprintf("call %d of rank %d in %v", k, i, programs))
+			}
+		}
+	}
+	for i, r := range j.ranks {
+		j.ok(r.Call("ncclCommAbort", r.Comm))
+		j.ok(r.Send(harness.Here, "sync", waiting[i]))
+	}
+	return message
+}
+
+func drawCollective(rng *rand.Rand, ranks int) collective {
+	return collective{
+		functions[rng.IntN(len(functions))], []int{0, 1, 4, 300, 40_000}[rng.IntN(5)], []int{sum, reference.Max}[rng.IntN(2)], rng.IntN(ranks), elements[2+rng.IntN(2)],
+	}
+}
+
+// mutated differs in one thing that the call has.
+func (c collective) mutated(rng *rand.Rand, ranks int) collective {
+	for {
+		m, other := c, drawCollective(rng, ranks)
+		[]func(){
+			func() { m.function = other.function }, func() { m.count = other.count }, func() { m.element = other.element },
+			func() { m.op = other.op }, func() { m.root = other.root },
+		}[rng.IntN(5)]()
+		if m.pattern() != c.pattern() {
+			return m
+		}
+	}
+}
+
+func TestAnyCallThatDisagreesIsNamed(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(map[bool]int{false: 6, true: 60}[thorough]) {
+		rng, letters := rand.New(rand.NewPCG(seed, 0)), ""
+		for ranks := 2 + rng.IntN(4); len(letters) < ranks || !regexp.MustCompile("[hx]|c.*r|r.*c").MatchString(letters); {
+			letters = letters[max(len(letters)-ranks+1, 0):] + string("ccrrhhx"[rng.IntN(7)])
+		}
+		lane := []string{"shm", "tcp"}[seed%2]
+		t.Run(letters+" on "+lane, func(t *testing.T) {
+			j, n := newJob(t, harness.Lanes(lane)).addIslands(letters), len(letters)
+			for range 10 {
+				var program []collective
+				for range 6 {
+					program = append(program, drawCollective(rng, n))
+				}
+				programs, victim, k := slices.Repeat([][]collective{program}, n), rng.IntN(n), rng.IntN(len(program))
+				programs[victim] = slices.Clone(program)
+				programs[victim][k] = program[k].mutated(rng, n)
+				theirs, ours := fmt.Sprintf(`rank %d \([^)]*\) called %s`, victim, programs[victim][k].pattern()), `rank \d \([^)]*\) called `+program[k].pattern()
+				want := fmt.Sprintf(`^(.*(%s, but %s|%[2]s, but %[1]s)\n){%[3]d}$`, theirs, ours, n)
+				t.Logf("rank %d has %v for call %d of %v", victim, programs[victim][k], k, program)
+				require.Regexp(t, want, j.join().disagreeOn(programs))
+			}
+		})
+	}
+}
+
+// Nobody waits for another in these, so nothing but a comparison shows the difference.
+func TestRootsThatDisagreeAreNamed(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		letters, function string
+		roots             []int
+	}{
+		{"hh", "Broadcast", []int{0, 1}}, {"hcrx", "Broadcast", []int{0, 0, 2, 2}}, {"ch", "Reduce", []int{1, 0}},
+		{"hrch", "Broadcast", []int{2, 3, 0, 1}}, {"hc", "Scatter", []int{0, 1}}, {"ccr", "Gather", []int{1, 0, 0}},
+	} {
+		j := newJob(t).addIslands(c.letters)
+		for _, count := range []int{4, 5_000_000 / len(c.roots)} {
+			var programs [][]collective
+			for _, root := range c.roots {
+				agreed := collective{c.function, count, sum, 0, int32s}
+				programs = append(programs, []collective{{"AlltoAll", 1, sum, 0, int32s}, {c.function, count, sum, root, int32s}, agreed})
+			}
+			require.Regexp(t, collectiveNames[c.function]+`.* rank \d, but rank .* rank \d\n`, j.join().disagreeOn(programs))
+		}
+	}
+}
+
+func TestRootHearsOfADisagreementWithoutAnotherCall(t *testing.T) {
+	for _, kind := range []harness.Kind{harness.Host, harness.SimCUDA} {
+		j := newJob(t).join(kind, kind)
+		for i, r := range j.ranks {
+			at := j.upload(r, noise(16, i))
+			r.Call("ncclBroadcast", at, at, 4, int32s.Code, i, r.Comm, r.Stream).Wait()
+		}
+		j.asyncError(j.ranks[0], invalidUsage, "from rank 0.*from rank 1|from rank 1.*from rank 0")
+	}
+}
+
+func TestSizesAreComparedInsideAnIsland(t *testing.T) {
+	j := newJob(t).joinIslands("ccr")
+	send := j.transfer(j.ranks[0], "ncclSend", 1, 8)
+	j.failedCall(j.ranks[1], j.transfer(j.ranks[1], "ncclRecv", 0, 16), invalidUsage, "rank 1 .* receives a transfer of 16 bytes, but rank 0 .* sends a transfer of 8 bytes")
+	send.Wait()
+	j.abortAll(j.ranks[1:2])
+}
