@@ -77,9 +77,10 @@ func TestBytesThatChangeAfterAnAbortAreNotAccepted(t *testing.T) {
 	for range 4 { // until every stream sends so much at once
 		j.message(a, b, 8_000_000)
 	}
-	router.sh("tc qdisc add dev eth1 root tbf rate 600kbit burst 2kb limit 1mb")
+	router.sh("tc qdisc add dev eth1 root tbf rate 400kbit burst 110kb limit 1mb")
 	data := noise(size, 1)
 	from, to := j.upload(a.Rank, data), j.upload(b.Rank, make([]byte, size))
+	j.message(a, b, size) // which uses up the burst, and shows the link to be quick
 	receive := j.post(b, "receive", to, size)
 	j.post(a, "send", from, size)
 	time.Sleep(200 * time.Millisecond)

@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane"
@@ -45,6 +46,7 @@ type Channel struct {
 	wanted             uint64            // and has asked for
 	credited           uint64            // the message after the last one that used credit
 	parked             map[uint64]*frame // eager messages that came before their receives
+	lentUntil          time.Duration
 	regions            []*rdma.Region
 	landings           *[wire.Window]landing // by message
 }

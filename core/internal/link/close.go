@@ -90,6 +90,7 @@ func (c *Channel) release(streams []*stream) {
 		s.writing.Unlock()
 		s.reading.Unlock()
 	}
+	c.outlastLoans()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, region := range c.regions {

@@ -116,14 +116,16 @@ func TestPeerThatBreaksTheProtocolWritesNothing(t *testing.T) {
 		"unknown kind":   {Kind: 99},
 		"second open":    {Kind: wire.Open},
 		"unasked accept": {Kind: wire.Accept},
-		"absurd retire":  {Kind: wire.Retire, Seq: 1 << 40},
+		"absurd retire":  {Kind: wire.Retire, Channel: 1, Seq: 1 << 40},
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachLane(t, patient, func(p *pair) {
 				a, b := p.connect()
 				buf := make([]byte, 256)
 				waiting := p.receive(b, buf)
-				h.Channel = a.id
+				if h.Kind != wire.Retire {
+					h.Channel = a.id
+				}
 				a.link.mu.Lock()
 				a.link.control(h, noise(8), a)
 				a.link.unlock()

@@ -83,6 +83,7 @@ type link struct {
 	urgent       fifo.Queue[*frame]   // for the lead
 	bulk         fifo.Queue[*Channel] // channels with a large message to cut, in turn
 	spare        fifo.Queue[*frame]
+	pace
 }
 
 func (n *Node) newLink(ln lane.Lane, g greeting) *link {

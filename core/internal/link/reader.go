@@ -4,10 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/lane/rdma"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -31,8 +31,6 @@ type inbound struct {
 	failed  error // to write to the GPU
 	early   bool  // dest is spill, for want of a receive
 	spill   []byte
-	sum     uint32 // of the payload so far
-	held    []byte // the destination of a payload that stays in spill until its sum is known
 	open    bool   // the header has been read
 	left    int    // bytes of payload to come
 	dest    []byte // where they go; nil discards them
@@ -47,7 +45,7 @@ type inbound struct {
 func (in *inbound) unclaim() {
 	if in.request != nil {
 		in.request.claimed -= uint64(in.Length)
-		in.channel, in.request, in.dest, in.held = nil, nil, nil, nil
+		in.channel, in.request, in.dest = nil, nil, nil
 	}
 }
 
@@ -84,12 +82,6 @@ func (s *stream) reader() {
 	}))
 }
 
-func (in *inbound) add(payload []byte) {
-	if in.Summed {
-		in.sum = wire.AddToSum(in.sum, payload)
-	}
-}
-
 func (in *inbound) spillRoom(size int) []byte {
 	if in.spill == nil {
 		in.spill = make([]byte, wire.MaxEager)
@@ -109,8 +101,12 @@ func (s *stream) read(reads int) (more bool) {
 			into = in.spillRoom(len(in.dest))
 		}
 		n, err := s.conn.TryRead(into, in.buffer[kept:])
+		if n > 0 && in.request != nil && isOverdue(&in.Header) {
+			n, err = 0, errOverdue
+		}
 		direct := min(n, len(into))
-		if in.add(into[:direct]); in.watched {
+		// The sender may reuse what it lent as soon as it knows that the channel has ended here.
+		if in.watched && (!in.Lent || in.channel == nil || !in.channel.isTold()) {
 			store(in.onGPU, in.dest, into[:direct], true, &in.failed)
 		}
 		in.dest, in.left, in.stash = in.dest[direct:], in.left-direct, in.buffer[:kept+n-direct]
@@ -159,7 +155,6 @@ func (s *stream) parse() error {
 			in.stash = in.stash[wire.HeaderSize:]
 		}
 		n := min(len(in.stash), in.left)
-		in.add(in.stash[:n])
 		stored := s.link.store(in.onGPU, in.dest, in.stash[:n], in.watched, &in.failed)
 		in.dest, in.left, in.stash = in.dest[stored:], in.left-n, in.stash[n:]
 		if in.left > 0 {
@@ -200,7 +195,10 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 			return err
 		}
 	}
-	in.open, in.left, in.dest, in.sum = true, int(in.Length), nil, 0
+	if in.Kind == wire.Ack {
+		s.link.stamp, s.link.stampedAt = in.Stamp, metrics.Now()
+	}
+	in.open, in.left, in.dest = true, int(in.Length), nil
 	if in.Kind != wire.Data {
 		in.dest = in.control[:in.Length]
 		return nil
@@ -215,6 +213,9 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 	if err := c.allows(&in.Header); err != nil {
 		return err
 	}
+	if isOverdue(&in.Header) {
+		return streamFault{errOverdue}
+	}
 	if in.early = in.Seq >= c.posted(); in.early {
 		in.dest = in.spillRoom(in.left)
 		return nil
@@ -226,10 +227,6 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 		}
 		in.onGPU = r.onGPU()
 		in.dest, in.watched = r.buf[in.Offset:][:in.Length], r.Watched || in.onGPU != nil
-		if in.watched && in.Summed {
-			in.spill = slices.Grow(in.spill[:0], max(in.left, wire.MaxEager))[:max(in.left, wire.MaxEager)]
-			in.held, in.dest, in.watched = in.dest, in.spill[:in.left], false
-		}
 	}
 	return err
 }
@@ -237,13 +234,6 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 // finish handles a whole frame.
 func (s *stream) finish() error {
 	in, l := &s.in, s.link
-	if in.Summed && in.request != nil && in.sum != in.Sum {
-		return streamFault{errChanged}
-	}
-	if held := in.held; held != nil {
-		in.held = nil
-		l.store(in.onGPU, held, in.spill[:len(held)], true, &in.failed)
-	}
 	early := in.early
 	in.open, in.dest, in.watched, in.early = false, nil, false, false
 	if in.Kind == wire.Ack {

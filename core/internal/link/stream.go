@@ -27,7 +27,6 @@ const (
 var (
 	errRetired = errors.New("the peer retired the stream")
 	errSilent  = errors.New("the stream went silent")
-	errChanged = errors.New("a chunk changed on its way")
 	errRevoked = errors.New("the stream was reset with a chunk in flight")
 )
 

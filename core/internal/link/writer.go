@@ -17,17 +17,15 @@ const batch = 16
 type frame struct {
 	wire.Header
 	payload  []byte
-	channel  *Channel // for Data and Close
-	request  *Request // for Data that is not eager
-	lent     bool     // the kernel may still read the payload
+	channel  *Channel      // for Data and Close
+	request  *Request      // for Data that is not eager
+	lent     bool          // the kernel may still read the payload
+	sentAt   time.Duration // if it could have been lent
 	replayed bool
 	cameOn   *metrics.Traffic // for a message that is parked
 	gauged   bool             // it counts as in flight on its path
 	own      []byte           // room for a copy of the payload, kept when the frame is recycled
 }
-
-// summedFrom bytes are quicker to copy than to sum on both sides.
-const summedFrom = wire.MaxEager
 
 // gather headers fit one write.
 const gather = 16
@@ -38,7 +36,6 @@ type outbound struct {
 	raw        [gather * wire.HeaderSize]byte
 	head, body []byte
 	lent       bool // body is
-	unsummed   bool // the last header lacks its sum, which takes too long for the link's lock
 	placing    bool // target is yet to be written, and comes first
 	target     rdma.Target
 	source     *rdma.Region // body is yet to be fetched from this GPU
@@ -169,17 +166,17 @@ func (s *stream) queueFrame(f *frame) {
 		h.Placed = s.out.placing
 	}
 	// Not on the lead, which must outlive a revocation to tell the peer why.
-	f.lent = s.lender != nil && f.Length > smallMessage && s.link.lead.Load() != s && s.out.source == nil &&
-		(f.request.Steady || f.Length > summedFrom)
-	// An abort gives the buffer back while packets may refer to it. Only the bytes themselves can show that they have changed.
-	h.Summed = f.lent && !f.request.Steady
-	s.out.lent, s.out.unsummed = f.lent, h.Summed
+	f.lent = s.lender != nil && f.Length > smallMessage && s.link.lead.Load() != s && s.out.source == nil && s.lend(f, &h)
+	s.out.lent = f.lent
 	s.queueHeader(h)
 	s.link.expectAnswer()
 }
 
 func (s *stream) queueHeader(h wire.Header) {
 	h.Ack, s.owesBeat = uint32(s.acknowledge()), false
+	if h.Kind == wire.Ack {
+		h.Stamp = stampNow()
+	}
 	at := len(s.out.head)
 	s.out.head = s.out.raw[:at+wire.HeaderSize]
 	h.Put((*[wire.HeaderSize]byte)(s.out.head[at:]))
@@ -207,10 +204,6 @@ func (s *stream) write(takeBulk bool) (more, full bool) {
 	for range batch {
 		if s.dead.Load() || (out.empty() && !s.pick(takeBulk)) {
 			return false, false
-		}
-		if out.unsummed {
-			out.unsummed = false
-			wire.PutSum((*[wire.HeaderSize]byte)(out.head[len(out.head)-wire.HeaderSize:]), out.body)
 		}
 		n, err := s.tryWrite()
 		if err != nil {
@@ -279,6 +272,9 @@ func (s *stream) settle() {
 	l := s.link
 	for s.sent-uint64(s.unacked.Len()) < s.peerHas && s.unacked.At(0) != s.current {
 		f := s.unacked.Pop()
+		if f.sentAt != 0 {
+			l.onChunkAcknowledged(f.sentAt)
+		}
 		if f.gauged {
 			if s.path.arrive(f.Length, time.Now()); l.bulk.Len() > 0 {
 				l.offerBulk()

@@ -1,8 +1,8 @@
 package wire
 
 import (
-	"hash/crc32"
 	"strings"
+	"time"
 	"unicode"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
@@ -42,12 +42,15 @@ const (
 // FinalCredit is the Tag of a Credit that no other will follow.
 const FinalCredit = 1
 
+// LoanTerm is for how long the sender of a Lent chunk leaves its bytes alone, whatever happens.
+const LoanTerm = time.Second
+
 // Header starts every frame.
 type Header struct {
 	Kind    FrameKind
 	Eager   bool   // a whole message that needs no credit and no prompt acknowledgement
 	Placed  bool   // RDMA has written the payload, so none follows
-	Summed  bool   // the payload was sent by reference, and is void unless it has the Sum
+	Lent    bool   // the payload is void once LoanTerm has passed since Stamp
 	Number  uint16 // numbered frames before this one on the stream, modulo 2^16
 	Length  uint32 // of the payload
 	Channel uint32
@@ -56,7 +59,7 @@ type Header struct {
 	Offset  uint64
 	Size    uint64
 	Tag     uint64
-	Sum     uint32
+	Stamp   uint32 // in milliseconds: an Ack has its sender's clock, and a Lent chunk repeats its receiver's
 }
 
 // Put encodes the header.
@@ -68,7 +71,7 @@ func (h *Header) Put(b *[HeaderSize]byte) {
 	if h.Placed {
 		b[1] |= 2
 	}
-	if h.Summed {
+	if h.Lent {
 		b[1] |= 4
 	}
 	le.PutUint16(b[2:], h.Number)
@@ -79,26 +82,20 @@ func (h *Header) Put(b *[HeaderSize]byte) {
 	le.PutUint64(b[24:], h.Offset)
 	le.PutUint64(b[32:], h.Size)
 	le.PutUint64(b[40:], h.Tag)
-	le.PutUint32(b[48:], h.Sum)
+	le.PutUint32(b[48:], h.Stamp)
 }
-
-// PutSum gives an encoded header the sum of its payload.
-func PutSum(b *[HeaderSize]byte, payload []byte) { le.PutUint32(b[48:], AddToSum(0, payload)) }
-
-// AddToSum returns the sum after further bytes.
-func AddToSum(sum uint32, b []byte) uint32 { return crc32.Update(sum, crc32.IEEETable, b) }
 
 // Parse decodes a header and checks what can be checked without the link's state.
 func (h *Header) Parse(b *[HeaderSize]byte) error {
 	*h = Header{
-		Kind: FrameKind(b[0]), Eager: b[1]&1 != 0, Placed: b[1]&2 != 0, Summed: b[1]&4 != 0, Number: le.Uint16(b[2:]), Length: le.Uint32(b[4:]),
+		Kind: FrameKind(b[0]), Eager: b[1]&1 != 0, Placed: b[1]&2 != 0, Lent: b[1]&4 != 0, Number: le.Uint16(b[2:]), Length: le.Uint32(b[4:]),
 		Channel: le.Uint32(b[8:]), Ack: le.Uint32(b[12:]),
-		Seq: le.Uint64(b[16:]), Offset: le.Uint64(b[24:]), Size: le.Uint64(b[32:]), Tag: le.Uint64(b[40:]), Sum: le.Uint32(b[48:]),
+		Seq: le.Uint64(b[16:]), Offset: le.Uint64(b[24:]), Size: le.Uint64(b[32:]), Tag: le.Uint64(b[40:]), Stamp: le.Uint32(b[48:]),
 	}
-	valid := h.Kind >= Ack && h.Kind <= Place && h.Length <= MaxControl && !h.Placed && !h.Summed
+	valid := h.Kind >= Ack && h.Kind <= Place && h.Length <= MaxControl && !h.Placed && !h.Lent
 	if h.Kind == Data {
 		valid = h.Length <= MaxChunk && h.Offset%ChunkAlign == 0 && h.Offset <= h.Size && uint64(h.Length) <= h.Size-h.Offset &&
-			(!h.Eager || (!h.Placed && h.Size <= MaxEager && uint64(h.Length) == h.Size)) && (!h.Summed || (!h.Eager && !h.Placed))
+			(!h.Eager || (!h.Placed && h.Size <= MaxEager && uint64(h.Length) == h.Size))
 	}
 	if !valid {
 		return ErrMalformed
