@@ -18,7 +18,7 @@ struct text {
 static int64_t write_metrics(void *to) { return hlgo_metrics(((struct text *)to)->buffer, ((struct text *)to)->size); }
 
 size_t hetlink_metrics(char *buffer, size_t size) {
-    struct hl_entry entry = {write_metrics, &(struct text){buffer, size}, 0};
+    struct hl_entry entry = {write_metrics, &(struct text){buffer, size}, 0, false};
     if (size > 0) buffer[0] = '\0';
     hl_enter(&entry);
     return entry.result;
@@ -27,7 +27,7 @@ size_t hetlink_metrics(char *buffer, size_t size) {
 HL_ADAPT(go, hlgo_api)
 
 static hetlink_status to_go(const char *name, struct hl_api_call call) {
-    struct hl_entry entry = {go, &call, HETLINK_ERROR_USAGE};
+    struct hl_entry entry = {go, &call, HETLINK_ERROR_USAGE, call.verb == HL_JOIN};
     call.name = name, call.error = last_error;
     if (!hl_enter(&entry)) snprintf(last_error, sizeof last_error, "%s: %s", name, HL_FORKED_MESSAGE);
     return entry.result;

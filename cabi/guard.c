@@ -98,7 +98,7 @@ static void at_exit(int status, void *unused) {
     (void)unused;
     // A signal handler may call exit in the middle of a call, where Go cannot be entered again.
     static bool done;
-    if (!forked && depth == 0 && !done) done = true, hl_enter(&(struct hl_entry){say_goodbye, &status, 0});
+    if (!forked && depth == 0 && !done) done = true, hl_enter(&(struct hl_entry){say_goodbye, &status, 0, true});
 }
 
 void hl_watch_exit(void) { on_exit(at_exit, NULL); }
@@ -108,7 +108,7 @@ bool hl_enter(struct hl_entry *entry) {
     if (forked) return false;
     pthread_once(&once, hl_watch_exit);
     depth++;
-    with_enough_stack(run_entry, entry);
+    with_enough_stack(run_entry, entry, entry->deep);
     depth--;
     return true;
 }

@@ -10,6 +10,7 @@ struct hl_entry {
     int64_t (*go)(void *call);
     void *call;
     int64_t result;
+    bool deep; // it is rare, and may need much stack
 };
 
 // Defines a function that fits there.

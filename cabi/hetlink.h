@@ -73,7 +73,7 @@ hetlink_status hetlink_receive(hetlink_channel channel, void *buffer, size_t siz
 hetlink_status hetlink_wait(hetlink_request request, int timeout_ms, size_t *size);
 
 /* Both end the handle, whatever they return, and complete every request. Close
- * first delivers what was sent, for at most HETLINK_TIMEOUT; abort needs no peer,
+ * first delivers what was sent, for as long as the peer lives; abort needs no peer,
  * but waits for a copy that is running on the GPU. */
 hetlink_status hetlink_channel_close(hetlink_channel channel);
 hetlink_status hetlink_channel_abort(hetlink_channel channel);
@@ -136,7 +136,8 @@ typedef struct {
 
 /* Runs sends and receives so that none waits for another. The nth send between
  * two ranks fills the nth receive, which must have its size. The first transfer
- * each way between two ranks waits for the peer's call, even on a GPU. */
+ * each way between two ranks waits for the peer's call, even on a GPU. A send
+ * reads what its buffer held before any of the receives, which must not overlap each other. */
 hetlink_status hetlink_exchange(hetlink_communicator communicator, const hetlink_transfer *transfers, size_t count, void *stream);
 
 /* Returns the communicator's error, if it has one. Its streams then wait until it is aborted. */

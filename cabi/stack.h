@@ -62,10 +62,11 @@ static void switch_stacks(void (*run)(void *), void *argument) {
     stacks.switched = false;
 }
 
-static inline void with_enough_stack(void (*run)(void *), void *argument) {
+// A fibre's stack may lie inside its thread's, and then looks larger than it is. So what is rare and goes deep always switches.
+static inline void with_enough_stack(void (*run)(void *), void *argument, bool deep) {
     uintptr_t here = (uintptr_t)__builtin_frame_address(0);
     if (!stacks.asked) find_own_stack();
-    bool stays = stacks.switched || (here >= stacks.low + ENOUGH_STACK && here < stacks.high);
+    bool stays = stacks.switched || (!deep && here >= stacks.low + ENOUGH_STACK && here < stacks.high);
     if (!stays && !stacks.spare) make_spare();
     stays || !stacks.spare ? run(argument) : switch_stacks(run, argument);
 }

@@ -21,11 +21,13 @@ enum {
     HL_REGISTER,
     HL_DEREGISTER,
     HL_SETTLE, // op is the verb of a call on an empty cell
+    HL_RECOGNISE,
     HL_COUNT,
     HL_USER_RANK,
     HL_DEVICE,
     HL_ASYNC_ERROR,
     HL_GET_GROWING_ID,
+    // The rest may go deep into drivers and libraries.
     HL_INIT,
     HL_INIT_ALL,
     HL_SPLIT,
@@ -40,7 +42,7 @@ enum {
 // A handle whose low bits are these points to a cell, which holds the real one once there is one.
 enum { HL_CELL = 2 };
 
-// The top bits of every handle and cell, which no pointer or size has. It is cabi.Mark.
+// The top bits of every handle and cell, which no pointer or size has, though other data may. It is cabi.Mark.
 enum { HL_MARK = 0x4854, HL_MARK_AT = 48 };
 #define HL_CELL_ADDRESS ((UINT64_C(1) << HL_MARK_AT) - 4)
 

@@ -8,6 +8,7 @@ import "C"
 
 import (
 	"errors"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 
@@ -29,6 +30,7 @@ var (
 	api = calls.API{Prefix: "nccl", Types: len(calls.Types)}
 
 	communicators cabi.Handles[communicator]
+	givenOut      sync.Map // cells, and the vendor's handles
 )
 
 // errInProgress is a non-blocking vendor call's success.
@@ -65,6 +67,11 @@ func dispatch(call *C.struct_hl_call) (err error) {
 		return initAll(call)
 	case C.HL_SETTLE:
 		return settle(call)
+	case C.HL_RECOGNISE:
+		if _, given := givenOut.Load(uintptr(call.comm)); given || communicators.Get(uintptr(call.comm)) != nil {
+			*(*C.int)(call.out) = 1
+		}
+		return nil
 	case C.HL_GROUP_END:
 		return groups.End(groupSlot(call), (*group).end)
 	}

@@ -37,6 +37,7 @@ func (in *initCall) start() error {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	s := &starting{cancel: cancel, done: make(chan struct{})}
 	starts.Store(handle, s)
+	givenOut.Store(handle, nil)
 	// The vendor may keep the address at which it was to leave its handle.
 	*in.out, in.out = handle, (*uintptr)(C.calloc(1, 8))
 	go func() {

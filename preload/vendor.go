@@ -142,5 +142,8 @@ func (in *initCall) joinVendor() (err error) {
 	useErr := in.member.Device.Use(func() {
 		err = in.library.init(unsafe.Pointer(in.out), in.vendorID, in.member.Rank, in.member.Size, in.config)
 	})
+	if *in.out != 0 {
+		givenOut.Store(*in.out, nil)
+	}
 	return cmp.Or(useErr, err)
 }

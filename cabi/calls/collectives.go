@@ -1,6 +1,8 @@
 package calls
 
 import (
+	"slices"
+
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
 )
@@ -31,6 +33,7 @@ func (c *Communicator) collective(r *Request, t core.Type, g *Group) error {
 	}
 	b := g.batchOf(c)
 	b.collectives = append(b.collectives, k)
+	b.overtaken = b.overtaken || slices.ContainsFunc(b.patterns, func(p part) bool { return p.Pattern != core.Pattern{} })
 	return nil
 }
 

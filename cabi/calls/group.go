@@ -20,10 +20,18 @@ type batch struct {
 	comm        *Communicator
 	collectives []collective
 	transfers   []core.Transfer
-	streams     []uintptr    // of the transfers
-	pattern     core.Pattern // if they are all of one call
+	streams     []uintptr // of the transfers
+	patterns    []part    // of the calls that the transfers are from
+	plain       bool      // one has none
+	overtaken   bool      // a collective was made after one that has, and runs before it
 
 	runAll, connect, wait func() error // jobs for a crew, made once
+}
+
+// part is a call's pattern, and where its transfers end.
+type part struct {
+	core.Pattern
+	end int
 }
 
 func newBatch() *batch {
@@ -50,26 +58,32 @@ func (g *Group) batchOf(c *Communicator) *batch {
 }
 
 func (b *batch) add(pattern core.Pattern, transfers []core.Transfer, stream uintptr) {
-	if b.pattern = pattern; len(b.transfers) > 0 {
-		b.pattern = core.Pattern{}
-	}
+	b.patterns, b.plain = append(b.patterns, part{pattern, len(b.transfers) + len(transfers)}), b.plain || pattern == core.Pattern{}
 	if b.transfers = append(b.transfers, transfers...); !slices.Contains(b.streams, stream) {
 		b.streams = append(b.streams, stream)
 	}
 }
 
 func (b *batch) runCollectives() (err error) {
+	if b.overtaken { // a rank that does not group them has another order, so they count as spelled out
+		b.plain, err = true, b.comm.Exchange(nil, b.streams...)
+	}
 	for _, k := range b.collectives {
 		err = cmp.Or(err, k.run())
 	}
 	return err
 }
 
-func (b *batch) runTransfers() error {
-	if len(b.transfers) == 0 {
-		return nil
+// runTransfers keeps collectives apart, so that the ranks can compare each.
+func (b *batch) runTransfers() (err error) {
+	if b.plain {
+		return b.comm.Exchange(b.transfers, b.streams...)
 	}
-	return b.comm.ExchangeAs(b.pattern, b.transfers, b.streams...)
+	start := 0
+	for _, p := range b.patterns {
+		err, start = cmp.Or(err, b.comm.ExchangeAs(p.Pattern, b.transfers[start:p.end], b.streams...)), p.end
+	}
+	return err
 }
 
 // Run runs the requests, returns the first error, and leaves the group empty.
@@ -124,6 +138,7 @@ func (g *Group) checkOverlaps() error {
 func (g *Group) empty() {
 	for _, b := range g.batches {
 		b.comm, b.collectives, b.transfers, b.streams = nil, emptied(b.collectives), b.transfers[:0], b.streams[:0]
+		b.patterns, b.plain, b.overtaken = b.patterns[:0], false, false
 	}
 	g.batches, g.onGPUs = nil, g.onGPUs[:0]
 }

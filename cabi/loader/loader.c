@@ -57,7 +57,7 @@ void *hl_load(const char *symbol, const char **error) {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     __atomic_store_n(&wanted, symbol, __ATOMIC_RELAXED);
-    with_enough_stack(try_to_load, error);
+    with_enough_stack(try_to_load, error, true);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return __atomic_load_n(&entry, __ATOMIC_ACQUIRE);
 }

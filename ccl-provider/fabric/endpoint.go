@@ -156,9 +156,13 @@ func (e *endpoint) progress() (busy bool) {
 	return busy
 }
 
+func (e *endpoint) hearsFrom(p *peer) bool {
+	return slices.ContainsFunc(e.inbound, func(in *inbound) bool { return in.peer == p })
+}
+
 // lose ends the receives that wait for a peer, unless that has closed its endpoint: a program may still cancel those.
 func (e *endpoint) lose(p *peer, err error) {
-	if errors.Is(err, errBye) || e.lost[p] != nil {
+	if errors.Is(err, errBye) || errors.Is(err, face.ErrNotListening) || e.lost[p] != nil {
 		return
 	}
 	if !errors.Is(err, face.ErrGoodbye) { // many programs exit without closing

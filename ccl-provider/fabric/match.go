@@ -95,6 +95,10 @@ func (e *endpoint) receive(op operation) error {
 		return unix.EAGAIN
 	default:
 		e.posted.Push(op)
+		// Only a channel shows that a peer has gone.
+		if p := op.peer; e.directed && p != nil && e.to[p] == nil && !e.hearsFrom(p) {
+			e.outboundTo(p)
+		}
 	}
 	return nil
 }

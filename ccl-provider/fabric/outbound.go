@@ -26,6 +26,7 @@ type outbound struct {
 	offered               uint32
 	failure               error
 	mourned               bool
+	dialed func() // lets the process exit
 }
 
 // outboundTo dials in the background, since no call may block. Heads wait in their pipe meanwhile.
@@ -58,7 +59,9 @@ func (e *endpoint) outboundTo(p *peer) *outbound {
 		out.heads.channel, out.grants.channel, out.bodies.channel = heads, heads, bodies
 		out.heads.failure, out.grants.failure, out.bodies.failure = err, err, err
 		out.heads.post()
-		out.bodies.post()
+		if out.bodies.post(); out.dialed != nil {
+			out.dialed()
+		}
 	})
 	return out
 }
@@ -90,6 +93,9 @@ func (out *outbound) send(op operation) error {
 		p.tag, p.reports, p.result = tagShort, true, completion{operation: op, source: anyPeer}
 	}
 	p.room, p.Detached = p.bytes, p.tag == tagShort && op.silent
+	if p.Detached && out.dialed == nil && out.heads.channel == nil && out.heads.failure == nil {
+		out.dialed = face.DelayExit()
+	}
 	out.heads.add(p)
 	out.e.touch(out.heads.channel)
 	out.heads.settle(out.e)
@@ -148,7 +154,7 @@ func (out *outbound) end(err error) {
 // mourn waits for any channel from the peer to have the last word, because what it sent before it went still counts.
 func (out *outbound) mourn() {
 	e := out.e
-	if !out.mourned && len(e.callers) == 0 && !slices.ContainsFunc(e.inbound, func(in *inbound) bool { return in.peer == out.peer }) {
+	if !out.mourned && len(e.callers) == 0 && !e.hearsFrom(out.peer) {
 		out.mourned = true
 		e.lose(out.peer, out.failure)
 	}

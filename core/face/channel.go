@@ -13,6 +13,9 @@ import (
 // ErrGoodbye is in a HostChannel's error if its peer closed it in good order.
 var ErrGoodbye = link.ErrPeerClosed
 
+// ErrNotListening means that a dial has found the process, and its listener closed.
+var ErrNotListening = link.ErrNotListening
+
 // Address leads to a HostListener. It holds a secret: whoever has it can connect.
 type Address [wire.IDSize]byte
 
@@ -68,6 +71,9 @@ func DialHost(ctx context.Context, to Address, options DialOptions) (*HostChanne
 	return newHostChannel(c), err
 }
 
+// DelayExit holds an orderly exit back until done is called, for a dial that already has a message to deliver.
+func DelayExit() (done func()) { return process.DelayExit() }
+
 // HostRequest is one send or receive. It may be used again once it is done.
 type HostRequest = link.Request
 
@@ -118,6 +124,8 @@ func (c *HostChannel) Done() <-chan struct{} { return c.c.Done() }
 // ctx ends, and returns an error if a send was not delivered.
 func (c *HostChannel) Close(ctx context.Context) error {
 	defer process.Untrack(c)
+	ctx, cancel := c.c.BoundIfOwn(ctx)
+	defer cancel()
 	return c.c.Close(ctx)
 }
 

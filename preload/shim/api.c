@@ -13,11 +13,13 @@ static __thread struct {
 } group;
 
 static int encrypted;
+static bool has_joined;
 
 static int to_go(const char *name, struct hl_call call) {
     const char *cause;
     __typeof__(hetlink_private_nccl) *entry = hl_load(HL_ENTRY, &cause);
     if (!entry) return hl_refuse(NCCL_SYSTEM_ERROR, "%s: %s", name, cause);
+    if (call.verb == HL_INIT || call.verb == HL_INIT_ALL) __atomic_store_n(&has_joined, true, __ATOMIC_RELAXED);
     char error[HL_ERROR_SIZE];
     error[0] = '\0';
     call.name = name, call.error = error, call.encrypted = __atomic_load_n(&encrypted, __ATOMIC_RELAXED);
@@ -31,6 +33,12 @@ static int to_go(const char *name, struct hl_call call) {
 
 int hl_settle(const char *name, void *cell, int verb, void *out) {
     return to_go(name, (struct hl_call){HL_SETTLE, .comm = (uintptr_t)cell, .op = verb, .out = out});
+}
+
+bool hl_is_communicator(void *word) {
+    int known = 0;
+    if (__atomic_load_n(&has_joined, __ATOMIC_RELAXED)) TO_GO(HL_RECOGNISE, .comm = (uintptr_t)word, .out = &known);
+    return known;
 }
 
 int ncclGetVersion(int *version) {

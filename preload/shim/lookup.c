@@ -11,12 +11,12 @@
 #define FIRST_GLIBC "GLIBC_2.2.5"
 #endif
 
-// Another preload may stand in for it too, and then comes next.
+// Another preload may stand in for it too, and then comes next. If this library was not preloaded, the C library may come before it.
 static __typeof__(dlsym) *next_dlsym(void) {
     static __typeof__(dlsym) *next;
     if (!__atomic_load_n(&next, __ATOMIC_RELAXED)) {
-        __typeof__(dlsym) *libc = dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC);
-        __atomic_store_n(&next, libc(RTLD_NEXT, "dlsym"), __ATOMIC_RELAXED);
+        __typeof__(dlsym) *libc = dlvsym(RTLD_NEXT, "dlsym", FIRST_GLIBC) ?: dlvsym(RTLD_DEFAULT, "dlsym", FIRST_GLIBC);
+        __atomic_store_n(&next, libc(RTLD_NEXT, "dlsym") ?: libc, __ATOMIC_RELAXED);
     }
     return __atomic_load_n(&next, __ATOMIC_RELAXED);
 }

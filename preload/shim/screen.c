@@ -26,14 +26,19 @@ static int used;
 
 static int refused(void) { return NCCL_INVALID_USAGE; }
 
-// Nobody knows how many arguments there are, so a handle that merely lies near them counts too.
+// Nobody knows how many arguments there are. So the first word that is a communicator decides, even if it merely lies near them.
 void *hl_screen(int number, uintptr_t *registers, uintptr_t *stack) {
-    for (int i = 0; i < IN_REGISTERS + ON_STACK && !hl_in_vendor; i++) {
-        uintptr_t *word = i < IN_REGISTERS ? &registers[i] : &stack[i - IN_REGISTERS];
-        if (*word >> HL_MARK_AT != HL_MARK) continue;
-        void *comm = is_cell((void *)*word) ? in_cell((void *)*word) : (void *)*word;
+    uintptr_t *words[IN_REGISTERS + ON_STACK];
+    int count = 0; // up to the last that may be ours
+    for (int i = 0; i < IN_REGISTERS + ON_STACK && !hl_in_vendor; i++)
+        if (*(words[i] = i < IN_REGISTERS ? &registers[i] : &stack[i - IN_REGISTERS]) >> HL_MARK_AT == HL_MARK) count = i + 1;
+    for (int i = 0; i < count; i++) {
+        void *comm = (void *)*words[i];
+        if (!hl_is_communicator(comm)) continue;
+        if (is_cell(comm)) comm = in_cell(comm);
         if (!comm || is_ours(comm)) return hl_not_built(screened[number].name), refused;
-        *word = (uintptr_t)comm;
+        *words[i] = (uintptr_t)comm;
+        break;
     }
     return (void *)screened[number].function;
 }

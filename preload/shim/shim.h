@@ -72,6 +72,7 @@ int hl_left_vendor(int result);
     return hl_no_vendor(#name, comm)
 
 // api.c
+bool hl_is_communicator(void *word); // that Go has given out
 int hl_settle(const char *name, void *cell, int verb, void *out);
 EXPORT int ncclGetVersion(int *version);
 EXPORT int ncclGetUniqueId(nccl_id *id);

@@ -46,6 +46,10 @@ func TestNoFunctionOfTheVendorsGetsOurHandle(t *testing.T) {
 			j.refused(call, invalidUsage, "ncclFuture.*not across islands|ncclCommDump.*not across islands")
 		}
 	}
+	for _, nearby := range []uint64{ours, 0x4854_4150_5f4e_4942} { // the second spells BIN_PATH, and has a cell's marks
+		require.EqualValues(t, 2, j.ok(r.Call("ncclFutureCount", r.Comm, "out", nearby)))
+	}
+	require.EqualValues(t, 2, j.ok(r.Call("ncclFutureCollective", uint64(0x4854_4150_0000_0002), 1, 3, 4, 5, 6, 7, r.Comm, "out")))
 	require.NoError(t, third.Finish())
 }
 

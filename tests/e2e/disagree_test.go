@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -214,4 +215,62 @@ func TestSizesAreComparedInsideAnIsland(t *testing.T) {
 	j.failedCall(j.ranks[1], j.transfer(j.ranks[1], "ncclRecv", 0, 16), invalidUsage, "rank 1 .* receives a transfer of 16 bytes, but rank 0 .* sends a transfer of 8 bytes")
 	send.Wait()
 	j.abortAll(j.ranks[1:2])
+}
+
+// After sends and receives, each of two ranks names the other as the root, so that both only send.
+func TestStaleGatherDoesNotPassACollective(t *testing.T) {
+	j := newJob(t).joinIslands("cr")
+	gather := func(roots ...int) {
+		for i, r := range j.ranks {
+			collective{"Gather", 4, sum, roots[i], int32s}.start(r, j.upload(r, noise(16, i)), j.upload(r, make([]byte, 32))).Wait()
+		}
+	}
+	j.allToAll(func(int, int) int { return 8 }, false)
+	gather(1, 0)
+	j.allReduce(float32s, 7, sum, layout{})
+	j.allToAll(func(int, int) int { return 0 }, false)
+	gather(0, 0)
+	j.asyncError(j.ranks[0], invalidUsage, "they disagree on an earlier gather")
+}
+
+func TestGathersInOneGroupAreEachCompared(t *testing.T) {
+	j := newJob(t).join(hosts(2)...)
+	for i, r := range j.ranks {
+		from, to := j.upload(r, noise(16, i)), j.upload(r, make([]byte, 64))
+		r.Call("ncclGroupStart")
+		collective{"Gather", 4, sum, 1 - i, int32s}.start(r, from, to)
+		collective{"Gather", 4, sum, i, int32s}.start(r, from, to+32)
+		r.Call("ncclGroupEnd")
+	}
+	j.asyncError(j.ranks[0], invalidUsage, "gather of 4 int32 to rank ., but")
+}
+
+// A group runs its broadcast first.
+func TestRanksMayGroupTheirCallsDifferently(t *testing.T) {
+	j := newJob(t).join(hosts(2)...)
+	j.allToAllInPlace(8)
+	var last []harness.Pending
+	for i, r := range j.ranks {
+		from, to := j.upload(r, noise(16, i)), j.upload(r, make([]byte, 64))
+		if i == 0 {
+			r.Call("ncclGroupStart")
+		}
+		collective{"Gather", 4, sum, 0, int32s}.start(r, from, to)
+		if last = append(last, collective{"Broadcast", 4, sum, 0, int32s}.start(r, from, to+32)); i == 0 {
+			last[0] = r.Call("ncclGroupEnd")
+		}
+	}
+	j.ok(last[0])
+	j.ok(last[1])
+	time.Sleep(100 * time.Millisecond) // for the ranks' reports
+	j.allToAllInPlace(8)
+	j.allReduce(float32s, 7, sum, layout{})
+	j.finish()
+}
+
+func TestReceiveFromARankThatWaitsForABroadcastIsTold(t *testing.T) {
+	j := newJob(t).join(hosts(2)...)
+	at := j.upload(j.ranks[1], noise(16, 0))
+	collective{"Broadcast", 4, sum, 0, int32s}.start(j.ranks[1], at, at)
+	j.refused(j.transfer(j.ranks[0], "ncclRecv", 1, 16), invalidUsage, "its sender, rank 1 .* called broadcast of 4 int32 from rank 0")
 }

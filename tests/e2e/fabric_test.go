@@ -78,6 +78,12 @@ func TestProviderNamesALostPeer(t *testing.T) {
 	require.Contains(t, output(t, onLibfabric(t, built("out/fabric"), []string{"FABRIC_EXIT=1"}, "leaving")), "closed")
 }
 
+func TestProviderNoticesAPeerThatIsKilledBeforeItsFirstUse(t *testing.T) {
+	out, err := onLibfabric(t, built("out/fabric"), nil, "unused").CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	require.Contains(t, string(out), "no such process listens")
+}
+
 func TestOpenMPIRunsOverTheProvider(t *testing.T) {
 	args := strings.Fields(`--allow-run-as-root --oversubscribe --bind-to none -np 3 --host localhost:3
 		--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include hetlink --mca btl self --mca coll basic,libnbc,tuned --mca mpi_yield_when_idle 1`)

@@ -89,6 +89,41 @@ func TestRanksThatCloseDoNotWaitForEachOther(t *testing.T) {
 	}
 }
 
+// The library may still hold a send that has ended.
+func TestSenderInsideAnIslandStaysForItsReceiver(t *testing.T) {
+	j := newJob(t).joinIslands("ccr")
+	j.allToAllInPlace(8)
+	j.ok(j.transfer(j.ranks[0], "ncclSend", 1, 8))
+	destroyed := j.ranks[0].Call("ncclCommDestroy", j.ranks[0].Comm)
+	time.Sleep(300 * time.Millisecond)
+	require.Empty(t, destroyed)
+	r := j.ranks[1]
+	at := j.upload(r, make([]byte, 8))
+	j.ok(r.Call("ncclRecv", at, 8, uint8s.Code, 0, r.Comm, r.Stream))
+	j.holds(r, at, noise(8, 1), "the last send")
+	j.ok(destroyed)
+}
+
+// The receiver has more receipts to ask for than their ring holds.
+func TestSenderInsideAnIslandMayAbortOnceItsSendsHaveEnded(t *testing.T) {
+	j := newJob(t).joinIslands("ccr")
+	var ends []harness.Pending
+	for i, r := range j.ranks[:2] {
+		at := j.upload(r, noise(200, 0))
+		r.Call("ncclGroupStart")
+		for k := range uint64(200) {
+			r.Call([]string{"ncclSend", "ncclRecv"}[i], at+k, 1, uint8s.Code, 1-i, r.Comm, r.Stream)
+		}
+		ends = append(ends, r.Call("ncclGroupEnd"))
+	}
+	for i, r := range j.ranks[:2] {
+		j.ok(ends[i])
+		j.ok(r.Send(harness.Here, "sync", r.Stream))
+		j.ok(r.Call("ncclCommAbort", r.Comm))
+		require.Empty(t, r.Log())
+	}
+}
+
 func TestMateThatClosesWithoutReceivingIsNamed(t *testing.T) {
 	j := newJob(t).joinIslands("ccr")
 	j.allToAllInPlace(8)

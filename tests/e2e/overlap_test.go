@@ -93,3 +93,19 @@ func TestReceivesThatOverlapAreRefused(t *testing.T) {
 	}
 	j.allToAllInPlace(5)
 }
+
+func TestSwapInPlaceMeetsAPeerThatSendsFirst(t *testing.T) {
+	const size = 40 << 20 // more than the rings hold
+	j := newJob(t).join(hosts(2)...)
+	j.allToAllInPlace(8)
+	a, b, inputs := j.ranks[0], j.ranks[1], j.noise(size)
+	ours, theirs := j.upload(a, inputs[0]), j.upload(b, inputs[1])
+	a.Call("ncclGroupStart")
+	for _, function := range []string{"ncclSend", "ncclRecv"} {
+		a.Call(function, ours, size, uint8s.Code, 1, a.Comm, 0)
+		b.Call(function, theirs, size, uint8s.Code, 0, b.Comm, 0)
+	}
+	j.ok(a.Call("ncclGroupEnd"))
+	j.holds(a, ours, inputs[1], "the swap")
+	j.holds(b, theirs, inputs[0], "the peer's receive")
+}

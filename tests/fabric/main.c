@@ -208,26 +208,33 @@ static void lingering(void) {
     if (rank < 2) completed();
     barrier();
     for (usleep(200000); rank == 1 && count < BACKLOG; count++) POST(fi_tinject(ep, &count, sizeof count, 0, 1));
-    if (rank == 1 && *getenv("FABRIC_EXIT")) exit(0);
-    if (rank == 0) sleep(5);
+    if (rank == 2) POST(fi_tinject(ep, NULL, 0, 0, 3)); // before it has a channel
+    if (rank > 0 && *getenv("FABRIC_EXIT")) exit(0);
+    if (rank == 0) sleep(5), tagged(NULL, 0, FI_ADDR_UNSPEC, 3, 1, 0), expect(1, 0, 3);
     for (uint32_t got; rank == 0 && count < BACKLOG; count++) {
         tagged(&got, sizeof got, 1, 1, 1, 0);
         CHECK(expect(1, sizeof got, 1).len && got == count);
     }
 }
 
+// Rank 1 is killed before anybody has used it.
+static void unused(void) {
+    if (rank == 1) perish();
+    if (rank == 0) usleep(200000), tagged(NULL, 0, 1, 1, 1, 0), failed(FI_EHOSTUNREACH);
+}
+
 int main(int count, char **args) {
     static const struct {
         const char *name;
         void (*run)(void);
-    } scenarios[] = {{"matching", matching}, {"probing", probing}, {"flooding", flooding}, {"devices", devices}, {"leaving", leaving}, {"starving", starving}, {"endless", endless}, {"lingering", lingering}};
+    } scenarios[] = {{"matching", matching}, {"probing", probing}, {"flooding", flooding}, {"devices", devices}, {"leaving", leaving}, {"starving", starving}, {"endless", endless}, {"lingering", lingering}, {"unused", unused}};
     start_ranks();
     if (count > 2) CHECK((device = device_of(args[2 + rank]))->open(strcmp(args[2 + rank], "host") != 0) == 0);
     open_endpoint(FI_DIRECTED_RECV | (count > 2 ? FI_HMEM : 0));
     size_t i = 0;
     while (strcmp(scenarios[i].name, args[1]) != 0) CHECK(++i < sizeof scenarios / sizeof *scenarios);
     scenarios[i].run();
-    if (scenarios[i].run != leaving && scenarios[i].run != lingering) barrier();
+    if (scenarios[i].run != leaving && scenarios[i].run != lingering && scenarios[i].run != unused) barrier();
     close_endpoint();
     char metrics[32768];
     CHECK(call_words(hetlink_symbol("hetlink_metrics"), (W[11]){(W)metrics, sizeof metrics}) > 0);

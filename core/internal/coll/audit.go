@@ -19,8 +19,8 @@ const (
 // ring, because another rank may spell them out as sends and receives. Instead each call is numbered
 // by its position, which keeps it from another call's bytes, and is reported to the previous rank, which names both calls.
 //
-// A rank knows no position from a send or a receive until its next collective on the ring,
-// nor ever again once a graph can replay its calls. Its lock follows health's.
+// A rank knows only half its position from a send or a receive until its next collective on the ring,
+// and none ever again once a graph can replay its calls. Its lock follows health's.
 type audit struct {
 	mu              sync.Mutex
 	next            wire.Position
@@ -39,8 +39,11 @@ type audit struct {
 func (a *audit) number(s wire.Signature) wire.Signature {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.unsure || a.replays {
-		return s
+	switch {
+	case a.replays:
+		return s.Unnumbered()
+	case a.unsure:
+		return s.After(a.next)
 	}
 	return s.At(a.next)
 }
@@ -102,7 +105,7 @@ func (c *Communicator) hearCalls(report []byte) {
 func (c *Communicator) compareCalls() {
 	ours, theirs, differ := c.audit.firstDifference()
 	if c.audit.mu.Unlock(); differ {
-		_ = c.fail(c.disagreement(c.next(), ours, theirs))
+		_ = c.fail(c.disagreement(calledButCalled, c.next(), ours.String(), theirs.String()))
 	}
 }
 
@@ -122,23 +125,23 @@ func (a *audit) firstDifference() (ours, theirs wire.Signature, found bool) {
 	return 0, 0, false
 }
 
-func (c *Communicator) disagreement(peer int, ours, theirs wire.Signature) error {
-	format := "%s called %s, but %s called %s"
-	switch {
-	case ours.IsOutOfStep(theirs):
-		format = "%s called %s, and %s called %s, but they disagree on an earlier gather, scatter or all-to-all"
-	case ours.IsTransfer() && theirs.IsTransfer():
-		format = "%s receives a %s, but %s sends a %s"
-	case ours.IsTransfer():
-		format = "%s receives a %s, but its sender, %s, called %s"
-	}
+const calledButCalled = "%s called %s, but %s called %s"
+
+func (c *Communicator) disagreement(format string, peer int, ours, theirs string) error {
 	return fault.Usage.Errorf("the ranks made different calls: "+format, c.name(c.rank), ours, c.name(peer), theirs)
 }
 
 // failOnMismatch is for a caller that holds health's mu. Calls from different positions are not
 // the ones that first differed, so it gives that up while the audit has a moment to name those.
 func (c *Communicator) failOnMismatch(peer int, ours, theirs wire.Signature) error {
-	if ours.IsOutOfStep(theirs) {
+	format := calledButCalled
+	switch {
+	case ours.IsTransfer() && theirs.IsTransfer():
+		format = "%s receives a %s, but %s sends a %s"
+	case ours.IsTransfer():
+		format = "%s receives a %s, but its sender, %s, called %s"
+	case ours.IsOutOfStep(theirs):
+		format = "%s called %s, and %s called %s, but they disagree on an earlier gather, scatter or all-to-all"
 		c.mu.Unlock()
 		select {
 		case <-c.alive.Done():
@@ -148,5 +151,5 @@ func (c *Communicator) failOnMismatch(peer int, ours, theirs wire.Signature) err
 			return c.failLocked(c.lost)
 		}
 	}
-	return c.failLocked(c.disagreement(peer, ours, theirs))
+	return c.failLocked(c.disagreement(format, peer, ours.OfChunk(), theirs.OfChunk()))
 }

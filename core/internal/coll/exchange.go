@@ -69,11 +69,12 @@ func (c *Communicator) arrange(transfers []Transfer) error {
 	if err := c.checkTransfers(transfers); err != nil {
 		return err
 	}
-	room, err := c.sorter.sort(c.place, c.script.archipelago, transfers)
-	if err != nil {
-		return err
-	}
-	aside, err := c.scratch.reserve(c.self.Device, room)
+	return c.sorter.sort(c.place, c.script.archipelago, transfers)
+}
+
+// stageOverlaps readies the sorted transfers for their launch.
+func (c *Communicator) stageOverlaps(pattern Pattern) error {
+	aside, err := c.scratch.reserve(c.self.Device, c.sorter.untangle(pattern.Kind == wire.AllToAll))
 	if err != nil {
 		return fault.KindOf(err).Errorf("a receive overlaps a send, which must then go from a copy: %w", err)
 	}
@@ -141,6 +142,9 @@ func (c *Communicator) enterPattern(pattern Pattern, transfers []Transfer, strea
 func (c *Communicator) exchangeOn(first gpu.Stream, others []uintptr, pattern Pattern, transfers []Transfer) error {
 	s := &c.sorter
 	if err := c.arrange(transfers); err != nil {
+		return err
+	}
+	if err := c.stageOverlaps(pattern); err != nil {
 		return err
 	}
 	signature, err := c.enterPattern(pattern, transfers, first)

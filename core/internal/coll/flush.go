@@ -39,6 +39,9 @@ func (c *Communicator) flush(final bool) error {
 			return err
 		}
 	}
+	if final {
+		c.awaitReceipts()
+	}
 	// A root does not wait to hear that the others disagree with it.
 	if err := c.diagnose(); errors.Is(err, fault.Usage) && c.failure() != nil {
 		return err

@@ -150,7 +150,7 @@ func (c *Communicator) diagnoseLocked() error {
 	case s.MismatchedWay.Load() != 0:
 		return c.failOnMismatch(gpu.Way(s.MismatchedWay.Load()-1).Peer()%c.size, wire.Signature(s.Ours.Load()), wire.Signature(s.Theirs.Load()))
 	case c.isDeadlocked():
-		return c.failOnMismatch(c.prev(), wire.Signature(s.Awaited.Load()), wire.Signature(s.Instead.Load()).Unnumbered())
+		return c.failOnMismatch(c.prev(), wire.Signature(s.Awaited.Load()), wire.Signature(s.Instead.Load()))
 	case s.StarvedWay.Load() != 0:
 		return c.failLocked(cmp.Or(c.lost, c.routes[gpu.Way(s.StarvedWay.Load()-1)].gone))
 	case s.StarvedByPrev.Load() != 0:
@@ -167,7 +167,7 @@ func (c *Communicator) diagnoseLocked() error {
 
 // isDeadlocked reports whether a receive waits for a rank that waits for this one in a collective.
 func (c *Communicator) isDeadlocked() bool {
-	return wire.Signature(c.status.Instead.Load()).NeedsEveryRank()
+	return wire.Signature(c.status.Instead.Load()).Needs(c.prev(), c.rank)
 }
 
 // admit refuses the next plan if it cannot succeed. Only a broadcast can do

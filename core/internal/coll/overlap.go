@@ -12,9 +12,9 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// A group's sends read what their buffers held before any of its receives. Where a send and a receive
-// swap the same bytes with one peer, as in an all-to-all in place, each chunk is received after it has
-// been sent. Any other send that a receive overlaps goes from a copy. Receives must not overlap each other.
+// A group's sends read what their buffers held before any of its receives. In an all-to-all in place, which
+// the peer runs as one call too, each chunk is received after it has been sent.
+// Any other send that a receive overlaps goes from a copy. Receives must not overlap each other.
 
 // extent is the bytes of a receive.
 type extent struct{ start, end uint64 }
@@ -47,13 +47,13 @@ func (s *sorter) isOverwritten(address, size uint64) bool {
 }
 
 // untangle orders the swaps, and lists the sends that need a copy. It returns the room for those.
-func (s *sorter) untangle() (room uint64) {
+func (s *sorter) untangle(swaps bool) (room uint64) {
 	s.tangled = s.tangled[:0]
 	for i, m := range s.moves {
 		if m.Src == 0 || !s.isOverwritten(m.Src, m.Size) {
 			continue
 		}
-		if next := &s.moves[min(i+1, len(s.moves)-1)]; !m.inside && m.Dst == 0 && next.turn == m.turn && next.Dst == m.Src && next.Size == m.Size {
+		if next := &s.moves[min(i+1, len(s.moves)-1)]; swaps && !m.inside && m.Dst == 0 && next.turn == m.turn && next.Dst == m.Src && next.Size == m.Size {
 			next.Follows = true
 			continue
 		}

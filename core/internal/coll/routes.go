@@ -130,7 +130,11 @@ func (c *Communicator) awaitRoute(p path) (*link.Channel, error) {
 				}
 				if !c.pending() && !c.queue.Replayable() && c.queue.Idle() {
 					c.status.Awaited.Store(uint64(c.awaited))
-					c.status.Instead.Store(c.from.ring.Waiting())
+					for n := range c.from.ring.Unconsumed {
+						if tag := c.from.ring.Tag(n); c.status.Owed[n%gpu.MaxOwed].Chunk.Load() != n+1 && wire.Signature(tag).Needs(c.prev(), c.rank) {
+							c.status.Instead.Store(tag)
+						}
+					}
 				}
 			}
 		})
@@ -141,10 +145,17 @@ func (c *Communicator) awaitRoute(p path) (*link.Channel, error) {
 
 // watchRoute runs until the route's channel ends.
 func (c *Communicator) watchRoute(p path, r *route) {
+	if <-r.channel.Done(); errors.Is(r.channel.Err(), link.ErrClosed) { // by this rank, which is leaving
+		return
+	}
 	c.watch(r.channel, p.peer, &r.gone)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.left && (!r.asks || errors.Is(r.channel.Err(), link.ErrPeerClosed)) { // only a goodbye stands for a receipt
+	switch {
+	case c.left:
+	case !r.asks:
 		r.ring.Cut(p.sends)
+	case errors.Is(r.channel.Err(), link.ErrPeerClosed): // only a goodbye stands for the receipts
+		r.ring.FreeForGood()
 	}
 }

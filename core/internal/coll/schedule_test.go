@@ -139,8 +139,7 @@ func TestExchangesOfAnySizeEnd(t *testing.T) {
 		waiting, running := make([][]move, size), make([][]gpu.Leg, size)
 		for r := range size {
 			s := sorter{counts: map[gpu.Way]uint64{}}
-			_, err := s.sort(place{r, size, geometry}, nil, transfers[r])
-			require.NoError(t, err)
+			require.NoError(t, s.sort(place{r, size, geometry}, nil, transfers[r]))
 			waiting[r] = s.moves
 		}
 		for moved := true; moved; {

@@ -30,8 +30,7 @@ type sorter struct {
 }
 
 // sort gives each transfer its turn, which is the nth send to a peer and the nth receive from it.
-// It returns the room that untangle needs.
-func (s *sorter) sort(pl place, islands *archipelago, transfers []Transfer) (room uint64, err error) {
+func (s *sorter) sort(pl place, islands *archipelago, transfers []Transfer) error {
 	s.moves = s.moves[:0]
 	clear(s.counts)
 	for _, t := range transfers {
@@ -44,10 +43,7 @@ func (s *sorter) sort(pl place, islands *archipelago, transfers []Transfer) (roo
 		s.counts[leg.Way]++
 	}
 	slices.SortFunc(s.moves, func(a, b move) int { return cmp.Or(cmp.Compare(a.turn, b.turn), cmp.Compare(a.Way, b.Way)) })
-	if err := cmp.Or(s.findReceives(transfers), s.pairCopies(pl.rank)); err != nil {
-		return 0, err
-	}
-	return s.untangle(), nil
+	return cmp.Or(s.findReceives(transfers), s.pairCopies(pl.rank))
 }
 
 // handOver gives the library the bytes of the moves inside its island, which leaves those as notices.

@@ -3,9 +3,13 @@ package coll
 import (
 	"context"
 	"iter"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/internal/awake"
 )
 
 // An abort lets a library's queued work run on, with undefined data, and its other ranks take that for a
@@ -61,5 +65,32 @@ func (c *Communicator) giveReceipts(peer int, r *route) {
 	defer c.mu.Unlock()
 	if sent := c.routes[gpu.WayOf(peer, true)]; !c.left && c.pending() && r.receipts.Load() < c.journal.dueOn(sent) {
 		_ = c.failLocked(blame(c.name(peer), r.channel.Err()))
+	}
+}
+
+// awaitReceipts keeps a rank until its island has what it sent, which the library may still hold
+// when the send has ended. It first says that it will ask for none, or two such ranks would wait for each other.
+func (c *Communicator) awaitReceipts() {
+	giving := map[int]*route{}
+	for way, r := range c.routes {
+		switch {
+		case !r.asks || r.channel == nil:
+		case way.Sends():
+			_ = r.channel.Close(c.alive) // it has nothing to deliver
+		default:
+			giving[way.Peer()%c.size] = r
+		}
+	}
+	var backoff spin.Backoff
+	defer backoff.Reset()
+	for mate, r := range giving {
+		due := c.journal.dueOn(c.routes[gpu.WayOf(mate, true)])
+		stop := awake.Remind(c.timeout, func(waited time.Duration) {
+			logging.Log.Warn("still waiting for a peer to receive what was sent, before closing", "rank", c.rank, "peer", c.name(mate), "after", waited)
+		})
+		for r.receipts.Load() < due && r.channel.Err() == nil && c.diagnose() == nil {
+			backoff.Pause()
+		}
+		stop()
 	}
 }

@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/user"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -18,19 +19,18 @@ var systemDir = "/etc"
 // files returns those that NCCL and RCCL read settings from. An earlier one wins, and the environment over all.
 // A process with RCCL puts that library's first, and either reads both, since a mixed cluster's hosts share their networks.
 func files() []string {
-	home := getenv("HOME")
-	if home == "" {
-		home = accountHome()
-	}
 	names := []string{"nccl.conf", "rccl.conf"}
 	if hasRCCL() {
 		names[0], names[1] = names[1], names[0]
 	}
 	var paths []string
 	for _, name := range names {
-		paths = append(paths, cmp.Or(getenv("NCCL_CONF_FILE"), filepath.Join(cmp.Or(home, "/"), "."+name)), filepath.Join(systemDir, name))
+		for _, home := range []string{getenv("HOME"), accountHome()} { // releases differ in which they ask
+			paths = append(paths, cmp.Or(getenv("NCCL_CONF_FILE"), filepath.Join("/", home, "."+name)))
+		}
+		paths = append(paths, filepath.Join(systemDir, name))
 	}
-	return paths
+	return slices.Compact(paths)
 }
 
 var accountHome = sync.OnceValue(func() string {

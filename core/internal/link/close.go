@@ -160,6 +160,14 @@ func (c *Channel) BeginClose() (done func()) {
 	})
 }
 
+// BoundIfOwn limits a wait to the time-out if the peer is this process, whose only thread may be the one that waits.
+func (c *Channel) BoundIfOwn(ctx context.Context) (context.Context, context.CancelFunc) {
+	if c.link.caller.Load() == c.link.node.id {
+		return c.link.node.bounded(ctx)
+	}
+	return ctx, func() {}
+}
+
 var errDeserted = fault.Remote.Errorf("both sides closed before every message was received")
 
 // endIfDeserted is for a caller that holds mu.

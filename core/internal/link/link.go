@@ -41,7 +41,7 @@ type link struct {
 	peer   target        // the dialer's only
 	route  unix.Sockaddr // the dialer's first
 
-	caller    atomic.Uint64 // the dialer's node, once its card has come
+	caller    atomic.Uint64 // the peer's node, once its card has come
 	anonymous bool          // it dialed a port of ListenAt's, which will not last
 
 	ctx    context.Context // ends with the link; its cause is the sticky error

@@ -1,6 +1,7 @@
 package mem
 
 import (
+	"math"
 	"sync/atomic"
 
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -51,14 +52,6 @@ func (r Ring) Free(n uint64) { r.word(n, wire.SlotFreed).Store(n + 1) }
 // Freed reports whether the consumer is done with chunk n.
 func (r Ring) Freed(n uint64) bool { return r.word(n, wire.SlotFreed).Load() > n }
 
-// Progress returns a number that grows whenever a chunk is published or freed.
-func (r Ring) Progress() (sum uint64) {
-	for n := range uint64(r.Slots) {
-		sum += r.word(n, wire.SlotFilled).Load() + r.word(n, wire.SlotFreed).Load()
-	}
-	return sum
-}
-
 func (r Ring) cut(producer bool) *atomic.Uint64 {
 	if producer {
 		return r.word(0, wire.SlotProducerCut)
@@ -72,12 +65,18 @@ func (r Ring) Cut(producer bool) { r.cut(producer).Store(1) }
 // IsCut reports whether Cut was called.
 func (r Ring) IsCut(producer bool) bool { return r.cut(producer).Load() != 0 }
 
-// Waiting returns the tag of a chunk that has been published and not consumed, and whose call needs every rank, or 0.
-func (r Ring) Waiting() uint64 {
-	for n := range uint64(r.Slots) {
-		if r.word(n, wire.SlotFilled).Load() > r.word(n, wire.SlotFreed).Load() && wire.Signature(r.Tag(n)).NeedsEveryRank() {
-			return r.Tag(n)
+// Unconsumed yields the number of each chunk that has been published and not consumed.
+func (r Ring) Unconsumed(yield func(n uint64) bool) {
+	for slot := range uint64(r.Slots) {
+		if filled := r.word(slot, wire.SlotFilled).Load(); filled > r.word(slot, wire.SlotFreed).Load() && !yield(filled-1) {
+			return
 		}
 	}
-	return 0
+}
+
+// FreeForGood counts every chunk as consumed, even those that are yet to be written.
+func (r Ring) FreeForGood() {
+	for slot := range uint64(r.Slots) {
+		r.word(slot, wire.SlotFreed).Store(math.MaxInt64)
+	}
 }

@@ -5,6 +5,8 @@ package process
 import (
 	"maps"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -74,9 +76,19 @@ func snapshot() (*link.Node, map[any]farewell) {
 	return state.node, maps.Clone(state.open)
 }
 
+var delays atomic.Int32
+
+// DelayExit holds an orderly Exit back until done is called, for a channel that is being dialed and already has a message to deliver.
+func DelayExit() (done func()) {
+	delays.Add(1)
+	return func() { delays.Add(-1) }
+}
+
 // Exit says goodbye on all that is open.
 func Exit(failing bool) {
-	gpu.Exit()
+	for gpu.Exit(); !failing && delays.Load() > 0; {
+		time.Sleep(time.Millisecond)
+	}
 	node, open := snapshot()
 	var leaving sync.WaitGroup
 	for _, end := range open {

@@ -61,8 +61,8 @@ static int out_of_the_way(int (*make)(int), int argument) {
     if ((fd < 0 && error != EMFILE) || getrlimit(RLIMIT_NOFILE, &hosts)) return errno = error, fd;
     if (fd >= 0 && (rlim_t)fd < (hosts.rlim_cur < FD_SETSIZE ? hosts.rlim_cur : FD_SETSIZE) / 4) return fd;
     if (fd >= 0 && hosts.rlim_cur > FD_SETSIZE && (rlim_t)(fd = move_up(fd, FD_SETSIZE)) < hosts.rlim_cur / 2) return fd;
-    raised = (struct rlimit){hosts.rlim_max, hosts.rlim_max};
-    if (hosts.rlim_cur == hosts.rlim_max || prlimit(0, RLIMIT_NOFILE, &raised, &hosts)) return errno = error, fd;
+    raised = (struct rlimit){hosts.rlim_max - 1, hosts.rlim_max}; // which no host would set
+    if (hosts.rlim_cur >= raised.rlim_cur || prlimit(0, RLIMIT_NOFILE, &raised, &hosts)) return errno = error, fd;
     if (fd < 0) fd = make(argument), error = errno;
     if (fd >= 0) fd = move_up(fd, hosts.rlim_cur);
     if (!prlimit(0, RLIMIT_NOFILE, &hosts, &seen) && seen.rlim_cur != raised.rlim_cur) setrlimit(RLIMIT_NOFILE, &seen); // the host has set its own

@@ -33,17 +33,21 @@ type Signature uint64
 // Where its fields start. The count, which is in bytes unless the call reduces, starts at 0.
 const (
 	rootAt   = 34
+	lapAt    = 44 // see At
 	typeAt   = 50 // 1 + the type, or 0 for any
 	kindAt   = 54
 	numberAt = 59 // 0 for any; see At
 
 	countMask  Signature = 1<<rootAt - 1
 	rootMask   Signature = 1<<typeAt - 1<<rootAt
+	epochMask  Signature = 1<<lapAt - 1<<rootAt
+	lapMask              = rootMask &^ epochMask
 	typeMask   Signature = 1<<kindAt - 1<<typeAt
 	numberMask Signature = 1<<64 - 1<<numberAt
 
 	exactCounts = 1 << (rootAt - 1) // larger ones are hashed
 	numbers     = 31
+	epochs      = 1023
 )
 
 // TransferSignature returns the signature of a send or a receive.
@@ -87,14 +91,22 @@ type Position uint64
 // At numbers a signature. A call that is made of transfers has the room of its root for that too, since its peers imply the root.
 func (s Signature) At(p Position) Signature {
 	index := Signature(uint32(p))
-	if s.kind() < Broadcast {
-		s = s&^rootMask | (Signature(p>>32)*1021+index/numbers)<<rootAt&rootMask
+	if s = s.After(p) | (1+index%numbers)<<numberAt; s.kind() < Broadcast {
+		s |= index / numbers << lapAt & lapMask
 	}
-	return s | (1+index%numbers)<<numberAt
+	return s
+}
+
+// After is At for a rank that knows only the upper half of its position.
+func (s Signature) After(p Position) Signature {
+	if s.kind() >= Broadcast {
+		return s
+	}
+	return s.Unnumbered() | (1+Signature(p>>32)%epochs)<<rootAt
 }
 
 // Unnumbered returns a signature that agrees with the same call at any position.
-func (s Signature) Unnumbered() Signature { return s &^ numberMask }
+func (s Signature) Unnumbered() Signature { return s &^ s.positionMask() }
 
 // Uncounted leaves the count to each transfer.
 func (s Signature) Uncounted() Signature { return s &^ countMask }
@@ -106,13 +118,21 @@ func (s Signature) positionMask() Signature {
 	return numberMask
 }
 
-// Agrees compares what both signatures state.
-func (s Signature) Agrees(other Signature) bool {
-	differ := s ^ other
+// stated returns the bits of a position that both signatures have.
+func (s Signature) stated(other Signature) Signature {
+	mask := s.positionMask()
 	if s&numberMask == 0 || other&numberMask == 0 {
-		differ &^= s.positionMask()
+		mask &= epochMask
 	}
-	return s.tolerates(other, differ)
+	if s&epochMask == 0 || other&epochMask == 0 {
+		mask &^= epochMask
+	}
+	return mask
+}
+
+// Agrees compares what the signatures of two chunks both state.
+func (s Signature) Agrees(other Signature) bool {
+	return s.tolerates(other, (s^other)&^s.positionMask()) && !s.IsOutOfStep(other)
 }
 
 // IsSameCall is Agrees for two that have never been numbered, and so have their roots.
@@ -133,16 +153,21 @@ func (s Signature) IsTransfer() bool { return s.kind() == Transfer }
 
 // IsOutOfStep reports whether two calls have different positions.
 func (s Signature) IsOutOfStep(other Signature) bool {
-	return s&numberMask != 0 && other&numberMask != 0 && (s^other)&s.positionMask() != 0
+	return (s.kind() < Broadcast) == (other.kind() < Broadcast) && (s^other)&s.stated(other) != 0
 }
 
-// NeedsEveryRank reports whether no rank can finish the call before all have made it.
-func (s Signature) NeedsEveryRank() bool {
-	c := s.kind()
-	return s&countMask != 0 && (c == AllReduce || c == AllGather || c == ReduceScatter)
+// Needs reports whether a rank cannot finish a call on the ring before the next rank has made it.
+func (s Signature) Needs(rank, next int) bool {
+	c, root := s.kind(), int(uint16(s>>rootAt))
+	return s&countMask != 0 && c >= Broadcast && (c != Broadcast || root == next) && (c != Reduce || root == rank)
 }
 
-func (s Signature) String() string {
+// OfChunk is String for a chunk's signature, in which a call that is made of transfers has no root.
+func (s Signature) OfChunk() string { return s.describe(s.kind() >= Broadcast) }
+
+func (s Signature) String() string { return s.describe(true) }
+
+func (s Signature) describe(rooted bool) string {
 	c, count, unit := s.kind(), uint64(s&countMask), "bytes"
 	text, size := collectiveNames[c], uint64(1)
 	if c >= AllReduce {
@@ -159,7 +184,7 @@ func (s Signature) String() string {
 		text += fmt.Sprintf(" of %d or more %s", exactCounts/size, unit)
 	}
 	switch root := uint16(s >> rootAt); {
-	case c < Broadcast && s&numberMask != 0:
+	case !rooted:
 	case c == Broadcast, c == Scatter:
 		text += fmt.Sprint(" from rank ", root)
 	case c == Reduce, c == Gather:

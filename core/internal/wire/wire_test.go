@@ -196,19 +196,19 @@ func TestGoldenSignatures(t *testing.T) {
 		{CopySignature(Broadcast, 64, Float32, 259), 4<<54 | 8<<50 | 259<<34 | 256, "broadcast of 64 float32 from rank 259"},
 		{CopySignature(AllGather, 5, Uint8, 0), 5<<54 | 5, "all-gather of 5 bytes"},
 		{CopySignature(Gather, 5, Float8E5M2FNUZ, 9), 1<<54 | 12<<50 | 9<<34 | 5, "gather of 5 float8_e5m2 to rank 9"},
-		{CopySignature(Scatter, 5, Int8, 9).At(2<<32 | 31), 1<<59 | 2<<54 | 2043<<34 | 5, "scatter of 5 bytes"},
+		{CopySignature(Scatter, 5, Int8, 9).At(2<<32 | 31), 1<<59 | 2<<54 | 1<<44 | 3<<34 | 5, "scatter of 5 bytes"},
 		{TransferSignature(1<<33 + 1), 1<<33 | 0x9e3779b2, "transfer of 8589934592 or more bytes"},
 	} {
 		require.Equal(t, want.bits, uint64(want.signature), want.text)
-		require.Equal(t, want.text, want.signature.String())
+		require.Equal(t, want.text, map[bool]string{false: want.signature.String(), true: want.signature.OfChunk()}[want.bits>>59 != 0])
 	}
 }
 
 func TestSignaturesAgreeOnWhatBothState(t *testing.T) {
 	scatter := CopySignature(Scatter, 4, Int32, 1)
 	for other, agrees := range map[Signature]bool{
-		scatter: true, scatter.At(1): true, scatter.At(32): false, scatter.At(1<<32 | 1): false, TransferSignature(16): true, TransferSignature(4): false,
-		CopySignature(Scatter, 16, Uint8, 1): true, CopySignature(Scatter, 4, Float32, 1): false, CopySignature(Gather, 4, Int32, 1): false,
+		scatter.Unnumbered(): true, scatter.After(7): true, scatter.After(1 << 32): false, scatter.At(1): true, scatter.At(32): false, scatter.At(1<<32 | 1): false, TransferSignature(16): true, TransferSignature(4): false,
+		CopySignature(Scatter, 16, Uint8, 1).At(1): true, CopySignature(Scatter, 4, Float32, 1).At(1): false, CopySignature(Gather, 4, Int32, 1).At(1): false,
 	} {
 		require.Equal(t, agrees, scatter.At(1).Agrees(other), "%v", other)
 		require.Equal(t, agrees, other.Agrees(scatter.At(1)), "%v", other)

@@ -184,8 +184,9 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self, output: Tensor, whole: Tensor, received: list[int], sent: list[int], opts: Any = None
     ) -> Work:
         _require(output.dtype == whole.dtype, "the tensors differ in type")
-        sends, receives = self._split(whole, sent), self._split(output, received)
-        return self._submit(lambda c: c.exchange(sends, receives), [output], [whole], opts)
+        source = whole.clone() if whole.data_ptr() == output.data_ptr() else whole
+        sends, receives = self._split(source, sent), self._split(output, received)
+        return self._submit(lambda c: c.exchange(sends, receives), [output], [source], opts)
 
     def barrier(self, opts: Any = None) -> Work:
         """On a GPU rank too, a tensor on the host has its result only once all ranks have come."""
