@@ -105,8 +105,9 @@ func TestSilentStrangersAreDroppedAtTheTimeout(t *testing.T) {
 	t.Parallel()
 	eachLane(t, func(j *job, lane string) {
 		r := j.add(harness.Host, "HETLINK_TIMEOUT=1")
-		j.strangers(r, lane, 30, "", "hetlink", string(helloFor(j, r.Do("id").Text)))
-		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == 30 && len(sockets(r.PID())) < 5 }, "they are still there")
+		hello, before := helloFor(j, r.Do("id").Text), len(sockets(r.PID()))
+		j.strangers(r, lane, 30, "", "hetlink", string(hello))
+		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == 30 && len(sockets(r.PID())) == before }, "they are still there")
 	})
 }
 
@@ -116,7 +117,7 @@ func TestStrangersLeaveTheHostItsDescriptors(t *testing.T) {
 		const limit, count = 256, 60
 		r, _ := j.listening(limit)
 		doors := len(sockets(r.PID()))
-		room := limit / 8 / (doors - 1) // not the one for status
+		room := limit / 8 / (doors - 3) // not the two for status, nor the one in reserve
 		j.strangers(r, lane, count, "")
 		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == uint64(count-room) }, "the oldest keep their places")
 		j.eventually(func() bool { return len(sockets(r.PID())) == doors+room }, "those counted are still open")
