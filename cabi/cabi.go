@@ -3,6 +3,7 @@
 // shim links is in loader. It calls core.
 package cabi
 
+// #cgo LDFLAGS: -Wl,--wrap=pthread_getattr_np
 // #include <stddef.h>
 // #include "guard.h"
 import "C"

@@ -84,6 +84,17 @@ static void prepare_thread(void) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
+int __real_pthread_getattr_np(pthread_t thread, pthread_attr_t *attributes);
+
+// Go asks for a thread's stack on every call that is not on the stack of its first. For the
+// main thread the C library would read /proc/self/maps each time, which takes a millisecond.
+int __wrap_pthread_getattr_np(pthread_t thread, pthread_attr_t *attributes) {
+    if (!stacks.high || !pthread_equal(thread, pthread_self())) return __real_pthread_getattr_np(thread, attributes);
+    pthread_attr_init(attributes);
+    return stacks.switched ? pthread_attr_setstack(attributes, (char *)(stacks.spare + 1) - SPARE_STACK, SPARE_STACK)
+                           : pthread_attr_setstack(attributes, (void *)stacks.low, stacks.high - stacks.low);
+}
+
 static void run_entry(void *argument) {
     static __thread bool prepared;
     struct hl_entry *entry = argument;

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"regexp"
 	"strconv"
 	"syscall"
@@ -67,6 +68,25 @@ func TestCallsFromASmallStackOrAFibre(t *testing.T) {
 		j.each("a sum", inputs, [][]byte{want, want, want}, func(_ int, r *harness.Rank, from, to uint64) harness.Pending {
 			return r.Send(where, "call", "ncclAllReduce", from, to, 100_003, int32s.Code, sum, r.Comm, r.Stream)
 		})
+	}
+}
+
+// A rank that is given its id first enters Go on a spare stack. Go then asks for the stack's bounds on every call.
+func TestCallsReadNoFile(t *testing.T) {
+	j := newJob(t).join(harness.Host, harness.Host)
+	r := j.ranks[1]
+	reads := func() int {
+		count, err := strconv.Atoi(regexp.MustCompile(`syscr: (\d+)`).FindStringSubmatch(proc(t, r, fmt.Sprintf("task/%d/io", r.PID())))[1])
+		require.NoError(t, err)
+		return count
+	}
+	for _, where := range []harness.Where{harness.Here, harness.Fibre} {
+		before := reads()
+		for range 100 {
+			require.NoError(t, r.Send(where, "call", "ncclAllReduce", 0, 0, 0, int32s.Code, sum, r.Comm, r.Stream).Wait().Err())
+			require.NoError(t, j.ranks[0].Do("call", "ncclAllReduce", 0, 0, 0, int32s.Code, sum, j.ranks[0].Comm, j.ranks[0].Stream).Err())
+		}
+		require.Less(t, reads()-before, 150, "each command is one read")
 	}
 }
 
