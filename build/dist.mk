@@ -3,7 +3,7 @@ PROGRAMS := dist/bin/hetlink dist/libexec/hetlink-nvml
 DIST_INFO := dist/lib/python/hetlink-$(VERSION).dist-info
 DIST := $(PROGRAMS) dist/share/hetlink/alerts.yml dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/include/hetlink.h \
 	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so) \
-	$(patsubst preload/%,dist/lib/%,$(wildcard preload/python/hetlink/*.py preload/python/hetlink/py.typed)) \
+	$(addprefix dist/lib/,$(wildcard python/hetlink/*.py python/hetlink/py.typed)) \
 	$(addprefix $(DIST_INFO)/,METADATA entry_points.txt)
 
 # The provider is built against libfabric's headers: those that the tests fetch, or else the system's.
@@ -85,10 +85,10 @@ dist/lib/hetlink/lib%-net.so: dist/lib/lib%-net-hetlink.so
 dist/include/hetlink.h: cabi/hetlink.h
 	install -D -m 644 $< $@
 
-dist/lib/python/%: preload/python/%
+dist/lib/python/%: python/%
 	@install -D -m 644 $< $@
 
-$(DIST_INFO)/%: preload/python/metadata/%
+$(DIST_INFO)/%: python/metadata/%
 	@mkdir -p $(@D) && sed 's/@VERSION@/$(VERSION)/' $< >$@
 
 install: all

@@ -137,7 +137,7 @@ class Calls:
 
     def exchange(self, sends: Sequence[Tensor | None], receives: Sequence[Tensor | None]) -> None:
         """Each sequence has a place for every rank."""
-        legs = [(self._read(x), peer, 1) for peer, x in enumerate(sends) if x is not None]
-        legs += [(self._update(x), peer, 0) for peer, x in enumerate(receives) if x is not None]
-        transfers = (_api.Transfer(x.data_ptr(), x.nbytes, peer, way) for x, peer, way in legs)
-        self._call("exchange", (_api.Transfer * len(legs))(*transfers), len(legs))
+        buffers = [(self._read(x), peer, 1) for peer, x in enumerate(sends) if x is not None]
+        buffers += [(self._update(x), peer, 0) for peer, x in enumerate(receives) if x is not None]
+        transfers = (_api.Transfer(x.data_ptr(), x.nbytes, peer, way) for x, peer, way in buffers)
+        self._call("exchange", (_api.Transfer * len(buffers))(*transfers), len(buffers))
