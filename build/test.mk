@@ -163,7 +163,7 @@ bench-host: out/host.test
 	out/host.test -test.run - -test.bench Sum
 
 bench-ranks:
-	$(GO) test ./core/internal/coll -run - -bench ManyRanks -benchtime 1x
+	$(GO) test ./core/internal/comm -run - -bench ManyRanks -benchtime 1x
 
 bench-cpu:
 	@build/deps.sh test

@@ -3,9 +3,12 @@ package core
 import (
 	"context"
 
-	"github.com/hetlink/hetlink/core/internal/coll"
+	"github.com/hetlink/hetlink/core/internal/bootstrap"
+	"github.com/hetlink/hetlink/core/internal/comm"
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/process"
+	"github.com/hetlink/hetlink/core/internal/sched"
+	"github.com/hetlink/hetlink/core/internal/vendorccl"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -53,14 +56,14 @@ type Member struct {
 	Device     Device
 	// Library is the vendor's collective library, which does the work among the ranks
 	// that it can take. Only hetlink's own faces have one; others leave it nil.
-	Library coll.Library
+	Library vendorccl.Library
 	// Streamless makes a GPU's calls ignore their stream and take the host's memory
 	// as well. Their results are there after Wait. It needs a nil Library.
 	Streamless bool
 }
 
 // Communicator is one rank's handle. Any thread may call it.
-type Communicator struct{ c *coll.Communicator }
+type Communicator struct{ c *comm.Communicator }
 
 // Join waits until every rank has joined with the same id. If all of them fit
 // one Library, it returns no communicator but an id of that library's.
@@ -73,15 +76,15 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	if err != nil {
 		return nil, nil, err
 	}
-	self := coll.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library, Streamless: m.Streamless}
+	self := comm.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library, Streamless: m.Streamless}
 	if root.IsPlace() && cfg.KeyFile == "" {
 		return nil, nil, errNoKey
 	}
-	joined, libraryID, err := coll.Join(ctx, node, root, self)
+	joined, libraryID, err := comm.Join(ctx, node, root, self)
 	return adopt(joined, libraryID), libraryID, err
 }
 
-func adopt(joined *coll.Communicator, libraryID []byte) *Communicator {
+func adopt(joined *comm.Communicator, libraryID []byte) *Communicator {
 	if libraryID != nil {
 		process.Forwarded.Add(1)
 	}
@@ -93,7 +96,7 @@ func adopt(joined *coll.Communicator, libraryID []byte) *Communicator {
 }
 
 // NoColor puts a rank in none of the communicators of a Split.
-const NoColor = coll.NoColor
+const NoColor = bootstrap.NoColor
 
 // Child is a rank's part in a communicator that was made from another. It has
 // one of what Join returns, or neither for NoColor.
@@ -103,26 +106,26 @@ type Child struct {
 	Rank, Size   int
 }
 
-func newChild(c coll.Child, err error) (Child, error) {
+func newChild(c comm.Child, err error) (Child, error) {
 	return Child{adopt(c.Communicator, c.VendorID), c.VendorID, c.Rank, c.Size}, err
 }
 
 // Split makes a communicator of the ranks of each colour, in the order of their keys. Every rank calls it.
 // The library is as in a Member.
-func (c *Communicator) Split(color, key int32, library coll.Library) (Child, error) {
+func (c *Communicator) Split(color, key int32, library vendorccl.Library) (Child, error) {
 	return newChild(c.c.Split(color, key, library))
 }
 
 // Shrink makes a communicator of all ranks but the excluded ones, which do not
 // call it and need not be alive. It works after a failure too. With abort it
 // first releases the calls in flight, and c is then only good for closing.
-func (c *Communicator) Shrink(excluded []int, abort bool, library coll.Library) (Child, error) {
+func (c *Communicator) Shrink(excluded []int, abort bool, library vendorccl.Library) (Child, error) {
 	return newChild(c.c.Shrink(excluded, abort, library))
 }
 
 // Grow makes a communicator of so many ranks, in which these keep their places. Every rank calls it.
 // The further ranks Join with a new id, which at least one of these passes; the others may pass nil.
-func (c *Communicator) Grow(size int, id *ID, library coll.Library) (Child, error) {
+func (c *Communicator) Grow(size int, id *ID, library vendorccl.Library) (Child, error) {
 	var root wire.Address
 	if id != nil {
 		var err error
@@ -149,40 +152,40 @@ type Call struct {
 	ScalarAt uintptr
 }
 
-func (call Call) internal() coll.Call {
-	return coll.Call{
-		Src: uint64(call.Send), Dst: uint64(call.Receive), Count: call.Count, Type: wire.Type(call.Type), Stream: call.Stream,
+func (c *Communicator) run(kind wire.Collective, call Call, op Op, root int) error {
+	return c.c.Collective(sched.Call{
+		Kind: kind, Src: uint64(call.Send), Dst: uint64(call.Receive), Count: call.Count, Type: wire.Type(call.Type), Op: wire.Op(op), Root: root,
 		Scalar: call.Scalar, ScalarAt: uint64(call.ScalarAt),
-	}
+	}, call.Stream)
 }
 
 // AllReduce leaves the same reduction of every rank's Send in every Receive.
 func (c *Communicator) AllReduce(call Call, op Op) error {
-	return c.c.AllReduce(call.internal(), wire.Op(op))
+	return c.run(wire.AllReduce, call, op, 0)
 }
 
 // ReduceScatter leaves each rank its part of the reduction, in the order of the ranks.
 func (c *Communicator) ReduceScatter(call Call, op Op) error {
-	return c.c.ReduceScatter(call.internal(), wire.Op(op))
+	return c.run(wire.ReduceScatter, call, op, 0)
 }
 
 // Reduce leaves the reduction in the root's Receive, and ignores the others'.
 func (c *Communicator) Reduce(call Call, op Op, root int) error {
-	return c.c.Reduce(call.internal(), wire.Op(op), root)
+	return c.run(wire.Reduce, call, op, root)
 }
 
 // AllGather leaves every rank's Send in every Receive, in the order of the ranks.
-func (c *Communicator) AllGather(call Call) error { return c.c.AllGather(call.internal()) }
+func (c *Communicator) AllGather(call Call) error { return c.run(wire.AllGather, call, 0, 0) }
 
 // Broadcast copies the root's Send to every Receive.
 func (c *Communicator) Broadcast(call Call, root int) error {
-	return c.c.Broadcast(call.internal(), root)
+	return c.run(wire.Broadcast, call, 0, root)
 }
 
 // Transfer is a send to a Peer if Sends is set, and otherwise a receive from it,
 // of so many Bytes at an Address. The nth send between two ranks fills the nth
 // receive, which must have its size. One of no bytes does nothing.
-type Transfer = coll.Transfer
+type Transfer = sched.Transfer
 
 // Pattern is the collective that transfers make up. Ranks that state one must agree on it.
 type Pattern struct {
@@ -218,7 +221,7 @@ func (c *Communicator) ExchangeAs(p Pattern, transfers []Transfer, streams ...ui
 	if len(streams) == 0 {
 		return fault.Argument.Errorf("an exchange needs a stream")
 	}
-	return c.c.Exchange(coll.Pattern{Kind: wire.Collective(p.Kind), Count: p.Count, Type: wire.Type(p.Type), Root: p.Root}, transfers, streams)
+	return c.c.Exchange(comm.Pattern{Kind: wire.Collective(p.Kind), Count: p.Count, Type: wire.Type(p.Type), Root: p.Root}, transfers, streams)
 }
 
 // Connect does only that first waiting. A thread that drives several ranks

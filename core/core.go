@@ -5,7 +5,7 @@ package core
 import (
 	"errors"
 
-	"github.com/hetlink/hetlink/core/internal/coll"
+	"github.com/hetlink/hetlink/core/internal/bootstrap"
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -34,7 +34,7 @@ func NewID() (ID, error) {
 	if err != nil {
 		return ID{}, err
 	}
-	return coll.NewID(node), nil
+	return bootstrap.NewID(node), nil
 }
 
 var errNoKey = fault.Argument.Errorf("NCCL_COMM_ID needs HETLINK_KEY_FILE on every rank, since anybody could join at that address without a key")
@@ -46,7 +46,7 @@ func NewSharedID() (ID, error) {
 	case err != nil:
 		return ID{}, err
 	case cfg.CommID == "":
-		return coll.NewID(node), nil
+		return bootstrap.NewID(node), nil
 	case cfg.KeyFile == "":
 		return ID{}, errNoKey
 	}

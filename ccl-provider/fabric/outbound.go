@@ -26,7 +26,7 @@ type outbound struct {
 	offered               uint32
 	failure               error
 	mourned               bool
-	dialed func() // lets the process exit
+	dialed                func() // lets the process exit
 }
 
 // outboundTo dials in the background, since no call may block. Heads wait in their pipe meanwhile.

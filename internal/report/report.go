@@ -69,7 +69,7 @@ type Member struct {
 	Host   string `json:"host"`
 }
 
-// Peer is a rank to or from which this one has a staging ring.
+// Peer is a rank to or from which this one has a FIFO.
 type Peer struct {
 	Member
 	Lane  string `json:"lane"`

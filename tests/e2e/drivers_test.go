@@ -229,7 +229,7 @@ func TestRefusedPinningFallsBackToTheDriversMemory(t *testing.T) {
 		j.everySize(b, a, "shm")
 		j.hangUp(a, b)
 		j.join(kind).allReduce(float32s, 4_500_007, sum, layout{})
-		j.warnedOnce(r, "cannot share a staging ring.*pin [0-9]+ bytes of staging memory")
+		j.warnedOnce(r, "cannot share a FIFO.*pin [0-9]+ bytes of staging memory")
 		j.ok(r.Call("ncclCommDestroy", r.Comm))
 		j.holdsNothing(r)
 	})
@@ -238,7 +238,7 @@ func TestRefusedPinningFallsBackToTheDriversMemory(t *testing.T) {
 func TestDriverThatLeavesNoWayGivesAClearError(t *testing.T) {
 	for fault, c := range map[string]struct{ init, channel string }{
 		"pin,host-memory": {`rank 1 \(cuda.*pin \d+ bytes of staging memory: cuMemHostRegister_v2: CUDA_ERROR_OUT_OF_MEMORY.*cuMemHostAlloc`, "cuMemHostAlloc"},
-		"pin-mirror":      {"a probe did not come back within 2s; .* staging rings", "cuda GPU 1 does not see pinned host memory"},
+		"pin-mirror":      {"a probe did not come back within 2s; .* FIFOs", "cuda GPU 1 does not see pinned host memory"},
 		"oom":             {`rank 1 \(cuda.*cuMemAlloc_v2: CUDA_ERROR_OUT_OF_MEMORY`, ""},
 	} {
 		t.Run(fault, func(t *testing.T) {

@@ -49,7 +49,7 @@ static void pause_block(void) {
 struct launch {
     void *function;
     union {
-        struct plan plan;
+        struct ring ring;
         struct exchange exchange;
     };
     struct wiring wiring;
@@ -58,7 +58,7 @@ struct launch {
 
 static void run_fiber(void) {
     struct launch *l = block->launch;
-    l->function == hetlink_ring ? hetlink_ring(l->plan, l->wiring) : hetlink_exchange(l->exchange, l->wiring);
+    l->function == hetlink_ring ? hetlink_ring(l->ring, l->wiring) : hetlink_exchange(l->exchange, l->wiring);
     block->finished++;
 }
 
@@ -91,7 +91,7 @@ void *sim_function(const char *name) {
 
 size_t sim_parameter_size(void *function, unsigned index) {
     if (function != hetlink_ring && function != hetlink_exchange) return 0;
-    return index ? sizeof(struct wiring) : function == hetlink_ring ? sizeof(struct plan) : sizeof(struct exchange);
+    return index ? sizeof(struct wiring) : function == hetlink_ring ? sizeof(struct ring) : sizeof(struct exchange);
 }
 
 static void run_launch(void *launch) {
@@ -103,7 +103,7 @@ static void run_launch(void *launch) {
 
 int sim_kernel_launch(int gpu, void *stream, void *function, unsigned blocks, void **params) {
     struct launch launch = {.function = function, .wiring = *(struct wiring *)params[1], .blocks = blocks};
-    memcpy(&launch.plan, params[0], sim_parameter_size(function, 0));
+    memcpy(&launch.ring, params[0], sim_parameter_size(function, 0));
     return sim_call(gpu, stream, run_launch, &launch, sizeof launch);
 }
 

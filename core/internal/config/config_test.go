@@ -79,7 +79,7 @@ func TestEarlierFilesWinAndTheEnvironmentOverAll(t *testing.T) {
 	systemDir = t.TempDir()
 	defer func() { systemDir = was }()
 	for path, text := range map[string]string{
-		home + "/.nccl.conf":     "\ufeffNCCL_IB_SL=1\r\n#NCCL_IB_TC=9\r\n NCCL_IB_HCA = 'home'\nNCCL_IB_SL=2\nHETLINK_LOG=loud\nnonsense",
+		home + "/.nccl.conf":     "\ufeffNCCL_IB_SL=1\r\n#NCCL_IB_TC=9\r NCCL_IB_HCA = 'home'\nNCCL_IB_SL=2\nHETLINK_LOG=loud\nnonsense",
 		home + "/named":          "NCCL_IB_SL=3",
 		systemDir + "/nccl.conf": "NCCL_IB_SL=4\nNCCL_IB_TC=5\nNCCL_IB_HCA=system\nNCCL_SOCKET_IFNAME=^docker,lo\nNCCL_IB_TIMEOUT=20",
 		home + "/.rccl.conf":     "NCCL_IB_TC=6\nNCCL_IB_GID_INDEX=7",

@@ -57,7 +57,7 @@ func readFiles() map[string]assignment {
 				logging.Log.Warn("cannot read settings from a file", "file", path, "cause", err)
 			}
 		}
-		for line := range strings.Lines(strings.TrimPrefix(string(text), "\ufeff")) {
+		for line := range strings.FieldsFuncSeq(string(text), func(r rune) bool { return strings.ContainsRune("\r\n\ufeff", r) }) {
 			name, value, assigns := strings.Cut(line, "=")
 			name = strings.TrimSpace(name)
 			if _, earlier := found[name]; assigns && !earlier && strings.HasPrefix(name, "NCCL_") {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/spin"
@@ -45,7 +46,7 @@ type bench struct {
 	stage  gpu.Pinned
 
 	src, dst, scalar uint64
-	chunks, plans    uint64
+	chunks, launches uint64
 }
 
 func must[T any](value T, err error) func(testing.TB) T {
@@ -58,7 +59,7 @@ func must[T any](value T, err error) func(testing.TB) T {
 
 func newBench(t *testing.T, back backend) *bench {
 	b := &bench{T: t, backend: back}
-	b.In, b.Out, b.stage = b.ring(), b.ring(), b.pinned(room)
+	b.In, b.Out, b.stage = b.fifo(), b.fifo(), b.pinned(room)
 	b.Status = must(gpu.NewStatus(b.Device, 0))(t)
 	b.Ways = 4
 	b.Pause = func(backoff *spin.Backoff) {
@@ -85,10 +86,10 @@ func (b *bench) pinned(size int) gpu.Pinned {
 	return p
 }
 
-func (b *bench) ring() gpu.Ring {
+func (b *bench) fifo() gpu.FIFO {
 	geometry := wire.Geometry{Slots: 4, SlotSize: room / 2}
-	p := b.pinned(geometry.RingSize())
-	return gpu.Ring{Ring: mem.Ring{Segment: p.Segment, Geometry: geometry}, Address: p.Address, Data: p.Address + uint64(geometry.DataOffset())}
+	p := b.pinned(geometry.FIFOSize())
+	return gpu.FIFO{FIFO: mem.FIFO{Segment: p.Segment, Geometry: geometry}, Address: p.Address, Data: p.Address + uint64(geometry.DataOffset())}
 }
 
 func (b *bench) alloc() uint64 {
@@ -119,13 +120,13 @@ func (b *bench) get(address uint64, size int) []byte {
 	return bytes.Clone(b.stage.Bytes[:size])
 }
 
-// lastStep is the plan of the rank that finishes a reduction among four, in two pieces.
-func (b *bench) lastStep(t wire.Type, op wire.Op, size, misalign uint64) gpu.Plan {
-	b.plans++
-	p := gpu.Plan{
+// lastStep is the launch of the rank that finishes a reduction among four, in two pieces.
+func (b *bench) lastStep(t wire.Type, op wire.Op, size, misalign uint64) work.Ring {
+	b.launches++
+	p := work.Ring{
 		Src: b.src + misalign, Dst: b.dst + misalign, SrcLen: size, DstLen: size, Total: size, Segment: size, Piece: (size/2 + 127) / 128 * 128,
-		Signature: 42, Serial: b.plans, Items: 2, Rounds: 1, Width: 2, Steps: 1, Segments: 1, Takes: 1, Gives: 1,
-		Until: [gpu.Phases]uint32{1}, Does: [gpu.Phases]uint32{gpu.Take | gpu.Load | gpu.Finish | gpu.Store | gpu.Give},
+		Signature: 42, Serial: b.launches, Items: 2, Rounds: 1, Width: 2, Steps: 1, Segments: 1, Takes: 1, Gives: 1,
+		Until: [work.Phases]uint32{1}, Does: [work.Phases]uint32{work.Take | work.Load | work.Finish | work.Store | work.Give},
 	}
 	p.SetReduction(t, op, 4)
 	return p
@@ -135,8 +136,8 @@ func (b *bench) eventually(condition func() bool) {
 	require.Eventually(b, condition, patience, 100*time.Microsecond)
 }
 
-// run gives a plan its chunks, and returns those that it gave.
-func (b *bench) run(p gpu.Plan, taken []byte) (given []byte) {
+// run gives a launch its chunks, and returns those that it gave.
+func (b *bench) run(p work.Ring, taken []byte) (given []byte) {
 	for i, chunk := range slices.Collect(slices.Chunk(taken, int(p.Piece))) {
 		n := b.chunks + uint64(i)
 		b.In.Publish(n, copy(b.In.Slot(n), chunk), uint64(p.Signature))
@@ -188,11 +189,11 @@ func reduces(b *bench) {
 }
 
 func refusesBadBuffers(b *bench) {
-	for _, spoil := range []func(*gpu.Plan){
-		func(p *gpu.Plan) { p.Src = 0x1000 },
-		func(p *gpu.Plan) { p.Dst = 0x1000 },
-		func(p *gpu.Plan) { p.ScaleAt = 0x1000 },
-		func(p *gpu.Plan) { p.DstLen = 1<<39 + 1<<30 },
+	for _, spoil := range []func(*work.Ring){
+		func(p *work.Ring) { p.Src = 0x1000 },
+		func(p *work.Ring) { p.Dst = 0x1000 },
+		func(p *work.Ring) { p.ScaleAt = 0x1000 },
+		func(p *work.Ring) { p.DstLen = 1<<39 + 1<<30 },
 	} {
 		p := b.lastStep(wire.Int32, wire.PreMulSum, 1024, 0)
 		spoil(&p)
@@ -201,7 +202,7 @@ func refusesBadBuffers(b *bench) {
 	require.Zero(b, b.Status.Done.Load())
 }
 
-// stuck starts a plan that cannot end, and checks that only an abort releases it.
+// stuck starts a launch that cannot end, and checks that only an abort releases it.
 func (b *bench) stuck(why func() bool) {
 	p := b.lastStep(wire.Int32, wire.Sum, 1024, 0)
 	returned := make(chan error)
@@ -226,25 +227,25 @@ func noticesAnotherCall(b *bench) {
 	require.Equal(b, [2]uint64{42, 43}, [2]uint64{b.Status.Ours.Load(), b.Status.Theirs.Load()})
 }
 
-// exchanges sends to itself through one ring, more than that holds, and copies beside it.
+// exchanges sends to itself through one FIFO, more than that holds, and copies beside it.
 func exchanges(b *bench) {
 	const size, piece = 300_007, 16 << 10
 	for turn := range 3 {
 		data := reference.Noise(3*size, turn)
 		b.put(b.src, data)
-		b.plans++
-		x := gpu.Exchange{Serial: b.plans, Count: 5, Sized: 1, FromPrev: gpu.WayOf(0, false), Slots: b.In.Slots, SlotSize: b.In.SlotSize}
-		for i := range uint64(2) { // the receives first, which only works if no leg waits for another
-			leg := gpu.Leg{Size: size, Ring: b.In.Address, Data: b.In.Data, Piece: piece, First: uint32(i) * (size/piece + 1), Route: gpu.Shared}
-			x.Legs[i], x.Legs[2+i] = leg, leg
-			x.Legs[i].Dst, x.Legs[i].Way = b.dst+i*size, gpu.WayOf(1, false)
-			x.Legs[2+i].Src, x.Legs[2+i].Way = b.src+i*size, gpu.WayOf(1, true)
+		b.launches++
+		x := work.Exchange{Serial: b.launches, Count: 5, Sized: 1, FromPrev: work.WayOf(0, false), Slots: b.In.Slots, SlotSize: b.In.SlotSize}
+		for i := range uint64(2) { // the receives first, which only works if no transfer waits for another
+			transfer := work.Transfer{Size: size, FIFO: b.In.Address, Data: b.In.Data, Piece: piece, First: uint32(i) * (size/piece + 1), Via: work.Shared}
+			x.Transfers[i], x.Transfers[2+i] = transfer, transfer
+			x.Transfers[i].Dst, x.Transfers[i].Way = b.dst+i*size, work.WayOf(1, false)
+			x.Transfers[2+i].Src, x.Transfers[2+i].Way = b.src+i*size, work.WayOf(1, true)
 		}
-		x.Legs[4] = gpu.Leg{Src: b.src + 2*size, Dst: b.dst + 2*size, Size: size, Piece: piece}
+		x.Transfers[4] = work.Transfer{Src: b.src + 2*size, Dst: b.dst + 2*size, Size: size, Piece: piece}
 		require.NoError(b, b.queue.Exchange(&x, gpu.Stream{Own: true}))
 		b.eventually(func() bool { return b.Status.Done.Load() == x.Serial })
 		require.True(b, bytes.Equal(data, b.get(b.dst, len(data))))
-		require.EqualValues(b, 2*size*(turn+1), b.Status.Exchanged[gpu.Shared][1].Load())
+		require.EqualValues(b, 2*size*(turn+1), b.Status.Exchanged[work.Shared][1].Load())
 	}
 }
 

@@ -1,8 +1,9 @@
 // Package gpu owns the contract between the core and the processors that run
-// its plans and hold its buffers. The backends live below it and may call mem and wire.
+// its work and hold its buffers. The backends live below it and may call work, mem and wire.
 package gpu
 
 import (
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -30,42 +31,42 @@ type Info struct {
 	SeesPeers bool
 }
 
-// Wiring is the memory through which a queue meets its neighbours and the engine.
+// Wiring is the memory through which a queue meets its neighbours and the proxy.
 type Wiring struct {
-	In, Out Ring // without a segment when there is only one rank
+	In, Out FIFO // without a segment when there is only one rank
 	Status  Status
 	Ways    int // that exchanges may use
-	// Flush keeps a plan from ending until its last chunk has left Out, which
+	// Flush keeps a launch from ending until its last chunk has left Out, which
 	// would be lost with this process.
 	Flush bool
 	// Wary is for ranks that a vendor's library may hand half a result, as it does once
 	// any has aborted. Work then looks for Abort and Hold before it starts, so such a rank vouches for nothing.
 	Wary bool
-	// Pause lets the engine work on the thread of a queue that runs there. It
+	// Pause lets the proxy work on the thread of a queue that runs there. It
 	// then backs off, unless it is given nil.
 	Pause func(*spin.Backoff)
 }
 
-// Ring is a staging ring, and where a device sees it.
-type Ring struct {
-	mem.Ring
+// FIFO is a FIFO, and where a device sees it.
+type FIFO struct {
+	mem.FIFO
 	Address, Data uint64 // of the headers and of the slots
 	OnGPU         bool   // the slots are in a GPU's memory, and the segment has only headers
 }
 
-// Queue runs plans one after another. Run, Exchange and Close are called by one thread at a time.
+// Queue runs launches one after another. Run, Exchange and Close are called by one thread at a time.
 type Queue interface {
-	// Run orders a plan with a stream and returns at once; the host's queue
-	// ignores the stream and returns when done. Status tells how the plan
-	// fared. If the stream is being captured, Run clears the plan's Serial.
-	Run(p *Plan, stream Stream) error
+	// Run orders a rank's part in a ring with a stream and returns at once; the host's queue
+	// ignores the stream and returns when done. Status tells how the launch
+	// fared. If the stream is being captured, Run clears the launch's Serial.
+	Run(p *work.Ring, stream Stream) error
 	// Exchange is Run for sends and receives.
-	Exchange(x *Exchange, stream Stream) error
-	// Check refuses a leg's buffers as Exchange would, and launches nothing.
-	Check(l Leg, stream Stream) (capturing bool, err error)
-	// Replayable reports whether a captured graph may run a plan at any time.
+	Exchange(x *work.Exchange, stream Stream) error
+	// Check refuses a transfer's buffers as Exchange would, and launches nothing.
+	Check(l work.Transfer, stream Stream) (capturing bool, err error)
+	// Replayable reports whether a captured graph may run a launch at any time.
 	Replayable() bool
-	// Idle reports whether every plan that was started has ended.
+	// Idle reports whether every launch that was started has ended.
 	Idle() bool
 	// Close waits until the queue is idle and calls unused, which may free the
 	// wiring's memory. That is put off while a graph refers to it.
@@ -82,18 +83,5 @@ type Forker interface {
 type Stream struct {
 	Handle uintptr
 	Own    bool // use the queue's private stream instead
-	Fork   Fork
+	Fork   work.Fork
 }
-
-// Fork lets an exchange run beside what the caller puts on the stream next. It
-// starts after what is there, which must end in another launch of the queue's, and
-// the next launch without a fork waits for it.
-type Fork uint8
-
-// The forks.
-const (
-	NoFork Fork = iota
-	// ForkForSpeed is none in a graph, whose branches each rank's driver may run in an order of its own.
-	ForkForSpeed
-	ForkForProgress
-)

@@ -13,6 +13,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 )
 
 var (
@@ -76,10 +77,10 @@ func (d clDevice) Open(w gpu.Wiring) (_ gpu.Queue, err error) {
 	return q, err
 }
 
-func (q *clRunner) Run(p *gpu.Plan, _ gpu.Stream) error          { return q.submit(p) }
-func (q *clRunner) Exchange(x *gpu.Exchange, _ gpu.Stream) error { return q.submit(x) }
+func (q *clRunner) Run(p *work.Ring, _ gpu.Stream) error          { return q.submit(p) }
+func (q *clRunner) Exchange(x *work.Exchange, _ gpu.Stream) error { return q.submit(x) }
 
-func (q *clRunner) submit(work any) error {
+func (q *clRunner) submit(launch any) error {
 	defer runtime.KeepAlive(q)
 	usable := func(address uint64) uint64 {
 		if host.Usable(address, 1, false) {
@@ -87,7 +88,7 @@ func (q *clRunner) submit(work any) error {
 		}
 		return 0
 	}
-	if err := q.Prepare(work, &kernel.Checker{Info: q.Info(), Locate: usable}); err != nil {
+	if err := q.Prepare(launch, &kernel.Checker{Info: q.Info(), Locate: usable}); err != nil {
 		return err
 	}
 	q.global = q.size * uintptr(q.Blocks)
@@ -99,7 +100,7 @@ func (q *clRunner) submit(work any) error {
 		clFlush.Call(q.queue))
 }
 
-func (*clRunner) Check(gpu.Leg, gpu.Stream) (bool, error) { return false, nil }
+func (*clRunner) Check(work.Transfer, gpu.Stream) (bool, error) { return false, nil }
 
 func (*clRunner) Replayable() bool { return false }
 func (q *clRunner) Idle() bool     { return clFinish.Call(q.queue) == nil }

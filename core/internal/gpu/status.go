@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -16,14 +17,14 @@ const (
 	Hold                // start nothing until Abort; see Wiring.Wary
 )
 
-// Words is how the engine and a running plan talk. It is struct status in the kernel.
+// Words is how the proxy and a running launch talk. It is struct status in the kernel.
 type Words struct {
-	Control atomic.Uint64 // the engine writes only this
+	Control atomic.Uint64 // the proxy writes only this
 	_       [7]uint64
 
-	Done           atomic.Uint64 // serial of the last plan that ended
-	Sent, Received atomic.Uint64 // bytes through the rings
-	// A plan that cannot go on says why, and waits for Abort.
+	Done           atomic.Uint64 // serial of the last launch that ended
+	Sent, Received atomic.Uint64 // bytes through the FIFOs
+	// A launch that cannot go on says why, and waits for Abort.
 	StarvedByPrev, StarvedByNext atomic.Uint64
 	Mismatch                     atomic.Uint64 // set after Ours and Theirs
 	Ours, Theirs                 atomic.Uint64 // signatures
@@ -31,16 +32,16 @@ type Words struct {
 	StarvedWay, MismatchedWay atomic.Uint64
 	// A receive's signature and, set after it, that of a collective which its sender has gone on to.
 	Awaited, Instead atomic.Uint64
-	Exchanged        [Routes][2]atomic.Uint64 // bytes sent and received
-	// The notices that plans have left to later ones: 1 + the chunk, set after what it must agree with.
+	Exchanged        [work.Vias][2]atomic.Uint64 // bytes sent and received
+	// The notices that launches have left to later ones: 1 + the chunk, set after what it must agree with.
 	Owed [MaxOwed]struct{ Chunk, Signature atomic.Uint64 }
 }
 
-// MaxOwed is how many notices may be owed, if that is at most half the ring.
+// MaxOwed is how many notices may be owed, if that is at most half the FIFO.
 const MaxOwed = 16
 
-// Unsettled finds an owed notice that has come and disagrees. It only reads, so a plan may run meanwhile.
-func (w *Words) Unsettled(in mem.Ring) (ours, theirs wire.Signature, found bool) {
+// Unsettled finds an owed notice that has come and disagrees. It only reads, so a launch may run meanwhile.
+func (w *Words) Unsettled(in mem.FIFO) (ours, theirs wire.Signature, found bool) {
 	for i := range w.Owed {
 		if next := w.Owed[i].Chunk.Load(); next > 0 && in.Filled(next-1) {
 			ours, theirs = wire.Signature(w.Owed[i].Signature.Load()), wire.Signature(in.Tag(next-1))

@@ -122,7 +122,10 @@ func (ls *Listener) take() (c *Channel, err error) {
 }
 
 // Close refuses further channels and those that were not yet accepted.
-func (ls *Listener) Close() {
+func (ls *Listener) Close() { ls.CloseWith(ErrNotListening) }
+
+// CloseWith is Close with a reason for those.
+func (ls *Listener) CloseWith(reason error) {
 	if ls.unbind != nil {
 		ls.unbind()
 	}
@@ -138,6 +141,6 @@ func (ls *Listener) Close() {
 	ls.mu.Unlock()
 	signal(ls.arrived)
 	for _, c := range backlog {
-		c.Abort(ErrNotListening)
+		c.Abort(reason)
 	}
 }

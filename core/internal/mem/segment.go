@@ -1,5 +1,5 @@
 // Package mem owns host memory that lives outside Go's heap: segments, and the
-// staging rings laid over them. It calls sys and wire.
+// FIFOs laid over them. It calls sys and wire.
 package mem
 
 import (

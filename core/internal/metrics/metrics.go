@@ -54,7 +54,7 @@ const (
 	FewerStreams
 	NoRail
 	NoIPC
-	NoSharedRing
+	NoSharedFIFO
 	NoPinning
 	NoZeroCopy
 	NoRegistration

@@ -7,7 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/coll"
+	"github.com/hetlink/hetlink/core/internal/bootstrap"
+	"github.com/hetlink/hetlink/core/internal/comm"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/internal/release"
 	"github.com/hetlink/hetlink/internal/report"
@@ -17,10 +18,10 @@ import (
 var Forwarded atomic.Int64
 
 // accounted returns the open communicators, with their bytes in the metrics.
-func accounted() (all []*coll.Communicator) {
+func accounted() (all []*comm.Communicator) {
 	_, open := snapshot()
 	for object := range open {
-		if c, ok := object.(*coll.Communicator); ok {
+		if c, ok := object.(*comm.Communicator); ok {
 			c.Account()
 			all = append(all, c)
 		}
@@ -42,7 +43,7 @@ func describe(ctx context.Context, ask string) report.Process {
 	command, _ := os.ReadFile("/proc/self/comm") // its arguments may hold secrets
 	p := report.Process{
 		PID: os.Getpid(), Command: strings.TrimSpace(string(command)), Version: release.Version,
-		Links: node.Links(), Joining: coll.Joining(), Forwarded: int(Forwarded.Load()),
+		Links: node.Links(), Joining: bootstrap.Pending(), Forwarded: int(Forwarded.Load()),
 	}
 	for _, c := range accounted() {
 		if r, open := c.Report(ctx, ask); open {

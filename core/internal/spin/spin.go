@@ -10,10 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// HotFor is how long a waiter polls without sleeping.
+const HotFor = 300 * time.Microsecond
+
 const (
-	busyFor  = 20 * time.Microsecond  // keep the core
-	hotFor   = 300 * time.Microsecond // then offer it to other threads
-	napShare = 16                     // then nap for this fraction of the wait so far
+	busyFor  = 20 * time.Microsecond // keep the core, and then offer it to other threads
+	napShare = 16                    // then nap for this fraction of the wait so far
 	maxNap   = 200 * time.Microsecond
 	napFor   = time.Second // then sleep
 	// maxSleep is the runtime's shortest in an idle process. In a busy one, many waiters that woke sooner would take all its time.
@@ -54,23 +56,37 @@ func (b *Backoff) Hot() bool {
 			b.release()
 		}
 	}
-	return b.holding && b.Waited() < hotFor
+	return b.holding && b.Waited() < HotFor
+}
+
+// Nap returns how long to pause after a wait of so long.
+func Nap(waited time.Duration) time.Duration {
+	if waited >= napFor {
+		return maxSleep
+	}
+	return min(max(waited/napShare, 10*time.Microsecond), maxNap)
 }
 
 // Pause waits a little, and longer as the wait goes on.
-func (b *Backoff) Pause() {
+func (b *Backoff) Pause() { b.PauseFor(nil) }
+
+// PauseFor is Pause, but ends early if a bell that is not nil rings.
+func (b *Backoff) PauseFor(bell *Bell) {
 	hot, waited := b.Hot(), b.Waited()
-	nap := max(waited/napShare, 10*time.Microsecond)
-	switch {
+	switch ts := unix.NsecToTimespec(int64(Nap(waited))); {
 	case hot && waited < busyFor && runtime.NumCPU() > 1:
 	case hot:
 		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	case b.holding && waited < napFor && bell != nil:
+		bell.nap(&ts)
 	case b.holding && waited < napFor:
-		ts := unix.NsecToTimespec(int64(min(nap, maxNap)))
 		_ = unix.Nanosleep(&ts, nil) // waking early is harmless
+	case bell != nil:
+		b.release()
+		bell.Sleep(Nap(waited))
 	default:
 		b.release()
-		time.Sleep(min(nap, maxSleep))
+		time.Sleep(min(max(waited/napShare, Nap(waited)), maxSleep))
 	}
 }
 

@@ -30,7 +30,7 @@ func FuzzMessages(f *testing.F) {
 		f.Add(seed.Append(nil))
 	}
 	f.Add(AppendReason(nil, fault.Remote.Errorf("a\x1bb")))
-	f.Add(AppendRoster(nil, false, Geometry{32, 4096}, [][]byte{Member{Size: 2}.Append(nil), member.Append(nil)}))
+	f.Add(AppendRoster(nil, false, Sizes{Geometry{32, 4096}, 128, 0, 8192, 8192}, [][]byte{Member{Size: 2}.Append(nil), member.Append(nil)}))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		stable(t, b, ParseAddress)
 		stable(t, b, ParseCard)
@@ -48,7 +48,7 @@ func FuzzMessages(f *testing.F) {
 		}
 		if roster, err := ParseRoster(b, 2); err == nil {
 			require.Len(t, roster.Members, 2)
-			require.Less(t, roster.Geometry.RingSize(), 65<<20)
+			require.Less(t, roster.Sizes.FIFOSize(), 65<<20)
 		}
 	})
 }

@@ -24,7 +24,7 @@ func (v Vendor) String() string { return nameOf(v, "host", "cuda", "rocm", "xpu"
 // The features of a member.
 const (
 	FeatureIPC       = 1 << iota // it may use the IPC lane
-	FeaturePeerRings             // another GPU may write a ring that lies in its own
+	FeaturePeerFIFOs             // another GPU may write a FIFO that lies in its own
 )
 
 // Member is what a rank tells the root, and the root tells every rank.
@@ -65,7 +65,7 @@ func ParseMember(b []byte) (m Member, err error) {
 // Roster is the root's answer once every rank has joined.
 type Roster struct {
 	OneIsland bool // the vendor's library takes the whole communicator
-	Geometry  Geometry
+	Sizes     Sizes
 	Members   []Member // by rank
 }
 
@@ -74,12 +74,12 @@ func MaxRoster(size int) int { return (size + 1) * (MaxMember + 2) }
 
 // AppendRoster encodes a roster from the members as they sent themselves, so
 // that fields which the root does not know reach the ranks that do.
-func AppendRoster(b []byte, oneIsland bool, g Geometry, members [][]byte) []byte {
+func AppendRoster(b []byte, oneIsland bool, s Sizes, members [][]byte) []byte {
 	flags := uint32(0)
 	if oneIsland {
 		flags = 1
 	}
-	for _, field := range []uint32{flags, g.Slots, g.SlotSize, uint32(len(members))} {
+	for _, field := range []uint32{flags, s.Slots, s.SlotSize, s.MinChunk, s.RoundTrip, s.Small, s.Stride, uint32(len(members))} {
 		b = le.AppendUint32(b, field)
 	}
 	for _, m := range members {
@@ -91,8 +91,8 @@ func AppendRoster(b []byte, oneIsland bool, g Geometry, members [][]byte) []byte
 // ParseRoster decodes the roster of a communicator of the given size.
 func ParseRoster(b []byte, size int) (Roster, error) {
 	r := reader{rest: b}
-	roster := Roster{OneIsland: r.u32()&1 != 0, Geometry: Geometry{Slots: r.u32(), SlotSize: r.u32()}}
-	if r.u32() != uint32(size) || !roster.Geometry.valid() {
+	roster := Roster{OneIsland: r.u32()&1 != 0, Sizes: Sizes{Geometry{r.u32(), r.u32()}, r.u32(), r.u32(), r.u32(), r.u32()}}
+	if r.u32() != uint32(size) || !roster.Sizes.valid() {
 		return Roster{}, ErrMalformed
 	}
 	for rank := range size {
@@ -110,8 +110,8 @@ const (
 	TagMember   = 1 // rank to root
 	TagRoster   = 2 // root to rank
 	TagVendorID = 3 // rank 0 to root, root to rank
-	TagReady    = 4 // rank to root and back: this rank's rings work; all ranks' do
-	TagWorks    = 5 // between neighbours, both ways at once: a step in making their ring worked here
+	TagReady    = 4 // rank to root and back: this rank's FIFOs work; all ranks' do
+	TagWorks    = 5 // between neighbours, both ways at once: a step in making their FIFO worked here
 	TagFails    = 6 // in its place: a Reason why not
 	TagLost     = 7 // rank to previous rank: a Reason that names a lost rank
 	TagSide     = 8 // dialer to acceptor, on any channel: a side socket is open, or a Reason why not

@@ -146,16 +146,20 @@ func TestGoldenFrame(t *testing.T) {
 
 func TestGoldenRoster(t *testing.T) {
 	first := strings.Replace(memberHex, "01", "00", 1)
-	want := golden(t, "01000000 20000000 00000800 02000000 6000 "+first+" 6000 "+memberHex)
-	g := Geometry{32, 512 << 10}
+	want := golden(t, "01000000 20000000 00000800 00000100 00040000 00000100 00000001 02000000 6000 "+first+" 6000 "+memberHex)
+	g := Sizes{Geometry{32, 512 << 10}, 64 << 10, 1 << 10, 64 << 10, 16 << 20}
 	require.Equal(t, want, AppendRoster(nil, true, g, [][]byte{golden(t, first), golden(t, memberHex)}))
 	roster, err := ParseRoster(want, 2)
 	require.NoError(t, err)
 	require.Equal(t, Roster{true, g, []Member{roster.Members[0], member}}, roster)
-	require.Equal(t, 4096+16<<20, g.RingSize())
+	require.Equal(t, 4096+16<<20, g.FIFOSize())
 
-	_, err = ParseRoster(AppendRoster(nil, true, Geometry{32, 1 << 30}, [][]byte{golden(t, first), golden(t, memberHex)}), 2)
-	require.Error(t, err)
+	for _, field := range []*uint32{&g.Slots, &g.SlotSize, &g.MinChunk, &g.RoundTrip, &g.Small, &g.Stride} {
+		*field += 1<<30 + 1
+		_, err = ParseRoster(AppendRoster(nil, true, g, [][]byte{golden(t, first), golden(t, memberHex)}), 2)
+		require.Error(t, err)
+		*field -= 1<<30 + 1
+	}
 }
 
 func TestGoldenIPCOrders(t *testing.T) {

@@ -55,7 +55,7 @@ func (r *Report) HasErrors() bool {
 	return slices.ContainsFunc(r.Findings, func(f Finding) bool { return f.Level == Error })
 }
 
-var untried = advice{"machine", Warning, "hetlink's staging rings and some of its calls into drivers assume x86-64, so results may be wrong.", "Use it for trials only."}
+var untried = advice{"machine", Warning, "hetlink's FIFOs and some of its calls into drivers assume x86-64, so results may be wrong.", "Use it for trials only."}
 
 // Examine looks at this machine, and at the libraries of a command line.
 func Examine(tree string, command []string) *Report {

@@ -9,6 +9,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 )
 
 type queue struct {
@@ -18,7 +19,7 @@ type queue struct {
 	checker   kernel.Checker
 	unused    func()
 	own       uintptr // a private stream
-	// order follows every launch and precedes the next, because the rings have
+	// order follows every launch and precedes the next, because the FIFOs have
 	// one user at a time whichever streams the caller picks.
 	order  uintptr
 	graphs graphs
@@ -61,24 +62,24 @@ func (q *queue) open() error {
 	return nil
 }
 
-func (q *queue) Run(p *gpu.Plan, stream gpu.Stream) error { return q.submit(p, stream) }
+func (q *queue) Run(p *work.Ring, stream gpu.Stream) error { return q.submit(p, stream) }
 
-func (q *queue) Exchange(x *gpu.Exchange, stream gpu.Stream) error { return q.submit(x, stream) }
+func (q *queue) Exchange(x *work.Exchange, stream gpu.Stream) error { return q.submit(x, stream) }
 
-func (q *queue) submit(work any, stream gpu.Stream) error {
+func (q *queue) submit(launch any, stream gpu.Stream) error {
 	if stream.Own {
-		return q.aside(func() error { return q.run(work, q.own, stream.Fork) })
+		return q.aside(func() error { return q.run(launch, q.own, stream.Fork) })
 	}
-	return q.with(&q.scratch, func() error { return q.run(work, stream.Handle, stream.Fork) })
+	return q.with(&q.scratch, func() error { return q.run(launch, stream.Handle, stream.Fork) })
 }
 
 func (q *queue) Private() uintptr { return q.own }
 
-func (q *queue) Check(l gpu.Leg, stream gpu.Stream) (capturing bool, err error) {
+func (q *queue) Check(l work.Transfer, stream gpu.Stream) (capturing bool, err error) {
 	if stream.Own {
 		stream.Handle = q.own
 	}
-	err = q.with(&q.scratch, func() error { return cmp.Or(q.inspect(stream.Handle), q.checker.CheckLeg(&l)) })
+	err = q.with(&q.scratch, func() error { return cmp.Or(q.inspect(stream.Handle), q.checker.CheckTransfer(&l)) })
 	return q.checker.Capturing, err
 }
 
@@ -92,15 +93,15 @@ func (q *queue) inspect(stream uintptr) error {
 	return nil
 }
 
-func (q *queue) run(work any, stream uintptr, fork gpu.Fork) error {
+func (q *queue) run(launch any, stream uintptr, fork work.Fork) error {
 	c := q.calls
 	if err := q.inspect(stream); err != nil {
 		return err
 	}
-	if err := q.Prepare(work, &q.checker); err != nil {
+	if err := q.Prepare(launch, &q.checker); err != nil {
 		return err
 	}
-	if fork == gpu.ForkForProgress || (fork == gpu.ForkForSpeed && !q.checker.Capturing) {
+	if fork == work.ForkForProgress || (fork == work.ForkForSpeed && !q.checker.Capturing) {
 		return q.launchBeside(stream)
 	}
 	if q.side != 0 {

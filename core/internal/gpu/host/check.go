@@ -8,15 +8,16 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 )
 
-func (*queue) Check(l gpu.Leg, _ gpu.Stream) (capturing bool, err error) {
-	return false, checkBuffers(&gpu.Plan{Src: l.Src, SrcLen: l.Size, Dst: l.Dst, DstLen: l.Size})
+func (*queue) Check(l work.Transfer, _ gpu.Stream) (capturing bool, err error) {
+	return false, checkBuffers(&work.Ring{Src: l.Src, SrcLen: l.Size, Dst: l.Dst, DstLen: l.Size})
 }
 
 // checkBuffers touches both ends of each buffer, which finds a wrong pointer,
 // and most wrong counts, before any other rank is involved.
-func checkBuffers(p *gpu.Plan) error {
+func checkBuffers(p *work.Ring) error {
 	if p.Src != 0 && !Usable(p.Src, p.SrcLen, false) {
 		return fault.Argument.Errorf("the send buffer (%d bytes at %#x) is not readable host memory, and this rank has no GPU", p.SrcLen, p.Src)
 	}

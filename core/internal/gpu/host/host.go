@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -20,7 +21,7 @@ func (Device) Info() gpu.Info { return gpu.Info{Vendor: wire.Host, Ordinal: -1} 
 
 // Open implements gpu.Device.
 func (Device) Open(w gpu.Wiring) (gpu.Queue, error) {
-	return &queue{Wiring: w, chunks: map[gpu.Way]uint64{}}, nil
+	return &queue{Wiring: w, chunks: map[work.Way]uint64{}}, nil
 }
 
 // Use implements gpu.Device.
@@ -31,11 +32,11 @@ func (Device) Use(f func()) error {
 
 type queue struct {
 	gpu.Wiring
-	taken, given uint64             // chunks of earlier plans
-	chunks       map[gpu.Way]uint64 // and of earlier exchanges
-	owed         uint64             // the last of those taken, which are notices still to be compared
+	taken, given uint64              // chunks of earlier launches
+	chunks       map[work.Way]uint64 // and of earlier exchanges
+	owed         uint64              // the last of those taken, which are notices still to be compared
 	backoff      spin.Backoff
-	rings        [gpu.MaxLegs]mem.Segment // of the exchange that runs
+	fifos        [work.MaxTransfers]mem.Segment // of the exchange that runs
 }
 
 func (*queue) Replayable() bool { return false }
@@ -43,8 +44,8 @@ func (*queue) Idle() bool       { return true }
 
 func (*queue) Close(unused func()) { unused() }
 
-// Run leaves Status.Done behind the plan's serial if it could not finish.
-func (q *queue) Run(p *gpu.Plan, _ gpu.Stream) error {
+// Run leaves Status.Done behind the launch's serial if it could not finish.
+func (q *queue) Run(p *work.Ring, _ gpu.Stream) error {
 	if err := checkBuffers(p); err != nil {
 		return err
 	}
@@ -71,17 +72,17 @@ func (q *queue) Run(p *gpu.Plan, _ gpu.Stream) error {
 	return nil
 }
 
-// open deals with the plan's notices, and with those that earlier plans owe.
-func (q *queue) open(p *gpu.Plan) bool {
-	if p.Notices&gpu.GiveNotice != 0 && !q.passNotice(p.Signature, gpu.Give, q.given) {
+// open deals with the launch's notices, and with those that earlier launches owe.
+func (q *queue) open(p *work.Ring) bool {
+	if p.Notices&work.GiveNotice != 0 && !q.passNotice(p.Signature, work.Give, q.given) {
 		return false
 	}
 	most := uint64(0)
-	if p.Notices&gpu.OweNotice != 0 {
+	if p.Notices&work.OweNotice != 0 {
 		most = uint64(min(q.In.Slots/2, gpu.MaxOwed))
 	}
 	for ; q.owed > 0 && (q.owed >= most || q.In.Filled(q.taken-q.owed)); q.owed-- {
-		if chunk := q.taken - q.owed; !q.passNotice(wire.Signature(q.Status.Owed[chunk%gpu.MaxOwed].Signature.Load()), gpu.Take, chunk) {
+		if chunk := q.taken - q.owed; !q.passNotice(wire.Signature(q.Status.Owed[chunk%gpu.MaxOwed].Signature.Load()), work.Take, chunk) {
 			return false
 		}
 	}
@@ -90,11 +91,11 @@ func (q *queue) open(p *gpu.Plan) bool {
 		owed.Chunk.Store(q.taken + 1)
 		q.owed++
 	}
-	return p.Notices&gpu.TakeNotice == 0 || q.passNotice(p.Signature, gpu.Take, q.taken)
+	return p.Notices&work.TakeNotice == 0 || q.passNotice(p.Signature, work.Take, q.taken)
 }
 
 func (q *queue) passNotice(s wire.Signature, does uint32, chunk uint64) bool {
-	it := gpu.Item{Does: does, Taken: chunk, Given: chunk}
+	it := work.Item{Does: does, Taken: chunk, Given: chunk}
 	passes := q.acquire(s, it)
 	if passes {
 		q.release(s, it)
@@ -102,23 +103,23 @@ func (q *queue) passNotice(s wire.Signature, does uint32, chunk uint64) bool {
 	return passes
 }
 
-func (q *queue) release(s wire.Signature, it gpu.Item) {
-	if it.Does&gpu.Give != 0 {
+func (q *queue) release(s wire.Signature, it work.Item) {
+	if it.Does&work.Give != 0 {
 		q.Out.Publish(it.Given, int(it.Size), uint64(s))
 		q.Status.Sent.Add(it.Size)
 	}
-	if it.Does&gpu.Take != 0 {
+	if it.Does&work.Take != 0 {
 		q.In.Free(it.Taken)
 		q.Status.Received.Add(it.Size)
 	}
 	q.Pause(nil)
 }
 
-func (q *queue) acquire(s wire.Signature, it gpu.Item) bool {
-	if it.Does&gpu.Give != 0 && !q.wait(func() bool { return q.Out.HasRoom(it.Given) }, gpu.NextCut, &q.Status.StarvedByNext) {
+func (q *queue) acquire(s wire.Signature, it work.Item) bool {
+	if it.Does&work.Give != 0 && !q.wait(func() bool { return q.Out.HasRoom(it.Given) }, gpu.NextCut, &q.Status.StarvedByNext) {
 		return false
 	}
-	if it.Does&gpu.Take == 0 {
+	if it.Does&work.Take == 0 {
 		return true
 	}
 	if !q.wait(func() bool { return q.In.Filled(it.Taken) }, gpu.PrevCut, &q.Status.StarvedByPrev) {
@@ -151,28 +152,28 @@ func (q *queue) wait(ready func() bool, cut uint64, starved *atomic.Uint64) bool
 	}
 }
 
-func (q *queue) move(p *gpu.Plan, it gpu.Item) {
+func (q *queue) move(p *work.Ring, it work.Item) {
 	if it.Size == 0 {
 		return
 	}
 	var data, own, out, dst []byte
-	if it.Does&gpu.Take != 0 {
+	if it.Does&work.Take != 0 {
 		data = q.In.Slot(it.Taken)[:it.Size]
 	}
-	if it.Does&gpu.Give != 0 {
+	if it.Does&work.Give != 0 {
 		out = q.Out.Slot(it.Given)[:it.Size]
 	}
-	if it.Does&gpu.Store != 0 {
+	if it.Does&work.Store != 0 {
 		dst = gpu.BytesAt(p.Dst+it.Offset-p.DstStart, it.Size)
 	}
-	if it.Does&gpu.Load != 0 {
+	if it.Does&work.Load != 0 {
 		own = gpu.BytesAt(p.Src+it.Offset-p.SrcStart, it.Size)
 	}
 	carry(&p.Reduction, it.Does, data, own, out, dst)
 }
 
 // carry writes what came, the rank's own or their reduction to a slot and a destination. Any may be nil.
-func carry(r *gpu.Reduction, does uint32, data, own, out, dst []byte) {
+func carry(r *work.Reduction, does uint32, data, own, out, dst []byte) {
 	switch {
 	case own == nil:
 	case data == nil && wire.Op(r.Op) < wire.Avg:
@@ -186,7 +187,7 @@ func carry(r *gpu.Reduction, does uint32, data, own, out, dst []byte) {
 	copy(dst, data)
 }
 
-func loadScalar(r *gpu.Reduction) {
+func loadScalar(r *work.Reduction) {
 	if r.ScaleAt != 0 {
 		var scale [8]byte
 		copy(scale[:], gpu.BytesAt(r.ScaleAt, uint64(r.Element.Bits/8)))

@@ -3,14 +3,14 @@ package host
 import (
 	"math"
 
-	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // block elements of each operand stay in the first cache as float32.
 const block = 1024
 
-func reduceNarrow(p *gpu.Reduction, _ uint32, dst, taken, own []byte) {
+func reduceNarrow(p *work.Reduction, _ uint32, dst, taken, own []byte) {
 	var xs, ys [block]float32
 	e, op, size := &p.Element, wire.Op(p.Op), int(p.Element.Bits/8)
 	for at := 0; at < len(own); at += block * size {
@@ -33,7 +33,7 @@ func reduceNarrow(p *gpu.Reduction, _ uint32, dst, taken, own []byte) {
 	}
 }
 
-func widenAll(e *gpu.Element, dst []float32, src []byte) {
+func widenAll(e *work.Element, dst []float32, src []byte) {
 	if e.Bits == 8 {
 		for i, code := range src {
 			dst[i] = widen(e, uint32(code))
@@ -46,7 +46,7 @@ func widenAll(e *gpu.Element, dst []float32, src []byte) {
 	}
 }
 
-func narrowAll(e *gpu.Element, dst []byte, src []float32) {
+func narrowAll(e *work.Element, dst []byte, src []float32) {
 	if e.Bits == 8 {
 		for i, f := range src {
 			dst[i] = byte(narrow(e, f))
@@ -65,7 +65,7 @@ const (
 	quietNaN = 0x7fc00000
 )
 
-func widen(e *gpu.Element, code uint32) float32 {
+func widen(e *work.Element, code uint32) float32 {
 	sign := uint32(1) << (e.Bits - 1)
 	magnitude := code & (sign - 1)
 	bits := math.Float32bits(math.Float32frombits(magnitude<<(23-e.Mantissa)) * math.Float32frombits((254-e.Bias)<<23))
@@ -81,7 +81,7 @@ func widen(e *gpu.Element, code uint32) float32 {
 }
 
 // narrow rounds to nearest, ties to even.
-func narrow(e *gpu.Element, f float32) (code uint32) {
+func narrow(e *work.Element, f float32) (code uint32) {
 	bits, sign, shift := math.Float32bits(f), uint32(1)<<(e.Bits-1), 23-e.Mantissa
 	switch magnitude := bits &^ signBit; {
 	case magnitude > infinity:
@@ -105,8 +105,8 @@ func narrow(e *gpu.Element, f float32) (code uint32) {
 
 // Reciprocal returns the bits of 1/n as a float of this type.
 func Reciprocal(t wire.Type, n int) uint64 {
-	var r gpu.Reduction
-	if r.SetReduction(t, wire.Avg, n); r.Element.Class == gpu.Narrow {
+	var r work.Reduction
+	if r.SetReduction(t, wire.Avg, n); r.Element.Class == work.Narrow {
 		return uint64(narrow(&r.Element, scaleOf[float32](&r)))
 	}
 	return r.Scale

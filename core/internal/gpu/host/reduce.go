@@ -4,7 +4,7 @@ import (
 	"math"
 	"unsafe"
 
-	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -16,24 +16,24 @@ type float interface{ float32 | float64 }
 
 // reduce combines a chunk, if there is one, with this rank's own elements. It
 // returns dst, which may be own.
-func reduce(p *gpu.Reduction, does uint32, dst, taken, own []byte) []byte {
+func reduce(p *work.Reduction, does uint32, dst, taken, own []byte) []byte {
 	f := reduceNarrow
 	switch e := p.Element; [2]uint32{e.Class, e.Bits} {
-	case [2]uint32{gpu.Signed, 8}:
+	case [2]uint32{work.Signed, 8}:
 		f = reduceIntegers[int8]
-	case [2]uint32{gpu.Unsigned, 8}:
+	case [2]uint32{work.Unsigned, 8}:
 		f = reduceIntegers[uint8]
-	case [2]uint32{gpu.Signed, 32}:
+	case [2]uint32{work.Signed, 32}:
 		f = reduceIntegers[int32]
-	case [2]uint32{gpu.Unsigned, 32}:
+	case [2]uint32{work.Unsigned, 32}:
 		f = reduceIntegers[uint32]
-	case [2]uint32{gpu.Signed, 64}:
+	case [2]uint32{work.Signed, 64}:
 		f = reduceIntegers[int64]
-	case [2]uint32{gpu.Unsigned, 64}:
+	case [2]uint32{work.Unsigned, 64}:
 		f = reduceIntegers[uint64]
-	case [2]uint32{gpu.Single, 32}:
+	case [2]uint32{work.Single, 32}:
 		f = reduceFloats[float32]
-	case [2]uint32{gpu.Double, 64}:
+	case [2]uint32{work.Double, 64}:
 		f = reduceFloats[float64]
 	}
 	f(p, does, dst, taken, own)
@@ -45,7 +45,7 @@ func view[T, From any](b []From) []T {
 }
 
 // scaleOf returns the scale, whose low bytes hold it.
-func scaleOf[T integer | float](p *gpu.Reduction) T { return *(*T)(unsafe.Pointer(&p.Scale)) }
+func scaleOf[T integer | float](p *work.Reduction) T { return *(*T)(unsafe.Pointer(&p.Scale)) }
 
 // extreme prefers a number to a NaN, and puts -0 below +0.
 func extreme[T integer | float](op wire.Op, x, y T) T {
@@ -86,7 +86,7 @@ func scale[T integer | float](dst, src []T, by T) {
 }
 
 // reduceIntegers averages by dividing last, as NCCL does.
-func reduceIntegers[T integer](p *gpu.Reduction, does uint32, dst, taken, own []byte) {
+func reduceIntegers[T integer](p *work.Reduction, does uint32, dst, taken, own []byte) {
 	op, result, mine := wire.Op(p.Op), view[T](dst), view[T](own)
 	if op == wire.PreMulSum {
 		scale(result, mine, scaleOf[T](p))
@@ -95,7 +95,7 @@ func reduceIntegers[T integer](p *gpu.Reduction, does uint32, dst, taken, own []
 		copy(result, mine)
 	}
 	combine(op, result, view[T](taken), mine)
-	if op != wire.Avg || does&gpu.Finish == 0 {
+	if op != wire.Avg || does&work.Finish == 0 {
 		return
 	}
 	for i, sum := range result {
@@ -109,7 +109,7 @@ func reduceIntegers[T integer](p *gpu.Reduction, does uint32, dst, taken, own []
 }
 
 // reduceFloats averages by scaling first, as NCCL does, so the sum cannot overflow.
-func reduceFloats[T float](p *gpu.Reduction, _ uint32, dst, taken, own []byte) {
+func reduceFloats[T float](p *work.Reduction, _ uint32, dst, taken, own []byte) {
 	op, result, mine := wire.Op(p.Op), view[T](dst), view[T](own)
 	if op >= wire.Avg {
 		scale(result, mine, scaleOf[T](p))

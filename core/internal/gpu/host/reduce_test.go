@@ -6,7 +6,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -14,7 +14,7 @@ import (
 // A collective does both in pieces of 512 KiB. Every other result is checked by
 // the conformance suite in gpu.
 func BenchmarkSum(b *testing.B) {
-	var p gpu.Reduction
+	var p work.Reduction
 	p.SetReduction(wire.Float32, wire.Sum, 2)
 	const slot, large = 512 << 10, 256 << 20
 	for _, c := range []struct {

@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/cpu"
 
-	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -95,9 +95,9 @@ func scaleVectors[T integer | float](dst, src []T, by T) int {
 	return done
 }
 
-var float16 = gpu.ElementOf(wire.Float16)
+var float16 = work.ElementOf(wire.Float16)
 
-func widenVectors(e *gpu.Element, dst []float32, src []uint16) int {
+func widenVectors(e *work.Element, dst []float32, src []uint16) int {
 	vectors, done := vectorsIn(dst[:len(src)])
 	if vectors > 0 && *e == float16 {
 		widenF16AVX2(&dst[0], &src[0], vectors)
@@ -107,7 +107,7 @@ func widenVectors(e *gpu.Element, dst []float32, src []uint16) int {
 	return done
 }
 
-func narrowVectors(e *gpu.Element, dst []uint16, src []float32) int {
+func narrowVectors(e *work.Element, dst []uint16, src []float32) int {
 	vectors, done := vectorsIn(src[:len(dst)])
 	if vectors > 0 && *e == float16 {
 		narrowF16AVX2(&dst[0], &src[0], vectors)

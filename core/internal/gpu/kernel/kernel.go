@@ -10,6 +10,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 )
 
 var (
@@ -45,7 +46,7 @@ func Source() string {
 	return string(text)
 }
 
-// The kernels, for a gpu.Plan and for a gpu.Exchange. Each takes that and the Wiring.
+// The kernels, for a work.Ring and for a work.Exchange. Each takes that and the Wiring.
 const (
 	Ring = iota
 	Exchange
@@ -77,14 +78,14 @@ type Launch struct {
 	Wiring    Wiring
 	StateSize uint64 // zeroed bytes of device memory for struct state
 
-	plan      gpu.Plan
-	exchange  gpu.Exchange
-	maxBlocks uint32 // for a plan
+	ring      work.Ring
+	exchange  work.Exchange
+	maxBlocks uint32 // for a Ring
 }
 
 // NewLaunch leaves Wiring.State to the caller.
 func NewLaunch(w gpu.Wiring) Launch {
-	l := Launch{maxBlocks: hostBlocks, StateSize: 8 * uint64(16+gpu.MaxLegs+w.Ways), Wiring: Wiring{
+	l := Launch{maxBlocks: hostBlocks, StateSize: 8 * uint64(16+work.MaxTransfers+w.Ways), Wiring: Wiring{
 		In: w.In.Address, Out: w.Out.Address, InData: w.In.Data, OutData: w.Out.Data, Status: w.Status.Address,
 		Slots: w.In.Slots, SlotSize: w.In.SlotSize,
 	}}
@@ -103,7 +104,7 @@ func NewLaunch(w gpu.Wiring) Launch {
 // Argument returns the kernel's first argument, which stays where it is.
 func (l *Launch) Argument() (unsafe.Pointer, uintptr) {
 	if l.Kernel == Ring {
-		return unsafe.Pointer(&l.plan), unsafe.Sizeof(l.plan)
+		return unsafe.Pointer(&l.ring), unsafe.Sizeof(l.ring)
 	}
 	return unsafe.Pointer(&l.exchange), unsafe.Sizeof(l.exchange)
 }
@@ -133,27 +134,27 @@ func (c *Checker) check(role string, address *uint64, size uint64) error {
 	return nil
 }
 
-// CheckLeg also gives the leg the GPU's addresses for its buffers.
-func (c *Checker) CheckLeg(l *gpu.Leg) error {
+// CheckTransfer also gives the transfer the GPU's addresses for its buffers.
+func (c *Checker) CheckTransfer(l *work.Transfer) error {
 	return cmp.Or(c.check("send", &l.Src, l.Size), c.check("receive", &l.Dst, l.Size))
 }
 
-func (c *Checker) checkScalar(r *gpu.Reduction) error {
+func (c *Checker) checkScalar(r *work.Reduction) error {
 	return c.check("scalar's", &r.ScaleAt, uint64(r.Element.Bits/8))
 }
 
-// Prepare takes a *gpu.Plan or a *gpu.Exchange, and clears what a replay would repeat if it is being captured.
-func (l *Launch) Prepare(work any, c *Checker) (err error) {
-	switch w := work.(type) {
-	case *gpu.Plan:
+// Prepare takes a *work.Ring or a *work.Exchange, and clears what a replay would repeat if it is being captured.
+func (l *Launch) Prepare(launch any, c *Checker) (err error) {
+	switch w := launch.(type) {
+	case *work.Ring:
 		if c.Capturing {
 			w.Serial, w.Signature = 0, w.Signature.Unnumbered()
 		}
 		// Items of one piece follow each other, so more blocks than pieces would only wait.
-		l.Kernel, l.plan, l.Blocks = Ring, *w, min(w.Rounds*w.Width, l.maxBlocks)
-		p := &l.plan
+		l.Kernel, l.ring, l.Blocks = Ring, *w, min(w.Rounds*w.Width, l.maxBlocks)
+		p := &l.ring
 		return cmp.Or(c.check("send", &p.Src, p.SrcLen), c.check("receive", &p.Dst, p.DstLen), c.checkScalar(&p.Reduction))
-	case *gpu.Exchange:
+	case *work.Exchange:
 		if c.Capturing {
 			w.Serial = 0
 		}
@@ -161,11 +162,11 @@ func (l *Launch) Prepare(work any, c *Checker) (err error) {
 		err = c.checkScalar(&l.exchange.Reduction)
 		chunks, blocks := uint64(0), uint64(hostBlocks)
 		for i := range w.Count {
-			leg := &l.exchange.Legs[i]
-			if chunks += leg.Chunks(); leg.Route == gpu.OnGPU {
+			transfer := &l.exchange.Transfers[i]
+			if chunks += transfer.Chunks(); transfer.Via == work.OnGPU {
 				blocks = peerBlocks
 			}
-			err = cmp.Or(err, c.CheckLeg(leg))
+			err = cmp.Or(err, c.CheckTransfer(transfer))
 		}
 		l.Blocks = uint32(min(max(chunks, 1), blocks))
 	}

@@ -11,9 +11,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/tests/harness"
 )
 
@@ -46,11 +46,11 @@ func TestSPIRVIsValid(t *testing.T) {
 }
 
 func TestArgumentsHaveGosSizes(t *testing.T) {
-	for k, work := range [kernel.Kernels]uintptr{unsafe.Sizeof(gpu.Plan{}), unsafe.Sizeof(gpu.Exchange{})} {
-		for i, size := range []uintptr{work, unsafe.Sizeof(kernel.Wiring{})} {
+	for k, argument := range [kernel.Kernels]uintptr{unsafe.Sizeof(work.Ring{}), unsafe.Sizeof(work.Exchange{})} {
+		for i, size := range []uintptr{argument, unsafe.Sizeof(kernel.Wiring{})} {
 			require.Contains(t, kernel.PTX, fmt.Sprintf("%s_param_%d[%d]", kernel.Names[k], i, size))
 		}
-		require.LessOrEqual(t, work+unsafe.Sizeof(kernel.Wiring{}), uintptr(2048))
+		require.LessOrEqual(t, argument+unsafe.Sizeof(kernel.Wiring{}), uintptr(2048))
 	}
 }
 

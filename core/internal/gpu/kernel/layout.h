@@ -2,7 +2,7 @@
 enum { TAKE = 1, LOAD = 2, STORE = 4, GIVE = 8, FINISH = 16, PHASES = 5 };
 enum { ABORT = 1, PREV_CUT = 2, NEXT_CUT = 4, HOLD = 8 };
 enum { GIVE_NOTICE = 1, TAKE_NOTICE = 2, OWE_NOTICE = 4, MAX_OWED = 16 };
-enum { RELAYED, ROUTES = 3, MAX_LEGS = 32 };
+enum { PROXIED, VIAS = 3, MAX_TRANSFERS = 32 };
 enum { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM };
 enum { SIGNED, UNSIGNED, SINGLE, DOUBLE, NARROW };
 
@@ -16,7 +16,7 @@ struct reduction {
     struct element element;
 };
 
-struct plan {
+struct ring {
     u64 src, dst, src_start, src_len, dst_start, dst_len, total, segment, piece, signature, serial;
     u32 items, rounds, width, steps, segments, first, takes, gives;
     u32 until[PHASES], does[PHASES];
@@ -24,17 +24,17 @@ struct plan {
     struct reduction reduction;
 };
 
-struct leg {
-    u64 src, dst, size, ring, data;
+struct transfer {
+    u64 src, dst, size, fifo, data;
     u32 piece, first, way;
-    u8 route, op, finish, follows;
+    u8 via, op, finish, follows;
 };
 
 struct exchange {
     u64 serial, signature;
     u32 count, slots, slot_size, sized, from_prev, unused;
     struct reduction reduction;
-    struct leg legs[MAX_LEGS];
+    struct transfer transfers[MAX_TRANSFERS];
 };
 
 struct wiring {
@@ -45,7 +45,7 @@ struct wiring {
 struct status {
     u64 control, unused[7];
     u64 done, sent, received, starved_by_prev, starved_by_next, mismatch, ours, theirs;
-    u64 starved_way, mismatched_way, awaited, instead, exchanged[2 * ROUTES];
+    u64 starved_way, mismatched_way, awaited, instead, exchanged[2 * VIAS];
     struct owed {
         u64 chunk, signature;
     } owed[MAX_OWED];
@@ -56,10 +56,10 @@ struct slot_header {
 };
 
 // In device memory. It outlives the launch, so a replayed graph carries on
-// from wherever the rings have got to. A count of chunks for each way follows it.
+// from wherever the FIFOs have got to. A count of chunks for each way follows it.
 struct state {
     u64 next_item, blocks_done, taken, given, sent, received, aborted, blamed, owed, unused;
-    u64 exchanged[2 * ROUTES], claimed[MAX_LEGS];
+    u64 exchanged[2 * VIAS], claimed[MAX_TRANSFERS];
 };
 
 struct item {

@@ -64,7 +64,7 @@ INLINE void carry(const struct reduction *r, u32 op, u32 does, struct places to)
     }
 }
 
-INLINE void move(const struct plan *p, const struct wiring *w, struct item it) {
+INLINE void move(const struct ring *p, const struct wiring *w, struct item it) {
     if (it.size == 0) return;
     struct places to = {0, 0, 0, 0, it.size};
     if (it.does & TAKE) to.in = slot_data(w, w->in_data, it.taken);

@@ -1,5 +1,5 @@
-// The kernels. One runs a whole plan (see ../plan.go) and the other a whole
-// exchange (../exchange.go). They read and write the rings themselves, so a
+// The kernels. One runs a rank's whole part in a ring (see ../work/ring.go) and the other a whole
+// exchange (../work/exchange.go). They read and write the FIFOs themselves, so a
 // call of any size is one launch and needs no later help from the driver.
 //
 // This is written in what C, CUDA, HIP and OpenCL have in common, and needs no
@@ -10,5 +10,5 @@
 #include "arithmetic.h"
 #include "signature.h"
 #include "move.h"
-#include "plan.h"
+#include "ring.h"
 #include "exchange.h"

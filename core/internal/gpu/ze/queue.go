@@ -12,6 +12,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 )
 
 // buildFlags keep the compiler from taking addresses for 32-bit offsets.
@@ -26,7 +27,7 @@ type queue struct {
 	groups    [3]uint32
 	zero      byte
 
-	// Each launch waits for the event of the one before, because the rings have
+	// Each launch waits for the event of the one before, because the FIFOs have
 	// one user at a time whichever lists the caller picks.
 	chaining sync.Mutex
 	chain    []uintptr
@@ -123,22 +124,22 @@ func (q *queue) extend(operation func(ended uintptr) error) error {
 	return err
 }
 
-func (q *queue) Run(p *gpu.Plan, stream gpu.Stream) error {
-	if p.Element.Class == gpu.Double && !q.doubles {
+func (q *queue) Run(p *work.Ring, stream gpu.Stream) error {
+	if p.Element.Class == work.Double && !q.doubles {
 		return fault.Unsupported.Errorf("%v GPU %d has no float64 arithmetic", q.info.Vendor, q.info.Ordinal)
 	}
 	return q.submit(p, stream)
 }
 
-func (q *queue) Exchange(x *gpu.Exchange, stream gpu.Stream) error { return q.submit(x, stream) }
+func (q *queue) Exchange(x *work.Exchange, stream gpu.Stream) error { return q.submit(x, stream) }
 
-func (q *queue) Check(l gpu.Leg, _ gpu.Stream) (capturing bool, err error) {
-	return false, q.checker.CheckLeg(&l)
+func (q *queue) Check(l work.Transfer, _ gpu.Stream) (capturing bool, err error) {
+	return false, q.checker.CheckTransfer(&l)
 }
 
 // submit takes an immediate command list for a stream. Barriers make one that is
 // not in order behave like one that is.
-func (q *queue) submit(work any, stream gpu.Stream) error {
+func (q *queue) submit(launch any, stream gpu.Stream) error {
 	list := stream.Handle
 	switch {
 	case stream.Own:
@@ -146,7 +147,7 @@ func (q *queue) submit(work any, stream gpu.Stream) error {
 	case list == 0:
 		return fault.Argument.Errorf("the stream is NULL; on Level Zero it must be an immediate command list")
 	}
-	if err := q.Prepare(work, &q.checker); err != nil {
+	if err := q.Prepare(launch, &q.checker); err != nil {
 		return err
 	}
 	if err := zeBarrier.Call(list, 0, 0, 0); err != nil {

@@ -163,7 +163,7 @@ func deviceOf(context, handle uintptr) (*device, error) {
 	if properties.kind != deviceTypeGPU || computes < 0 {
 		return nil, fault.Unsupported.Errorf("the Level Zero device is not a GPU that runs kernels")
 	}
-	// An engine that only copies is never behind a kernel that waits.
+	// An proxy that only copies is never behind a kernel that waits.
 	copies := slices.IndexFunc(groups, func(g queueGroup) bool { return g.flags&(groupComputes|groupCopies) == groupCopies })
 	if copies < 0 {
 		copies = computes

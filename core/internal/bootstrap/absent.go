@@ -1,0 +1,82 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
+)
+
+// What a root can say about ranks that have not come.
+
+const (
+	NamedAtMost  = 8  // ranks in one message
+	AskAtOnce    = 32 // ranks, each of which takes a descriptor
+	askPatience  = 2 * time.Second
+	firstWarning = 5 * time.Second
+	lookEvery    = 500 * time.Millisecond
+	withoutUs    = "a rank that was started without `hetlink run`, or its LD_PRELOAD, never will"
+)
+
+func absent(byRank map[uint32]arrival, size uint32) (ranks []int) {
+	for rank := range size {
+		if _, joined := byRank[rank]; !joined {
+			ranks = append(ranks, int(rank))
+		}
+	}
+	return ranks
+}
+
+func nameSome(ranks []int) string {
+	if len(ranks) > NamedAtMost {
+		return fmt.Sprintf("ranks %v and %d more", ranks[:NamedAtMost], len(ranks)-NamedAtMost)
+	}
+	return fmt.Sprintf("ranks %v", ranks)
+}
+
+// predecessors has, by their number, the ranks of the last communicator that met in this process.
+var predecessors sync.Map
+
+// predecessor returns those ranks if the ones that have come so far are the same processes.
+func predecessor(byRank map[uint32]arrival, size uint32) []wire.Member {
+	found, _ := predecessors.Load(size)
+	members, _ := found.([]wire.Member)
+	for rank, g := range byRank {
+		if members == nil || members[rank].Address.Node != g.Address.Node {
+			return nil
+		}
+	}
+	return members
+}
+
+// mourn names the missing ranks whose processes have ended since the last communicator of these ranks. It cannot
+// fail the new one: a program may have ended them itself, and be starting others in their places.
+func (r *root) mourn(byRank map[uint32]arrival, size uint32) {
+	members, missing := predecessor(byRank, size), absent(byRank, size)
+	if members == nil {
+		return
+	}
+	for _, rank := range slices.Clip(missing[:min(len(missing), AskAtOnce)]) {
+		if _, busy := r.mourning.LoadOrStore(rank, nil); busy {
+			continue
+		}
+		go func() {
+			ctx, cancel := awake.WithTimeout(r.ctx, askPatience, context.DeadlineExceeded)
+			defer cancel()
+			address := members[rank].Address
+			address.Secret, address.NICs = wire.Key{}, 0 // which no listener has
+			if _, err := r.node.Dial(ctx, address); errors.Is(err, link.ErrAbsent) && ctx.Err() == nil {
+				logging.Log.Warn(nameOf(members[rank]) + " of the last communicator is gone; waiting for another process to join in its place")
+			} else {
+				r.mourning.Delete(rank)
+			}
+		}()
+	}
+}

@@ -1,0 +1,71 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
+)
+
+// Under NCCL_COMM_ID every rank makes the same id, which holds an address and no secret. Rank 0 starts
+// a root and tells those who come there, and prove the key file, how to reach it.
+
+// meet returns the address of the root.
+func meet(ctx context.Context, node *link.Node, place wire.Address, rank int) (wire.Address, error) {
+	at := netip.AddrPortFrom(place.IPs[0], place.Port)
+	if rank != 0 {
+		return askForRoot(ctx, node, place, at)
+	}
+	listener, err := node.ListenAt(at, place.Secret)
+	if err != nil {
+		return wire.Address{}, fault.KindOf(err).Errorf("rank 0 must be able to listen at NCCL_COMM_ID: %w", err)
+	}
+	r := newRoot(node, listener.Close) // before any rank can come for its next communicator
+	address := r.listener.Address()
+	go func() {
+		for {
+			channel, err := listener.Accept(context.Background())
+			if err != nil {
+				return
+			}
+			go func() {
+				_ = channel.Tell(r.ctx, wire.TagPlace, wire.Seat{Root: address}.Append(nil)) // or else the rank asks again
+				channel.Abort(ErrClosed)
+			}()
+		}
+	}()
+	return address, nil
+}
+
+func askForRoot(ctx context.Context, node *link.Node, place wire.Address, at netip.AddrPort) (wire.Address, error) {
+	limit := joinTimeouts * node.Timeout()
+	ctx, cancel := awake.WithTimeout(ctx, limit, fault.Remote.Errorf("rank 0 did not listen at %v (NCCL_COMM_ID) within %v", at, limit))
+	defer cancel()
+	defer awake.Remind(min(node.Timeout(), firstWarning), func(waited time.Duration) {
+		logging.Log.Warn("still waiting for rank 0 to listen at NCCL_COMM_ID; "+withoutUs, "address", at, "after", waited)
+	})()
+	for {
+		channel, err := node.Dial(ctx, place)
+		if err == nil {
+			var raw []byte
+			raw, err = expect(ctx, channel, wire.TagPlace, wire.MaxMember)
+			if channel.Abort(ErrClosed); err == nil {
+				seat, err := wire.ParseSeat(raw)
+				return seat.Root, err
+			}
+		} else if errors.Is(err, fault.Usage) && !errors.Is(err, link.ErrNotListening) {
+			return wire.Address{}, fault.Usage.Errorf("cannot meet rank 0 at %v (NCCL_COMM_ID): %w", at, err)
+		}
+		select {
+		case <-ctx.Done():
+			return wire.Address{}, context.Cause(ctx)
+		case <-time.After(Punctual):
+		}
+	}
+}

@@ -1,0 +1,169 @@
+package bootstrap
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Punctual is how long a rank waits for another before it starts to watch whether that one still lives.
+const Punctual = 100 * time.Millisecond
+
+// Peers lets a rank reach any other for as long as the communicator lasts, so that a channel is opened only when it is needed.
+// The first message on such a channel is a visit, whose tag says what it is for.
+type Peers struct {
+	Members
+	*acceptor
+	Node *link.Node
+	rank int
+
+	toPrev     atomic.Pointer[link.Channel]
+	dialedBack sync.Map // by rank
+}
+
+func newPeers(node *link.Node, listener *link.Listener, members Members, rank int) *Peers {
+	return &Peers{Members: members, acceptor: newAcceptor(listener, members, rank), Node: node, rank: rank}
+}
+
+// Ours words an error of this rank's.
+func (p *Peers) Ours(err error) error { return p.Own(p.rank, err) }
+
+func (p *Peers) dial(ctx context.Context, rank int) (*link.Channel, error) {
+	channel, err := p.Node.DialWith(ctx, p.Members[rank].Address, link.DialOptions{Ask: func() { p.askToDial(rank, p.rank) }})
+	switch {
+	case ctx.Err() != nil && err != nil:
+		return nil, context.Cause(ctx)
+	case errors.Is(err, link.ErrNotListening):
+		return nil, p.Blame(rank, link.ErrPeerClosed)
+	case err != nil:
+		return nil, named{fault.KindOf(err).Errorf("%s cannot reach %s: %w", p.Name(p.rank), p.Name(rank), err)}
+	}
+	return channel, nil
+}
+
+// UseRing lets a rank that cannot dial another ask it, round the ring, to dial instead. Until then, ranks dial those that they wait for.
+func (p *Peers) UseRing(toPrev *link.Channel) { p.toPrev.Store(toPrev) }
+
+func (p *Peers) askToDial(rank, asker int) {
+	if toPrev := p.toPrev.Load(); toPrev != nil {
+		_ = toPrev.Send(new(link.Request), wire.Visit{Rank: uint32(asker), Color: int32(rank)}.Append(nil), wire.TagDialMe) // or else the dial fails
+	}
+}
+
+// HearDialMe passes such a request on, or keeps a link to its rank for as long as the communicator lasts.
+func (p *Peers) HearDialMe(message []byte) {
+	v, err := wire.ParseVisit(message)
+	asker, rank := int(v.Rank), int(v.Color)
+	if err != nil || asker >= len(p.Members) || asker == p.rank {
+		return
+	}
+	if rank != p.rank {
+		p.askToDial(rank, asker)
+	} else if _, busy := p.dialedBack.LoadOrStore(asker, nil); !busy {
+		go func() { _ = p.watch(p.present, asker, wire.TagShrink) }() // the asker reports a failure
+	}
+}
+
+// Visit opens a channel to a rank, which takes it with Await.
+func (p *Peers) Visit(ctx context.Context, rank int, tag uint64, v wire.Visit) (*link.Channel, error) {
+	v.Rank = uint32(p.rank)
+	channel, err := p.dial(ctx, rank)
+	if err != nil {
+		return nil, err
+	}
+	if err := channel.Tell(ctx, tag, v.Append(nil)); err != nil {
+		channel.Abort(err)
+		return nil, p.Blame(rank, err)
+	}
+	return channel, nil
+}
+
+// watch returns why a rank will make no visit with the tag, or once ctx has ended.
+func (p *Peers) watch(ctx context.Context, rank int, tag uint64) error {
+	watch, err := p.Visit(ctx, rank, wire.TagWatch, wire.Visit{Color: int32(tag)})
+	if err != nil {
+		return err
+	}
+	defer watch.Abort(ErrClosed)
+	select {
+	case <-watch.Done():
+		return p.Blame(rank, watch.Err())
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// Await returns a rank's visit, or an error once that rank is gone.
+func (p *Peers) Await(ctx context.Context, rank int, tag uint64) (Visitor, error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer time.AfterFunc(Punctual, func() { cancel(p.watch(ctx, rank, tag)) }).Stop()
+	select {
+	case v := <-p.box(tag, rank):
+		return v, nil
+	case <-ctx.Done():
+		return Visitor{}, context.Cause(ctx)
+	}
+}
+
+// ShareIslandID has the ranks of an island fetch the id that the first of them makes.
+func (p *Peers) ShareIslandID(mates []int, newID func() ([]byte, error)) ([]byte, error) {
+	ctx := p.Alive
+	if p.rank != mates[0] {
+		channel, err := p.Visit(ctx, mates[0], wire.TagIsland, wire.Visit{})
+		if err != nil {
+			return nil, err
+		}
+		defer channel.Abort(ErrClosed)
+		id, err := expect(ctx, channel, wire.TagVendorID, maxVendorID)
+		if err == nil {
+			_ = channel.Close(ctx) // the first has nothing of ours left to receive
+		}
+		return id, p.Blame(mates[0], err)
+	}
+	id, err := newID()
+	if err != nil {
+		return nil, err
+	}
+	for _, rank := range mates[1:] {
+		v, err := p.Await(ctx, rank, wire.TagIsland)
+		if err != nil {
+			return nil, err
+		}
+		err = v.Channel.Tell(ctx, wire.TagVendorID, id)
+		if _ = v.Channel.Close(ctx); err != nil {
+			return nil, p.Blame(rank, err)
+		}
+	}
+	return id, nil
+}
+
+// AskProgress finds out how far a rank has got.
+func (p *Peers) AskProgress(ctx context.Context, rank int) (none wire.Progress, err error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, askPatience, fmt.Errorf("no answer within %v", askPatience))
+	defer cancel()
+	address := p.Members[rank].Address
+	address.NICs = 0 // one question is not worth a queue pair
+	channel, err := p.Node.Dial(ctx, address)
+	if errors.Is(err, link.ErrNotListening) {
+		return none, errors.New("it has left the communicator")
+	} else if err != nil {
+		return none, err
+	}
+	defer channel.Abort(ErrClosed)
+	if err := channel.Tell(ctx, wire.TagProgress, wire.Visit{Rank: uint32(p.rank)}.Append(nil)); err != nil {
+		return none, err
+	}
+	answer, err := expect(ctx, channel, wire.TagProgress, wire.MaxNote)
+	if err != nil {
+		return none, err
+	}
+	return wire.ParseProgress(answer)
+}

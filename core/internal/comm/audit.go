@@ -1,0 +1,153 @@
+package comm
+
+import (
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fifo"
+)
+
+const (
+	reportEvery = 20 * time.Millisecond // so that a call sends nothing itself
+	maxHeard    = 4096
+)
+
+// audit finds ranks that disagree on a gather, a scatter or an all-to-all. Those put no notice on the
+// ring, because another rank may spell them out as sends and receives. Instead each call is numbered
+// by its position, which keeps it from another call's bytes, and is reported to the previous rank, which names both calls.
+//
+// A rank knows only half its position from a send or a receive until its next collective on the ring,
+// and none ever again once a graph can replay its calls. Its lock follows health's.
+type audit struct {
+	health   *health
+	proposed wire.Signature // a collective that the queue may still refuse; only its thread uses this
+
+	mu              sync.Mutex
+	next            wire.Position
+	unsure, replays bool
+
+	made  [256]wire.Made // the latest
+	count uint
+	heard fifo.Queue[wire.Made] // the next rank's, from positions that this one has yet to reach
+
+	unsent, sending []byte
+	request         link.Request
+	timer           *time.Timer
+}
+
+func newAudit(h *health) *audit {
+	a := &audit{health: h}
+	a.timer = time.AfterFunc(time.Hour, a.report)
+	a.timer.Stop()
+	return a
+}
+
+// propose numbers a collective on the ring. Accept follows once the queue can no longer refuse it, and withdraw at its end.
+func (a *audit) propose(s wire.Signature) wire.Signature {
+	a.proposed = s
+	return a.number(s)
+}
+
+func (a *audit) accept() {
+	if s := a.proposed; s != 0 {
+		a.withdraw()
+		a.enter(s, true)
+	}
+}
+
+func (a *audit) withdraw() { a.proposed = 0 }
+
+// enterPattern numbers a call that is made of transfers, and accepts it.
+func (a *audit) enterPattern(s wire.Signature) wire.Signature {
+	defer a.enter(s, false)
+	return a.number(s)
+}
+
+// number returns the signature that the next call puts on its chunks.
+func (a *audit) number(s wire.Signature) wire.Signature {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	switch {
+	case a.replays:
+		return s.Unnumbered()
+	case a.unsure:
+		return s.After(a.next)
+	}
+	return s.At(a.next)
+}
+
+func (a *audit) loseTrack(forGood bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.unsure, a.replays = true, a.replays || forGood
+}
+
+// enter takes a call that has not been refused.
+func (a *audit) enter(s wire.Signature, onRing bool) {
+	a.mu.Lock()
+	made, known := wire.Made{Position: a.next, Signature: s}, !a.unsure && !a.replays && a.health.topology.Size > 1
+	if known {
+		a.made[a.count%uint(len(a.made))] = made
+		a.count++
+	}
+	if a.next++; onRing {
+		a.next, a.unsure = (made.Position>>32+1)<<32, false
+	} else if known && len(a.unsent) < wire.MaxCalls {
+		if a.unsent = made.Append(a.unsent); len(a.unsent) == wire.MadeSize {
+			a.timer.Reset(reportEvery)
+		}
+	}
+	a.compare()
+}
+
+// report runs on the timer, and before the goodbye.
+func (a *audit) report() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	switch {
+	case len(a.unsent) == 0:
+	case len(a.sending) > 0 && !a.request.Done():
+		a.timer.Reset(reportEvery)
+	default:
+		a.unsent, a.sending = a.sending[:0], a.unsent
+		if a.health.connectors.Prev.Channel().Send(&a.request, a.sending, wire.TagCalls) != nil { // whoever watches the channel says why
+			a.sending = a.sending[:0]
+		}
+	}
+}
+
+// hear takes the next rank's report.
+func (a *audit) hear(calls []byte) {
+	a.mu.Lock()
+	for ; len(calls) >= wire.MadeSize && a.heard.Len() < maxHeard; calls = calls[wire.MadeSize:] {
+		made, _ := wire.ParseMade(calls) // it is long enough
+		a.heard.Push(made)
+	}
+	a.compare()
+}
+
+// compare releases the audit's lock.
+func (a *audit) compare() {
+	ours, theirs, differ := a.firstDifference()
+	if a.mu.Unlock(); differ {
+		_ = a.health.fail(a.health.disagreement(calledButCalled, a.health.topology.Next(), ours.String(), theirs.String()))
+	}
+}
+
+func (a *audit) firstDifference() (ours, theirs wire.Signature, found bool) {
+	for a.heard.Len() > 0 && int64(a.heard.At(0).Position-a.next) < 0 {
+		heard := a.heard.Pop()
+		for back := uint(1); back <= min(a.count, uint(len(a.made))); back++ {
+			made := a.made[(a.count-back)%uint(len(a.made))]
+			if made.Position == heard.Position && !made.Signature.IsSameCall(heard.Signature) {
+				return made.Signature, heard.Signature, true
+			}
+			if int64(made.Position-heard.Position) <= 0 {
+				break
+			}
+		}
+	}
+	return 0, 0, false
+}

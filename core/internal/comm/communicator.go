@@ -1,0 +1,90 @@
+// Package comm owns a communicator's life and health: joining, calls, splitting, failing and ending.
+// It calls bootstrap, connector, exec, sched and vendorccl.
+//
+// For each call, sched makes the steps and exec launches them. The rest of this package watches:
+//
+//	health     which ranks are gone, and the sticky error
+//	audit      whether the ranks have made the same calls
+//	journal    which calls have not ended
+//	receipts   whether an island has got what this rank sent it
+//	Inspector  all of that, for `hetlink status` and the warnings
+package comm
+
+import (
+	"sync"
+
+	"github.com/hetlink/hetlink/core/internal/bootstrap"
+	"github.com/hetlink/hetlink/core/internal/connector"
+	"github.com/hetlink/hetlink/core/internal/exec"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sched"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Communicator is one rank's end.
+type Communicator struct {
+	*Inspector
+	self       Self
+	peers      *bootstrap.Peers
+	topology   *sched.Topology
+	connectors *connector.Set
+	executor   *exec.Executor // nil if joining fails early
+	seat       *connector.Seat
+	health     *health
+	audit      *audit
+	journal    *journal
+
+	calling       sync.Mutex // one call at a time; a host rank holds it throughout
+	schedule      sched.Schedule
+	group         sched.Group
+	scratch       exec.Scratch
+	islandScratch uint64      // what the algorithms have asked for
+	streamless    *streamless // nil unless a GPU rank has no streams
+
+	leaving, freeing sync.Once
+}
+
+// Collective enqueues a call on a stream. On the host it returns when the call is done.
+func (c *Communicator) Collective(call sched.Call, stream uintptr) error {
+	collective, err := c.topology.Check(call)
+	if err != nil {
+		return err
+	}
+	c.calling.Lock()
+	defer c.calling.Unlock()
+	c.journal.begin(kinds[call.Kind], collective.Signature, c.executor.Serial())
+	defer c.endCall()
+	collective.Signature = c.audit.propose(collective.Signature)
+	if c.streamless != nil {
+		return c.streamless.collective(collective)
+	}
+	return c.run(collective, gpu.Stream{Handle: stream})
+}
+
+var kinds = [...]metrics.Call{
+	wire.Broadcast: metrics.Broadcast, wire.AllGather: metrics.AllGather,
+	wire.AllReduce: metrics.AllReduce, wire.ReduceScatter: metrics.ReduceScatter, wire.Reduce: metrics.Reduce,
+}
+
+// run is for a caller that holds calling.
+func (c *Communicator) run(collective sched.Collective, stream gpu.Stream) error {
+	collective.Scratch = c.islandScratch
+	if err := c.schedule.Collective(c.topology, collective); err != nil {
+		return err
+	}
+	return c.execute(stream, nil)
+}
+
+func (c *Communicator) execute(stream gpu.Stream, others []uintptr) error {
+	c.health.needsEveryRank = c.schedule.NeedsEveryRank
+	return c.executor.Execute(&c.schedule, stream, others)
+}
+
+func (c *Communicator) endCall() {
+	c.audit.withdraw()
+	c.journal.end(c.executor.Serial(), c.status.Done.Load())
+}
+
+// Err returns the communicator's sticky error, or nil while it is healthy.
+func (c *Communicator) Err() error { return c.health.poll() }

@@ -1,0 +1,156 @@
+package comm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/bootstrap"
+	"github.com/hetlink/hetlink/core/internal/connector"
+	"github.com/hetlink/hetlink/core/internal/exec"
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sched"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Pattern is the collective that some transfers make up. The zero value is none.
+type Pattern struct {
+	Kind  wire.Collective // Gather, Scatter or AllToAll
+	Count uint64
+	Type  wire.Type
+	Root  int
+}
+
+// Connect makes the connectors that the transfers lack. That waits for each such
+// peer to make its matching call, as it does in NCCL.
+func (c *Communicator) Connect(transfers []sched.Transfer) error {
+	c.calling.Lock()
+	defer c.calling.Unlock()
+	c.journal.begin(metrics.Exchange, 0, c.executor.Serial())
+	defer c.endCall()
+	if err := c.group.Sort(c.topology, transfers); err != nil {
+		return err
+	}
+	lacking, fromPrev := c.group.Lacking(c.topology, c.connectors.Has)
+	return c.connectGroup(lacking, wire.TransferSignature(fromPrev))
+}
+
+// Exchange runs transfers together, ordered with every one of the streams.
+func (c *Communicator) Exchange(pattern Pattern, transfers []sched.Transfer, streams []uintptr) error {
+	c.calling.Lock()
+	defer c.calling.Unlock()
+	c.journal.begin(metrics.Exchange, 0, c.executor.Serial())
+	defer c.endCall()
+	if c.streamless != nil {
+		return c.streamless.exchange(pattern, transfers)
+	}
+	return c.exchangeOn(gpu.Stream{Handle: streams[0]}, streams[1:], pattern, transfers)
+}
+
+func (c *Communicator) exchangeOn(stream gpu.Stream, others []uintptr, pattern Pattern, transfers []sched.Transfer) error {
+	if err := c.group.Sort(c.topology, transfers); err != nil {
+		return err
+	}
+	aside, err := c.scratch.Reserve(c.self.Device, c.group.Untangle(pattern.Kind == wire.AllToAll))
+	if err != nil {
+		return fault.KindOf(err).Errorf("a receive overlaps a send, which must then go from a copy: %w", err)
+	}
+	signature, err := c.enterPattern(pattern, transfers, stream)
+	if err != nil {
+		return err
+	}
+	lacking, fromPrev := c.group.Lacking(c.topology, c.connectors.Has)
+	c.schedule.Group(c.topology, &c.group, signature, aside)
+	// A bad buffer must neither wait for a peer nor reach the library, where it would end the job.
+	for i := 0; i < len(transfers) && (len(lacking) > 0 || c.schedule.UsesLibrary()); i++ {
+		if _, err := c.executor.Check(sched.WorkOf(transfers[i]), stream); err != nil {
+			return err
+		}
+	}
+	if err := c.connectGroup(lacking, signature|wire.TransferSignature(fromPrev)); err != nil || len(c.schedule.Steps) == 0 {
+		return err
+	}
+	return c.execute(stream, others)
+}
+
+// enterPattern tells the audit of a call before it waits for any peer, and returns the signature of its transfers.
+func (c *Communicator) enterPattern(pattern Pattern, transfers []sched.Transfer, stream gpu.Stream) (wire.Signature, error) {
+	if pattern.Kind == wire.Transfer {
+		c.audit.loseTrack(false)
+		return 0, nil
+	}
+	// A call that is refused has no position, so its two buffers are checked first.
+	for _, sends := range [2]bool{true, false} {
+		var start, end uint64
+		for _, t := range transfers {
+			if t.Sends == sends {
+				start, end = min(cmp.Or(start, t.Address), t.Address), max(end, t.Address+t.Bytes)
+			}
+		}
+		if capturing, err := c.executor.Check(sched.WorkOf(sched.Transfer{Sends: sends, Address: start, Bytes: end - start}), stream); err != nil {
+			return 0, err
+		} else if capturing {
+			c.audit.loseTrack(true)
+		}
+	}
+	return c.audit.enterPattern(wire.CopySignature(pattern.Kind, pattern.Count, pattern.Type, pattern.Root)).Uncounted(), nil
+}
+
+// connectGroup looks out for a previous rank that has made a collective in place of its first send, as the queue does for later ones.
+func (c *Communicator) connectGroup(paths []sched.Path, awaited wire.Signature) error {
+	if !slices.Contains(paths, sched.Path{Peer: c.topology.Prev()}) {
+		return c.connect(paths)
+	}
+	var looking sync.WaitGroup
+	ctx, stop := context.WithCancel(c.peers.Alive)
+	defer looking.Wait()
+	defer stop()
+	looking.Go(func() {
+		for ticks, e := time.Tick(bootstrap.Punctual), c.executor; ; {
+			select {
+			case <-ctx.Done():
+				return
+			case <-ticks:
+			}
+			if e.Pending() || e.Replayable() || !e.Idle() {
+				continue
+			}
+			// In this order, because a rank that has come may go on to a collective.
+			theirs, from := c.status.Unanswered(), c.connectors.On(c.topology.FromPrev())
+			if theirs != 0 && from != nil && from.Channel() == nil {
+				c.health.failOn(exec.Stall{With: c.connectors.Prev, Ours: awaited, Theirs: theirs})
+			}
+		}
+	})
+	return c.connect(paths)
+}
+
+func (c *Communicator) connect(paths []sched.Path) error {
+	h := c.health
+	if err := h.diagnose(); err != nil || len(paths) == 0 {
+		return err
+	}
+	c.connectors.Connect(paths, func(made *connector.Connector, err error) {
+		switch {
+		case err != nil:
+			_ = h.failOwn(c.peers.Blame(made.Peer, err))
+		case made.Asks() && !made.Sends:
+			go c.receipts().give(made)
+		default:
+			go h.watch(made, func() {
+				if !made.Asks() {
+					made.FIFO.Cut(made.Sends)
+				} else if errors.Is(made.Channel().Err(), link.ErrPeerClosed) { // only a goodbye stands for the receipts
+					made.FIFO.FreeForGood()
+				}
+			})
+		}
+	})
+	return h.diagnose()
+}

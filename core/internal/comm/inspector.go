@@ -1,0 +1,130 @@
+package comm
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/exec"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sched"
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/report"
+)
+
+// roundPatience is how long all ranks together may take to say how far they are.
+const roundPatience = 20 * time.Second
+
+// Inspector describes a communicator. It neither waits for a call nor touches a driver.
+type Inspector struct {
+	health  *health
+	journal *journal
+	status  *exec.Status
+	dues    *exec.Dues
+}
+
+// Key is the same on every rank.
+func (in *Inspector) Key() uint64 { return token(in.health.peers.Members[0]) }
+
+// Account brings the metrics up to date.
+func (in *Inspector) Account() { in.status.Account() }
+
+// OldestCall returns for how long the oldest call that has not ended has been that, or 0.
+func (in *Inspector) OldestCall() time.Duration {
+	_, age := in.standing()
+	if r := in.journal.regrouping.Load(); r != nil {
+		return max(age, metrics.Now()-r.since)
+	}
+	return age
+}
+
+func (in *Inspector) standing() (collectives uint64, oldestCall time.Duration) {
+	in.health.unlessLeft(func() { _, oldestCall, collectives = in.journal.oldest(in.status.Done.Load()) })
+	return collectives, oldestCall
+}
+
+// progress answers another rank's question.
+func (in *Inspector) progress(asker int) wire.Progress {
+	final := in.journal.final.Load() // first, so that the counts are too
+	collectives, age := in.standing()
+	return wire.Progress{
+		Collectives: collectives, InCall: age > 0, Captured: in.journal.captured.Load(), Final: final,
+		Sent: dueOn(in.health.connectors, asker, true), Received: dueOn(in.health.connectors, asker, false),
+	}
+}
+
+// Report describes the communicator, unless it is closed. If the key is its own and it is in a collective, it asks the other ranks too.
+func (in *Inspector) Report(ctx context.Context, key string) (r report.Communicator, open bool) {
+	if r, open = in.describe(); open && r.Key == key && r.Call != nil && r.Call.Number > 0 {
+		r.Behind, _ = in.findBehind(ctx, r.Call.Number)
+	}
+	return r, open
+}
+
+func (in *Inspector) member(rank int) report.Member {
+	m := in.health.peers.Members[rank]
+	return report.Member{Rank: rank, Vendor: m.Vendor.String(), Host: m.Host}
+}
+
+var regroupings = map[uint64]string{wire.TagSplit: "a split", wire.TagRegroup: "a split", wire.TagShrink: "a shrink", wire.TagGrow: "growing"}
+
+func (in *Inspector) describe() (r report.Communicator, open bool) {
+	h, t := in.health, in.health.topology
+	r = report.Communicator{Key: fmt.Sprintf("%016x", in.Key()), Self: in.member(t.Rank), Ranks: t.Size, Islands: t.Islands(), Island: t.Mates()}
+	open = h.unlessLeft(func() {
+		if err := cmp.Or(h.failed, h.lost); err != nil {
+			r.Error = err.Error()
+		}
+		for _, c := range h.connectors.All() {
+			if !c.Carries() {
+				continue
+			}
+			if p := (report.Peer{Member: in.member(c.Peer), Lane: c.Traffic().Lane, Sends: c.Sends}); !slices.Contains(r.Peers, p) {
+				r.Peers = append(r.Peers, p)
+			}
+		}
+		e, age, collectives := in.journal.oldest(in.status.Done.Load())
+		r.Collectives = collectives
+		switch g := in.journal.regrouping.Load(); {
+		case e.number > 0:
+			r.Call = &report.Call{Number: e.number, What: e.signature.String(), Seconds: age.Seconds()}
+		case e.since != 0:
+			r.Call = &report.Call{What: "sends and receives", Seconds: age.Seconds(), Awaited: in.awaitedPeers()}
+		case g != nil:
+			r.Call = &report.Call{What: regroupings[g.tag], Seconds: (metrics.Now() - g.since).Seconds(), Awaited: []report.Member{in.member(g.awaited)}}
+		}
+	})
+	return r, open
+}
+
+// awaitedPeers returns those of the oldest call, which is an exchange. The caller holds health's mu.
+func (in *Inspector) awaitedPeers() (peers []report.Member) {
+	dues, making := in.journal.oldestDues(in.dues)
+	awaited := map[int]bool{}
+	for _, c := range in.health.connectors.All() {
+		if making && c.Plane == sched.UserPlane && !c.Stands() && c.Peer != in.health.topology.Rank {
+			awaited[c.Peer] = true
+		}
+	}
+	for _, d := range dues {
+		// Replays move the FIFOs on unseen, so then any transfer may be the one.
+		if in.journal.captured.Load() || !in.hasPassed(d) {
+			awaited[d.Connector.Peer] = true
+		}
+	}
+	for _, rank := range slices.Sorted(maps.Keys(awaited)) {
+		peers = append(peers, in.member(rank))
+	}
+	return peers
+}
+
+func (in *Inspector) hasPassed(d exec.Due) bool {
+	c, h := d.Connector, in.health
+	if receipts := h.connectors.On(h.topology.Way(sched.Path{Plane: sched.ReceiptPlane, Peer: c.Peer})); c.Sends && receipts != nil {
+		return receipts.Receipts.Load() >= d.Chunks
+	}
+	return c.HasPassed(d.Chunks)
+}

@@ -1,0 +1,163 @@
+package comm
+
+import (
+	"context"
+	"slices"
+
+	"github.com/hetlink/hetlink/core/internal/bootstrap"
+	"github.com/hetlink/hetlink/core/internal/connector"
+	"github.com/hetlink/hetlink/core/internal/exec"
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sched"
+	"github.com/hetlink/hetlink/core/internal/vendorccl"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Self is how a rank joins.
+type Self struct {
+	Rank, Size int
+	Device     gpu.Device
+	IPC        bool // the lane is allowed
+	Island     string
+	HostID     string            // overrides the host
+	Library    vendorccl.Library // the vendor's, if the caller has one
+	Streamless bool
+}
+
+func (s Self) member() (m wire.Member, err error) {
+	switch {
+	case s.Size < 1 || s.Size > wire.MaxRanks:
+		return m, fault.Argument.Errorf("a communicator has 1 to %d ranks, not %d", wire.MaxRanks, s.Size)
+	case s.Rank < 0 || s.Rank >= s.Size:
+		return m, fault.Argument.Errorf("rank %d is not one of the ranks 0 to %d", s.Rank, s.Size-1)
+	case s.Streamless && s.Library != nil:
+		return m, fault.Argument.Errorf("a rank without streams cannot offer a library")
+	}
+	info := s.Device.Info()
+	m = wire.Member{Rank: uint32(s.Rank), Size: uint32(s.Size), Vendor: info.Vendor, GPU: info.UUID, Island: s.Island}
+	if m.Host, m.Machine = bootstrap.Identify(s.HostID); s.Library != nil {
+		m.Library = s.Library.Name()
+	}
+	if s.IPC {
+		m.Features |= wire.FeatureIPC
+	}
+	if info.SeesPeers {
+		m.Features |= wire.FeaturePeerFIFOs
+	}
+	return m, nil
+}
+
+// Join waits for all ranks. It returns a communicator or, if the ranks form one
+// island, the id with which they join the vendor's own. Either every rank succeeds or none does.
+func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c *Communicator, vendorID []byte, err error) {
+	member, err := self.member()
+	if err != nil {
+		return nil, nil, err
+	}
+	if err = bootstrap.Join(ctx, node.Near(self.Device), root, member, func(j *bootstrap.Joining) (err error) {
+		if j.OneIsland {
+			vendorID, err = j.ShareVendorID(ctx, func() ([]byte, error) { return self.Library.NewID() })
+		} else {
+			c, err = build(ctx, j, self)
+		}
+		return err
+	}); err == nil {
+		metrics.Rank.CompareAndSwap(0, int64(1+self.Rank))
+	}
+	return c, vendorID, err
+}
+
+func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator, error) {
+	t := sched.NewTopology(j.Roster, self.Rank)
+	needs, connectors := t.Needs(), connector.NewSet(self.Device, j.Peers, t)
+	status, err := exec.NewStatus(self.Device, t.Rank, connectors, max(t.Size*tokenSize, int(needs.Probe)))
+	if err != nil {
+		return nil, err
+	}
+	c := &Communicator{self: self, peers: j.Peers, topology: t, connectors: connectors, journal: &journal{connectors: connectors}}
+	c.health = &health{peers: j.Peers, topology: t, connectors: connectors, status: status, island: vendorccl.NewHandle(self.Device)}
+	c.audit = newAudit(c.health)
+	c.Inspector = &Inspector{health: c.health, journal: c.journal, status: status}
+	if g, isGPU := self.Device.(gpu.GPU); isGPU && self.Streamless {
+		c.streamless = &streamless{c: c, staging: exec.Staging{GPU: g}}
+	}
+	j.Peers.Serve(c.progress)
+
+	ctx, stop := j.Watch(ctx)
+	defer stop()
+	for _, step := range []func(context.Context) error{
+		connectors.ConnectRing,
+		c.open,
+		j.Barrier,
+		func(ctx context.Context) error { return c.settle(ctx, needs) },
+		j.Barrier, // so that the probe's time limit covers no rank's slow start
+		prober{c, needs.Probe}.probe,
+		j.Barrier,
+	} {
+		if err := step(ctx); err != nil {
+			err = c.health.failOwn(err)
+			c.Abort()
+			return nil, err
+		}
+	}
+	logging.Log.Info("joined a communicator", "rank", t.Rank, "ranks", t.Size, "vendor", j.Members[t.Rank].Vendor.String(),
+		"from", connectors.Prev.String(), "to", connectors.Next.String(), "islands", t.String())
+	return c, nil
+}
+
+// open puts the device and the proxy to work on the ring.
+func (c *Communicator) open(context.Context) (err error) {
+	if c.topology.Size > 1 {
+		go c.health.watch(c.connectors.Prev, func() { c.status.Signal(gpu.PrevCut) })
+		go c.health.watch(c.connectors.Next, func() { c.status.Signal(gpu.NextCut) })
+		go c.hearNext()
+		c.peers.UseRing(c.connectors.Prev.Channel())
+	}
+	s := &supervisor{health: c.health, audit: c.audit, journal: c.journal}
+	if c.executor, err = exec.Open(c.self.Device, c.topology, c.status, c.connectors, c.health.island, s, s.pause); err != nil {
+		return err
+	}
+	if s.Executor, c.dues = c.executor, &c.executor.Dues; c.self.Device.Info().Vendor != wire.Host {
+		c.seat = connector.Enter(c.self.Device, c.connectors.Proxy, s)
+		s.seat = c.seat
+	}
+	return nil
+}
+
+// hearNext takes the news that travels backwards round the ring, until the channel ends.
+func (c *Communicator) hearNext() {
+	var request link.Request
+	for room := make([]byte, wire.MaxCalls); ; {
+		switch tag, message, err := c.connectors.Next.Channel().HearInto(context.Background(), &request, room); {
+		case err != nil:
+			return
+		case tag == wire.TagLost:
+			c.health.noteLoss(wire.ParseReason(message))
+		case tag == wire.TagCalls:
+			c.audit.hear(message)
+		case tag == wire.TagDialMe:
+			c.peers.HearDialMe(message)
+		}
+	}
+}
+
+// settle gives the algorithms what they need, and a rank in an island its library's communicator.
+func (c *Communicator) settle(ctx context.Context, needs sched.Needs) (err error) {
+	defer c.health.failWith(ctx)()
+	if c.islandScratch, err = c.scratch.Reserve(c.self.Device, needs.Scratch); err != nil {
+		return err
+	}
+	mates := c.topology.Mates()
+	if err := c.connect(needs.Paths); err != nil || len(mates) == 1 {
+		return err
+	}
+	id, err := c.peers.ShareIslandID(mates, c.self.Library.NewID)
+	if err != nil {
+		return err
+	}
+	return c.health.island.Join(c.peers.Alive, c.self.Library, id, slices.Index(mates, c.topology.Rank), len(mates))
+}

@@ -1,0 +1,128 @@
+package connector
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/mem"
+)
+
+// Proxy carries chunks between a rank's FIFOs and their channels: it sends filled slots, and posts free ones as
+// receives. It only moves host memory and never calls a driver, so no stream can wait on a later GPU call.
+// One goroutine drives it at a time: a host rank's own, or for a GPU rank one of the pool's.
+type Proxy struct {
+	all      atomic.Pointer[[]*pump] // a call may add to them while it runs
+	adding   sync.Mutex
+	finished atomic.Uint64 // requests
+	seen     uint64
+	polling  bool
+}
+
+// pump is one FIFO and its channel.
+type pump struct {
+	channel  *link.Channel
+	fifo     mem.FIFO
+	sends    bool
+	requests []link.Request // one for each slot
+	question *link.Request  // if the requests are for the answers
+	posted   uint64
+	ended    bool
+}
+
+func (x *Proxy) add(c *Connector) {
+	p := &pump{channel: c.Channel(), fifo: c.FIFO.FIFO, sends: c.Sends, requests: make([]link.Request, c.FIFO.Slots)}
+	if c.Asks() {
+		p.question = &link.Request{Eager: true}
+	}
+	// Until the channel ends, and without the flags, which no peer may reach.
+	if slots := p.fifo.Bytes[p.fifo.DataOffset():]; !c.inside {
+		_, _ = p.channel.Enroll(link.Buffer{Address: gpu.AddressOf(slots), Size: uint64(len(slots)), Receives: !c.Sends})
+	}
+	// The link's own threads raise the flags, so a chunk waits for no poller.
+	var chunk uint64
+	onDone := func(request *link.Request) {
+		switch {
+		case request.Err() != nil:
+			return
+		case p.sends:
+			p.fifo.Free(chunk)
+		default:
+			p.fifo.Publish(chunk, request.Size(), request.Tag())
+		}
+		chunk++
+		x.finished.Add(1)
+	}
+	for i := range p.requests {
+		p.requests[i].OnDone, p.requests[i].Steady = onDone, p.fifo.IsOwn()
+	}
+	p.postAll() // before the pool has it, which may be asleep
+	x.adding.Lock()
+	defer x.adding.Unlock()
+	all := append(slices.Clone(x.pumps()), p)
+	x.all.Store(&all)
+}
+
+func (x *Proxy) pumps() []*pump {
+	if all := x.all.Load(); all != nil {
+		return *all
+	}
+	return nil
+}
+
+// Step posts what it can, and reports whether anything has moved since the last step.
+func (x *Proxy) Step() bool {
+	activity := x.finished.Load()
+	for _, p := range x.pumps() {
+		p.postAll()
+		activity += p.posted
+	}
+	moved := activity != x.seen
+	x.seen = activity
+	return moved
+}
+
+func (p *pump) postAll() {
+	for p.post() {
+		p.posted++
+	}
+}
+
+func (p *pump) post() bool {
+	var err error
+	switch n, request := p.posted, &p.requests[p.posted%uint64(p.fifo.Slots)]; {
+	case p.ended:
+		return false
+	case p.question != nil && p.fifo.Filled(n):
+		if n > 0 && !p.question.Done() {
+			return false
+		}
+		err = cmp.Or(p.channel.Receive(request, nil), p.channel.Send(p.question, nil, 0))
+	case p.question == nil && p.sends && p.fifo.Filled(n):
+		err = p.channel.Send(request, p.fifo.Chunk(n), p.fifo.Tag(n))
+	case !p.sends && p.fifo.HasRoom(n):
+		err = p.channel.Receive(request, p.fifo.Slot(n))
+	default:
+		return false
+	}
+	p.ended = err != nil // whoever watches the channel reports it
+	return !p.ended
+}
+
+// Poll reads the channels on this thread while hot, and hands them back after.
+func (x *Proxy) Poll(hot bool) {
+	if !hot && !x.polling {
+		return
+	}
+	for _, p := range x.pumps() {
+		if hot {
+			p.channel.Poll()
+		} else {
+			p.channel.Rest()
+		}
+	}
+	x.polling = hot
+}

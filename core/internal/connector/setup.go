@@ -1,0 +1,147 @@
+package connector
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+
+	"github.com/hetlink/hetlink/core/internal/bootstrap"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane/ipc"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/core/internal/mem"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
+)
+
+// unshared keeps a driver that never pins from filling the log.
+var unshared sync.Once
+
+// setup makes a connector's FIFO, in step with the peer.
+type setup struct {
+	*Connector
+	device     gpu.Device
+	peers      *bootstrap.Peers
+	self, peer wire.Member
+}
+
+// makeFIFO fails only if the channel does, or there is no memory even for a proxied one.
+func (s setup) makeFIFO(ctx context.Context) error {
+	if s.Channel().Lane().Local && !s.Asks() {
+		if err := cmp.Or(s.tryIPC(ctx), s.tryShared(ctx)); err != nil || s.shared {
+			return err
+		}
+	}
+	own, err := gpu.NewPinned(s.device, s.FIFO.FIFOSize())
+	s.FIFO.OnGPU = false
+	s.use(own)
+	return err
+}
+
+func (s setup) use(p gpu.Pinned) {
+	s.held = append(s.held, p.Close)
+	s.FIFO.Segment, s.FIFO.Address = p.Segment, p.Address
+	if !s.FIFO.OnGPU {
+		s.FIFO.Data = p.Address + uint64(s.FIFO.DataOffset())
+	}
+}
+
+// agree tells the peer whether a step worked here. It returns why not, on
+// either side, and what the peer said with its success.
+func (s setup) agree(ctx context.Context, trouble error, detail []byte) (theirs []byte, failed, err error) {
+	tag := uint64(wire.TagWorks)
+	if trouble != nil {
+		tag, detail = wire.TagFails, wire.AppendReason(nil, trouble)
+	}
+	if err := s.Channel().Send(new(link.Request), detail, tag); err != nil {
+		return nil, nil, err
+	}
+	if tag, theirs, err = s.Channel().Hear(ctx, wire.MaxReason); err == nil && tag != wire.TagWorks {
+		trouble = errors.Join(trouble, errors.New(s.peers.Name(s.Peer)+": "+wire.ParseReason(theirs).Error()))
+	}
+	return theirs, trouble, err
+}
+
+func (s setup) tryIPC(ctx context.Context) error {
+	own, isGPU := s.device.(gpu.GPU)
+	needs := uint64(wire.FeatureIPC)
+	if s.self.GPU != s.peer.GPU {
+		needs |= wire.FeaturePeerFIFOs
+	}
+	// No driver lets a process import from itself.
+	if !isGPU || s.inside || s.self.Vendor != s.peer.Vendor || s.self.Features&s.peer.Features&needs != needs || s.self.Address.Node == s.peer.Address.Node {
+		return nil
+	}
+	pair, size := ipc.Pair{Own: own, Peer: s.peer.GPU}, uint64(s.FIFO.Slots)*uint64(s.FIFO.SlotSize)
+	var importer *ipc.Importer
+	var span wire.Span
+	socket, trouble := s.Channel().SideSocket(ctx)
+	if trouble == nil && s.Sends {
+		importer = ipc.NewImporter(socket, pair, s.peers.Node.Timeout())
+		s.held = append(s.held, importer.Close)
+		importer.Serve(ctx)
+	} else if trouble == nil {
+		exporter := ipc.NewExporter(socket, pair, s.peers.Node.Timeout())
+		s.held = append(s.held, exporter.Close)
+		if trouble = exporter.Verify(ctx); trouble == nil {
+			s.FIFO.Data, span, trouble = exporter.Lend(ctx, size)
+		}
+		exporter.HangUp()
+	}
+	theirs, failed, err := s.agree(ctx, trouble, span.Append(nil))
+	switch {
+	case err != nil:
+	case failed != nil:
+		pair.FellBack(failed)
+	case s.Sends:
+		span = wire.ParseSpan(theirs)
+		span.Length = size
+		s.FIFO.Data, err = importer.Locate(span)
+	}
+	s.FIFO.OnGPU = failed == nil
+	return err
+}
+
+func (s setup) tryShared(ctx context.Context) error {
+	size := s.FIFO.FIFOSize()
+	if s.FIFO.OnGPU {
+		size = s.FIFO.DataOffset()
+	}
+	segment, trouble := s.shareSegment(ctx, size)
+	if trouble == nil {
+		var pinned gpu.Pinned
+		pinned, trouble = gpu.Pin(s.device, segment)
+		s.use(pinned)
+	}
+	_, failed, err := s.agree(ctx, trouble, nil)
+	if s.shared = err == nil && failed == nil; err == nil && failed != nil {
+		metrics.Fallbacks[metrics.NoSharedFIFO].Add(1)
+		unshared.Do(func() { logging.Log.Warn("cannot share a FIFO; copying through the lane instead", "cause", failed) })
+	}
+	return err
+}
+
+// shareSegment passes a new segment from the FIFO's writer to its reader.
+func (s setup) shareSegment(ctx context.Context, size int) (segment *mem.Segment, err error) {
+	socket, err := s.Channel().SideSocket(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer socket.Close()
+	ctx, cancel := awake.WithTimeout(ctx, s.peers.Node.Timeout(), context.DeadlineExceeded)
+	defer cancel()
+	if err = socket.Within(ctx, func() (err error) {
+		if !s.Sends {
+			segment, err = mem.Receive(socket, size)
+		} else if segment, err = mem.NewShared(size); err == nil {
+			err = segment.Send(socket)
+		}
+		return err
+	}); err != nil && segment != nil {
+		segment.Close()
+	}
+	return segment, err
+}

@@ -1,0 +1,103 @@
+// Package work owns the arguments of one launch, which mirror the kernel's structs. It is plain data, and calls only wire.
+package work
+
+import "github.com/hetlink/hetlink/core/internal/wire"
+
+// What a step does with its piece. With Take and Load it reduces the two.
+const (
+	Take   = 1 << iota // read a chunk from the In FIFO
+	Load               // read the source buffer
+	Store              // write the destination buffer
+	Give               // write a chunk to the Out FIFO
+	Finish             // all ranks have contributed: divide an integer average
+)
+
+// A notice is an empty chunk at the start of a launch. With notices every collective puts a chunk on
+// every edge of the ring before it waits for data, so each rank compares each call with the previous rank's.
+const (
+	GiveNotice = 1 << iota
+	TakeNotice
+	// OweNotice leaves the taking to a later launch, so that a rank which only sends need not wait for
+	// the previous one. Meanwhile Status.Unsettled compares the notice as soon as it comes.
+	OweNotice
+)
+
+// Phases is the most runs of like steps that a launch has.
+const Phases = 5
+
+// Ring is one rank's part in a collective, in a size that does not depend on
+// the message's. It is struct ring in the kernel.
+//
+// The buffer is cut into Segments, and each segment into Rounds × Width
+// pieces. A round takes Width pieces through all Steps; step s works on
+// segment First − s. Each piece of each step is one item of work.
+type Ring struct {
+	Src, Dst         uint64 // addresses, or 0 if this rank does not use them
+	SrcStart, SrcLen uint64 // the part of the buffer that Src holds
+	DstStart, DstLen uint64
+	Total            uint64         // bytes in the buffer
+	Segment, Piece   uint64         // bytes in each; the last ones may be short or empty
+	Signature        wire.Signature // 0 if the launch only orders streams
+	Serial           uint64         // goes to Words.Done at the end, unless it is 0
+
+	Items                uint32
+	Rounds, Width, Steps uint32
+	Segments, First      uint32
+	Takes, Gives         uint32         // steps of a round that do so: the last and the first ones
+	Until, Does          [Phases]uint32 // steps before Until[i] do Does[i]
+	Hasty                uint32         // a hasty launch leaves Wiring.Flush to the next
+	Notices              uint32
+	Reduction
+}
+
+// Item is one piece of one step.
+type Item struct {
+	Does         uint32
+	Offset, Size uint64 // in the buffer
+	Taken, Given uint64 // numbers of its chunks, counted from the launch's first
+}
+
+// Item returns the ith item. An item waits only for earlier items of its
+// neighbours, so any number of workers that take items in order make progress.
+// A round's last step only reads the FIFOs and the next round's first only
+// writes them, so those two alternate, to use the bus in both directions.
+func (p *Ring) Item(i uint32) Item {
+	round, step, piece := i/p.Width, uint32(0), i%p.Width
+	if p.Steps > 1 && i >= p.Width {
+		lap, middle := p.Steps*p.Width, (p.Steps-2)*p.Width
+		round = (i - p.Width) / lap
+		switch q := (i - p.Width) % lap; {
+		case q < middle || round == p.Rounds-1:
+			step, piece = 1+q/p.Width, q%p.Width
+		case (q-middle)%2 == 0:
+			step, piece = p.Steps-1, (q-middle)/2
+		default:
+			round, piece = round+1, (q-middle)/2
+		}
+	}
+	phase := 0
+	for step >= p.Until[phase] {
+		phase++
+	}
+	segment := uint64((p.First + p.Segments - step%p.Segments) % p.Segments)
+	start := segment*p.Segment + uint64(round*p.Width+piece)*p.Piece
+	end := min(start+p.Piece, (segment+1)*p.Segment, p.Total)
+	start = min(start, end)
+	in, out := p.notices()
+	return Item{
+		Does: p.Does[phase], Offset: start, Size: end - start,
+		Taken: in + uint64((round*p.Takes+step-(p.Steps-p.Takes))*p.Width+piece),
+		Given: out + uint64((round*p.Gives+step)*p.Width+piece),
+	}
+}
+
+// Chunks returns how many chunks the launch takes and gives.
+func (p *Ring) Chunks() (taken, given uint64) {
+	pieces := uint64(p.Rounds) * uint64(p.Width)
+	in, out := p.notices()
+	return in + pieces*uint64(p.Takes), out + pieces*uint64(p.Gives)
+}
+
+func (p *Ring) notices() (in, out uint64) {
+	return uint64(min(p.Notices&(TakeNotice|OweNotice), 1)), uint64(p.Notices & GiveNotice)
+}

@@ -1,0 +1,71 @@
+package sched
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// A group's sends read what their buffers held before any of its receives. In an all-to-all in place, which
+// the peer runs as one call too, each chunk is received after it has been sent.
+// Any other send that a receive overlaps goes from a copy. Receives must not overlap each other.
+
+// extent is the bytes of a receive.
+type extent struct{ start, end uint64 }
+
+// findReceives leaves their extents in the order of their addresses.
+func (g *Group) findReceives(transfers []Transfer) error {
+	g.received = g.received[:0]
+	for _, t := range transfers {
+		if !t.Sends && t.Bytes > 0 {
+			g.received = append(g.received, extent{t.Address, t.Address + t.Bytes})
+		}
+	}
+	slices.SortFunc(g.received, func(a, b extent) int { return cmp.Compare(a.start, b.start) })
+	for i := 1; i < len(g.received); i++ {
+		if a, b := g.received[i-1], g.received[i]; b.start < a.end {
+			return fault.Argument.Errorf("two receives of one group overlap: %d bytes at %#x and %d bytes at %#x", a.end-a.start, a.start, b.end-b.start, b.start)
+		}
+	}
+	return nil
+}
+
+// spare takes a receive of a rank's own bytes, in their place, for none.
+func (g *Group) spare(address uint64) {
+	g.received = slices.DeleteFunc(g.received, func(e extent) bool { return e.start == address })
+}
+
+func (g *Group) isOverwritten(address, size uint64) bool {
+	i, _ := slices.BinarySearchFunc(g.received, address+1, func(e extent, end uint64) int { return cmp.Compare(e.end, end) })
+	return i < len(g.received) && g.received[i].start < address+size
+}
+
+// Untangle orders the swaps, and lists the sends that need a copy. It returns the room for those.
+func (g *Group) Untangle(swaps bool) (room uint64) {
+	g.tangled = g.tangled[:0]
+	for i, m := range g.moves {
+		if m.Src == 0 || !g.isOverwritten(m.Src, m.Size) {
+			continue
+		}
+		if next := &g.moves[min(i+1, len(g.moves)-1)]; swaps && !m.inside && m.Dst == 0 && next.turn == m.turn && next.Dst == m.Src && next.Size == m.Size {
+			next.Follows = true
+			continue
+		}
+		g.tangled, room = append(g.tangled, i), room+roundUp(m.Size, wire.ChunkAlign)
+	}
+	return room
+}
+
+// copyAside has the tangled sends go from copies at an address.
+func (s *Schedule) copyAside(t *Topology, g *Group, address uint64) {
+	for n, i := range g.tangled {
+		m := &g.moves[i]
+		s.moves = append(s.moves, move{Transfer: work.Transfer{Src: m.Src, Dst: address, Size: m.Size, Way: work.WayOf(t.Rank, true)}, turn: uint64(n)})
+		m.Src, address = address, address+roundUp(m.Size, wire.ChunkAlign)
+	}
+	s.addExchanges(t, Step{Geometry: t.GeometryOf(UserPlane), Local: true}, s.moves)
+	s.moves = s.moves[:0]
+}

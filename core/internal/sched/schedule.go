@@ -1,0 +1,131 @@
+// Package sched turns a topology and a call into the steps that one rank takes. It is pure: it does
+// no I/O, touches no buffer, and calls only work, wire and fault. Package exec runs the steps.
+//
+// An algorithm is one file that calls register. The tests run every registered algorithm on random
+// topologies and calls, and compare each rank's result with the definition.
+package sched
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Schedule is one rank's steps for one call. It keeps its memory from one call to the next.
+type Schedule struct {
+	Steps []Step
+	// NeedsEveryRank is false if the call can end although some rank has gone.
+	NeedsEveryRank bool
+
+	// What all its exchanges and library calls have in common; see work.Exchange.
+	Signature wire.Signature
+	Sized     bool
+	Type      wire.Type
+	Reduction work.Reduction
+
+	rings     []work.Ring
+	transfers []work.Transfer
+	parts     []Part
+	sealed    int    // parts that belong to a step
+	moves     []move // of the next exchange
+}
+
+// Step is one launch, or one group of calls to the island's library. Each is ordered after the one before,
+// except that Parts need not wait for an exchange that forks. With none of its lists, a step only waits for both.
+type Step struct {
+	Ring *work.Ring // on the FIFOs from the previous rank and to the next
+
+	Transfers []work.Transfer // without the addresses of their FIFOs
+	Geometry  wire.Geometry   // of those FIFOs
+	Fork      work.Fork
+	Local     bool // the transfers are all copies, of which no peer learns
+
+	Parts []Part
+}
+
+// Verb is a kind of Part.
+type Verb uint8
+
+// The verbs.
+const (
+	Reduce Verb = iota
+	ReduceScatter
+	Broadcast
+	AllGather
+	Send
+	Receive
+)
+
+// Part is one call to an island's library.
+type Part struct {
+	Verb          Verb
+	Send, Receive uint64
+	Bytes         uint64 // for each rank
+	Peer          int    // or root, by its place in the island
+}
+
+func (s *Schedule) reset() {
+	*s = Schedule{Steps: s.Steps[:0], rings: s.rings[:0], transfers: s.transfers[:0], parts: s.parts[:0], moves: s.moves[:0]}
+}
+
+func (s *Schedule) addRing(r work.Ring) {
+	s.rings = append(s.rings, r)
+	s.Steps = append(s.Steps, Step{Ring: &s.rings[len(s.rings)-1]})
+}
+
+func (s *Schedule) addJoin() { s.Steps = append(s.Steps, Step{}) }
+
+// addParts makes a step of the parts that have been appended since the last, and reports whether there were any.
+func (s *Schedule) addParts() bool {
+	parts := s.parts[s.sealed:]
+	if s.sealed = len(s.parts); len(parts) > 0 {
+		s.Steps = append(s.Steps, Step{Parts: parts})
+	}
+	return len(parts) > 0
+}
+
+// move is a transfer, and when it is due. Its other end has the same turn, so
+// launches that take moves in that order cannot wait in a circle.
+type move struct {
+	work.Transfer
+	turn   uint64
+	inside bool // the library carries its bytes, and the FIFO only a notice
+}
+
+// noticeOn returns an empty chunk with a turn of its own.
+func noticeOn(way work.Way) move {
+	return move{Transfer: work.Transfer{Size: 1, Way: way}, turn: uint64(way)}
+}
+
+// addMoves makes steps of the moves that have been appended since the last.
+func (s *Schedule) addMoves(t *Topology, on Plane, fork work.Fork) {
+	slices.SortStableFunc(s.moves, func(a, b move) int { return cmp.Compare(a.turn, b.turn) })
+	s.addExchanges(t, Step{Geometry: t.GeometryOf(on), Fork: fork}, s.moves)
+	s.moves = s.moves[:0]
+}
+
+// addExchanges puts as many moves in each launch as fit without parting a turn's two.
+func (s *Schedule) addExchanges(t *Topology, step Step, moves []move) {
+	for g := step.Geometry; len(moves) > 0; {
+		count, first := min(len(moves), work.MaxTransfers), len(s.transfers)
+		if count < len(moves) && moves[count].turn == moves[count-1].turn {
+			count--
+		}
+		for _, m := range moves[:count] {
+			m.Piece = uint32(min(max(roundUp(divideUp(m.Size, uint64(g.Slots/2)), wire.ChunkAlign), uint64(t.MinChunk)), uint64(g.SlotSize)))
+			for _, earlier := range s.transfers[first:] {
+				if earlier.Way == m.Way {
+					m.First += uint32(earlier.Chunks())
+				}
+			}
+			s.transfers = append(s.transfers, m.Transfer)
+		}
+		step.Transfers, moves = s.transfers[first:], moves[count:]
+		s.Steps = append(s.Steps, step)
+	}
+}
+
+func divideUp(a, b uint64) uint64 { return (a + b - 1) / b }
+func roundUp(a, b uint64) uint64  { return divideUp(a, b) * b }

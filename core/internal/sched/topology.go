@@ -1,0 +1,107 @@
+package sched
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// treeFrom single ranks are worth a tree; fewer are quicker in their ring.
+const treeFrom = 8
+
+// Topology is a communicator as one rank sees it. All ranks form a ring. If there are islands, those
+// form a ring too, in which each rank deals with the ranks that own the same part of a buffer.
+type Topology struct {
+	Rank, Size int
+	wire.Sizes
+	islands           [][]int // nil if the ring of all ranks is best for every call
+	home, index       int     // this rank is islands[home][index]
+	narrowest, widest int
+	even              uint64 // a number of bytes that all ranks share out evenly
+	branches          []int  // the islands next to home in the tree
+}
+
+// NewTopology returns a rank's view of a roster.
+func NewTopology(roster wire.Roster, rank int) *Topology {
+	size, islands := len(roster.Members), findIslands(roster.Members)
+	if shareAProcess(roster.Members) || (len(islands) == size && size < treeFrom) {
+		return &Topology{Rank: rank, Size: size, Sizes: roster.Sizes}
+	}
+	return amongIslands(islands, rank, roster.Sizes)
+}
+
+func amongIslands(islands [][]int, rank int, sizes wire.Sizes) *Topology {
+	t := &Topology{Rank: rank, Sizes: sizes, islands: islands, narrowest: len(islands[0])}
+	multiple := uint64(1)
+	for k, island := range islands {
+		if i := slices.Index(island, rank); i >= 0 {
+			t.home, t.index = k, i
+		}
+		n := len(island)
+		t.Size, t.narrowest, t.widest = t.Size+n, min(t.narrowest, n), max(t.widest, n)
+		for step := multiple; multiple%uint64(n) != 0 && multiple <= uint64(t.Small); {
+			multiple += step
+		}
+	}
+	if t.even = vector * uint64(len(islands)) * multiple; t.even > uint64(t.Small) {
+		t.even = vector
+	}
+	if t.widest == 1 {
+		t.Stride = t.Small
+	}
+	t.branches = branchesOf(t.home, len(islands))
+	return t
+}
+
+// Next returns the rank after this one in the ring.
+func (t *Topology) Next() int { return (t.Rank + 1) % t.Size }
+
+// Prev returns the rank before it.
+func (t *Topology) Prev() int { return (t.Rank + t.Size - 1) % t.Size }
+
+// OnlyRing reports whether every collective takes the ring of all ranks.
+func (t *Topology) OnlyRing() bool { return t.islands == nil }
+
+// HasLibraries reports whether any island has several ranks.
+func (t *Topology) HasLibraries() bool { return t.widest > 1 }
+
+// Islands returns their number. Where there is only the ring, each rank counts as one.
+func (t *Topology) Islands() int { return cmp.Or(len(t.islands), t.Size) }
+
+// Mates returns the ranks of this one's island, in order.
+func (t *Topology) Mates() []int {
+	if t.islands == nil {
+		return []int{t.Rank}
+	}
+	return t.islands[t.home]
+}
+
+// IsMate reports whether another rank is in this one's island.
+func (t *Topology) IsMate(rank int) bool {
+	return t.HasLibraries() && rank != t.Rank && contains(t.islands[t.home], rank)
+}
+
+func (t *Topology) String() string {
+	if t.islands == nil {
+		return "one ring"
+	}
+	return fmt.Sprintf("%d, with %d ranks on this one", len(t.islands), len(t.Mates()))
+}
+
+func (t *Topology) alone() bool { return len(t.islands[t.home]) == 1 }
+
+// ahead returns the island so many places further round the ring of islands.
+func (t *Topology) ahead(places int) int {
+	return (t.home + places + 2*len(t.islands)) % len(t.islands)
+}
+
+func (t *Topology) islandOf(rank int) int {
+	return slices.IndexFunc(t.islands, func(island []int) bool { return contains(island, rank) })
+}
+
+func contains(island []int, rank int) bool {
+	_, found := slices.BinarySearch(island, rank)
+	return found
+}

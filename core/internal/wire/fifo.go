@@ -1,0 +1,107 @@
+package wire
+
+import "fmt"
+
+// Offsets of the 8-byte words in a slot's header. The producer's and the
+// consumer's are in different cache lines.
+const (
+	SlotFilled     = 0 // 1 + the number of the last chunk written
+	SlotTag        = 8 // next to it, so that a GPU gets both in one read
+	SlotLength     = 16
+	SlotFreed      = 64 // 1 + the number of the last chunk consumed
+	SlotHeaderSize = 128
+
+	// In the first slot's header, where each side's process notes that the other is gone.
+	SlotProducerCut = 24
+	SlotConsumerCut = 72
+)
+
+const pageSize = 4096
+
+// Geometry is the shape of a FIFO.
+type Geometry struct {
+	Slots    uint32
+	SlotSize uint32
+}
+
+func (g Geometry) valid() bool {
+	return g.Slots >= 2 && g.Slots <= Window && g.SlotSize > 0 && g.SlotSize%pageSize == 0 &&
+		uint64(g.Slots)*uint64(g.SlotSize) <= 64<<20
+}
+
+// Sizes say how a communicator's ranks cut their calls. The root chooses them, and every rank gets them as it joins.
+type Sizes struct {
+	Geometry         // of the FIFOs between neighbours in the ring, from which the others derive
+	MinChunk  uint32 // bytes, unless the message is shorter
+	RoundTrip uint32 // the largest all-reduce that one of two ranks finalises alone
+	Small     uint32 // the largest call that goes through the tree
+	Stride    uint32 // what a rank keeps of one stage of a pipeline among islands
+}
+
+func (s Sizes) valid() bool {
+	return s.Geometry.valid() && s.MinChunk > 0 && s.MinChunk%ChunkAlign == 0 && s.RoundTrip <= s.SlotSize &&
+		s.Small >= 2*pageSize && s.Small <= 1<<20 && s.Stride >= s.Small && s.Stride <= 64<<20
+}
+
+// DataOffset returns where the first slot starts, after the headers.
+func (g Geometry) DataOffset() int {
+	return (int(g.Slots)*SlotHeaderSize + pageSize - 1) / pageSize * pageSize
+}
+
+// FIFOSize returns the size of a FIFO's segment.
+func (g Geometry) FIFOSize() int { return g.DataOffset() + int(g.Slots)*int(g.SlotSize) }
+
+// Type is an element type, by meaning and not by a vendor's code.
+type Type uint8
+
+// The element types.
+const (
+	Int8 Type = iota
+	Uint8
+	Int32
+	Uint32
+	Int64
+	Uint64
+	Float16
+	Float32
+	Float64
+	BFloat16
+	Float8E4M3
+	Float8E5M2
+	Float8E4M3FNUZ
+	Float8E5M2FNUZ
+	Types // their number
+)
+
+// Size returns the bytes in one element.
+func (t Type) Size() uint64 { return [Types]uint64{1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1, 1, 1}[t] }
+
+func (t Type) String() string {
+	return nameOf(t, "int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64",
+		"bfloat16", "float8_e4m3", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+}
+
+// Op is a reduction.
+type Op uint8
+
+// The reductions.
+const (
+	Sum Op = iota
+	Prod
+	Max
+	Min
+	Avg
+	PreMulSum
+	Ops // their number
+)
+
+func (o Op) String() string {
+	return nameOf(o, "sum", "prod", "max", "min", "avg", "pre-multiplied sum")
+}
+
+func nameOf[T ~uint8](v T, names ...string) string {
+	if int(v) < len(names) {
+		return names[v]
+	}
+	return fmt.Sprintf("unknown(%d)", uint8(v))
+}
