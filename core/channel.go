@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
-	"github.com/hetlink/hetlink/core/internal/lane/ipc"
 	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/transfer"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -18,11 +17,11 @@ type Listener struct{ ls *transfer.Listener }
 
 // Listen returns a listener with a new address.
 func Listen() (*Listener, error) {
-	node, cfg, err := process.Start()
+	node, _, err := process.Start()
 	if err != nil {
 		return nil, err
 	}
-	return &Listener{transfer.Listen(transfer.Node{Node: process.NearCaller(node), IPC: cfg.IPC()})}, nil
+	return &Listener{transfer.Listen(process.NearCaller(node))}, nil
 }
 
 // Address returns what a peer needs to dial.
@@ -42,11 +41,11 @@ func Dial(ctx context.Context, to Address) (*Channel, error) {
 	if err != nil {
 		return nil, fault.Argument.Errorf("%w", err)
 	}
-	node, cfg, err := process.Start()
+	node, _, err := process.Start()
 	if err != nil {
 		return nil, err
 	}
-	return newChannel(transfer.Dial(ctx, transfer.Node{Node: process.NearCaller(node), IPC: cfg.IPC()}, address))
+	return newChannel(transfer.Dial(ctx, process.NearCaller(node), address))
 }
 
 // Request is one send or receive. It may be used again once it is done.
@@ -101,4 +100,8 @@ func (c *Channel) Abort(reason error) {
 
 // Deregister makes peers let go of a GPU's buffer that was sent, so that
 // freeing it returns the memory at once. Nothing else depends on it.
-func Deregister(buffer uintptr, size uint64) { ipc.Deregister(uint64(buffer), size) }
+func Deregister(buffer uintptr, size uint64) {
+	if node := process.Node(); node != nil && node.Mapper() != nil {
+		node.Mapper().Deregister(uint64(buffer), size)
+	}
+}

@@ -76,7 +76,7 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	if err != nil {
 		return nil, nil, err
 	}
-	self := comm.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), IPC: cfg.IPC(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library, Streamless: m.Streamless}
+	self := comm.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library, Streamless: m.Streamless}
 	if root.IsPlace() && cfg.KeyFile == "" {
 		return nil, nil, errNoKey
 	}

@@ -33,7 +33,7 @@ func (conn *connection) enroll(c *call) (err error) {
 		return cabi.Invalid("%d is not a kind of pointer", c.pointer_type)
 	}
 	r := region{start: *(*uintptr)(unsafe.Pointer(c.buffers)), size: uintptr(*c.sizes)}
-	if r.release, err = conn.Enroll(face.Region{
+	if r.release, err = conn.Register(face.Region{
 		Address: r.start, Size: uint64(r.size), Receives: !conn.sending, OnGPU: c.pointer_type == gpuPointer,
 		HasDMABuf: c.dmabuf >= 0, DMABuf: int(c.dmabuf), Offset: uint64(c.offset),
 	}); err != nil {

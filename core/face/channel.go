@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
-	"github.com/hetlink/hetlink/core/internal/lane/tcp"
 	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/netif"
 	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -33,7 +33,7 @@ func ListenHost(preferred string) (*HostListener, error) {
 		return nil, err
 	}
 	ls := node.On(preferred).Listen()
-	return &HostListener{ls, tcp.Prefer(ls.Address(), preferred)}, nil
+	return &HostListener{ls, netif.Prefer(ls.Address(), preferred)}, nil
 }
 
 // Address returns what a peer needs to dial.

@@ -1,7 +1,7 @@
 package face
 
 import (
-	"github.com/hetlink/hetlink/core/internal/lane/tcp"
+	"github.com/hetlink/hetlink/core/internal/netif"
 	"github.com/hetlink/hetlink/core/internal/process"
 )
 
@@ -20,7 +20,7 @@ func Interfaces() (interfaces []Interface, err error) {
 	if err != nil {
 		return nil, err
 	}
-	nics, err := tcp.Preferred(cfg.Interfaces)
+	nics, err := netif.Preferred(cfg.Interfaces)
 	for _, nic := range nics {
 		path, speed := nic.Hardware()
 		interfaces = append(interfaces, Interface{nic.Name, path, speed, false})

@@ -3,18 +3,18 @@ package face
 import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/process"
 )
 
 // RDMAPorts returns those that hetlink may use, if any.
 func RDMAPorts() (ports []Interface, err error) {
 	node, _, err := process.Start()
-	if err != nil || node.RDMA() == nil {
+	if err != nil || node.Fabric() == nil {
 		return nil, err
 	}
-	for _, p := range node.RDMA().Ports {
-		ports = append(ports, Interface{p.Name, p.Path, p.Speed, true})
+	for _, p := range node.Fabric().Ports() {
+		ports = append(ports, Interface{p.Name, p.PCIPath, p.Speed, true})
 	}
 	return ports, nil
 }
@@ -23,14 +23,14 @@ func RDMAPorts() (ports []Interface, err error) {
 // whether one does so through a dma-buf. What comes in on other ports is then copied by such a one.
 func GPUDirect() (works, dmaBuf bool) {
 	node, err := process.Running()
-	if err != nil || node.RDMA() == nil {
+	if err != nil || node.Fabric() == nil {
 		return false, false
 	}
 	g := process.ChosenGPU()
 	if g == nil {
 		return false, false
 	}
-	dmaBuf, err = node.RDMA().Prove(g)
+	dmaBuf, err = node.Fabric().Prove(g)
 	return err == nil, dmaBuf
 }
 
@@ -46,10 +46,10 @@ type Region struct {
 	Offset    uint64
 }
 
-// Enroll lets RDMA use a region in place. Until release, its buffers may be posted even if it
+// Register lets RDMA use a region in place. Until release, its buffers may be posted even if it
 // lies on a GPU. A receive is done only once that GPU can see it.
-func (c *HostChannel) Enroll(r Region) (release func(), err error) {
-	b := link.Buffer{Address: uint64(r.Address), Size: r.Size, Receives: r.Receives}
+func (c *HostChannel) Register(r Region) (release func(), err error) {
+	b := lane.Buffer{Address: uint64(r.Address), Size: r.Size, Receives: r.Receives}
 	if r.OnGPU {
 		if b.GPU, err = process.Owner(b.Address); err != nil {
 			return nil, err
@@ -61,5 +61,5 @@ func (c *HostChannel) Enroll(r Region) (release func(), err error) {
 	if r.OnGPU && r.HasDMABuf {
 		b.DMABuf = &gpu.DMABuf{FD: r.DMABuf, Offset: r.Offset}
 	}
-	return c.c.Enroll(b)
+	return c.c.Register(b)
 }

@@ -11,10 +11,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/config"
-	"github.com/hetlink/hetlink/core/internal/lane/rdma"
-	"github.com/hetlink/hetlink/core/internal/lane/shm"
-	"github.com/hetlink/hetlink/core/internal/lane/tcp"
+	"github.com/hetlink/hetlink/core/internal/lane/all"
 	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/netif"
+	"github.com/hetlink/hetlink/core/internal/sockdir"
 )
 
 // Settings are the process's.
@@ -56,12 +56,12 @@ func (s Settings) CheckDir() error {
 	if err := unix.Access(existing+"/", unix.W_OK|unix.X_OK); err != nil {
 		return fmt.Errorf("no socket can be made in HETLINK_DIR=%s: %w", dir, err)
 	}
-	return shm.CheckFolder(dir, s.cfg.PrivateDir)
+	return sockdir.Check(dir, s.cfg.PrivateDir)
 }
 
 // Interfaces names those most likely to carry TCP to other hosts.
 func (s Settings) Interfaces() (names []string, err error) {
-	nics, err := tcp.Preferred(s.cfg.Interfaces)
+	nics, err := netif.Preferred(s.cfg.Interfaces)
 	for _, nic := range nics {
 		names = append(names, nic.Name)
 	}
@@ -70,17 +70,11 @@ func (s Settings) Interfaces() (names []string, err error) {
 
 // RDMAPorts names those that would be used. A machine without RDMA has none, and no error.
 func (s Settings) RDMAPorts() (names []string, err error) {
-	lane, err := rdma.New(s.cfg.RDMA, s.cfg.Timeout)
-	if errors.Is(err, rdma.ErrAbsent) {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
-	defer lane.Close()
-	for _, p := range lane.Ports {
+	ports, err := all.Ports(s.cfg)
+	for _, p := range ports {
 		names = append(names, p.Name)
 	}
-	return names, nil
+	return names, err
 }
 
 // Sent returns the payload bytes by lane. A communicator's are all in it once that is closed.

@@ -34,10 +34,10 @@ type Lane struct {
 
 // Link is a connection to another process.
 type Link struct {
-	Peer     string `json:"peer"`
-	Lane     string `json:"lane"`
-	Streams  int    `json:"streams"` // none while it reconnects
-	Channels int    `json:"channels"`
+	Peer        string `json:"peer"`
+	Lane        string `json:"lane"`
+	Connections int    `json:"streams"` // none while it reconnects
+	Channels    int    `json:"channels"`
 }
 
 // Joining is a communicator that does not stand yet.

@@ -21,14 +21,13 @@ import (
 type Self struct {
 	Rank, Size int
 	Device     gpu.Device
-	IPC        bool // the lane is allowed
 	Island     string
 	HostID     string            // overrides the host
 	Library    vendorccl.Library // the vendor's, if the caller has one
 	Streamless bool
 }
 
-func (s Self) member() (m wire.Member, err error) {
+func (s Self) member(node *link.Node) (m wire.Member, err error) {
 	switch {
 	case s.Size < 1 || s.Size > wire.MaxRanks:
 		return m, fault.Argument.Errorf("a communicator has 1 to %d ranks, not %d", wire.MaxRanks, s.Size)
@@ -42,7 +41,7 @@ func (s Self) member() (m wire.Member, err error) {
 	if m.Host, m.Machine = bootstrap.Identify(s.HostID); s.Library != nil {
 		m.Library = s.Library.Name()
 	}
-	if s.IPC {
+	if node.Mapper() != nil {
 		m.Features |= wire.FeatureIPC
 	}
 	if info.SeesPeers {
@@ -54,7 +53,7 @@ func (s Self) member() (m wire.Member, err error) {
 // Join waits for all ranks. It returns a communicator or, if the ranks form one
 // island, the id with which they join the vendor's own. Either every rank succeeds or none does.
 func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c *Communicator, vendorID []byte, err error) {
-	member, err := self.member()
+	member, err := self.member(node)
 	if err != nil {
 		return nil, nil, err
 	}

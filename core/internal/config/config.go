@@ -56,9 +56,6 @@ type RDMA struct {
 	Traffic, Level, AckTimeout uint8
 }
 
-// IPC reports whether the ipc lane is allowed.
-func (c Config) IPC() bool { return slices.Contains(c.Lanes, "ipc") }
-
 var errValue = errors.New("bad value")
 
 var noes = []string{"off", "0", "false", "no", "n"}
@@ -115,7 +112,7 @@ func parseLanes(c *Config, value string) error {
 		}
 	}
 	// The ipc lane finds its peer, and keeps its flags, through the shm lane.
-	if len(c.Lanes) == 0 || (c.IPC() && !slices.Contains(c.Lanes, "shm")) {
+	if len(c.Lanes) == 0 || (slices.Contains(c.Lanes, "ipc") && !slices.Contains(c.Lanes, "shm")) {
 		return errValue
 	}
 	return nil

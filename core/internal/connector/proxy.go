@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/mem"
 )
@@ -40,7 +41,7 @@ func (x *Proxy) add(c *Connector) {
 	}
 	// Until the channel ends, and without the flags, which no peer may reach.
 	if slots := p.fifo.Bytes[p.fifo.DataOffset():]; !c.inside {
-		_, _ = p.channel.Enroll(link.Buffer{Address: gpu.AddressOf(slots), Size: uint64(len(slots)), Receives: !c.Sends})
+		_, _ = p.channel.Register(lane.Buffer{Address: gpu.AddressOf(slots), Size: uint64(len(slots)), Receives: !c.Sends})
 	}
 	// The link's own threads raise the flags, so a chunk waits for no poller.
 	var chunk uint64

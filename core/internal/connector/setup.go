@@ -8,7 +8,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/lane/ipc"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/mem"
@@ -75,16 +75,17 @@ func (s setup) tryIPC(ctx context.Context) error {
 	if !isGPU || s.inside || s.self.Vendor != s.peer.Vendor || s.self.Features&s.peer.Features&needs != needs || s.self.Address.Node == s.peer.Address.Node {
 		return nil
 	}
-	pair, size := ipc.Pair{Own: own, Peer: s.peer.GPU}, uint64(s.FIFO.Slots)*uint64(s.FIFO.SlotSize)
-	var importer *ipc.Importer
+	pair, size := lane.Pair{Own: own, Peer: s.peer.GPU}, uint64(s.FIFO.Slots)*uint64(s.FIFO.SlotSize)
+	var importer lane.Importer
 	var span wire.Span
+	mapper := s.peers.Node.Mapper()
 	socket, trouble := s.Channel().SideSocket(ctx)
 	if trouble == nil && s.Sends {
-		importer = ipc.NewImporter(socket, pair, s.peers.Node.Timeout())
+		importer = mapper.Importer(socket, pair, nil)
 		s.held = append(s.held, importer.Close)
 		importer.Serve(ctx)
 	} else if trouble == nil {
-		exporter := ipc.NewExporter(socket, pair, s.peers.Node.Timeout())
+		exporter := mapper.Exporter(socket, pair)
 		s.held = append(s.held, exporter.Close)
 		if trouble = exporter.Verify(ctx); trouble == nil {
 			s.FIFO.Data, span, trouble = exporter.Lend(ctx, size)
@@ -95,7 +96,7 @@ func (s setup) tryIPC(ctx context.Context) error {
 	switch {
 	case err != nil:
 	case failed != nil:
-		pair.FellBack(failed)
+		mapper.FellBack(pair, failed)
 	case s.Sends:
 		span = wire.ParseSpan(theirs)
 		span.Length = size

@@ -23,7 +23,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// rails opens RDMA streams on the sockets of the TCP lane, as a link does.
+// rails opens RDMA connections on the sockets of the TCP lane, as a link does.
 type rails struct {
 	tcp.Lane
 	fast *rdma.Lane
@@ -37,23 +37,23 @@ func newRails(t *testing.T) rails {
 	return rails{tcp.Lane{Interfaces: "=lo"}, fast}
 }
 
-func (r rails) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stream, error) {
+func (r rails) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Conn, error) {
 	if !dialer {
 		return r.fast.NewPeer().Accept(socket, session)
 	}
-	plan, err := r.fast.Plan(1, 1, 0, 0, 0)
+	plan, err := r.fast.NewPeer().Plan(1, 1, 0, 0, 0)
 	if err != nil {
 		return nil, err
 	}
-	return r.fast.NewPeer().Dial(socket, session, plan)
+	return plan(socket, session)
 }
 
-// conform runs a test on both ends of a stream of every lane. The test closes them.
-func conform(t *testing.T, test func(t *testing.T, a, b lane.Stream)) {
+// conform runs a test on both ends of a connection of every lane. The test closes them.
+func conform(t *testing.T, test func(t *testing.T, a, b lane.Conn)) {
 	dir, err := os.MkdirTemp("/tmp", "hl")
 	require.NoError(t, err)
 	defer func() { require.NoError(t, os.Remove(dir), "a lane left something behind") }()
-	for name, ln := range map[string]lane.Lane{
+	for name, ln := range map[string]lane.Dialable{
 		"shm": &shm.Lane{Dir: dir}, "ipv4": tcp.Lane{Interfaces: "=lo"}, "ipv6": tcp.Lane{Interfaces: "=lo"}, "tls": tcp.Lane{Interfaces: "=lo", Encrypt: true},
 		"rdma": nil,
 	} {
@@ -68,15 +68,15 @@ func conform(t *testing.T, test func(t *testing.T, a, b lane.Stream)) {
 			for _, s := range listeners {
 				defer s.Close()
 			}
-			route := map[string]int{"ipv6": 1}[name]
-			if route == len(listeners) {
+			addr := map[string]int{"ipv6": 1}[name]
+			if addr == len(listeners) {
 				t.Skip("needs IPv6 on the loopback interface")
 			}
-			dialed, err := sys.Dial(t.Context(), ln.Routes(self)[route])
+			dialed, err := sys.Dial(t.Context(), ln.Addrs(self)[addr])
 			require.NoError(t, err)
-			accepted, err := listeners[route].Accept()
+			accepted, err := listeners[addr].Accept()
 			require.NoError(t, err)
-			other := make(chan lane.Stream)
+			other := make(chan lane.Conn)
 			go func() {
 				b, err := ln.Open(accepted, false, wire.Key{1})
 				assert.NoError(t, err)
@@ -107,10 +107,10 @@ func pump(t *testing.T, data []byte, try func(a, b []byte) (int, error), until f
 }
 
 func TestBytesArriveInOrderBothWays(t *testing.T) {
-	conform(t, func(t *testing.T, a, b lane.Stream) {
+	conform(t, func(t *testing.T, a, b lane.Conn) {
 		defer a.Close()
 		defer b.Close()
-		for _, ends := range [][2]lane.Stream{{a, b}, {b, a}} {
+		for _, ends := range [][2]lane.Conn{{a, b}, {b, a}} {
 			sent, got, written := reference.Noise(20_000_003, 0), make([]byte, 20_000_003), make(chan struct{})
 			go func() { pump(t, sent, ends[0].TryWrite, ends[0].UntilWritten); close(written) }()
 			pump(t, got, ends[1].TryRead, ends[1].UntilRead)
@@ -121,14 +121,14 @@ func TestBytesArriveInOrderBothWays(t *testing.T) {
 }
 
 func TestNeitherEndBlocks(t *testing.T) {
-	conform(t, func(t *testing.T, a, b lane.Stream) {
+	conform(t, func(t *testing.T, a, b lane.Conn) {
 		defer a.Close()
 		defer b.Close()
 		block := make([]byte, 1<<20)
 		n, err := b.TryRead(block, nil)
 		require.True(t, n == 0 && err == nil)
 		for total := 0; ; total += n {
-			require.Less(t, total, 64<<20, "the stream has no bound")
+			require.Less(t, total, 64<<20, "the connection has no bound")
 			if n, err = a.TryWrite(block, nil); n == 0 {
 				require.NoError(t, err)
 				return
@@ -138,7 +138,7 @@ func TestNeitherEndBlocks(t *testing.T) {
 }
 
 func TestLastBytesComeBeforeTheEnd(t *testing.T) {
-	conform(t, func(t *testing.T, a, b lane.Stream) {
+	conform(t, func(t *testing.T, a, b lane.Conn) {
 		defer b.Close()
 		pump(t, []byte("farewell"), a.TryWrite, a.UntilWritten)
 		a.Close()
@@ -152,7 +152,7 @@ func TestLastBytesComeBeforeTheEnd(t *testing.T) {
 }
 
 func TestCloseWakesAWaiter(t *testing.T) {
-	conform(t, func(t *testing.T, a, b lane.Stream) {
+	conform(t, func(t *testing.T, a, b lane.Conn) {
 		defer b.Close()
 		tried, woken := make(chan struct{}, 100), make(chan error)
 		go func() { woken <- a.UntilRead(func(uintptr) bool { tried <- struct{}{}; return false }) }()

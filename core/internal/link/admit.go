@@ -2,122 +2,87 @@ package link
 
 import (
 	"context"
-	"fmt"
 
+	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// admit is the acceptor's half of the handshake, and then puts the socket to use.
-func (n *Node) admit(ctx context.Context, ln lane.Lane, socket *sys.Socket, g *guest) {
-	ctx, cancel := n.bounded(ctx)
-	defer cancel()
-	var hello wire.Hello
-	var l *link
-	c := connection{origin: socket.PeerIP()}
-	err := socket.Within(ctx, func() (err error) {
-		var met greeting
-		hello, met, l, err = n.answer(ln, socket, g)
-		if g.leave(); err != nil {
-			metrics.Refused.Add(1)
-		} else if hello.Purpose == wire.NewLink || hello.Purpose == wire.NewStream {
-			l.onProof()
-			c.conn, err = l.accept(ctx, hello, socket, met.session())
-		}
-		return err
-	})
-	switch {
-	case err != nil:
-	case hello.Purpose == wire.SideSocket:
-		err = l.offerSide(ctx, hello.Number, socket)
-	case hello.Purpose == wire.Enquiry:
-		l.onEnquiry()
-		socket.Close()
-	case hello.Purpose == wire.NewLink:
-		n.mu.Lock()
-		n.accepted[l.key.ID()] = l
-		n.mu.Unlock()
-		l.start(c)
-	default:
-		_ = l.addStream(hello.Number, hello.Path, c) // or else the dialer comes again
-	}
-	if err != nil {
-		logging.Log.Debug("dropped a connection", "lane", ln.Info().Name, "cause", err)
-		discard(socket, c.conn)
-	}
-}
-
-// accept is the acceptor's Open. The dialer reports a rail that fails.
-func (l *link) accept(ctx context.Context, hello wire.Hello, socket *sys.Socket, session wire.Key) (lane.Stream, error) {
-	if hello.Purpose == wire.NewStream && hello.Path >= wire.FirstRail && l.hasPath(hello.Path) {
-		return railLane{open: l.rdma.Accept}.Open(socket, false, session)
-	}
-	conn, err := l.lane.Open(socket, false, session)
-	if err != nil && !mayPass(err) && ctx.Err() == nil {
-		logging.Log.Warn("cannot open a stream for a peer", "lane", l.info.Name, "cause", err)
-	}
-	return conn, err
-}
-
-// answer authenticates a connection and returns the link that it is for.
-func (n *Node) answer(ln lane.Lane, socket *sys.Socket, g *guest) (hello wire.Hello, met greeting, l *link, err error) {
-	transcript, err := readFull(socket, wire.HelloSize)
-	if err == nil {
-		hello, err = wire.ParseHello(transcript)
-	}
-	if err != nil {
-		return hello, met, nil, err
-	}
-	reply := wire.Reply{MinVersion: wire.Version, MaxVersion: wire.Version, Features: n.offers(), TimeoutMillis: n.timeoutMillis(), Nonce: random()}
-	var key wire.Key
-	key, l, reply.Verdict = n.judge(ln, hello, socket)
-	if key = n.strengthen(key); reply.Verdict == wire.Welcome {
-		reply.Verdict = n.vet(hello, key, socket)
-	}
-	out := reply.Append(nil)
-	if reply.Verdict != wire.Welcome {
-		_, _ = socket.Write(out) // a courtesy
-		return hello, met, nil, fmt.Errorf("refused with verdict %d", reply.Verdict)
-	}
-	g.expect(hello.Nonce)
-	met = greeting{key, append(transcript, out...), millis(hello.TimeoutMillis), socket.PeerName(), hello.Features}
-	if _, err = socket.Write(append(out, met.key.Prove(wire.LabelAcceptor, met.transcript)...)); err == nil {
-		err = expectProof(socket, met.key.Prove(wire.LabelDialer, met.transcript))
-	}
-	if err == nil && l == nil {
-		l = n.newLink(ln, met)
-		l.anonymous = hello.Node == 0
-	}
-	return hello, met, l, err
-}
-
-// judge finds the key that a hello names, and its link if it has one already.
-func (n *Node) judge(ln lane.Lane, hello wire.Hello, socket *sys.Socket) (wire.Key, *link, wire.Verdict) {
-	if hello.Node != n.id && hello.Node != 0 {
-		return wire.Key{}, nil, wire.WrongNode
-	}
-	if hello.MinVersion > wire.Version || hello.MaxVersion < wire.Version {
-		n.explainRefusal(socket, otherVersions(hello.MinVersion, hello.MaxVersion))
-		return wire.Key{}, nil, wire.WrongVersion
-	}
+// Lookup implements handshake.Owner.
+func (n *presence) Lookup(ln lane.Dialable, hello wire.Hello) (wire.Key, handshake.Admit) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	var l *link
 	switch hello.Purpose {
 	case wire.NewLink:
 		if ls := n.listeners[hello.KeyID]; ls != nil {
-			return ls.secret, nil, wire.Welcome
+			return ls.secret, func(ctx context.Context, socket *sys.Socket, met handshake.Greeting) error {
+				return n.newLink(ln, met).admit(ctx, hello, socket, met)
+			}
 		}
-	case wire.NewStream, wire.SideSocket:
+	case wire.NewConnection, wire.SideSocket:
 		l = n.accepted[hello.KeyID]
 	case wire.Enquiry:
 		l = n.opened[hello.KeyID]
 	}
 	if l == nil || l.lane != ln {
-		return wire.Key{}, nil, wire.UnknownKey
+		return wire.Key{}, nil
 	}
-	return l.key, l, wire.Welcome
+	return l.key, func(ctx context.Context, socket *sys.Socket, met handshake.Greeting) error {
+		return l.admit(ctx, hello, socket, met)
+	}
+}
+
+// Starved implements handshake.Owner.
+func (n *presence) Starved(keyID uint64, cause error) {
+	if ls := n.listener(keyID); ls != nil {
+		ls.starve(cause)
+	}
+}
+
+// admit puts a socket that the peer has dialed to use.
+func (l *link) admit(ctx context.Context, hello wire.Hello, socket *sys.Socket, met handshake.Greeting) (err error) {
+	var conn lane.Conn
+	origin := socket.PeerIP()
+	switch hello.Purpose {
+	case wire.Enquiry:
+		l.liveness.onEnquiry()
+		socket.Close()
+		return nil
+	case wire.SideSocket:
+		err = l.channels.offerSide(ctx, hello.Number, socket)
+	default:
+		l.liveness.onProof()
+		err = socket.Within(ctx, func() (err error) {
+			conn, err = l.accept(ctx, hello, socket, met.Session())
+			return err
+		})
+	}
+	switch {
+	case err != nil:
+		handshake.Discard(socket, conn)
+	case hello.Purpose == wire.NewLink:
+		l.paths.anonymous = hello.Node == 0
+		l.node.mu.Lock()
+		l.node.accepted[l.key.ID()] = l
+		l.node.mu.Unlock()
+		l.start(conn, origin)
+	case hello.Purpose == wire.NewConnection:
+		_ = l.conns.add(hello.Number, hello.Path, conn, origin) // or else the dialer comes again
+	}
+	return err
+}
+
+// accept is the acceptor's Open. The dialer reports a rail that fails.
+func (l *link) accept(ctx context.Context, hello wire.Hello, socket *sys.Socket, session wire.Key) (lane.Conn, error) {
+	if hello.Purpose == wire.NewConnection && hello.Path >= wire.FirstRail && l.paths.has(hello.Path) {
+		return l.fabric.Accept(socket, session)
+	}
+	conn, err := l.lane.Open(socket, false, session)
+	if err != nil && !handshake.MayPass(err) && ctx.Err() == nil {
+		logging.Log.Warn("cannot open a connection for a peer", "lane", l.info.Name, "cause", err)
+	}
+	return conn, err
 }

@@ -6,7 +6,6 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane"
-	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fifo"
@@ -47,25 +46,32 @@ type Channel struct {
 	credited           uint64            // the message after the last one that used credit
 	parked             map[uint64]*frame // eager messages that came before their receives
 	lentUntil          time.Duration
-	regions            []*rdma.Region
+	regions            []*region
+	keys               wire.Keys             // room for those of one
 	landings           *[wire.Window]landing // by message
 }
 
 // Lane describes the lane that the channel runs on now.
-func (c *Channel) Lane() lane.Info { return *c.link.current() }
+func (c *Channel) Lane() lane.Info { return *c.link.conns.current() }
+
+// CanPlace reports whether that lane writes registered memory in place.
+func (c *Channel) CanPlace() bool {
+	primary := c.link.conns.primary.Load()
+	return primary != nil && primary.rail != nil
+}
 
 // Peer describes the other end, for messages.
 func (c *Channel) Peer() string { return c.link.name }
 
 // Poll makes progress on the caller's thread. While somebody polls, the link's
 // own reader stands back; Rest says that the polling has stopped.
-func (c *Channel) Poll() { c.link.poll() }
+func (c *Channel) Poll() { c.link.poller.poll() }
 
-// Help is for a caller that polls and waits for a large message. It costs a system call for each stream.
-func (c *Channel) Help() { c.link.help() }
+// Help is for a caller that polls and waits for a large message. It costs a system call for each connection.
+func (c *Channel) Help() { c.link.poller.help() }
 
 // Rest ends a run of calls to Poll.
-func (c *Channel) Rest() { c.link.rest() }
+func (c *Channel) Rest() { c.link.poller.rest() }
 
 // Tell sends one message and waits until it has arrived.
 func (c *Channel) Tell(ctx context.Context, tag uint64, message []byte) error {
@@ -84,7 +90,7 @@ func (c *Channel) Hear(ctx context.Context, limit int) (tag uint64, message []by
 // HearInto is Hear without an allocation.
 func (c *Channel) HearInto(ctx context.Context, r *Request, room []byte) (tag uint64, message []byte, err error) {
 	if err = c.Receive(r, room); err == nil {
-		c.link.flush()
+		c.link.poller.flush()
 		err = r.Sleep(ctx)
 	}
 	if err != nil {

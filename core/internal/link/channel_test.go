@@ -69,7 +69,7 @@ func TestMessagesArriveWholeAndInOrder(t *testing.T) {
 	})
 }
 
-func TestBrokenStreamsLoseNothing(t *testing.T) {
+func TestBrokenConnectionsLoseNothing(t *testing.T) {
 	onLanes(t, []string{"shm", "tcp", "tls"}, patient, func(p *pair) {
 		for _, ln := range p.lanes {
 			ln.breakAfter.Store(4 << 20)
@@ -118,8 +118,8 @@ func TestLargeMessagesDoNotAllocate(t *testing.T) {
 		a, b := p.striped()
 		require.Zero(p, p.allocations(a, b, 4<<20, 200))
 		// A reader does this around a poller's turn, which not every message has.
-		lead := b.link.lead.Load().conn
-		require.Zero(p, testing.AllocsPerRun(100, func() { lead.Mute(false) }))
+		primary := b.link.conns.primary.Load().conn
+		require.Zero(p, testing.AllocsPerRun(100, func() { primary.Mute(false) }))
 	})
 }
 
@@ -255,16 +255,16 @@ func TestLinkThatFailsSaysNoGoodbye(t *testing.T) {
 	eachLane(t, patient, func(p *pair) {
 		a, b := p.connect()
 		p.works(a, b, 10)
-		lead := a.link.lead.Load()
-		lead.writing.Lock() // as a writer that has just found its stream alive
+		primary := a.link.conns.primary.Load()
+		primary.writing.Lock() // as a writer that has just found its connection alive
 		a.link.lost(errSilent)
 		for a.Err() == nil {
 			time.Sleep(time.Millisecond)
 		}
-		for lead.pick(false) {
-			_, _ = lead.tryWrite() // the peer's error shows what was written
+		for primary.pick(false) {
+			_, _ = primary.tryWrite() // the peer's error shows what was written
 		}
-		lead.writing.Unlock()
+		primary.writing.Unlock()
 		<-b.Done()
 		require.ErrorIs(p, b.Err(), ErrLost)
 	})
@@ -281,12 +281,12 @@ func TestOnlySilenceCountsAgainstAPeer(t *testing.T) {
 	})
 }
 
-func TestSilentStreamIsReplaced(t *testing.T) {
-	for stream := range int64(2) { // the lead, and one for large chunks
+func TestSilentConnectionIsReplaced(t *testing.T) {
+	for connection := range int64(2) { // the primary, and one for large chunks
 		eachLane(t, time.Second, func(p *pair) {
 			a, b := p.connect()
 			p.works(a, b, 8<<20)
-			p.lanes[0].blackHole.Store(1 + stream)
+			p.lanes[0].blackHole.Store(1 + connection)
 			p.works(a, b, 8<<20)
 			p.works(a, b, 8)
 		})
@@ -330,7 +330,7 @@ func TestEagerMessagesOutliveTheirSender(t *testing.T) {
 				p.sendEager(a, noise(100+n), 0)
 			}
 			if killed {
-				p.await(a, func() bool { return a.link.urgent.Len() == 0 && a.link.live[0].current == nil })
+				p.await(a, func() bool { return a.link.frames.urgent.Len() == 0 && a.link.conns.live[0].current == nil })
 				p.nodes[0].Close()
 			} else {
 				require.NoError(p, a.Close(p.ctx))

@@ -50,7 +50,7 @@ func (c *Channel) end(err, reason error) {
 	}
 	l := c.link
 	c.err = err
-	delete(l.channels, c.id)
+	delete(l.channels.byID, c.id)
 	if c.recvs.Len() > 0 {
 		c.parked = nil // they would follow a gap
 	}
@@ -58,17 +58,17 @@ func (c *Channel) end(err, reason error) {
 	if reason != nil {
 		payload = wire.AppendReason(nil, reason)
 	}
-	l.closing++
-	l.control(wire.Header{Kind: wire.Close, Channel: c.id, Seq: c.recvsDone}, payload, c)
-	streams := slices.Clone(l.live)
-	l.node.running.Go(func() { c.release(streams) })
+	l.channels.closing++
+	l.frames.control(wire.Header{Kind: wire.Close, Channel: c.id, Seq: c.recvsDone}, payload, c)
+	connections := slices.Clone(l.conns.live)
+	l.node.host.Running.Go(func() { c.release(connections) })
 }
 
-// release takes the channel's buffers from the streams, and only then
+// release takes the channel's buffers from the connections, and only then
 // completes their requests.
-func (c *Channel) release(streams []*stream) {
+func (c *Channel) release(connections []*connection) {
 	l := c.link
-	for _, s := range streams {
+	for _, s := range connections {
 		s.reading.Lock()
 		s.writing.Lock()
 		l.mu.Lock()
@@ -84,7 +84,7 @@ func (c *Channel) release(streams []*stream) {
 			s.lose(errRevoked)
 		default:
 			// The frame must be finished, and with its real bytes.
-			s.out.body, s.out.lent = bytes.Clone(s.out.body), false
+			s.out.payload, s.out.lent = bytes.Clone(s.out.payload), false
 		}
 		l.mu.Unlock()
 		s.writing.Unlock()
@@ -96,10 +96,10 @@ func (c *Channel) release(streams []*stream) {
 	for _, region := range c.regions {
 		region.Withdraw()
 	}
-	// The Close may have overtaken acknowledgements on other streams.
+	// The Close may have overtaken acknowledgements on other connections.
 	for c.sends.Len() > 0 && c.sends.At(0).seq < c.peerHas {
 		r := c.sends.Pop()
-		l.current().Traffic.Sent.Add(r.size - r.moved)
+		l.conns.current().Traffic.Sent.Add(r.size - r.moved)
 		r.complete(nil)
 	}
 	c.undelivered = c.sends.Len() > 0 || (c.eagerOut > 0 && c.peerHas < c.nextSeq)
@@ -150,10 +150,10 @@ func (c *Channel) BeginClose() (done func()) {
 	defer c.link.unlock()
 	if c.err == nil && !c.final {
 		c.final, c.granted = true, c.posted()
-		c.link.control(wire.Header{Kind: wire.Credit, Channel: c.id, Seq: c.granted, Tag: wire.FinalCredit}, nil, nil)
+		c.link.frames.control(wire.Header{Kind: wire.Credit, Channel: c.id, Seq: c.granted, Tag: wire.FinalCredit}, nil, nil)
 		c.endIfDeserted()
 	}
-	return awake.Remind(c.link.node.timeout, func(waited time.Duration) {
+	return awake.Remind(c.link.node.host.Timeout, func(waited time.Duration) {
 		if c.Err() == nil {
 			logging.Log.Warn("still waiting for a peer to receive what was sent, before closing", "peer", c.Peer(), "after", waited)
 		}
@@ -162,8 +162,8 @@ func (c *Channel) BeginClose() (done func()) {
 
 // BoundIfOwn limits a wait to the time-out if the peer is this process, whose only thread may be the one that waits.
 func (c *Channel) BoundIfOwn(ctx context.Context) (context.Context, context.CancelFunc) {
-	if c.link.caller.Load() == c.link.node.id {
-		return c.link.node.bounded(ctx)
+	if c.link.paths.caller.Load() == c.link.node.host.ID {
+		return c.link.node.host.Bounded(ctx, 0)
 	}
 	return ctx, func() {}
 }
@@ -226,7 +226,7 @@ func (c *Channel) endIfDrained() (ended bool) {
 	if c.sends.Len()+c.eagerOut == 0 {
 		c.end(ErrClosed, nil)
 	} else if c.err == nil {
-		c.link.control(wire.Header{Kind: wire.Want, Channel: c.id}, nil, nil) // eager messages are acknowledged late
+		c.link.frames.control(wire.Header{Kind: wire.Want, Channel: c.id}, nil, nil) // eager messages are acknowledged late
 	}
 	return c.err != nil
 }

@@ -3,18 +3,21 @@ package link
 import (
 	"errors"
 	"io"
+	"net/netip"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 func (p *pair) knock() *sys.Socket {
-	socket, err := sys.Dial(p.ctx, p.lanes[0].Routes(p.listener.Address())[0])
+	socket, err := sys.Dial(p.ctx, p.lanes[0].Addrs(p.listener.Address())[0])
 	require.NoError(p, err)
 	p.Cleanup(socket.Close)
 	require.NoError(p, socket.SetDeadline(time.Now().Add(time.Minute)))
@@ -74,28 +77,20 @@ func TestEachListenerNeedsItsOwnSecret(t *testing.T) {
 
 func TestImpostorIsRefused(t *testing.T) {
 	onLanes(t, []string{"tcp"}, patient, func(p *pair) {
-		door := p.takeOver()
-		defer door.Close()
-		go func() {
-			if socket, err := door.Accept(); err == nil {
-				defer socket.Close()
-				_, _ = socket.Write(append(wire.Reply{}.Append(nil), noise(wire.ProofSize)...))
-				_, _ = io.ReadAll(socket)
-			}
-		}()
+		defer p.answerWith(append(wire.Reply{}.Append(nil), noise(wire.ProofSize)...))()
 		_, err := p.nodes[0].Dial(p.ctx, p.listener.Address())
-		require.ErrorContains(p, err, errNoProof.Error())
+		require.ErrorContains(p, err, handshake.ErrNoProof.Error())
 	})
 }
 
 // takeOver returns a socket that listens in place of the second node's.
 func (p *pair) takeOver() *sys.Socket {
-	for _, socket := range p.nodes[1].open {
+	for _, socket := range p.lanes[1].listening {
 		socket.Close()
 	}
-	door, err := sys.Listen(p.lanes[0].Routes(p.listener.Address())[0])
+	standIn, err := sys.Listen(p.lanes[0].Addrs(p.listener.Address())[0])
 	require.NoError(p, err)
-	return door
+	return standIn
 }
 
 func TestOtherVersionsAreNamed(t *testing.T) {
@@ -104,9 +99,28 @@ func TestOtherVersionsAreNamed(t *testing.T) {
 		future.MinVersion, future.MaxVersion = 7, 9
 		reply, err := wire.ParseReply(p.say(future.Append(nil)))
 		require.NoError(p, err)
-		reply.MinVersion, reply.MaxVersion = 7, 9
-		require.EqualError(p, refusal(reply), "the peer speaks wire versions 7 to 9, and this process version 2; every rank needs the same release of hetlink")
+		require.Equal(p, [3]any{wire.WrongVersion, uint16(wire.Version), uint16(wire.Version)}, [3]any{reply.Verdict, reply.MinVersion, reply.MaxVersion})
 	})
+	for want, versions := range map[string][2]uint16{"version 1": {1, 1}, "versions 7 to 9": {7, 9}} {
+		onLanes(t, []string{"tcp"}, patient, func(p *pair) {
+			defer p.answerWith(wire.Reply{MinVersion: versions[0], MaxVersion: versions[1], Verdict: wire.WrongVersion}.Append(nil))()
+			_, err := p.nodes[0].Dial(p.ctx, p.listener.Address())
+			require.EqualError(p, err, "the peer speaks wire "+want+", and this process version 2; every rank needs the same release of hetlink")
+		})
+	}
+}
+
+// answerWith has a stand-in for the second node say this to the next dialer.
+func (p *pair) answerWith(answer []byte) (stop func()) {
+	standIn := p.takeOver()
+	go func() {
+		if socket, err := standIn.Accept(); err == nil {
+			defer socket.Close()
+			_, _ = socket.Write(answer)
+			_, _ = io.ReadAll(socket)
+		}
+	}()
+	return standIn.Close
 }
 
 func TestPeerThatBreaksTheProtocolWritesNothing(t *testing.T) {
@@ -127,7 +141,7 @@ func TestPeerThatBreaksTheProtocolWritesNothing(t *testing.T) {
 					h.Channel = a.id
 				}
 				a.link.mu.Lock()
-				a.link.control(h, noise(8), a)
+				a.link.frames.control(h, noise(8), a)
 				a.link.unlock()
 				require.ErrorContains(p, waiting.Wait(p.ctx), "broke the protocol")
 				require.Equal(p, make([]byte, 256), buf)
@@ -169,5 +183,28 @@ func TestSegmentIsSharedOnlyAtItsSize(t *testing.T) {
 			ours.Word(4096).Store(42)
 			require.EqualValues(p, 42, theirs.Word(4096).Load())
 		}
+	})
+}
+
+// The standIn takes the first hellos and hangs up, as a full backlog would, and then gives way to the node.
+func TestEvictedDialerComesAgain(t *testing.T) {
+	onLanes(t, []string{"tcp"}, patient, func(p *pair) {
+		standIn := p.takeOver()
+		defer standIn.Close()
+		go func() {
+			for range 3 {
+				if socket, err := standIn.Accept(); err == nil {
+					_, _ = io.ReadFull(socket, make([]byte, wire.HelloSize))
+					socket.Close()
+				}
+			}
+			standIn.Close()
+			serve, _, err := p.nodes[1].host.Bind(netip.MustParseAddrPort(sys.Name(p.lanes[0].Addrs(p.listener.Address())[0])))
+			if assert.NoError(p, err) {
+				serve()
+			}
+		}()
+		a, b := p.connect()
+		p.works(a, b, 10)
 	})
 }

@@ -2,14 +2,12 @@ package link
 
 import (
 	"context"
+	"net/netip"
 	"sync"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
-
-// ErrNotListening means that the process is there but the listener is not.
-var ErrNotListening = fault.Usage.Errorf("nobody listens at this address any more")
 
 // Listener takes the channels that holders of its address open. It is only a
 // secret: all listeners share the node's sockets.
@@ -32,8 +30,18 @@ func (n *Node) Listen() *Listener { return n.ListenLazily(nil) }
 // ListenLazily is Listen for an address that nobody may ever dial. Wake is called when the first peer does, with
 // a link locked. Such a listener's Accept also fails once for each peer that is turned away for want of a descriptor.
 func (n *Node) ListenLazily(wake func(*Listener)) *Listener {
-	n.relisten()
-	return n.register(&Listener{secret: random(), wake: wake})
+	n.host.Relisten()
+	return n.register(&Listener{secret: handshake.Random(), wake: wake})
+}
+
+// ListenAt returns a listener on a socket of its own, for peers that know only where that is and the secret.
+func (n *Node) ListenAt(at netip.AddrPort, secret wire.Key) (*Listener, error) {
+	serve, unbind, err := n.host.Bind(at)
+	if err != nil {
+		return nil, err
+	}
+	defer serve()
+	return n.register(&Listener{secret: secret, unbind: unbind}), nil
 }
 
 func (n *Node) register(ls *Listener) *Listener {
@@ -44,7 +52,7 @@ func (n *Node) register(ls *Listener) *Listener {
 	return ls
 }
 
-func (n *Node) listener(keyID uint64) *Listener {
+func (n *presence) listener(keyID uint64) *Listener {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return n.listeners[keyID]
@@ -52,7 +60,7 @@ func (n *Node) listener(keyID uint64) *Listener {
 
 // Address returns what a peer needs to dial this listener.
 func (ls *Listener) Address() wire.Address {
-	a := ls.node.self.Load().Address
+	a := ls.node.host.Address()
 	a.Secret, a.NICs = ls.secret, ls.node.nics
 	return a
 }
@@ -95,8 +103,8 @@ func (ls *Listener) Accept(ctx context.Context) (*Channel, error) {
 		case <-ls.arrived:
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
-		case <-ls.node.ctx.Done():
-			return nil, errShutDown
+		case <-ls.node.host.Context.Done():
+			return nil, handshake.ErrShutDown
 		}
 	}
 }

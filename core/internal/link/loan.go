@@ -14,7 +14,7 @@ import (
 //
 //	the receiver  puts its clock in each acknowledgement
 //	the sender    repeats the latest of those stamps in the chunk, and after an abort keeps the buffer for the term
-//	the receiver  takes no byte that it reads more than the term after the stamp; it drops the stream, and gets a copy
+//	the receiver  takes no byte that it reads more than the term after the stamp; it drops the connection, and gets a copy
 
 // slowFor is how long a link copies after a chunk has come close to the term.
 const slowFor = time.Minute
@@ -35,11 +35,11 @@ func isOverdue(h *wire.Header) bool {
 }
 
 // lend decides whether a large chunk goes by reference.
-func (s *stream) lend(f *frame, h *wire.Header) bool {
+func (s *connection) lend(f *frame, h *wire.Header) bool {
 	if f.request.Steady {
 		return true
 	}
-	c, now := &s.link.pace, metrics.Now()
+	c, now := &s.link.striper.pace, metrics.Now()
 	if f.sentAt = now; c.lastChunkWasQuick && now >= c.slowUntil && now-c.stampedAt < wire.LoanTerm/4 {
 		h.Lent, h.Stamp, f.channel.lentUntil = true, c.stamp, now+wire.LoanTerm
 	}

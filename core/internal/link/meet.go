@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -25,20 +26,20 @@ type DialOptions struct {
 	Ask func()
 }
 
-// meet returns the first stream of a new link, or else a link of the peer's.
-func (n *Node) meet(ctx context.Context, to wire.Address, o DialOptions) (won attempt, theirs *link) {
+// meet returns the first connection of a new link, or else a link of the peer's.
+func (n *Node) meet(ctx context.Context, to wire.Address, o DialOptions) (won handshake.Attempt, theirs *link) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	var connected atomic.Int32
-	result := make(chan attempt)
-	go func() { result <- n.reach(ctx, to, o.Class, &connected) }()
-	mayAsk := o.Ask != nil && slices.ContainsFunc(to.IPs, n.isForeignIP)
+	result := make(chan handshake.Attempt)
+	go func() { result <- n.host.Reach(ctx, to, o.Class, &connected) }()
+	mayAsk := o.Ask != nil && slices.ContainsFunc(to.IPs, n.host.IsForeign)
 	ticker := time.NewTicker(retryEvery)
 	defer ticker.Stop()
 	for waited := time.Duration(0); ; {
 		select {
 		case won = <-result:
-			if result = nil; won.err == nil || errors.Is(won.err, fault.Usage) {
+			if result = nil; won.Err == nil || errors.Is(won.Err, fault.Usage) {
 				return won, nil
 			}
 		case <-ticker.C:
@@ -49,11 +50,11 @@ func (n *Node) meet(ctx context.Context, to wire.Address, o DialOptions) (won at
 		}
 		if theirs = n.linkFrom(to.Node); theirs != nil {
 			if cancel(); result != nil {
-				if late := <-result; late.err == nil {
+				if late := <-result; late.Err == nil {
 					return late, nil
 				}
 			}
-			return attempt{}, theirs
+			return handshake.Attempt{}, theirs
 		}
 		if result == nil && (!mayAsk || waited >= peersChance || ctx.Err() != nil) {
 			return won, nil
@@ -71,7 +72,7 @@ func (n *Node) linkFrom(node uint64) *link {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, l := range n.accepted {
-		if node != 0 && l.caller.Load() == node && l.lead.Load() != nil {
+		if node != 0 && l.paths.caller.Load() == node && l.conns.primary.Load() != nil {
 			return l
 		}
 	}

@@ -1,19 +1,16 @@
 // Package link owns the connection to each peer: the handshake, the channels
-// on it, and the streams under it. It calls the lanes, sys and wire.
+// on it, and the connections under it. It calls the lanes, sys and wire.
 //
-// A link belongs to the process that dialed it, which replaces its streams.
-// The acceptor opens channels on it only if it cannot dial. The first stream, the lead, carries control frames and
+// A link belongs to the process that dialed it, which replaces its connections.
+// The acceptor opens channels on it only if it cannot dial. The first connection, the primary, carries control frames and
 // small messages. More are dialed once large messages flow.
 //
-// Locks are taken in this order: a stream's reading, a stream's writing, the
+// Locks are taken in this order: a connection's reading, a connection's writing, the
 // link's mu, the node's or a listener's mu. None is held while
 // waiting for the network.
 package link
 
 import (
-	"context"
-	"crypto/rand"
-	"encoding/binary"
 	"maps"
 	"runtime"
 	"slices"
@@ -22,39 +19,33 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/config"
-	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/lane"
-	"github.com/hetlink/hetlink/core/internal/lane/rdma"
-	"github.com/hetlink/hetlink/core/internal/lane/shm"
-	"github.com/hetlink/hetlink/core/internal/lane/tcp"
-	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/metrics"
-	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/lane/all"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/report"
 )
 
-var errShutDown = fault.Usage.Errorf("hetlink has shut down")
+// Errors of a dial.
+var (
+	ErrNotListening = handshake.ErrNotListening
+	ErrAbsent       = handshake.ErrAbsent
+)
 
 // Node is a process's one presence on the network, as seen from a GPU or from the host.
 type Node struct {
 	*presence
-	nics wire.NICs // the RDMA ports to prefer
+	nics wire.NICs // the fabric's ports to prefer
 }
 
 type presence struct {
-	id uint64
-	sockets
-	guards
-	lanes              []lane.Lane // best first
-	rdma               *rdma.Lane  // or nil; it adds rails to links on TCP
-	timeout            time.Duration
-	bulkStreams        int
-	crowded            bool // too few cores for goroutines beside the callers that poll
-	ctx                context.Context
-	cancel             context.CancelCauseFunc
-	running            sync.WaitGroup
-	disagreed, closing sync.Once
+	host            *handshake.Host
+	fabric          lane.Fabric // or nil; it adds rails to links between hosts
+	mapper          lane.Mapper // or nil
+	bulkConnections int
+	crowded         bool // too few cores for goroutines beside the callers that poll
+	closing         sync.Once
 
 	mu        sync.Mutex
 	listeners map[uint64]*Listener // by the id of their secret
@@ -69,73 +60,80 @@ func NewNode(cfg config.Config) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	fast, err := openRDMA(cfg)
+	lanes, err := all.Open(cfg)
 	if err != nil {
 		return nil, err
 	}
-	var lanes []lane.Lane
-	if slices.Contains(cfg.Lanes, "shm") {
-		lanes = append(lanes, &shm.Lane{Dir: cfg.Dir, Private: cfg.PrivateDir})
-	}
-	if slices.Contains(cfg.Lanes, "tcp") || fast != nil {
-		lanes = append(lanes, tcp.Lane{
-			Interfaces: cfg.Interfaces, FirstPort: cfg.FirstPort, LastPort: cfg.LastPort, Advertise: cfg.Advertise, Encrypt: cfg.Encrypt,
-		})
-	}
-	return newNode(lanes, fast, cfg.Timeout, guards{keyFile, cfg.Encrypt})
+	return newNode(lanes, handshake.Options{Timeout: cfg.Timeout, KeyFile: keyFile, Encrypt: cfg.Encrypt})
 }
 
-func newNode(lanes []lane.Lane, fast *rdma.Lane, timeout time.Duration, g guards) (*Node, error) {
-	id := random()
+func newNode(lanes []lane.Lane, o handshake.Options) (_ *Node, err error) {
 	n := &Node{presence: &presence{
-		rdma:        fast,
-		id:          binary.LittleEndian.Uint64(id[:]),
-		guards:      g,
-		timeout:     timeout,
-		crowded:     runtime.NumCPU() <= 2,
-		bulkStreams: min(max(runtime.NumCPU()/2, 2), 8),
-		listeners:   map[uint64]*Listener{},
-		accepted:    map[uint64]*link{},
-		opened:      map[uint64]*link{},
-		dialed:      map[target]*dialing{},
+		crowded:         runtime.NumCPU() <= 2,
+		bulkConnections: min(max(runtime.NumCPU()/2, 2), 8),
+		listeners:       map[uint64]*Listener{},
+		accepted:        map[uint64]*link{},
+		opened:          map[uint64]*link{},
+		dialed:          map[target]*dialing{},
 	}}
-	if fast != nil {
-		n.nics = fast.Near(nil)
-	}
-	n.ctx, n.cancel = context.WithCancelCause(context.Background())
-	self := wire.Address{Node: n.id}
-	var byLane [][]*sys.Socket
-	for i, ln := range lanes {
-		sockets, err := ln.Listen(&self)
-		if err != nil && i < len(lanes)-1 {
-			metrics.Fallbacks[metrics.LaneUnavailable].Add(1)
-			logging.Log.Warn("lane is unavailable; falling back", "lane", ln.Info().Name, "cause", err)
-			continue
+	var dialable []lane.Dialable
+	for _, ln := range lanes {
+		switch ln := ln.(type) {
+		case lane.Dialable:
+			dialable = append(dialable, ln)
+		case lane.Fabric:
+			n.fabric, n.nics, o.Features = ln, ln.Near(nil), wire.FeatureRDMA
+		case lane.Mapper:
+			n.mapper = ln
 		}
-		if err != nil {
-			n.Close()
-			return nil, fault.KindOf(err).Errorf("lane %s: %w", ln.Info().Name, err)
-		}
-		n.lanes, n.open, byLane = append(n.lanes, ln), append(n.open, sockets...), append(byLane, sockets)
 	}
-	n.publish(self)
-	for i, ln := range n.lanes {
-		n.serveAll(ln, byLane[i])
+	if n.host, err = handshake.Listen(dialable, o, n.presence); err == nil {
+		return n, nil
 	}
-	return n, nil
+	if n.fabric != nil {
+		n.fabric.Close()
+	}
+	return nil, err
 }
 
 // ID names the process.
-func (n *Node) ID() uint64 { return n.id }
+func (n *Node) ID() uint64 { return n.host.ID }
 
 // Timeout returns the silence after which a peer counts as lost.
-func (n *Node) Timeout() time.Duration { return n.timeout }
+func (n *Node) Timeout() time.Duration { return n.host.Timeout }
 
 // Done is closed when the node is.
-func (n *Node) Done() <-chan struct{} { return n.ctx.Done() }
+func (n *Node) Done() <-chan struct{} { return n.host.Context.Done() }
+
+// Fabric returns the lane of that kind, or nil.
+func (n *Node) Fabric() lane.Fabric { return n.fabric }
+
+// Mapper returns the lane of that kind, or nil.
+func (n *Node) Mapper() lane.Mapper { return n.mapper }
+
+// Reach reports whether any lane leads to an address, and whether a local one does. It dials nothing.
+func (n *Node) Reach(to wire.Address) (reachable, local bool) { return n.host.CanReach(to) }
+
+// Near returns the node as seen from a device: its listeners and links prefer the nearest ports.
+func (n *Node) Near(d gpu.Device) *Node {
+	if g, isGPU := d.(gpu.GPU); isGPU && n.fabric != nil {
+		return &Node{n.presence, n.fabric.Near(g)}
+	}
+	return n
+}
+
+// On is Near for the port with a name, if there is one.
+func (n *Node) On(port string) *Node {
+	if n.fabric != nil {
+		if i := slices.IndexFunc(n.fabric.Ports(), func(p lane.Port) bool { return p.Name == port }); i >= 0 {
+			return &Node{n.presence, 1 << i}
+		}
+	}
+	return n
+}
 
 // forget drops a dead link, so that the next Dial makes a new one.
-func (n *Node) forget(l *link) {
+func (n *presence) forget(l *link) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if l.dialer {
@@ -153,8 +151,8 @@ func (n *Node) Links() (all []report.Link) {
 	n.mu.Unlock()
 	for _, l := range links {
 		l.mu.Lock()
-		if len(l.channels) > 0 {
-			all = append(all, report.Link{Peer: l.name, Lane: l.current().Name, Streams: len(l.live), Channels: len(l.channels)})
+		if len(l.channels.byID) > 0 {
+			all = append(all, report.Link{Peer: l.name, Lane: l.conns.current().Name, Connections: len(l.conns.live), Channels: len(l.channels.byID)})
 		}
 		l.mu.Unlock()
 	}
@@ -164,29 +162,13 @@ func (n *Node) Links() (all []report.Link) {
 
 // Withdraw removes the node's traces from the file system, for a process that
 // is about to exit while other threads may still use its links.
-func (n *Node) Withdraw() {
-	for _, ln := range n.lanes {
-		ln.Close()
-	}
-}
+func (n *Node) Withdraw() { n.host.Withdraw() }
 
 // Close drops every link without a goodbye and stops listening.
 func (n *Node) Close() {
-	n.cancel(errShutDown)
-	n.Withdraw()
-	n.relistening.Lock()
-	for _, socket := range n.open {
-		socket.Close()
+	if n.host.Close(); n.fabric != nil {
+		n.closing.Do(n.fabric.Close)
 	}
-	n.relistening.Unlock()
-	if n.running.Wait(); n.rdma != nil {
-		n.closing.Do(n.rdma.Close)
-	}
-}
-
-func random() (b [16]byte) {
-	_, _ = rand.Read(b[:]) // never fails
-	return b
 }
 
 // signal leaves one wake-up on a channel of capacity one.

@@ -7,14 +7,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/awake"
 )
 
-// How a link without a stream tells a dead peer from a dead network. It needs
+// How a link without a connection tells a dead peer from a dead network. It needs
 // a sign of death, and otherwise waits for the time-out. There are two:
 //
-//	the peer hung up      as its kernel does when it exits; hetlink itself resets a stream
+//	the peer hung up      as its kernel does when it exits; hetlink itself resets a connection
 //	its port is closed    the dialer sees that as it redials, and the acceptor enquires
 //
 // The peer then has resumeWithin to come back, or to show that it lives.
@@ -26,7 +27,7 @@ const (
 
 var errGivenUp = errors.New("the peer has given up the link")
 
-// orphan is the state of a link from when it loses its last stream.
+// orphan is the state of a link from when it loses its last connection.
 type orphan struct {
 	since    time.Time
 	cause    error
@@ -34,42 +35,39 @@ type orphan struct {
 	deadline time.Time // zero without a sign of death
 }
 
-// isAbsent reports whether an attempt reached a host, and the process was not there.
-func isAbsent(err error) bool {
-	return errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.ENOENT) || errors.Is(err, errWrongNode)
-}
-
-// becomeOrphan follows the loss of the last stream. The caller holds mu.
-func (l *link) becomeOrphan(cause error) {
+// becomeOrphan follows the loss of the last connection. The caller holds mu.
+func (lv *liveness) becomeOrphan(cause error) {
+	l := lv.link
 	o := &orphan{since: time.Now(), cause: cause}
 	// A kernel resets the sockets of a killed process that had bytes unread. Nobody can ask after one behind a NAT.
-	route, _ := l.wayBack()
-	if time.Since(l.hungUp) < resumeWithin || (!l.dialer && route == nil && (errors.Is(cause, unix.ECONNRESET) || errors.Is(cause, unix.EPIPE))) {
+	addr, _ := lv.wayBack()
+	if time.Since(lv.hungUp) < resumeWithin || (!l.dialer && addr == nil && (errors.Is(cause, unix.ECONNRESET) || errors.Is(cause, unix.EPIPE))) {
 		o.deadline = time.Now().Add(resumeWithin)
 	}
-	l.orphan = o
-	for _, p := range l.paths {
+	lv.orphan = o
+	for _, p := range l.paths.plain {
 		p.due = time.Time{}
 	}
 	if !l.dialer {
-		l.node.running.Go(func() { l.enquire(o) })
+		l.node.host.Running.Go(func() { lv.enquire(o) })
 	}
 }
 
-// weigh draws its conclusion from an attempt to reach the peer that gave no stream. The caller holds mu.
-func (l *link) weigh(a attempt) {
-	o := l.orphan
+// weigh draws its conclusion from an attempt to reach the peer that gave no connection. The caller holds mu.
+func (lv *liveness) weigh(a handshake.Attempt) {
+	l := lv.link
+	o := lv.orphan
 	if o == nil {
 		return
 	}
-	switch o.trouble = a.err; {
-	case errors.Is(a.err, ErrNotListening):
+	switch o.trouble = a.Err; {
+	case errors.Is(a.Err, ErrNotListening):
 		l.lost(errGivenUp)
-	case isAbsent(a.err) && l.dialer && time.Since(l.hungUp) < resumeWithin:
+	case handshake.IsAbsent(a.Err) && l.dialer && time.Since(lv.hungUp) < resumeWithin:
 		l.lost(errors.New("connection closed, and the process no longer listens"))
-	case isAbsent(a.err) && o.deadline.IsZero():
+	case handshake.IsAbsent(a.Err) && o.deadline.IsZero():
 		o.deadline = time.Now().Add(resumeWithin)
-	case a.greeted, a.connected && errors.Is(a.err, errNoAnswer): // a stopped process's kernel still accepts
+	case a.Greeted, a.Connected && errors.Is(a.Err, handshake.ErrNoAnswer): // a stopped process's kernel still accepts
 		o.deadline = time.Time{}
 	case !o.deadline.IsZero() && time.Now().After(o.deadline):
 		l.lost(fmt.Errorf("connection closed (%w), and the process did not come back", o.cause))
@@ -77,16 +75,17 @@ func (l *link) weigh(a attempt) {
 }
 
 // onProof notes that the peer has passed a handshake, and so lives, whatever becomes of that connection.
-func (l *link) onProof() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.orphan != nil {
-		l.orphan.deadline = time.Time{}
+func (lv *liveness) onProof() {
+	lv.link.mu.Lock()
+	defer lv.link.mu.Unlock()
+	if lv.orphan != nil {
+		lv.orphan.deadline = time.Time{}
 	}
 }
 
 // enquire asks after the dialer for as long as it stays away.
-func (l *link) enquire(o *orphan) {
+func (lv *liveness) enquire(o *orphan) {
+	l := lv.link
 	for pause := enquireEvery; ; {
 		select {
 		case <-l.ctx.Done():
@@ -94,21 +93,21 @@ func (l *link) enquire(o *orphan) {
 		case <-time.After(pause):
 		}
 		l.mu.Lock()
-		route, node := l.wayBack()
-		isOver, isUnused := l.orphan != o, len(l.channels) == 0 && !o.deadline.IsZero() // that is how a link ends well
+		addr, node := lv.wayBack()
+		isOver, isUnused := lv.orphan != o, len(l.channels.byID) == 0 && !o.deadline.IsZero() // that is how a link ends well
 		l.mu.Unlock()
 		if isOver {
 			return
 		}
-		var a attempt
-		if route != nil && !isUnused {
-			ctx, cancel := awake.WithTimeout(l.ctx, grace, errNoAnswer)
-			a = l.node.connect(ctx, ctx, l.lane, route, 0, l.key, func() wire.Hello { return wire.Hello{Purpose: wire.Enquiry, Node: node} })
+		var a handshake.Attempt
+		if addr != nil && !isUnused {
+			ctx, cancel := awake.WithTimeout(l.ctx, grace, handshake.ErrNoAnswer)
+			a = l.node.host.Connect(ctx, ctx, l.lane, addr, 0, l.key, func() wire.Hello { return wire.Hello{Purpose: wire.Enquiry, Node: node} }, nil)
 			cancel()
 		}
 		l.mu.Lock()
-		if l.orphan == o {
-			l.weigh(a)
+		if lv.orphan == o {
+			lv.weigh(a)
 		}
 		if pause = enquireEvery; o.deadline.IsZero() {
 			pause = resumeWithin / 2
@@ -117,10 +116,10 @@ func (l *link) enquire(o *orphan) {
 	}
 }
 
-// onEnquiry sends something on every stream, which shows up those that the peer no longer has.
-func (l *link) onEnquiry() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.beatAll()
-	l.expectAnswer()
+// onEnquiry sends something on every connection, which shows up those that the peer no longer has.
+func (lv *liveness) onEnquiry() {
+	lv.link.mu.Lock()
+	defer lv.link.mu.Unlock()
+	lv.beatAll()
+	lv.expectAnswer()
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/lane/shm"
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
@@ -23,12 +24,13 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-// faulty is a real lane whose streams can be made to break or go silent.
+// faulty is a real lane whose connections can be made to break or go silent.
 type faulty struct {
-	lane.Lane
+	lane.Dialable
+	listening  []*sys.Socket
 	breakAfter atomic.Int64 // on average, in bytes; 0 for never
 	silent     atomic.Bool
-	blackHole  atomic.Int64 // the stream, by the order of opening, whose bytes vanish
+	blackHole  atomic.Int64 // the connection, by the order of opening, whose bytes vanish
 	full       atomic.Int64 // and the one that has no room
 	drowsy     atomic.Bool  // writers of large chunks do not wake
 	asleep     atomic.Bool  // nor do their readers
@@ -37,8 +39,8 @@ type faulty struct {
 	lent       atomic.Int64 // writes
 }
 
-type faultyStream struct {
-	lane.Stream
+type faultyConn struct {
+	lane.Conn
 	lane  *faulty
 	order int64
 	mu    sync.Mutex
@@ -47,13 +49,18 @@ type faultyStream struct {
 	try, retry func(uintptr) bool
 }
 
-func (f *faulty) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stream, error) {
-	s, err := f.Lane.Open(socket, dialer, session)
+func (f *faulty) Listen(self *wire.Address) (_ []*sys.Socket, err error) {
+	f.listening, err = f.Dialable.Listen(self)
+	return f.listening, err
+}
+
+func (f *faulty) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Conn, error) {
+	s, err := f.Dialable.Open(socket, dialer, session)
 	if err != nil {
 		return nil, err
 	}
 	order := f.opened.Add(1)
-	wrapped := &faultyStream{Stream: s, lane: f, order: order, rng: rand.New(rand.NewPCG(1, uint64(order)))}
+	wrapped := &faultyConn{Conn: s, lane: f, order: order, rng: rand.New(rand.NewPCG(1, uint64(order)))}
 	wrapped.retry = wrapped.tryOnceRoomy
 	if lender, ok := s.(lane.Lender); ok {
 		return faultyLender{wrapped, lender}, nil
@@ -61,18 +68,18 @@ func (f *faulty) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.S
 	return wrapped, nil
 }
 
-func (s *faultyStream) breaks(n int) bool {
+func (s *faultyConn) breaks(n int) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	mean := s.lane.breakAfter.Load()
 	return mean > 0 && n > 0 && s.rng.Int64N(mean) < int64(n)+mean/100
 }
 
-func (s *faultyStream) TryRead(a, b []byte) (int, error) {
+func (s *faultyConn) TryRead(a, b []byte) (int, error) {
 	for s.lane.deaf.Load() {
 		time.Sleep(time.Millisecond)
 	}
-	n, err := s.Stream.TryRead(a, b)
+	n, err := s.Conn.TryRead(a, b)
 	if s.breaks(n) {
 		clear(a[:min(n, len(a))]) // these bytes are lost, and must come again
 		return 0, os.ErrDeadlineExceeded
@@ -80,9 +87,9 @@ func (s *faultyStream) TryRead(a, b []byte) (int, error) {
 	return n, err
 }
 
-func (s *faultyStream) TryWrite(a, b []byte) (int, error) { return s.write(s.Stream.TryWrite, a, b) }
+func (s *faultyConn) TryWrite(a, b []byte) (int, error) { return s.write(s.Conn.TryWrite, a, b) }
 
-func (s *faultyStream) write(try func(a, b []byte) (int, error), a, b []byte) (int, error) {
+func (s *faultyConn) write(try func(a, b []byte) (int, error), a, b []byte) (int, error) {
 	if s.lane.silent.Load() || s.lane.blackHole.Load() == s.order {
 		return len(a) + len(b), nil
 	}
@@ -93,23 +100,23 @@ func (s *faultyStream) write(try func(a, b []byte) (int, error), a, b []byte) (i
 }
 
 // UntilWritten waits out the faults, which no socket will announce the end of.
-func (s *faultyStream) UntilWritten(try func(uintptr) bool) error {
+func (s *faultyConn) UntilWritten(try func(uintptr) bool) error {
 	for s.order > 1 && s.lane.drowsy.Load() {
 		time.Sleep(time.Millisecond)
 	}
 	s.try = try
-	return s.Stream.UntilWritten(s.retry)
+	return s.Conn.UntilWritten(s.retry)
 }
 
-func (s *faultyStream) tryOnceRoomy(fd uintptr) bool {
+func (s *faultyConn) tryOnceRoomy(fd uintptr) bool {
 	for s.lane.full.Load() == s.order && !s.try(fd) {
 		time.Sleep(time.Millisecond)
 	}
 	return s.try(fd)
 }
 
-func (s *faultyStream) UntilRead(try func(uintptr) bool) error {
-	return s.Stream.UntilRead(func(fd uintptr) bool {
+func (s *faultyConn) UntilRead(try func(uintptr) bool) error {
+	return s.Conn.UntilRead(func(fd uintptr) bool {
 		for s.order > 1 && s.lane.asleep.Load() {
 			time.Sleep(time.Millisecond)
 		}
@@ -118,7 +125,7 @@ func (s *faultyStream) UntilRead(try func(uintptr) bool) error {
 }
 
 type faultyLender struct {
-	*faultyStream
+	*faultyConn
 	lane.Lender
 }
 
@@ -148,9 +155,9 @@ func onLanes(t *testing.T, names []string, timeout time.Duration, test func(p *p
 			defer cancel()
 			p := &pair{T: t, ctx: ctx}
 			for i := range p.nodes {
-				p.lanes[i] = &faulty{Lane: map[string]lane.Lane{"shm": &shm.Lane{Dir: dir}, "tcp": tcp.Lane{Interfaces: "=lo"}, "tls": tcp.Lane{Interfaces: "=lo", Encrypt: true}}[name]}
+				p.lanes[i] = &faulty{Dialable: map[string]lane.Dialable{"shm": &shm.Lane{Dir: dir}, "tcp": tcp.Lane{Interfaces: "=lo"}, "tls": tcp.Lane{Interfaces: "=lo", Encrypt: true}}[name]}
 				var err error
-				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, nil, timeout, guards{})
+				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, handshake.Options{Timeout: timeout})
 				require.NoError(t, err)
 				p.nodes[i].crowded = false // whatever this machine has
 				defer p.nodes[i].Close()
@@ -171,22 +178,22 @@ func (p *pair) heal() {
 	}
 }
 
-// striped returns a channel whose link has all its streams.
+// striped returns a channel whose link has all its connections.
 func (p *pair) striped() (dialed, accepted *Channel) {
 	p.Helper()
 	dialed, accepted = p.connect()
 	p.works(dialed, accepted, 8<<20)
-	// Live ones, not opened ones: a stream that the acceptor meets after a later one is replaced.
+	// Live ones, not opened ones: a connection that the acceptor meets after a later one is replaced.
 	require.Eventually(p, func() bool {
-		return min(streamCount(dialed), streamCount(accepted)) == 1+p.nodes[0].bulkStreams
+		return min(connectionCount(dialed), connectionCount(accepted)) == 1+p.nodes[0].bulkConnections
 	}, patient, time.Millisecond, "large messages are striped")
 	return dialed, accepted
 }
 
-func streamCount(c *Channel) int {
+func connectionCount(c *Channel) int {
 	c.link.mu.Lock()
 	defer c.link.mu.Unlock()
-	return len(c.link.live)
+	return len(c.link.conns.live)
 }
 
 func (p *pair) connect() (dialed, accepted *Channel) {

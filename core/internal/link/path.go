@@ -3,6 +3,7 @@ package link
 import (
 	"net/netip"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -14,14 +15,14 @@ import (
 // path is the way to one of the acceptor's interfaces. Number 0 is the one that
 // answered first. From wire.FirstRail on they are rails. The link's mu guards it.
 type path struct {
-	number  uint8
-	streams int  // that are live
-	broken  int  // streams that have yet to be replaced
-	stalled bool // and the log has said so
+	number      uint8
+	connections int  // that are live
+	broken      int  // connections that have yet to be replaced
+	stalled     bool // and the log has said so
 	gauge
 
 	// The dialer's only.
-	routes   []unix.Sockaddr
+	addrs    []unix.Sockaddr
 	next     unix.Sockaddr
 	refusing time.Time     // since when the proven one has
 	proven   unix.Sockaddr // where the peer last answered
@@ -31,10 +32,19 @@ type path struct {
 	due      time.Time
 }
 
-func (l *link) path(number uint8) *path {
-	all, first := &l.paths, uint8(0)
+// pathSet is the ways between the two hosts.
+type pathSet struct {
+	link         *link
+	plain, rails []*path
+	card         wire.Card     // the peer's interfaces
+	caller       atomic.Uint64 // the peer's node, once its card has come
+	anonymous    bool          // it dialed a port of ListenAt's, which will not last
+}
+
+func (ps *pathSet) at(number uint8) *path {
+	all, first := &ps.plain, uint8(0)
 	if number >= wire.FirstRail {
-		all, first = &l.rails, wire.FirstRail
+		all, first = &ps.rails, wire.FirstRail
 	}
 	for len(*all) <= int(number-first) {
 		*all = append(*all, &path{number: first + uint8(len(*all))})
@@ -45,52 +55,46 @@ func (l *link) path(number uint8) *path {
 // rank orders paths from the best, so rails come first.
 func (p *path) rank() uint8 { return p.number ^ wire.FirstRail }
 
-// isForeign reports whether a route may lead to another host. One to an address
-// that this host has too, as every docker0 does, never leaves it.
-func (n *Node) isForeign(route unix.Sockaddr) bool { return n.isForeignIP(sys.IP(route)) }
-
-func (n *Node) isForeignIP(ip netip.Addr) bool {
-	return ip.IsValid() && !ip.IsLoopback() && !slices.Contains(n.self.Load().IPs, ip)
-}
-
 // onGreet takes the peer's card, which gives the dialer its further paths. The caller holds mu.
-func (l *link) onGreet(payload []byte) (err error) {
-	if l.card != nil {
+func (ps *pathSet) onGreet(payload []byte) (err error) {
+	l := ps.link
+	if ps.card != nil {
 		return wire.ErrMalformed
 	}
-	if l.card, err = wire.ParseCard(payload); len(l.card) > 0 && !l.anonymous {
-		l.caller.Store(l.card[0].Node)
+	if ps.card, err = wire.ParseCard(payload); len(ps.card) > 0 && !ps.anonymous {
+		ps.caller.Store(ps.card[0].Node)
 	}
-	if err != nil || !l.dialer || l.info.Local || l.peer.node == 0 {
+	if err != nil || !l.dialer || l.info.Local || l.reconnect.peer.node == 0 {
 		return err
 	}
-	signal(l.short)
-	isFirst := func(route unix.Sockaddr) bool { return sys.Name(route) == sys.Name(l.route) }
-	for _, address := range l.card {
-		routes := l.lane.Routes(address)
-		known := slices.ContainsFunc(routes, isFirst)
-		routes = slices.DeleteFunc(routes, func(route unix.Sockaddr) bool { return isFirst(route) || !l.node.isForeign(route) })
+	signal(l.reconnect.short)
+	isFirst := func(addr unix.Sockaddr) bool { return sys.Name(addr) == sys.Name(l.reconnect.addr) }
+	for _, address := range ps.card {
+		addrs := l.lane.Addrs(address)
+		known := slices.ContainsFunc(addrs, isFirst)
+		addrs = slices.DeleteFunc(addrs, func(addr unix.Sockaddr) bool { return isFirst(addr) || !l.node.host.IsForeign(sys.IP(addr)) })
 		if known {
-			l.paths[0].routes = append(l.paths[0].routes, routes...)
-		} else if len(routes) > 0 && len(l.paths) < wire.MaxPaths {
-			p := l.path(uint8(len(l.paths)))
-			p.routes, p.next = routes, routes[0]
+			ps.plain[0].addrs = append(ps.plain[0].addrs, addrs...)
+		} else if len(addrs) > 0 && len(ps.plain) < wire.MaxPaths {
+			p := ps.at(uint8(len(ps.plain)))
+			p.addrs, p.next = addrs, addrs[0]
 		}
 	}
 	return nil
 }
 
 // wayBack returns where the dialer listens, unless a NAT may hide it. The caller holds mu.
-func (l *link) wayBack() (route unix.Sockaddr, node uint64) {
-	for _, a := range l.card {
-		if l.info.Local || slices.Contains(a.IPs, l.origin) {
-			a.IPs, a.Mapped = []netip.Addr{l.origin}, netip.AddrPort{}
+func (lv *liveness) wayBack() (addr unix.Sockaddr, node uint64) {
+	l := lv.link
+	for _, a := range l.paths.card {
+		if l.info.Local || slices.Contains(a.IPs, lv.origin) {
+			a.IPs, a.Mapped = []netip.Addr{lv.origin}, netip.AddrPort{}
 		} else {
 			a.IPs = nil
 		}
-		if routes := l.lane.Routes(a); len(routes) > 0 && (route == nil || a.IPs != nil) {
-			route, node = routes[0], a.Node
+		if addrs := l.lane.Addrs(a); len(addrs) > 0 && (addr == nil || a.IPs != nil) {
+			addr, node = addrs[0], a.Node
 		}
 	}
-	return route, node
+	return addr, node
 }

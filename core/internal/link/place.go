@@ -6,48 +6,56 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/lane/rdma"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // How chunks are written straight into their receives. A receive in a region
-// sends its address as its credit. A chunk whose stream has keys to both ends
-// is placed, and only its header follows; any other is copied through the stream.
+// sends its address as its credit. A chunk whose connection has keys to both ends
+// is placed, and only its header follows; any other is copied through the connection.
 //
 // The CPU never touches a region on a GPU. What is not placed goes by Fetch and Store.
 
 // DirectFrom bytes are worth registering for a single message.
 const DirectFrom = 4 << 20
 
-// Buffer is memory that a channel will use for a while.
-type Buffer = rdma.Buffer
+// region is a buffer that the fabric can use in place.
+type region struct {
+	lane.Buffer
+	lane.Registration
+}
 
-// Enroll lets RDMA use a buffer in place, until release is called or the channel ends. No
-// request may use it after release. Only enrolled memory may lie on a GPU, and only that can fail.
-func (c *Channel) Enroll(b Buffer) (release func(), err error) {
+func (l *link) register(b lane.Buffer) (*region, error) {
+	registration, err := l.node.fabric.Register(l.fabric, b)
+	return &region{b, registration}, err
+}
+
+// Register lets RDMA use a buffer in place, until release is called or the channel ends. No
+// request may use it after release. Only registered memory may lie on a GPU, and only that can fail.
+func (c *Channel) Register(b lane.Buffer) (release func(), err error) {
 	l := c.link
 	switch {
-	case b.GPU != nil && l.node.rdma == nil:
+	case b.GPU != nil && l.node.fabric == nil:
 		return nil, fault.Argument.Errorf("only host memory can be registered without lane rdma")
-	case b.Size == 0, b.GPU == nil && l.rdma == nil:
+	case b.Size == 0, b.GPU == nil && l.fabric == nil:
 		return func() {}, nil
 	}
-	region, err := l.node.rdma.Enroll(l.rdma, b)
+	made, err := l.register(b)
 	if err != nil {
 		return nil, err
 	}
 	l.mu.Lock()
-	c.regions = append(c.regions, region)
+	c.regions = append(c.regions, made)
 	ended := c.err != nil
 	if l.mu.Unlock(); ended {
-		region.Withdraw()
+		made.Withdraw()
 	}
 	return func() {
 		l.mu.Lock()
-		c.regions = slices.DeleteFunc(c.regions, func(other *rdma.Region) bool { return other == region })
+		c.regions = slices.DeleteFunc(c.regions, func(other *region) bool { return other == made })
 		l.mu.Unlock()
-		region.Close()
+		made.Close()
 	}, nil
 }
 
@@ -74,12 +82,12 @@ func (r *Request) locate() (err error) {
 // which it gives up for that long.
 func (r *Request) borrow(receives bool) {
 	l := r.channel.link
-	if r.region != nil || len(r.buf) < DirectFrom || l.fast == 0 || !l.node.rdma.MayBorrow() {
+	if r.region != nil || len(r.buf) < DirectFrom || l.conns.fast == 0 || !l.node.fabric.MayBorrow() {
 		return
 	}
 	l.mu.Unlock()
 	defer l.mu.Lock()
-	r.region, _ = l.node.rdma.Enroll(l.rdma, Buffer{Address: gpu.AddressOf(r.buf), Size: uint64(len(r.buf)), Receives: receives}) // never fails
+	r.region, _ = l.register(lane.Buffer{Address: gpu.AddressOf(r.buf), Size: uint64(len(r.buf)), Receives: receives}) // never fails
 	r.borrowed = true
 }
 
@@ -91,7 +99,7 @@ func (r *Request) giveBack() {
 }
 
 // onGPU returns the request's region, if that lies on a GPU.
-func (r *Request) onGPU() *rdma.Region {
+func (r *Request) onGPU() *region {
 	if r.region != nil && r.region.GPU != nil {
 		return r.region
 	}
@@ -109,10 +117,9 @@ func (c *Channel) advertise(r *Request) {
 	case r.Watched || len(r.buf) <= smallMessage: // not every NIC writes the host's memory in order
 		return
 	}
-	var room [wire.MaxKeys]byte
-	if keys := r.region.Keys(room[:0]); len(keys) > 0 {
+	if c.keys = r.region.Keys(c.keys[:0]); len(c.keys) > 0 {
 		r.advertised, c.granted = true, c.posted()
-		c.link.urgent.Push(c.link.copyFrame(h, keys, nil))
+		c.link.frames.urgent.Push(c.link.frames.copyFrame(h, c.keys, nil))
 	}
 }
 
@@ -149,26 +156,26 @@ func (c *Channel) landingOf(r *Request) *landing {
 }
 
 // aim decides how the current frame's payload travels. The caller holds writing and the link's mu.
-func (s *stream) aim(f *frame) {
+func (s *connection) aim(f *frame) {
 	out := &s.out
-	// A replay may be due to a key that the peer has withdrawn, and must not break the next stream too.
+	// A replay may be due to a key that the peer has withdrawn, and must not break the next connection too.
 	if at := f.channel.landingOf(f.request); at != nil && s.rail != nil && !f.replayed {
-		out.target, out.placing = s.rail.Aim(f.request.region, f.payload, at.address+f.Offset, at.keys[:])
+		out.placing = s.rail.Aim(f.request.region.Registration, f.payload, at.address+f.Offset, at.keys[:])
 	}
 	if out.placing {
-		out.body = nil
+		out.payload = nil
 	} else {
 		out.source = f.request.onGPU()
 	}
 }
 
 // fetch replaces a payload on a GPU by a copy. The caller holds writing.
-func (s *stream) fetch() error {
+func (s *connection) fetch() error {
 	out, l := &s.out, s.link
-	out.bounce = slices.Grow(out.bounce[:0], len(out.body))[:len(out.body)]
-	err := out.source.Fetch(out.bounce, out.body)
+	out.bounce = slices.Grow(out.bounce[:0], len(out.payload))[:len(out.payload)]
+	err := out.source.Fetch(out.bounce, out.payload)
 	if err == nil {
-		out.body, out.source = out.bounce, nil
+		out.payload, out.source = out.bounce, nil
 		return nil
 	}
 	l.mu.Lock()
@@ -177,14 +184,14 @@ func (s *stream) fetch() error {
 	return err
 }
 
-// streamFault costs only the stream, though it is found among the peer's frames.
-type streamFault struct{ error }
+// connectionFault costs only the connection, though it is found among the peer's frames.
+type connectionFault struct{ error }
 
-func (f streamFault) Unwrap() error { return f.error }
+func (f connectionFault) Unwrap() error { return f.error }
 
 // onPlaced checks a placed chunk, and makes it visible. If that fails, it comes again.
 // The caller holds mu, which is given up while a GPU is waited for.
-func (s *stream) onPlaced(r *Request) error {
+func (s *connection) onPlaced(r *Request) error {
 	if s.rail == nil || !r.advertised {
 		return errors.New("a chunk was placed without an address")
 	}
@@ -195,15 +202,15 @@ func (s *stream) onPlaced(r *Request) error {
 	}
 	s.link.mu.Unlock()
 	defer s.link.mu.Lock()
-	if err := s.rail.Flush(region); err != nil {
-		return streamFault{err}
+	if err := s.rail.Flush(region.Registration); err != nil {
+		return connectionFault{err}
 	}
 	metrics.PlacedGPU.Add(uint64(s.in.Length))
 	return nil
 }
 
 // store is the function of that name for a caller that holds mu. It gives that up while a GPU is waited for.
-func (l *link) store(onGPU *rdma.Region, dst, src []byte, watched bool, failed *error) int {
+func (l *link) store(onGPU *region, dst, src []byte, watched bool, failed *error) int {
 	if onGPU != nil && len(src) > 0 {
 		l.mu.Unlock()
 		defer l.mu.Lock()
@@ -212,7 +219,7 @@ func (l *link) store(onGPU *rdma.Region, dst, src []byte, watched bool, failed *
 }
 
 // store is put for a receive's buffer, wherever that lies. The caller has claimed that part of it.
-func store(onGPU *rdma.Region, dst, src []byte, watched bool, failed *error) int {
+func store(onGPU *region, dst, src []byte, watched bool, failed *error) int {
 	if onGPU == nil {
 		return put(dst, src, watched)
 	}

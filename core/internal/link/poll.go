@@ -1,45 +1,58 @@
 package link
 
-// What a polling caller does for its link, on its own thread. With cores to
+import (
+	"sync/atomic"
+	"time"
+)
+
+// poller is what a polling caller does for its link, on its own thread. With cores to
 // spare, goroutines move the large chunks beside it. On a crowded node they would
 // have to take its core, so it moves those too.
+type poller struct {
+	link      *link
+	polled    atomic.Bool                   // a caller is reading the primary itself
+	due       atomic.Bool                   // and would find something to send
+	others    atomic.Pointer[[]*connection] // the connections that such a caller may read too
+	reminder  *time.Timer                   // runs remind
+	reminding bool
+}
 
-// poll sends what waits for a poller and reads the lead, which saves wake-ups.
-func (l *link) poll() {
-	if !l.polled.Load() {
-		l.polled.Store(true)
+// poll sends what waits for a poller and reads the primary, which saves wake-ups.
+func (po *poller) poll() {
+	if !po.polled.Load() {
+		po.polled.Store(true)
 	}
-	if lead := l.lead.Load(); lead != nil {
-		lead.tryRead(1)
+	if primary := po.link.conns.primary.Load(); primary != nil {
+		primary.tryRead(1)
 	}
-	for _, s := range l.polledOthers() {
+	for _, s := range po.polledOthers() {
 		if !s.polled.Load() {
 			s.polled.Store(true)
 		}
 		s.tryRead(batch)
 	}
-	if l.due.Load() {
-		l.assist()
+	if po.due.Load() {
+		po.assist()
 	}
 }
 
 // help reads large chunks beside their goroutines, which take longer to wake than a chunk to copy.
-func (l *link) help() {
-	if others := l.others.Load(); others != nil && !l.node.crowded {
+func (po *poller) help() {
+	if others := po.others.Load(); others != nil && !po.link.node.crowded {
 		for _, s := range *others {
 			s.tryRead(batch)
 		}
 	}
 }
 
-func (l *link) polledOthers() []*stream {
-	if others := l.others.Load(); others != nil && l.node.crowded {
+func (po *poller) polledOthers() []*connection {
+	if others := po.others.Load(); others != nil && po.link.node.crowded {
 		return *others
 	}
 	return nil
 }
 
-func (s *stream) tryRead(reads int) {
+func (s *connection) tryRead(reads int) {
 	if s.reading.TryLock() {
 		for s.read(reads) && s.info.Hoards {
 			reads = batch // nothing would wake its reader for the rest
@@ -48,29 +61,21 @@ func (s *stream) tryRead(reads int) {
 	}
 }
 
-// wasPolled reports whether a caller has read the stream since its reader last asked.
-func (s *stream) wasPolled() bool {
-	if s.link.lead.Load() == s {
-		return s.link.polled.Swap(false)
+// wasPolled reports whether a caller has read the connection since its reader last asked.
+func (s *connection) wasPolled() bool {
+	if s.link.conns.primary.Load() == s {
+		return s.link.poller.polled.Swap(false)
 	}
 	return s.polled.Swap(false)
 }
 
-// offerBulk finds the waiting chunks someone to write them. The caller holds mu.
-func (l *link) offerBulk() {
-	if l.due.Store(true); len(l.polledOthers()) > 0 && l.polled.Load() {
-		l.expectPoll()
-	} else {
-		l.wakeBulk()
-	}
-}
-
-// assist sends the frames that were held back, and one large chunk if a stream
+// assist sends the frames that were held back, and one large chunk if a connection
 // is free: its writer has been called, but takes longer to wake than this to write.
-func (l *link) assist() {
+func (po *poller) assist() {
+	l := po.link
 	l.mu.Lock()
-	s := l.seizeBulk()
-	l.due.Store(s != nil && l.bulk.Len() > 0)
+	s := l.striper.seizeBulk()
+	po.due.Store(s != nil && l.striper.bulk.Len() > 0)
 	l.unlock()
 	if s != nil {
 		more, _ := s.write(false)
@@ -80,92 +85,67 @@ func (l *link) assist() {
 	}
 }
 
-// handOver leaves the rest of a chunk to the writer, and later chunks to other streams.
-func (s *stream) handOver() {
+// handOver leaves the rest of a chunk to the writer, and later chunks to other connections.
+func (s *connection) handOver() {
 	l := s.link
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	s.idle = false
 	signal(s.work)
-	if l.bulk.Len() > 0 {
-		l.wakeBulk()
+	if l.striper.bulk.Len() > 0 {
+		l.striper.wakeBulk()
 	}
-}
-
-// seizeBulk gives a free stream the next chunk, and returns it with writing held.
-func (l *link) seizeBulk() *stream {
-	for i := 0; i < len(l.bulky) && l.bulk.Len() > 0; i++ {
-		l.assisted = l.assisted%len(l.bulky) + 1
-		s := l.bulky[l.assisted-1]
-		if s == l.lead.Load() || !s.mayCut() || !s.writing.TryLock() {
-			continue
-		}
-		if s.out.empty() {
-			if f := s.nextChunk(); f != nil {
-				s.out.head = s.out.raw[:0]
-				s.queueFrame(f)
-				return s
-			}
-		}
-		s.writing.Unlock()
-	}
-	return nil
 }
 
 // unlockForPoller is unlock for frames that can go together with the next poll.
-func (l *link) unlockForPoller() {
-	if l.urgent.Len() == 0 || !l.polled.Load() {
+func (po *poller) unlockForPoller() {
+	l := po.link
+	if l.frames.urgent.Len() == 0 || !po.polled.Load() {
 		l.unlock()
 		return
 	}
-	l.due.Store(true)
-	l.expectPoll()
+	po.due.Store(true)
+	po.expectPoll()
 	l.mu.Unlock()
 }
 
-func (l *link) expectPoll() {
-	if !l.reminding {
-		l.reminding = true
-		l.reminder.Reset(pollerGrace)
+func (po *poller) expectPoll() {
+	if !po.reminding {
+		po.reminding = true
+		po.reminder.Reset(pollerGrace)
 	}
 }
 
 // remind sends what was held back for a poll that has not come.
-func (l *link) remind() {
+func (po *poller) remind() {
+	l := po.link
 	l.mu.Lock()
 	defer l.unlock()
-	if l.reminding = false; l.urgent.Len() > 0 {
-		l.polled.Store(false) // so that the next frames do not wait too
+	if po.reminding = false; l.frames.urgent.Len() > 0 {
+		po.polled.Store(false) // so that the next frames do not wait too
 	}
-	l.releaseBulk()
+	l.striper.releaseBulk()
 }
 
-// releaseBulk calls a writer to the chunks that were left for a poller.
-func (l *link) releaseBulk() {
-	if l.node.crowded && l.bulk.Len() > 0 {
-		l.polled.Store(false)
-		l.wakeBulk()
+// rest gives the connections back to their goroutines.
+func (po *poller) rest() {
+	if primary := po.link.conns.primary.Load(); po.polled.Swap(false) && primary != nil {
+		signal(primary.handback)
 	}
-}
-
-// rest gives the streams back to their goroutines.
-func (l *link) rest() {
-	if lead := l.lead.Load(); l.polled.Swap(false) && lead != nil {
-		signal(lead.handback)
-	}
-	for _, s := range l.polledOthers() {
+	for _, s := range po.polledOthers() {
 		if s.polled.Swap(false) {
 			signal(s.handback)
 		}
 	}
-	l.flush()
+	po.flush()
 }
 
 // flush sends what was held back for a poll.
-func (l *link) flush() {
-	if l.due.Load() {
+func (po *poller) flush() {
+	l := po.link
+	if po.due.Load() {
 		l.mu.Lock()
-		l.releaseBulk()
+		l.striper.releaseBulk()
 		l.unlock()
 	}
 }

@@ -28,8 +28,8 @@ func TestRestSendsHeldCreditAtOnce(t *testing.T) {
 	eachLane(t, endless, func(p *pair) {
 		a, b := p.connect()
 		p.await(b, func() bool {
-			b.link.reminding = true // so that no reminder comes either
-			return !b.link.reminder.Stop()
+			b.link.poller.reminding = true // so that no reminder comes either
+			return !b.link.poller.reminder.Stop()
 		})
 		for range 50 {
 			b.Poll()
@@ -59,18 +59,18 @@ func TestChunkThatAPollerCouldNotFinishHoldsUpNoOther(t *testing.T) {
 		a, b := p.striped()
 		other, others := p.connect()
 		received := p.receive(b, make([]byte, chunkSize))
-		var next *stream
+		var next *connection
 		p.await(a, func() bool {
 			l := a.link
-			next, l.assisted, l.turn = l.live[1], 0, 0 // the poller takes this one, and another writer is called
-			return a.credit > 1 && next.idle && l.live[2].idle
+			next, l.striper.assisted, l.striper.turn = l.conns.live[1], 0, 0 // the poller takes this one, and another writer is called
+			return a.credit > 1 && next.idle && l.conns.live[2].idle
 		})
 		p.lanes[0].drowsy.Store(true)
 		p.lanes[0].full.Store(orderOf(next))
 		p.send(a, noise(chunkSize), 0)
 		a.Poll()
 		p.lanes[0].drowsy.Store(false)
-		for range 2 * p.nodes[0].bulkStreams {
+		for range 2 * p.nodes[0].bulkConnections {
 			beside := p.receive(others, make([]byte, chunkSize))
 			require.NoError(p, other.Tell(p.ctx, 0, noise(chunkSize)))
 			require.NoError(p, beside.Sleep(p.ctx))
@@ -141,8 +141,8 @@ func TestRestReleasesChunksThatWereLeftToThePoller(t *testing.T) {
 	eachLane(t, endless, func(p *pair) {
 		a, b := p.crowd().striped()
 		p.await(a, func() bool {
-			a.link.reminding = true // so that no reminder comes
-			return !a.link.reminder.Stop()
+			a.link.poller.reminding = true // so that no reminder comes
+			return !a.link.poller.reminder.Stop()
 		})
 		for range 30 {
 			received := p.receive(b, make([]byte, chunkSize))
@@ -155,7 +155,7 @@ func TestRestReleasesChunksThatWereLeftToThePoller(t *testing.T) {
 	})
 }
 
-func TestBrokenStreamsLoseNothingUnderCrowdedPollers(t *testing.T) {
+func TestBrokenConnectionsLoseNothingUnderCrowdedPollers(t *testing.T) {
 	eachLane(t, patient, func(p *pair) {
 		for _, ln := range p.crowd().lanes {
 			ln.breakAfter.Store(4 << 20)
@@ -165,9 +165,9 @@ func TestBrokenStreamsLoseNothingUnderCrowdedPollers(t *testing.T) {
 	})
 }
 
-func orderOf(s *stream) int64 {
+func orderOf(s *connection) int64 {
 	if lender, ok := s.conn.(faultyLender); ok {
 		return lender.order
 	}
-	return s.conn.(*faultyStream).order
+	return s.conn.(*faultyConn).order
 }

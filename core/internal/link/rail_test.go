@@ -14,6 +14,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
+	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
@@ -31,7 +32,7 @@ func onRails(t *testing.T, crowded bool) *pair {
 		drivertest.UseNICs(t, fmt.Sprint("10.0.0.", i+1), fmt.Sprint("10.1.0.", i+1))
 		fast, err := rdma.New(config.RDMA{GIDIndex: -1, AckTimeout: 15}, time.Minute)
 		require.NoError(t, err)
-		p.nodes[i], err = newNode([]lane.Lane{tcp.Lane{Interfaces: "=lo"}}, fast, patient, guards{})
+		p.nodes[i], err = newNode([]lane.Lane{fast, tcp.Lane{Interfaces: "=lo"}}, handshake.Options{Timeout: patient})
 		require.NoError(t, err)
 		p.nodes[i].crowded = crowded
 		t.Cleanup(p.nodes[i].Close)
@@ -40,10 +41,10 @@ func onRails(t *testing.T, crowded bool) *pair {
 	return p
 }
 
-func (p *pair) enrolled(c *Channel, size int, receives bool) ([]byte, func()) {
+func (p *pair) registered(c *Channel, size int, receives bool) ([]byte, func()) {
 	segment, err := mem.NewPrivate(size)
 	require.NoError(p, err)
-	release, err := c.Enroll(Buffer{Address: gpu.AddressOf(segment.Bytes), Size: uint64(size), Receives: receives})
+	release, err := c.Register(lane.Buffer{Address: gpu.AddressOf(segment.Bytes), Size: uint64(size), Receives: receives})
 	require.NoError(p, err)
 	p.Cleanup(func() { c.Abort(ErrClosed); segment.Close() })
 	return segment.Bytes, release
@@ -52,8 +53,8 @@ func (p *pair) enrolled(c *Channel, size int, receives bool) ([]byte, func()) {
 // rounds sends batches of random sizes, each from and to its own part of a region, and returns the bytes of the large ones.
 func (p *pair) rounds(from, to *Channel, count int) (large uint64) {
 	const batch, room = 6, 1<<20 + 128
-	source, _ := p.enrolled(from, batch*room, false)
-	sink, _ := p.enrolled(to, batch*room, true)
+	source, _ := p.registered(from, batch*room, false)
+	sink, _ := p.registered(to, batch*room, true)
 	rng := rand.New(rand.NewPCG(1, 2))
 	for round := range count {
 		var requests []*Request
@@ -94,7 +95,7 @@ func TestRDMAWritesStraightIntoReceives(t *testing.T) {
 	}
 }
 
-func TestRDMAStreamsThatEndLoseNothing(t *testing.T) {
+func TestRDMAConnectionsThatEndLoseNothing(t *testing.T) {
 	p := onRails(t, false)
 	a, b := p.connect()
 	ctx, stop := context.WithCancel(p.ctx)
@@ -103,8 +104,8 @@ func TestRDMAStreamsThatEndLoseNothing(t *testing.T) {
 		for rng := rand.New(rand.NewPCG(3, 4)); ctx.Err() == nil; time.Sleep(time.Duration(rng.IntN(200)) * time.Millisecond) {
 			l := []*link{a.link, b.link}[rng.IntN(2)]
 			l.mu.Lock()
-			if l.fast > 0 {
-				l.live[rng.IntN(l.fast)].lose(errStalled)
+			if l.conns.fast > 0 {
+				l.conns.live[rng.IntN(l.conns.fast)].lose(errStalled)
 			}
 			l.mu.Unlock()
 		}
@@ -133,8 +134,8 @@ func TestRDMAAbortEndsAllAccess(t *testing.T) {
 	for round := range 6 {
 		const size = 8 << 20
 		a, b := p.connect()
-		source, _ := p.enrolled(a, size, false)
-		sink, _ := p.enrolled(b, size, true)
+		source, _ := p.registered(a, size, false)
+		sink, _ := p.registered(b, size, true)
 		copy(source, noise(size))
 		placed := metrics.PlacedHost.Load()
 		received, sent := p.receive(b, sink), p.send(a, source, 0)
@@ -167,7 +168,7 @@ func TestRDMAKeysOpenOnlyTheirRegionToTheirPeer(t *testing.T) {
 	require.NoError(t, err)
 	strangers, err := p.listener.Accept(p.ctx)
 	require.NoError(t, err)
-	victim, release := p.enrolled(b, size, true)
+	victim, release := p.registered(b, size, true)
 	landingFor := func(from, to *Channel, buf []byte) (*Request, *landing) {
 		r := p.receive(to, buf)
 		to.Rest()
@@ -186,8 +187,8 @@ func TestRDMAKeysOpenOnlyTheirRegionToTheirPeer(t *testing.T) {
 	require.NoError(t, a.Tell(p.ctx, 0, nil))
 	require.NoError(t, first.Wait(p.ctx))
 	misuse := func(from, to *Channel, change func(at *landing)) {
-		source, _ := p.enrolled(from, size, false)
-		sink, _ := p.enrolled(to, size, true)
+		source, _ := p.registered(from, size, false)
+		sink, _ := p.registered(to, size, true)
 		require.Eventually(t, func() bool { return to.Lane().Name == "rdma" }, patient, time.Millisecond)
 		copy(source, noise(size))
 		r, at := landingFor(from, to, sink)
@@ -210,13 +211,13 @@ func TestRDMAKeysOpenOnlyTheirRegionToTheirPeer(t *testing.T) {
 func TestRDMAMessagesDoNotAllocate(t *testing.T) {
 	p := onRails(t, false)
 	a, b := p.connect()
-	source, _ := p.enrolled(a, 64<<10, false)
-	sink, _ := p.enrolled(b, 64<<10, true)
+	source, _ := p.registered(a, 64<<10, false)
+	sink, _ := p.registered(b, 64<<10, true)
 	p.rounds(a, b, 2)
 	require.Eventually(t, func() bool {
 		a.link.mu.Lock()
 		defer a.link.mu.Unlock()
-		return !slices.ContainsFunc(a.link.rails, func(p *path) bool { return p.streams < a.link.wanted(p) })
+		return !slices.ContainsFunc(a.link.paths.rails, func(p *path) bool { return p.connections < a.link.reconnect.wanted(p) })
 	}, patient, time.Millisecond, "dialing allocates")
 	var send, recv Request
 	for _, size := range []int{64, len(source)} {

@@ -6,7 +6,6 @@ import (
 	"io"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -17,7 +16,7 @@ const (
 	readAhead = 1024
 	// lazyAcks frames that nobody waits for may go unacknowledged.
 	lazyAcks = 32
-	// pollerGrace is how long the reader leaves the lead to a polling caller.
+	// pollerGrace is how long the reader leaves the primary to a polling caller.
 	pollerGrace = time.Millisecond
 )
 
@@ -27,7 +26,7 @@ type inbound struct {
 	ended   bool // nothing more may be read
 	hungUp  bool // because the peer closed its end
 	watched bool // dest is, or lies on a GPU, so it is written through spill
-	onGPU   *rdma.Region
+	onGPU   *region
 	failed  error // to write to the GPU
 	early   bool  // dest is spill, for want of a receive
 	spill   []byte
@@ -49,7 +48,7 @@ func (in *inbound) unclaim() {
 	}
 }
 
-func (s *stream) reader() {
+func (s *connection) reader() {
 	timer := time.NewTimer(pollerGrace)
 	defer timer.Stop()
 	muted := false
@@ -91,7 +90,7 @@ func (in *inbound) spillRoom(size int) []byte {
 
 // read handles what has arrived, in at most so many reads, and reports whether
 // there may be more. The caller holds reading.
-func (s *stream) read(reads int) (more bool) {
+func (s *connection) read(reads int) (more bool) {
 	for in := &s.in; !in.ended; reads-- {
 		if reads == 0 {
 			return true
@@ -112,7 +111,7 @@ func (s *stream) read(reads int) (more bool) {
 		in.dest, in.left, in.stash = in.dest[direct:], in.left-direct, in.buffer[:kept+n-direct]
 		if n > 0 {
 			s.heard.Store(true)
-			if err = s.digest(); err != nil && !errors.As(err, new(streamFault)) {
+			if err = s.digest(); err != nil && !errors.As(err, new(connectionFault)) {
 				s.link.lost(fmt.Errorf("it broke the protocol: %w", err))
 			}
 		}
@@ -127,7 +126,7 @@ func (s *stream) read(reads int) (more bool) {
 }
 
 // digest handles the stash, and then sends what that made due.
-func (s *stream) digest() error {
+func (s *connection) digest() error {
 	in, l := &s.in, s.link
 	if in.open && in.left > 0 && len(in.stash) == 0 {
 		return nil // the middle of a large chunk needs no lock
@@ -136,14 +135,14 @@ func (s *stream) digest() error {
 	err := s.parse()
 	owesAck := s.owesAck
 	l.unlock()
-	// On the lead a polling sender sees it, and no thread has to wake.
-	if lead := l.lead.Load(); owesAck && lead != nil {
-		lead.push()
+	// On the primary a polling sender sees it, and no thread has to wake.
+	if primary := l.conns.primary.Load(); owesAck && primary != nil {
+		primary.push()
 	}
 	return err
 }
 
-func (s *stream) parse() error {
+func (s *connection) parse() error {
 	for in := &s.in; ; {
 		if !in.open {
 			if len(in.stash) < wire.HeaderSize {
@@ -167,7 +166,7 @@ func (s *stream) parse() error {
 }
 
 // onAck handles an acknowledgement, which a later one may have overtaken.
-func (s *stream) onAck(frames uint64) error {
+func (s *connection) onAck(frames uint64) error {
 	if frames > s.sent {
 		return fmt.Errorf("%d of %d frames acknowledged", frames, s.sent)
 	}
@@ -179,7 +178,7 @@ func (s *stream) onAck(frames uint64) error {
 }
 
 // begin handles a header and finds its payload's destination.
-func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
+func (s *connection) begin(raw *[wire.HeaderSize]byte) error {
 	in := &s.in
 	if err := in.Parse(raw); err != nil {
 		return err
@@ -190,13 +189,13 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 	if err := s.onAck(s.peerHas + uint64(max(int32(in.Ack-uint32(s.peerHas)), 0))); err != nil {
 		return err
 	}
-	if other := s.link.streams[in.Channel]; in.Kind == wire.Ack && other != nil {
+	if other := s.link.conns.byID[in.Channel]; in.Kind == wire.Ack && other != nil {
 		if err := other.onAck(in.Seq); err != nil {
 			return err
 		}
 	}
 	if in.Kind == wire.Ack {
-		s.link.stamp, s.link.stampedAt = in.Stamp, metrics.Now()
+		s.link.striper.stamp, s.link.striper.stampedAt = in.Stamp, metrics.Now()
 	}
 	in.open, in.left, in.dest = true, int(in.Length), nil
 	if in.Kind != wire.Data {
@@ -206,7 +205,7 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 	if in.Placed {
 		in.left = 0
 	}
-	c := s.link.channels[in.Channel]
+	c := s.link.channels.byID[in.Channel]
 	if c == nil {
 		return nil // it ended while this was on its way
 	}
@@ -214,7 +213,7 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 		return err
 	}
 	if isOverdue(&in.Header) {
-		return streamFault{errOverdue}
+		return connectionFault{errOverdue}
 	}
 	if in.early = in.Seq >= c.posted(); in.early {
 		in.dest = in.spillRoom(in.left)
@@ -232,7 +231,7 @@ func (s *stream) begin(raw *[wire.HeaderSize]byte) error {
 }
 
 // finish handles a whole frame.
-func (s *stream) finish() error {
+func (s *connection) finish() error {
 	in, l := &s.in, s.link
 	early := in.early
 	in.open, in.dest, in.watched, in.early = false, nil, false, false
@@ -247,15 +246,15 @@ func (s *stream) finish() error {
 		return nil
 	}
 	payload := in.control[:min(in.Length, wire.MaxControl)]
-	switch c := l.channels[in.Channel]; {
+	switch c := l.channels.byID[in.Channel]; {
 	case in.Kind == wire.Retire:
-		return l.onRetire(in.Channel, in.Seq)
+		return l.conns.onRetire(in.Channel, in.Seq)
 	case in.Kind == wire.Open:
-		return l.onOpen(in.Channel, in.Tag, payload)
+		return l.channels.onOpen(in.Channel, in.Tag, payload)
 	case in.Kind == wire.Greet:
-		return l.onGreet(payload)
+		return l.paths.onGreet(payload)
 	case c == nil && in.Kind == wire.Accept: // our Close may have overtaken our Open
-		l.control(wire.Header{Kind: wire.Close, Channel: in.Channel}, nil, nil)
+		l.frames.control(wire.Header{Kind: wire.Close, Channel: in.Channel}, nil, nil)
 	case c == nil:
 	case early:
 		return c.fill(&in.Header, in.spillRoom(int(in.Length)), s.info.Traffic)
@@ -276,7 +275,7 @@ func (s *stream) finish() error {
 	return nil
 }
 
-func (s *stream) finishChunk() {
+func (s *connection) finishChunk() {
 	in := &s.in
 	switch {
 	case in.request == nil || in.channel.err != nil:

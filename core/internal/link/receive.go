@@ -14,7 +14,7 @@ import (
 // a Choose, buf is nil or the only buffer that it will give.
 func (c *Channel) Receive(r *Request, buf []byte) error {
 	c.link.mu.Lock()
-	defer c.link.unlockForPoller()
+	defer c.link.poller.unlockForPoller()
 	if err := c.admit(r, buf, true); err != nil {
 		return err
 	}
@@ -31,7 +31,7 @@ func (c *Channel) Receive(r *Request, buf []byte) error {
 	if early != nil {
 		delete(c.parked, early.Seq)
 		_ = c.fill(&early.Header, early.payload, early.cameOn) // a fresh receive cannot be at odds with a whole message
-		c.link.recycle(early)
+		c.link.frames.recycle(early)
 	} else if r.region != nil {
 		c.advertise(r)
 	}
@@ -55,7 +55,7 @@ func (c *Channel) grant() {
 	doubles := c.credited+creditMemory >= c.recvsDone && posted+c.recvsDone >= 2*c.granted
 	if c.err == nil && posted > c.granted && (doubles || c.wanted > c.granted || c.recvsDone >= c.granted+wire.EagerWindow/2) {
 		c.granted = posted
-		c.link.control(wire.Header{Kind: wire.Credit, Channel: c.id, Seq: posted}, nil, nil)
+		c.link.frames.control(wire.Header{Kind: wire.Credit, Channel: c.id, Seq: posted}, nil, nil)
 	}
 }
 
@@ -84,7 +84,7 @@ func (c *Channel) claim(h *wire.Header) (*Request, error) {
 		return nil, fmt.Errorf("the chunks of message %d do not add up", h.Seq)
 	}
 	if r.claimed += uint64(h.Length); h.Size > smallMessage && !h.Eager {
-		c.link.widen()
+		c.link.reconnect.widen()
 	}
 	if !h.Eager {
 		c.credited = max(c.credited, h.Seq+1)
@@ -117,7 +117,7 @@ func (c *Channel) fill(h *wire.Header, message []byte, on *metrics.Traffic) erro
 		if c.parked == nil {
 			c.parked = map[uint64]*frame{}
 		}
-		c.parked[h.Seq] = c.link.copyFrame(*h, message, nil)
+		c.parked[h.Seq] = c.link.frames.copyFrame(*h, message, nil)
 		c.parked[h.Seq].cameOn = on
 		return nil
 	}
@@ -137,7 +137,7 @@ func (c *Channel) fill(h *wire.Header, message []byte, on *metrics.Traffic) erro
 }
 
 // arrived counts a chunk that is in place. Messages complete in order, so a
-// small one never overtakes a large one on another stream.
+// small one never overtakes a large one on another connection.
 func (c *Channel) arrived(r *Request, n uint64, on *metrics.Traffic) {
 	on.Received.Add(n)
 	r.advance(n)

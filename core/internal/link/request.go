@@ -5,7 +5,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -38,12 +37,12 @@ type Request struct {
 	seq, size, tag uint64
 	started        time.Duration // a send, if it is timed
 	mustAsk        bool          // a send that gets credit only if it asks
-	claimed        uint64        // bytes given to a stream
+	claimed        uint64        // bytes given to a connection
 	moved          uint64        // bytes acknowledged, or in place
 	begun, whole   bool
-	region         *rdma.Region // that buf lies in, if any
-	borrowed       bool         // it is this request's own
-	advertised     bool         // the peer has the address
+	region         *region // that buf lies in, if any
+	borrowed       bool    // it is this request's own
+	advertised     bool    // the peer has the address
 	err            error
 }
 
@@ -62,7 +61,7 @@ func (c *Channel) admit(r *Request, buf []byte, receives bool) error {
 	if err != nil {
 		return err
 	}
-	if r.reset(c, buf); len(c.regions) > 0 || c.link.fast > 0 {
+	if r.reset(c, buf); len(c.regions) > 0 || c.link.conns.fast > 0 {
 		if err = r.locate(); err != nil {
 			return err
 		}

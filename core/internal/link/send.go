@@ -36,35 +36,35 @@ func (c *Channel) Send(r *Request, buf []byte, tag uint64) error {
 
 // sendEager spares a small message the wait for credit and for an acknowledgement.
 func (c *Channel) sendEager(r *Request) {
-	f := c.link.copyFrame(wire.Header{Kind: wire.Data, Eager: true, Channel: c.id, Seq: r.seq, Size: r.size, Tag: r.tag}, r.buf, c)
-	c.link.urgent.Push(f)
+	f := c.link.frames.copyFrame(wire.Header{Kind: wire.Data, Eager: true, Channel: c.id, Seq: r.seq, Size: r.size, Tag: r.tag}, r.buf, c)
+	c.link.frames.urgent.Push(f)
 	c.eagerOut++
-	c.link.current().Traffic.Sent.Add(r.size)
+	c.link.conns.current().Traffic.Sent.Add(r.size)
 	r.complete(nil)
 }
 
 // schedule queues the channel's messages that have credit. Large ones are cut
-// only when a stream has room, so channels take turns chunk by chunk.
+// only when a connection has room, so channels take turns chunk by chunk.
 func (c *Channel) schedule() {
 	for !c.inTurn && c.cutting < c.sends.Len() {
 		r := c.sends.At(c.cutting)
 		if r.seq >= c.credit {
 			if r.mustAsk {
 				r.mustAsk = false
-				c.link.control(wire.Header{Kind: wire.Want, Channel: c.id, Seq: r.seq + 1}, nil, nil)
+				c.link.frames.control(wire.Header{Kind: wire.Want, Channel: c.id, Seq: r.seq + 1}, nil, nil)
 			}
 			break
 		}
 		if r.size <= smallMessage {
-			c.link.urgent.Push(c.cut())
+			c.link.frames.urgent.Push(c.cut())
 			continue
 		}
 		c.inTurn = true
-		c.link.bulk.Push(c)
-		c.link.widen()
+		c.link.striper.bulk.Push(c)
+		c.link.reconnect.widen()
 	}
-	if c.link.bulk.Len() > 0 {
-		c.link.offerBulk()
+	if c.link.striper.bulk.Len() > 0 {
+		c.link.striper.offerBulk()
 	}
 }
 
@@ -78,7 +78,7 @@ func (c *Channel) cut() *frame {
 	if r.claimed = min(r.size, r.claimed+chunkSize); r.claimed == r.size {
 		c.cutting++
 	}
-	return c.link.newFrame(h, r.buf[h.Offset:r.claimed], c, r)
+	return c.link.frames.newFrame(h, r.buf[h.Offset:r.claimed], c, r)
 }
 
 // delivered counts a chunk that the peer has acknowledged.

@@ -28,14 +28,14 @@ func (c *Channel) SideSocket(ctx context.Context) (*sys.Socket, error) {
 
 func (c *Channel) dialSide(ctx context.Context) (*sys.Socket, error) {
 	l := c.link
-	ctx, cancel := l.node.bounded(ctx)
+	ctx, cancel := l.node.host.Bounded(ctx, 0)
 	defer cancel()
-	socket, err := sys.Dial(ctx, l.route)
+	socket, err := sys.Dial(ctx, l.reconnect.addr)
 	if err != nil {
 		return nil, err
 	}
 	if err := socket.Within(ctx, func() error {
-		_, err := l.node.greet(socket, l.key, wire.Hello{Purpose: wire.SideSocket, Node: l.peer.node, Number: c.id})
+		_, err := l.node.host.Greet(socket, l.key, wire.Hello{Purpose: wire.SideSocket, Node: l.reconnect.peer.node, Number: c.id})
 		return err
 	}); err != nil {
 		socket.Close()
@@ -53,7 +53,7 @@ func (c *Channel) takeSide(ctx context.Context) (*sys.Socket, error) {
 	case len(reason) > 0:
 		return nil, errors.New("in the peer: " + wire.ParseReason(reason).Error())
 	}
-	ctx, cancel := c.link.node.bounded(ctx)
+	ctx, cancel := c.link.node.host.Bounded(ctx, 0)
 	defer cancel()
 	select {
 	case socket := <-c.sides:
@@ -66,10 +66,10 @@ func (c *Channel) takeSide(ctx context.Context) (*sys.Socket, error) {
 }
 
 // offerSide hands a socket to the SideSocket call of its channel.
-func (l *link) offerSide(ctx context.Context, id uint32, socket *sys.Socket) error {
-	l.mu.Lock()
-	c := l.channels[id]
-	l.mu.Unlock()
+func (t *channelTable) offerSide(ctx context.Context, id uint32, socket *sys.Socket) error {
+	t.link.mu.Lock()
+	c := t.byID[id]
+	t.link.mu.Unlock()
 	if c == nil {
 		return ErrClosed
 	}

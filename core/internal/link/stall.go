@@ -10,49 +10,50 @@ import (
 // How a path is found to be dead long before the time-out. It is the peer's
 // kernel that must answer, so a slow or stopped process raises no alarm.
 
-// stallChecks in a row without an answer end a stream. At the default time-out that is a second.
+// stallChecks in a row without an answer end a connection. At the default time-out that is a second.
 const stallChecks = 5
 
 var errStalled = errors.New("its host stopped answering")
 
 // checkEvery follows a short time-out, down to where TCP still has time to send a packet again.
-func (l *link) checkEvery() time.Duration {
-	return min(max(l.beat, 60*time.Millisecond), 200*time.Millisecond)
+func (lv *liveness) checkEvery() time.Duration {
+	return min(max(lv.beat, 60*time.Millisecond), 200*time.Millisecond)
 }
 
-// expectAnswer has the streams checked until their bytes are delivered. The caller holds mu.
-func (l *link) expectAnswer() {
-	if l.wrote = true; !l.checking && !l.info.Local {
-		l.checking = true
-		l.checker.Reset(l.checkEvery())
+// expectAnswer has the connections checked until their bytes are delivered. The caller holds mu.
+func (lv *liveness) expectAnswer() {
+	if lv.wrote = true; !lv.checking && !lv.link.info.Local {
+		lv.checking = true
+		lv.checker.Reset(lv.checkEvery())
 	}
 }
 
-func (l *link) check() {
+func (lv *liveness) check() {
+	l := lv.link
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.ctx.Err() != nil {
 		return
 	}
-	l.checking, l.wrote = l.wrote, false
-	for _, s := range l.live {
-		l.checking = s.check() || l.checking
+	lv.checking, lv.wrote = lv.wrote, false
+	for _, s := range l.conns.live {
+		lv.checking = s.check() || lv.checking
 	}
-	for _, s := range l.live {
+	for _, s := range l.conns.live {
 		if s.unanswered >= stallChecks && !s.dead.Load() {
-			l.abandon(s)
+			lv.abandon(s)
 		}
 	}
-	if l.checking {
-		l.checker.Reset(l.checkEvery())
+	if lv.checking {
+		lv.checker.Reset(lv.checkEvery())
 	}
-	if l.dialer && l.needy() != nil { // so an idle link dials nothing
-		signal(l.short)
+	if l.dialer && l.reconnect.needy() != nil { // so an idle link dials nothing
+		signal(l.reconnect.short)
 	}
 }
 
-// check reports whether the stream has bytes to deliver.
-func (s *stream) check() bool {
+// check reports whether the connection has bytes to deliver.
+func (s *connection) check() bool {
 	if s.remote == nil {
 		return false
 	}
@@ -68,9 +69,10 @@ func (s *stream) check() bool {
 	return now.Pending
 }
 
-// abandon ends a stalled stream, and those on its path that show no life: each would take as long to find out.
-func (l *link) abandon(stalled *stream) {
-	for _, s := range l.live {
+// abandon ends a stalled connection, and those on its path that show no life: each would take as long to find out.
+func (lv *liveness) abandon(stalled *connection) {
+	l := lv.link
+	for _, s := range l.conns.live {
 		if s.path == stalled.path && s.still >= stallChecks-1 {
 			s.lose(errStalled)
 		}

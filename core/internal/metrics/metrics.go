@@ -51,7 +51,7 @@ type Reason uint8
 const (
 	LaneUnavailable Reason = iota
 	PeerNotLocal
-	FewerStreams
+	FewerConnections
 	NoRail
 	NoIPC
 	NoSharedFIFO

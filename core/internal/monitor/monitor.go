@@ -19,9 +19,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/config"
-	"github.com/hetlink/hetlink/core/internal/lane/shm"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sockdir"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/internal/report"
 )
@@ -72,7 +72,7 @@ func serveMetrics(at config.Endpoint, source Source) (address string) {
 }
 
 func serveStatus(cfg config.Config, endpoint string, source Source) (path string, err error) {
-	socket, path, err := shm.ListenIn(cfg.Dir, cfg.PrivateDir, fmt.Sprintf("%016x%s", source.Node, report.Suffix))
+	socket, path, err := sockdir.Listen(cfg.Dir, cfg.PrivateDir, fmt.Sprintf("%016x%s", source.Node, report.Suffix))
 	if err != nil {
 		return "", err
 	}

@@ -35,7 +35,7 @@ func firstOf(finders ...func() (gpu.GPU, error)) (gpu.GPU, error) {
 
 // NearCaller prefers the RDMA ports of the calling thread's GPU.
 func NearCaller(node *link.Node) *link.Node {
-	if node.RDMA() == nil {
+	if node.Fabric() == nil {
 		return node
 	}
 	return node.Near(OrHost(ChosenGPU()))

@@ -20,7 +20,7 @@ type farewell func(failing bool)
 
 var state struct {
 	sync.Mutex
-	node    *link.Node
+	node    atomic.Pointer[link.Node]
 	unwatch func()           // set with node
 	open    map[any]farewell // by communicator or channel
 }
@@ -34,23 +34,26 @@ func Start() (*link.Node, config.Config, error) {
 	logging.Level.Set(cfg.Log)
 	state.Lock()
 	defer state.Unlock()
-	if state.node == nil {
+	node := Node()
+	if node == nil {
 		for name, nearest := range config.Unknown() {
 			logging.Log.Warn(name + " is not a setting and has no effect; the nearest is " + nearest)
 		}
 		state.open = map[any]farewell{}
-		if state.node, err = link.NewNode(cfg); err == nil {
-			state.unwatch = monitor.Start(cfg, monitor.Source{Node: state.node.ID(), Metrics: Metrics, Report: describe})
+		if node, err = link.NewNode(cfg); err == nil {
+			state.node.Store(node)
+			state.unwatch = monitor.Start(cfg, monitor.Source{Node: node.ID(), Metrics: Metrics, Report: describe})
 		}
 	}
-	return state.node, cfg, err
+	return node, cfg, err
 }
 
-// Running is Start for a hot path: it reads no settings once there is a node.
+// Node returns the process's node, or nil before Start.
+func Node() *link.Node { return state.node.Load() }
+
+// Running is Start for a hot path: it reads no settings and takes no lock once there is a node.
 func Running() (node *link.Node, err error) {
-	state.Lock()
-	node = state.node
-	if state.Unlock(); node == nil {
+	if node = Node(); node == nil {
 		node, _, err = Start()
 	}
 	return node, err
@@ -73,7 +76,7 @@ func Untrack(object any) {
 func snapshot() (*link.Node, map[any]farewell) {
 	state.Lock()
 	defer state.Unlock()
-	return state.node, maps.Clone(state.open)
+	return Node(), maps.Clone(state.open)
 }
 
 var delays atomic.Int32

@@ -29,15 +29,9 @@ type Buffer struct {
 	Address, Size uint64
 }
 
-// Node is a process's presence on the network.
-type Node struct {
-	*link.Node
-	IPC bool // the lane is allowed
-}
-
 // Channel carries ordered messages both ways. Any goroutine may call its methods.
 type Channel struct {
-	node  Node
+	node  *link.Node
 	heads *link.Channel
 	out   sender
 	in    receiver
@@ -47,7 +41,7 @@ type Channel struct {
 	stopping sync.Once
 }
 
-func newChannel(node Node, heads, out, in *link.Channel) *Channel {
+func newChannel(node *link.Node, heads, out, in *link.Channel) *Channel {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	c := &Channel{node: node, heads: heads, ctx: ctx}
 	c.out.init(c, out)

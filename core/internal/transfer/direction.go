@@ -8,7 +8,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/lane/rdma"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
@@ -81,7 +81,9 @@ func (d *direction) shut() {
 }
 
 // mayShare reports whether the IPC lane could carry a buffer.
-func (d *direction) mayShare(b Buffer) bool { return b.GPU != nil && d.node.IPC && d.body.Lane().Local }
+func (d *direction) mayShare(b Buffer) bool {
+	return b.GPU != nil && d.node.Mapper() != nil && d.body.Lane().Local
+}
 
 // describe returns the note about a buffer on a GPU.
 func (d *direction) describe(b Buffer) wire.Note {
@@ -124,14 +126,14 @@ var staged sync.Once
 // direct lets RDMA use the rest of a long message in place, or returns nil.
 // A GPU's memory is registered anew each time: a cache would keep it open to the peer, and alive after a free.
 func (d *direction) direct(b Buffer, from uint64) (release func()) {
-	if b.Size-from < link.DirectFrom || d.body.Lane().Name != rdma.Info.Name || (b.GPU == nil && !d.node.RDMA().MayBorrow()) {
+	if b.Size-from < link.DirectFrom || !d.body.CanPlace() || (b.GPU == nil && !d.node.Fabric().MayBorrow()) {
 		return nil
 	}
-	release, err := d.body.Enroll(link.Buffer{Address: b.Address + from, Size: b.Size - from, Receives: d.receives(), GPU: b.GPU})
+	release, err := d.body.Register(lane.Buffer{Address: b.Address + from, Size: b.Size - from, Receives: d.receives(), GPU: b.GPU})
 	if err != nil {
 		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
 		staged.Do(func() {
-			logging.Log.Info("staging a message through pinned memory", "lane", rdma.Info.Name, "cause", err)
+			logging.Log.Info("staging a message through pinned memory", "lane", d.body.Lane().Name, "cause", err)
 		})
 	}
 	return release
@@ -151,7 +153,7 @@ func (d *direction) pipeline(b Buffer, from uint64, start, end func(*link.Reques
 		}
 		if !s.enrolled {
 			s.enrolled = true
-			_, _ = d.body.Enroll(link.Buffer{Address: gpu.AddressOf(s.Bytes), Size: uint64(len(s.Bytes)), Receives: d.receives()}) // until the channel ends
+			_, _ = d.body.Register(lane.Buffer{Address: gpu.AddressOf(s.Bytes), Size: uint64(len(s.Bytes)), Receives: d.receives()}) // until the channel ends
 		}
 	}
 	cut := func(n uint64) piece {

@@ -32,7 +32,7 @@ func (p *parts) abort(reason error) {
 }
 
 // Dial opens a channel to a listener. It does not wait for Accept.
-func Dial(ctx context.Context, node Node, to wire.Address) (_ *Channel, err error) {
+func Dial(ctx context.Context, node *link.Node, to wire.Address) (_ *Channel, err error) {
 	var id name
 	_, _ = rand.Read(id[:]) // never fails
 	var p parts
@@ -50,7 +50,7 @@ func Dial(ctx context.Context, node Node, to wire.Address) (_ *Channel, err erro
 
 // Listener takes the channels that holders of its address open.
 type Listener struct {
-	node    Node
+	node    *link.Node
 	inner   *link.Listener
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
@@ -67,7 +67,7 @@ type forming struct {
 }
 
 // Listen returns a listener with a new secret.
-func Listen(node Node) *Listener {
+func Listen(node *link.Node) *Listener {
 	ls := &Listener{node: node, inner: node.Listen(), ready: make(chan *parts, backlog), forming: map[name]*forming{}}
 	ls.ctx, ls.cancel = context.WithCancelCause(context.Background())
 	ls.running.Go(func() {

@@ -5,7 +5,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/lane/ipc"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -16,12 +16,12 @@ const maxPaths = 256
 
 type receiver struct {
 	direction
-	paths map[pathKey]*ipc.Importer // nil where there is no socket
+	paths map[pathKey]lane.Importer // nil where there is no socket
 }
 
 func (in *receiver) init(c *Channel, body *link.Channel) {
 	in.direction.init(c, body)
-	in.paths = map[pathKey]*ipc.Importer{}
+	in.paths = map[pathKey]lane.Importer{}
 }
 
 func (in *receiver) post(r *Request, b Buffer) error {
@@ -138,7 +138,7 @@ func (in *receiver) answer(offer wire.Note, b Buffer) (uint64, error) {
 	}
 	err := in.tell(in.body, wire.TagPull, own)
 	if err == nil && !tried {
-		path = in.open(ipc.Pair{Own: b.GPU, Peer: offer.GPU}, b)
+		path = in.open(lane.Pair{Own: b.GPU, Peer: offer.GPU}, b)
 		in.paths[key] = path
 	}
 	var rest wire.Note
@@ -162,13 +162,12 @@ func (in *receiver) answer(offer wire.Note, b Buffer) (uint64, error) {
 }
 
 // open returns a path that expects the buffer, or nil. The sender says why not.
-func (in *receiver) open(pair ipc.Pair, b Buffer) *ipc.Importer {
+func (in *receiver) open(pair lane.Pair, b Buffer) lane.Importer {
 	socket, err := in.body.SideSocket(in.ctx)
 	if err != nil {
 		return nil
 	}
-	path := ipc.NewImporter(socket, pair, in.node.Timeout())
-	path.GiveUp = in.giveUp
+	path := in.node.Mapper().Importer(socket, pair, in.giveUp)
 	path.Expect(b.Address, b.Size)
 	in.running.Go(func() {
 		path.Serve(in.ctx)

@@ -2,7 +2,7 @@ package transfer
 
 import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/lane/ipc"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -11,12 +11,12 @@ type sender struct {
 	direction
 	idle        chan struct{} // the worker has ended
 	undelivered error
-	paths       map[pathKey]*ipc.Exporter // nil where the probe failed
+	paths       map[pathKey]lane.Exporter // nil where the probe failed
 }
 
 func (s *sender) init(c *Channel, body *link.Channel) {
 	s.direction.init(c, body)
-	s.idle, s.paths = make(chan struct{}), map[pathKey]*ipc.Exporter{}
+	s.idle, s.paths = make(chan struct{}), map[pathKey]lane.Exporter{}
 }
 
 func (s *sender) post(r *Request, b Buffer) error {
@@ -110,7 +110,7 @@ func (s *sender) offer(b Buffer) (pulled uint64, err error) {
 		return 0, err
 	}
 	var trouble error
-	key, pair := pathKey{own.Number, peer.Number}, ipc.Pair{Own: b.GPU, Peer: peer.GPU}
+	key, pair := pathKey{own.Number, peer.Number}, lane.Pair{Own: b.GPU, Peer: peer.GPU}
 	if _, tried := s.paths[key]; !tried {
 		s.paths[key], trouble = s.open(pair)
 	}
@@ -119,17 +119,17 @@ func (s *sender) offer(b Buffer) (pulled uint64, err error) {
 	}
 	// This also tells the receiver that the buffer was still ours while it was read.
 	if err = s.tell(s.body, wire.TagRest, wire.Note{Size: pulled}); err == nil && trouble != nil {
-		pair.FellBack(trouble)
+		s.node.Mapper().FellBack(pair, trouble)
 	}
 	return pulled, err
 }
 
-func (s *sender) open(pair ipc.Pair) (*ipc.Exporter, error) {
+func (s *sender) open(pair lane.Pair) (lane.Exporter, error) {
 	socket, err := s.body.SideSocket(s.ctx)
 	if err != nil {
 		return nil, err
 	}
-	path := ipc.NewExporter(socket, pair, s.node.Timeout())
+	path := s.node.Mapper().Exporter(socket, pair)
 	err = path.Verify(s.ctx)
 	s.running.Go(func() {
 		<-s.ctx.Done()

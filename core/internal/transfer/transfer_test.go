@@ -19,7 +19,6 @@ import (
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
-	"github.com/hetlink/hetlink/core/internal/lane/ipc"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/metrics"
@@ -83,7 +82,7 @@ func (copier) Start(dst, src, size uint64) error {
 type pair struct {
 	*testing.T
 	gpu   *arena
-	nodes [2]Node
+	nodes [2]*link.Node
 	ends  [2]*Channel
 }
 
@@ -96,10 +95,10 @@ func withPair(t *testing.T, test func(p *pair)) {
 	require.NoError(t, err)
 	defer p.gpu.Close()
 	for i := range p.nodes {
-		node, err := link.NewNode(config.Config{Lanes: []string{"shm"}, Dir: dir, Timeout: 30 * time.Second})
+		node, err := link.NewNode(config.Config{Lanes: []string{"shm", "ipc"}, Dir: dir, Timeout: 30 * time.Second})
 		require.NoError(t, err)
 		defer node.Close()
-		p.nodes[i] = Node{node, true}
+		p.nodes[i] = node
 	}
 	ls := Listen(p.nodes[1])
 	defer ls.Close()
@@ -149,7 +148,7 @@ func (p *pair) stream(seed uint64, from, count int, sending bool) error {
 			failed = err
 		} else if sending {
 			clear(gpu.BytesAt(b.Address, b.Size)) // it is ours again
-			ipc.Deregister(b.Address, b.Size)
+			p.nodes[from].Mapper().Deregister(b.Address, b.Size)
 		} else {
 			assert.True(p, bytes.Equal(gpu.BytesAt(b.Address, b.Size), reference.Noise(int(b.Size), ended)), "message %d", ended)
 		}

@@ -26,13 +26,13 @@ type FrameKind uint8
 
 // The kinds of frame. All but Ack are numbered, acknowledged and replayed.
 const (
-	Ack    FrameKind = 1 // the heartbeat; with a Channel, also acknowledges Seq frames of that stream
+	Ack    FrameKind = 1 // the heartbeat; with a Channel, also acknowledges Seq frames of that connection
 	Data   FrameKind = 2 // bytes at Offset of message Seq, which has Size bytes and a Tag
 	Credit FrameKind = 3 // messages before Seq may be sent
 	Open   FrameKind = 4 // Tag names the listener's secret; the payload proves it
 	Accept FrameKind = 5 // the payload proves the secret back
 	Close  FrameKind = 6 // messages before Seq arrived; a payload is a Reason
-	Retire FrameKind = 7 // the sender has stopped reading stream Channel, after Seq frames
+	Retire FrameKind = 7 // the sender has stopped reading connection Channel, after Seq frames
 	Want   FrameKind = 8 // messages before Seq wait for credit; also asks for an acknowledgement
 	Greet  FrameKind = 9 // the payload is the sender's Card
 	// Place is credit for message Seq, which RDMA may write to the Size bytes at address Offset. The payload is their Keys.
@@ -51,10 +51,10 @@ type Header struct {
 	Eager   bool   // a whole message that needs no credit and no prompt acknowledgement
 	Placed  bool   // RDMA has written the payload, so none follows
 	Lent    bool   // the payload is void once LoanTerm has passed since Stamp
-	Number  uint16 // numbered frames before this one on the stream, modulo 2^16
+	Number  uint16 // numbered frames before this one on the connection, modulo 2^16
 	Length  uint32 // of the payload
 	Channel uint32
-	Ack     uint32 // numbered frames received on this stream, modulo 2^32
+	Ack     uint32 // numbered frames received on this connection, modulo 2^32
 	Seq     uint64
 	Offset  uint64
 	Size    uint64

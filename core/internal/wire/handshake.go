@@ -87,21 +87,21 @@ type Purpose uint8
 
 // The purposes of a connection.
 const (
-	NewLink    Purpose = 1 // stream 1 of a new link; proves a listener's secret
-	NewStream  Purpose = 2 // a further stream; proves the link's key
-	SideSocket Purpose = 3 // carries descriptors for a channel; proves the link's key
-	Enquiry    Purpose = 4 // asks a link's dialer whether it still has the link; proves the link's key
+	NewLink       Purpose = 1 // connection 1 of a new link; proves a listener's secret
+	NewConnection Purpose = 2 // a further connection; proves the link's key
+	SideSocket    Purpose = 3 // carries descriptors for a channel; proves the link's key
+	Enquiry       Purpose = 4 // asks a link's dialer whether it still has the link; proves the link's key
 )
 
 // Hello opens a connection.
 type Hello struct {
 	MinVersion, MaxVersion uint16
 	Purpose                Purpose
-	Path                   uint8 // of a further stream
+	Path                   uint8 // of a further connection
 	Features               uint64
 	Node                   uint64 // the process that the dialer wants, or 0 if it knows only a port
 	KeyID                  uint64
-	Number                 uint32 // of the stream, or of the channel that gets a side socket
+	Number                 uint32 // of the connection, or of the channel that gets a side socket
 	TimeoutMillis          uint32
 	Nonce                  [16]byte
 }

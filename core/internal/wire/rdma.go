@@ -1,6 +1,9 @@
 package wire
 
-import "net/netip"
+import (
+	"math/bits"
+	"net/netip"
+)
 
 // Limits of the RDMA lane.
 const (
@@ -15,7 +18,7 @@ const (
 	SpareRail = FirstRail + MaxRails
 )
 
-// What the two ends of an RDMA stream agree on.
+// What the two ends of an RDMA connection agree on.
 const (
 	SendSize   = 8 << 10 // bytes in a send
 	SendWindow = 56      // sends that may be unread
@@ -32,7 +35,7 @@ type GID struct {
 	Address netip.Addr
 }
 
-// Offer describes one end of an RDMA stream. The dialer's comes first.
+// Offer describes one end of an RDMA connection. The dialer's comes first.
 type Offer struct {
 	Pair, PSN uint32
 	Domain    uint32 // names the keys that this pair takes
@@ -114,4 +117,9 @@ func (k Keys) Of(domain uint32) (key uint32, ok bool) {
 		}
 	}
 	return 0, false
+}
+
+// Rails returns how many pairs of ports two processes use.
+func Rails(own, theirs NICs) int {
+	return min(max(bits.OnesCount32(uint32(own)), bits.OnesCount32(uint32(theirs))), MaxRails)
 }

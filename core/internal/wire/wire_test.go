@@ -54,7 +54,7 @@ func TestGoldenMessages(t *testing.T) {
 	roundTrip(t, Card{address, mapped}, ParseCard,
 		"02  3200 "+addressHex+" 2300 0100000000000000 "+strings.Repeat("00", 16)+" 0200 00 01  06 cb007105 0201")
 	roundTrip(t, member, ParseMember, memberHex)
-	roundTrip(t, Hello{1, 2, NewStream, 7, 3, 4, 5, 6, 30000, key}, ParseHello,
+	roundTrip(t, Hello{1, 2, NewConnection, 7, 3, 4, 5, 6, 30000, key}, ParseHello,
 		"6865746c696e6b00 0100 0200 02 07 0000 0300000000000000 0400000000000000 0500000000000000 06000000 30750000 "+keyHex)
 	roundTrip(t, Reply{1, 2, UnknownKey, 4, 30000, key}, ParseReply,
 		"6865746c696e6b00 0100 0200 03 000000 0400000000000000 00000000 30750000 "+keyHex)

@@ -16,7 +16,7 @@ import (
 var (
 	lowMemlock = advice{"memlock", Warning, "RDMA locks its buffers. Past the limit they are copied, or the link stays on TCP.",
 		"Run `ulimit -l unlimited`, after allowing it in /etc/security/limits.conf. In Docker, pass --ulimit memlock=-1."}
-	smallBuffers = advice{"sockets", Warning, "A TCP stream can have only that much in flight, which caps its rate on a fast or long path.",
+	smallBuffers = advice{"sockets", Warning, "A TCP connection can have only that much in flight, which caps its rate on a fast or long path.",
 		`As root: sysctl -w net.ipv4.tcp_rmem="4096 131072 16777216" net.ipv4.tcp_wmem="4096 16384 16777216"`}
 	badSetting      = advice{"settings", Error, "Every rank would fail at its first use of hetlink.", "Correct the variable or unset it. docs/settings.md lists what each takes."}
 	unusableFolder  = advice{"settings", Warning, "Ranks on this host would use TCP in place of shared memory, and `hetlink status` would not see them.", "Set HETLINK_DIR to a short path that is yours."}

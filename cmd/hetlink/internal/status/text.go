@@ -116,10 +116,10 @@ func (t *text) process(p report.Process) {
 		}
 	}
 	some(t, 1, p.Links, func(l report.Link) {
-		if l.Streams == 0 {
+		if l.Connections == 0 {
 			t.line(1, "link with %s: reconnecting", l.Peer)
 		} else if len(p.Communicators) == 0 { // or they have named the peers better
-			t.line(1, "link with %s: %s, streams: %d, channels: %d", l.Peer, l.Lane, l.Streams, l.Channels)
+			t.line(1, "link with %s: %s, connections: %d, channels: %d", l.Peer, l.Lane, l.Connections, l.Channels)
 		}
 	})
 	for _, l := range p.Lanes {

@@ -131,7 +131,7 @@ var exporters sync.Map // of *Exporter
 
 // Deregister returns once no peer has mapped any allocation that overlaps the
 // buffer. It waits for a silent peer for at most the time-out.
-func Deregister(address, size uint64) {
+func (Lane) Deregister(address, size uint64) {
 	var asking sync.WaitGroup
 	for key := range exporters.Range {
 		asking.Go(func() {

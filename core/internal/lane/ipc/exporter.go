@@ -7,9 +7,9 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -28,10 +28,10 @@ type Exporter struct {
 	broken error
 }
 
-// NewExporter takes over the socket. Nothing may be lent before Verify has succeeded.
-func NewExporter(socket *sys.Socket, pair Pair, timeout time.Duration) *Exporter {
-	e := &Exporter{end: end{Pair: pair, socket: socket, timeout: timeout}, cache: cache{entries: map[gpu.Allocation]*entry{}}}
-	e.dog = watchdog{limit: timeout, interrupt: socket.Close}
+// Exporter implements lane.Mapper.
+func (l Lane) Exporter(socket *sys.Socket, pair lane.Pair) lane.Exporter {
+	e := &Exporter{end: end{Pair: pair, socket: socket, timeout: l.Timeout}, cache: cache{entries: map[gpu.Allocation]*entry{}}}
+	e.dog = watchdog{limit: l.Timeout, interrupt: socket.Close}
 	exporters.Store(e, nil)
 	return e
 }

@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -14,7 +14,7 @@ import (
 // Importer is the end of a path that maps the other's memory.
 type Importer struct {
 	end
-	GiveUp func(error) // as for gpu.Copy, when a pull is overdue
+	giveUp func(error) // as for gpu.Copy, when a pull is overdue
 
 	imports map[uint64]mapping // by the exporter's number
 	scratch uint64
@@ -31,9 +31,9 @@ type mapping struct {
 	unmap         func()
 }
 
-// NewImporter takes over the socket.
-func NewImporter(socket *sys.Socket, pair Pair, timeout time.Duration) *Importer {
-	return &Importer{end: end{Pair: pair, socket: socket, timeout: timeout}, imports: map[uint64]mapping{}}
+// Importer implements lane.Mapper.
+func (l Lane) Importer(socket *sys.Socket, pair lane.Pair, giveUp func(error)) lane.Importer {
+	return &Importer{end: end{Pair: pair, socket: socket, timeout: l.Timeout}, giveUp: giveUp, imports: map[uint64]mapping{}}
 }
 
 // Serve obeys orders until the exporter hangs up or ctx ends.
@@ -150,8 +150,8 @@ func (im *Importer) pull(spans []wire.Span) error {
 }
 
 func (im *Importer) overdue(err error) {
-	if im.failed = err; im.GiveUp != nil {
-		im.GiveUp(err)
+	if im.failed = err; im.giveUp != nil {
+		im.giveUp(err)
 	}
 }
 

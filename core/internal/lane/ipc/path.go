@@ -16,22 +16,26 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// Pair is the two GPUs of a path, which may be one and the same.
-type Pair struct {
-	Own  gpu.GPU
-	Peer [16]byte // its UUID
-}
+// Lane is a lane.Mapper.
+type Lane struct{ Timeout time.Duration }
 
-var explained sync.Map // of Pair
+// Info implements lane.Lane.
+func (Lane) Info() lane.Info { return lane.Info{Name: "ipc", Local: true, Traffic: metrics.IPC} }
 
-// FellBack counts a fallback, and says why once for each pair.
-func (p Pair) FellBack(cause error) {
+// Close implements lane.Lane.
+func (Lane) Close() {}
+
+var explained sync.Map // of lane.Pair
+
+// FellBack implements lane.Mapper.
+func (Lane) FellBack(p lane.Pair, cause error) {
 	metrics.Fallbacks[metrics.NoIPC].Add(1)
 	if _, before := explained.LoadOrStore(p, nil); !before {
 		own := p.Own.Info()
@@ -45,7 +49,7 @@ const probeSize = 32 << 10
 
 // end is what both ends of a path have.
 type end struct {
-	Pair
+	lane.Pair
 	socket  *sys.Socket
 	timeout time.Duration
 	// Room for one record and its spans, for whoever has the socket.

@@ -4,16 +4,17 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"math/bits"
 	"net"
 	"net/netip"
 	"slices"
 
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/verbs"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// How two processes choose the ports and addresses of a stream. A rail is always
+// How two processes choose the ports and addresses of a connection. A rail is always
 // the same two ports, so traffic returns to a port that comes back. The spare takes any.
 
 func describe(g verbs.GID) wire.GID {
@@ -84,20 +85,20 @@ func pairings(own []verbs.GID, theirs []wire.GID) (all []pairing) {
 	return all
 }
 
-// Rails returns how many pairs of ports two processes use.
-func Rails(own, theirs wire.NICs) int {
-	return min(max(bits.OnesCount32(uint32(own)), bits.OnesCount32(uint32(theirs))), wire.MaxRails)
-}
-
-// Plan is the dialer's choice for one stream.
-type Plan struct {
+// choice is the dialer's for one connection.
+type choice struct {
 	port  *Port
 	state verbs.Port
 	offer wire.Offer
 }
 
-// Plan chooses for a rail, or with wire.MaxRails for the spare. Each turn gives the next thing to try.
-func (l *Lane) Plan(own, theirs wire.NICs, rail, turn int, traffic uint8) (p Plan, err error) {
+// Plan implements lane.Peer.
+func (p *Peer) Plan(own, theirs wire.NICs, rail, turn int, class uint8) (lane.Opener, error) {
+	chosen, err := p.lane.choose(own, theirs, rail, turn, class)
+	return func(socket *sys.Socket, session wire.Key) (lane.Conn, error) { return p.dial(socket, session, chosen) }, err
+}
+
+func (l *Lane) choose(own, theirs wire.NICs, rail, turn int, traffic uint8) (p choice, err error) {
 	p.offer = wire.Offer{Wanted: theirs, Spare: rail == wire.MaxRails, Port: uint16(rail), Turn: uint8(turn), Traffic: traffic}
 	ports := l.ports(own, p.offer.Spare)
 	if !p.offer.Spare {

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/metrics"
@@ -58,7 +59,7 @@ func (p pinned) close() {
 	}
 }
 
-// Peer holds the streams to one peer and the regions that they may use. It has
+// Peer holds the connections to one peer and the regions that they may use. It has
 // a protection domain of its own on each NIC, so no other peer's key opens them.
 type Peer struct {
 	lane *Lane
@@ -69,17 +70,17 @@ type Peer struct {
 	regions []*Region
 }
 
-// domain lives as long as it has streams.
+// domain lives as long as it has connections.
 type domain struct {
 	verbs.Domain
-	nic       *nic
-	id        uint32
-	streams   int
-	furnished bool // with the regions
+	nic         *nic
+	id          uint32
+	connections int
+	furnished   bool // with the regions
 }
 
-// NewPeer returns a peer without streams, which holds nothing.
-func (l *Lane) NewPeer() *Peer { return &Peer{lane: l} }
+// NewPeer returns a peer without connections, which holds nothing.
+func (l *Lane) NewPeer() lane.Peer { return &Peer{lane: l} }
 
 func (p *Peer) enter(n *nic) (*domain, error) {
 	p.mu.Lock()
@@ -93,11 +94,11 @@ func (p *Peer) enter(n *nic) (*domain, error) {
 		p.lastID++
 		i, p.domains = len(p.domains), append(p.domains, &domain{Domain: made, nic: n, id: p.lastID})
 	}
-	p.domains[i].streams++
+	p.domains[i].connections++
 	return p.domains[i], nil
 }
 
-// furnish registers the regions, once a stream has shown the domain to be of use.
+// furnish registers the regions, once a connection has shown the domain to be of use.
 func (p *Peer) furnish(d *domain) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -112,7 +113,7 @@ func (p *Peer) furnish(d *domain) {
 func (p *Peer) leave(d *domain) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if d.streams--; d.streams > 0 {
+	if d.connections--; d.connections > 0 {
 		return
 	}
 	for _, r := range p.regions {
@@ -122,17 +123,9 @@ func (p *Peer) leave(d *domain) {
 	d.Close()
 }
 
-// Buffer is memory that will be used for a while.
-type Buffer struct {
-	Address, Size uint64
-	Receives      bool        // only then can the peer reach it
-	GPU           gpu.GPU     // nil for the host
-	DMABuf        *gpu.DMABuf // if the caller has one, which stays the caller's
-}
-
 // Region is a buffer that RDMA reads or writes in place, on the NICs that take it.
 type Region struct {
-	Buffer
+	lane.Buffer
 	peer   *Peer
 	held   atomic.Pointer[[]registration] // changed under the peer's mu
 	direct *direct                        // for a GPU
@@ -146,8 +139,9 @@ type registration struct {
 	domain *domain
 }
 
-// Enroll makes a region, for a peer or for none. It fails only for a GPU's memory that no NIC can use.
-func (l *Lane) Enroll(p *Peer, b Buffer) (_ *Region, err error) {
+// Register implements lane.Fabric.
+func (l *Lane) Register(peer lane.Peer, b lane.Buffer) (lane.Registration, error) {
+	p, _ := peer.(*Peer)
 	r := &Region{Buffer: b, peer: p}
 	if r.DMABuf = nil; b.GPU != nil {
 		r.direct = l.directTo(b.GPU)
@@ -223,7 +217,7 @@ func (r *Region) Keys(keys wire.Keys) wire.Keys {
 	return keys
 }
 
-// Withdraw returns once no stream can touch the region. A write that is under way breaks its stream.
+// Withdraw returns once no connection can touch the region. A write that is under way breaks its connection.
 func (r *Region) Withdraw() {
 	if p := r.peer; p != nil {
 		p.mu.Lock()

@@ -9,12 +9,13 @@ import (
 	"math/rand/v2"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/verbs"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// How a stream opens. The socket carries an offer each way, or a reason, and then only tells of the peer's end.
+// How a connection opens. The socket carries an offer each way, or a reason, and then only tells of the peer's end.
 
 const saysOffer, saysReason = 1, 2
 
@@ -38,14 +39,13 @@ func hear(socket *sys.Socket) (o wire.Offer, err error) {
 	return wire.ParseOffer(message)
 }
 
-// Dial makes a stream of an authenticated TCP socket. After an error the caller still owns the socket.
-func (p *Peer) Dial(socket *sys.Socket, session wire.Key, plan Plan) (*Stream, error) {
-	s, own := newStream(p, socket), plan.offer
+func (p *Peer) dial(socket *sys.Socket, session wire.Key, c choice) (lane.Conn, error) {
+	s, own := newConn(p, socket), c.offer
 	return s.open(session, true, func() (theirs wire.Offer, err error) {
-		if err = s.prepare(plan.port, plan.state, &own); err != nil {
+		if err = s.prepare(c.port, c.state, &own); err != nil {
 			return theirs, err
 		}
-		for _, g := range plan.state.GIDs {
+		for _, g := range c.state.GIDs {
 			own.GIDs = append(own.GIDs, describe(g))
 		}
 		if err = say(socket, saysOffer, own.Append(nil)); err == nil {
@@ -57,13 +57,13 @@ func (p *Peer) Dial(socket *sys.Socket, session wire.Key, plan Plan) (*Stream, e
 		if err != nil {
 			return theirs, err
 		}
-		return theirs, s.pair.Connect(p.lane.route(own, theirs, plan.state.GIDs[theirs.Chosen], theirs.GIDs[0]))
+		return theirs, s.pair.Connect(p.lane.route(own, theirs, c.state.GIDs[theirs.Chosen], theirs.GIDs[0]))
 	})
 }
 
-// Accept is the other half of Dial.
-func (p *Peer) Accept(socket *sys.Socket, session wire.Key) (*Stream, error) {
-	s := newStream(p, socket)
+// Accept implements lane.Peer.
+func (p *Peer) Accept(socket *sys.Socket, session wire.Key) (lane.Conn, error) {
+	s := newConn(p, socket)
 	return s.open(session, false, func() (theirs wire.Offer, err error) {
 		if theirs, err = hear(socket); err != nil {
 			return theirs, err
@@ -83,7 +83,7 @@ func (p *Peer) Accept(socket *sys.Socket, session wire.Key) (*Stream, error) {
 	})
 }
 
-func (s *Stream) open(session wire.Key, dialer bool, meet func() (wire.Offer, error)) (*Stream, error) {
+func (s *Conn) open(session wire.Key, dialer bool, meet func() (wire.Offer, error)) (lane.Conn, error) {
 	theirs, err := meet()
 	if err == nil {
 		s.peerDomain = theirs.Domain
@@ -102,7 +102,7 @@ func (s *Stream) open(session wire.Key, dialer bool, meet func() (wire.Offer, er
 }
 
 // prepare makes the queue pair and its memory, and enters them in the offer.
-func (s *Stream) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) {
+func (s *Conn) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) {
 	s.Port = port.Name
 	if s.domain, err = s.peer.enter(port.nic); err != nil {
 		return err
@@ -127,7 +127,7 @@ func (s *Stream) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error
 }
 
 // probe writes full packets each way, and a send after them. The dialer's last send tells the acceptor that its own have passed.
-func (s *Stream) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
+func (s *Conn) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
 	pattern := s.slot(probeOut)
 	_, _ = rand.NewChaCha8([32]byte(session.Prove(wire.LabelProbe, nil))).Read(pattern) // never fails
 	for turn := range 3 {
@@ -153,7 +153,7 @@ func (s *Stream) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
 }
 
 // await moves one byte. The socket's deadline ends the wait.
-func (s *Stream) await(bell chan struct{}, try func(a, b []byte) (int, error)) (err error) {
+func (s *Conn) await(bell chan struct{}, try func(a, b []byte) (int, error)) (err error) {
 	waitErr := s.until(bell, func(uintptr) bool {
 		var n int
 		n, err = try([]byte{0}, nil)
@@ -163,7 +163,7 @@ func (s *Stream) await(bell chan struct{}, try func(a, b []byte) (int, error)) (
 }
 
 // watch learns of the peer's exit long before the NIC would.
-func (s *Stream) watch() {
+func (s *Conn) watch() {
 	_, err := hear(s.socket)
 	if err == nil {
 		err = wire.ErrMalformed

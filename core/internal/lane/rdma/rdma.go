@@ -1,6 +1,6 @@
-// Package rdma owns the RDMA lane: which ports a process uses, streams on queue
+// Package rdma owns the RDMA lane: which ports a process uses, connections on queue
 // pairs, and the memory that peers write to. It has no sockets of its own: a
-// stream starts on one of the TCP lane's. It calls config, verbs, topology, gpu, mem and wire.
+// connection starts on one of the TCP lane's. It calls config, verbs, topology, gpu, mem and wire.
 package rdma
 
 import (
@@ -24,9 +24,6 @@ import (
 	"github.com/hetlink/hetlink/internal/topology"
 )
 
-// Info describes the lane.
-var Info = lane.Info{Name: "rdma", Traffic: metrics.RDMA}
-
 // ErrAbsent means that the machine has no RDMA, which is no fault.
 var ErrAbsent = verbs.ErrAbsent
 
@@ -34,7 +31,7 @@ var ErrAbsent = verbs.ErrAbsent
 type Lane struct {
 	config.RDMA
 	Timeout time.Duration
-	Ports   []*Port
+	all     []*Port
 	nics    []*nic
 
 	mu   sync.Mutex
@@ -70,7 +67,7 @@ func New(o config.RDMA, timeout time.Duration) (*Lane, error) {
 		refusals = errors.Join(refusals, l.add(d))
 	}
 	switch {
-	case len(l.Ports) > 0:
+	case len(l.all) > 0:
 		if refusals != nil {
 			logging.Log.Info("lane rdma leaves ports out", "cause", refusals)
 		}
@@ -87,7 +84,7 @@ func (l *Lane) add(d *verbs.Device) (refusals error) {
 	n := &nic{Device: d}
 	for i := range d.Ports {
 		p := &Port{Name: d.Name, nic: n, number: i + 1}
-		if !matches(l.Filter, d.Name, p.number) || len(l.Ports) == wire.MaxNICs {
+		if !matches(l.Filter, d.Name, p.number) || len(l.all) == wire.MaxNICs {
 			continue
 		}
 		if d.Ports > 1 {
@@ -99,7 +96,7 @@ func (l *Lane) add(d *verbs.Device) (refusals error) {
 			continue
 		}
 		p.NIC = topology.NIC{Place: topology.Locate(filepath.Join(d.Sysfs, "device")), Speed: topology.PortSpeed(d.Sysfs, p.number)}
-		n.ports, l.Ports = append(n.ports, p), append(l.Ports, p)
+		n.ports, l.all = append(n.ports, p), append(l.all, p)
 	}
 	if len(n.ports) == 0 {
 		d.Close()
@@ -144,7 +141,7 @@ func matches(filter, name string, port uint8) bool {
 
 func (l *Lane) mask(choose func([]topology.NIC) []int) (nics wire.NICs) {
 	var all []topology.NIC
-	for _, p := range l.Ports {
+	for _, p := range l.all {
 		all = append(all, p.NIC)
 	}
 	for _, i := range choose(all) {
@@ -167,18 +164,21 @@ func (l *Lane) Near(g gpu.GPU) wire.NICs {
 	return l.near[g]
 }
 
-// Named returns the port with a name, or none.
-func (l *Lane) Named(name string) wire.NICs {
-	if i := slices.IndexFunc(l.Ports, func(p *Port) bool { return p.Name == name }); i >= 0 {
-		return 1 << i
+// Info implements lane.Lane.
+func (*Lane) Info() lane.Info { return lane.Info{Name: "rdma", Traffic: metrics.RDMA} }
+
+// Ports implements lane.Fabric.
+func (l *Lane) Ports() (ports []lane.Port) {
+	for _, p := range l.all {
+		ports = append(ports, lane.Port{Name: p.Name, PCIPath: p.Path, Speed: p.Speed})
 	}
-	return 0
+	return ports
 }
 
 // ports returns some ports and, if asked, after them the others by their distance from the first.
 func (l *Lane) ports(nics wire.NICs, others bool) []*Port {
 	var chosen, rest []*Port
-	for i, p := range l.Ports {
+	for i, p := range l.all {
 		if nics&(1<<i) != 0 {
 			chosen = append(chosen, p)
 		} else if others {
@@ -197,7 +197,7 @@ func (l *Lane) ports(nics wire.NICs, others bool) []*Port {
 // that hides whole pages from a forked child, the child could miss its neighbours on the heap.
 func (*Lane) MayBorrow() bool { return !verbs.HidesFromForks() }
 
-// Close follows that of every stream and region.
+// Close follows that of every connection and region.
 func (l *Lane) Close() {
 	for _, d := range l.gpus {
 		d.close()

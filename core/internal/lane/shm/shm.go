@@ -16,6 +16,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sockdir"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -27,16 +28,16 @@ type Lane struct {
 	path    string // of our own socket
 }
 
-// Info implements lane.Lane.
+// Info implements lane.Dialable.
 func (*Lane) Info() lane.Info { return lane.Info{Name: "shm", Local: true, Traffic: metrics.SHM} }
 
 func (l *Lane) socketOf(node uint64) *unix.SockaddrUnix {
 	return &unix.SockaddrUnix{Name: filepath.Join(l.Dir, fmt.Sprintf("%016x.sock", node))}
 }
 
-// Listen implements lane.Lane.
+// Listen implements lane.Dialable.
 func (l *Lane) Listen(self *wire.Address) ([]*sys.Socket, error) {
-	socket, path, err := ListenIn(l.Dir, l.Private, filepath.Base(l.socketOf(self.Node).Name))
+	socket, path, err := sockdir.Listen(l.Dir, l.Private, filepath.Base(l.socketOf(self.Node).Name))
 	if err != nil {
 		return nil, err
 	}
@@ -45,28 +46,28 @@ func (l *Lane) Listen(self *wire.Address) ([]*sys.Socket, error) {
 	return []*sys.Socket{socket}, nil
 }
 
-// Relisten implements lane.Lane, for a folder that somebody has cleaned.
+// Relisten implements lane.Dialable, for a folder that somebody has cleaned.
 func (l *Lane) Relisten(*wire.Address, []*sys.Socket) []*sys.Socket {
 	if unix.Access(l.path, unix.F_OK) == nil {
 		return nil
 	}
-	socket, _, err := ListenIn(l.Dir, l.Private, filepath.Base(l.path))
+	socket, _, err := sockdir.Listen(l.Dir, l.Private, filepath.Base(l.path))
 	if err != nil { // peers fall back, and say so
 		return nil
 	}
 	return []*sys.Socket{socket}
 }
 
-// Routes implements lane.Lane. Only trying tells whether the peer is on this host.
-func (l *Lane) Routes(peer wire.Address) []unix.Sockaddr {
+// Addrs implements lane.Dialable. Only trying tells whether the peer is on this host.
+func (l *Lane) Addrs(peer wire.Address) []unix.Sockaddr {
 	if peer.Lanes&wire.OffersSHM == 0 {
 		return nil
 	}
 	return []unix.Sockaddr{l.socketOf(peer.Node)}
 }
 
-// Open implements lane.Lane.
-func (*Lane) Open(socket *sys.Socket, dialer bool, _ wire.Key) (_ lane.Stream, err error) {
+// Open implements lane.Dialable.
+func (*Lane) Open(socket *sys.Socket, dialer bool, _ wire.Key) (_ lane.Conn, err error) {
 	var segment *mem.Segment
 	if dialer {
 		segment, err = mem.NewShared(segmentSize)
@@ -76,7 +77,7 @@ func (*Lane) Open(socket *sys.Socket, dialer bool, _ wire.Key) (_ lane.Stream, e
 	if err != nil {
 		return nil, err
 	}
-	s := newStream(socket, segment, dialer)
+	s := newConn(socket, segment, dialer)
 	if dialer {
 		err = segment.Send(socket)
 	}
@@ -93,7 +94,7 @@ func (*Lane) Open(socket *sys.Socket, dialer bool, _ wire.Key) (_ lane.Stream, e
 
 // probe sends random bytes through the memory and through the socket, and
 // checks that the peer's arrive the same both ways.
-func probe(s *stream) error {
+func probe(s *conn) error {
 	var sent, bySocket, byMemory [16]byte
 	_, _ = rand.Read(sent[:]) // never fails
 	if _, err := s.TryWrite(sent[:], nil); err != nil {
@@ -111,7 +112,7 @@ func probe(s *stream) error {
 	return nil
 }
 
-// Close implements lane.Lane.
+// Close implements lane.Dialable.
 func (l *Lane) Close() {
 	if l.path != "" {
 		_ = os.Remove(l.path) // somebody may have cleaned the folder already

@@ -13,11 +13,12 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/netif"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// unsentLimit makes a stream report "no room" while it has a backlog, so that
+// unsentLimit makes a connection report "no room" while it has a backlog, so that
 // the next chunk goes to one that has none.
 const unsentLimit = 256 << 10
 
@@ -29,14 +30,14 @@ type Lane struct {
 	Encrypt             bool
 }
 
-// Info implements lane.Lane.
+// Info implements lane.Dialable.
 func (l Lane) Info() lane.Info {
 	return lane.Info{Name: "tcp", Hoards: l.Encrypt, Traffic: metrics.TCP}
 }
 
 // Listen binds one port on each chosen address, and never the wildcard.
 func (l Lane) Listen(self *wire.Address) (sockets []*sys.Socket, err error) {
-	ips, err := candidates(l.Interfaces)
+	ips, err := netif.Candidates(l.Interfaces)
 	if err != nil {
 		return nil, err
 	}
@@ -60,9 +61,9 @@ func (l Lane) Listen(self *wire.Address) (sockets []*sys.Socket, err error) {
 	return sockets, err
 }
 
-// Relisten implements lane.Lane. A socket whose address has gone stays, since that may come back.
+// Relisten implements lane.Dialable. A socket whose address has gone stays, since that may come back.
 func (l Lane) Relisten(self *wire.Address, open []*sys.Socket) (more []*sys.Socket) {
-	ips, _ := candidates(l.Interfaces) // without any, the old ones are the best guess
+	ips, _ := netif.Candidates(l.Interfaces) // without any, the old ones are the best guess
 	ips = slices.DeleteFunc(ips, func(ip netip.Addr) bool {
 		if slices.ContainsFunc(open, func(s *sys.Socket) bool { own, _ := s.LocalAddr(); return sys.IP(own) == ip }) {
 			return false
@@ -113,18 +114,18 @@ func portOf(s *sys.Socket) (uint16, error) {
 	return ap.Port(), err
 }
 
-// Routes implements lane.Lane.
-func (Lane) Routes(peer wire.Address) (routes []unix.Sockaddr) {
+// Addrs implements lane.Dialable.
+func (Lane) Addrs(peer wire.Address) (addrs []unix.Sockaddr) {
 	if peer.Lanes&wire.OffersTCP == 0 {
 		return nil
 	}
 	if peer.Mapped.IsValid() {
-		routes = append(routes, sys.Sockaddr(peer.Mapped))
+		addrs = append(addrs, sys.Sockaddr(peer.Mapped))
 	}
 	for _, ip := range peer.IPs {
-		routes = append(routes, sys.Sockaddr(netip.AddrPortFrom(ip, peer.Port)))
+		addrs = append(addrs, sys.Sockaddr(netip.AddrPortFrom(ip, peer.Port)))
 	}
-	return routes
+	return addrs
 }
 
 // probeSize is more than a jumbo frame. Where MTUs differ, a handshake's short messages pass and all data is dropped.
@@ -146,8 +147,8 @@ func probe(socket *sys.Socket, dialer bool) (err error) {
 	return nil
 }
 
-// Open implements lane.Lane.
-func (l Lane) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stream, error) {
+// Open implements lane.Dialable.
+func (l Lane) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Conn, error) {
 	socket.SetOption(unix.IPPROTO_TCP, unix.TCP_NODELAY, 1)
 	socket.SetOption(unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, unsentLimit)
 	if err := probe(socket, dialer); err != nil {
@@ -156,8 +157,8 @@ func (l Lane) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stre
 	if l.Encrypt {
 		return encrypt(socket, dialer, session)
 	}
-	return &stream{connection: connection{socket}}, nil
+	return &conn{remote: remote{socket}}, nil
 }
 
-// Close implements lane.Lane.
+// Close implements lane.Dialable.
 func (Lane) Close() {}

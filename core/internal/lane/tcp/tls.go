@@ -21,16 +21,16 @@ const (
 	sealAtOnce = 128 << 10 // bytes, for one system call
 	recordSize = 16 << 10
 	// maxRecords is within what RFC 8446 allows one AES-GCM key. Go cannot be
-	// told to change keys, so the stream ends and the link replaces it.
+	// told to change keys, so the connection ends and the link replaces it.
 	maxRecords = 1 << 24
 )
 
-var errWornOut = errors.New("the stream's key has been used enough")
+var errWornOut = errors.New("the connection's key has been used enough")
 
-// sealed is a stream under TLS. As with a pipe, bytes count as written only
+// sealed is a connection under TLS. As with a pipe, bytes count as written only
 // once their records have left, so nothing waits here for a write that never comes.
 type sealed struct {
-	connection
+	remote
 	tls     *tls.Conn
 	carrier *carrier
 	owed    int // bytes whose records are in the carrier
@@ -67,7 +67,7 @@ func configure(session wire.Key, dialer bool) (*tls.Config, error) {
 	}, err
 }
 
-func encrypt(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stream, error) {
+func encrypt(socket *sys.Socket, dialer bool, session wire.Key) (lane.Conn, error) {
 	config, err := configure(session, dialer)
 	if err != nil {
 		return nil, fmt.Errorf("TLS: %w", err)
@@ -76,7 +76,7 @@ func encrypt(socket *sys.Socket, dialer bool, session wire.Key) (lane.Stream, er
 	if dialer {
 		side = tls.Client
 	}
-	s := &sealed{connection: connection{socket}, carrier: &carrier{socket: socket, blocks: true}}
+	s := &sealed{remote: remote{socket}, carrier: &carrier{socket: socket, blocks: true}}
 	s.tls = side(s.carrier, config)
 	if err := s.tls.Handshake(); err != nil {
 		return nil, fmt.Errorf("TLS: %w", err)

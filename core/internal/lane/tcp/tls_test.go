@@ -9,7 +9,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-func encrypted(t *testing.T, dialers, acceptors wire.Key) (ends [2]lane.Stream, errs [2]error) {
+func encrypted(t *testing.T, dialers, acceptors wire.Key) (ends [2]lane.Conn, errs [2]error) {
 	s, peer := connected(t)
 	done := make(chan struct{})
 	go func() {

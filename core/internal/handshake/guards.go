@@ -1,8 +1,9 @@
-package link
+package handshake
 
 import (
 	"crypto/hmac"
 	"strings"
+	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/logging"
@@ -13,11 +14,12 @@ import (
 // guards are the settings that strengthen a link. They are part of what both
 // sides prove, and a side that has one never goes without it.
 type guards struct {
-	keyFile []byte
-	encrypt bool
+	keyFile   []byte
+	encrypt   bool
+	disagreed sync.Once
 }
 
-func (g guards) features() (bits uint64) {
+func (g *guards) bits() (bits uint64) {
 	if g.keyFile != nil {
 		bits |= wire.GuardKeyFile
 	}
@@ -27,7 +29,7 @@ func (g guards) features() (bits uint64) {
 	return bits
 }
 
-func (g guards) strengthen(key wire.Key) wire.Key {
+func (g *guards) strengthen(key wire.Key) wire.Key {
 	if g.keyFile == nil {
 		return key
 	}
@@ -35,13 +37,13 @@ func (g guards) strengthen(key wire.Key) wire.Key {
 }
 
 // agree names the guards that only one side has.
-func (g guards) agree(theirs uint64) error {
+func (g *guards) agree(theirs uint64) error {
 	var differences []string
 	for i, name := range []string{"HETLINK_KEY_FILE", "HETLINK_ENCRYPT"} {
 		switch bit := uint64(1) << i; {
-		case g.features()&bit > theirs&bit:
+		case g.bits()&bit > theirs&bit:
 			differences = append(differences, "this process has "+name+" and the peer has not")
-		case g.features()&bit < theirs&bit:
+		case g.bits()&bit < theirs&bit:
 			differences = append(differences, "the peer has "+name+" and this process has not")
 		}
 	}
@@ -51,23 +53,27 @@ func (g guards) agree(theirs uint64) error {
 	return fault.Usage.Errorf("%s; every rank needs the same", strings.Join(differences, ", and "))
 }
 
-// vet checks that a dialer has the same guards, and the key that it names.
-func (n *Node) vet(hello wire.Hello, key wire.Key, socket *sys.Socket) wire.Verdict {
+func vouches(hello wire.Hello, key wire.Key) bool {
 	vouched := key.Vouch(hello.Nonce)
-	switch err := n.agree(hello.Features); {
+	return hmac.Equal(vouched[:], hello.Nonce[:])
+}
+
+// vet checks that a dialer has the same guards, and the key that it names.
+func (g *guards) vet(hello wire.Hello, key wire.Key, socket *sys.Socket) wire.Verdict {
+	switch err := g.agree(hello.Features); {
 	case err != nil:
-		n.explainRefusal(socket, err)
+		g.explainRefusal(socket, err)
 		return wire.WrongGuards
-	case hmac.Equal(vouched[:], hello.Nonce[:]):
+	case vouches(hello, key):
 		return wire.Welcome
-	case n.keyFile == nil:
+	case g.keyFile == nil:
 		return wire.UnknownKey
 	}
-	n.explainRefusal(socket, errOtherKey)
+	g.explainRefusal(socket, errOtherKey)
 	return wire.WrongKey
 }
 
 // explainRefusal warns once. The dialer has proved nothing, so it may neither end the job nor fill its log.
-func (n *Node) explainRefusal(socket *sys.Socket, cause error) {
-	n.disagreed.Do(func() { logging.Log.Warn("refused a peer", "peer", socket.PeerName(), "cause", cause) })
+func (g *guards) explainRefusal(socket *sys.Socket, cause error) {
+	g.disagreed.Do(func() { logging.Log.Warn("refused a peer", "peer", socket.PeerName(), "cause", cause) })
 }

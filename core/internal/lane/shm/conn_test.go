@@ -15,7 +15,7 @@ func FuzzCounters(f *testing.F) {
 	}
 	segment, buffer := mem.Over(make([]byte, segmentSize)), make([]byte, 2*queueSize)
 	f.Fuzz(func(t *testing.T, position, peers uint64) {
-		s := newStream(nil, segment, true)
+		s := newConn(nil, segment, true)
 		s.in.position, s.out.position = position, position
 		s.in.peers.Store(peers)
 		s.out.peers.Store(peers)

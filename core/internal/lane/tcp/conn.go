@@ -12,32 +12,32 @@ import (
 	"github.com/hetlink/hetlink/core/internal/sys"
 )
 
-// connection is a socket that is also a lane.Remote.
-type connection struct{ *sys.Socket }
+// remote is a socket that is also a lane.Remote.
+type remote struct{ *sys.Socket }
 
-func (c connection) Progress() lane.Progress {
+func (c remote) Progress() lane.Progress {
 	info := c.TCPInfo()
 	// Probes go out when the peer has no room, and when there is no route to it.
 	awaiting := info.Unacked > 0 || info.Probes > 0
 	return lane.Progress{Delivered: info.Bytes_acked, Pending: awaiting || info.Notsent_bytes > 0, Awaiting: awaiting}
 }
 
-// stream is a connection that is also a lane.Lender. Bytes count as written
+// conn is a remote that is also a lane.Lender. Bytes count as written
 // only once they have left the pipe, so the pipe holds the start of the next write.
-type stream struct {
-	connection
+type conn struct {
+	remote
 	pipe          *sys.Pipe // only while it holds bytes
 	lent, refused bool
 }
 
-func (s *stream) TryWrite(a, b []byte) (int, error) {
+func (s *conn) TryWrite(a, b []byte) (int, error) {
 	if s.pipe != nil {
 		return s.drain(b)
 	}
 	return s.Socket.TryWrite(a, b)
 }
 
-func (s *stream) TryLend(a, b []byte) (int, error) {
+func (s *conn) TryLend(a, b []byte) (int, error) {
 	switch {
 	case s.refused || s.pipe != nil || len(b) == 0:
 	case len(a) > 0:
@@ -53,7 +53,7 @@ func (s *stream) TryLend(a, b []byte) (int, error) {
 	return s.TryWrite(a, b)
 }
 
-func (s *stream) drain(b []byte) (int, error) {
+func (s *conn) drain(b []byte) (int, error) {
 	n, err := s.pipe.Drain(s.Socket, s.pipe.Held() < len(b))
 	if err != nil || s.pipe.Held() == 0 {
 		s.pipe.Release()
@@ -72,16 +72,16 @@ func (s *stream) drain(b []byte) (int, error) {
 var explained sync.Once
 
 // refuse is for sandboxes that forbid the calls, and memory that a driver maps without pages.
-func (s *stream) refuse(cause error) {
+func (s *conn) refuse(cause error) {
 	s.refused = true
 	metrics.Fallbacks[metrics.NoZeroCopy].Add(1)
 	explained.Do(func() { logging.Log.Info("lane tcp cannot send by reference; copying", "cause", cause) })
 }
 
 // Revoke drops what the kernel has yet to send.
-func (s *stream) Revoke() { s.Reset() }
+func (s *conn) Revoke() { s.Reset() }
 
-func (s *stream) Close() {
+func (s *conn) Close() {
 	s.Socket.Close()
 	if s.pipe != nil {
 		s.pipe.Release()

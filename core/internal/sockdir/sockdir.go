@@ -1,4 +1,5 @@
-package shm
+// Package sockdir owns HETLINK_DIR, the folder of a user's Unix sockets. It calls sys.
+package sockdir
 
 import (
 	"errors"
@@ -18,8 +19,8 @@ import (
 
 var swept sync.Once
 
-// ListenIn makes a socket in HETLINK_DIR. Its path is absolute, since the host may change its working directory.
-func ListenIn(dir string, private bool, name string) (socket *sys.Socket, path string, err error) {
+// Listen makes a socket in HETLINK_DIR. Its path is absolute, since the host may change its working directory.
+func Listen(dir string, private bool, name string) (socket *sys.Socket, path string, err error) {
 	if dir, err = filepath.Abs(dir); err != nil {
 		return nil, "", err
 	}
@@ -30,7 +31,7 @@ func ListenIn(dir string, private bool, name string) (socket *sys.Socket, path s
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, "", fmt.Errorf("create HETLINK_DIR: %w", err)
 	}
-	if err := CheckFolder(dir, private); err != nil {
+	if err := Check(dir, private); err != nil {
 		return nil, "", err
 	}
 	if socket, err = sys.Listen(&unix.SockaddrUnix{Name: path}); err == nil {
@@ -46,8 +47,8 @@ func checkLength(dir string) error {
 	return nil
 }
 
-// CheckFolder says why a folder cannot be HETLINK_DIR. It need not exist.
-func CheckFolder(dir string, private bool) error {
+// Check says why a folder cannot be HETLINK_DIR. It need not exist.
+func Check(dir string, private bool) error {
 	var stat unix.Stat_t
 	if private && unix.Lstat(dir, &stat) == nil && (int(stat.Uid) != os.Geteuid() || stat.Mode&0o077 != 0) {
 		return fmt.Errorf("%s is not private to this user; remove it or set HETLINK_DIR", dir)

@@ -1,4 +1,5 @@
-package tcp
+// Package netif owns which of the host's network interfaces hetlink uses, and in what order. It calls wire.
+package netif
 
 import (
 	"fmt"
@@ -67,9 +68,9 @@ func cost(name string) int {
 	return 1
 }
 
-// candidates returns the chosen interfaces' addresses. An address has room for
+// Candidates returns the chosen interfaces' addresses. An address has room for
 // few, so each interface gets its first in before any gets a second.
-func candidates(filter string) (ips []netip.Addr, err error) {
+func Candidates(filter string) (ips []netip.Addr, err error) {
 	found, err := nics(filter)
 	for len(found) > 0 {
 		nic := found[0]

@@ -48,9 +48,9 @@ func newQueue(segment *mem.Segment, direction int, writer bool) queue {
 	}
 }
 
-// stream moves bytes through two queues. Its socket is the bell that wakes a
+// conn moves bytes through two queues. Its socket is the bell that wakes a
 // sleeping peer, and tells us when the peer is gone.
-type stream struct {
+type conn struct {
 	socket  *sys.Socket
 	in, out queue
 	ended   atomic.Bool
@@ -60,18 +60,18 @@ type stream struct {
 	segment *mem.Segment
 }
 
-func newStream(socket *sys.Socket, segment *mem.Segment, dialer bool) *stream {
+func newConn(socket *sys.Socket, segment *mem.Segment, dialer bool) *conn {
 	out := 1
 	if dialer {
 		out = 0
 	}
-	return &stream{
+	return &conn{
 		socket: socket, segment: segment, closed: make(chan struct{}),
 		in: newQueue(segment, 1-out, false), out: newQueue(segment, out, true),
 	}
 }
 
-func (s *stream) TryRead(a, b []byte) (int, error) {
+func (s *conn) TryRead(a, b []byte) (int, error) {
 	ended := s.ended.Load() // before the counter: the last bytes precede the end
 	available := s.in.peers.Load() - s.in.position
 	if available == 0 && ended {
@@ -80,14 +80,14 @@ func (s *stream) TryRead(a, b []byte) (int, error) {
 	return s.move(&s.in, available, a, b)
 }
 
-func (s *stream) TryWrite(a, b []byte) (int, error) {
+func (s *conn) TryWrite(a, b []byte) (int, error) {
 	if s.ended.Load() {
 		return 0, io.ErrClosedPipe
 	}
 	return s.move(&s.out, queueSize-(s.out.position-s.out.peers.Load()), a, b)
 }
 
-func (s *stream) move(q *queue, limit uint64, a, b []byte) (int, error) {
+func (s *conn) move(q *queue, limit uint64, a, b []byte) (int, error) {
 	if limit > queueSize {
 		return 0, errCorrupt
 	}
@@ -116,7 +116,7 @@ func (s *stream) move(q *queue, limit uint64, a, b []byte) (int, error) {
 
 var ding = []byte{0}
 
-func (s *stream) answerBell() {
+func (s *conn) answerBell() {
 	for buf := make([]byte, 64); !s.ended.Load(); {
 		if _, err := s.socket.Read(buf); err != nil {
 			s.ended.Store(true)
@@ -131,12 +131,12 @@ func (s *stream) answerBell() {
 }
 
 // Mute has nothing to do: the bell rings only for a sleeper.
-func (*stream) Mute(bool) {}
+func (*conn) Mute(bool) {}
 
-func (s *stream) UntilRead(try func(uintptr) bool) error    { return s.until(&s.in, try) }
-func (s *stream) UntilWritten(try func(uintptr) bool) error { return s.until(&s.out, try) }
+func (s *conn) UntilRead(try func(uintptr) bool) error    { return s.until(&s.in, try) }
+func (s *conn) UntilWritten(try func(uintptr) bool) error { return s.until(&s.out, try) }
 
-func (s *stream) until(q *queue, try func(uintptr) bool) error {
+func (s *conn) until(q *queue, try func(uintptr) bool) error {
 	s.mapping.RLock()
 	defer s.mapping.RUnlock()
 	for s.segment != nil {
@@ -156,7 +156,7 @@ func (s *stream) until(q *queue, try func(uintptr) bool) error {
 	return os.ErrClosed
 }
 
-func (s *stream) Close() {
+func (s *conn) Close() {
 	close(s.closed)
 	s.socket.Close()
 	s.mapping.Lock()

@@ -1,4 +1,4 @@
-package link
+package handshake
 
 import (
 	"container/list"
@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// How long a guest keeps its place in a full lobby. A peer says hello at once,
+// How long a handshake keeps its place in a full backlog. A peer says hello at once,
 // but may then be slow, since a large job's ranks all come together.
 const (
 	strangersGrace = 10 * time.Millisecond
@@ -19,8 +19,8 @@ const (
 
 var errEvicted = errors.New("it proved nothing while others waited")
 
-// lobby bounds the connections of one listening socket that have proved nothing yet.
-type lobby struct {
+// backlog bounds the connections of one listening socket that have proved nothing yet.
+type backlog struct {
 	room int
 	left chan struct{}
 
@@ -28,24 +28,24 @@ type lobby struct {
 	strangers, expected list.List // oldest first
 }
 
-type guest struct {
-	lobby *lobby
-	since time.Time
-	evict context.CancelCauseFunc
-	place *list.Element
-	nonce [16]byte
+type pending struct {
+	backlog *backlog
+	since   time.Time
+	evict   context.CancelCauseFunc
+	place   *list.Element
+	nonce   [16]byte
 }
 
-// lobbyRoom is for all of a node's sockets together, and leaves most descriptors to the host.
-func lobbyRoom() int {
+// pendingRoom is for all of a node's sockets together, and leaves most descriptors to the host.
+func pendingRoom() int {
 	limit := unix.Rlimit{Cur: 1024}
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) // fails only for bad arguments
 	return int(min(max(limit.Cur/8, 1), 1024))
 }
 
-// enter waits for a place. The context ends if the guest loses it, which it
+// enter waits for a place. The context ends if the handshake loses it, which it
 // cannot once it has left. One goroutine may call it at a time.
-func (y *lobby) enter(ctx context.Context) (context.Context, *guest) {
+func (y *backlog) enter(ctx context.Context) (context.Context, *pending) {
 	for wait := y.makeRoom(); wait > 0 && ctx.Err() == nil; wait = y.makeRoom() {
 		select {
 		case <-y.left:
@@ -53,7 +53,7 @@ func (y *lobby) enter(ctx context.Context) (context.Context, *guest) {
 		case <-ctx.Done():
 		}
 	}
-	g := &guest{lobby: y, since: time.Now()}
+	g := &pending{backlog: y, since: time.Now()}
 	ctx, g.evict = context.WithCancelCause(ctx)
 	y.mu.Lock()
 	defer y.mu.Unlock()
@@ -61,13 +61,13 @@ func (y *lobby) enter(ctx context.Context) (context.Context, *guest) {
 	return ctx, g
 }
 
-// expect gives a guest whose hello shows a key the longer grace, unless it repeats another's.
-func (g *guest) expect(nonce [16]byte) {
-	y := g.lobby
+// expect gives a handshake whose hello shows a key the longer grace, unless it repeats another's.
+func (g *pending) expect(nonce [16]byte) {
+	y := g.backlog
 	y.mu.Lock()
 	defer y.mu.Unlock()
 	for other := y.expected.Front(); other != nil; other = other.Next() {
-		if other.Value.(*guest).nonce == nonce {
+		if other.Value.(*pending).nonce == nonce {
 			return
 		}
 	}
@@ -75,8 +75,8 @@ func (g *guest) expect(nonce [16]byte) {
 	g.place, g.nonce = y.expected.PushBack(g), nonce
 }
 
-func (g *guest) leave() {
-	y := g.lobby
+func (g *pending) leave() {
+	y := g.backlog
 	y.mu.Lock()
 	defer y.mu.Unlock()
 	y.strangers.Remove(g.place)
@@ -84,21 +84,21 @@ func (g *guest) leave() {
 	signal(y.left)
 }
 
-// makeRoom evicts a guest of a full lobby, or returns how long its grace still lasts.
-func (y *lobby) makeRoom() time.Duration {
+// makeRoom evicts a handshake of a full backlog, or returns how long its grace still lasts.
+func (y *backlog) makeRoom() time.Duration {
 	y.mu.Lock()
 	defer y.mu.Unlock()
 	if y.strangers.Len()+y.expected.Len() < y.room {
 		return 0
 	}
-	guests, allowed := &y.strangers, strangersGrace
-	if guests.Len() == 0 {
-		guests, allowed = &y.expected, grace
+	queue, allowed := &y.strangers, strangersGrace
+	if queue.Len() == 0 {
+		queue, allowed = &y.expected, grace
 	}
-	oldest := guests.Front().Value.(*guest)
+	oldest := queue.Front().Value.(*pending)
 	wait := allowed - time.Since(oldest.since)
 	if wait <= 0 {
-		guests.Remove(oldest.place)
+		queue.Remove(oldest.place)
 		oldest.evict(errEvicted)
 	}
 	return wait

@@ -19,25 +19,25 @@ import (
 	"github.com/hetlink/hetlink/tests/reference"
 )
 
-func connected(t *testing.T) (*stream, *sys.Socket) {
+func connected(t *testing.T) (*conn, *sys.Socket) {
 	ln, self := Lane{Interfaces: "=lo"}, wire.Address{}
 	listeners, err := ln.Listen(&self)
 	require.NoError(t, err)
 	for _, s := range listeners {
 		defer s.Close()
 	}
-	dialed, err := sys.Dial(t.Context(), ln.Routes(self)[0])
+	dialed, err := sys.Dial(t.Context(), ln.Addrs(self)[0])
 	require.NoError(t, err)
 	accepted, err := listeners[0].Accept()
 	require.NoError(t, err)
-	s := &stream{connection: connection{dialed}}
+	s := &conn{remote: remote{dialed}}
 	t.Cleanup(s.Close)
 	t.Cleanup(accepted.Close)
 	return s, accepted
 }
 
 // overwritten lends "old", changes it to "new", and returns what the peer then reads.
-func overwritten(t *testing.T, s *stream, peer *sys.Socket) string {
+func overwritten(t *testing.T, s *conn, peer *sys.Socket) string {
 	b, got := []byte("old"), make([]byte, 3)
 	n, err := s.TryLend(nil, b)
 	require.NoError(t, err)
@@ -71,7 +71,7 @@ func TestLentAndCopiedBytesJoinUp(t *testing.T) {
 
 func TestPipesAreBoundedAndComeBack(t *testing.T) {
 	block := make([]byte, 1<<20)
-	var clogged []*stream
+	var clogged []*conn
 	for {
 		s, peer := connected(t)
 		if overwritten(t, s, peer) == "old" {

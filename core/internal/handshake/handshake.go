@@ -1,7 +1,6 @@
-package link
+package handshake
 
 import (
-	"context"
 	"crypto/hmac"
 	"errors"
 	"fmt"
@@ -12,76 +11,63 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
-	"github.com/hetlink/hetlink/internal/awake"
 )
+
+// ErrNotListening means that the process is there but the listener is not.
+var ErrNotListening = fault.Usage.Errorf("nobody listens at this address any more")
+
+// ErrNoProof means that the other side has failed to prove a secret.
+var ErrNoProof = errors.New("the other side does not know the secret")
 
 var (
 	errWrongNode = errors.New("another process answers there")
 	errOtherKey  = fault.Usage.Errorf("the peer's HETLINK_KEY_FILE holds another key")
 	errStarved   = errors.New("the peer has too many open files; raise its ulimit -n")
-	errNoProof   = errors.New("the other side does not know the secret")
 )
 
-// greeting is the outcome of a handshake.
-type greeting struct {
+// Greeting is the outcome of a handshake.
+type Greeting struct {
 	key         wire.Key // that both sides proved
 	transcript  []byte
-	peerTimeout time.Duration
-	peerName    string
-	features    uint64 // the peer's
+	PeerTimeout time.Duration
+	PeerName    string
+	Features    uint64 // the peer's
 }
 
-func (n *Node) timeoutMillis() uint32 { return uint32(n.timeout / time.Millisecond) }
-
-// offers returns the features of the node's handshakes.
-func (n *Node) offers() uint64 {
-	if n.rdma != nil {
-		return n.features() | wire.FeatureRDMA
-	}
-	return n.features()
-}
+func (h *Host) timeoutMillis() uint32 { return uint32(h.Timeout / time.Millisecond) }
 
 func millis(ms uint32) time.Duration { return time.Duration(ms) * time.Millisecond }
 
-// bounded limits ctx to the time-out.
-func (n *Node) bounded(ctx context.Context) (context.Context, context.CancelFunc) {
-	return n.boundedWith(ctx, 0)
-}
-
-func (n *Node) boundedWith(ctx context.Context, more time.Duration) (context.Context, context.CancelFunc) {
-	return awake.WithTimeout(ctx, n.timeout+more, fault.Remote.Errorf("no answer within %v", n.timeout))
-}
-
-// greet is the dialer's half of the handshake.
-func (n *Node) greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (greeting, error) {
+// Greet is the dialer's half of the handshake.
+func (h *Host) Greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (Greeting, error) {
 	hello.MinVersion, hello.MaxVersion = wire.Version, wire.Version
-	hello.KeyID, hello.TimeoutMillis, hello.Nonce = key.ID(), n.timeoutMillis(), random()
-	hello.Features, key = n.offers(), n.strengthen(key)
+	hello.KeyID, hello.TimeoutMillis, hello.Nonce = key.ID(), h.timeoutMillis(), Random()
+	hello.Features, key = h.features, h.strengthen(key)
 	hello.Nonce = key.Vouch(hello.Nonce)
 	transcript := hello.Append(nil)
 	if _, err := socket.Write(transcript); err != nil {
-		return greeting{}, err
+		return Greeting{}, err
 	}
 	raw, err := readFull(socket, wire.ReplySize)
 	if err != nil {
-		return greeting{}, err
+		return Greeting{}, err
 	}
 	reply, err := wire.ParseReply(raw)
 	if err == nil && (reply.Verdict == wire.Welcome || reply.Verdict == wire.WrongGuards) {
-		err = n.agree(reply.Features)
+		err = h.agree(reply.Features)
 	}
 	if err == nil {
 		err = refusal(reply)
 	}
 	if err != nil {
-		return greeting{}, err
+		return Greeting{}, err
 	}
 	transcript = append(transcript, raw...)
 	if err := expectProof(socket, key.Prove(wire.LabelAcceptor, transcript)); err != nil {
-		return greeting{}, err
+		return Greeting{}, err
 	}
 	_, err = socket.Write(key.Prove(wire.LabelDialer, transcript))
-	return greeting{key, transcript, millis(reply.TimeoutMillis), socket.PeerName(), reply.Features}, err
+	return Greeting{key, transcript, millis(reply.TimeoutMillis), socket.PeerName(), reply.Features}, err
 }
 
 func otherVersions(lowest, highest uint16) error {
@@ -110,7 +96,11 @@ func refusal(reply wire.Reply) error {
 	return fmt.Errorf("the peer refused the connection with verdict %d", reply.Verdict)
 }
 
-func (g greeting) session() wire.Key { return g.key.SessionKey(g.transcript) }
+// LinkKey returns the key of a link that starts with this handshake.
+func (g Greeting) LinkKey() wire.Key { return g.key.LinkKey(g.transcript) }
+
+// Session returns a key that only the two ends of this socket know.
+func (g Greeting) Session() wire.Key { return g.key.SessionKey(g.transcript) }
 
 func readFull(socket *sys.Socket, size int) ([]byte, error) {
 	b := make([]byte, size)
@@ -123,13 +113,13 @@ func readFull(socket *sys.Socket, size int) ([]byte, error) {
 func expectProof(socket *sys.Socket, want []byte) error {
 	got, err := readFull(socket, wire.ProofSize)
 	if err == nil && !hmac.Equal(got, want) {
-		return errNoProof
+		return ErrNoProof
 	}
 	return err
 }
 
-// discard closes a connection at whatever stage it has reached.
-func discard(socket *sys.Socket, conn lane.Stream) {
+// Discard closes a connection at whatever stage it has reached.
+func Discard(socket *sys.Socket, conn lane.Conn) {
 	if conn != nil {
 		conn.Close()
 	} else {

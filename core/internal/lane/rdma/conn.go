@@ -17,7 +17,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// A stream's memory is slots: for receives, for sends, and for the probe.
+// A connection's memory is slots: for receives, for sends, and for the probe.
 const (
 	firstSend = verbs.ReceiveDepth
 	probeIn   = firstSend + wire.SendWindow
@@ -29,7 +29,7 @@ const (
 	burst = verbs.Batch / 2 // slots that one call copies
 	// One piece of work in so many gives a completion, which stands for those before it.
 	signalEvery = 32
-	// mostPlaced bytes in flight make a stream report "no room", so that the next chunk goes to another.
+	// mostPlaced bytes in flight make a connection report "no room", so that the next chunk goes to another.
 	mostPlaced = 1 << 20
 	// lastSends is how long Close waits for what was written to leave.
 	lastSends = 200 * time.Millisecond
@@ -37,21 +37,19 @@ const (
 	isSent = 1 << 63
 )
 
-// ErrUnanswered means that the path is dead.
-var ErrUnanswered = verbs.ErrUnanswered
-
 var errOverrun = errors.New("the peer ignored its credit")
 
-// Stream is a lane.Stream and a lane.Remote on one queue pair. Its bytes travel
+// Conn is a lane.Conn and a lane.Remote on one queue pair. Its bytes travel
 // as sends, which are read only after their completion, and which follow any
 // writes before them. So a notice cannot overtake its data.
 //
 // Each send says how many of the peer's have been read, which is the peer's credit.
-type Stream struct {
+type Conn struct {
 	Port string
 
 	peer               *Peer
 	domain             *domain
+	aimed              verbs.Work // the writer's
 	peerDomain         uint32
 	socket             *sys.Socket
 	ended              atomic.Pointer[error] // the socket has
@@ -77,17 +75,17 @@ type unread struct {
 	bytes []byte
 }
 
-func newStream(p *Peer, socket *sys.Socket) *Stream {
-	return &Stream{peer: p, socket: socket, readable: make(chan struct{}, 1), writable: make(chan struct{}, 1)}
+func newConn(p *Peer, socket *sys.Socket) *Conn {
+	return &Conn{peer: p, socket: socket, readable: make(chan struct{}, 1), writable: make(chan struct{}, 1)}
 }
 
-func (s *Stream) slot(n int) []byte { return s.slots.Bytes[n*wire.SendSize:][:wire.SendSize] }
+func (s *Conn) slot(n int) []byte { return s.slots.Bytes[n*wire.SendSize:][:wire.SendSize] }
 
-func (s *Stream) offer(slot int) {
+func (s *Conn) offer(slot int) {
 	s.pair.Receive(uint64(slot), s.slots.span(slot*wire.SendSize, wire.SendSize))
 }
 
-func (s *Stream) ring() {
+func (s *Conn) ring() {
 	for _, bell := range [2]chan struct{}{s.readable, s.writable} {
 		select {
 		case bell <- struct{}{}:
@@ -97,7 +95,7 @@ func (s *Stream) ring() {
 }
 
 // post adds to the batch. The caller holds mu.
-func (s *Stream) post(w verbs.Work) {
+func (s *Conn) post(w verbs.Work) {
 	s.posted++
 	if w.ID = isSent | uint64(s.posted); w.Opcode == verbs.Write {
 		w.ID, w.Signaled, s.placed = w.ID|uint64(w.Span.Length)<<32, true, s.placed+w.Span.Length
@@ -111,7 +109,7 @@ func (s *Stream) post(w verbs.Work) {
 }
 
 // step posts the batch and takes all completions. The caller holds mu.
-func (s *Stream) step(arm bool) {
+func (s *Conn) step(arm bool) {
 	for more := true; more && s.failed == nil; arm = false {
 		var done []verbs.Completion
 		done, more, s.failed = s.pair.Step(arm)
@@ -124,7 +122,7 @@ func (s *Stream) step(arm bool) {
 	}
 }
 
-func (s *Stream) complete(c *verbs.Completion) error {
+func (s *Conn) complete(c *verbs.Completion) error {
 	if err := c.Err(); err != nil {
 		return err
 	}
@@ -145,17 +143,17 @@ func (s *Stream) complete(c *verbs.Completion) error {
 }
 
 // hasRoom keeps enough of the send queue for the credit that a reader may have to give.
-func (s *Stream) hasRoom() bool { return s.posted-s.reaped < verbs.SendDepth/2 }
+func (s *Conn) hasRoom() bool { return s.posted-s.reaped < verbs.SendDepth/2 }
 
-func (s *Stream) gone() error {
+func (s *Conn) gone() error {
 	if err := s.ended.Load(); err != nil {
 		return *err
 	}
 	return nil
 }
 
-// TryRead implements lane.Stream.
-func (s *Stream) TryRead(a, b []byte) (n int, _ error) {
+// TryRead implements lane.Conn.
+func (s *Conn) TryRead(a, b []byte) (n int, _ error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.read == s.arrived {
@@ -184,8 +182,8 @@ func (s *Stream) TryRead(a, b []byte) (n int, _ error) {
 	return n, nil
 }
 
-// TryWrite implements lane.Stream.
-func (s *Stream) TryWrite(a, b []byte) (n int, _ error) {
+// TryWrite implements lane.Conn.
+func (s *Conn) TryWrite(a, b []byte) (n int, _ error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	mayWrite := func() bool { return s.failed == nil && s.sent-s.credit < wire.SendWindow && s.hasRoom() }
@@ -210,26 +208,23 @@ func (s *Stream) TryWrite(a, b []byte) (n int, _ error) {
 	return n, nil
 }
 
-// Target is a registered source, and where the peer wants it.
-type Target struct {
-	span    verbs.Span
-	address uint64
-	key     uint32
-}
-
-// Aim returns the write of part of a region to the peer's memory, if this stream has keys to both.
-func (s *Stream) Aim(r *Region, part []byte, address uint64, keys wire.Keys) (Target, bool) {
+// Aim implements lane.Placer.
+func (s *Conn) Aim(from lane.Registration, part []byte, address uint64, keys wire.Keys) bool {
 	key, ok := keys.Of(s.peerDomain)
-	for _, held := range r.registrations() {
+	for _, held := range from.(*Region).registrations() {
 		if ok && held.domain == s.domain {
-			return Target{verbs.Span{Address: gpu.AddressOf(part), Length: uint32(len(part)), Key: held.Local}, address, key}, true
+			s.aimed = verbs.Work{Opcode: verbs.Write, Span: verbs.Span{Address: gpu.AddressOf(part), Length: uint32(len(part)), Key: held.Local}, Address: address, Key: key}
+			return true
 		}
 	}
-	return Target{}, false
+	return false
 }
 
-// TryPlace adds a write that goes out with the next TryWrite, and reports whether there was room.
-func (s *Stream) TryPlace(t Target) (bool, error) {
+// IsUnanswered implements lane.Placer.
+func (*Conn) IsUnanswered(err error) bool { return errors.Is(err, verbs.ErrUnanswered) }
+
+// TryPlace implements lane.Placer.
+func (s *Conn) TryPlace() (bool, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	mayPlace := func() bool { return s.placed < mostPlaced && s.hasRoom() }
@@ -239,22 +234,22 @@ func (s *Stream) TryPlace(t Target) (bool, error) {
 	if err := cmp.Or(s.failed, s.gone()); err != nil || !mayPlace() {
 		return false, err
 	}
-	s.post(verbs.Work{Opcode: verbs.Write, Span: t.span, Address: t.address, Key: t.key})
+	s.post(s.aimed)
 	return true, nil
 }
 
-// Flush returns once a GPU can see all that this stream has placed in its region.
-func (s *Stream) Flush(r *Region) error { return r.direct.flush(s.domain.nic) }
+// Flush returns once a GPU can see all that this connection has placed in its region.
+func (s *Conn) Flush(r lane.Registration) error { return r.(*Region).direct.flush(s.domain.nic) }
 
-// UntilRead implements lane.Stream.
-func (s *Stream) UntilRead(try func(uintptr) bool) error { return s.until(s.readable, try) }
+// UntilRead implements lane.Conn.
+func (s *Conn) UntilRead(try func(uintptr) bool) error { return s.until(s.readable, try) }
 
-// UntilWritten implements lane.Stream.
-func (s *Stream) UntilWritten(try func(uintptr) bool) error { return s.until(s.writable, try) }
+// UntilWritten implements lane.Conn.
+func (s *Conn) UntilWritten(try func(uintptr) bool) error { return s.until(s.writable, try) }
 
 // until sleeps only if nothing has completed from before try until the queue is armed. Whoever
 // takes a later completion, its event rings both bells.
-func (s *Stream) until(bell chan struct{}, try func(uintptr) bool) error {
+func (s *Conn) until(bell chan struct{}, try func(uintptr) bool) error {
 	look := func(arm bool) (completions uint64, failed error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -278,22 +273,22 @@ func (s *Stream) until(bell chan struct{}, try func(uintptr) bool) error {
 }
 
 // Mute has nothing to do: only a sleeper arms the queue.
-func (*Stream) Mute(bool) {}
+func (*Conn) Mute(bool) {}
 
 // Progress shows nothing pending: the NIC itself gives up on a dead path.
-func (*Stream) Progress() lane.Progress { return lane.Progress{} }
+func (*Conn) Progress() lane.Progress { return lane.Progress{} }
 
 // Reset implements lane.Remote.
-func (s *Stream) Reset() {
+func (s *Conn) Reset() {
 	s.socket.Reset()
 	s.Halt(false)
 }
 
 // Connected implements lane.Remote.
-func (s *Stream) Connected() bool { return s.socket.Connected() }
+func (s *Conn) Connected() bool { return s.socket.Connected() }
 
-// Halt returns once the NIC touches no more memory for this stream. It may first give what was written some time to leave.
-func (s *Stream) Halt(drain bool) {
+// Halt returns once the NIC touches no more memory for this connection. It may first give what was written some time to leave.
+func (s *Conn) Halt(drain bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.pair == nil {
@@ -312,7 +307,7 @@ func (s *Stream) Halt(drain bool) {
 	s.ring()
 }
 
-func (s *Stream) free() {
+func (s *Conn) free() {
 	s.Halt(false)
 	s.probeMemory.Close()
 	s.slots.close()
@@ -321,8 +316,8 @@ func (s *Stream) free() {
 	}
 }
 
-// Close implements lane.Stream.
-func (s *Stream) Close() {
+// Close implements lane.Conn.
+func (s *Conn) Close() {
 	s.Halt(true)
 	s.socket.Close()
 	s.free()

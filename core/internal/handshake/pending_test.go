@@ -1,20 +1,17 @@
-package link
+package handshake
 
 import (
 	"context"
-	"io"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-func TestFullLobbyEvictsStrangersSoonAndPeersLate(t *testing.T) {
+func TestFullBacklogEvictsStrangersSoonAndPeersLate(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		y, start := &lobby{room: 2, left: make(chan struct{}, 1)}, time.Now()
+		y, start := &backlog{room: 2, left: make(chan struct{}, 1)}, time.Now()
 		oldest, g := y.enter(t.Context())
 		g.expect([16]byte{1})
 		parrot, g := y.enter(t.Context())
@@ -35,24 +32,5 @@ func TestFullLobbyEvictsStrangersSoonAndPeersLate(t *testing.T) {
 		require.ErrorIs(t, context.Cause(oldest), errEvicted)
 		require.NoError(t, proven.Err())
 		require.NoError(t, younger.Err())
-	})
-}
-
-// The door takes the first hellos and hangs up, as a full lobby would, and then gives way to the node.
-func TestEvictedDialerComesAgain(t *testing.T) {
-	onLanes(t, []string{"tcp"}, patient, func(p *pair) {
-		door := p.takeOver()
-		defer door.Close()
-		go func() {
-			for range 3 {
-				if socket, err := door.Accept(); err == nil {
-					_, _ = io.ReadFull(socket, make([]byte, wire.HelloSize))
-					socket.Close()
-				}
-			}
-			p.nodes[1].serve(p.lanes[1], door, 1)
-		}()
-		a, b := p.connect()
-		p.works(a, b, 10)
 	})
 }

@@ -1,0 +1,77 @@
+package lane
+
+import (
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
+
+// Fabric is a Lane whose connections also write straight into registered memory, as RDMA does. It has
+// no sockets of its own: each connection starts on one of a remote Dialable's. A link uses those as rails.
+type Fabric interface {
+	Lane
+	// Ports lists those that may be used. A wire.NICs has a bit for each.
+	Ports() []Port
+	// Near returns the ports for a GPU, or with nil for the host.
+	Near(gpu.GPU) wire.NICs
+	// NewPeer returns what the connections to one process share.
+	NewPeer() Peer
+	// Register makes a region for a peer, or for nil. It fails only for a GPU's memory that no port can use.
+	Register(Peer, Buffer) (Registration, error)
+	// Prove probes a GPU, the first time. It fails if no port reaches its memory, and reports whether one does by dma-buf.
+	Prove(gpu.GPU) (dmaBuf bool, err error)
+	// MayBorrow reports whether the host's memory may be registered unasked.
+	MayBorrow() bool
+}
+
+// Port is one port of a Fabric.
+type Port struct {
+	Name, PCIPath string
+	Speed         int // in Mbit/s
+}
+
+// Peer opens a Fabric's connections to one process. Each is a Placer and a Remote.
+type Peer interface {
+	// Plan chooses ports for a rail, or with wire.MaxRails for the spare. Each turn gives the next thing to try.
+	Plan(own, theirs wire.NICs, rail, turn int, class uint8) (Opener, error)
+	// Accept is the Opener of the other side.
+	Accept(socket *sys.Socket, session wire.Key) (Conn, error)
+}
+
+// Opener makes a connection of an authenticated socket. After an error the caller still owns the socket.
+type Opener func(socket *sys.Socket, session wire.Key) (Conn, error)
+
+// Buffer is memory that will be used for a while.
+type Buffer struct {
+	Address, Size uint64
+	Receives      bool        // only then can the peer reach it
+	GPU           gpu.GPU     // nil for the host
+	DMABuf        *gpu.DMABuf // if the caller has one, which stays the caller's
+}
+
+// Registration lets a Fabric use a Buffer in place.
+type Registration interface {
+	// Keys appends what the peer needs to write to it.
+	Keys(wire.Keys) wire.Keys
+	// Store and Fetch copy to and from a part of a buffer on a GPU, from its start upwards.
+	Store(part, from []byte) error
+	Fetch(to, part []byte) error
+	// Withdraw returns once no connection can touch it. A write that is under way breaks its connection.
+	Withdraw()
+	// Close withdraws it and lets go of the memory.
+	Close()
+}
+
+// Placer is a Conn that writes into the peer's registered memory. What it writes next follows those bytes.
+type Placer interface {
+	// Aim prepares the write of part of a buffer to an address, and reports whether it has keys to both.
+	Aim(from Registration, part []byte, address uint64, keys wire.Keys) bool
+	// TryPlace adds that write to the next TryWrite, and reports whether there was room.
+	TryPlace() (bool, error)
+	// Flush returns once a GPU can see all that the peer has placed in its buffer.
+	Flush(Registration) error
+	// Halt returns once the connection touches no more memory. It may first give what was written some time to leave.
+	Halt(drain bool)
+	// IsUnanswered reports whether one of its errors means that the whole path is dead.
+	IsUnanswered(error) bool
+}

@@ -1,0 +1,93 @@
+package link
+
+import (
+	"fmt"
+	"net/netip"
+	"time"
+)
+
+// beatsPerTimeout heartbeats must go missing before a peer counts as lost.
+const beatsPerTimeout = 16
+
+// liveness decides whether the peer is lost. This file has the heartbeat, stall.go the checks
+// of a path, and orphan.go what follows the last connection's end.
+type liveness struct {
+	link     *link
+	beat     time.Duration
+	heard    bool        // on a connection that has stopped since the last heartbeat
+	checker  *time.Timer // runs check
+	checking bool
+	wrote    bool       // since the last check
+	hungUp   time.Time  // when the peer last closed a connection
+	origin   netip.Addr // the peer's end of the connection that best shows where it is
+	orphan   *orphan    // while there is no connection
+}
+
+// watch beats the heart until the link ends, and then takes it apart. Silence
+// is counted in beats, so a process that was itself stopped accuses nobody.
+func (lv *liveness) watch() {
+	l := lv.link
+	ticker := time.NewTicker(lv.beat)
+	defer ticker.Stop()
+	for silence := time.Duration(0); ; {
+		select {
+		case <-l.ctx.Done():
+			l.dismantle()
+			return
+		case <-ticker.C:
+		}
+		if silence += lv.beat; lv.heartbeat(silence) {
+			silence = 0
+		}
+		if silence > l.node.host.Timeout+lv.beat { // an outage may begin a beat after the last word, and its end take a beat to notice
+			l.lost(lv.silence())
+		}
+	}
+}
+
+func (lv *liveness) silence() error {
+	l := lv.link
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	err := fmt.Errorf("silent for %v (HETLINK_TIMEOUT)", l.node.host.Timeout)
+	if o := lv.orphan; o != nil && o.trouble != nil {
+		return fmt.Errorf("%w; reconnecting: %s", err, o.trouble.Error())
+	}
+	return err
+}
+
+func (lv *liveness) beatAll() {
+	for _, s := range lv.link.conns.live {
+		s.owesBeat = true
+		signal(s.work)
+	}
+}
+
+// heartbeat sends one on every connection, and reports whether anything has come
+// since the last. A connection that alone is silent for half the time-out has lost
+// its path. If all are, the peer may be stopped, but new ones are tried anyway:
+// it may still hear this side, and so see no fault.
+func (lv *liveness) heartbeat(silence time.Duration) (heard bool) {
+	l := lv.link
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	lv.beatAll()
+	half := l.node.host.Timeout / 2
+	heard, lv.heard = lv.heard, false
+	for _, s := range l.conns.live {
+		if s.silence += lv.beat; s.heard.Swap(false) {
+			s.silence, heard = 0, true
+		}
+	}
+	afresh := !heard && !l.info.Local && silence >= half && silence < half+lv.beat
+	for _, s := range l.conns.live {
+		if !heard {
+			s.silence = 0 // its connections will wake one by one
+			lv.expectAnswer()
+		}
+		if afresh || s.silence >= half {
+			s.lose(errSilent)
+		}
+	}
+	return heard
+}
