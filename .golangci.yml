@@ -54,7 +54,7 @@ linters:
           files: ["**/core/internal/wire/**"]
           deny:
             - pkg: github.com/hetlink/hetlink/core/internal/mem
-            - pkg: github.com/hetlink/hetlink/core/internal/sys
+            - pkg: github.com/hetlink/hetlink/internal/sys
         drivers-know-no-lane:
           files: ["**/core/internal/gpu/**"]
           deny:

@@ -17,7 +17,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 func init() {
@@ -61,7 +61,7 @@ func guarded(f func()) {
 	var err error
 	defer func() {
 		if err != nil {
-			face.Report(err)
+			logging.Report(err)
 		}
 	}()
 	defer Recover(&err)

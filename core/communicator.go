@@ -5,11 +5,11 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
 	"github.com/hetlink/hetlink/core/internal/comm"
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/sched"
-	"github.com/hetlink/hetlink/core/internal/vendorccl"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/core/vendorccl"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Type is an element type.

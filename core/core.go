@@ -6,9 +6,9 @@ import (
 	"errors"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // The kinds of error.

@@ -1,13 +1,13 @@
 package core
 
 import (
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/cuda"
 	"github.com/hetlink/hetlink/core/internal/gpu/hip"
 	"github.com/hetlink/hetlink/core/internal/gpu/ze"
 	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Device is where a rank's buffers live. The zero value is the host.

@@ -9,22 +9,22 @@ import (
 	"sync"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 )
 
 // An address is NCCL's handle, byte for byte.
-var _ [C.HL_NET_HANDLE_SIZE]byte = face.Address{}
+var _ [C.HL_NET_HANDLE_SIZE]byte = endpoint.Handle{}
 
-var listeners cabi.Handles[face.HostListener]
+var listeners cabi.Handles[endpoint.Listener]
 
 func listen(c *call) error {
 	name, err := devices.nextInterface(int(c.device), false)
 	if err != nil {
 		return err
 	}
-	ls, err := face.ListenHost(name)
+	ls, err := endpoint.Listen(endpoint.Options{Interface: name})
 	if err == nil {
-		*(*face.Address)(c.handle), *(*uintptr)(c.out) = ls.Address(), listeners.Add(ls)
+		*(*endpoint.Handle)(c.handle), *(*uintptr)(c.out) = ls.Handle(), listeners.Add(ls)
 	}
 	return err
 }
@@ -39,8 +39,8 @@ func useListener(c *call) error {
 		ls.Close()
 	default:
 		*(*uintptr)(c.out) = 0
-		if channel := ls.TryAccept(); channel != nil {
-			establish(c, channel, false)
+		if end := ls.TryAccept(); end != nil {
+			establish(c, end, false)
 		}
 	}
 	return nil
@@ -48,22 +48,22 @@ func useListener(c *call) error {
 
 // dial is a connect that NCCL is still calling again.
 type dial struct {
-	owner   uintptr // the context, if the version has them
-	cancel  context.CancelFunc
-	done    chan struct{}
-	channel *face.HostChannel
-	err     error
+	owner  uintptr // the context, if the version has them
+	cancel context.CancelFunc
+	done   chan struct{}
+	end    *endpoint.Endpoint
+	err    error
 }
 
 // Keyed by the handle's bytes, since NCCL may move them between calls.
 var dials = struct {
 	sync.Mutex
-	pending map[face.Address]*dial
-}{pending: map[face.Address]*dial{}}
+	pending map[endpoint.Handle]*dial
+}{pending: map[endpoint.Handle]*dial{}}
 
 func connect(c *call) error {
 	*(*uintptr)(c.out) = 0
-	to, class := *(*face.Address)(c.handle), int(c.traffic_class)
+	to, class := *(*endpoint.Handle)(c.handle), int(c.traffic_class)
 	if comm := communicators.Get(uintptr(c.context)); comm != nil {
 		class = comm.trafficClass
 	}
@@ -78,16 +78,19 @@ func connect(c *call) error {
 	defer dials.Unlock()
 	d := dials.pending[to]
 	if d == nil {
-		options := face.DialOptions{TrafficClass: uint8(max(class, 0))}
+		options := endpoint.Options{Plain: true, TrafficClass: uint8(max(class, 0))}
 		options.Interface, _ = devices.nextInterface(int(c.device), true) // it exists
 		ctx, cancel := context.WithCancel(context.Background())
-		d = &dial{owner: uintptr(c.context), cancel: cancel, done: make(chan struct{})}
+		d = &dial{owner: uintptr(c.context), cancel: cancel, end: endpoint.New(), done: make(chan struct{})}
 		dials.pending[to] = d
 		go func() {
 			defer close(d.done)
 			defer cancel()
 			defer cabi.Recover(&d.err)
-			d.channel, d.err = face.DialHost(ctx, to, options)
+			var address endpoint.Address
+			if address, d.err = to.Address(); d.err == nil {
+				d.err = d.end.Dial(ctx, address, options)
+			}
 		}()
 	}
 	select {
@@ -99,7 +102,7 @@ func connect(c *call) error {
 	if d.err != nil {
 		return fmt.Errorf("cannot connect: %w", d.err)
 	}
-	establish(c, d.channel, true)
+	establish(c, d.end, true)
 	return nil
 }
 
@@ -113,10 +116,6 @@ func abandonDials(owner uintptr) {
 		}
 		delete(dials.pending, to)
 		d.cancel()
-		go func() {
-			if <-d.done; d.channel != nil {
-				d.channel.Abort(context.Canceled)
-			}
-		}()
+		go d.end.Abort(context.Canceled)
 	}
 }

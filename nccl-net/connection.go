@@ -18,7 +18,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 )
 
 const (
@@ -33,7 +33,8 @@ var errInFlight = fmt.Errorf("%w: the connection was given up with requests in f
 
 // connection is a send comm or a receive comm.
 type connection struct {
-	*face.HostChannel
+	*endpoint.Channel
+	end      *endpoint.Endpoint
 	shared   *C.struct_hl_connection
 	sending  bool
 	reported atomic.Bool
@@ -51,17 +52,17 @@ var connections cabi.Handles[connection]
 // request is Go's side of a slot.
 type request struct {
 	slot    *C.struct_hl_slot
-	parts   []*face.HostRequest // one for each message, made as needed
+	parts   []*endpoint.Message // one for each message, made as needed
 	waiting int                 // parts that have yet to complete
 	buffers [maxGroup][]byte
 	tags    [maxGroup]C.int
 }
 
-func establish(c *call, channel *face.HostChannel, sending bool) {
-	conn := &connection{HostChannel: channel, sending: sending, shared: (*C.struct_hl_connection)(C.calloc(1, C.sizeof_struct_hl_connection))}
+func establish(c *call, end *endpoint.Endpoint, sending bool) {
+	conn := &connection{Channel: end.Messages(), end: end, sending: sending, shared: (*C.struct_hl_connection)(C.calloc(1, C.sizeof_struct_hl_connection))}
 	conn.shared.handle = C.uintptr_t(connections.Add(conn))
 	*(**C.struct_hl_connection)(c.out) = conn.shared
-	say(c, "%s on lane %s", conn, channel.Lane())
+	say(c, "%s on lane %s", conn, conn.Lane().Name)
 }
 
 func (conn *connection) String() string {
@@ -166,14 +167,14 @@ func (r *request) load(c *call) error {
 }
 
 // newPart returns the request for the message at one position in the group.
-func (r *request) newPart(position int) *face.HostRequest {
+func (r *request) newPart(position int) *endpoint.Message {
 	chosen := 0
-	return &face.HostRequest{
+	return &endpoint.Message{
 		Choose: func(label uint64) (buffer []byte, err error) {
 			chosen, err = r.match(position, label)
 			return r.buffers[chosen], err
 		},
-		OnDone: func(part *face.HostRequest) {
+		OnDone: func(part *endpoint.Message) {
 			r.slot.sizes[chosen] = C.int32_t(min(part.Size(), math.MaxInt32))
 			if r.waiting--; part.Err() != nil {
 				r.state().Store(C.HL_SLOT_FAILED)
@@ -226,7 +227,7 @@ func (conn *connection) close() {
 	closed := make(chan struct{})
 	go func() {
 		defer close(closed)
-		_ = conn.Close(context.Background()) // whatever went wrong, the peer's requests report it
+		_ = conn.end.Close(context.Background()) // whatever went wrong, the peer's requests report it
 	}()
 	if !conn.sending {
 		<-conn.Done()

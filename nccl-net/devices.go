@@ -10,7 +10,7 @@ import (
 	"sync"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 )
 
 // NCCL derives both its number of channels and its choice of protocol from a
@@ -24,7 +24,7 @@ const (
 	tunedSpeed   = 8_000 // eight channels, which suit only large collectives and so need the tuner
 )
 
-func reportedSpeed(nic face.Interface) int {
+func reportedSpeed(nic endpoint.Interface) int {
 	if nic.RDMA && nic.Speed > 0 { // which NCCL's model is made for
 		return nic.Speed
 	}
@@ -36,11 +36,11 @@ func reportedSpeed(nic face.Interface) int {
 
 // pointersOf offers a GPU's only after a probe. A copy by the driver could wait for ever behind NCCL's kernel.
 // All ports get the same: NCCL applies one rank's answer about a port to every GPU of the host.
-func pointersOf(nic face.Interface) C.int {
+func pointersOf(nic endpoint.Interface) C.int {
 	if !nic.RDMA {
 		return hostPointer
 	}
-	switch works, dmaBuf := face.GPUDirect(); {
+	switch works, dmaBuf := endpoint.GPUDirect(); {
 	case dmaBuf:
 		return hostPointer | gpuPointer | dmaBufPointer
 	case works:
@@ -77,7 +77,7 @@ func newDevice(interfaces []string, pciPath *C.char, speed C.int, members []C.in
 }
 
 // start notes an init, and returns the physical devices' names.
-func (l *deviceList) start(interfaces []face.Interface, counted bool) string {
+func (l *deviceList) start(interfaces []endpoint.Interface, counted bool) string {
 	l.Lock()
 	defer l.Unlock()
 	if l.list == nil {

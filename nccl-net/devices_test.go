@@ -5,12 +5,12 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 )
 
 func TestVirtualDevices(t *testing.T) {
 	var l deviceList
-	l.start([]face.Interface{
+	l.start([]endpoint.Interface{
 		{Name: "port0", PCIPath: "/sys/devices/pci0000:3a/0000:3b:00.0", Speed: 25_000},
 		{Name: "port1", PCIPath: "/sys/devices/pci0000:3a/0000:3b:00.1", Speed: 100_000},
 		{Name: "virtio", PCIPath: "/sys/devices/pci0000:00/0000:00:03.0/virtio0"},

@@ -1,6 +1,6 @@
 // Package ncclnet owns the NCCL and RCCL net plugin: each of NCCL's
-// connections is one channel. The C in shim adapts each version of the
-// interface to one struct, and polls finished requests. It calls cabi and core.
+// connections is a plain endpoint. The C in shim adapts each version of the
+// interface to one struct, and polls finished requests. It calls cabi and endpoint.
 package ncclnet
 
 // #include "call.h"
@@ -12,7 +12,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 )
 
 type call = C.struct_hl_net_call
@@ -105,10 +105,7 @@ type communicator struct{ trafficClass int }
 var communicators cabi.Handles[communicator]
 
 func initialize(c *call) error {
-	interfaces, err := face.RDMAPorts()
-	if err == nil && len(interfaces) == 0 {
-		interfaces, err = face.Interfaces()
-	}
+	interfaces, err := endpoint.Interfaces(true)
 	if err != nil {
 		return err
 	}

@@ -10,7 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 )
 
 // NCCL's kinds of pointer.
@@ -33,10 +33,20 @@ func (conn *connection) enroll(c *call) (err error) {
 		return cabi.Invalid("%d is not a kind of pointer", c.pointer_type)
 	}
 	r := region{start: *(*uintptr)(unsafe.Pointer(c.buffers)), size: uintptr(*c.sizes)}
-	if r.release, err = conn.Register(face.Region{
-		Address: r.start, Size: uint64(r.size), Receives: !conn.sending, OnGPU: c.pointer_type == gpuPointer,
-		HasDMABuf: c.dmabuf >= 0, DMABuf: int(c.dmabuf), Offset: uint64(c.offset),
-	}); err != nil {
+	b, shared := endpoint.Buffer{Address: uint64(r.start), Size: uint64(r.size)}, (*endpoint.DMABuf)(nil)
+	if c.pointer_type == gpuPointer {
+		first, failed := endpoint.Locate(r.start, 1)
+		if b.GPU, err = first.GPU, failed; err == nil && b.GPU == nil {
+			err = cabi.Invalid("%#x is in no GPU's memory, so it can be registered only as host memory", r.start)
+		}
+	}
+	if b.GPU != nil && c.dmabuf >= 0 {
+		shared = &endpoint.DMABuf{FD: int(c.dmabuf), Offset: uint64(c.offset)}
+	}
+	if err == nil {
+		r.release, err = conn.end.Pin(b, !conn.sending, shared)
+	}
+	if err != nil {
 		return fmt.Errorf("%w%s", err, withoutDirect)
 	}
 	conn.mu.Lock()

@@ -15,7 +15,8 @@ import (
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/internal/config"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // configHead starts every ncclConfig_t.
@@ -92,7 +93,7 @@ func (in *initCall) offerLibrary() {
 }
 
 var bypassed = sync.OnceFunc(func() {
-	face.Warn("a unique id was made by NCCL or RCCL itself, so its communicator is left to that library, which cannot reach other vendors; " +
+	logging.Log.Warn("a unique id was made by NCCL or RCCL itself, so its communicator is left to that library, which cannot reach other vendors; " +
 		"start the rank that made it with `hetlink run` too")
 })
 
@@ -139,7 +140,7 @@ func runInits(inits []*initCall) error {
 func (in *initCall) join(ctx context.Context) error {
 	joined, err := in.meet(ctx)
 	in.member.Rank, in.member.Size, in.vendorID = joined.Rank, joined.Size, joined.LibraryID
-	if joined.Communicator != nil && in.encrypted && !face.Encrypts() {
+	if joined.Communicator != nil && in.encrypted && !encrypts() {
 		joined.Communicator.Abort()
 		return fmt.Errorf("%w: ncclSetEncryption does not cover what crosses between islands; set HETLINK_ENCRYPT on every rank too", core.ErrUsage)
 	}
@@ -149,4 +150,9 @@ func (in *initCall) join(ctx context.Context) error {
 		})
 	}
 	return err
+}
+
+func encrypts() bool {
+	cfg, _ := config.Load() // without settings it is off
+	return cfg.Encrypt
 }

@@ -15,7 +15,9 @@ import (
 
 	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/vendorccl"
+	"github.com/hetlink/hetlink/internal/config"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // islandLibrary is a library with the settings for the islands that it makes.
@@ -42,16 +44,16 @@ type words struct {
 
 func addressOf[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
 
-func (l islandLibrary) Join(id []byte, rank, size int) (face.Island, error) {
+func (l islandLibrary) Join(id []byte, rank, size int) (vendorccl.Island, error) {
 	i := &island{library: l.library, words: (*words)(C.calloc(1, C.size_t(unsafe.Sizeof(words{}))))}
 	// A call that does not block takes a thread of its own.
-	config := slices.Clone(l.config)
-	if config != nil {
-		(*configHead)(unsafe.Pointer(&config[0])).blocking = 1
+	own := slices.Clone(l.config)
+	if own != nil {
+		(*configHead)(unsafe.Pointer(&own[0])).blocking = 1
 	}
-	_, show := face.HideCommID()
+	_, show := config.HideCommID()
 	defer show()
-	return i, i.await(l.init(unsafe.Pointer(&i.comm), id, rank, size, config))
+	return i, i.await(l.init(unsafe.Pointer(&i.comm), id, rank, size, own))
 }
 
 // await makes a call block although NCCL_COMM_BLOCKING says otherwise, or it would launch out of order with ours.
@@ -62,7 +64,7 @@ func (i *island) await(err error) error {
 	return err
 }
 
-func (i *island) Run(g *face.Group) (err error) {
+func (i *island) Run(g *vendorccl.Group) (err error) {
 	element, op := uintptr(slices.Index(calls.Types, core.Type(g.Type))), uintptr(slices.Index(calls.Ops, core.Op(g.Op)))
 	scales := core.Op(g.Op) == core.PreMulSum
 	if scales {
@@ -95,19 +97,19 @@ func begun(err error) error {
 	return err
 }
 
-func (i *island) enqueue(p face.Part, g *face.Group, element, op uintptr) error {
+func (i *island) enqueue(p vendorccl.Part, g *vendorccl.Group, element, op uintptr) error {
 	const byteType = 0 // ncclInt8
 	from, to, bytes, peer := uintptr(p.Send), uintptr(p.Receive), uintptr(p.Bytes), uintptr(p.Peer)
 	switch p.Verb {
-	case face.PartReduce:
+	case vendorccl.Reduce:
 		return i.call("ncclReduce", from, to, bytes/uintptr(g.Type.Size()), element, op, peer, i.comm, g.Stream)
-	case face.PartReduceScatter:
+	case vendorccl.ReduceScatter:
 		return i.call("ncclReduceScatter", from, to, bytes/uintptr(g.Type.Size()), element, op, i.comm, g.Stream)
-	case face.PartBroadcast:
+	case vendorccl.Broadcast:
 		return i.call("ncclBroadcast", from, to, bytes, byteType, peer, i.comm, g.Stream)
-	case face.PartAllGather:
+	case vendorccl.AllGather:
 		return i.call("ncclAllGather", from, to, bytes, byteType, i.comm, g.Stream)
-	case face.PartSend:
+	case vendorccl.Send:
 		return i.call("ncclSend", from, bytes, byteType, peer, i.comm, g.Stream)
 	default:
 		return i.call("ncclRecv", to, bytes, byteType, peer, i.comm, g.Stream)
@@ -137,6 +139,6 @@ func (i *island) End(abort bool) {
 		name = "ncclCommAbort"
 	}
 	if err := begun(i.call(name, i.comm)); err != nil {
-		face.Report(err)
+		logging.Report(err)
 	}
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // communicator is what an ncclComm_t of ours stands for.
@@ -47,7 +47,7 @@ func report(call *C.struct_hl_call, err error) C.int {
 	case errors.Is(err, errInProgress):
 		return C.NCCL_IN_PROGRESS
 	}
-	face.Report(err)
+	logging.Report(err)
 	cabi.CopyString(unsafe.Pointer(call.error), C.HL_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
 	return C.int(cabi.NCCLCode(err))
 }

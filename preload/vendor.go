@@ -23,7 +23,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/internal/config"
 )
 
 // library is NCCL or RCCL, if the process has one.
@@ -79,10 +79,10 @@ func (l library) NewID() ([]byte, error) {
 	id := C.calloc(1, C.sizeof_nccl_id)
 	defer C.free(id)
 	// Under NCCL_COMM_ID every island would meet at the one address. The library's first call may bring that in from a file.
-	_, show := face.HideCommID()
+	_, show := config.HideCommID()
 	defer show()
 	err := l.call("ncclGetUniqueId", uintptr(id))
-	hid, showAgain := face.HideCommID()
+	hid, showAgain := config.HideCommID()
 	defer showAgain()
 	if hid {
 		err = l.call("ncclGetUniqueId", uintptr(id))
@@ -136,7 +136,7 @@ func joinVendors(inits []*initCall) (err error) {
 
 func (in *initCall) joinVendor() (err error) {
 	if !in.vendorsOwn {
-		_, show := face.HideCommID()
+		_, show := config.HideCommID()
 		defer show()
 	}
 	useErr := in.member.Device.Use(func() {

@@ -40,8 +40,8 @@ enum { HL_HOST, HL_CUDA, HL_ROCM, HL_XPU, HL_NO_DRIVER };
 
 enum { HL_REACHABLE = 1, HL_LOCAL = 2 };
 
-// What a remote key grants. The key itself has HL_KEY_GPU if its memory is a GPU's.
-enum { HL_MAY_PUT = 1, HL_MAY_GET = 2, HL_MAY_CHANGE = 4, HL_KEY_GPU = 1 };
+// What a remote key grants. The key itself has a bit of HL_KEY_GPU if its memory is a GPU's.
+enum { HL_MAY_PUT = 1, HL_MAY_GET = 2, HL_MAY_CHANGE = 4, HL_KEY_GPU = 3 };
 
 enum {
     // Of an endpoint.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 )
 
 // slots is how many messages a peer may send before the worker progresses, besides those that its link keeps aside.
@@ -52,8 +52,8 @@ func (c *connection) tell(tag uint64) {
 
 // broken returns why the channel has ended, unless the peer closed it in good order.
 func (c *connection) broken() error {
-	if err := c.channel.Err(); err != nil && !errors.Is(err, face.ErrGoodbye) {
-		return c.blame(err)
+	if err := c.end.Messages().Err(); err != nil && !errors.Is(err, endpoint.ErrGoodbye) {
+		return c.end.Blame(err)
 	}
 	return nil
 }
@@ -70,7 +70,7 @@ func (c *connection) takeBack() {
 // awaitsMove keeps what the peer sends here behind what it sent on its own connection.
 func (c *connection) awaitsMove() bool {
 	if err := c.broken(); err != nil {
-		c.end(err)
+		c.finish(err)
 	}
 	return c.ended || !c.peer.hasMoved
 }
@@ -84,10 +84,10 @@ func (c *connection) progress() {
 		}
 		switch c.next++; {
 		case p.err() != nil:
-			c.end(c.blame(p.err()))
+			c.finish(c.end.Blame(p.err()))
 		case p.Tag() == tagMoved:
 			c.peer.hasMoved = true
-			c.end(errMoved)
+			c.finish(errMoved)
 			for _, other := range c.peer.connections {
 				other.stir()
 			}
@@ -98,7 +98,7 @@ func (c *connection) progress() {
 		case p.Tag() == tagQuestion, p.Tag() == tagResumes:
 			i.marker(c, c.next-1)
 		case p.Tag()-tagMessage >= messageIDs:
-			c.end(errProtocol)
+			c.finish(errProtocol)
 		default:
 			i.hot.touch(&c.line)
 			i.message(c, p.Tag()-tagMessage, room[:p.Size()])
@@ -112,15 +112,15 @@ func (c *connection) progress() {
 	c.peer.refresh()
 }
 
-// end follows the last message. A peer that leaves in good order may still have some on its other connection.
-func (c *connection) end(cause error) {
-	p, orderly := c.peer, errors.Is(cause, errMoved) || errors.Is(cause, face.ErrGoodbye)
+// finish follows the last message. A peer that leaves in good order may still have some on its other connection.
+func (c *connection) finish(cause error) {
+	p, orderly := c.peer, errors.Is(cause, errMoved) || errors.Is(cause, endpoint.ErrGoodbye)
 	p.connections = slices.DeleteFunc(p.connections, func(other *connection) bool { return other == c })
 	p.iface.hot.drop(&c.line)
 	if c.retire(); !orderly {
-		c.channel.Abort(cause)
+		c.end.Abort(cause)
 		for _, other := range p.connections {
-			other.channel.Abort(cause)
+			other.end.Abort(cause)
 		}
 	}
 	if !orderly || (len(p.connections) == 0 && !p.dialing) {
@@ -149,7 +149,7 @@ func (c *connection) free() {
 		if waits {
 			defer time.AfterFunc(lastRoom, cancel).Stop()
 		}
-		_ = c.channel.Close(ctx) // a flush is what tells of a loss
+		_ = c.end.Close(ctx) // a flush is what tells of a loss
 		return nil
 	})
 }

@@ -9,7 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 )
 
 // What UCX is told, and chooses by. These are rounded from two cores, so that its own
@@ -28,7 +28,7 @@ const memory, loopback = "memory", "lo"
 
 // listDevices has one for each network interface, since UCX finds the device for a socket address by that name.
 func listDevices(all *[C.HL_UCT_DEVICES]C.struct_hl_uct_device) (status, error) {
-	nics, err := face.Interfaces()
+	nics, err := endpoint.Interfaces(false)
 	if err != nil {
 		return 0, err
 	}
@@ -46,7 +46,7 @@ func listDevices(all *[C.HL_UCT_DEVICES]C.struct_hl_uct_device) (status, error) 
 	for _, nic := range nics {
 		add(nic.Name, network(min(cmp.Or(float64(nic.Speed)*1e6/8, networkBandwidth), networkBandwidth)))
 	}
-	if !slices.ContainsFunc(nics, func(nic face.Interface) bool { return nic.Name == loopback }) {
+	if !slices.ContainsFunc(nics, func(nic endpoint.Interface) bool { return nic.Name == loopback }) {
 		add(loopback, network(spareBandwidth))
 	}
 	return status(len(devices)), nil

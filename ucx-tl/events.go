@@ -13,7 +13,7 @@ import (
 // event is something that UCX must be told on its worker's thread.
 type event struct {
 	told C.struct_hl_uct_event
-	ep   *endpoint   // of a completion or a failure
+	ep   *ep         // of a completion or a failure
 	from *connection // of a message or a marker
 
 	// A marker is not for UCX. It queues so that its receive is answered, and posted again, in its turn.
@@ -40,7 +40,7 @@ func (q *events) marker(from *connection, receive int) {
 	q.waiting.Push(event{from: from, isMarker: true, receive: receive})
 }
 
-func (q *events) of(e *endpoint, told C.struct_hl_uct_event) {
+func (q *events) of(e *ep, told C.struct_hl_uct_event) {
 	told.gate = C.uintptr_t(uintptr(unsafe.Pointer(e.gate)))
 	if told.kind == C.HL_EVENT_DONE {
 		e.untold++
@@ -49,13 +49,13 @@ func (q *events) of(e *endpoint, told C.struct_hl_uct_event) {
 	e.iface.ring()
 }
 
-func (q *events) done(e *endpoint, then callback, buffer uintptr, size uint64, err error) {
+func (q *events) done(e *ep, then callback, buffer uintptr, size uint64, err error) {
 	if then != (callback{}) {
 		q.of(e, C.struct_hl_uct_event{kind: C.HL_EVENT_DONE, status: C.int(statusOf(err)), buffer: C.uintptr_t(buffer), size: C.size_t(size), callback: then})
 	}
 }
 
-func (q *events) failure(e *endpoint, err error) {
+func (q *events) failure(e *ep, err error) {
 	q.of(e, C.struct_hl_uct_event{kind: C.HL_EVENT_FAILURE, status: C.int(statusOf(err))})
 }
 

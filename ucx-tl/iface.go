@@ -2,6 +2,7 @@ package ucxtl
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
@@ -15,12 +16,13 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/internal/awake"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 const (
-	// workerGrace is how long the engine leaves puts and gets to a worker that progresses.
+	// workerGrace is how long the engine leaves its agenda to a worker that progresses.
 	workerGrace = time.Millisecond
 	helloWithin = time.Minute
 	maxWakeUps  = 4096
@@ -32,19 +34,19 @@ var errClosed = errors.New("its UCX interface was closed")
 type iface struct {
 	sync.Mutex
 	port        *port
-	listener    *face.HostListener
-	name        face.Name
-	peers       map[face.Name]*peer
+	listener    *endpoint.Listener
+	name        endpoint.Name
+	peers       map[endpoint.Name]*peer
 	connections map[*connection]struct{}
 	targets     map[*target]struct{}
-	eps         map[*endpoint]struct{}
+	eps         map[*ep]struct{}
 	hot         hotLines
 	events
 
 	// Only the worker runs the first. The engine runs the second too, for a worker that does not.
 	forWorker, forAnyone agenda
 	polled, armed        atomic.Bool
-	accesses             int // puts and gets that have yet to wake the worker
+	accesses             atomic.Int32 // puts and gets that have yet to wake the worker
 	wake, handback       chan struct{}
 
 	ctx     context.Context
@@ -54,16 +56,16 @@ type iface struct {
 
 func openInterface(device string, p *port) (i *iface, err error) {
 	i = &iface{
-		port: p, connections: map[*connection]struct{}{}, peers: map[face.Name]*peer{}, targets: map[*target]struct{}{}, eps: map[*endpoint]struct{}{},
+		port: p, connections: map[*connection]struct{}{}, peers: map[endpoint.Name]*peer{}, targets: map[*target]struct{}{}, eps: map[*ep]struct{}{},
 		wake: make(chan struct{}, 1), handback: make(chan struct{}, 1),
 	}
-	if i.listener, err = face.ListenHost(device); err != nil {
+	if i.listener, err = endpoint.Listen(endpoint.Options{Interface: device}); err != nil {
 		return nil, err
 	}
 	if i.name = i.listener.Name(); device == memory { // or UCX would count on its latency from anywhere
 		i.name = i.listener.LocalName()
 	}
-	*(*face.ShortName)(unsafe.Pointer(&p.name)) = i.name.Short()
+	*(*endpoint.ShortName)(unsafe.Pointer(&p.name)) = i.name.Short()
 	i.forWorker.call, i.forAnyone.call = i.ring, func() { signal(i.wake) }
 	i.ctx, i.stop = context.WithCancel(context.Background())
 	i.background(i.accept)
@@ -83,7 +85,7 @@ func (i *iface) background(work func() error) {
 	i.running.Go(func() {
 		err := cabi.Guard(work)
 		if err != nil {
-			face.Report(err)
+			logging.Report(err)
 		}
 	})
 }
@@ -96,65 +98,74 @@ func (i *iface) locked(f func()) {
 
 func (i *iface) accept() error {
 	for {
-		channel, _ := i.listener.Accept(i.ctx) // it fails only when the interface closes
-		if channel == nil {
+		end, _ := i.listener.Accept(i.ctx) // it fails only when the interface closes
+		if end == nil {
 			return nil
 		}
 		i.background(func() error {
-			if err := i.greet(channel); err != nil {
-				channel.Abort(err)
+			if err := i.greet(end); err != nil {
+				end.Abort(err)
 			}
 			return nil
 		})
 	}
 }
 
-// greet takes a channel once it has said whose it is.
-func (i *iface) greet(channel *face.HostChannel) error {
-	ctx, cancel := awake.WithTimeout(i.ctx, helloWithin, context.DeadlineExceeded)
-	defer cancel()
-	hello, name := new(face.HostRequest), new(face.Name)
-	if err := channel.Receive(hello, name[:]); err != nil {
-		return err
-	}
-	if err := hello.Wait(ctx); err != nil {
-		return err
+// greet serves an endpoint for puts and gets at once, and takes a plain one when it has said whose it is.
+func (i *iface) greet(end *endpoint.Endpoint) error {
+	hello, name := new(endpoint.Message), new(endpoint.Name)
+	if end.IsPlain() {
+		ctx, cancel := awake.WithTimeout(i.ctx, helloWithin, context.DeadlineExceeded)
+		defer cancel()
+		if _, _, err := end.Messages().HearInto(ctx, hello, name[:]); err != nil {
+			return err
+		}
 	}
 	i.Lock()
 	defer i.Unlock()
 	switch {
 	case i.ctx.Err() != nil:
 		return errClosed
-	case hello.Size() != len(name):
-	case hello.Tag() == tagMessages:
-		i.peerNamed(*name).attach(channel)
-		return nil
-	case hello.Tag() == tagAccess:
-		i.serve(channel)
-		return nil
+	case !end.IsPlain():
+		i.serve(end)
+	case hello.Size() == len(name) && hello.Tag() == tagHello:
+		i.peerNamed(*name).attach(end)
+	default:
+		return errProtocol
 	}
-	return errProtocol
+	return nil
 }
 
-// dial opens a channel in the background, and calls then with the lock, unless the interface is closing.
-func (i *iface) dial(to face.Name, role uint64, then func(*face.HostChannel, error)) {
+func (i *iface) dial(end *endpoint.Endpoint, to endpoint.Name, plain bool) error {
+	address, _ := to.Address() // connect has checked it
+	return end.Dial(i.ctx, address, endpoint.Options{Plain: plain})
+}
+
+// connectTo dials a peer in the background, for active messages.
+func (i *iface) connectTo(p *peer) {
 	i.background(func() error {
-		address, _ := to.Address() // connect has checked it
-		channel, err := face.DialHost(i.ctx, address, face.DialOptions{})
+		end := endpoint.New()
+		err := i.dial(end, p.name, true)
 		if err == nil {
-			_ = channel.Send(&face.HostRequest{Eager: true}, i.name[:], role) // the channel keeps its error
-		} else {
-			err = fmt.Errorf("%w: cannot reach a UCX peer: %w", core.ErrRemote, err)
+			_ = end.Messages().Send(&endpoint.Message{Eager: true}, i.name[:], tagHello) // the channel keeps its error
 		}
 		i.Lock()
 		defer i.Unlock()
 		if i.ctx.Err() == nil {
-			then(channel, err)
-		} else if channel != nil {
-			channel.Abort(errClosed)
+			p.answered(end, blame(end, err))
+		} else {
+			end.Abort(errClosed)
 		}
 		return nil
 	})
+}
+
+// blame words an endpoint's error, which may be that of its dial.
+func blame(end *endpoint.Endpoint, err error) error {
+	if err != nil && end.Messages() == nil {
+		return fmt.Errorf("%w: cannot reach a UCX peer: %w", core.ErrRemote, err)
+	}
+	return end.Blame(err)
 }
 
 func (i *iface) engine() error {
@@ -194,8 +205,8 @@ func (i *iface) progress() int {
 func (i *iface) arm() bool {
 	var count [8]byte
 	_, _ = unix.Read(int(i.port.bell), count[:]) // it is empty unless it has rung
-	if i.armed.Store(true); i.accesses > 0 || i.forWorker.due.Load() || i.isBusy() {
-		i.accesses = max(i.accesses-1, 0)
+	if i.armed.Store(true); i.accesses.Load() > 0 || i.forWorker.due.Load() || i.isBusy() {
+		i.accesses.Add(-min(i.accesses.Load(), 1))
 		i.armed.Store(false)
 		return false
 	}
@@ -207,14 +218,16 @@ func (i *iface) arm() bool {
 
 func (i *iface) ring() {
 	if i.armed.Load() && i.armed.Swap(false) {
-		_, _ = unix.Write(int(i.port.bell), le.AppendUint64(nil, 1)) // one that is full has rung
+		_, _ = unix.Write(int(i.port.bell), binary.NativeEndian.AppendUint64(nil, 1)) // one that is full has rung
 	}
 }
 
 // noteAccess wakes a worker that may be waiting for its memory to change. Programs written for
 // UCX's tcp count on one wake-up for each, since there a put or a get is a message.
 func (i *iface) noteAccess() {
-	i.accesses = min(i.accesses+1, maxWakeUps)
+	if i.accesses.Load() < maxWakeUps {
+		i.accesses.Add(1)
+	}
 	i.ring()
 }
 
@@ -228,7 +241,7 @@ func (i *iface) isFlushed() bool {
 
 // close delivers the active messages that were sent, and drops all else.
 func (i *iface) close() {
-	var left []*endpoint
+	var left []*ep
 	i.locked(func() { left = slices.Collect(maps.Keys(i.eps)) })
 	for _, e := range left {
 		e.destroy()
@@ -240,7 +253,7 @@ func (i *iface) close() {
 		i.armed.Store(false)
 		i.hot.rest()
 		for t := range i.targets {
-			t.end(errClosed)
+			i.endTarget(t, errClosed)
 		}
 		for c := range i.connections {
 			c.retire()

@@ -6,21 +6,20 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 )
 
-// line is a channel, and the step that handles its requests when they end. No
+// line is an endpoint, and the step that handles its requests when they end. No
 // step blocks, and each runs under the interface's lock.
 type line struct {
-	channel *face.HostChannel
+	end     *endpoint.Endpoint
 	step    func()
 	agenda  *agenda
 	stirred atomic.Bool
 
-	bodies int // long messages on their way
-	idle   int // polls since it was last used
-	hot    bool
+	payloads int // long messages on their way
+	idle     int // polls since it was last used
+	hot      bool
 }
 
 // stir has the line's step run soon. Anybody may call it, with any lock.
@@ -28,11 +27,6 @@ func (l *line) stir() {
 	if !l.stirred.Swap(true) {
 		l.agenda.add(l)
 	}
-}
-
-// blame words the channel's error.
-func (l *line) blame(err error) error {
-	return cabi.Blame(l.channel, err)
 }
 
 // agenda is the lines whose steps are due, so that progress costs the same with any number of peers.
@@ -70,29 +64,25 @@ func (a *agenda) run() {
 
 // parcel is a send or a receive on a line.
 type parcel struct {
-	face.HostRequest
+	endpoint.Message
 	ended   atomic.Bool
 	quiet   atomic.Bool // its end needs no step
 	refused error
-	after   func() // runs as it ends, with the link locked
-	markers *line  // is stirred too, by any but an active message
+	markers *line // is stirred too, by any but an active message
 }
 
 // post starts it. A parcel keeps to one line.
-func (p *parcel) post(l *line, start func(*face.HostRequest) error) {
+func (p *parcel) post(l *line, start func(*endpoint.Message) error) {
 	if p.OnDone == nil {
-		p.OnDone = func(*face.HostRequest) { p.end(l) }
+		p.OnDone = func(*endpoint.Message) { p.end(l) }
 	}
 	p.ended.Store(false)
-	if p.refused = start(&p.HostRequest); p.refused != nil {
+	if p.refused = start(&p.Message); p.refused != nil {
 		p.end(l)
 	}
 }
 
 func (p *parcel) end(l *line) {
-	if p.after != nil {
-		p.after()
-	}
 	marks := p.markers != nil && p.Tag() < tagMessage
 	if p.ended.Store(true); !p.quiet.Load() {
 		l.stir()
@@ -106,14 +96,14 @@ func (p *parcel) end(l *line) {
 func (p *parcel) send(l *line, bytes []byte, tag uint64) bool {
 	p.Eager = true
 	p.quiet.Store(true)
-	if p.post(l, func(r *face.HostRequest) error { return l.channel.Send(r, bytes, tag) }); !p.ended.Load() {
+	if p.post(l, func(r *endpoint.Message) error { return l.end.Messages().Send(r, bytes, tag) }); !p.ended.Load() {
 		p.quiet.Store(false)
 	}
 	return p.over()
 }
 
 func (p *parcel) receive(l *line, bytes []byte) {
-	p.post(l, func(r *face.HostRequest) error { return l.channel.Receive(r, bytes) })
+	p.post(l, func(r *endpoint.Message) error { return l.end.Messages().Receive(r, bytes) })
 }
 
 // over reports whether the parcel has ended and may be used again.
@@ -145,7 +135,7 @@ const (
 type hotLines []*line
 
 func (h *hotLines) touch(l *line) {
-	if l.idle = 0; l.hot {
+	if l.idle = 0; l.hot || l.end.Messages() == nil {
 		return
 	}
 	if len(*h) == maxHot {
@@ -161,14 +151,14 @@ func (h *hotLines) touch(l *line) {
 func (h *hotLines) drop(l *line) {
 	if l.hot {
 		l.hot, *h = false, slices.DeleteFunc(*h, func(other *line) bool { return other == l })
-		l.channel.Rest()
+		l.end.Messages().Rest()
 	}
 }
 
 func (h *hotLines) poll() {
 	var cold *line
 	for _, l := range *h {
-		if l.channel.Poll(); l.bodies == 0 {
+		if l.end.Messages().Poll(); l.payloads == 0 {
 			l.idle++
 		}
 		if l.idle > coolsDown && (cold == nil || l.idle > cold.idle) {
@@ -182,6 +172,6 @@ func (h *hotLines) poll() {
 
 func (h *hotLines) rest() {
 	for _, l := range *h {
-		l.channel.Rest()
+		l.end.Messages().Rest()
 	}
 }

@@ -4,15 +4,15 @@ import (
 	"bytes"
 	"slices"
 
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 )
 
 // peer is another interface. All endpoints to it send on one connection, and so does
 // the peer: there is less to poll, and over TCP each message acknowledges the last.
 type peer struct {
 	iface       *iface
-	name        face.Name
-	eps         []*endpoint
+	name        endpoint.Name
+	eps         []*ep
 	connections []*connection
 	sender      *connection
 	dialing     bool
@@ -25,16 +25,16 @@ type peer struct {
 }
 
 // peerNamed starts afresh after a failure, even one that the worker has yet to hear of.
-func (i *iface) peerNamed(name face.Name) *peer {
+func (i *iface) peerNamed(name endpoint.Name) *peer {
 	if p := i.peers[name]; p == nil || p.gone != nil || slices.ContainsFunc(p.connections, func(c *connection) bool { return c.broken() != nil }) {
 		i.peers[name] = &peer{iface: i, name: name}
 	}
 	return i.peers[name]
 }
 
-func (p *peer) attach(channel *face.HostChannel) *connection {
+func (p *peer) attach(end *endpoint.Endpoint) *connection {
 	c := &connection{peer: p, room: allocate(slots * maxMessage)}
-	c.channel, c.step, c.agenda = channel, c.progress, &p.iface.forWorker
+	c.end, c.step, c.agenda = end, c.progress, &p.iface.forWorker
 	c.questions.step, c.questions.agenda = p.answerIdle, &p.iface.forAnyone
 	for n := range slots {
 		c.receives[n].markers = &c.questions
@@ -52,16 +52,16 @@ func (p *peer) call() {
 		p.sender = p.connections[0]
 	default:
 		p.dialing = true
-		p.iface.dial(p.name, tagMessages, p.answered)
+		p.iface.connectTo(p)
 	}
 }
 
-func (p *peer) answered(channel *face.HostChannel, err error) {
+func (p *peer) answered(end *endpoint.Endpoint, err error) {
 	switch p.dialing = false; {
-	case p.gone != nil && channel != nil:
-		channel.Abort(p.gone)
+	case p.gone != nil:
+		end.Abort(p.gone)
 	case err == nil:
-		p.sender = p.attach(channel)
+		p.sender = p.attach(end)
 		p.sender.dialed = true
 	default: // gates change only on the worker's thread
 		(&line{agenda: &p.iface.forWorker, step: func() { p.unanswered(err) }}).stir()

@@ -1,9 +1,9 @@
 // Package ucxtl owns the UCX transport. The C in shim is built once for each UCX,
 // holds its tables and its pending queues, and runs all of its callbacks, so none
-// has Go beneath it. It calls cabi and core.
+// has Go beneath it. It calls cabi and endpoint.
 //
-// An interface has one channel with each peer for active messages. An endpoint that
-// puts or gets opens another, which the peer serves whether its worker progresses or not.
+// An interface has one plain endpoint with each peer for active messages. An ep that
+// puts or gets dials another, which the peer serves whether its worker progresses or not.
 package ucxtl
 
 // #include <stdlib.h>
@@ -16,7 +16,8 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 type (
@@ -27,17 +28,20 @@ type (
 )
 
 const (
-	maxMessage, maxInline, messageIDs, maxEvents = C.HL_UCT_MESSAGE, C.HL_UCT_INLINE, C.HL_UCT_MESSAGE_IDS, C.HL_UCT_EVENTS
+	maxMessage, messageIDs, maxEvents = C.HL_UCT_MESSAGE, C.HL_UCT_MESSAGE_IDS, C.HL_UCT_EVENTS
 
-	gateOpen, gateShut, gateWaiting   = C.HL_GATE_OPEN, C.HL_GATE_SHUT, C.HL_GATE_WAITING
-	mayPut, mayGet, mayChange, keyGPU = C.HL_MAY_PUT, C.HL_MAY_GET, C.HL_MAY_CHANGE, C.HL_KEY_GPU
+	gateOpen, gateShut, gateWaiting = C.HL_GATE_OPEN, C.HL_GATE_SHUT, C.HL_GATE_WAITING
 
 	ok, inProgress, busy = C.HL_UCS_OK, C.HL_UCS_INPROGRESS, C.HL_UCS_ERR_BUSY
 )
 
+// The shim's numbers are the endpoint's.
+var _, _, _, _ [0]struct{} = [C.HL_MAY_PUT - endpoint.MayPut]struct{}{}, [C.HL_MAY_GET - endpoint.MayGet]struct{}{},
+	[C.HL_MAY_CHANGE - endpoint.MayChange]struct{}{}, [C.HL_UCT_INLINE - endpoint.MaxShort]struct{}{}
+
 var (
 	interfaces cabi.Handles[iface]
-	endpoints  cabi.Handles[endpoint]
+	endpoints  cabi.Handles[ep]
 
 	errCanceled = errors.New("its endpoint was closed with operations in flight")
 
@@ -62,7 +66,7 @@ func statusOf(err error) status {
 func hlgo_uct(call *C.struct_hl_uct_call) status {
 	result, err := dispatch(call)
 	if err != nil {
-		face.Report(err)
+		logging.Report(err)
 		return statusOf(err)
 	}
 	return result
@@ -85,24 +89,27 @@ func dispatch(call *C.struct_hl_uct_call) (result status, err error) {
 	return 0, cabi.Invalid("UCX used an interface or an endpoint that has been closed")
 }
 
-func nameAt(name unsafe.Pointer) face.Name { return (*face.ShortName)(name).Name() }
+func nameAt(name unsafe.Pointer) endpoint.Name { return (*endpoint.ShortName)(name).Name() }
 
 func ofProcess(call *C.struct_hl_uct_call) (status, error) {
 	switch call.verb {
 	case C.HL_UCT_REGISTER:
-		key, err := register(uint64(call.buffer), uint64(call.size), int(call.id))
-		call.key = C.uint64_t(key)
-		return ok, err
+		first, err := locate(uintptr(call.buffer), 1)
+		if err != nil {
+			return 0, err
+		}
+		first.Size = uint64(call.size)
+		call.key = C.uint64_t(endpoint.Register(first, int(call.id)))
 	case C.HL_UCT_DEREGISTER:
-		deregister(uint64(call.key), call.id != 0)
+		endpoint.Deregister(uint64(call.key), call.id != 0)
 	case C.HL_UCT_VENDOR:
-		if !face.HasDriver() {
+		if !endpoint.HasDriver() {
 			return C.HL_NO_DRIVER, nil
 		}
 		device, err := deviceAt(uintptr(call.buffer))
 		return vendors[device.Vendor()], err
 	case C.HL_UCT_COPY:
-		return ok, face.Copy(uintptr(call.address), uintptr(call.buffer), uint64(call.size))
+		return ok, endpoint.Copy(uintptr(call.address), uintptr(call.buffer), uint64(call.size))
 	case C.HL_UCT_REACH:
 		reachable, local := nameAt(call.name).Reach()
 		return bitIf[status](reachable, C.HL_REACHABLE) | bitIf[status](local, C.HL_LOCAL), nil
@@ -148,14 +155,13 @@ func (i *iface) dispatch(call *C.struct_hl_uct_call) (status, error) {
 	return status(e.handle), nil
 }
 
-func (e *endpoint) dispatch(call *C.struct_hl_uct_call) (status, error) {
+func (e *ep) dispatch(call *C.struct_hl_uct_call) (status, error) {
 	if call.verb == C.HL_UCT_DESTROY {
 		e.destroy()
 		return ok, nil
 	}
 	e.iface.Lock()
 	defer e.iface.Unlock()
-	h, buffer := head{key: uint64(call.key), address: uint64(call.address), size: uint64(call.size)}, uintptr(call.buffer)
 	switch call.verb {
 	case C.HL_UCT_SEND:
 		e.sent = e.peer.send(uint64(call.id), int(call.size))
@@ -165,14 +171,25 @@ func (e *endpoint) dispatch(call *C.struct_hl_uct_call) (status, error) {
 		e.fence()
 	case C.HL_UCT_FLUSH, C.HL_UCT_CANCEL:
 		return e.flush(call.callback, call.verb == C.HL_UCT_CANCEL, call.id != 0), nil
-	case C.HL_UCT_ATOMIC:
-		return e.change(h, change{uint64(call.id), uint64(call.operand), uint64(call.expected)}, buffer, call.callback), nil
-	case C.HL_UCT_GET:
-		return e.access(tagGet, h, false, buffer, call.callback)
 	default:
-		return e.access(tagPut, h, call.verb == C.HL_UCT_PUT_COPIED, buffer, call.callback)
+		return e.translate(call)
 	}
 	return ok, nil
+}
+
+// translate starts a put, a get or an atomic. One that is copied, or has no result, is done as far as its caller can tell.
+func (e *ep) translate(call *C.struct_hl_uct_call) (status, error) {
+	at, copied := endpoint.Remote{Key: uint64(call.key), Address: uint64(call.address)}, call.verb == C.HL_UCT_PUT_COPIED
+	err := e.access(uintptr(call.buffer), uint64(call.size), call.callback, func(end *endpoint.Endpoint, r *endpoint.Request, b endpoint.Buffer) error {
+		switch call.verb {
+		case C.HL_UCT_ATOMIC:
+			return end.Atomic(r, b, at, endpoint.Change{Kind: uint64(call.id), Operand: uint64(call.operand), Expected: uint64(call.expected)})
+		case C.HL_UCT_GET:
+			return end.Get(r, b, at)
+		}
+		return end.Put(r, b, at, copied)
+	})
+	return bitIf[status](!copied && (call.verb != C.HL_UCT_ATOMIC || call.buffer != 0), inProgress), err
 }
 
 func deviceAt(address uintptr) (core.Device, error) {
@@ -183,9 +200,12 @@ func deviceAt(address uintptr) (core.Device, error) {
 	return device, err
 }
 
-func onGPU(address uintptr) (bool, error) {
-	device, err := deviceAt(address)
-	return device.Ordinal() >= 0, err
+func locate(address uintptr, size uint64) (endpoint.Buffer, error) {
+	b, err := endpoint.Locate(address, size)
+	if b.GPU != nil {
+		cabi.UsesGPU()
+	}
+	return b, err
 }
 
 // allocate returns memory that C may keep.

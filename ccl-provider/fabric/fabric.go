@@ -1,10 +1,9 @@
 // Package fabric owns the libfabric provider: reliable datagram endpoints that
 // match tagged and untagged messages. The C in shim has libfabric's tables, and
-// passes each call in as one struct. It calls cabi and core.
+// passes each call in as one struct. It calls cabi and endpoint.
 //
-// An endpoint opens two channels to each peer that it sends to. One carries the
-// head of every message, which for a short one is all of it. A long one's body
-// follows on the other once its receive has been matched.
+// An ep, which is libfabric's endpoint, dials one of hetlink's for each peer that it sends to. That carries the header
+// of every message, and a short one's bytes. A long one is offered, and taken once its receive has been matched.
 package fabric
 
 // #include "call.h"
@@ -21,7 +20,8 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 const (
@@ -53,7 +53,7 @@ const (
 // domain has the one lock for all that was opened in it.
 type domain struct{ sync.Mutex }
 
-// object is what a handle stands for: a domain, or a *table, *queue or *endpoint in one.
+// object is what a handle stands for: a domain, or a *table, *queue or *ep in one.
 type object struct {
 	*domain
 	is any
@@ -68,7 +68,7 @@ func hlgo_fabric(call *C.struct_hl_fi_call) C.int64_t {
 		return C.int64_t(result)
 	}
 	if _, routine := err.(unix.Errno); !routine { //nolint:errorlint // one that is wrapped has something to say
-		face.Report(err)
+		logging.Report(err)
 	}
 	return -C.int64_t(errnoOf(err))
 }
@@ -105,7 +105,7 @@ func dispatch(call *C.struct_hl_fi_call) (result int, err error) {
 		objects.Remove(uintptr(call.object))
 	}
 	switch is := o.is.(type) {
-	case *endpoint:
+	case *ep:
 		return 0, callEndpoint(is, call)
 	case *queue:
 		return callQueue(o.domain, is, call)
@@ -115,7 +115,7 @@ func dispatch(call *C.struct_hl_fi_call) (result int, err error) {
 	made := &object{domain: o.domain}
 	switch call.verb {
 	case C.HL_FI_OPEN_TABLE:
-		made.is = &table{byName: map[face.Name]*peer{}}
+		made.is = &table{byName: map[endpoint.Name]*peer{}}
 	case C.HL_FI_OPEN_QUEUE:
 		made.is = new(queue)
 	case C.HL_FI_OPEN_ENDPOINT:
@@ -127,7 +127,7 @@ func dispatch(call *C.struct_hl_fi_call) (result int, err error) {
 	return int(objects.Add(made)), nil
 }
 
-func callEndpoint(e *endpoint, call *C.struct_hl_fi_call) error {
+func callEndpoint(e *ep, call *C.struct_hl_fi_call) error {
 	switch call.verb {
 	case C.HL_FI_POST, C.HL_FI_INJECTION:
 		return e.post(operation{
@@ -137,7 +137,7 @@ func callEndpoint(e *endpoint, call *C.struct_hl_fi_call) error {
 	case C.HL_FI_CANCEL:
 		e.cancel(uintptr(call.context))
 	case C.HL_FI_NAME:
-		*(*face.Name)(call.out) = e.listener.Name()
+		*(*endpoint.Name)(call.out) = e.listener.Name()
 	case C.HL_FI_BIND:
 		other := objects.Get(uintptr(call.other))
 		if other == nil || other.domain != e.domain {
@@ -153,7 +153,7 @@ func callEndpoint(e *endpoint, call *C.struct_hl_fi_call) error {
 func callTable(t *table, call *C.struct_hl_fi_call) (int, error) {
 	switch call.verb {
 	case C.HL_FI_INSERT:
-		return t.insert(*(*face.Name)(call.out))
+		return t.insert(*(*endpoint.Name)(call.out))
 	case C.HL_FI_REMOVE, C.HL_FI_LOOK_UP:
 		p, err := t.at(uint64(call.peer))
 		if err != nil {
@@ -162,7 +162,7 @@ func callTable(t *table, call *C.struct_hl_fi_call) (int, error) {
 		if call.verb == C.HL_FI_REMOVE {
 			t.peers[call.peer], p.number, t.holes = nil, anyPeer, t.holes+1
 		} else {
-			*(*face.Name)(call.out) = p.name
+			*(*endpoint.Name)(call.out) = p.name
 		}
 	}
 	return 0, nil

@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/cabi/bodies"
+	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -19,7 +19,7 @@ const maxRoomy = 256
 
 // message has arrived: whole if it is short, and otherwise as an offer.
 type message struct {
-	head
+	header
 	from    *inbound
 	offered bool
 	bytes   []byte
@@ -43,7 +43,7 @@ func (m *matcher) fits(op *operation, msg *message) bool {
 }
 
 // arrive reports whether the message was taken. Its bytes are good only until then.
-func (e *endpoint) arrive(msg *message) bool {
+func (e *ep) arrive(msg *message) bool {
 	for i := range e.posted.Items() {
 		if e.fits(&e.posted.Items()[i], msg) {
 			e.deliver(e.posted.Take(i), msg)
@@ -57,13 +57,13 @@ func (e *endpoint) arrive(msg *message) bool {
 	if e.unexpected.Len() >= maxRoomy {
 		kept.bytes = nil
 	}
-	*kept = message{msg.head, msg.from, msg.offered, append(kept.bytes[:0], msg.bytes...)}
+	*kept = message{msg.header, msg.from, msg.offered, append(kept.bytes[:0], msg.bytes...)}
 	e.held += len(kept.bytes)
 	e.unexpected.Push(kept)
 	return true
 }
 
-func (e *endpoint) receive(op operation) error {
+func (e *ep) receive(op operation) error {
 	peeks := op.flags&flagPeek != 0
 	if op.flags&flagClaim != 0 && !peeks {
 		msg := e.claimed[op.context]
@@ -104,7 +104,7 @@ func (e *endpoint) receive(op operation) error {
 }
 
 // take delivers a message that was unexpected.
-func (e *endpoint) take(op operation, msg *message) {
+func (e *ep) take(op operation, msg *message) {
 	e.held -= len(msg.bytes)
 	e.deliver(op, msg)
 	msg.from = nil
@@ -121,18 +121,18 @@ func (msg *message) completion(op operation) completion {
 	return c
 }
 
-func (e *endpoint) deliver(op operation, msg *message) {
+func (e *ep) deliver(op operation, msg *message) {
 	wanted := min(op.size, msg.size)
 	if op.flags&flagDiscard != 0 {
-		op.buffer, op.size, op.onGPU, wanted = 0, msg.size, false, 0
+		op.buffer, op.size, op.memory, wanted = 0, msg.size, endpoint.Buffer{}, 0
 	}
 	c := msg.completion(op)
 	switch {
 	case msg.offered:
-		msg.from.grant(msg.head, wanted, c)
+		msg.from.take(msg.header, wanted, c)
 		return
-	case op.onGPU:
-		if err := bodies.Store(op.buffer, msg.bytes[:wanted]); err != nil {
+	case op.memory.GPU != nil:
+		if err := endpoint.Store(op.buffer, msg.bytes[:wanted]); err != nil {
 			c.err, msg.bytes = err, nil // the GPU may yet read them
 		}
 	default:
@@ -142,7 +142,7 @@ func (e *endpoint) deliver(op operation, msg *message) {
 }
 
 // cancel leaves alone what is under way, which then completes as usual.
-func (e *endpoint) cancel(context uintptr) {
+func (e *ep) cancel(context uintptr) {
 	if i := slices.IndexFunc(e.posted.Items(), func(op operation) bool { return op.context == context }); i >= 0 {
 		e.fail(e.posted.Take(i), unix.ECANCELED)
 	}

@@ -1,10 +1,7 @@
 package fabric
 
 import (
-	"cmp"
-
-	"github.com/hetlink/hetlink/cabi"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -13,7 +10,7 @@ const window = 128
 
 // parcel is one send or receive on a channel.
 type parcel struct {
-	face.HostRequest
+	endpoint.Message
 	bytes   []byte
 	room    []byte // its own, which is kept for the next use
 	tag     uint64
@@ -32,9 +29,9 @@ func (p *parcel) err() error {
 	return p.Err()
 }
 
-// pipe is one direction of a channel that may not be open yet. Its parcels end in order.
+// pipe is one direction of an endpoint's messages, which may not be connected yet. Its parcels end in order.
 type pipe struct {
-	channel *face.HostChannel
+	end     *endpoint.Endpoint
 	sends   bool
 	parcels fifo.Queue[*parcel]
 	posted  int
@@ -68,14 +65,14 @@ func (p *pipe) expect(size int) {
 }
 
 func (p *pipe) post() {
-	for ; (p.channel != nil || p.failure != nil) && p.posted < min(p.parcels.Len(), window); p.posted++ {
+	for channel := p.end.Messages(); (channel != nil || p.failure != nil) && p.posted < min(p.parcels.Len(), window); p.posted++ {
 		switch parcel := p.parcels.At(p.posted); {
-		case p.channel == nil:
+		case channel == nil:
 			parcel.refused = p.failure
 		case p.sends:
-			parcel.refused = p.channel.Send(&parcel.HostRequest, parcel.bytes, parcel.tag)
+			parcel.refused = channel.Send(&parcel.Message, parcel.bytes, parcel.tag)
 		default:
-			parcel.refused = p.channel.Receive(&parcel.HostRequest, parcel.bytes)
+			parcel.refused = channel.Receive(&parcel.Message, parcel.bytes)
 		}
 	}
 }
@@ -96,24 +93,12 @@ func (p *pipe) drop() {
 }
 
 // settle completes the operations of the parcels that have ended.
-func (p *pipe) settle(e *endpoint) {
+func (p *pipe) settle(e *ep) {
 	for parcel := p.ended(); parcel != nil; parcel = p.ended() {
-		err := parcel.err()
-		if err == nil && !p.sends && parcel.Size() != len(parcel.bytes) {
-			err = errProtocol
-		}
 		if parcel.reports {
-			parcel.result.err = cmp.Or(blame(p.channel, err), parcel.result.err)
+			parcel.result.err = p.end.Blame(parcel.err())
 			e.complete(parcel.result)
 		}
 		p.drop()
 	}
-}
-
-// blame words a channel's error.
-func blame(channel *face.HostChannel, err error) error {
-	if err == nil || channel == nil {
-		return err
-	}
-	return cabi.Blame(channel, err)
 }

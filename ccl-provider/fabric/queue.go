@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -17,7 +17,7 @@ const anyPeer = math.MaxUint64
 
 // peer is another endpoint. Its messages may come before it has a number.
 type peer struct {
-	name   face.Name
+	name   endpoint.Name
 	number uint64
 }
 
@@ -25,17 +25,17 @@ type peer struct {
 type table struct {
 	peers  []*peer
 	holes  int
-	byName map[face.Name]*peer
+	byName map[endpoint.Name]*peer
 }
 
-func (t *table) named(name face.Name) *peer {
+func (t *table) named(name endpoint.Name) *peer {
 	if t.byName[name] == nil {
 		t.byName[name] = &peer{name, anyPeer}
 	}
 	return t.byName[name]
 }
 
-func (t *table) insert(name face.Name) (int, error) {
+func (t *table) insert(name endpoint.Name) (int, error) {
 	if _, err := name.Address(); err != nil {
 		return 0, err
 	}
@@ -75,7 +75,7 @@ const progressEvery = 4 // reads, even if each has a completion waiting
 
 // queue is a completion queue. Reading it is what makes its endpoints progress.
 type queue struct {
-	endpoints    []*endpoint
+	endpoints    []*ep
 	done, failed fifo.Queue[completion]
 	signalled    bool
 	reads        uint

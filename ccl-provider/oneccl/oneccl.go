@@ -19,7 +19,7 @@ import (
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // communicator is what an onecclComm_t stands for.
@@ -56,7 +56,7 @@ func hlgo_ccl(call *C.struct_hl_ccl_call) C.int {
 	if err == nil {
 		return C.CCL_SUCCESS
 	}
-	face.Report(err)
+	logging.Report(err)
 	cabi.CopyString(unsafe.Pointer(call.error), C.HL_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
 	return cmp.Or(codes[cabi.NCCLCode(err)], C.CCL_SYSTEM_ERROR)
 }

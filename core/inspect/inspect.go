@@ -10,11 +10,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/lane/all"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/netif"
 	"github.com/hetlink/hetlink/core/internal/sockdir"
+	"github.com/hetlink/hetlink/internal/config"
 )
 
 // Settings are the process's.

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/link"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/awake"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // What a root can say about ranks that have not come.

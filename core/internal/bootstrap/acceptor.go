@@ -4,9 +4,9 @@ import (
 	"context"
 	"sync"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // acceptor keeps each visit until a call takes it.

@@ -10,9 +10,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/report"
 )
 

@@ -6,11 +6,11 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/link"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/awake"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // Under NCCL_COMM_ID every rank makes the same id, which holds an address and no secret. Rank 0 starts

@@ -83,7 +83,7 @@ func (c *Communicator) execute(stream gpu.Stream, others []uintptr) error {
 
 func (c *Communicator) endCall() {
 	c.audit.withdraw()
-	c.journal.end(c.executor.Serial(), c.status.Done.Load())
+	c.journal.end(c.executor.Serial(), c.status)
 }
 
 // Err returns the communicator's sticky error, or nil while it is healthy.

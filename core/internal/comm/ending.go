@@ -6,10 +6,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/internal/awake"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // abortGoodbye is how long Abort stays for its peers to hear why. No result depends on it.

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/internal/awake"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Flush waits until every call has ended, for as long as the ranks that those need are alive.

@@ -11,14 +11,14 @@ import (
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
 	"github.com/hetlink/hetlink/core/internal/connector"
 	"github.com/hetlink/hetlink/core/internal/exec"
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/link"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/sched"
-	"github.com/hetlink/hetlink/core/internal/vendorccl"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/core/vendorccl"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // lossGrace lets calls finish that a lost rank had already done its part in.

@@ -58,7 +58,7 @@ func (j *journal) begin(kind metrics.Call, signature wire.Signature, serial uint
 }
 
 // end forgets a call that launched nothing, as one that was refused or captured.
-func (j *journal) end(serial, done uint64) {
+func (j *journal) end(serial uint64, status *exec.Status) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	e := j.making
@@ -67,7 +67,7 @@ func (j *journal) end(serial, done uint64) {
 		e.serial = serial
 		j.launched.Push(e)
 		metrics.Calls[e.kind].Add(1)
-		j.retire(done)
+		j.retire(status.Done.Load()) // which a call that was refused may have outlived
 	case e.number > 0:
 		j.collectives--
 	}

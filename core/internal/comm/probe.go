@@ -5,12 +5,12 @@ import (
 	"context"
 	"encoding/binary"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/awake"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 const tokenSize = 8

@@ -6,9 +6,9 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
-	"github.com/hetlink/hetlink/core/internal/fault"
-	"github.com/hetlink/hetlink/core/internal/vendorccl"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/core/vendorccl"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Child is a rank's part in a communicator that was made from another. It is

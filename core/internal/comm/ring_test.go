@@ -15,14 +15,14 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
-	"github.com/hetlink/hetlink/core/internal/config"
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/config"
+	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/tests/harness"
 	"github.com/hetlink/hetlink/tests/reference"
 )

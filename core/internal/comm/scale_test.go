@@ -14,10 +14,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
-	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/config"
 	"github.com/hetlink/hetlink/tests/harness"
 )
 

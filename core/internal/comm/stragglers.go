@@ -11,9 +11,9 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
 	"github.com/hetlink/hetlink/core/internal/exec"
-	"github.com/hetlink/hetlink/core/internal/fault"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/logging"
 	"github.com/hetlink/hetlink/internal/report"
 )
 

@@ -4,12 +4,12 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/exec"
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/internal/awake"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // streamless runs a GPU's calls on the queue's own stream, for a caller that has none to give and calls Wait

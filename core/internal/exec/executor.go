@@ -7,14 +7,14 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
 	"github.com/hetlink/hetlink/core/internal/connector"
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/spin"
-	"github.com/hetlink/hetlink/core/internal/vendorccl"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/core/vendorccl"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Supervisor is the communicator, as its executor sees it.

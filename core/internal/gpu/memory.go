@@ -5,10 +5,10 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/internal/awake"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // GPU is a Device with memory of its own, which the CPU never touches. Any

@@ -4,7 +4,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 const (

@@ -5,10 +5,10 @@ import (
 	"fmt"
 
 	"github.com/hetlink/hetlink/core/internal/lane"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/logging"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // answer is the acceptor's half of the handshake. It gives a socket that passes to the owner.

@@ -7,10 +7,10 @@ import (
 	"io"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // ErrNotListening means that the process is there but the listener is not.

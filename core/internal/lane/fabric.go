@@ -2,8 +2,8 @@ package lane
 
 import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // Fabric is a Lane whose connections also write straight into registered memory, as RDMA does. It has

@@ -6,8 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/metrics"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // Lane is one way to reach a peer. What it can do is told by the further interfaces that it has: Dialable, Fabric or Mapper.

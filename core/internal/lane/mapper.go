@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // Mapper is a Lane on which a GPU reads and writes the memory of another process's GPU, on the same host.

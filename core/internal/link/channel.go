@@ -4,11 +4,11 @@ import (
 	"context"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/fifo"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // ErrWindow refuses one request, and leaves the channel as it was.
@@ -19,6 +19,7 @@ var ErrWindow = fault.Usage.Errorf("more than %d requests in flight on a channel
 // channel whose reader is slow holds up no other. Any goroutine may call its methods.
 type Channel struct {
 	link    *link
+	family  []*Channel // itself, and any that were opened with it
 	id      uint32
 	opened  chan struct{}    // the acceptor has proved the secret
 	done    chan struct{}    // it has ended and all requests are complete
@@ -59,6 +60,9 @@ func (c *Channel) CanPlace() bool {
 	primary := c.link.conns.primary.Load()
 	return primary != nil && primary.rail != nil
 }
+
+// Family returns the channel that was dialed or accepted, and then its siblings. An error on one ends them all.
+func (c *Channel) Family() []*Channel { return c.family }
 
 // Peer describes the other end, for messages.
 func (c *Channel) Peer() string { return c.link.name }

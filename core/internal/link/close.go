@@ -6,10 +6,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/awake"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // How a channel ends when nothing went wrong. A peer's abort is a *wire.Reason.
@@ -24,7 +24,10 @@ func (c *Channel) onClose(peerHas uint64, reason []byte) {
 	if len(reason) == 0 {
 		c.end(ErrPeerClosed, nil)
 	} else {
-		c.end(wire.ParseReason(reason), nil)
+		cause := wire.ParseReason(reason)
+		for _, member := range c.family {
+			member.end(cause, nil)
+		}
 	}
 }
 
@@ -62,6 +65,9 @@ func (c *Channel) end(err, reason error) {
 	l.frames.control(wire.Header{Kind: wire.Close, Channel: c.id, Seq: c.recvsDone}, payload, c)
 	connections := slices.Clone(l.conns.live)
 	l.node.host.Running.Go(func() { c.release(connections) })
+	for i := 0; i < len(c.family) && reason != nil; i++ {
+		c.family[i].end(err, reason)
+	}
 }
 
 // release takes the channel's buffers from the connections, and only then
@@ -92,7 +98,7 @@ func (c *Channel) release(connections []*connection) {
 	}
 	c.outlastLoans()
 	l.mu.Lock()
-	defer l.mu.Unlock()
+	defer l.unlock()
 	for _, region := range c.regions {
 		region.Withdraw()
 	}
@@ -125,10 +131,22 @@ func (c *Channel) Err() error {
 // Abort ends the channel now, with an error for both sides. It needs no peer,
 // and returns once the channel holds no buffer.
 func (c *Channel) Abort(reason error) {
-	c.link.mu.Lock()
-	c.end(reason, reason)
-	c.link.unlock()
+	c.Fail(reason)
 	<-c.done
+}
+
+// Fail is Abort without the wait.
+func (c *Channel) Fail(reason error) {
+	c.link.mu.Lock()
+	defer c.link.unlock()
+	c.end(reason, reason)
+}
+
+// Cut is Fail with a goodbye in place of an error, and so leaves the channel's siblings alone.
+func (c *Channel) Cut() {
+	c.link.mu.Lock()
+	defer c.link.unlock()
+	c.end(ErrClosed, nil)
 }
 
 // Close delivers what was sent, says goodbye, and waits until the peer has heard it, or an

@@ -9,10 +9,10 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/lane"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fifo"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 const (

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"net/netip"
 
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // target tells the dialer's links apart. A peer that names another of its
@@ -45,7 +45,7 @@ func (n *Node) DialWith(ctx context.Context, to wire.Address, o DialOptions) (*C
 			return nil, err
 		}
 		l.reconnect.awaitRail(ctx)
-		c, err := l.channels.open(ctx, to.Secret)
+		c, err := l.channels.open(ctx, to.Secret, o.Siblings)
 		if err == nil || l.ctx.Err() == nil || (fresh && !errors.Is(err, errUnused) && !errors.Is(err, errGivenUp)) {
 			return c, err
 		}

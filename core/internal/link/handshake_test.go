@@ -12,8 +12,8 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/mem"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 func (p *pair) knock() *sys.Socket {

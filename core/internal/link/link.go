@@ -11,11 +11,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -38,6 +38,7 @@ type link struct {
 	cancel context.CancelCauseFunc
 
 	mu        sync.Mutex
+	then      fifo.Queue[func()] // of the requests that have completed under it
 	conns     connections
 	paths     pathSet
 	channels  channelTable
@@ -83,10 +84,21 @@ func (l *link) start(first lane.Conn, origin netip.Addr) {
 
 // unlock releases mu and sends what was queued under it, on this thread if it can.
 func (l *link) unlock() {
+	l.runThens()
 	pending := l.frames.urgent.Len() > 0
 	l.mu.Unlock()
 	if primary := l.conns.primary.Load(); pending && primary != nil {
 		primary.push()
+	}
+}
+
+// runThens is for a caller that is about to release mu, and gives it up meanwhile.
+func (l *link) runThens() {
+	for l.then.Len() > 0 {
+		then := l.then.Pop()
+		l.mu.Unlock()
+		then()
+		l.mu.Lock()
 	}
 }
 

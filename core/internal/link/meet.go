@@ -7,9 +7,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // How a process reaches a peer that it cannot dial, as behind a NAT: on a link that the peer has dialed.
@@ -21,7 +21,8 @@ const (
 
 // DialOptions adjust a dial.
 type DialOptions struct {
-	Class uint8 // of the dialer's packets
+	Class    uint8 // of the dialer's packets
+	Siblings int   // further channels to open with the first
 	// Ask, if set, is called once if the peer cannot be dialed. It may get the peer to dial instead.
 	Ask func()
 }

@@ -18,12 +18,12 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/lane/all"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/config"
 	"github.com/hetlink/hetlink/internal/report"
 )
 
@@ -151,8 +151,14 @@ func (n *Node) Links() (all []report.Link) {
 	n.mu.Unlock()
 	for _, l := range links {
 		l.mu.Lock()
-		if len(l.channels.byID) > 0 {
-			all = append(all, report.Link{Peer: l.name, Lane: l.conns.current().Name, Connections: len(l.conns.live), Channels: len(l.channels.byID)})
+		families := 0
+		for _, c := range l.channels.byID {
+			if c.family[0] == c {
+				families++
+			}
+		}
+		if families > 0 {
+			all = append(all, report.Link{Peer: l.name, Lane: l.conns.current().Name, Connections: len(l.conns.live), Channels: families})
 		}
 		l.mu.Unlock()
 	}

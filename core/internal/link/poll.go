@@ -100,7 +100,7 @@ func (s *connection) handOver() {
 // unlockForPoller is unlock for frames that can go together with the next poll.
 func (po *poller) unlockForPoller() {
 	l := po.link
-	if l.frames.urgent.Len() == 0 || !po.polled.Load() {
+	if l.runThens(); l.frames.urgent.Len() == 0 || !po.polled.Load() {
 		l.unlock()
 		return
 	}

@@ -10,8 +10,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/hetlink/hetlink/core/internal/config"
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
 	"github.com/hetlink/hetlink/core/internal/handshake"
@@ -20,6 +18,8 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/internal/config"
+	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/tests/reference"
 )
 

@@ -250,11 +250,11 @@ func (s *connection) finish() error {
 	case in.Kind == wire.Retire:
 		return l.conns.onRetire(in.Channel, in.Seq)
 	case in.Kind == wire.Open:
-		return l.channels.onOpen(in.Channel, in.Tag, payload)
+		return l.channels.onOpen(&in.Header, payload)
 	case in.Kind == wire.Greet:
 		return l.paths.onGreet(payload)
 	case c == nil && in.Kind == wire.Accept: // our Close may have overtaken our Open
-		l.frames.control(wire.Header{Kind: wire.Close, Channel: in.Channel}, nil, nil)
+		l.frames.control(wire.Header{Kind: wire.Close, Channel: in.Channel}, wire.AppendReason(nil, ErrClosed), nil)
 	case c == nil:
 	case early:
 		return c.fill(&in.Header, in.spillRoom(int(in.Length)), s.info.Traffic)

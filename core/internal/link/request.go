@@ -15,6 +15,9 @@ type Request struct {
 	// OnDone, if set, is called on completion with the link locked. It must be
 	// quick and must not call the channel.
 	OnDone func(*Request)
+	// Then, if set, is called soon after that, on the same thread or another, once the link is unlocked. It may post
+	// requests and call Fail. It must not wait for the link, which may be in the middle of a read or a write.
+	Then func()
 	// Choose, if set on a receive, gives it its buffer once the message's tag is
 	// known. It is called as OnDone is, and its error ends the channel.
 	Choose func(tag uint64) ([]byte, error)
@@ -94,8 +97,12 @@ func (r *Request) complete(err error) {
 	if r.OnDone != nil {
 		r.OnDone(r)
 	}
+	if r.Then != nil {
+		r.channel.link.then.Push(r.Then)
+	}
+	wake := r.wake
 	r.done.Store(true)
-	signal(r.wake)
+	signal(wake)
 }
 
 // Done reports whether the request is complete and its buffer free.

@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // SideSocket returns an authenticated Unix socket to the peer, which can carry

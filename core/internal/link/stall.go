@@ -4,7 +4,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/logging"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // How a path is found to be dead long before the time-out. It is the peer's

@@ -76,6 +76,7 @@ func (s *connection) pick(takeBulk bool) bool {
 	l.mu.Lock()
 	if l.conns.primary.Load() == s {
 		defer l.mu.Unlock() // our caller goes on to send what is queued
+		defer l.runThens()
 	} else {
 		defer l.unlock()
 	}

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // Segment is zeroed, page-aligned memory that a forked child does not inherit.

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // maxClients bounds the descriptors that those who watch can take from the job.

@@ -1,15 +1,12 @@
 package process
 
 import (
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/cuda"
 	"github.com/hetlink/hetlink/core/internal/gpu/hip"
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/gpu/ze"
 	"github.com/hetlink/hetlink/core/internal/link"
-	"github.com/hetlink/hetlink/core/internal/transfer"
-	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // CurrentGPU returns the one that the calling thread uses, or nil if the process has none.
@@ -60,29 +57,4 @@ func Owner(address uint64) (gpu.GPU, error) {
 		}
 	}
 	return nil, nil
-}
-
-// Classify asks the drivers each time, because an address may have changed hands.
-func Classify(address, size uint64, write bool) (b transfer.Buffer, err error) {
-	switch {
-	case size == 0:
-		return b, nil
-	case address == 0:
-		return b, fault.Argument.Errorf("the buffer is NULL")
-	case size > wire.MaxBytes:
-		return b, fault.Argument.Errorf("a size of %d is too large: a buffer must be under 1 TiB", size)
-	}
-	b = transfer.Buffer{Address: address, Size: size}
-	if b.GPU, err = Owner(address); err != nil {
-		return b, err
-	}
-	if b.GPU == nil {
-		if !host.Usable(address, size, write) {
-			err = fault.Argument.Errorf("the %d bytes at %#x are neither usable host memory nor a GPU's", size, address)
-		}
-	} else if last, _ := Owner(address + size - 1); last != b.GPU {
-		info := b.GPU.Info()
-		err = fault.Argument.Errorf("the buffer at %#x on %v GPU %d is shorter than %d bytes", address, info.Vendor, info.Ordinal, size)
-	}
-	return b, err
 }

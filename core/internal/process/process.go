@@ -1,5 +1,5 @@
 // Package process owns what a process has once: its node, what is open on it, and
-// its drivers. It calls the other internal packages, and serves core and face.
+// its drivers. It calls the other internal packages, and serves core and endpoint.
 package process
 
 import (
@@ -8,22 +8,22 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/monitor"
+	"github.com/hetlink/hetlink/internal/config"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // farewell ends something that is still open when the process exits.
 type farewell func(failing bool)
 
-var state struct {
+var state = struct {
 	sync.Mutex
 	node    atomic.Pointer[link.Node]
 	unwatch func()           // set with node
-	open    map[any]farewell // by communicator or channel
-}
+	open    map[any]farewell // by communicator or endpoint
+}{open: map[any]farewell{}}
 
 // Start reads the settings. Those of the network hold from its first success on.
 func Start() (*link.Node, config.Config, error) {
@@ -39,7 +39,6 @@ func Start() (*link.Node, config.Config, error) {
 		for name, nearest := range config.Unknown() {
 			logging.Log.Warn(name + " is not a setting and has no effect; the nearest is " + nearest)
 		}
-		state.open = map[any]farewell{}
 		if node, err = link.NewNode(cfg); err == nil {
 			state.node.Store(node)
 			state.unwatch = monitor.Start(cfg, monitor.Source{Node: node.ID(), Metrics: Metrics, Report: describe})

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // algorithm is one way to run collectives.

@@ -1,9 +1,9 @@
 package sched
 
 import (
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Call is a collective as a program makes it.

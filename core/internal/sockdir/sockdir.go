@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/hetlink/hetlink/core/internal/logging"
-	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/internal/logging"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 var swept sync.Once

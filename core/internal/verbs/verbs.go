@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
-	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 const soname = "libibverbs.so.1"

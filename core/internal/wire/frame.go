@@ -5,7 +5,7 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Limits of frames.

@@ -7,7 +7,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // stable checks that whatever parses can be encoded, and that this encoding then stays as it is.

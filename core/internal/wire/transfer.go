@@ -1,46 +1,108 @@
 package wire
 
-// How a channel for any memory cuts its messages.
+// How an endpoint cuts what it moves.
 const (
-	MaxInline = 64 << 10 // a message up to this size is its own head
-	PieceSize = 1 << 20  // the body of a longer one goes in these
-	MaxNote   = 128      // bounds a Note, with room for later fields
+	MaxInline   = 64 << 10 // a message up to this size is sent whole
+	MaxShortPut = 8 << 10  // and so is a put
+	PieceSize   = 1 << 20  // a payload from or to a GPU goes in these
+	MaxNote     = 128      // bounds a Note, with room for later fields
 )
 
-// The tags on the three link channels under such a channel. The first message
-// on each is from the dialer, names its role, and holds 16 bytes that all three share.
+// The tags on an endpoint's channels.
 const (
-	TagHeads        = 16 // role: heads, both ways
-	TagDialerBody   = 17 // role: the bodies of the dialer's messages, and the replies to its offers
-	TagAcceptorBody = 18 // role: the same for the acceptor
+	TagInline = 14 // messages: a whole one
+	TagTicket = 15 // messages: the Ticket for a long one
 
-	TagInline = 19 // head: the whole message
-	TagLong   = 20 // head: a Note with the size; the body follows
-	TagOffer  = 21 // head: the same with the sender's GPU; the sender awaits a reply
-	TagStage  = 22 // reply: send the body
-	TagPull   = 23 // reply: a Note with the receiver's GPU; use the IPC path
-	TagRest   = 24 // a Note with the bytes that were pulled; the rest of the body follows
-	TagPiece  = 25
+	TagAtomic   = 16 // requests: an Access, and the operation
+	TagShortPut = 17 // requests: an Access, and its bytes
+	TagPut      = 18 // requests: an Access, whose payload follows
+	TagGet      = 19 // requests: an Access
+	TagTake     = 20 // requests: an Access with a ticket's key
+	TagDone     = 21 // requests, backwards: an answer, with the payload of a get or a take
+	TagPayload  = 22 // requests or devices
+
+	TagStage = 23 // devices, from the receiver: send the payload
+	TagPull  = 24 // or: a Note with my GPU; use the IPC lane
+	TagOpen  = 25 // devices, from the sender: a Note with my GPU, which has no path to yours yet
+	TagRest  = 37 // a Note with the bytes that were pulled; the rest of the payload follows
 )
 
-// Note is what the two ends of a channel tell each other about a long message.
+// MakeKey returns the key for some memory. Its lowest two bits say whose that is.
+func MakeKey(number uint64, v Vendor) uint64 { return number<<2 | uint64(v) }
+
+// VendorOfKey returns those bits.
+func VendorOfKey(key uint64) Vendor { return Vendor(key & 3) }
+
+// Ticket stands for a buffer that its owner has offered.
+type Ticket struct{ Key, Size uint64 }
+
+// TicketSize is that of an encoded one.
+const TicketSize = 16
+
+// Append encodes the ticket.
+func (t Ticket) Append(b []byte) []byte { return le.AppendUint64(le.AppendUint64(b, t.Key), t.Size) }
+
+// ParseTicket decodes one.
+func ParseTicket(b []byte) (Ticket, error) {
+	r := reader{rest: b}
+	t := Ticket{r.u64(), r.u64()}
+	return t, r.err()
+}
+
+// Access is the header of a request.
+type Access struct {
+	Key, Address, Size uint64
+	Vendor             Vendor // of the initiator's buffer
+	Shares             bool   // the payload tries the IPC lane
+}
+
+// AccessSize is that of an encoded one, and AtomicSize that of the operation behind an atomic's.
+const AccessSize, AtomicSize = 26, 24
+
+// ViaDevices reports whether a request's payload takes the channel for those of GPUs.
+func (a Access) ViaDevices(tag uint64) bool {
+	return tag >= TagPut && a.Size > 0 && (a.Vendor != Host || VendorOfKey(a.Key) != Host)
+}
+
+// Append encodes the header.
+func (a Access) Append(b []byte) []byte {
+	b = append(le.AppendUint64(le.AppendUint64(le.AppendUint64(b, a.Key), a.Address), a.Size), byte(a.Vendor), 0)
+	if a.Shares {
+		b[len(b)-1] = 1
+	}
+	return b
+}
+
+// ParseAccess decodes a request. It also returns what follows the header, whose length it has checked.
+func ParseAccess(tag uint64, b []byte) (a Access, extra []byte, err error) {
+	r := reader{rest: b}
+	a = Access{r.u64(), r.u64(), r.u64(), Vendor(r.u8()), r.u8()&1 != 0}
+	switch extra = r.rest; {
+	case r.err() != nil:
+	case tag == TagShortPut && a.Size == uint64(len(extra)),
+		tag == TagAtomic && len(extra) == AtomicSize && (a.Size == 4 || a.Size == 8),
+		tag >= TagPut && tag <= TagTake && len(extra) == 0:
+		return a, extra, nil
+	}
+	return a, nil, ErrMalformed
+}
+
+// Note is what the two ends tell each other about a payload between GPUs.
 type Note struct {
 	Size   uint64
-	Node   uint64 // the process that writes it
-	Number uint32 // that end's own number for the GPU
-	Vendor Vendor
+	Node   uint64   // the process that writes it
+	Number uint32   // that end's own number for the GPU
 	GPU    [16]byte // its UUID
 }
 
 // Append encodes the note.
 func (n Note) Append(b []byte) []byte {
-	b = le.AppendUint32(le.AppendUint64(le.AppendUint64(b, n.Size), n.Node), n.Number)
-	return append(append(b, byte(n.Vendor)), n.GPU[:]...)
+	return append(le.AppendUint32(le.AppendUint64(le.AppendUint64(b, n.Size), n.Node), n.Number), n.GPU[:]...)
 }
 
 // ParseNote decodes a note and ignores fields that follow the known ones.
 func ParseNote(b []byte) (Note, error) {
 	r := reader{rest: b}
-	n := Note{Size: r.u64(), Node: r.u64(), Number: r.u32(), Vendor: Vendor(r.u8()), GPU: [16]byte(r.take(16))}
+	n := Note{Size: r.u64(), Node: r.u64(), Number: r.u32(), GPU: [16]byte(r.take(16))}
 	return n, r.err()
 }

@@ -9,7 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // The golden vectors are written out field by field from docs/wire-format.md.
@@ -175,7 +175,7 @@ func TestGoldenIPCOrders(t *testing.T) {
 }
 
 func TestGoldenNote(t *testing.T) {
-	roundTrip(t, Note{1, 2, 3, XPU, key}, ParseNote, "0100000000000000 0200000000000000 03000000 03 "+keyHex)
+	roundTrip(t, Note{1, 2, 3, key}, ParseNote, "0100000000000000 0200000000000000 03000000 "+keyHex)
 	handle := AnyHandle.Make(address)
 	require.Equal(t, golden(t, "6865746c696e6b00 fdff "+addressHex), handle[:60])
 	_, err := HostHandle.Parse(handle)
@@ -226,4 +226,29 @@ func TestAddressKeepsTheCandidatesThatFit(t *testing.T) {
 	got, err := ParseAddress(many.Append(nil))
 	require.NoError(t, err)
 	require.Equal(t, slices.Concat(many.IPs[:3], address.IPs[:1]), got.IPs)
+}
+
+func TestGoldenAccess(t *testing.T) {
+	a := Access{Key: MakeKey(1, ROCm), Address: 0x1122, Size: 2, Vendor: CUDA, Shares: true}
+	raw := golden(t, "0600000000000000 2211000000000000 0200000000000000 01 01")
+	require.Equal(t, raw, a.Append(nil))
+	parsed, extra, err := ParseAccess(TagShortPut, append(raw, 7, 8))
+	require.NoError(t, err)
+	require.Equal(t, [2]any{a, []byte{7, 8}}, [2]any{parsed, extra})
+	roundTrip(t, Ticket{6, 7}, ParseTicket, "0600000000000000 0700000000000000")
+
+	for name, c := range map[string]struct {
+		tag   uint64
+		bytes []byte
+	}{
+		"cut short":                       {TagGet, raw[:AccessSize-1]},
+		"fewer bytes than it says":        {TagShortPut, append(slices.Clip(raw), 1)},
+		"bytes behind a get":              {TagGet, append(slices.Clip(raw), 1)},
+		"an atomic of two bytes":          {TagAtomic, append(slices.Clip(raw), make([]byte, AtomicSize)...)},
+		"something that is not a request": {TagDone, raw},
+	} {
+		_, _, err := ParseAccess(c.tag, c.bytes)
+		require.ErrorIs(t, err, ErrMalformed, name)
+	}
+	require.True(t, Access{Key: MakeKey(1, XPU), Size: 1}.ViaDevices(TagGet), "a GPU's memory is never the CPU's to read")
 }

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/core/inspect"
 )
 
@@ -77,9 +77,9 @@ func (m memory) fill(to uintptr, count int, element func(i int) float32) error {
 	for i := range count {
 		m.mirror[i] = element(i)
 	}
-	return face.Copy(to, addressOf(m.mirror), uint64(count)*elementSize)
+	return endpoint.Copy(to, addressOf(m.mirror), uint64(count)*elementSize)
 }
 
 func (m memory) read(from uintptr, count int) ([]float32, error) {
-	return m.mirror[:count], face.Copy(addressOf(m.mirror), from, uint64(count)*elementSize)
+	return m.mirror[:count], endpoint.Copy(addressOf(m.mirror), from, uint64(count)*elementSize)
 }

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/core/face"
+	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/core/inspect"
 )
 
@@ -87,7 +87,7 @@ func (r *rank) join() (err error) {
 	}
 	self := Rank{Rank: r.Rank, Vendor: r.device.Vendor(), GPU: r.device.Ordinal()}
 	self.Host, _ = os.Hostname()
-	err = r.device.Use(func() { self.GPUDirect, _ = face.GPUDirect() })
+	err = r.device.Use(func() { self.GPUDirect, _ = endpoint.GPUDirect() })
 	r.tell(event{Rank: &self})
 	return err
 }

@@ -5,7 +5,7 @@ import (
 	"runtime"
 
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
-	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // Virtual memory, as under PyTorch's expandable segments.

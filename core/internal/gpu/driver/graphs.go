@@ -16,7 +16,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Flags for graphs, which have the same value in CUDA and HIP.

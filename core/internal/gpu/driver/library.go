@@ -36,7 +36,7 @@ import (
 	"syscall"
 	"unsafe"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Library is a vendor's shared library. Declare its functions, then Bind it.

@@ -9,10 +9,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 func TestDeclarationsMatchAMDsHeader(t *testing.T) {

@@ -6,9 +6,9 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 var (

@@ -1,9 +1,9 @@
 package ze
 
 import (
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 const onlyGPUs = 1 // a flag of zeInit

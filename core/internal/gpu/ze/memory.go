@@ -4,10 +4,10 @@ import (
 	"encoding/binary"
 	"runtime"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
-	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 const (

@@ -8,11 +8,11 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // buildFlags keep the compiler from taking addresses for 32-bit offsets.

@@ -6,14 +6,14 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/lane/ipc"
 	"github.com/hetlink/hetlink/core/internal/lane/rdma"
 	"github.com/hetlink/hetlink/core/internal/lane/shm"
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/internal/config"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // Open returns the lanes that the settings allow and the machine has, best first.

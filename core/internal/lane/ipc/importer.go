@@ -7,8 +7,8 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/lane"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // Importer is the end of a path that maps the other's memory.

@@ -10,12 +10,12 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/verbs"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/logging"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // GPUDirect: what a process has proved about each NIC's way to a GPU's memory.

@@ -8,11 +8,11 @@ import (
 	"io"
 	"math/rand/v2"
 
-	"github.com/hetlink/hetlink/core/internal/fault"
 	"github.com/hetlink/hetlink/core/internal/lane"
-	"github.com/hetlink/hetlink/core/internal/sys"
 	"github.com/hetlink/hetlink/core/internal/verbs"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // How a connection opens. The socket carries an offer each way, or a reason, and then only tells of the peer's end.

@@ -14,13 +14,13 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hetlink/hetlink/core/internal/config"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/lane"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/verbs"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/config"
+	"github.com/hetlink/hetlink/internal/logging"
 	"github.com/hetlink/hetlink/internal/topology"
 )
 

@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/hetlink/hetlink/core/internal/mem"
-	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // The segment's layout: a page of counters, then the dialer's bytes, then the acceptor's.

@@ -7,9 +7,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/lane"
-	"github.com/hetlink/hetlink/core/internal/logging"
 	"github.com/hetlink/hetlink/core/internal/metrics"
-	"github.com/hetlink/hetlink/core/internal/sys"
+	"github.com/hetlink/hetlink/internal/logging"
+	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // remote is a socket that is also a lane.Remote.

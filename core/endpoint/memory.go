@@ -1,0 +1,110 @@
+package endpoint
+
+import (
+	"cmp"
+	"runtime"
+	"sync"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/host"
+	"github.com/hetlink/hetlink/core/internal/process"
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
+)
+
+// Buffer is memory outside Go's heap, whose owner is known.
+type Buffer struct {
+	GPU           gpu.GPU // nil for the host
+	Address, Size uint64
+}
+
+func (b Buffer) bytes() []byte { return gpu.BytesAt(b.Address, b.Size) }
+
+func (b Buffer) vendor() wire.Vendor {
+	if b.GPU == nil {
+		return wire.Host
+	}
+	return b.GPU.Info().Vendor
+}
+
+// Locate asks the drivers whose a buffer is. It does so each time, because an address may have changed hands.
+func Locate(address uintptr, size uint64) (b Buffer, err error) {
+	if b = (Buffer{Address: uint64(address), Size: size}); size == 0 || address == 0 {
+		return b, nil
+	}
+	if b.GPU, err = process.Owner(b.Address); b.GPU == nil {
+		return b, err
+	}
+	if last, _ := process.Owner(b.Address + size - 1); last != b.GPU {
+		info := b.GPU.Info()
+		err = fault.Argument.Errorf("the buffer at %#x on %v GPU %d is shorter than %d bytes", address, info.Vendor, info.Ordinal, size)
+	}
+	return b, err
+}
+
+// Check is Locate for a buffer that may be nobody's.
+func Check(address uintptr, size uint64, write bool) (b Buffer, err error) {
+	switch {
+	case size == 0:
+		return b, nil
+	case address == 0:
+		return b, fault.Argument.Errorf("the buffer is NULL")
+	case size > wire.MaxBytes:
+		return b, fault.Argument.Errorf("a size of %d is too large: a buffer must be under 1 TiB", size)
+	}
+	if b, err = Locate(address, size); err == nil && b.GPU == nil && !host.Usable(b.Address, size, write) {
+		err = fault.Argument.Errorf("the %d bytes at %#x are neither usable host memory nor a GPU's", size, address)
+	}
+	return b, err
+}
+
+// HasDriver reports whether the process has loaded any vendor's driver. That changes only when it loads a library.
+func HasDriver() bool { return process.HasDriver() }
+
+// idleCopiers has a channel of them for each GPU, so that threads copy side by side.
+var idleCopiers sync.Map
+
+// Copy copies between the host's memory and a GPU's or the host's, and waits. It is for short messages.
+func Copy(dst, src uintptr, size uint64) error {
+	node, err := process.Running()
+	to, toErr := Check(dst, size, true)
+	from, fromErr := Check(src, size, false)
+	if err = cmp.Or(err, toErr, fromErr); err != nil {
+		return err
+	}
+	g := cmp.Or(to.GPU, from.GPU)
+	if g == nil {
+		copy(to.bytes(), from.bytes())
+		return nil
+	}
+	known, found := idleCopiers.Load(g)
+	if !found {
+		known, _ = idleCopiers.LoadOrStore(g, make(chan gpu.Copier, 1024)) // more than there are threads
+	}
+	var copier gpu.Copier
+	select {
+	case copier = <-known.(chan gpu.Copier):
+	default:
+		if copier, err = g.NewCopier(); err != nil {
+			return err
+		}
+	}
+	err = gpu.Copy(copier, to.Address, from.Address, size, node.Timeout(), nil)
+	select {
+	case known.(chan gpu.Copier) <- copier:
+	default:
+	}
+	return err
+}
+
+// Fetch is Copy to bytes of Go's.
+func Fetch(to []byte, from uintptr) error {
+	defer runtime.KeepAlive(to)
+	return Copy(uintptr(gpu.AddressOf(to)), from, uint64(len(to)))
+}
+
+// Store is Copy from bytes of Go's.
+func Store(to uintptr, from []byte) error {
+	defer runtime.KeepAlive(from)
+	return Copy(to, uintptr(gpu.AddressOf(from)), uint64(len(from)))
+}

@@ -1,0 +1,115 @@
+package endpoint
+
+import (
+	"errors"
+	"math/rand/v2"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
+)
+
+// lastUse is how long deregistering waits for a transfer. Its peer has usually
+// said that it is done, and only the link's acknowledgement is still to come.
+const lastUse = 10 * time.Second
+
+var errRevoked = errors.New("the memory was deregistered during a put or a get")
+
+// What a key may grant.
+const (
+	MayPut = 1 << iota
+	MayGet
+	MayChange
+)
+
+// region is registered memory.
+type region struct {
+	Buffer
+	grants int
+
+	mu     sync.Mutex
+	users  []*Endpoint
+	closed bool
+}
+
+var regions sync.Map // by key
+
+// Register returns a key of 62 random bits and the memory's vendor. Whoever has it may use the memory, on any endpoint that serves.
+func Register(b Buffer, grants int) (key uint64) {
+	for r, taken := (&region{Buffer: b, grants: grants}), true; taken; {
+		// Go's generator is ChaCha8, seeded by the kernel. UCX keeps 0 and all ones for itself.
+		key = wire.MakeKey(1+rand.Uint64N(1<<62-2), b.vendor())
+		_, taken = regions.LoadOrStore(key, r)
+	}
+	return key
+}
+
+// hold lets an endpoint use a part of a region until it lets go.
+func hold(tag uint64, a wire.Access, user *Endpoint) (*region, error) {
+	grant, verb := MayPut, "a put"
+	switch tag {
+	case wire.TagGet:
+		grant, verb = MayGet, "a get"
+	case wire.TagAtomic:
+		grant, verb = MayChange, "an atomic"
+	}
+	refusal := "its remote key is not registered, or no longer"
+	if found, known := regions.Load(a.Key); known {
+		r := found.(*region)
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		switch offset := a.Address - r.Address; {
+		case r.closed:
+		case offset > r.Size || a.Size > r.Size-offset:
+			refusal = "that is outside the range of its remote key"
+		case r.grants&grant == 0:
+			refusal = "its remote key does not allow that"
+		default:
+			r.users = append(r.users, user)
+			return r, nil
+		}
+	}
+	return nil, fault.Usage.Errorf("%s of %d bytes at %#x was refused: %s", verb, a.Size, a.Address, refusal)
+}
+
+func (r *region) letGo(user *Endpoint) {
+	if r != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		at := slices.Index(r.users, user)
+		r.users = slices.Delete(r.users, at, at+1)
+	}
+}
+
+// close returns somebody who still uses the region, if any.
+func (r *region) close() *Endpoint {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed = true; len(r.users) > 0 {
+		return r.users[0]
+	}
+	return nil
+}
+
+// Deregister returns once no peer can touch the memory. A hasty one follows a failure, and waits for no transfer.
+func Deregister(key uint64, hasty bool) {
+	found, known := regions.LoadAndDelete(key)
+	if !known {
+		return
+	}
+	r := found.(*region)
+	for start, user := time.Now(), r.close(); user != nil; user = r.close() {
+		waited := time.Since(start)
+		if hasty || waited > lastUse {
+			user.Fail(errRevoked)
+		}
+		if user.Messages().Poll(); waited < time.Millisecond {
+			runtime.Gosched()
+		} else {
+			time.Sleep(min(waited/16, 10*time.Millisecond))
+		}
+	}
+}

@@ -1,0 +1,247 @@
+package endpoint
+
+import (
+	"encoding/binary"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fifo"
+	"github.com/hetlink/hetlink/internal/logging"
+)
+
+// Offer keeps a buffer for the peer, and returns the ticket that the peer needs to Take it. The request is done once the bytes have arrived.
+func (e *Endpoint) Offer(r *Request, b Buffer) (Ticket, error) {
+	if err := r.begin(e, b); err != nil {
+		return Ticket{}, err
+	}
+	return e.responder.offer(r), nil
+}
+
+// Serve lets the peer use the memory that this process has registered, whatever the program does meanwhile.
+// It calls notify as OnDone does: with nil after each put, get and atomic, and at last with why it has ended.
+func (e *Endpoint) Serve(notify func(error)) {
+	if e.admit() == nil {
+		e.responder.start(notify)
+		e.busy.Done()
+	}
+}
+
+// responder serves the peer's requests in their order. Any refusal ends it, as it
+// does a queue pair, since the payload that follows has nowhere to go.
+type responder struct {
+	actor
+	worker  worker
+	serving atomic.Int32
+
+	offering sync.Mutex
+	started  bool
+	notify   func(error) // nil unless it serves registered memory
+	offers   map[uint64]*Request
+	offered  uint64
+	ended    error
+
+	// The step's own.
+	room    []byte
+	header  slot
+	current *Request // has a put's payload, or anything on a GPU. The next header waits for it
+	answers fifo.Queue[*Request]
+	spare   []*Request
+	drained bool
+}
+
+func (rs *responder) init(e *Endpoint) { rs.actor.init(e, rs.step) }
+
+// start is for a caller that the endpoint has admitted.
+func (rs *responder) start(notify func(error)) {
+	rs.offering.Lock()
+	fresh := !rs.started
+	if fresh {
+		rs.started, rs.notify, rs.offers = true, notify, map[uint64]*Request{}
+		rs.busy.Add(1)
+	}
+	if rs.offering.Unlock(); fresh {
+		rs.stir()
+	}
+}
+
+func (rs *responder) offer(r *Request) Ticket {
+	rs.start(nil)
+	rs.offering.Lock()
+	rs.offered++
+	t, ended := Ticket{Key: wire.MakeKey(rs.offered, r.buffer.vendor()), Size: r.buffer.Size}, rs.ended
+	if ended == nil {
+		rs.offers[t.Key] = r
+	}
+	if rs.offering.Unlock(); ended != nil {
+		r.endAccess(ended)
+	}
+	return t
+}
+
+func (rs *responder) step() {
+	rs.offering.Lock()
+	started, ended := rs.started, rs.ended
+	if rs.offering.Unlock(); !started || rs.drained {
+		return
+	}
+	c, err := rs.ready()
+	if err == nil && c != nil {
+		err = rs.serve(c.requests[1], ended != nil)
+	}
+	if err != nil && ended == nil {
+		ended = err
+		rs.end(err)
+	}
+	if rs.drained = ended != nil && rs.serving.Load() == 0; rs.drained {
+		if rs.notify != nil {
+			rs.notify(ended)
+		}
+		rs.busy.Done()
+	}
+}
+
+func (rs *responder) end(cause error) {
+	rs.trouble(cause)
+	rs.offering.Lock()
+	left := rs.offers
+	rs.ended, rs.offers = cause, nil
+	rs.offering.Unlock()
+	for _, r := range left {
+		r.endAccess(cause)
+	}
+}
+
+// serve does all that it can without waiting.
+func (rs *responder) serve(on *Channel, ended bool) error {
+	for {
+		// An answer's failure ends nothing: an initiator that has gone may have left puts that still count.
+		for rs.answers.Len() > 0 && rs.answers.At(0).answer.over() {
+			r := rs.answers.Pop()
+			rs.finish(r, r.answer.err())
+		}
+		if r := rs.current; r != nil {
+			over, err := r.outcome()
+			if !over {
+				return nil
+			}
+			if rs.current = nil; err == nil && r.payload.posted && (r.payload.Tag() != wire.TagPayload || uint64(r.payload.Size()) != r.access.Size) {
+				err = errMalformed
+			}
+			if err == nil && (r.tag == wire.TagPut || r.tag == wire.TagShortPut) {
+				rs.answer(on, r, nil)
+			} else if rs.finish(r, err); err != nil {
+				return err
+			}
+			continue
+		}
+		switch {
+		case ended, rs.answers.Len() >= 2*inFlight: // an answer may end here long after the initiator has gone on
+			return nil
+		case rs.room == nil && rs.notify == nil:
+			rs.room = make([]byte, wire.AccessSize)
+		case rs.room == nil:
+			rs.room = make([]byte, wire.AccessSize+MaxShort)
+		case !rs.header.over():
+			return nil
+		case rs.header.err() != nil:
+			return rs.header.err()
+		default:
+			if err := rs.handle(on); err != nil {
+				return err
+			}
+		}
+		rs.header.receive(&rs.actor, on, rs.room)
+	}
+}
+
+func (rs *responder) handle(on *Channel) error {
+	tag := rs.header.Tag()
+	a, extra, err := wire.ParseAccess(tag, rs.room[:rs.header.Size()])
+	if err != nil {
+		return errMalformed
+	}
+	r, b, err := rs.claim(tag, a)
+	if err != nil {
+		return err
+	}
+	rs.serving.Add(1)
+	switch r.tag, r.access = tag, a; {
+	case tag == wire.TagAtomic:
+		old, err := parseChange(extra).apply(b)
+		if err != nil {
+			rs.finish(r, logged(err))
+			return err
+		}
+		rs.answer(on, r, binary.LittleEndian.AppendUint64(r.word[:0], old)[:a.Size])
+	case tag == wire.TagShortPut && b.GPU == nil:
+		copy(b.bytes(), extra)
+		rs.answer(on, r, nil)
+	case tag == wire.TagShortPut:
+		rs.current, r.room = r, append(r.room[:0], extra...)
+		rs.worker.add(&r.job, task{buffer: b, short: r.room}, &rs.actor)
+	case a.ViaDevices(tag):
+		rs.current = r
+		rs.worker.add(&r.job, task{buffer: b, sends: tag != wire.TagPut, shares: a.Shares}, &rs.actor)
+	case tag == wire.TagPut:
+		rs.current = r
+		r.payload.receive(&rs.actor, on, b.bytes())
+	default:
+		rs.answer(on, r, b.bytes())
+	}
+	return nil
+}
+
+// claim returns the memory that a request is for, and a Request that holds it. The key says truly whose that is.
+func (rs *responder) claim(tag uint64, a wire.Access) (r *Request, b Buffer, err error) {
+	if tag == wire.TagTake {
+		rs.offering.Lock()
+		defer rs.offering.Unlock()
+		if r = rs.offers[a.Key]; r == nil || a.Size > r.buffer.Size {
+			return nil, b, errMalformed
+		}
+		delete(rs.offers, a.Key)
+		return r, Buffer{r.buffer.GPU, r.buffer.Address, a.Size}, nil
+	}
+	if rs.notify == nil {
+		return nil, b, errMalformed
+	}
+	held, err := hold(tag, a, rs.Endpoint)
+	if err != nil {
+		return nil, b, logged(err)
+	}
+	if last := len(rs.spare) - 1; last >= 0 {
+		r, rs.spare = rs.spare[last], rs.spare[:last]
+	} else {
+		r = new(Request)
+	}
+	r.clearAccess()
+	r.region = held
+	return r, Buffer{held.GPU, a.Address, a.Size}, nil
+}
+
+// logged is for a refusal, which the program here would not hear of otherwise.
+func logged(err error) error {
+	logging.Report(err)
+	return err
+}
+
+// answer is never eager for an offer, so that one which is done has arrived.
+func (rs *responder) answer(on *Channel, r *Request, bytes []byte) {
+	if r.tag != wire.TagGet { // which still reads it
+		r.region.letGo(rs.Endpoint)
+		r.region = nil
+	}
+	r.answer.send(&rs.actor, on, bytes, wire.TagDone, r.tag != wire.TagTake)
+	rs.answers.Push(r)
+}
+
+func (rs *responder) finish(r *Request, err error) {
+	if rs.serving.Add(-1); r.tag == wire.TagTake {
+		r.endAccess(err)
+		return
+	}
+	r.region.letGo(rs.Endpoint)
+	r.region, rs.spare = nil, append(rs.spare, r)
+	rs.notify(nil)
+}

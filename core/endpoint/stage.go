@@ -1,0 +1,138 @@
+package endpoint
+
+import (
+	"bytes"
+	"crypto/rand"
+	"errors"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/internal/fault"
+)
+
+const (
+	slots     = 8 // pieces in flight
+	probeSize = 4096
+)
+
+// stage is pinned memory through which one worker meets one GPU.
+type stage struct {
+	gpu.Pinned
+	copier     gpu.Copier
+	timeout    time.Duration
+	giveUp     func(error)
+	freeProbe  func()
+	registered map[bool]bool // for receives and for sends
+	broken     error         // for good, since a probe may still be running
+}
+
+type stageKey struct {
+	gpu  gpu.GPU
+	size int
+}
+
+// stages are made on first use, so an endpoint pins only what its messages need.
+type stages struct {
+	timeout time.Duration
+	giveUp  func(error)
+	made    map[stageKey]*stage
+}
+
+func (all *stages) get(g gpu.GPU, size int) (s *stage, err error) {
+	key := stageKey{g, size}
+	if s = all.made[key]; s != nil {
+		return s, s.broken
+	}
+	if all.made == nil {
+		all.made = map[stageKey]*stage{}
+	}
+	s = &stage{registered: map[bool]bool{}, timeout: all.timeout, giveUp: all.giveUp}
+	all.made[key] = s
+	if s.Pinned, err = gpu.NewPinned(g, size); err == nil {
+		s.copier, err = g.NewCopier()
+	}
+	if err == nil {
+		err = s.probe(g)
+	}
+	s.broken = err
+	return s, err
+}
+
+// register lets RDMA use the stage in place, until the channel ends.
+func (s *stage) register(c *Channel, receives bool) {
+	if !s.registered[receives] && !s.registered[true] { // which allows both
+		s.registered[receives] = true
+		_, _ = c.Register(lane.Buffer{Address: gpu.AddressOf(s.Bytes), Size: uint64(len(s.Bytes)), Receives: receives})
+	}
+}
+
+// probe takes random bytes to the GPU and back, because drivers pin memory that their GPU then cannot see.
+func (s *stage) probe(g gpu.GPU) error {
+	via, free, err := g.Alloc(probeSize)
+	if err == nil {
+		s.freeProbe = free
+	} else {
+		via = s.Address + 2*probeSize // a full GPU must still be able to send
+	}
+	_, _ = rand.Read(s.Bytes[:probeSize]) // never fails
+	if err = gpu.Probe(s.copier, via, s.Address, probeSize, s.timeout); err == nil {
+		err = gpu.Probe(s.copier, s.Address+probeSize, via, probeSize, s.timeout)
+	}
+	if err == nil && !bytes.Equal(s.Bytes[:probeSize], s.Bytes[probeSize:2*probeSize]) {
+		return fault.Device.Errorf("%v GPU %d does not see pinned host memory: a probe came back damaged", g.Info().Vendor, g.Info().Ordinal)
+	}
+	return err
+}
+
+func (s *stage) copy(dst, src, size uint64) error {
+	if s.broken == nil {
+		s.broken = gpu.Copy(s.copier, dst, src, size, s.timeout, s.giveUp)
+	}
+	return s.broken
+}
+
+// free belongs inside gpu.Release.
+func (all *stages) free() {
+	for _, s := range all.made {
+		if errors.Is(s.broken, gpu.ErrEndless) {
+			continue
+		}
+		if s.copier != nil {
+			s.copier.Close()
+		}
+		if s.freeProbe != nil {
+			s.freeProbe()
+		}
+		s.Close()
+	}
+}
+
+// piece is part of a message, and its slot if the message is staged.
+type piece struct {
+	stage         *stage
+	slot          uint64 // an offset in the stage
+	address, size uint64
+}
+
+// bytes returns where the link finds or leaves the piece.
+func (p piece) bytes() []byte {
+	if p.stage == nil {
+		return gpu.BytesAt(p.address, p.size)
+	}
+	return p.stage.Bytes[p.slot:][:p.size]
+}
+
+func (p piece) fetch() error {
+	if p.stage == nil {
+		return nil
+	}
+	return p.stage.copy(p.stage.Address+p.slot, p.address, p.size)
+}
+
+func (p piece) store() error {
+	if p.stage == nil {
+		return nil
+	}
+	return p.stage.copy(p.address, p.stage.Address+p.slot, p.size)
+}

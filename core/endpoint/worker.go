@@ -1,0 +1,191 @@
+package endpoint
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane"
+	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fifo"
+	"github.com/hetlink/hetlink/internal/logging"
+)
+
+// task is work that waits for a GPU, on this side or the other.
+type task struct {
+	buffer Buffer
+	sends  bool
+	shares bool   // both sides try the IPC lane
+	short  []byte // if set, only copy between this and the buffer
+}
+
+type job struct {
+	task
+	then    *actor
+	err     error
+	running atomic.Bool
+}
+
+// worker runs the jobs of one side's requests in their order. It has a goroutine while it has any.
+type worker struct {
+	*Endpoint
+	side int
+	run  func() // drain, bound once
+
+	waiting sync.Mutex
+	jobs    fifo.Queue[*job] // the first is running
+
+	// The goroutine's own.
+	*channels
+	channel *Channel
+	pieces  *[slots]link.Request
+	stages  stages
+	sharing sharing
+}
+
+func (w *worker) init(e *Endpoint, side int) { w.Endpoint, w.side, w.run = e, side, w.drain }
+
+// add stirs an actor once the job has ended and the link holds none of its buffers.
+func (w *worker) add(j *job, t task, then *actor) {
+	j.task, j.then = t, then
+	j.running.Store(true)
+	w.waiting.Lock()
+	defer w.waiting.Unlock()
+	if w.jobs.Push(j); w.jobs.Len() == 1 {
+		go w.run()
+	}
+}
+
+func (w *worker) drain() {
+	w.waiting.Lock()
+	defer w.waiting.Unlock()
+	if w.channel == nil {
+		w.channels = w.Endpoint.channels.Load()
+		w.channel, w.pieces = w.devices[w.side], new([slots]link.Request)
+		w.stages = stages{timeout: w.node.Timeout(), giveUp: w.Fail}
+	}
+	for w.jobs.Len() > 0 {
+		j := w.jobs.At(0)
+		w.waiting.Unlock()
+		if j.err = w.do(j.task); j.err != nil {
+			w.trouble(j.err)
+			<-w.channel.Done()
+		}
+		then, polled := j.then, j.short == nil
+		j.running.Store(false)
+		if then.stir(); polled {
+			w.channel.Rest()
+		}
+		w.waiting.Lock()
+		w.jobs.Pop()
+	}
+}
+
+func (w *worker) do(t task) (err error) {
+	var shared uint64
+	switch {
+	case t.short != nil:
+		return w.copyShort(t)
+	case t.shares && t.sends:
+		shared, err = w.sharing.push(w, t.buffer)
+	case t.shares:
+		shared, err = w.sharing.pull(w, t.buffer)
+	}
+	if err != nil {
+		return err
+	}
+	return w.pipeline(t, shared)
+}
+
+func (w *worker) copyShort(t task) (err error) {
+	p := piece{address: t.buffer.Address, size: uint64(len(t.short))}
+	if p.stage, err = w.stages.get(t.buffer.GPU, wire.MaxInline); err != nil {
+		return err
+	}
+	if !t.sends {
+		copy(p.bytes(), t.short)
+		return p.store()
+	}
+	if err = p.fetch(); err == nil {
+		copy(t.short, p.bytes())
+	}
+	return err
+}
+
+// await needs no limit: a link's request ends with its channel.
+func await(r *link.Request) error { return r.Wait(context.Background()) }
+
+var staged sync.Once
+
+// direct lets RDMA use the rest of a payload in place, or returns nil.
+// A GPU's memory is registered anew each time: a cache would keep it open to the peer, and alive after a free.
+func (w *worker) direct(t task, from uint64) (release func()) {
+	b := t.buffer
+	if b.Size-from < link.DirectFrom || !w.channel.CanPlace() || (b.GPU == nil && !w.node.Fabric().MayBorrow()) {
+		return nil
+	}
+	release, err := w.channel.Register(lane.Buffer{Address: b.Address + from, Size: b.Size - from, Receives: !t.sends, GPU: b.GPU})
+	if err != nil {
+		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
+		staged.Do(func() {
+			logging.Log.Info("staging a message through pinned memory", "lane", w.channel.Lane().Name, "cause", err)
+		})
+	}
+	return release
+}
+
+// pipeline takes a payload from an offset on through the link, with a piece in flight for each slot.
+func (w *worker) pipeline(t task, from uint64) (err error) {
+	b := t.buffer
+	count := (b.Size - from + wire.PieceSize - 1) / wire.PieceSize
+	var s *stage
+	if release := w.direct(t, from); release != nil {
+		defer release()
+	} else if b.GPU != nil && count > 0 {
+		if s, err = w.stages.get(b.GPU, slots*wire.PieceSize); err != nil {
+			return err
+		}
+		s.register(w.channel, !t.sends)
+	}
+	cut := func(n uint64) (*link.Request, piece) {
+		offset := from + n*wire.PieceSize
+		return &w.pieces[n%slots], piece{s, n % slots * wire.PieceSize, b.Address + offset, min(wire.PieceSize, b.Size-offset)}
+	}
+	for started, ended := uint64(0), uint64(0); ended < count; ended++ {
+		for ; started < min(count, ended+slots) && err == nil; started++ {
+			if r, p := cut(started); !t.sends {
+				err = w.channel.Receive(r, p.bytes())
+			} else if err = p.fetch(); err == nil {
+				err = w.channel.Send(r, p.bytes(), wire.TagPayload)
+			}
+		}
+		r, p := cut(ended)
+		if err == nil {
+			err = await(r)
+		}
+		switch {
+		case err != nil || t.sends:
+		case r.Tag() != wire.TagPayload || uint64(r.Size()) != p.size:
+			err = errMalformed
+		default:
+			err = p.store()
+		}
+		if err != nil {
+			w.trouble(err)
+			<-w.channel.Done() // before the buffer's registration goes
+			return err
+		}
+	}
+	return nil
+}
+
+// free follows the end of the channels and of every job.
+func (w *worker) free() {
+	w.sharing.running.Wait()
+	if w.stages.made != nil {
+		gpu.Release(w.stages.free)
+	}
+}

@@ -1,0 +1,138 @@
+package ucxtl
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/hetlink/hetlink/core/endpoint"
+	"github.com/hetlink/hetlink/internal/logging"
+)
+
+// ep is a uct_ep.
+type ep struct {
+	iface  *iface
+	peer   *peer
+	gate   *gate
+	handle uintptr
+
+	initiator *initiator // from its first put or get on
+	sent      uint64     // the peer's number for its last active message
+	fenced    bool
+	flushes   []flush
+	untold    int // completions that the shim has yet to be handed
+	failure   error
+}
+
+// flush waits for so many puts and gets in all, and for the active messages up to a number.
+type flush struct {
+	then                callback
+	operations, message uint64
+}
+
+func (i *iface) connect(name endpoint.Name, g *gate) (*ep, error) {
+	if _, err := name.Address(); err != nil {
+		return nil, err
+	}
+	e := &ep{iface: i, peer: i.peerNamed(name), gate: g}
+	*g, i.eps[e], e.peer.eps = gateShut, struct{}{}, append(e.peer.eps, e)
+	return e, nil
+}
+
+// knock is where an endpoint connects, so one that is never used costs nothing.
+func (e *ep) knock() {
+	if e.peer.gone != nil {
+		e.fail(e.peer.gone)
+	}
+	if e.failure == nil {
+		*e.gate = gateWaiting
+		e.peer.call()
+		e.refresh()
+	}
+}
+
+// refresh follows whatever may have changed what the endpoint can do.
+func (e *ep) refresh() {
+	started, ended := e.initiator.counts()
+	for len(e.flushes) > 0 && e.flushes[0].operations <= ended && e.hasArrived(e.flushes[0].message) {
+		e.iface.done(e, e.flushes[0].then, 0, 0, e.failure)
+		e.flushes = slices.Delete(e.flushes, 0, 1)
+	}
+	switch e.fenced = e.fenced && ended < started; {
+	case e.failure != nil:
+	case e.peer.canSend() && !e.fenced && started-ended < window:
+		*e.gate = gateOpen
+	case *e.gate == gateOpen:
+		*e.gate = gateShut
+	}
+}
+
+func (e *ep) hasArrived(message uint64) bool {
+	return e.failure != nil || e.peer.confirm(message)
+}
+
+// fence holds every later send back until the puts and gets so far have ended.
+func (e *ep) fence() {
+	e.fenced = true
+	e.refresh()
+}
+
+func (e *ep) isFlushed() bool {
+	started, ended := e.initiator.counts()
+	return e.hasArrived(e.sent) && started == ended && e.untold == 0
+}
+
+// flush is told if the shim has a completion of the endpoint's that it has yet to call.
+func (e *ep) flush(then callback, cancel, behind bool) status {
+	if cancel {
+		e.stop(errCanceled)
+	}
+	if e.isFlushed() && !behind {
+		return bitIf(!cancel, statusOf(e.failure))
+	}
+	if then != (callback{}) {
+		started, _ := e.initiator.counts()
+		e.flushes = append(e.flushes, flush{then, started, e.sent})
+	}
+	e.refresh()
+	return inProgress
+}
+
+// fail tells UCX, which will then cancel what is left and destroy the endpoint.
+func (e *ep) fail(cause error) {
+	if e.failure == nil {
+		if !errors.Is(cause, endpoint.ErrGoodbye) { // UCX says what that means for the program
+			logging.Report(cause)
+		}
+		e.iface.failure(e, cause)
+		e.stop(cause)
+	}
+}
+
+func (e *ep) stop(cause error) {
+	if e.failure == nil {
+		if e.failure = cause; *e.gate >= 0 {
+			*e.gate = gateWaiting
+		}
+		if e.initiator != nil {
+			e.initiator.end.Fail(cause)
+		}
+		e.refresh()
+	}
+}
+
+// destroy returns once no buffer of the endpoint's is in use. It takes the lock itself.
+func (e *ep) destroy() {
+	endpoints.Remove(e.handle)
+	i, p, released := e.iface, e.peer, func() {}
+	i.locked(func() {
+		e.failure, e.flushes = errCanceled, nil
+		delete(i.eps, e)
+		p.eps = slices.DeleteFunc(p.eps, func(other *ep) bool { return other == e })
+		p.forget()
+		i.discard(func(v *event) bool { return v.ep == e })
+		if e.initiator != nil {
+			released = e.initiator.close()
+		}
+	})
+	released()
+}
