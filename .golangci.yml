@@ -11,9 +11,9 @@ linters:
     - unconvert
   settings:
     depguard:
-      # Imports point down the list in docs/architecture.md.
+      # Imports point down the diagram in docs/architecture.md.
       rules:
-        only-the-library-knows-faces:
+        only-the-library-knows-front-ends:
           files: ["!**/cmd/libhetlink/**"]
           deny:
             - pkg: github.com/hetlink/hetlink/preload
@@ -21,29 +21,46 @@ linters:
             - pkg: github.com/hetlink/hetlink/ccl-provider
             - pkg: github.com/hetlink/hetlink/ucx-tl
         core-knows-no-boundary:
-          files: ["**/core/**"]
+          files: ["**/core/**", "**/internal/{config,fault,logging,sys}/**"]
           deny:
             - pkg: github.com/hetlink/hetlink/cabi
-        internals-know-no-front-door:
-          files: ["**/core/internal/**"]
+        internals-know-no-api:
+          files: ["**/core/internal/**", "**/core/{endpoint,vendorccl}/**"]
           deny:
             - pkg: github.com/hetlink/hetlink/core$
-            - pkg: github.com/hetlink/hetlink/core/face
-        coll-is-below-the-front:
-          files: ["!$test", "!**/core/*.go", "!**/core/face/*.go", "!**/core/inspect/*.go", "!**/core/internal/process/*.go"]
+        the-top-is-for-the-api:
+          files: ["!$test", "!**/core/*.go", "!**/core/{endpoint,inspect}/*.go", "!**/core/internal/process/*.go"]
           deny:
-            - pkg: github.com/hetlink/hetlink/core/internal/coll
+            - pkg: github.com/hetlink/hetlink/core/internal/comm
             - pkg: github.com/hetlink/hetlink/core/internal/monitor
             - pkg: github.com/hetlink/hetlink/core/internal/process
-            - pkg: github.com/hetlink/hetlink/core/internal/transfer
-        only-the-front-knows-vendors:
-          files: ["!$test", "!**/core/*.go", "!**/core/face/*.go", "!**/core/inspect/*.go", "!**/core/internal/process/*.go"]
-          deny:
             - pkg: github.com/hetlink/hetlink/core/internal/gpu/cuda
             - pkg: github.com/hetlink/hetlink/core/internal/gpu/hip
             - pkg: github.com/hetlink/hetlink/core/internal/gpu/ze
+        only-comm-executes:
+          files: ["!**/core/internal/comm/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/core/internal/exec
+        only-those-connect:
+          files: ["!**/core/internal/{comm,exec}/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/core/internal/connector
+        links-know-no-rank:
+          files: ["**/core/internal/{link,handshake,lane,verbs,gpu}/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/core/internal/bootstrap
+            - pkg: github.com/hetlink/hetlink/core/internal/sched
+            - pkg: github.com/hetlink/hetlink/core/endpoint
+            - pkg: github.com/hetlink/hetlink/core/vendorccl
+        only-all-names-lanes:
+          files: ["!$test", "!**/core/internal/lane/all/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/core/internal/lane/tcp
+            - pkg: github.com/hetlink/hetlink/core/internal/lane/shm
+            - pkg: github.com/hetlink/hetlink/core/internal/lane/rdma
+            - pkg: github.com/hetlink/hetlink/core/internal/lane/ipc
         lanes-know-no-link:
-          files: ["**/core/internal/{lane,verbs}/**"]
+          files: ["**/core/internal/{handshake,lane,verbs}/**"]
           deny:
             - pkg: github.com/hetlink/hetlink/core/internal/link
         verbs-know-no-lane:
@@ -62,7 +79,7 @@ linters:
             - pkg: github.com/hetlink/hetlink/core/internal/lane
             - pkg: github.com/hetlink/hetlink/core/internal/verbs
         the-bottom-knows-none-of-those:
-          files: ["**/core/internal/{config,fault,logging,mem,metrics,spin,sys,wire}/**"]
+          files: ["**/core/internal/{mem,metrics,netif,sockdir,spin,wire}/**"]
           deny:
             - pkg: github.com/hetlink/hetlink/core/internal/link
             - pkg: github.com/hetlink/hetlink/core/internal/lane

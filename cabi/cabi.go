@@ -1,6 +1,14 @@
-// Package cabi owns what the faces share at the C boundary: hetlink.h and its
-// functions, the guards around Go's runtime, and handles. The lazy loader that each face's
+// Package cabi owns what the front ends share at the C boundary: hetlink.h and its
+// functions, the guards around Go's runtime, and handles. The lazy loader that each front end's
 // shim links is in loader. It calls core.
+//
+// hetlink lives in another program, so:
+//
+//   - A shim has no constructor. Go is loaded on first use, with signals blocked so that its threads inherit that.
+//   - Go raises RLIMIT_NOFILE and freezes the environment. hetlink restores the limit, and reads settings through C.
+//   - Go hangs in a forked child, so C refuses calls there. The child keeps none of hetlink's
+//     descriptors or shared memory, or a DataLoader worker would keep a dead rank's sockets alive.
+//   - No panic crosses into C, and polling always leaves one of Go's processors free.
 package cabi
 
 // #cgo LDFLAGS: -Wl,--wrap=pthread_getattr_np

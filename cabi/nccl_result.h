@@ -1,4 +1,4 @@
-// What the faces for NCCL share.
+// What the front ends for NCCL share.
 #ifndef HETLINK_NCCL_RESULT_H
 #define HETLINK_NCCL_RESULT_H
 

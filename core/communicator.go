@@ -55,7 +55,7 @@ type Member struct {
 	Rank, Size int
 	Device     Device
 	// Library is the vendor's collective library, which does the work among the ranks
-	// that it can take. Only hetlink's own faces have one; others leave it nil.
+	// that it can take. Only hetlink's own front ends have one; others leave it nil.
 	Library vendorccl.Library
 	// Streamless makes a GPU's calls ignore their stream and take the host's memory
 	// as well. Their results are there after Wait. It needs a nil Library.

@@ -1,5 +1,5 @@
-// Package core is hetlink's front door: channels between two processes, and
-// communicators among ranks of any GPU vendor, or none. Everything that it calls is internal.
+// Package core is hetlink's Go API: channels between two processes, and
+// communicators among ranks of any GPU vendor, or none. The packages below it are no part of the API.
 package core
 
 import (

@@ -12,7 +12,7 @@ import (
 type Group struct {
 	made, batches      []*batch // those in use are the first that were made
 	onGPUs             []*batch
-	connects, blocking crew
+	connects, blocking workers
 }
 
 // batch is a group's calls on one communicator. As in NCCL, the collectives go first.
@@ -25,7 +25,7 @@ type batch struct {
 	plain       bool      // one has none
 	overtaken   bool      // a collective was made after one that has, and runs before it
 
-	runAll, connect, wait func() error // jobs for a crew, made once
+	runAll, connect, wait func() error // jobs for workers, made once
 }
 
 // part is a call's pattern, and where its transfers end.
@@ -161,10 +161,10 @@ func (j *Joins) Add(parent *Communicator, join func() error) {
 
 // Run makes the calls, forgets them, and returns the first error.
 func (j *Joins) Run() error {
-	if len(j.queues) == 0 { // as in most groups, and before the crew is allocated
+	if len(j.queues) == 0 { // as in most groups, and before the workers are allocated
 		return nil
 	}
-	var all crew
+	var all workers
 	for _, queue := range j.queues {
 		all.add(func() (err error) {
 			for _, join := range queue {

@@ -42,7 +42,7 @@ static void load(void) {
     __atomic_store_n(&entry, found, __ATOMIC_RELEASE);
 }
 
-// Another face may have started Go. If not, a later call may find room.
+// Another front end may have started Go. If not, a later call may find room.
 static void try_to_load(void *error) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     const char *lack = loaded() ? NULL : hl_lacks_room();

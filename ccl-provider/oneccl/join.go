@@ -29,7 +29,7 @@ func newID(call *C.struct_hl_ccl_call) error {
 	return err
 }
 
-// deviceOf asks on another thread, since the caller's may have a current GPU for other faces.
+// deviceOf asks on another thread, since the caller's may have a current GPU for other front ends.
 func deviceOf(chosen C.struct_hl_ccl_device) (device core.Device, err error) {
 	if chosen.handle == 0 {
 		return device, nil

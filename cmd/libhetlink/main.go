@@ -1,4 +1,4 @@
-// Command libhetlink is libhetlink.so. It links every face, so that a process
+// Command libhetlink is libhetlink.so. It links every front end, so that a process
 // has one Go runtime however many of them it loads.
 package main
 

@@ -1,4 +1,4 @@
-// Package fault owns the kinds of error that hetlink reports. Faces map a kind
+// Package fault owns the kinds of error that hetlink reports. Front ends map a kind
 // to their host's error code, and kinds travel on the wire. It calls nothing.
 package fault
 

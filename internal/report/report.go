@@ -105,8 +105,8 @@ const GarbagePath = "/garbage"
 
 // Garbage counts since the process started.
 type Garbage struct {
-	Allocations uint64 // on Go's heap
-	Bytes       uint64 // of payload, sent and received
+	Allocations map[string]int64 // on Go's heap
+	Bytes       uint64           // of payload, sent and received
 }
 
 // Hidden returns the start of the names of the abstract sockets on which a folder's processes answer

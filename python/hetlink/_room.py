@@ -1,6 +1,6 @@
 """Go's runtime ends the process if it cannot get what it needs, so this tries first.
 
-The amounts are those of cabi/loader/room.c, which does the same for the other faces.
+The amounts are those of cabi/loader/room.c, which does the same for the other front ends.
 """
 
 import contextlib

@@ -74,7 +74,7 @@ func TestBytesThatChangeAfterAnAbortAreNotAccepted(t *testing.T) {
 	inside, router, outside := j.routed()
 	inside.sh("echo 0 >/proc/sys/net/ipv4/tcp_slow_start_after_idle")
 	a, b := j.connect(inside.add(harness.Host), outside.add(harness.Host))
-	for range 4 { // until every stream sends so much at once
+	for range 4 { // until every connection sends so much at once
 		j.message(a, b, 8_000_000)
 	}
 	router.sh("tc qdisc add dev eth1 root tbf rate 400kbit burst 110kb limit 1mb")

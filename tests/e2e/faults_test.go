@@ -26,7 +26,7 @@ func (j *job) forkChild(r *harness.Rank) {
 }
 
 func (j *job) killedDuringACollective(victim int) {
-	j.allReduce(float32s, 500_009, sum, layout{}) // so that every stream is open
+	j.allReduce(float32s, 500_009, sum, layout{}) // so that every connection is open
 	j.forkChild(j.ranks[victim])
 	calls := map[*harness.Rank]harness.Pending{}
 	for i, r := range j.ranks {

@@ -10,12 +10,12 @@ import (
 	"github.com/hetlink/hetlink/tests/harness"
 )
 
-func TestFrozenPeerIsLostThroughEveryFace(t *testing.T) {
+func TestFrozenPeerIsLostThroughEveryFrontEnd(t *testing.T) {
 	t.Parallel()
-	const peer = `(process \d+ on this host|(127.0.0.1|\[::1]):\d+): ` // where a face knows no ranks
+	const peer = `(process \d+ on this host|(127.0.0.1|\[::1]):\d+): ` // where a front end knows no ranks
 	var all sleepers
 	defer all.Wait()
-	for face, test := range map[string]func(j *job, lost string){
+	for frontEnd, test := range map[string]func(j *job, lost string){
 		"net plugin": func(j *job, lost string) {
 			j.failedOnce(j.startNet("killed_receiver", newestNet)[0], remoteError, peer+lost)
 		},
@@ -39,7 +39,7 @@ func TestFrozenPeerIsLostThroughEveryFace(t *testing.T) {
 			j.refused(waiting, remoteError, "the process that made the unique id was "+lost)
 		},
 	} {
-		all.run(t, face, func(t *testing.T) {
+		all.run(t, frontEnd, func(t *testing.T) {
 			eachLane(t, func(j *job, lane string) {
 				j.options.Env = append(j.options.Env, "HETLINK_TIMEOUT=2", "FREEZE=4")
 				test(j, "lost on lane "+lane+": silent for 2s")

@@ -10,18 +10,20 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/hetlink/hetlink/internal/report"
 	"github.com/hetlink/hetlink/tests/harness"
 )
 
-// enoughRounds make one allocation in each stand out from those of timers and of growing queues.
+// enoughRounds make one allocation in each stand out from those of growing queues.
 const enoughRounds = 100
 
 func (j *job) statusSockets() []string {
@@ -46,31 +48,47 @@ func askAll[T any](j *job, path string) (all []T) {
 	return all
 }
 
-func (j *job) garbage() []report.Garbage { return askAll[report.Garbage](j, report.GarbagePath) }
+// garbage returns what the processes have recorded. If asked to, they record their allocations until the next call.
+func (j *job) garbage(record bool) []report.Garbage {
+	return askAll[report.Garbage](j, report.GarbagePath+map[bool]string{true: "?on"}[record])
+}
 
-// leavesNoGarbage has work run until each process has shown, in some stretch of it, that it does not allocate in every round.
+var (
+	// These stacks are no part of a data path.
+	aside = regexp.MustCompile(strings.Join([]string{
+		`^(runtime\.\S+ |time\.goFunc )*$`, `runtime\.(acquireSudog|malg|allgadd|typeAssert|\(\*timers\)\.addHeap) `, // Go's own caches
+		`http\.`, `monitor\.`, // the question
+		`handshake\.`, `reconnector\)`, `liveness\)\.enquire`, `rdma\.\(\*Conn\)\.watch`, `verbs\.\(\*Device\)\.listen`, // connections that come and go
+		`^(runtime\.\S+ |time\.\S+ )*link\.\(\*connection\)\.(reader|writer) `,
+	}, "|"))
+	// A queue or a pool allocates while it grows, and so does a pooled object at its first use. None does so in every round.
+	grows = regexp.MustCompile(`growslice|moveSlice|maps\.|sync\.\(\*Pool\)|Spares\[|` +
+		`\(\*Request\)\.(reset|begin) |newFrame|spillRoom|newBatch|workers\)\.run|limitTo|cancelCtx\)\.Done`)
+)
+
+// leavesNoGarbage expects that no process allocates at all during work, except where something grows.
 // Rounds tells from the bytes that a process moved how many there were.
-func (j *job) leavesNoGarbage(work func(try int), rounds func(bytes uint64) uint64) {
+func (j *job) leavesNoGarbage(work func(), rounds func(bytes uint64) uint64) {
 	j.Helper()
-	const toAnswer = 30 // allocations, which is less than any answer takes
-	clean, seen := make([]bool, len(j.statusSockets())), make([]string, len(j.statusSockets()))
-	for try, start := 0, time.Now(); slices.Contains(clean, false); try++ {
-		require.Less(j, time.Since(start), harness.Patience, "the processes allocate, or are stuck: %q", seen)
-		before := j.garbage()
-		work(try)
-		for i, after := range j.garbage() {
-			made := after.Allocations - before[i].Allocations
-			count := rounds(after.Bytes - before[i].Bytes)
-			clean[i] = clean[i] || (count >= enoughRounds && made < toAnswer+count/2)
-			seen[i] = fmt.Sprintf("%d allocations in %d rounds", made, count)
+	before := j.garbage(true)
+	work()
+	for i, after := range j.garbage(false) {
+		count := int64(rounds(after.Bytes - before[i].Bytes))
+		require.GreaterOrEqual(j, count, int64(enoughRounds))
+		for stack, total := range after.Allocations {
+			if made := total - before[i].Allocations[stack]; made > 0 && !aside.MatchString(stack) {
+				assert.True(j, grows.MatchString(stack) && made < count/2, "%d allocations in %d rounds by %s", made, count, stack)
+			}
 		}
 	}
 }
 
 func (j *job) roundsLeaveNoGarbage(round func()) {
 	j.Helper()
-	round()
-	j.leavesNoGarbage(func(int) {
+	for range 10 {
+		round()
+	}
+	j.leavesNoGarbage(func() {
 		for range enoughRounds {
 			round()
 		}
@@ -219,10 +237,25 @@ func (j *job) keep(cmd *exec.Cmd) {
 // trafficLeavesNoGarbage watches processes that each move so many bytes in a round, mostly on the lane.
 func (j *job) trafficLeavesNoGarbage(lane string, processes int, bytes uint64) {
 	j.Helper()
-	require.Eventually(j, func() bool {
-		return len(j.statusSockets()) == processes && !slices.ContainsFunc(j.garbage(), func(g report.Garbage) bool { return g.Bytes < bytes })
-	}, harness.Patience, 10*time.Millisecond)
-	j.leavesNoGarbage(func(try int) { time.Sleep(100 * time.Millisecond << try) }, func(moved uint64) uint64 { return moved / bytes })
+	moved := func() (least uint64) {
+		for i, p := range askAll[report.Process](j, report.Path) {
+			var sum uint64
+			for _, l := range p.Lanes {
+				sum += l.Sent + l.Received
+			}
+			if i == 0 || sum < least {
+				least = sum
+			}
+		}
+		return least
+	}
+	passes := func(rounds uint64) {
+		end := moved() + rounds*bytes
+		require.Eventually(j, func() bool { return moved() >= end }, harness.Patience, 100*time.Millisecond)
+	}
+	j.eventually(func() bool { return len(j.statusSockets()) == processes }, "the processes have not started")
+	passes(20)
+	j.leavesNoGarbage(func() { passes(enoughRounds + 10) }, func(moved uint64) uint64 { return moved / bytes })
 	for _, p := range askAll[report.Process](j, report.Path) {
 		busiest := slices.MaxFunc(p.Lanes, func(a, b report.Lane) int { return cmp.Compare(a.Sent+a.Received, b.Sent+b.Received) })
 		require.Equal(j, lane, busiest.Name)

@@ -182,7 +182,7 @@ func TestExitHandlerMayDestroyTheCommunicator(t *testing.T) {
 func TestForkedChildGetsAnErrorAndKeepsNothing(t *testing.T) {
 	eachLane(t, func(j *job, _ string) {
 		r := j.join(mixed...).ranks[2]
-		for range 3 { // until every stream is in use
+		for range 3 { // until every connection is in use
 			j.allReduce(float32s, 500_009, sum, layout{})
 		}
 		require.Equal(j, invalidUsage, r.Do("call_in_child", "ncclCommCount", r.Comm, "out").Code)

@@ -216,7 +216,7 @@ func TestSimulatedOldKernelHasNoBufferOfTheHostsRegistered(t *testing.T) {
 	require.Zero(t, j.metric(b.Rank, directToHost))
 }
 
-// The first limit leaves no room for a stream, and the second none for a large buffer.
+// The first limit leaves no room for a connection, and the second none for a large buffer.
 func TestSimulatedLowMemlockLimitIsExplained(t *testing.T) {
 	for limit, lane := range map[int]string{32: "tcp", 6000: "rdma"} {
 		j := withRDMA(t)

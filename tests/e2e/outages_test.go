@@ -84,12 +84,12 @@ func TestTrafficLeavesABrokenCableAndComesBack(t *testing.T) {
 				h, a, b := j.cabled(100, 100)
 				from, to, sink := [2]end{a, b}[i], [2]end{b, a}[i], h[1-i]
 				for number := range 2 {
-					var mend func()
+					var repair func()
 					j.eventually(func() bool { return j.usesCable(from, to, sink, number) }, "a cable is idle")
-					waited := j.flow(from, to, 48, mixedSizes, func() { mend = outage(h[number], number) })
+					waited := j.flow(from, to, 48, mixedSizes, func() { repair = outage(h[number], number) })
 					t.Logf("without cable %d, the longest wait was %v", number, waited)
 					require.Less(t, waited, promptly)
-					mend()
+					repair()
 					j.eventually(func() bool { return j.usesCable(from, to, sink, number) }, "the cable is not used again")
 				}
 				require.Positive(t, j.metric(a.Rank, reconnects))
@@ -133,10 +133,10 @@ func TestOutageWithinTheTimeoutIsSurvived(t *testing.T) {
 			late := h[0].add(harness.Host)
 			listener := b.Do("listen")
 			j.flow(b, a, 32, mixedSizes, func() {
-				mend := outage(h[0], 0)
+				repair := outage(h[0], 0)
 				dialed := late.Send(harness.Here, "dial", listener.Text)
 				time.Sleep(lasts)
-				mend()
+				repair()
 				j.ok(dialed)
 			})
 			j.message(idleA, idleB, 8)
@@ -154,9 +154,9 @@ func TestFirewallOnOneCableIsNoSignOfDeath(t *testing.T) {
 	j.eventually(func() bool { return h[0].connections(1) == 0 }, "the firewall is not noticed")
 	j.flow(a, b, 32, mixedSizes, func() {})
 	j.flow(a, b, 32, mixedSizes, func() {
-		mend := outages["black hole"](h[1], 0)
+		repair := outages["black hole"](h[1], 0)
 		time.Sleep(4 * time.Second)
-		mend()
+		repair()
 	})
 }
 
@@ -200,7 +200,7 @@ func TestKilledPeerIsToldFromAnOutage(t *testing.T) {
 	}
 }
 
-func TestPeerThatProvesItselfLivesThoughItsStreamsBreak(t *testing.T) {
+func TestPeerThatProvesItselfLivesThoughItsConnectionsBreak(t *testing.T) {
 	t.Parallel()
 	j := newJob(t, harness.Lanes("tcp"))
 	var breaking atomic.Bool
@@ -227,7 +227,7 @@ func TestPeerThatProvesItselfLivesThoughItsStreamsBreak(t *testing.T) {
 }
 
 // The proxy's kernel still acknowledges, and the other direction still brings heartbeats.
-func TestOnlyStreamIsReplacedIfOneDirectionGoesSilent(t *testing.T) {
+func TestOnlyConnectionIsReplacedIfOneDirectionGoesSilent(t *testing.T) {
 	t.Parallel()
 	for side, fromDialer := range map[string]bool{"dialer": true, "acceptor": false} {
 		t.Run(side, func(t *testing.T) {

@@ -37,13 +37,13 @@ func (j *job) newProxy(meddler func(from, to *net.TCPConn) meddle) *proxy {
 
 // add starts a rank behind the proxy.
 func (x *proxy) add(kind harness.Kind, env ...string) *harness.Rank {
-	door, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	acceptor, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	require.NoError(x.j, err)
-	x.j.Cleanup(func() { _ = door.Close() })
+	x.j.Cleanup(func() { _ = acceptor.Close() })
 	port := freePort(x.j)
 	go func() {
 		for {
-			dialer, err := door.AcceptTCP()
+			dialer, err := acceptor.AcceptTCP()
 			if err != nil {
 				return
 			}
@@ -54,7 +54,7 @@ func (x *proxy) add(kind harness.Kind, env ...string) *harness.Rank {
 			}
 		}
 	}()
-	return x.j.add(kind, append(env, "HETLINK_PORTS="+port, fmt.Sprint("HETLINK_ADVERTISE=", door.Addr()))...)
+	return x.j.add(kind, append(env, "HETLINK_PORTS="+port, fmt.Sprint("HETLINK_ADVERTISE=", acceptor.Addr()))...)
 }
 
 func (x *proxy) serve(a, b *net.TCPConn) {

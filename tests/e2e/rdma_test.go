@@ -102,13 +102,13 @@ func (j *job) takes(lane string, from, to end, size int) bool {
 }
 
 // survives breaks RDMA in mid-transfer, and mends it.
-func (j *job) survives(from, to end, count int, outage func(), mend func()) {
+func (j *job) survives(from, to end, count int, outage func(), repair func()) {
 	j.Helper()
 	const size = 1 << 20
 	j.eventually(func() bool { return j.takes("rdma", from, to, size) }, "RDMA is not used")
 	j.flow(from, to, count, mixedSizes, outage)
 	require.True(j, j.takes("tcp", from, to, size))
-	mend()
+	repair()
 	j.eventually(func() bool { return j.takes("rdma", from, to, size) }, "RDMA is not used again")
 	require.True(j, slices.ContainsFunc(j.ranks, func(r *harness.Rank) bool { return strings.Contains(r.Log(), "a rail does not work") }))
 }

@@ -28,8 +28,8 @@ func (j *job) socketFiles() []string {
 	return paths
 }
 
-// door returns where a rank listens, from its own descriptors.
-func (j *job) door(r *harness.Rank, lane string) (network, address string) {
+// socketOf returns where a rank listens, from its own descriptors.
+func (j *job) socketOf(r *harness.Rank, lane string) (network, address string) {
 	if lane == "shm" {
 		require.Len(j, j.socketFiles(), 1)
 		return "unix", j.socketFiles()[0]
@@ -60,7 +60,7 @@ func (j *job) listening(descriptors uint64) (r *harness.Rank, id string) {
 
 // strangers leaves connections to a rank open that have said these things in turn.
 func (j *job) strangers(r *harness.Rank, lane string, count int, sayings ...string) {
-	network, address := j.door(r, lane)
+	network, address := j.socketOf(r, lane)
 	for i := range count {
 		conn, err := net.Dial(network, address)
 		require.NoError(j, err)
@@ -116,11 +116,11 @@ func TestStrangersLeaveTheHostItsDescriptors(t *testing.T) {
 	eachLane(t, func(j *job, lane string) {
 		const limit, count = 256, 60
 		r, _ := j.listening(limit)
-		doors := len(sockets(r.PID()))
-		room := limit / 8 / (doors - 3) // not the two for status, nor the one in reserve
+		own := len(sockets(r.PID()))
+		room := limit / 8 / (own - 3) // not the two for status, nor the one in reserve
 		j.strangers(r, lane, count, "")
 		j.eventually(func() bool { return j.metric(r, refusedHandshakes) == uint64(count-room) }, "the oldest keep their places")
-		j.eventually(func() bool { return len(sockets(r.PID())) == doors+room }, "those counted are still open")
+		j.eventually(func() bool { return len(sockets(r.PID())) == own+room }, "those counted are still open")
 		j.join(harness.Host).allReduce(float32s, 1009, sum, layout{})
 		j.finish()
 	})

@@ -12,7 +12,7 @@
 enum { FIBERS = 3, STACK = 64 << 10 };
 
 static __thread struct block {
-    struct launch *launch;
+    struct running *launch;
     unsigned blocks, fiber, finished;
     ucontext_t scheduler, fibers[FIBERS];
 } *block;
@@ -44,21 +44,17 @@ static void pause_block(void) {
 #define poke(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
 #define load_slot(p) (*(p))
 
-#include "../../core/internal/gpu/kernel/ring.cu"
+#include "../../core/internal/gpu/kernel/kernel.cu"
 
-struct launch {
-    void *function;
-    union {
-        struct ring ring;
-        struct exchange exchange;
-    };
+struct running {
+    struct launch launch;
     struct wiring wiring;
     unsigned blocks, started;
 };
 
 static void run_fiber(void) {
-    struct launch *l = block->launch;
-    l->function == hetlink_ring ? hetlink_ring(l->ring, l->wiring) : hetlink_exchange(l->exchange, l->wiring);
+    struct running *l = block->launch;
+    hetlink_kernel(l->launch, l->wiring);
     block->finished++;
 }
 
@@ -70,7 +66,7 @@ static void start_fiber(ucontext_t *fiber, char *stack) {
 }
 
 static void *run_blocks(void *arg) {
-    struct launch *launch = arg;
+    struct running *launch = arg;
     char *stacks = malloc(FIBERS * STACK);
     block = malloc(sizeof *block);
     while (FETCH_ADD(&launch->started, 1) < launch->blocks) {
@@ -86,24 +82,23 @@ static void *run_blocks(void *arg) {
 }
 
 void *sim_function(const char *name) {
-    return strcmp(name, "hetlink_ring") == 0 ? (void *)hetlink_ring : strcmp(name, "hetlink_exchange") == 0 ? (void *)hetlink_exchange : NULL;
+    return strcmp(name, "hetlink_kernel") == 0 ? (void *)hetlink_kernel : NULL;
 }
 
 size_t sim_parameter_size(void *function, unsigned index) {
-    if (function != hetlink_ring && function != hetlink_exchange) return 0;
-    return index ? sizeof(struct wiring) : function == hetlink_ring ? sizeof(struct ring) : sizeof(struct exchange);
+    return function != hetlink_kernel ? 0 : index ? sizeof(struct wiring) : sizeof(struct launch);
 }
 
 static void run_launch(void *launch) {
     pthread_t second;
-    bool two = ((struct launch *)launch)->blocks > 1 && pthread_create(&second, NULL, run_blocks, launch) == 0;
+    bool two = ((struct running *)launch)->blocks > 1 && pthread_create(&second, NULL, run_blocks, launch) == 0;
     run_blocks(launch);
     if (two) pthread_join(second, NULL);
 }
 
 int sim_kernel_launch(int gpu, void *stream, void *function, unsigned blocks, void **params) {
-    struct launch launch = {.function = function, .wiring = *(struct wiring *)params[1], .blocks = blocks};
-    memcpy(&launch.ring, params[0], sim_parameter_size(function, 0));
+    struct running launch = {.wiring = *(struct wiring *)params[1], .blocks = blocks};
+    memcpy(&launch.launch, params[0], sim_parameter_size(function, 0));
     return sim_call(gpu, stream, run_launch, &launch, sizeof launch);
 }
 

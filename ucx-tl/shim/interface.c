@@ -213,7 +213,7 @@ ucs_status_t hl_open_interface(struct domain *domain, struct worker *worker, con
     uct_iface_ops_t functions = functions_for(domain->copies);
     // A build with statistics takes the last two arguments.
     void *statistics = params->field_mask & UCT_IFACE_PARAM_FIELD_STATS_ROOT ? params->stats_root : NULL;
-    ucs_status_t status = (domain->copies ? start_copier(i) : start(i, params->mode.device.dev_name) ?: hl_join_crew(i, worker)) ?:
+    ucs_status_t status = (domain->copies ? start_copier(i) : start(i, params->mode.device.dev_name) ?: hl_join_worker(i, worker)) ?:
         ucx.uct_base_iface_t_init(i, ucx.uct_base_iface_t_class, &(int){1}, &functions, &more_functions, &domain->super, &worker->super, params,
                                   settings, statistics, TRANSPORT);
     if (status != UCS_OK) return discard(i), status;

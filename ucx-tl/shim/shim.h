@@ -53,15 +53,15 @@ struct interface {
     int handed, delivered;   // events of the running progress call
     ucs_list_link_t waiting; // endpoints with pending requests
     struct endpoint *resuming;
-    struct crew *crew;
-    ucs_list_link_t in_crew;
+    struct worker_share *share;
+    ucs_list_link_t in_worker;
     unsigned enabled; // the kinds of progress that UCX wants
 };
 ucs_status_t hl_list_devices(struct domain *domain, struct device_resource **list, unsigned *count);
 ucs_status_t hl_open_interface(struct domain *domain, struct worker *worker, const uct_iface_params_t *params, const void *settings, uct_iface_h *out);
 
-// crew.c
-ucs_status_t hl_join_crew(struct interface *i, struct worker *worker);
+// worker.c
+ucs_status_t hl_join_worker(struct interface *i, struct worker *worker);
 void hl_leave_crew(struct interface *i);
 void hl_enable_progress(uct_iface_h iface, unsigned flags);
 void hl_disable_progress(uct_iface_h iface, unsigned flags);

@@ -3,7 +3,6 @@ package comm
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -12,7 +11,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/connector"
 	"github.com/hetlink/hetlink/core/internal/exec"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/link"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -122,7 +121,7 @@ func (c *Communicator) connectGroup(paths []sched.Path, awaited wire.Signature) 
 				continue
 			}
 			// In this order, because a rank that has come may go on to a collective.
-			theirs, from := c.status.Unanswered(), c.connectors.On(c.topology.FromPrev())
+			theirs, from := c.status.Unanswered(), c.connectors.On(work.WayOf(c.topology.Prev(), false))
 			if theirs != 0 && from != nil && from.Channel() == nil {
 				c.health.failOn(exec.Stall{With: c.connectors.Prev, Ours: awaited, Theirs: theirs})
 			}
@@ -143,13 +142,7 @@ func (c *Communicator) connect(paths []sched.Path) error {
 		case made.Asks() && !made.Sends:
 			go c.receipts().give(made)
 		default:
-			go h.watch(made, func() {
-				if !made.Asks() {
-					made.FIFO.Cut(made.Sends)
-				} else if errors.Is(made.Channel().Err(), link.ErrPeerClosed) { // only a goodbye stands for the receipts
-					made.FIFO.FreeForGood()
-				}
-			})
+			go h.watch(made)
 		}
 	})
 	return h.diagnose()

@@ -12,7 +12,6 @@ import (
 	"github.com/hetlink/hetlink/core/internal/connector"
 	"github.com/hetlink/hetlink/core/internal/exec"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -56,8 +55,8 @@ type health struct {
 	forgiven   bool // a shrink or a revocation has dealt with the failure
 }
 
-// watch waits until a connector's channel has ended, and then calls cut unless this rank has left.
-func (h *health) watch(c *connector.Connector, cut func()) {
+// watch waits until a connector's channel has ended, and then tells the launches.
+func (h *health) watch(c *connector.Connector) {
 	<-c.Channel().Done()
 	cause := c.Channel().Err()
 	if errors.Is(cause, link.ErrClosed) { // by this rank, which is leaving
@@ -70,7 +69,13 @@ func (h *health) watch(c *connector.Connector, cut func()) {
 	case !errors.Is(cause, link.ErrPeerClosed):
 		h.noteLoss(err)
 	}
-	h.unlessLeft(cut)
+	h.unlessLeft(func() {
+		if !c.Asks() {
+			c.FIFO.Cut(c.Sends)
+		} else if errors.Is(cause, link.ErrPeerClosed) { // only a goodbye stands for the receipts
+			c.FIFO.FreeForGood()
+		}
+	})
 }
 
 // unlessLeft calls f with the lock, which keeps the status and the FIFOs in place.
@@ -136,7 +141,7 @@ func (h *health) failWith(ctx context.Context) (stop func() bool) {
 }
 
 // diagnose fails the communicator if a launch is stuck, and returns why it takes no more.
-func (h *health) diagnose() error { return h.admit(nil, nil) }
+func (h *health) diagnose() error { return h.admit(nil) }
 
 func (h *health) diagnoseLocked() error {
 	switch {
@@ -188,18 +193,18 @@ func (h *health) disagreement(format string, peer int, ours, theirs string) erro
 
 // admit refuses a launch that cannot succeed. A rank that is gone may have played
 // its part already in a broadcast or a reduce, and a receive may find what it sent.
-func (h *health) admit(r *work.Ring, transfers []work.Transfer) error {
+func (h *health) admit(step *sched.Step) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if err := h.diagnoseLocked(); err != nil {
+	if err := h.diagnoseLocked(); err != nil || step == nil {
 		return err
 	}
-	next := h.connectors.Next.Gone()
-	if gone := cmp.Or(h.lost, next, h.connectors.Prev.Gone()); r != nil && gone != nil && (r.Segments > 1 || (r.Gives > 0 && next != nil)) {
+	r, next := &step.Ring, h.connectors.Next.Gone()
+	if gone := cmp.Or(h.lost, next, h.connectors.Prev.Gone()); gone != nil && (r.Segments > 1 || (r.Gives > 0 && next != nil)) {
 		return h.failLocked(gone)
 	}
-	for _, t := range transfers {
-		if c := h.connectors.On(t.Way); c != nil && c.Sends && !c.Asks() && c.Gone() != nil {
+	for _, t := range step.Transfers {
+		if c := h.connectors.On(t.Way); r.Rounds == 0 && c != nil && c.Sends && !c.Asks() && c.Gone() != nil {
 			return h.failLocked(c.Gone())
 		}
 	}

@@ -105,7 +105,7 @@ func (in *Inspector) awaitedPeers() (peers []report.Member) {
 	dues, making := in.journal.oldestDues(in.dues)
 	awaited := map[int]bool{}
 	for _, c := range in.health.connectors.All() {
-		if making && c.Plane == sched.UserPlane && !c.Stands() && c.Peer != in.health.topology.Rank {
+		if making && c.Plane == sched.UserPlane && !c.Stands() {
 			awaited[c.Peer] = true
 		}
 	}

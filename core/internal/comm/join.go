@@ -111,8 +111,8 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 // open puts the device and the proxy to work on the ring.
 func (c *Communicator) open(context.Context) (err error) {
 	if c.topology.Size > 1 {
-		go c.health.watch(c.connectors.Prev, func() { c.status.Signal(gpu.PrevCut) })
-		go c.health.watch(c.connectors.Next, func() { c.status.Signal(gpu.NextCut) })
+		go c.health.watch(c.connectors.Prev)
+		go c.health.watch(c.connectors.Next)
 		go c.hearNext()
 		c.peers.UseRing(c.connectors.Prev.Channel())
 	}

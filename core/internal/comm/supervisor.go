@@ -4,7 +4,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/connector"
 	"github.com/hetlink/hetlink/core/internal/exec"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/spin"
 )
 
@@ -18,9 +18,7 @@ type supervisor struct {
 	done    uint64          // the last serial that NoticeEnds has seen
 }
 
-func (s *supervisor) Admit(r *work.Ring, transfers []work.Transfer) error {
-	return s.health.admit(r, transfers)
-}
+func (s *supervisor) Admit(step *sched.Step) error { return s.health.admit(step) }
 
 func (s *supervisor) Fail(err error) error { return s.health.failOwn(err) }
 

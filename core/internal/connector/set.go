@@ -33,20 +33,36 @@ type Set struct {
 // index never changes, so that readers need no lock.
 type index struct {
 	all   []*Connector
-	byWay map[work.Way]*Connector // all but the ring's
+	byWay map[work.Way]*Connector
 }
 
 // The tag of the visit that opens a connector on each plane.
-var tags = [sched.Planes]uint64{wire.TagSends, wire.TagSlices, wire.TagTree, wire.TagBarrier, wire.TagReceipt}
+var tags = [sched.Planes]uint64{wire.TagSends, wire.TagRing, wire.TagSlices, wire.TagTree, wire.TagBarrier, wire.TagReceipt}
 
 // NewSet returns one in which nothing stands yet.
 func NewSet(device gpu.Device, peers *bootstrap.Peers, t *sched.Topology) *Set {
-	s := &Set{
-		Prev: &Connector{Path: sched.Path{Peer: t.Prev()}}, Next: &Connector{Path: sched.Path{Peer: t.Next(), Sends: true}},
-		Proxy: new(Proxy), device: device, peers: peers, topology: t,
-	}
-	s.index.Store(&index{[]*Connector{s.Next, s.Prev}, map[work.Way]*Connector{}})
+	s := &Set{Proxy: new(Proxy), device: device, peers: peers, topology: t}
+	s.index.Store(&index{byWay: map[work.Way]*Connector{}})
+	ring := s.add([]sched.Path{t.ToNext(), t.FromPrev()})
+	s.Next, s.Prev = ring[0], ring[1]
 	return s
+}
+
+// add returns the connectors that the set did not have.
+func (s *Set) add(paths []sched.Path) []*Connector {
+	old := s.index.Load()
+	next := &index{slices.Clone(old.all), maps.Clone(old.byWay)}
+	for _, p := range paths {
+		if way := s.topology.Way(p); next.byWay[way] == nil {
+			c := &Connector{Path: p, inside: p.Plane != sched.RingPlane && s.topology.IsMate(p.Peer)}
+			if c.FIFO.Geometry = s.topology.GeometryOf(p.Plane); c.inside {
+				c.FIFO.SlotSize = sched.NoticeSlot
+			}
+			next.all, next.byWay[way] = append(next.all, c), c
+		}
+	}
+	s.index.Store(next)
+	return next.all[len(old.all):]
 }
 
 // On returns the connector on a way, or nil.
@@ -69,12 +85,12 @@ func (s *Set) Channels() (channels []*link.Channel) {
 }
 
 // open gives a connector its channel, which the sender dials.
-func (s *Set) open(ctx context.Context, c *Connector, tag uint64) (err error) {
+func (s *Set) open(ctx context.Context, c *Connector) (err error) {
 	var v bootstrap.Visitor
 	if c.Sends {
-		v.Channel, err = s.peers.Visit(ctx, c.Peer, tag, wire.Visit{})
+		v.Channel, err = s.peers.Visit(ctx, c.Peer, tags[c.Plane], wire.Visit{})
 	} else {
-		v, err = s.peers.Await(ctx, c.Peer, tag)
+		v, err = s.peers.Await(ctx, c.Peer, tags[c.Plane])
 	}
 	c.channel.Store(v.Channel)
 	return err
@@ -117,7 +133,7 @@ func (s *Set) ConnectRing(ctx context.Context) error {
 		running.Wait()
 		return context.Cause(ctx)
 	}
-	if err := both(func(ctx context.Context, c *Connector) error { return s.open(ctx, c, wire.TagRing) }); err != nil {
+	if err := both(s.open); err != nil {
 		select {
 		case <-ctx.Done():
 			return context.Cause(ctx)
@@ -125,26 +141,13 @@ func (s *Set) ConnectRing(ctx context.Context) error {
 			return err
 		}
 	}
-	s.Prev.FIFO.Geometry, s.Next.FIFO.Geometry = s.topology.Geometry, s.topology.Geometry
 	return both(s.stand)
 }
 
 // Connect makes the connectors that the set lacks, which waits for each peer to do the same. It calls made for each as soon as it stands or has failed.
 func (s *Set) Connect(paths []sched.Path, made func(*Connector, error)) {
-	old := s.index.Load()
-	next := &index{slices.Clone(old.all), maps.Clone(old.byWay)}
-	for _, p := range paths {
-		if way := s.topology.Way(p); next.byWay[way] == nil {
-			c := &Connector{Path: p, inside: s.topology.IsMate(p.Peer)}
-			if c.FIFO.Geometry = s.topology.GeometryOf(p.Plane); c.inside {
-				c.FIFO.SlotSize = sched.NoticeSlot
-			}
-			next.all, next.byWay[way] = append(next.all, c), c
-		}
-	}
-	s.index.Store(next)
 	var making sync.WaitGroup
-	for _, c := range next.all[len(old.all):] {
+	for _, c := range s.add(paths) {
 		making.Go(func() { made(c, s.connect(s.peers.Alive, c)) })
 	}
 	making.Wait()
@@ -154,7 +157,7 @@ func (s *Set) connect(ctx context.Context, c *Connector) error {
 	defer awake.AfterFunc(s.peers.Node.Timeout(), func() {
 		logging.Log.Warn("still waiting for a peer's first send or receive", "rank", s.topology.Rank, "peer", s.peers.Name(c.Peer), "sending", c.Sends)
 	})()
-	if err := s.open(ctx, c, tags[c.Plane]); err != nil {
+	if err := s.open(ctx, c); err != nil {
 		return err
 	}
 	// What follows has time limits, so first wait for the peer's call.

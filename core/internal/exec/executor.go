@@ -19,8 +19,8 @@ import (
 
 // Supervisor is the communicator, as its executor sees it.
 type Supervisor interface {
-	// Admit refuses a launch that cannot succeed. For one that only orders streams, both are nil.
-	Admit(*work.Ring, []work.Transfer) error
+	// Admit refuses a launch that cannot succeed. Given nil, it says why the last one gave up.
+	Admit(*sched.Step) error
 	// Launching comes just before a launch, and Launched once the queue has taken it.
 	Launching()
 	Launched(captured bool)
@@ -43,21 +43,20 @@ type Executor struct {
 	launched  atomic.Uint64 // serial of the last launch outside a graph
 	launching atomic.Bool
 
-	// The launch that is being made. The queue needs it on the heap.
-	ring     work.Ring
-	exchange work.Exchange
+	join sched.Step
+	next work.Launch // the queue needs it on the heap
 }
 
-// Open loads the kernels and points them at the ring's connectors. Pause is as in a gpu.Wiring.
+// Open loads the kernel. Pause is as in a gpu.Wiring.
 func Open(device gpu.Device, t *sched.Topology, status *Status, connectors *connector.Set, island *vendorccl.Handle, s Supervisor, pause func(*spin.Backoff)) (*Executor, error) {
 	queue, err := device.Open(gpu.Wiring{
-		In: connectors.Prev.FIFO, Out: connectors.Next.FIFO, Status: status.Status, Ways: 2 * int(sched.Planes) * t.Size,
-		Flush: t.Size > 1 && connectors.Next.Via() == work.Proxied, Pause: pause, Wary: t.HasLibraries(),
+		Status: status.Status, Ways: 2 * int(sched.Planes) * t.Size,
+		In: connectors.Prev.FIFO, InWay: t.Way(t.FromPrev()), FromPrev: work.WayOf(t.Prev(), false), Pause: pause, Wary: t.HasLibraries(),
 	})
 	if err != nil {
 		return nil, err
 	}
-	return &Executor{Queue: queue, status: status, connectors: connectors, island: island, supervisor: s, topology: t, onHost: device.Info().Vendor == wire.Host}, nil
+	return &Executor{Queue: queue, status: status, connectors: connectors, island: island, supervisor: s, topology: t, join: sched.Join(t), onHost: device.Info().Vendor == wire.Host}, nil
 }
 
 // Serial returns that of the last launch outside a graph.
@@ -75,21 +74,16 @@ func (e *Executor) Activity() (launches uint64, expected bool) {
 // Execute enqueues a schedule, ordered with the stream and with each of the others. On the host it returns when all is done.
 // An error after peers may have had a part of the call fails the communicator.
 func (e *Executor) Execute(s *sched.Schedule, stream gpu.Stream, others []uintptr) error {
-	begun, err := false, e.tie(others)
+	begun, err := false, e.tie(s, others)
 	for i := 0; i < len(s.Steps) && err == nil; i++ {
-		switch step := &s.Steps[i]; {
-		case step.Parts != nil:
+		if step := &s.Steps[i]; step.Parts != nil {
 			begun, err = true, e.inside(s, step, stream)
-		case step.Transfers != nil:
-			err = e.across(s, step, stream)
-			begun = begun || (err == nil && !step.Local)
-		default:
-			err = e.onRing(step.Ring, stream)
-			begun = begun || (err == nil && step.Ring != nil)
+		} else if err = e.launch(s, step, stream); err == nil {
+			begun = begun || !step.Local
 		}
 	}
 	if err == nil {
-		err = e.tie(others)
+		err = e.tie(s, others)
 	}
 	if err != nil && begun {
 		return e.supervisor.Fail(err)
@@ -98,54 +92,31 @@ func (e *Executor) Execute(s *sched.Schedule, stream gpu.Stream, others []uintpt
 }
 
 // tie orders streams with empty launches, since launches follow each other whatever their streams.
-func (e *Executor) tie(streams []uintptr) error {
-	for _, stream := range streams {
-		if err := e.onRing(nil, gpu.Stream{Handle: stream}); err != nil {
-			return err
-		}
+func (e *Executor) tie(s *sched.Schedule, streams []uintptr) (err error) {
+	for i := 0; i < len(streams) && err == nil; i++ {
+		err = e.launch(s, &e.join, gpu.Stream{Handle: streams[i]})
 	}
-	return nil
+	return err
 }
 
-// onRing launches nothing but the order if it is given nil.
-func (e *Executor) onRing(r *work.Ring, stream gpu.Stream) error {
-	if err := e.supervisor.Admit(r, nil); err != nil {
-		return err
+// fill makes the next launch of a step, with the addresses of its FIFOs.
+func (e *Executor) fill(s *sched.Schedule, step *sched.Step) {
+	l := &e.next
+	l.Serial, l.Signature, l.Reduction, l.Ring, l.Sized = e.launched.Load()+1, step.Signature, s.Reduction, step.Ring, 0
+	if l.Slots, l.SlotSize = step.Geometry.Slots, step.Geometry.SlotSize; s.Sized {
+		l.Sized = 1
 	}
-	if e.ring = (work.Ring{Rounds: 1, Width: 1}); r != nil {
-		e.ring = *r
-	}
-	if e.ring.Notices&work.OweNotice != 0 {
+	if l.Count = uint32(copy(l.Transfers[:], step.Transfers)); l.Ring.Notices&work.OweNotice != 0 {
 		e.status.owes.Store(true)
 	}
-	return e.launch(&e.ring.Serial, func() error { return e.Run(&e.ring, stream) })
-}
-
-func (e *Executor) across(s *sched.Schedule, step *sched.Step, stream gpu.Stream) error {
-	if err := e.supervisor.Admit(nil, step.Transfers); err != nil {
-		return err
-	}
-	x := &e.exchange
-	x.Signature, x.Reduction, x.Sized, x.FromPrev = s.Signature, s.Reduction, 0, e.topology.FromPrev()
-	if x.Slots, x.SlotSize = step.Geometry.Slots, step.Geometry.SlotSize; s.Sized {
-		x.Sized = 1
-	}
-	x.Count = uint32(copy(x.Transfers[:], step.Transfers))
-	serial := e.launched.Load() + 1
-	for i := range x.Count {
-		t := &x.Transfers[i]
+	for i := range l.Count {
+		t := &l.Transfers[i]
 		if c := e.connectors.On(t.Way); c != nil {
 			if t.FIFO, t.Data, t.Via = c.FIFO.Address, c.FIFO.Data, c.Via(); c.Plane == sched.UserPlane {
-				e.Dues.enter(c, t.Chunks(), serial, e.status.Done.Load()) // first, because a host rank stays in the launch
+				e.Dues.enter(c, t.Chunks(), l.Serial, e.status.Done.Load()) // first, because a host rank stays in the launch
 			}
 		}
 	}
-	stream.Fork = step.Fork
-	err := e.launch(&x.Serial, func() error { return e.Exchange(x, stream) })
-	if e.launched.Load() != serial {
-		e.Dues.undo(serial)
-	}
-	return err
 }
 
 func (e *Executor) inside(s *sched.Schedule, step *sched.Step, stream gpu.Stream) error {
@@ -166,24 +137,31 @@ func (e *Executor) inside(s *sched.Schedule, step *sched.Step, stream gpu.Stream
 	return bootstrap.ErrClosed
 }
 
-// launch gives work to the queue, which clears its serial if it is captured.
-func (e *Executor) launch(serial *uint64, submit func() error) error {
-	*serial = e.launched.Load() + 1
+func (e *Executor) launch(s *sched.Schedule, step *sched.Step, stream gpu.Stream) error {
+	if err := e.supervisor.Admit(step); err != nil {
+		return err
+	}
+	e.fill(s, step)
 	// The proxy starts first, because under CUDA_LAUNCH_BLOCKING or a profiler a launch returns only when it has ended.
 	e.launching.Store(true)
 	defer e.launching.Store(false)
 	e.supervisor.Launching()
-	if err := submit(); err != nil {
-		if fault.KindOf(err) == fault.Device {
-			return e.supervisor.Fail(err) // we cannot know how much of it the GPU got
-		}
+	serial := e.next.Serial
+	stream.Fork = step.Fork
+	err := e.Run(&e.next, stream)
+	captured := e.next.Serial == 0
+	if err != nil || captured {
+		e.Dues.undo(serial)
+	} else {
+		e.launched.Store(serial)
+	}
+	if err != nil && fault.KindOf(err) == fault.Device {
+		return e.supervisor.Fail(err) // we cannot know how much of it the GPU got
+	} else if err != nil {
 		return err
 	}
-	if *serial != 0 {
-		e.launched.Store(*serial)
-	}
-	if e.supervisor.Launched(*serial == 0); e.onHost && e.Pending() {
-		return e.supervisor.Admit(nil, nil) // which says why it gave up
+	if e.supervisor.Launched(captured); e.onHost && e.Pending() {
+		return e.supervisor.Admit(nil)
 	}
 	return nil
 }

@@ -55,18 +55,12 @@ func (s *Status) Stall() Stall {
 		return Stall{With: c, Ours: wire.Signature(ours.Load()), Theirs: wire.Signature(theirs.Load())}
 	}
 	switch {
-	case s.Mismatch.Load() != 0:
-		return differ(prev, &s.Ours, &s.Theirs)
-	case s.MismatchedWay.Load() != 0:
-		return differ(s.connectors.On(work.Way(s.MismatchedWay.Load()-1)), &s.Ours, &s.Theirs)
+	case s.Mismatched.Load() != 0:
+		return differ(s.connectors.On(work.Way(s.Mismatched.Load()-1)), &s.Ours, &s.Theirs)
 	case s.IsDeadlocked():
 		return differ(prev, &s.Awaited, &s.Instead)
-	case s.StarvedWay.Load() != 0:
-		return Stall{With: s.connectors.On(work.Way(s.StarvedWay.Load() - 1)), Starved: true}
-	case s.StarvedByPrev.Load() != 0:
-		return Stall{With: prev, Starved: true}
-	case s.StarvedByNext.Load() != 0:
-		return Stall{With: s.connectors.Next, Starved: true}
+	case s.Starved.Load() != 0:
+		return Stall{With: s.connectors.On(work.Way(s.Starved.Load() - 1)), Starved: true}
 	case s.owes.Load():
 		if ours, theirs, found := s.Unsettled(prev.FIFO.FIFO); found {
 			return Stall{With: prev, Ours: ours, Theirs: theirs}
@@ -101,13 +95,7 @@ func (s *Status) Account() {
 		return
 	}
 	for via, traffic := range map[uint8]*metrics.Traffic{work.Shared: metrics.SHM, work.OnGPU: metrics.IPC} {
-		now := [2]uint64{s.Exchanged[via][0].Load(), s.Exchanged[via][1].Load()}
-		if s.connectors.Next.Via() == via {
-			now[0] += s.Sent.Load()
-		}
-		if s.connectors.Prev.Via() == via {
-			now[1] += s.Received.Load()
-		}
+		now := [2]uint64{s.Moved[via][0].Load(), s.Moved[via][1].Load()}
 		traffic.Sent.Add(now[0] - s.accounted[via][0])
 		traffic.Received.Add(now[1] - s.accounted[via][1])
 		s.accounted[via] = now

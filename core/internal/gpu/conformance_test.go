@@ -2,6 +2,7 @@ package gpu_test
 
 import (
 	"bytes"
+	"encoding/binary"
 	"slices"
 	"testing"
 	"time"
@@ -25,7 +26,7 @@ const (
 
 // suite runs on other threads than the one that chose the device.
 func suite(t *testing.T, b backend) {
-	tests := map[string]func(*bench){"reductions": reduces, "bad buffers": refusesBadBuffers, "abort": aborts, "mismatch": noticesAnotherCall, "exchanges": exchanges}
+	tests := map[string]func(*bench){"reductions": reduces, "bad buffers": refusesBadBuffers, "abort": aborts, "mismatch": noticesAnotherCall, "exchanges": exchanges, "sizes in memory": takesSizesFromMemory}
 	if b.gpus != nil {
 		tests["identity"], tests["allocations"], tests["host memory"] = identifies, tellsAllocationsApart, seesHostMemory
 		tests["garbage"] = asksWithoutGarbage
@@ -41,6 +42,7 @@ type bench struct {
 	*testing.T
 	backend
 	gpu.Wiring
+	Out    gpu.FIFO
 	queue  gpu.Queue
 	copier gpu.Copier // nil if the device has no memory of its own
 	stage  gpu.Pinned
@@ -61,7 +63,7 @@ func newBench(t *testing.T, back backend) *bench {
 	b := &bench{T: t, backend: back}
 	b.In, b.Out, b.stage = b.fifo(), b.fifo(), b.pinned(room)
 	b.Status = must(gpu.NewStatus(b.Device, 0))(t)
-	b.Ways = 4
+	b.Ways, b.InWay, b.FromPrev = 8, work.WayOf(2, false), work.WayOf(0, false)
 	b.Pause = func(backoff *spin.Backoff) {
 		if backoff != nil {
 			backoff.Pause()
@@ -121,13 +123,14 @@ func (b *bench) get(address uint64, size int) []byte {
 }
 
 // lastStep is the launch of the rank that finishes a reduction among four, in two pieces.
-func (b *bench) lastStep(t wire.Type, op wire.Op, size, misalign uint64) work.Ring {
+func (b *bench) lastStep(t wire.Type, op wire.Op, size, misalign uint64) work.Launch {
 	b.launches++
-	p := work.Ring{
-		Src: b.src + misalign, Dst: b.dst + misalign, SrcLen: size, DstLen: size, Total: size, Segment: size, Piece: (size/2 + 127) / 128 * 128,
-		Signature: 42, Serial: b.launches, Items: 2, Rounds: 1, Width: 2, Steps: 1, Segments: 1, Takes: 1, Gives: 1,
+	p := work.Launch{Signature: 42, Serial: b.launches, Count: 2, Slots: b.In.Slots, SlotSize: b.In.SlotSize, Ring: work.Ring{
+		Total: size, Segment: size, Piece: uint32(size/2+127) / 128 * 128, Items: 2, Rounds: 1, Width: 2, Steps: 1, Segments: 1, Takes: 1, Gives: 1,
 		Until: [work.Phases]uint32{1}, Does: [work.Phases]uint32{work.Take | work.Load | work.Finish | work.Store | work.Give},
-	}
+	}}
+	p.Transfers[work.ToNext] = work.Transfer{Src: b.src + misalign, Size: size, FIFO: b.Out.Address, Data: b.Out.Data, Way: work.WayOf(2, true), Via: work.Shared}
+	p.Transfers[work.FromPrev] = work.Transfer{Dst: b.dst + misalign, Size: size, FIFO: b.In.Address, Data: b.In.Data, Way: b.InWay, Via: work.Shared}
 	p.SetReduction(t, op, 4)
 	return p
 }
@@ -137,8 +140,8 @@ func (b *bench) eventually(condition func() bool) {
 }
 
 // run gives a launch its chunks, and returns those that it gave.
-func (b *bench) run(p work.Ring, taken []byte) (given []byte) {
-	for i, chunk := range slices.Collect(slices.Chunk(taken, int(p.Piece))) {
+func (b *bench) run(p work.Launch, taken []byte) (given []byte) {
+	for i, chunk := range slices.Collect(slices.Chunk(taken, int(p.Ring.Piece))) {
 		n := b.chunks + uint64(i)
 		b.In.Publish(n, copy(b.In.Slot(n), chunk), uint64(p.Signature))
 	}
@@ -176,9 +179,9 @@ func reduces(b *bench) {
 			} else if op == wire.PreMulSum {
 				p.ScaleAt = b.scalar
 			}
-			b.put(p.Src, own)
+			b.put(p.Transfers[work.ToNext].Src, own)
 			given := b.run(p, taken)
-			require.True(b, bytes.Equal(given, b.get(p.Dst, len(own))), "%s %v: the next rank gets other bits", e.Name, op)
+			require.True(b, bytes.Equal(given, b.get(p.Transfers[work.FromPrev].Dst, len(own))), "%s %v: the next rank gets other bits", e.Name, op)
 			for i := range xs {
 				if got, want := e.At(given, i), e.LastStep(int(op), xs[i], ys[i], scalar); !e.Same(got, want) {
 					require.Failf(b, "wrong result", "%s %v of %#x and %#x is %#x, not %#x", e.Name, op, xs[i], ys[i], got, want)
@@ -189,11 +192,12 @@ func reduces(b *bench) {
 }
 
 func refusesBadBuffers(b *bench) {
-	for _, spoil := range []func(*work.Ring){
-		func(p *work.Ring) { p.Src = 0x1000 },
-		func(p *work.Ring) { p.Dst = 0x1000 },
-		func(p *work.Ring) { p.ScaleAt = 0x1000 },
-		func(p *work.Ring) { p.DstLen = 1<<39 + 1<<30 },
+	for _, spoil := range []func(*work.Launch){
+		func(p *work.Launch) { p.Transfers[work.ToNext].Src = 0x1000 },
+		func(p *work.Launch) { p.Transfers[work.FromPrev].Dst = 0x1000 },
+		func(p *work.Launch) { p.ScaleAt = 0x1000 },
+		func(p *work.Launch) { p.SizesAt = 0x1000 },
+		func(p *work.Launch) { p.Transfers[work.FromPrev].Size = 1<<39 + 1<<30 },
 	} {
 		p := b.lastStep(wire.Int32, wire.PreMulSum, 1024, 0)
 		spoil(&p)
@@ -217,13 +221,13 @@ func (b *bench) stuck(why func() bool) {
 }
 
 func aborts(b *bench) {
-	b.Status.Control.Or(gpu.PrevCut)
-	b.stuck(func() bool { return b.Status.StarvedByPrev.Load() != 0 })
+	b.In.Cut(false)
+	b.stuck(func() bool { return b.Status.Starved.Load() == uint64(b.InWay)+1 })
 }
 
 func noticesAnotherCall(b *bench) {
 	b.In.Publish(0, 512, 43)
-	b.stuck(func() bool { return b.Status.Mismatch.Load() != 0 })
+	b.stuck(func() bool { return b.Status.Mismatched.Load() == uint64(b.InWay)+1 })
 	require.Equal(b, [2]uint64{42, 43}, [2]uint64{b.Status.Ours.Load(), b.Status.Theirs.Load()})
 }
 
@@ -234,7 +238,7 @@ func exchanges(b *bench) {
 		data := reference.Noise(3*size, turn)
 		b.put(b.src, data)
 		b.launches++
-		x := work.Exchange{Serial: b.launches, Count: 5, Sized: 1, FromPrev: work.WayOf(0, false), Slots: b.In.Slots, SlotSize: b.In.SlotSize}
+		x := work.Launch{Serial: b.launches, Count: 5, Sized: 1, Slots: b.In.Slots, SlotSize: b.In.SlotSize}
 		for i := range uint64(2) { // the receives first, which only works if no transfer waits for another
 			transfer := work.Transfer{Size: size, FIFO: b.In.Address, Data: b.In.Data, Piece: piece, First: uint32(i) * (size/piece + 1), Via: work.Shared}
 			x.Transfers[i], x.Transfers[2+i] = transfer, transfer
@@ -242,10 +246,32 @@ func exchanges(b *bench) {
 			x.Transfers[2+i].Src, x.Transfers[2+i].Way = b.src+i*size, work.WayOf(1, true)
 		}
 		x.Transfers[4] = work.Transfer{Src: b.src + 2*size, Dst: b.dst + 2*size, Size: size, Piece: piece}
-		require.NoError(b, b.queue.Exchange(&x, gpu.Stream{Own: true}))
+		require.NoError(b, b.queue.Run(&x, gpu.Stream{Own: true}))
 		b.eventually(func() bool { return b.Status.Done.Load() == x.Serial })
 		require.True(b, bytes.Equal(data, b.get(b.dst, len(data))))
-		require.EqualValues(b, 2*size*(turn+1), b.Status.Exchanged[work.Shared][1].Load())
+		require.EqualValues(b, 2*size*(turn+1), b.Status.Moved[work.Shared][1].Load())
+	}
+}
+
+// The same launch moves as much as the device's memory says each time, and never more than its limit.
+func takesSizesFromMemory(b *bench) {
+	const limit, piece = 160 << 10, 16 << 10
+	x := work.Launch{SizesAt: b.scalar, Count: 2, Sized: 1, Slots: b.In.Slots, SlotSize: b.In.SlotSize}
+	x.Transfers[0] = work.Transfer{Size: limit, FIFO: b.In.Address, Data: b.In.Data, Piece: piece, Via: work.Shared, Flags: work.Variable}
+	x.Transfers[1] = x.Transfers[0]
+	x.Transfers[0].Dst, x.Transfers[0].Way, x.Transfers[1].Src, x.Transfers[1].Way = b.dst, work.WayOf(1, false), b.src, work.WayOf(1, true)
+	total := uint64(0)
+	for turn, size := range []uint64{100_003, 0, 1, piece, 5 * piece, limit, limit + 1, 1 << 63} {
+		data, moved := reference.Noise(2*limit, turn), min(size, limit)
+		b.put(b.src, data)
+		b.put(b.dst, make([]byte, 2*limit))
+		b.put(b.scalar, binary.LittleEndian.AppendUint64(make([]byte, 8), size))
+		x.Serial, total = uint64(turn+1), total+moved
+		require.NoError(b, b.queue.Run(&x, gpu.Stream{Own: true}))
+		b.eventually(func() bool { return b.Status.Done.Load() == x.Serial && b.queue.Idle() })
+		clear(data[moved:])
+		require.True(b, bytes.Equal(data, b.get(b.dst, len(data))), size)
+		require.Equal(b, [2]uint64{moved, total}, [2]uint64{binary.LittleEndian.Uint64(b.get(b.scalar, 8)), b.Status.Moved[work.Shared][1].Load()})
 	}
 }
 

@@ -33,12 +33,11 @@ type Info struct {
 
 // Wiring is the memory through which a queue meets its neighbours and the proxy.
 type Wiring struct {
-	In, Out FIFO // without a segment when there is only one rank
-	Status  Status
-	Ways    int // that exchanges may use
-	// Flush keeps a launch from ending until its last chunk has left Out, which
-	// would be lost with this process.
-	Flush bool
+	Status Status
+	Ways   int // that launches may use
+	// A sized receive on the way FromPrev watches In, the ring's FIFO on InWay, for a collective in place of its send.
+	In              FIFO // without a segment when there is only one rank
+	InWay, FromPrev work.Way
 	// Wary is for ranks that a vendor's library may hand half a result, as it does once
 	// any has aborted. Work then looks for Abort and Hold before it starts, so such a rank vouches for nothing.
 	Wary bool
@@ -54,16 +53,13 @@ type FIFO struct {
 	OnGPU         bool   // the slots are in a GPU's memory, and the segment has only headers
 }
 
-// Queue runs launches one after another. Run, Exchange and Close are called by one thread at a time.
+// Queue runs launches one after another. Run and Close are called by one thread at a time.
 type Queue interface {
-	// Run orders a rank's part in a ring with a stream and returns at once; the host's queue
-	// ignores the stream and returns when done. Status tells how the launch
-	// fared. If the stream is being captured, Run clears the launch's Serial.
-	Run(p *work.Ring, stream Stream) error
-	// Exchange is Run for sends and receives.
-	Exchange(x *work.Exchange, stream Stream) error
-	// Check refuses a transfer's buffers as Exchange would, and launches nothing.
-	Check(l work.Transfer, stream Stream) (capturing bool, err error)
+	// Run orders a launch with a stream and returns at once; the host's queue ignores the stream and
+	// returns when done. Status tells how it fared. If the stream is being captured, Run clears its Serial.
+	Run(l *work.Launch, stream Stream) error
+	// Check refuses a transfer's buffers as Run would, and launches nothing.
+	Check(t work.Transfer, stream Stream) (capturing bool, err error)
 	// Replayable reports whether a captured graph may run a launch at any time.
 	Replayable() bool
 	// Idle reports whether every launch that was started has ended.

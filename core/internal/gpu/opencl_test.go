@@ -35,8 +35,8 @@ var (
 // clDevice runs the committed SPIR-V on a CPU, where a kernel may use any address.
 type clDevice struct {
 	host.Device
-	queue     uintptr
-	functions [kernel.Kernels]uintptr
+	queue    uintptr
+	function uintptr
 }
 
 func openCL(t *testing.T) gpu.Device {
@@ -55,32 +55,27 @@ func openCL(t *testing.T) gpu.Device {
 	program := create(clProgram, context, driver.Ptr(&kernel.SPIRV[0]), uintptr(len(kernel.SPIRV)))
 	require.NoError(t, clBuild.Call(program, 0, 0, 0, 0, 0))
 	d := clDevice{queue: create(clQueue, context, device, 0)}
-	for i, text := range kernel.Names {
-		name, free := driver.CString(text)
-		defer free()
-		d.functions[i] = create(clKernel, program, name)
-	}
+	name, free := driver.CString(kernel.Name)
+	defer free()
+	d.function = create(clKernel, program, name)
 	return d
 }
 
 type clRunner struct {
 	clDevice
-	kernel.Launch
+	kernel.Arguments
 	state        gpu.Pinned
 	global, size uintptr
 }
 
 func (d clDevice) Open(w gpu.Wiring) (_ gpu.Queue, err error) {
-	q := &clRunner{clDevice: d, Launch: kernel.NewLaunch(w), size: 16}
+	q := &clRunner{clDevice: d, Arguments: kernel.NewArguments(w), size: 16}
 	q.state, err = gpu.NewPinned(d, int(q.StateSize))
 	q.Wiring.State = q.state.Address
 	return q, err
 }
 
-func (q *clRunner) Run(p *work.Ring, _ gpu.Stream) error          { return q.submit(p) }
-func (q *clRunner) Exchange(x *work.Exchange, _ gpu.Stream) error { return q.submit(x) }
-
-func (q *clRunner) submit(launch any) error {
+func (q *clRunner) Run(launch *work.Launch, _ gpu.Stream) error {
 	defer runtime.KeepAlive(q)
 	usable := func(address uint64) uint64 {
 		if host.Usable(address, 1, false) {
@@ -92,11 +87,10 @@ func (q *clRunner) submit(launch any) error {
 		return err
 	}
 	q.global = q.size * uintptr(q.Blocks)
-	argument, size := q.Argument()
 	return errors.Join(
-		clArgument.Call(q.functions[q.Kernel], 0, size, uintptr(argument)),
-		clArgument.Call(q.functions[q.Kernel], 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)),
-		clLaunch.Call(q.queue, q.functions[q.Kernel], 1, 0, driver.Ptr(&q.global), driver.Ptr(&q.size), 0, 0, 0),
+		clArgument.Call(q.function, 0, unsafe.Sizeof(q.Launch), driver.Ptr(&q.Launch)),
+		clArgument.Call(q.function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)),
+		clLaunch.Call(q.queue, q.function, 1, 0, driver.Ptr(&q.global), driver.Ptr(&q.size), 0, 0, 0),
 		clFlush.Call(q.queue))
 }
 

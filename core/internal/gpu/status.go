@@ -11,10 +11,8 @@ import (
 
 // Bits of Words.Control.
 const (
-	Abort   = 1 << iota // stop waiting, and do nothing further
-	PrevCut             // no more chunks will come
-	NextCut             // no more room will be made
-	Hold                // start nothing until Abort; see Wiring.Wary
+	Abort = 1 << iota // stop waiting, and do nothing further
+	Hold              // start nothing until Abort; see Wiring.Wary
 )
 
 // Words is how the proxy and a running launch talk. It is struct status in the kernel.
@@ -22,17 +20,14 @@ type Words struct {
 	Control atomic.Uint64 // the proxy writes only this
 	_       [7]uint64
 
-	Done           atomic.Uint64 // serial of the last launch that ended
-	Sent, Received atomic.Uint64 // bytes through the FIFOs
-	// A launch that cannot go on says why, and waits for Abort.
-	StarvedByPrev, StarvedByNext atomic.Uint64
-	Mismatch                     atomic.Uint64 // set after Ours and Theirs
-	Ours, Theirs                 atomic.Uint64 // signatures
-	// The same for an exchange: 1 + the Way.
-	StarvedWay, MismatchedWay atomic.Uint64
+	Done atomic.Uint64 // serial of the last launch that ended
+	// A launch that cannot go on says why, with 1 + the Way, and waits for Abort.
+	Starved      atomic.Uint64
+	Mismatched   atomic.Uint64 // set after Ours and Theirs
+	Ours, Theirs atomic.Uint64 // signatures
 	// A receive's signature and, set after it, that of a collective which its sender has gone on to.
 	Awaited, Instead atomic.Uint64
-	Exchanged        [work.Vias][2]atomic.Uint64 // bytes sent and received
+	Moved            [work.Vias][2]atomic.Uint64 // bytes sent and received
 	// The notices that launches have left to later ones: 1 + the chunk, set after what it must agree with.
 	Owed [MaxOwed]struct{ Chunk, Signature atomic.Uint64 }
 }

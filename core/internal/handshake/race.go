@@ -48,7 +48,7 @@ type Attempt struct {
 	Err       error
 }
 
-// MayPass reports whether an error is that of an outage, or of a full lobby.
+// MayPass reports whether an error is that of an outage, or of a full backlog.
 func MayPass(err error) bool {
 	return slices.ContainsFunc([]error{
 		ErrNoAnswer, io.EOF, io.ErrUnexpectedEOF, unix.EPIPE, unix.ECONNRESET, unix.ECONNABORTED, unix.ENOTCONN,

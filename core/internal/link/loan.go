@@ -15,6 +15,8 @@ import (
 //	the receiver  puts its clock in each acknowledgement
 //	the sender    repeats the latest of those stamps in the chunk, and after an abort keeps the buffer for the term
 //	the receiver  takes no byte that it reads more than the term after the stamp; it drops the connection, and gets a copy
+//
+// A checksum would need no term, but costs the net plugin a fifth of its rate.
 
 // slowFor is how long a link copies after a chunk has come close to the term.
 const slowFor = time.Minute

@@ -1,13 +1,3 @@
-// Package link owns the connection to each peer: the handshake, the channels
-// on it, and the connections under it. It calls the lanes, sys and wire.
-//
-// A link belongs to the process that dialed it, which replaces its connections.
-// The acceptor opens channels on it only if it cannot dial. The first connection, the primary, carries control frames and
-// small messages. More are dialed once large messages flow.
-//
-// Locks are taken in this order: a connection's reading, a connection's writing, the
-// link's mu, the node's or a listener's mu. None is held while
-// waiting for the network.
 package link
 
 import (

@@ -1,4 +1,4 @@
-// Package monitor owns the two doors through which a job is watched: a Unix socket
+// Package monitor owns the two ways in which a job is watched: a Unix socket
 // for `hetlink status`, and the Prometheus endpoint. Neither can fail the job. It calls config, metrics, shm and sys.
 package monitor
 
@@ -13,7 +13,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"runtime"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -34,7 +33,7 @@ type Source struct {
 	Report func(ctx context.Context, key string) report.Process
 }
 
-// Start opens the doors for the rest of the process's life. Withdraw removes their trace from the file system.
+// Start serves both for the rest of the process's life. Withdraw removes their trace from the file system.
 func Start(cfg config.Config, source Source) (withdraw func()) {
 	var endpoint string
 	if cfg.Metrics.First != 0 {
@@ -89,16 +88,6 @@ func serveStatus(cfg config.Config, endpoint string, source Source) (path string
 		serve(hidden, (*sys.Socket).PeerIsOwner, mux)
 	}
 	return path, nil
-}
-
-func countGarbage(w http.ResponseWriter, _ *http.Request) {
-	var heap runtime.MemStats
-	runtime.ReadMemStats(&heap)
-	g := report.Garbage{Allocations: heap.Mallocs}
-	for _, t := range metrics.Lanes {
-		g.Bytes += t.Sent.Load() + t.Received.Load()
-	}
-	_ = json.NewEncoder(w).Encode(g)
 }
 
 func serve(socket *sys.Socket, admits func(*sys.Socket) bool, mux *http.ServeMux) {

@@ -63,6 +63,6 @@ func (s *Schedule) OnRing(t *Topology, c Collective) { s.try(&ringAlgorithm, t, 
 
 func (s *Schedule) try(a *algorithm, t *Topology, c Collective) bool {
 	s.reset()
-	s.NeedsEveryRank, s.Signature, s.Type, s.Reduction = true, c.Signature.Unnumbered(), c.Type, c.Reduction
+	s.NeedsEveryRank, s.signature, s.Type, s.Reduction = true, c.Signature.Unnumbered(), c.Type, c.Reduction
 	return a.build(s, t, c)
 }

@@ -50,7 +50,7 @@ func (a *actor) touch(side int, at, size, written uint64) {
 
 // review checks what can be told from one rank's steps alone.
 func (a *actor) review() {
-	require.NotNil(a.t, a.steps[0].Ring, "nothing compares the ranks' calls")
+	require.True(a.t, a.steps[0].Ring.Rounds > 0 && a.steps[0].Signature == a.call.Signature, "nothing compares the ranks' calls")
 	paths, mates, launches, unvouched := a.Needs().Paths, uint64(len(a.Mates())), 0, false
 	for i, step := range a.steps {
 		if i == 0 || len(a.steps[i-1].Transfers) < work.MaxTransfers-1 { // or it only takes the rest
@@ -66,7 +66,7 @@ func (a *actor) review() {
 		}
 		for _, x := range step.Transfers {
 			p := Path{Plane(x.Way.Peer() / a.Size), x.Way.Peer() % a.Size, x.Way.Sends()}
-			if unvouched = unvouched && p.Plane != BarrierPlane; p.Plane != UserPlane {
+			if unvouched = unvouched && p.Plane != BarrierPlane; p.Plane > RingPlane {
 				require.Contains(a.t, paths, p)
 				require.Equal(a.t, a.GeometryOf(p.Plane), step.Geometry)
 			}
@@ -82,10 +82,10 @@ func (a *actor) review() {
 
 // turn runs as much of a Ring as it can.
 func (a *actor) turn(next *actor) (moved bool) {
-	if len(a.steps) == 0 || a.steps[0].Parts != nil || a.steps[0].Transfers != nil {
+	if len(a.steps) == 0 || a.steps[0].Ring.Rounds == 0 {
 		return false
 	}
-	r := cmp.Or(a.steps[0].Ring, new(work.Ring))
+	r, src, dst := &a.steps[0].Ring, a.steps[0].Transfers[work.ToNext].Src, a.steps[0].Transfers[work.FromPrev].Dst
 	if !a.opened && r.Notices&work.GiveNotice != 0 {
 		next.inbox, moved = append(next.inbox, nil), true
 	}
@@ -106,14 +106,14 @@ func (a *actor) turn(next *actor) (moved bool) {
 			data, a.inbox = a.inbox[0], a.inbox[1:]
 		}
 		if it.Does&load != 0 && it.Size > 0 {
-			if own := a.load(r.Src+it.Offset-r.SrcStart, it.Size, int(r.Op)); it.Does&take != 0 {
+			if own := a.load(src+it.Offset-r.SrcStart, it.Size, int(a.call.Op)); it.Does&take != 0 {
 				a.add(data, own, it.Does&finish != 0)
 			} else {
 				data = own
 			}
 		}
 		if it.Does&store != 0 && it.Size > 0 {
-			copy(a.at(r.Dst+it.Offset-r.DstStart, it.Size), data)
+			copy(a.at(dst+it.Offset-r.DstStart, it.Size), data)
 		}
 		if it.Does&give != 0 {
 			next.inbox = append(next.inbox, slices.Clone(data))
@@ -192,7 +192,7 @@ func runInside(mates []*actor) bool {
 
 // send runs the first of a rank's running sends whose receive is running too.
 func (a *actor) send(rank int, all []*actor) bool {
-	for i := 0; len(a.steps) > 0 && i < len(a.steps[0].Transfers); i++ {
+	for i := 0; len(a.steps) > 0 && a.steps[0].Ring.Rounds == 0 && i < len(a.steps[0].Transfers); i++ {
 		l := a.steps[0].Transfers[i]
 		if !l.Way.Sends() || slices.IndexFunc(a.steps[0].Transfers, func(m work.Transfer) bool { return m.Way == l.Way }) != i {
 			continue
@@ -209,7 +209,7 @@ func (a *actor) send(rank int, all []*actor) bool {
 				require.Equal(a.t, l.Size, m.Size)
 				require.Equal(a.t, l.Bytes() == 0, a.home == peer.home, "only notices stay inside an island")
 				if m.Src != 0 {
-					peer.add(data, peer.load(m.Src, m.Size, int(m.Op)), m.Finishes)
+					peer.add(data, peer.load(m.Src, m.Size, int(m.Op)), m.Flags&work.Finishes != 0)
 				}
 				a.sent += uint64(copy(peer.at(m.Dst, m.Bytes()), data))
 				a.finish(i)

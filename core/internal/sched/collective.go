@@ -103,12 +103,9 @@ func (c *Collective) checkBuffers(rank int) error {
 
 func (c *Collective) inPlace() bool { return c.Src-c.SrcStart == c.Dst-c.DstStart }
 
-// onRing returns a Ring with the call's buffers and no steps.
+// onRing returns a Ring for the call that has no steps.
 func (c *Collective) onRing(t *Topology) work.Ring {
-	r := work.Ring{
-		Src: c.Src, Dst: c.Dst, SrcStart: c.SrcStart, SrcLen: c.SrcLen, DstStart: c.DstStart, DstLen: c.DstLen,
-		Signature: c.Signature, Reduction: c.Reduction, Rounds: 1, Width: 1, Segments: uint32(t.Size),
-	}
+	r := work.Ring{SrcStart: c.SrcStart, DstStart: c.DstStart, Rounds: 1, Width: 1, Segments: uint32(t.Size)}
 	if c.rooted() {
 		r.Segments = 1
 	}
@@ -120,5 +117,5 @@ func (c *Collective) onRing(t *Topology) work.Ring {
 func (s *Schedule) addNotice(t *Topology, c *Collective) {
 	r := c.onRing(t)
 	r.Hasty, r.Notices = 1, work.GiveNotice|work.TakeNotice
-	s.addRing(r)
+	s.addRing(t, c, r)
 }

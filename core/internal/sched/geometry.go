@@ -34,6 +34,8 @@ func ChooseSizes(members []wire.Member, local bool) wire.Sizes {
 // GeometryOf returns the shape of a plane's FIFOs.
 func (t *Topology) GeometryOf(on Plane) wire.Geometry {
 	switch on {
+	case RingPlane:
+		return t.Geometry
 	case SlicePlane:
 		return shareOut(t.Geometry, int(divideUp(uint64(t.widest), uint64(t.narrowest)))+1)
 	case TreePlane:

@@ -103,7 +103,7 @@ func (g *Group) Lacking(t *Topology, has func(work.Way) bool) (paths []Path, fro
 		if paths = append(paths, Path{UserPlane, peer, sends}); m.inside {
 			paths = append(paths, Path{ReceiptPlane, peer, !sends})
 		}
-		if m.Way == t.FromPrev() {
+		if m.Way == work.WayOf(t.Prev(), false) {
 			fromPrev = m.Size
 		}
 	}
@@ -114,7 +114,7 @@ func (g *Group) Lacking(t *Topology, has func(work.Way) bool) (paths []Path, fro
 // The library carries the bytes that stay inside the island, beside an exchange that has a notice for each.
 func (s *Schedule) Group(t *Topology, g *Group, signature wire.Signature, scratch uint64) {
 	s.reset()
-	s.Signature, s.Sized = signature, true
+	s.signature, s.Sized = signature, true
 	user := Step{Geometry: t.GeometryOf(UserPlane)}
 	s.copyAside(t, g, scratch)
 	for i := range g.moves {
@@ -126,11 +126,11 @@ func (s *Schedule) Group(t *Topology, g *Group, signature wire.Signature, scratc
 		s.addExchanges(t, user, g.moves)
 		return
 	}
-	s.addJoin()
+	s.addJoin(t)
 	user.Fork = work.ForkForProgress
 	s.addExchanges(t, user, g.moves)
 	if s.addParts(); len(s.moves) == 0 {
-		s.addJoin()
+		s.addJoin(t)
 	}
 	s.addMoves(t, ReceiptPlane, work.NoFork)
 }

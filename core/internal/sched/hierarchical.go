@@ -160,7 +160,7 @@ func (h *hierarchical) pipelined() {
 
 func (h *hierarchical) join(vouch bool) {
 	if !vouch || !h.unvouched {
-		h.out.addJoin()
+		h.out.addJoin(h.Topology)
 		return
 	}
 	h.out.addBarrier(h.Topology)
@@ -275,7 +275,10 @@ type role struct {
 }
 
 func (h *hierarchical) move(g segment, at, size uint64, p Path, r role, turn uint64) {
-	x := work.Transfer{Size: size, Way: h.Way(p), Op: wire.Op(h.Op), Finishes: r.finishes}
+	x := work.Transfer{Size: size, Way: h.Way(p), Op: wire.Op(h.Op)}
+	if r.finishes {
+		x.Flags = work.Finishes
+	}
 	if !p.Sends {
 		x.Dst = h.kept(g, at)
 	}

@@ -8,6 +8,7 @@ type Plane int
 // The planes.
 const (
 	UserPlane    Plane = iota // a program's sends and receives
+	RingPlane                 // between neighbours in the ring of all ranks
 	SlicePlane                // from one island to the next
 	TreePlane                 // among islands' first ranks
 	BarrierPlane              // inside an island
@@ -25,5 +26,8 @@ type Path struct {
 // Way returns the number by which a launch knows a path.
 func (t *Topology) Way(p Path) work.Way { return work.WayOf(int(p.Plane)*t.Size+p.Peer, p.Sends) }
 
-// FromPrev returns the way of a program's receives from the previous rank.
-func (t *Topology) FromPrev() work.Way { return work.WayOf(t.Prev(), false) }
+// FromPrev returns the ring's path to this rank.
+func (t *Topology) FromPrev() Path { return Path{RingPlane, t.Prev(), false} }
+
+// ToNext returns the ring's path from it.
+func (t *Topology) ToNext() Path { return Path{RingPlane, t.Next(), true} }

@@ -12,9 +12,7 @@ var ringAlgorithm = algorithm{name: "ring", order: math.MaxInt32, build: buildRi
 
 func init() { register(ringAlgorithm) }
 
-const (
-	take, load, store, give, finish = work.Take, work.Load, work.Store, work.Give, work.Finish
-)
+const take, load, store, give, finish = work.Take, work.Load, work.Store, work.Give, work.Finish
 
 // phase is a run of like steps.
 type phase struct {
@@ -31,7 +29,7 @@ func buildRing(s *Schedule, t *Topology, c Collective) bool {
 	}
 	switch middle := t.Size - 2; {
 	case c.Total == 0: // it has no buffers and waits for nobody, but the others must have made it too
-		if r = (work.Ring{Signature: c.Signature, Rounds: 1, Width: 1}); t.Size > 1 {
+		if c, r.Segments, s.Reduction = (Collective{Signature: c.Signature}), 0, (work.Reduction{}); t.Size > 1 {
 			r.Notices = work.GiveNotice | work.OweNotice
 		}
 	case t.Size == 1 && c.reduces():
@@ -54,7 +52,7 @@ func buildRing(s *Schedule, t *Topology, c Collective) bool {
 	default:
 		chain(t, &r, c.Root, load|own, take|store, take|store)
 	}
-	s.addRing(r)
+	s.addRing(t, &c, r)
 	s.NeedsEveryRank = r.Segments > 1
 	return true
 }
@@ -102,7 +100,7 @@ func lay(t *Topology, r *work.Ring, phases ...phase) {
 	pieces := max(divideUp(r.Segment, uint64(t.SlotSize)), min(r.Segment/uint64(t.MinChunk), width))
 	rounds := divideUp(pieces, width)
 	width = divideUp(pieces, rounds)
-	r.Piece = roundUp(divideUp(r.Segment, rounds*width), wire.ChunkAlign)
+	r.Piece = uint32(roundUp(divideUp(r.Segment, rounds*width), wire.ChunkAlign))
 	r.Rounds, r.Width = uint32(rounds), uint32(width)
 	r.Items = r.Rounds * r.Steps * r.Width
 }

@@ -29,7 +29,7 @@ type piece struct {
 
 // play runs every rank's items in order over FIFOs of bounded size, and
 // returns what each rank stored.
-func play(t *rapid.T, rings []work.Ring, slots int) [][]piece {
+func play(t *rapid.T, rings []ring, slots int) [][]piece {
 	n := len(rings)
 	fifos, stored := make([][]piece, n), make([][]piece, n) // FIFO r leads to rank r
 	next, taken := make([]uint32, n), make([]uint64, n)
@@ -91,13 +91,19 @@ func play(t *rapid.T, rings []work.Ring, slots int) [][]piece {
 // defaults are the sizes between hosts.
 var defaults = ChooseSizes([]wire.Member{{}}, false)
 
-func ringOf(t require.TestingT, topology *Topology, call Call) work.Ring {
+// ring is a step's, with the sizes of its buffers.
+type ring struct {
+	work.Ring
+	SrcLen, DstLen uint64
+}
+
+func ringOf(t require.TestingT, topology *Topology, call Call) ring {
 	c, err := topology.Check(call)
 	require.NoError(t, err)
 	var s Schedule
 	s.OnRing(topology, c)
 	require.Len(t, s.Steps, 1)
-	return *s.Steps[0].Ring
+	return ring{s.Steps[0].Ring, s.Steps[0].Transfers[work.ToNext].Size, s.Steps[0].Transfers[work.FromPrev].Size}
 }
 
 func TestRingsEndAndCoverEveryByteOnce(t *testing.T) {
@@ -114,10 +120,10 @@ func TestRingsEndAndCoverEveryByteOnce(t *testing.T) {
 			{Kind: wire.ReduceScatter, Type: wire.Float64}, {Kind: wire.Reduce, Type: wire.Float64, Root: root},
 		}[collective]
 		call.Src, call.Dst, call.Count = srcAt, dstAt, count
-		rings := make([]work.Ring, size)
+		rings := make([]ring, size)
 		for r := range rings {
 			rings[r] = ringOf(t, &Topology{Rank: r, Size: size, Sizes: g}, call)
-			require.LessOrEqual(t, rings[r].Piece, uint64(g.SlotSize))
+			require.LessOrEqual(t, rings[r].Piece, g.SlotSize)
 		}
 		everyone, gathered := uint32(1)<<size-1, uint64(size)*count
 		for r, pieces := range play(t, rings, int(g.Slots)) {
@@ -125,7 +131,7 @@ func TestRingsEndAndCoverEveryByteOnce(t *testing.T) {
 			for _, p := range pieces {
 				ends[p.offset] = p.offset + p.size
 				require.Equal(t, []uint32{everyone, 1 << root, 1 << (p.offset / count), everyone, everyone}[collective], p.from)
-				require.True(t, rings[r].Element.Bits == 0 || p.size%8 == 0, "an element was split")
+				require.True(t, call.Type == wire.Uint8 || p.size%8 == 0, "an element was split")
 			}
 			kept := [][2]uint64{{0, 8 * count}, {0, count}, {0, gathered}, {8 * count * uint64(r), 8 * count}, {0, map[bool]uint64{true: 8 * count}[r == root]}}[collective]
 			require.Equal(t, kept, [2]uint64{rings[r].DstStart, rings[r].DstLen})
@@ -196,7 +202,7 @@ func TestConnectorsPinABoundedAmount(t *testing.T) {
 }
 
 func TestRingCutsIntoEvenPieces(t *testing.T) {
-	sum := func(rank, size int, count uint64) work.Ring {
+	sum := func(rank, size int, count uint64) ring {
 		return ringOf(t, &Topology{Rank: rank, Size: size, Sizes: defaults}, Call{Kind: wire.AllReduce, Src: srcAt, Dst: dstAt, Count: count, Type: wire.Float32})
 	}
 	for count, want := range map[uint64][4]uint64{
@@ -205,7 +211,7 @@ func TestRingCutsIntoEvenPieces(t *testing.T) {
 		10_000_019: {13_333_360, 512_896, 2, 13},
 	} {
 		p := sum(1, 3, count)
-		require.Equal(t, want, [4]uint64{p.Segment, p.Piece, uint64(p.Rounds), uint64(p.Width)})
+		require.Equal(t, want, [4]uint64{p.Segment, uint64(p.Piece), uint64(p.Rounds), uint64(p.Width)})
 	}
 	for count, want := range map[uint64][3]uint64{1: {16, 2, 1}, 256: {1024, 2, 1}, 257: {528, 2, 2}} {
 		p := sum(0, 2, count)

@@ -19,13 +19,12 @@ type Schedule struct {
 	// NeedsEveryRank is false if the call can end although some rank has gone.
 	NeedsEveryRank bool
 
-	// What all its exchanges and library calls have in common; see work.Exchange.
-	Signature wire.Signature
+	// What all its steps have in common; see work.Launch.
+	signature wire.Signature // of the exchanges
 	Sized     bool
 	Type      wire.Type
 	Reduction work.Reduction
 
-	rings     []work.Ring
 	transfers []work.Transfer
 	parts     []Part
 	sealed    int    // parts that belong to a step
@@ -33,14 +32,14 @@ type Schedule struct {
 }
 
 // Step is one launch, or one group of calls to the island's library. Each is ordered after the one before,
-// except that Parts need not wait for an exchange that forks. With none of its lists, a step only waits for both.
+// except that Parts need not wait for an exchange that forks. A Ring without a signature only waits for both.
 type Step struct {
-	Ring *work.Ring // on the FIFOs from the previous rank and to the next
-
+	Signature wire.Signature
+	Ring      work.Ring
 	Transfers []work.Transfer // without the addresses of their FIFOs
 	Geometry  wire.Geometry   // of those FIFOs
 	Fork      work.Fork
-	Local     bool // the transfers are all copies, of which no peer learns
+	Local     bool // no peer learns of it
 
 	Parts []Part
 }
@@ -67,15 +66,23 @@ type Part struct {
 }
 
 func (s *Schedule) reset() {
-	*s = Schedule{Steps: s.Steps[:0], rings: s.rings[:0], transfers: s.transfers[:0], parts: s.parts[:0], moves: s.moves[:0]}
+	*s = Schedule{Steps: s.Steps[:0], transfers: s.transfers[:0], parts: s.parts[:0], moves: s.moves[:0]}
 }
 
-func (s *Schedule) addRing(r work.Ring) {
-	s.rings = append(s.rings, r)
-	s.Steps = append(s.Steps, Step{Ring: &s.rings[len(s.rings)-1]})
+// addRing takes a call for its buffers and its signature.
+func (s *Schedule) addRing(t *Topology, c *Collective, r work.Ring) {
+	s.transfers = append(s.transfers, work.Transfer{Src: c.Src, Size: c.SrcLen, Way: t.Way(t.ToNext())}, work.Transfer{Dst: c.Dst, Size: c.DstLen, Way: t.Way(t.FromPrev())})
+	s.Steps = append(s.Steps, Step{Signature: c.Signature, Ring: r, Transfers: s.transfers[len(s.transfers)-2:], Geometry: t.Geometry, Local: c.Signature == 0})
 }
 
-func (s *Schedule) addJoin() { s.Steps = append(s.Steps, Step{}) }
+func (s *Schedule) addJoin(t *Topology) { s.addRing(t, &Collective{}, work.Ring{Rounds: 1, Width: 1}) }
+
+// Join returns a step that only orders streams.
+func Join(t *Topology) Step {
+	var s Schedule
+	s.addJoin(t)
+	return s.Steps[0]
+}
 
 // addParts makes a step of the parts that have been appended since the last, and reports whether there were any.
 func (s *Schedule) addParts() bool {
@@ -122,7 +129,7 @@ func (s *Schedule) addExchanges(t *Topology, step Step, moves []move) {
 			}
 			s.transfers = append(s.transfers, m.Transfer)
 		}
-		step.Transfers, moves = s.transfers[first:], moves[count:]
+		step.Signature, step.Transfers, moves = s.signature, s.transfers[first:], moves[count:]
 		s.Steps = append(s.Steps, step)
 	}
 }

@@ -4,6 +4,7 @@ package spin
 
 import (
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -24,6 +25,9 @@ const (
 
 // holders counts the waiters that keep a P from the scheduler.
 var holders atomic.Int32
+
+// silentBells lend their timers: time.Sleep allocates one for each goroutine.
+var silentBells = sync.Pool{New: func() any { return NewBell() }}
 
 // Backoff paces one polling loop. The zero value is ready; call Reset on
 // progress and before dropping it.
@@ -86,7 +90,9 @@ func (b *Backoff) PauseFor(bell *Bell) {
 		bell.Sleep(Nap(waited))
 	default:
 		b.release()
-		time.Sleep(min(max(waited/napShare, Nap(waited)), maxSleep))
+		silent, _ := silentBells.Get().(*Bell)
+		silent.Sleep(min(max(waited/napShare, Nap(waited)), maxSleep))
+		silentBells.Put(silent)
 	}
 }
 

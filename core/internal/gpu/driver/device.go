@@ -87,9 +87,9 @@ type Device struct {
 	vendor Vendor
 	info   gpu.Info
 
-	mu      sync.Mutex
-	kernels [kernel.Kernels]uintptr
-	closed  []*queue // but a graph still refers to them
+	mu     sync.Mutex
+	kernel uintptr
+	closed []*queue // but a graph still refers to them
 }
 
 // NewDevice returns a device.
@@ -147,28 +147,22 @@ func (d *Device) aside(f func() error) error {
 	})
 }
 
-func (d *Device) loadKernels() (kernels [kernel.Kernels]uintptr, err error) {
+func (d *Device) loadKernel() (uintptr, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.kernels != kernels {
-		return d.kernels, nil
+	if d.kernel != 0 {
+		return d.kernel, nil
 	}
 	code, err := d.vendor.Code()
 	if err != nil {
-		return kernels, err
+		return 0, err
 	}
 	image, _ := CString(code) // never freed: a driver may load from it lazily
+	name, free := CString(kernel.Name)
+	defer free()
 	var module uintptr
-	if err = d.calls.ModuleLoad.Call(Ptr(&module), image); err != nil {
-		return kernels, err
+	if err = d.calls.ModuleLoad.Call(Ptr(&module), image); err == nil {
+		err = d.calls.ModuleFunction.Call(Ptr(&d.kernel), module, name)
 	}
-	for i, text := range kernel.Names {
-		name, free := CString(text)
-		defer free()
-		if err := d.calls.ModuleFunction.Call(Ptr(&kernels[i]), module, name); err != nil {
-			return kernels, err
-		}
-	}
-	d.kernels = kernels
-	return kernels, nil
+	return d.kernel, err
 }

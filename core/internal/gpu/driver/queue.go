@@ -14,11 +14,11 @@ import (
 
 type queue struct {
 	*Device
-	kernel.Launch
-	functions [kernel.Kernels]uintptr
-	checker   kernel.Checker
-	unused    func()
-	own       uintptr // a private stream
+	kernel.Arguments
+	function uintptr
+	checker  kernel.Checker
+	unused   func()
+	own      uintptr // a private stream
 	// order follows every launch and precedes the next, because the FIFOs have
 	// one user at a time whichever streams the caller picks.
 	order  uintptr
@@ -33,7 +33,7 @@ type queue struct {
 // Open implements gpu.Device.
 func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	d.reap()
-	q := &queue{Device: d, Launch: kernel.NewLaunch(w), graphs: newGraphs()}
+	q := &queue{Device: d, Arguments: kernel.NewArguments(w), graphs: newGraphs()}
 	q.checker = kernel.Checker{Info: d.info, Locate: q.locate}
 	if err := d.aside(q.open); err != nil {
 		gpu.Release(func() { q.Close(func() {}) })
@@ -45,7 +45,7 @@ func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
 func (q *queue) open() error {
 	c := q.calls
 	for _, step := range []func() error{
-		func() (err error) { q.functions, err = q.loadKernels(); return err },
+		func() (err error) { q.function, err = q.loadKernel(); return err },
 		func() error { return c.StreamCreate.Call(Ptr(&q.own), StreamNonBlocking) },
 		func() error { return c.StreamCreate.Call(Ptr(&q.graphs.side), StreamNonBlocking) },
 		func() error { return c.EventCreate.Call(Ptr(&q.fork), EventDisableTiming) },
@@ -62,11 +62,7 @@ func (q *queue) open() error {
 	return nil
 }
 
-func (q *queue) Run(p *work.Ring, stream gpu.Stream) error { return q.submit(p, stream) }
-
-func (q *queue) Exchange(x *work.Exchange, stream gpu.Stream) error { return q.submit(x, stream) }
-
-func (q *queue) submit(launch any, stream gpu.Stream) error {
+func (q *queue) Run(launch *work.Launch, stream gpu.Stream) error {
 	if stream.Own {
 		return q.aside(func() error { return q.run(launch, q.own, stream.Fork) })
 	}
@@ -93,7 +89,7 @@ func (q *queue) inspect(stream uintptr) error {
 	return nil
 }
 
-func (q *queue) run(launch any, stream uintptr, fork work.Fork) error {
+func (q *queue) run(launch *work.Launch, stream uintptr, fork work.Fork) error {
 	c := q.calls
 	if err := q.inspect(stream); err != nil {
 		return err
@@ -146,9 +142,8 @@ func (q *queue) follow(stream, leader uintptr) error {
 }
 
 func (q *queue) launch(stream uintptr) error {
-	argument, _ := q.Argument()
-	q.params = [2]uintptr{uintptr(argument), Ptr(&q.Wiring)}
-	return q.calls.Launch.Call(q.functions[q.Kernel], uintptr(q.Blocks), 1, 1, kernel.Threads, 1, 1, 0, stream, Ptr(&q.params), 0)
+	q.params = [2]uintptr{Ptr(&q.Launch), Ptr(&q.Wiring)}
+	return q.calls.Launch.Call(q.function, uintptr(q.Blocks), 1, 1, kernel.Threads, 1, 1, 0, stream, Ptr(&q.params), 0)
 }
 
 func (q *queue) locate(address uint64) uint64 { return q.vendor.Locate(&q.scratch, address) }

@@ -60,9 +60,7 @@ func TestRealCompilerBuildsTheKernel(t *testing.T) {
 		object, err := elf.NewFile(strings.NewReader(code))
 		require.NoError(t, err)
 		require.Equal(t, elf.EM_AMDGPU, object.Machine)
-		for _, name := range kernel.Names {
-			require.Contains(t, code, name+".kd")
-		}
+		require.Contains(t, code, kernel.Name+".kd")
 		require.Contains(t, code, "amdhsa--"+arch)
 	}
 }

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"encoding/binary"
 	"errors"
 	"os"
 
@@ -11,21 +12,29 @@ import (
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
-func (*queue) Check(l work.Transfer, _ gpu.Stream) (capturing bool, err error) {
-	return false, checkBuffers(&work.Ring{Src: l.Src, SrcLen: l.Size, Dst: l.Dst, DstLen: l.Size})
+// Check touches both ends of each buffer, which finds a wrong pointer, and most wrong counts, before any other rank is involved.
+func (*queue) Check(t work.Transfer, _ gpu.Stream) (capturing bool, err error) {
+	if t.Src != 0 && !Usable(t.Src, t.Size, false) {
+		return false, fault.Argument.Errorf("the send buffer (%d bytes at %#x) is not readable host memory, and this rank has no GPU", t.Size, t.Src)
+	}
+	if t.Dst != 0 && !Usable(t.Dst, t.Size, true) {
+		return false, fault.Argument.Errorf("the receive buffer (%d bytes at %#x) is not writable host memory, and this rank has no GPU", t.Size, t.Dst)
+	}
+	return false, nil
 }
 
-// checkBuffers touches both ends of each buffer, which finds a wrong pointer,
-// and most wrong counts, before any other rank is involved.
-func checkBuffers(p *work.Ring) error {
-	if p.Src != 0 && !Usable(p.Src, p.SrcLen, false) {
-		return fault.Argument.Errorf("the send buffer (%d bytes at %#x) is not readable host memory, and this rank has no GPU", p.SrcLen, p.Src)
-	}
-	if p.Dst != 0 && !Usable(p.Dst, p.DstLen, true) {
-		return fault.Argument.Errorf("the receive buffer (%d bytes at %#x) is not writable host memory, and this rank has no GPU", p.DstLen, p.Dst)
-	}
-	if p.ScaleAt != 0 && !Usable(p.ScaleAt, uint64(p.Element.Bits/8), false) {
-		return fault.Argument.Errorf("the scalar at %#x is not readable host memory, and this rank has no GPU", p.ScaleAt)
+// loadScalar also checks the sizes' words.
+func loadScalar(l *work.Launch) error {
+	var scale [8]byte
+	switch size := uint64(l.Element.Bits / 8); {
+	case l.SizesAt != 0 && !Usable(l.SizesAt, 8*uint64(l.Count), true):
+		return fault.Argument.Errorf("the sizes at %#x are not writable host memory, and this rank has no GPU", l.SizesAt)
+	case l.ScaleAt == 0:
+	case !Usable(l.ScaleAt, size, false):
+		return fault.Argument.Errorf("the scalar at %#x is not readable host memory, and this rank has no GPU", l.ScaleAt)
+	default:
+		copy(scale[:], gpu.BytesAt(l.ScaleAt, size))
+		l.Scale = binary.LittleEndian.Uint64(scale[:])
 	}
 	return nil
 }

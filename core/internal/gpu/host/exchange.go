@@ -1,109 +1,83 @@
 package host
 
 import (
+	"encoding/binary"
+
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
-	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// task is a transfer on its way.
-type task struct {
-	*work.Transfer
-	fifo        mem.FIFO
-	first, done uint64 // chunks
-}
-
-// Exchange leaves Status.Done behind the serial if it could not finish.
-func (q *queue) Exchange(x *work.Exchange, _ gpu.Stream) error {
-	var room [work.MaxTransfers]task
-	tasks, geometry := room[:x.Count], wire.Geometry{Slots: x.Slots, SlotSize: x.SlotSize}
-	for i := range tasks {
-		l := &x.Transfers[i]
-		if _, err := q.Check(*l, gpu.Stream{}); err != nil {
-			return err
-		}
-		tasks[i] = task{Transfer: l, first: q.chunks[l.Way] + uint64(l.First)}
-		if l.FIFO != 0 {
-			q.fifos[i] = *mem.Over(gpu.BytesAt(l.FIFO, uint64(geometry.FIFOSize())))
-			tasks[i].fifo = mem.FIFO{Segment: &q.fifos[i], Geometry: geometry}
-		}
-	}
-	loadScalar(&x.Reduction)
-	defer q.backoff.Reset()
+// exchange reports whether it got to the end.
+func (q *queue) exchange(l *work.Launch, ends []end) bool {
 	for left := true; left; {
 		moved := false
 		left = false
-		for i := range tasks {
-			e := &tasks[i]
+		for i := range ends {
+			e := &ends[i]
 			before := e.done
-			ended, stuck := q.advance(x, e, e.Follows && tasks[i-1].done <= e.done)
-			if stuck {
-				return nil
+			if !e.ended && !q.advance(l, i, e.Flags&work.Follows != 0 && ends[i-1].done <= e.done) {
+				return false
 			}
-			left, moved = left || !ended, moved || e.done != before
+			left, moved = left || !e.ended, moved || e.done != before
 		}
 		switch {
 		case moved:
 			q.backoff.Reset()
 			q.Pause(nil)
 		case left && q.Status.Control.Load()&gpu.Abort != 0:
-			return nil
+			return false
 		case left:
 			q.Pause(&q.backoff)
 		}
 	}
-	for _, e := range tasks {
-		if e.FIFO != 0 {
-			q.chunks[e.Way] += e.done
-			q.Status.Exchanged[e.Via][e.Way%2].Add(e.Bytes())
-		}
-	}
-	q.Status.Done.Store(x.Serial)
-	return nil
+	return true
 }
 
-// advance moves the transfer's next chunk if it can, and unless its bytes have yet to be sent.
-func (q *queue) advance(x *work.Exchange, e *task, unsent bool) (ended, stuck bool) {
-	n, offset := e.first+e.done, e.done*uint64(e.Piece)
-	cut := e.FIFO != 0 && e.fifo.IsCut(e.Way.Sends()) // first: what came before the cut still counts
-	if e.done > 0 && offset >= e.Bytes() {
-		return e.FIFO == 0 || !e.Way.Sends() || e.Via != work.Proxied || cut || e.fifo.Freed(n-1), false
-	}
-	size, tag, does := min(uint64(e.Piece), e.Bytes()-offset), uint64(x.Signature|wire.TransferSignature(e.Size*uint64(x.Sized))), uint32(0)
-	if x.Op = uint32(e.Op); e.Finishes {
-		does = work.Finish
-	}
-	var own []byte
-	if e.Src != 0 {
-		own = gpu.BytesAt(e.Src+offset, size)
-	}
-	switch {
-	case e.FIFO == 0:
-		copy(gpu.BytesAt(e.Dst+offset, size), own)
-	case e.Way.Sends() && e.fifo.HasRoom(n):
-		carry(&x.Reduction, does, nil, own, e.fifo.Slot(n)[:size], nil)
-		e.fifo.Publish(n, int(size), tag)
-	case e.Way.Sends() || !e.fifo.Filled(n):
-		if e.Way == x.FromPrev && x.Sized != 0 && q.In.Filled(q.taken) && !e.fifo.Filled(n) {
-			q.Status.Awaited.Store(tag)
-			q.Status.Instead.Store(q.In.Tag(q.taken))
+// advance moves a transfer's next chunk if it can, and unless its bytes have yet to be sent. It reports false if it never will.
+func (q *queue) advance(l *work.Launch, i int, unsent bool) bool {
+	e := &q.ends[i]
+	n, sends, variable := e.first+e.done, e.Way.Sends(), e.Flags&work.Variable != 0
+	signature := l.Signature | wire.TransferSignature(e.Size*uint64(l.Sized))
+	switch cut := e.FIFO != 0 && e.fifo.IsCut(sends); { // first: what came before the cut still counts
+	case e.FIFO == 0, sends && e.fifo.HasRoom(n):
+	case sends || !e.fifo.Filled(n):
+		if taken := q.chunks[q.InWay]; e.Way == q.FromPrev && l.Sized != 0 && q.In.Filled(taken) && !e.fifo.Filled(n) {
+			q.Status.Awaited.Store(uint64(signature))
+			q.Status.Instead.Store(q.In.Tag(taken))
 		}
 		if cut {
-			q.Status.StarvedWay.Store(uint64(e.Way) + 1)
+			q.Status.Starved.Store(uint64(e.Way) + 1)
 		}
-		return false, cut
-	case !wire.Signature(tag).Agrees(wire.Signature(e.fifo.Tag(n))):
-		q.Status.Ours.Store(tag)
-		q.Status.Theirs.Store(e.fifo.Tag(n))
-		q.Status.MismatchedWay.Store(uint64(e.Way) + 1)
-		return false, true
+		return !cut
+	case !q.isSameCall(e, signature, n):
+		return false
 	case unsent:
-		return false, false
+		return true
+	}
+	size, word := min(uint64(e.Piece), e.Bytes()-e.bytes), gpu.BytesAt(l.SizesAt+8*uint64(i), min(l.SizesAt, 8))
+	if variable && sends {
+		size = min(size, binary.LittleEndian.Uint64(word)-e.bytes)
+	} else if variable {
+		size = min(size, uint64(len(e.fifo.Chunk(n))))
+	}
+	var own []byte
+	if l.Op = uint32(e.Op); e.Src != 0 {
+		own = gpu.BytesAt(e.Src+e.bytes, size)
+	}
+	switch does := uint32(e.Flags&work.Finishes) * work.Finish; {
+	case e.FIFO == 0:
+		copy(gpu.BytesAt(e.Dst+e.bytes, size), own)
+	case sends:
+		carry(&l.Reduction, does, nil, own, e.fifo.Slot(n)[:size], nil)
+		e.fifo.Publish(n, int(size), uint64(signature))
 	default:
-		carry(&x.Reduction, does, e.fifo.Slot(n)[:size], own, nil, gpu.BytesAt(e.Dst+offset, size))
+		carry(&l.Reduction, does, e.fifo.Slot(n)[:size], own, nil, gpu.BytesAt(e.Dst+e.bytes, size))
 		e.fifo.Free(n)
 	}
-	e.done++
-	return false, false
+	e.done, e.bytes = e.done+1, e.bytes+size
+	if e.ended = size < uint64(e.Piece) || (!variable && e.bytes == e.Bytes()); e.ended && variable && !sends {
+		binary.LittleEndian.PutUint64(word, e.bytes)
+	}
+	return true
 }

@@ -1,12 +1,20 @@
 // Package kernel owns the GPU code, as source for hipRTC, PTX for CUDA and
 // SPIR-V for Level Zero, and its arguments. It calls gpu.
+//
+// One looping kernel was chosen over a chain of copies and stream waits:
+//
+//   - A call is one launch whatever its size. A chain grows with the message, fills the launch queue, and then blocks the caller on its peer.
+//   - A waiting stream needs no later GPU call, so it is safe when all streams share one hardware queue.
+//   - Its counters live in device memory, so a captured graph replays unchanged.
+//
+// The price is that its blocks are busy while a call waits, as with NCCL. Narrow floats are
+// converted with integer arithmetic, so it needs no bfloat16 or FP8 instructions.
 package kernel
 
 import (
 	"cmp"
 	"embed"
 	"strings"
-	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
@@ -14,29 +22,29 @@ import (
 )
 
 var (
-	//go:embed ring.cu *.h
+	//go:embed kernel.cu *.h
 	sources embed.FS
 
 	// PTX is Source compiled for every NVIDIA GPU from Pascal on.
 	//
-	//go:embed ring.ptx
+	//go:embed kernel.ptx
 	PTX string
 
 	// SPIRV is Source compiled for Level Zero.
 	//
-	//go:embed ring.spv
+	//go:embed kernel.spv
 	SPIRV []byte
 
 	// SPIRVWithoutDoubles is for GPUs whose compiler refuses any float64.
 	//
-	//go:embed ring-no-doubles.spv
+	//go:embed kernel-no-doubles.spv
 	SPIRVWithoutDoubles []byte
 )
 
-// Source returns what ring.cu includes as one text, for HIP to compile at run time.
+// Source returns what kernel.cu includes as one text, for HIP to compile at run time.
 func Source() string {
 	var text []byte
-	top, _ := sources.ReadFile("ring.cu") // embedded files are there
+	top, _ := sources.ReadFile("kernel.cu") // embedded files are there
 	for line := range strings.Lines(string(top)) {
 		if name, found := strings.CutPrefix(line, "#include "); found {
 			part, _ := sources.ReadFile(strings.Trim(name, "\"\n"))
@@ -46,15 +54,8 @@ func Source() string {
 	return string(text)
 }
 
-// The kernels, for a work.Ring and for a work.Exchange. Each takes that and the Wiring.
-const (
-	Ring = iota
-	Exchange
-	Kernels // their number
-)
-
-// Names are the kernels' in the code.
-var Names = [Kernels]string{"hetlink_ring", "hetlink_exchange"}
+// Name is the kernel's in the code. It takes a work.Launch and the Wiring.
+const Name = "hetlink_kernel"
 
 // How to launch them.
 const (
@@ -67,46 +68,27 @@ const (
 
 // Wiring is struct wiring.
 type Wiring struct {
-	In, Out, InData, OutData, Status, State uint64 // as the GPU sees them
-	Slots, SlotSize, Flush, Wary            uint32
+	Status, State, In uint64 // as the GPU sees them
+	InSlots           uint32
+	InWay, FromPrev   work.Way
+	Wary              uint32
 }
 
-// Launch holds the next launch.
-type Launch struct {
-	Kernel    int
-	Blocks    uint32
+// Arguments are those of the next launch, and stay where they are.
+type Arguments struct {
+	Launch    work.Launch
 	Wiring    Wiring
+	Blocks    uint32
 	StateSize uint64 // zeroed bytes of device memory for struct state
-
-	ring      work.Ring
-	exchange  work.Exchange
-	maxBlocks uint32 // for a Ring
 }
 
-// NewLaunch leaves Wiring.State to the caller.
-func NewLaunch(w gpu.Wiring) Launch {
-	l := Launch{maxBlocks: hostBlocks, StateSize: 8 * uint64(16+work.MaxTransfers+w.Ways), Wiring: Wiring{
-		In: w.In.Address, Out: w.Out.Address, InData: w.In.Data, OutData: w.Out.Data, Status: w.Status.Address,
-		Slots: w.In.Slots, SlotSize: w.In.SlotSize,
-	}}
-	if w.Flush {
-		l.Wiring.Flush = 1
+// NewArguments leaves Wiring.State to the caller.
+func NewArguments(w gpu.Wiring) (a Arguments) {
+	a.Wiring = Wiring{Status: w.Status.Address, In: w.In.Address, InSlots: w.In.Slots, InWay: w.InWay, FromPrev: w.FromPrev}
+	if a.StateSize = 8 * uint64(5+2*work.Vias+work.MaxTransfers+w.Ways); w.Wary {
+		a.Wiring.Wary = 1
 	}
-	if w.Wary {
-		l.Wiring.Wary = 1
-	}
-	if w.In.OnGPU && w.Out.OnGPU {
-		l.maxBlocks = peerBlocks
-	}
-	return l
-}
-
-// Argument returns the kernel's first argument, which stays where it is.
-func (l *Launch) Argument() (unsafe.Pointer, uintptr) {
-	if l.Kernel == Ring {
-		return unsafe.Pointer(&l.ring), unsafe.Sizeof(l.ring)
-	}
-	return unsafe.Pointer(&l.exchange), unsafe.Sizeof(l.exchange)
+	return a
 }
 
 // Checker asks a driver about both ends of each buffer: a kernel that strayed
@@ -139,36 +121,26 @@ func (c *Checker) CheckTransfer(l *work.Transfer) error {
 	return cmp.Or(c.check("send", &l.Src, l.Size), c.check("receive", &l.Dst, l.Size))
 }
 
-func (c *Checker) checkScalar(r *work.Reduction) error {
-	return c.check("scalar's", &r.ScaleAt, uint64(r.Element.Bits/8))
-}
-
-// Prepare takes a *work.Ring or a *work.Exchange, and clears what a replay would repeat if it is being captured.
-func (l *Launch) Prepare(launch any, c *Checker) (err error) {
-	switch w := launch.(type) {
-	case *work.Ring:
-		if c.Capturing {
-			w.Serial, w.Signature = 0, w.Signature.Unnumbered()
-		}
-		// Items of one piece follow each other, so more blocks than pieces would only wait.
-		l.Kernel, l.ring, l.Blocks = Ring, *w, min(w.Rounds*w.Width, l.maxBlocks)
-		p := &l.ring
-		return cmp.Or(c.check("send", &p.Src, p.SrcLen), c.check("receive", &p.Dst, p.DstLen), c.checkScalar(&p.Reduction))
-	case *work.Exchange:
-		if c.Capturing {
-			w.Serial = 0
-		}
-		l.Kernel, l.exchange = Exchange, *w
-		err = c.checkScalar(&l.exchange.Reduction)
-		chunks, blocks := uint64(0), uint64(hostBlocks)
-		for i := range w.Count {
-			transfer := &l.exchange.Transfers[i]
-			if chunks += transfer.Chunks(); transfer.Via == work.OnGPU {
-				blocks = peerBlocks
-			}
-			err = cmp.Or(err, c.CheckTransfer(transfer))
-		}
-		l.Blocks = uint32(min(max(chunks, 1), blocks))
+// Prepare takes a launch, and clears what a replay would repeat if it is being captured.
+func (a *Arguments) Prepare(from *work.Launch, c *Checker) (err error) {
+	if c.Capturing {
+		from.Serial, from.Signature = 0, from.Signature.Unnumbered()
 	}
-	return err
+	a.Launch = *from
+	l, onGPU := &a.Launch, uint32(0)
+	// A ring's items of one piece follow each other, so more blocks than pieces would only wait.
+	chunks := uint64(l.Ring.Rounds) * uint64(l.Ring.Width)
+	for i := range l.Count {
+		t := &l.Transfers[i]
+		if err = cmp.Or(err, c.CheckTransfer(t)); l.Ring.Rounds == 0 {
+			chunks += t.Chunks()
+		}
+		if t.Via == work.OnGPU {
+			onGPU++
+		}
+	}
+	if a.Blocks = uint32(min(chunks, hostBlocks)); onGPU > min(l.Ring.Rounds, 1) { // a ring needs both of its FIFOs there
+		a.Blocks = uint32(min(chunks, peerBlocks))
+	}
+	return cmp.Or(err, c.check("scalar's", &l.ScaleAt, uint64(l.Element.Bits/8)), c.check("sizes'", &l.SizesAt, 8*uint64(l.Count)))
 }

@@ -22,7 +22,7 @@ func TestPTXIsFresh(t *testing.T) {
 	require.Contains(t, first, fmt.Sprintf("%x", sha256.Sum256([]byte(kernel.Source()))), "run make kernels")
 }
 
-var spirvFiles = []string{"ring.spv", "ring-no-doubles.spv"}
+var spirvFiles = []string{"kernel.spv", "kernel-no-doubles.spv"}
 
 func run(t *testing.T, name string, args ...string) string {
 	out, err := exec.Command(name, args...).CombinedOutput()
@@ -34,7 +34,7 @@ func TestKernelsAreReproduced(t *testing.T) {
 	drivertest.Dep(t, "llvm/bin/clang-15")
 	fresh := t.TempDir()
 	run(t, "make", "-C", harness.Root(), "kernels", "KERNELS_TO="+fresh)
-	for _, name := range append(spirvFiles, "ring.ptx") {
+	for _, name := range append(spirvFiles, "kernel.ptx") {
 		run(t, "cmp", name, filepath.Join(fresh, name))
 	}
 }
@@ -46,19 +46,17 @@ func TestSPIRVIsValid(t *testing.T) {
 }
 
 func TestArgumentsHaveGosSizes(t *testing.T) {
-	for k, argument := range [kernel.Kernels]uintptr{unsafe.Sizeof(work.Ring{}), unsafe.Sizeof(work.Exchange{})} {
-		for i, size := range []uintptr{argument, unsafe.Sizeof(kernel.Wiring{})} {
-			require.Contains(t, kernel.PTX, fmt.Sprintf("%s_param_%d[%d]", kernel.Names[k], i, size))
-		}
-		require.LessOrEqual(t, argument+unsafe.Sizeof(kernel.Wiring{}), uintptr(2048))
+	for i, size := range []uintptr{unsafe.Sizeof(work.Launch{}), unsafe.Sizeof(kernel.Wiring{})} {
+		require.Contains(t, kernel.PTX, fmt.Sprintf("%s_param_%d[%d]", kernel.Name, i, size))
 	}
+	require.LessOrEqual(t, unsafe.Sizeof(work.Launch{})+unsafe.Sizeof(kernel.Wiring{}), uintptr(2048))
 }
 
 // CUDA reserves 1 KiB of stack for each thread. For more it must wait until the GPU is idle, and takes hundreds of megabytes.
 func TestPTXAssemblesAndFitsTheDefaultStack(t *testing.T) {
 	ptxas := drivertest.Dep(t, "ptxas/bin/ptxas")
 	for _, arch := range []string{"sm_75", "sm_90", "sm_120"} {
-		report := run(t, ptxas, "-v", "-arch", arch, "-o", filepath.Join(t.TempDir(), "cubin"), "ring.ptx")
+		report := run(t, ptxas, "-v", "-arch", arch, "-o", filepath.Join(t.TempDir(), "cubin"), "kernel.ptx")
 		require.Contains(t, report, "bytes stack frame")
 		require.NotRegexp(t, `\d{4} bytes (stack frame|cumulative stack)`, report)
 	}

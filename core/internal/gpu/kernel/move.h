@@ -12,10 +12,6 @@ OUTLINE void store_bytes(u8 *p, u32 size, vec v) {
     for (u32 i = 0; i < size && i < 16; i++) p[i] = (u8)((i < 8 ? v.lo : v.hi) >> 8 * (i % 8));
 }
 
-INLINE u8 *slot_data(const struct wiring *w, u64 data, u64 chunk) {
-    return AT(data + (u64)(chunk % w->slots) * w->slot_size, w->slot_size);
-}
-
 // Where a piece comes from and goes to; what the step does not use is NULL.
 struct places {
     u8 *in, *src, *out, *dst;
@@ -64,12 +60,7 @@ INLINE void carry(const struct reduction *r, u32 op, u32 does, struct places to)
     }
 }
 
-INLINE void move(const struct ring *p, const struct wiring *w, struct item it) {
-    if (it.size == 0) return;
-    struct places to = {0, 0, 0, 0, it.size};
-    if (it.does & TAKE) to.in = slot_data(w, w->in_data, it.taken);
-    if (it.does & GIVE) to.out = slot_data(w, w->out_data, it.given);
-    if (it.does & LOAD) to.src = AT(p->src + it.offset - p->src_start, it.size);
-    if (it.does & STORE) to.dst = AT(p->dst + it.offset - p->dst_start, it.size);
-    carry(&p->reduction, p->reduction.op, it.does, to);
+INLINE struct places places_of(u64 in, u64 src, u64 out, u64 dst, u32 size) {
+    struct places to = {in ? AT(in, (size + 15) & ~15u) : 0, src ? AT(src, size) : 0, out ? AT(out, (size + 15) & ~15u) : 0, dst ? AT(dst, size) : 0, size};
+    return to;
 }

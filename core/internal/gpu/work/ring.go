@@ -1,14 +1,11 @@
-// Package work owns the arguments of one launch, which mirror the kernel's structs. It is plain data, and calls only wire.
 package work
-
-import "github.com/hetlink/hetlink/core/internal/wire"
 
 // What a step does with its piece. With Take and Load it reduces the two.
 const (
-	Take   = 1 << iota // read a chunk from the In FIFO
+	Take   = 1 << iota // read a chunk from the previous rank
 	Load               // read the source buffer
 	Store              // write the destination buffer
-	Give               // write a chunk to the Out FIFO
+	Give               // write a chunk to the next rank
 	Finish             // all ranks have contributed: divide an integer average
 )
 
@@ -32,22 +29,17 @@ const Phases = 5
 // pieces. A round takes Width pieces through all Steps; step s works on
 // segment First − s. Each piece of each step is one item of work.
 type Ring struct {
-	Src, Dst         uint64 // addresses, or 0 if this rank does not use them
-	SrcStart, SrcLen uint64 // the part of the buffer that Src holds
-	DstStart, DstLen uint64
-	Total            uint64         // bytes in the buffer
-	Segment, Piece   uint64         // bytes in each; the last ones may be short or empty
-	Signature        wire.Signature // 0 if the launch only orders streams
-	Serial           uint64         // goes to Words.Done at the end, unless it is 0
-
+	SrcStart, DstStart   uint64 // where in the buffer the part starts that each holds
+	Total                uint64 // bytes in the buffer
+	Segment              uint64 // and in each; the last ones may be short or empty
+	Piece                uint32 // likewise
 	Items                uint32
-	Rounds, Width, Steps uint32
+	Rounds, Width, Steps uint32 // a launch without a Ring has no rounds
 	Segments, First      uint32
 	Takes, Gives         uint32         // steps of a round that do so: the last and the first ones
 	Until, Does          [Phases]uint32 // steps before Until[i] do Does[i]
-	Hasty                uint32         // a hasty launch leaves Wiring.Flush to the next
-	Notices              uint32
-	Reduction
+	Hasty                uint32         // it leaves the wait for its last chunk to the next
+	Notices, _           uint32
 }
 
 // Item is one piece of one step.
@@ -80,8 +72,8 @@ func (p *Ring) Item(i uint32) Item {
 		phase++
 	}
 	segment := uint64((p.First + p.Segments - step%p.Segments) % p.Segments)
-	start := segment*p.Segment + uint64(round*p.Width+piece)*p.Piece
-	end := min(start+p.Piece, (segment+1)*p.Segment, p.Total)
+	start := segment*p.Segment + uint64(round*p.Width+piece)*uint64(p.Piece)
+	end := min(start+uint64(p.Piece), (segment+1)*p.Segment, p.Total)
 	start = min(start, end)
 	in, out := p.notices()
 	return Item{

@@ -20,8 +20,8 @@ const buildFlags = "-ze-opt-greater-than-4GB-buffer-required"
 
 type queue struct {
 	*stream
-	kernel.Launch
-	functions [kernel.Kernels]uintptr
+	kernel.Arguments
+	function  uintptr
 	checker   kernel.Checker
 	freeState func()
 	groups    [3]uint32
@@ -35,13 +35,13 @@ type queue struct {
 
 func (d *device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	s, err := d.newStream(d.computes)
-	q := &queue{stream: s, Launch: kernel.NewLaunch(w), groups: [3]uint32{1, 1, 1}}
+	q := &queue{stream: s, Arguments: kernel.NewArguments(w), groups: [3]uint32{1, 1, 1}}
 	q.checker = kernel.Checker{Info: d.info, Locate: q.locate}
 	if err == nil {
 		err = q.createState()
 	}
-	for i := 0; i < kernel.Kernels && err == nil; i++ {
-		err = q.createKernel(&q.functions[i], kernel.Names[i])
+	if err == nil {
+		err = q.createKernel(&q.function)
 	}
 	if err != nil {
 		gpu.Release(func() { q.Close(func() {}) })
@@ -73,12 +73,12 @@ func (d *device) loadModule() (uintptr, error) {
 }
 
 // createKernel gives the queue a kernel of its own, since a kernel holds its arguments.
-func (q *queue) createKernel(function *uintptr, text string) error {
+func (q *queue) createKernel(function *uintptr) error {
 	module, err := q.loadModule()
 	if err != nil {
 		return err
 	}
-	name, free := driver.CString(text)
+	name, free := driver.CString(kernel.Name)
 	defer free()
 	descriptor := &kernelDescriptor{head: head{stype: typeKernel}, name: name}
 	defer runtime.KeepAlive(descriptor)
@@ -124,24 +124,17 @@ func (q *queue) extend(operation func(ended uintptr) error) error {
 	return err
 }
 
-func (q *queue) Run(p *work.Ring, stream gpu.Stream) error {
-	if p.Element.Class == work.Double && !q.doubles {
-		return fault.Unsupported.Errorf("%v GPU %d has no float64 arithmetic", q.info.Vendor, q.info.Ordinal)
-	}
-	return q.submit(p, stream)
-}
-
-func (q *queue) Exchange(x *work.Exchange, stream gpu.Stream) error { return q.submit(x, stream) }
-
 func (q *queue) Check(l work.Transfer, _ gpu.Stream) (capturing bool, err error) {
 	return false, q.checker.CheckTransfer(&l)
 }
 
-// submit takes an immediate command list for a stream. Barriers make one that is
+// Run takes an immediate command list for a stream. Barriers make one that is
 // not in order behave like one that is.
-func (q *queue) submit(launch any, stream gpu.Stream) error {
+func (q *queue) Run(launch *work.Launch, stream gpu.Stream) error {
 	list := stream.Handle
 	switch {
+	case launch.Element.Class == work.Double && !q.doubles:
+		return fault.Unsupported.Errorf("%v GPU %d has no float64 arithmetic", q.info.Vendor, q.info.Ordinal)
 	case stream.Own:
 		list = q.list
 	case list == 0:
@@ -154,12 +147,11 @@ func (q *queue) submit(launch any, stream gpu.Stream) error {
 		return fault.Argument.Errorf("stream %#x cannot be used: %v", list, err.Error())
 	}
 	q.groups[0] = q.Blocks
-	argument, size := q.Argument()
-	if err := zeSetArgument.Call(q.functions[q.Kernel], 0, size, uintptr(argument)); err != nil {
+	if err := zeSetArgument.Call(q.function, 0, unsafe.Sizeof(q.Launch), driver.Ptr(&q.Launch)); err != nil {
 		return err
 	}
 	if err := q.extend(func(ended uintptr) error {
-		return zeLaunch.Call(list, q.functions[q.Kernel], driver.Ptr(&q.groups), ended, 1, driver.Ptr(&q.chain[len(q.chain)-1]))
+		return zeLaunch.Call(list, q.function, driver.Ptr(&q.groups), ended, 1, driver.Ptr(&q.chain[len(q.chain)-1]))
 	}); err != nil {
 		return err
 	}
@@ -187,10 +179,8 @@ func (q *queue) Close(unused func()) {
 	for !q.Idle() {
 		time.Sleep(time.Millisecond)
 	}
-	for _, function := range q.functions {
-		if function != 0 {
-			zeKernelDestroy.Status(function)
-		}
+	if q.function != 0 {
+		zeKernelDestroy.Status(q.function)
 	}
 	if q.freeState != nil {
 		q.freeState()

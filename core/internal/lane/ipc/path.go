@@ -3,7 +3,7 @@
 // other lanes it carries no frames. It calls gpu, sys and wire.
 //
 // A path joins an Exporter, which owns the memory, to an Importer over a Unix
-// socket. The exporter gives orders one at a time, and the importer answers each.
+// socket. Descriptors travel on that, so no process id is used. The exporter gives orders one at a time, and the importer answers each.
 package ipc
 
 import (

@@ -1,6 +1,7 @@
 // Package rdma owns the RDMA lane: which ports a process uses, connections on queue
 // pairs, and the memory that peers write to. It has no sockets of its own: a
-// connection starts on one of the TCP lane's. It calls config, verbs, topology, gpu, mem and wire.
+// connection starts on one of the TCP lane's. A GPU's place on PCI comes from its own driver, which keeps
+// go-nvml, whose undefined symbols fail where NVML is absent, out of the library. It calls config, verbs, topology, gpu, mem and wire.
 package rdma
 
 import (

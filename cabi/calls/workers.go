@@ -8,8 +8,8 @@ import (
 	"github.com/hetlink/hetlink/cabi"
 )
 
-// crew runs jobs that may wait for each other. It can be used again, and then allocates nothing.
-type crew struct {
+// workers run jobs that may wait for each other. They can be used again, and then allocate nothing.
+type workers struct {
 	jobs    []func() error
 	errs    []error
 	taken   atomic.Int32
@@ -17,10 +17,10 @@ type crew struct {
 	help    func() // made once
 }
 
-func (c *crew) add(job func() error) { c.jobs, c.errs = append(c.jobs, job), append(c.errs, nil) }
+func (c *workers) add(job func() error) { c.jobs, c.errs = append(c.jobs, job), append(c.errs, nil) }
 
 // run does the first job on this thread, and returns the first error.
-func (c *crew) run() error {
+func (c *workers) run() error {
 	if len(c.jobs) == 0 {
 		return nil
 	}
@@ -41,9 +41,9 @@ func (c *crew) run() error {
 	return cmp.Or(c.errs...)
 }
 
-func (c *crew) do(i int32) { c.errs[i] = cabi.Guard(c.jobs[i]) }
+func (c *workers) do(i int32) { c.errs[i] = cabi.Guard(c.jobs[i]) }
 
-func (c *crew) dismiss() { c.jobs, c.errs = emptied(c.jobs), emptied(c.errs) }
+func (c *workers) dismiss() { c.jobs, c.errs = emptied(c.jobs), emptied(c.errs) }
 
 // emptied keeps a slice's room, and nothing that it referred to.
 func emptied[T any](s []T) []T {

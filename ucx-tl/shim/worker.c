@@ -6,47 +6,47 @@
 
 #include "shim.h"
 
-struct crew {
+struct worker_share {
     struct worker *worker;
     int callback;
     ucs_list_link_t members, link;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static UCS_LIST_HEAD(crews);
+static UCS_LIST_HEAD(shares);
 
 static unsigned progress_all(void *argument) {
     struct interface *i;
     unsigned total = 0;
-    ucs_list_for_each(i, &((struct crew *)argument)->members, in_crew)
+    ucs_list_for_each(i, &((struct worker_share *)argument)->members, in_worker)
         if (__atomic_load_n(&i->enabled, __ATOMIC_RELAXED)) total += uct_iface_progress(&i->super.super);
     return total;
 }
 
-static struct crew *crew_of(struct worker *worker) {
-    struct crew *crew;
-    ucs_list_for_each(crew, &crews, link) if (crew->worker == worker) return crew;
-    if (!(crew = malloc(sizeof *crew))) return NULL;
-    ucs_list_head_init(&crew->members), ucs_list_add_tail(&crews, &crew->link);
-    crew->worker = worker, crew->callback = ucx.ucs_callbackq_add(&worker->super.progress_q, progress_all, crew, FAST_CALLBACK);
-    return crew;
+static struct worker_share *share_of(struct worker *worker) {
+    struct worker_share *share;
+    ucs_list_for_each(share, &shares, link) if (share->worker == worker) return share;
+    if (!(share = malloc(sizeof *share))) return NULL;
+    ucs_list_head_init(&share->members), ucs_list_add_tail(&shares, &share->link);
+    share->worker = worker, share->callback = ucx.ucs_callbackq_add(&worker->super.progress_q, progress_all, share, FAST_CALLBACK);
+    return share;
 }
 
-ucs_status_t hl_join_crew(struct interface *i, struct worker *worker) {
+ucs_status_t hl_join_worker(struct interface *i, struct worker *worker) {
     pthread_mutex_lock(&lock);
-    if ((i->crew = crew_of(worker))) ucs_list_add_tail(&i->crew->members, &i->in_crew);
+    if ((i->share = share_of(worker))) ucs_list_add_tail(&i->share->members, &i->in_worker);
     pthread_mutex_unlock(&lock);
-    return i->crew ? UCS_OK : UCS_ERR_NO_MEMORY;
+    return i->share ? UCS_OK : UCS_ERR_NO_MEMORY;
 }
 
 void hl_leave_crew(struct interface *i) {
-    struct crew *crew = i->crew;
-    if (!crew) return;
+    struct worker_share *share = i->share;
+    if (!share) return;
     pthread_mutex_lock(&lock);
-    ucs_list_del(&i->in_crew);
-    if (ucs_list_is_empty(&crew->members)) {
-        ucx.ucs_callbackq_remove(&crew->worker->super.progress_q, crew->callback);
-        ucs_list_del(&crew->link), free(crew);
+    ucs_list_del(&i->in_worker);
+    if (ucs_list_is_empty(&share->members)) {
+        ucx.ucs_callbackq_remove(&share->worker->super.progress_q, share->callback);
+        ucs_list_del(&share->link), free(share);
     }
     pthread_mutex_unlock(&lock);
 }

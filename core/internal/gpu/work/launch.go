@@ -1,21 +1,29 @@
+// Package work owns the arguments of one launch, which mirror the kernel's structs. It is plain data, and calls only wire.
 package work
 
 import "github.com/hetlink/hetlink/core/internal/wire"
 
-// MaxTransfers keeps an Exchange within the 2 KiB of arguments that every GPU takes.
+// MaxTransfers keeps a Launch within the 2 KiB of arguments that every GPU takes.
 const MaxTransfers = 32
 
-// Exchange is sends and receives that progress together, each on the FIFO of
-// its own pair of ranks. It is struct exchange in the kernel.
-type Exchange struct {
-	Serial                 uint64 // as in a Ring
-	Signature              wire.Signature
+// Launch is what the kernel does at once: sends and receives that progress together, each on its own FIFO. Or, with
+// a Ring, a rank's whole part in a ring algorithm, between the FIFOs of its first two transfers. It is struct launch in the kernel.
+type Launch struct {
+	Serial                 uint64         // goes to the status at the end, unless it is 0
+	Signature              wire.Signature // 0 in a Ring that only orders streams
+	SizesAt                uint64         // the address of a uint64 for each transfer; see Variable
 	Count, Slots, SlotSize uint32
 	Sized                  uint32 // each transfer adds its size to the signature
-	FromPrev, _            Way    // a sized transfer on this way watches the In FIFO too
-	Reduction                     // but each transfer has its own Op
+	Reduction                     // but without a Ring each transfer has its own Op
+	Ring                   Ring
 	Transfers              [MaxTransfers]Transfer
 }
+
+// A Ring's transfers. They hold its buffers too.
+const (
+	ToNext = iota
+	FromPrev
+)
 
 // How a transfer's FIFO reaches its peer.
 const (
@@ -23,6 +31,15 @@ const (
 	Shared
 	OnGPU
 	Vias // their number
+)
+
+// The flags of a transfer.
+const (
+	Finishes = 1 << iota // as a step of a Ring with Finish
+	Follows              // it receives each chunk into bytes that the transfer before it must first send
+	// Variable makes Size only a limit. A send reads its size from its word at SizesAt when it runs, and ends with a
+	// short chunk. A receive goes by the lengths in the slots, and leaves its size there. It must be the last on its way.
+	Variable
 )
 
 // Transfer is a send, which has no Dst; a receive, which reduces what comes with its
@@ -36,19 +53,18 @@ type Transfer struct {
 	Way            Way
 	Via            uint8
 	Op             wire.Op // Sum leaves a Src alone if nothing comes
-	Finishes       bool    // as a step with Finish
-	Follows        bool    // it receives each chunk into bytes that the transfer before it must first send
+	Flags, _       uint8
 }
 
-// Chunks returns how many the transfer has.
-func (l *Transfer) Chunks() uint64 { return max((l.Bytes()+uint64(l.Piece)-1)/uint64(l.Piece), 1) }
+// Chunks returns how many a transfer of fixed size has.
+func (t *Transfer) Chunks() uint64 { return max((t.Bytes()+uint64(t.Piece)-1)/uint64(t.Piece), 1) }
 
-// Bytes returns how many the transfer moves.
-func (l *Transfer) Bytes() uint64 {
-	if l.Src|l.Dst == 0 {
+// Bytes returns how many the transfer moves at most.
+func (t *Transfer) Bytes() uint64 {
+	if t.Src|t.Dst == 0 {
 		return 0
 	}
-	return l.Size
+	return t.Size
 }
 
 // Way numbers the FIFOs between a rank and its peers.

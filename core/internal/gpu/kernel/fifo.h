@@ -1,0 +1,50 @@
+// What ring algorithms and exchanges do alike. One thread of each block does all the ordering.
+
+// One chunk for a block to move. It has the addresses of what it uses, and 0 for the rest.
+struct task {
+    u64 in, out, src, dst;
+    u64 in_header, out_header, taken, given, signature;
+    u32 size, does, op;
+};
+
+INLINE u64 *chunks_on(const struct wiring *w, u32 way) { return (u64 *)AT(w->state + sizeof(struct state) + 8 * (u64)way, 8); }
+
+INLINE u64 header_at(u64 fifo, u32 slots, u64 chunk) { return fifo + chunk % slots * sizeof(struct slot_header); }
+
+INLINE struct slot_header *header_of(u64 address) { return (struct slot_header *)AT(address, sizeof(struct slot_header)); }
+
+INLINE int sends(u32 way) { return way % 2 == 0; }
+
+INLINE int is_cut(u64 fifo, u32 way) { return peek(sends(way) ? &header_of(fifo)->producer_cut : &header_of(fifo)->consumer_cut) != 0; }
+
+INLINE void take_from(struct task *t, const struct launch *l, u64 fifo, u64 data, u64 chunk) {
+    t->in_header = header_at(fifo, l->slots, chunk), t->in = data + chunk % l->slots * l->slot_size, t->taken = chunk;
+}
+
+INLINE void give_to(struct task *t, const struct launch *l, u64 fifo, u64 data, u64 chunk) {
+    t->out_header = header_at(fifo, l->slots, chunk), t->out = data + chunk % l->slots * l->slot_size, t->given = chunk;
+}
+
+// If the calls differ, this says so and waits for the abort.
+INLINE int is_same_call(struct status *status, struct state *state, u32 way, u64 ours, u64 theirs) {
+    if (agrees(ours, theirs)) return 1;
+    if (FETCH_ADD(&state->blamed, (u64)1) == 0) {
+        poke(&status->ours, ours);
+        poke(&status->theirs, theirs);
+        SYSTEM_FENCE();
+        poke(&status->mismatched, way + 1);
+    }
+    while (!(peek(&status->control) & ABORT)) PAUSE();
+    return 0;
+}
+
+INLINE void release(struct task t) {
+    if (t.does & GIVE) {
+        struct slot_header *header = header_of(t.out_header);
+        poke(&header->length, t.size);
+        poke(&header->tag, t.signature);
+        SYSTEM_FENCE();
+        poke(&header->filled, t.given + 1);
+    }
+    if (t.does & TAKE) poke(&header_of(t.in_header)->freed, t.taken + 1);
+}

@@ -1,0 +1,83 @@
+// A launch from its start to its end.
+
+INLINE u64 starts_aborted(const struct wiring *w, struct status *status, struct state *state) {
+    u64 control = w->wary ? peek(&status->control) : 0;
+    for (; (control & (HOLD | ABORT)) == HOLD; control = peek(&status->control)) PAUSE();
+    if (control & ABORT) poke(&state->aborted, 1);
+    return peek(&state->aborted);
+}
+
+INLINE int is_last_block(struct state *state) {
+    if (BLOCKS == 1) return 1;
+    DEVICE_FENCE();
+    if (FETCH_ADD(&state->blocks_done, (u64)1) != BLOCKS - 1) return 0;
+    DEVICE_FENCE();
+    return 1;
+}
+
+INLINE u32 meter_of(u32 via, u32 way) { return 2 * via + way % 2; }
+
+// The last block to end readies the state for the next launch.
+INLINE void conclude(const struct launch *l, const struct wiring *w, struct status *status, struct state *state) {
+    const struct ring *p = &l->ring;
+    u64 aborted = peek(&state->aborted), pieces = (u64)p->rounds * p->width;
+    poke(&state->next_item, 0);
+    poke(&state->blocks_done, 0);
+    for (u32 i = 0; i < l->count && !aborted; i++) {
+        struct transfer x = l->transfers[i];
+        u64 chunks = i == TO_NEXT ? notices_out(p) + pieces * p->gives : notices_in(p) + pieces * p->takes, bytes = 0;
+        if (!p->rounds) {
+            u64 claimed = peek(&state->claimed[i]);
+            chunks = (u32)claimed, bytes = (chunks - 1) * x.piece + (claimed >> LAST_AT) - 1;
+            poke(&state->claimed[i], 0);
+        }
+        if (!x.fifo) continue;
+        if (x.flags & VARIABLE && !sends(x.way)) poke(size_of(l, i), bytes);
+        u64 *moved = &state->moved[meter_of(x.via, x.way)], before = peek(chunks_on(w, x.way));
+        poke(moved, bytes += peek(moved));
+        poke(chunks_on(w, x.way), before + chunks);
+        poke(&status->moved[meter_of(x.via, x.way)], bytes);
+    }
+    SYSTEM_FENCE(); // the proxy must see every freed slot before it rests
+    for (u32 i = 0; i < l->count && !aborted && !p->hasty; i++) {
+        struct transfer x = l->transfers[i];
+        u64 end = x.fifo && sends(x.way) && x.via == PROXIED ? peek(chunks_on(w, x.way)) : 0;
+        for (u32 spins = 1; end && peek(&header_of(header_at(x.fifo, l->slots, end - 1))->freed) < end; spins++) {
+            PAUSE();
+            if (spins % 32 == 0 && (is_cut(x.fifo, x.way) || peek(&status->control) & ABORT)) break;
+        }
+    }
+    if (l->serial) poke(&status->done, l->serial);
+}
+
+KERNEL void hetlink_kernel(struct launch l, struct wiring w) {
+    SHARED struct task shared_task;
+    struct state *state = (struct state *)AT(w.state, sizeof(struct state));
+    struct status *status = (struct status *)AT(w.status, sizeof(struct status));
+    // Field by field, because a block copy out of l puts all of that on every thread's stack.
+    const struct element *e = &l.reduction.element;
+    struct reduction reduction = {l.reduction.scale, l.reduction.scale_at, 0, l.reduction.ranks,
+                                  {e->kind, e->bits, e->mantissa, e->bias, e->largest, e->infinity, e->overflow, e->nan}};
+    struct place at = {0, 0, 0};
+    u64 aborted = 0, sent = 0, received = 0;
+    if (THREAD == 0 && l.ring.rounds)
+        at.taken = peek(chunks_on(&w, l.transfers[FROM_PREV].way)), at.given = peek(chunks_on(&w, l.transfers[TO_NEXT].way)), at.owed = peek(&state->owed);
+    if (THREAD == 0) aborted = starts_aborted(&w, status, state);
+    for (u32 turn = 0;;) {
+        if (THREAD == 0) shared_task = aborted ? task_at(&l, 0, 0, 0, 0) : l.ring.rounds ? next_item(&l, status, state, at, turn++) : claim(&l, &w, status, state, &turn);
+        BARRIER();
+        struct task t = shared_task;
+        if (!t.does) break;
+        EVERY_THREAD_FENCE();
+        if (t.size) carry(&reduction, t.op, t.does, places_of(t.in, t.src, t.out, t.dst, t.size));
+        EVERY_THREAD_FENCE();
+        BARRIER();
+        if (THREAD == 0) release(t), sent += t.does & GIVE ? t.size : 0, received += t.does & TAKE ? t.size : 0;
+    }
+    if (THREAD != 0) return;
+    if (l.ring.rounds) { // an exchange's bytes follow from its claims
+        FETCH_ADD(&state->moved[meter_of(l.transfers[TO_NEXT].via, 0)], sent);
+        FETCH_ADD(&state->moved[meter_of(l.transfers[FROM_PREV].via, 1)], received);
+    }
+    if (is_last_block(state)) conclude(&l, &w, status, state);
+}
