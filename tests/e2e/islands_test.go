@@ -118,7 +118,9 @@ func TestOnlyWhatMustCrossesBetweenIslands(t *testing.T) {
 		j.joinIslands("ccrc")
 		j.allToAll(func(int, int) int { return 8 }, true) // which makes the routes
 		require.InDeltaSlice(j, []uint64{mib, mib, 3 * mib, mib}, j.sentBy(func() { j.allReduce(float32s, 3*mib/4, sum, layout{}) }), report)
-		require.InDeltaSlice(j, []uint64{400, 0, 400, 0}, j.sentBy(func() { j.allReduce(float32s, 100, sum, layout{}) }), report)
+		require.InDeltaSlice(j, []uint64{4000, 0, 4000, 0}, j.sentBy(func() { j.allReduce(float32s, 1000, sum, layout{}) }), report)
+		// The shortest go without the library, so ranks 1 and 3 send theirs to rank 0 and get the sum back.
+		require.InDeltaSlice(j, []uint64{1200, 400, 400, 400}, j.sentBy(func() { j.allReduce(float32s, 100, sum, layout{}) }), report)
 		require.InDeltaSlice(j, []uint64{mib, mib, 0, mib}, j.sentBy(func() { j.broadcast(uint8s, 3*mib, 3, layout{}) }), report)
 		require.InDeltaSlice(j, []uint64{mib, mib, mib, mib}, j.sentBy(func() { j.allGather(uint8s, mib, layout{}) }), report)
 		require.InDeltaSlice(j, []uint64{mib, mib, 3 * mib, mib}, j.sentBy(func() { j.allToAll(func(int, int) int { return mib }, true) }), report)
@@ -368,7 +370,7 @@ func TestBadBuffersDoNotReachTheLibrary(t *testing.T) {
 	at := j.upload(r, noise(4096, 0))
 	j.refused(r.Call("ncclAllReduce", at, 0x1000, 8, float32s.Code, sum, r.Comm, r.Stream), invalidArgument, "the receive buffer at 0x1000")
 	j.refused(r.Call("ncclAllReduce", at, at, 1<<20, float32s.Code, sum, r.Comm, r.Stream), invalidArgument, "is shorter than")
-	j.refused(r.Call("ncclAllReduce", at, at+34, 8, float32s.Code, sum, r.Comm, r.Stream), invalidArgument, "float32 must be aligned to 4 bytes")
+	j.refused(r.Call("ncclAllReduce", at, at+2002, 500, float32s.Code, sum, r.Comm, r.Stream), invalidArgument, "float32 must be aligned to 4 bytes")
 	j.refused(r.Call("ncclSend", 0x1000, 8, 0, 1, r.Comm, r.Stream), invalidArgument, "the send buffer at 0x1000")
 	j.refused(r.Call("ncclRecv", at, 1<<20, 0, 1, r.Comm, r.Stream), invalidArgument, "the receive buffer .* is shorter than")
 	j.everyOtherCollective()

@@ -201,4 +201,5 @@ def graph(replays):
             assert torch.equal(x, 4 * expected), f"the eager call after replay {turn}"
     runs = replays + eager
     block = runs * 4 * count
-    return {"reduced": 4 * block + runs * 12, "spread": 8 * block, "sent": [block] * 4}
+    # The short sum goes without NCCL, so two ranks also trade it inside their islands.
+    return {"reduced": 4 * block + runs * 12, "spread": 8 * block + runs * 48, "sent": [block] * 4}

@@ -35,6 +35,7 @@ type actor struct {
 	sent               uint64
 	sinceJoin          [2][][3]uint64 // from, to, 1 if written; by the library and by forks
 	libraryWorkedAlong bool
+	isStar             bool
 }
 
 func (a *actor) touch(side int, at, size, written uint64) {
@@ -207,11 +208,13 @@ func (a *actor) send(rank int, all []*actor) bool {
 		for k := 0; len(peer.steps) > 0 && k < len(peer.steps[0].Transfers); k++ {
 			if m := peer.steps[0].Transfers[k]; m.Way == back {
 				require.Equal(a.t, l.Size, m.Size)
-				require.Equal(a.t, l.Bytes() == 0, a.home == peer.home, "only notices stay inside an island")
+				require.Equal(a.t, l.Bytes() == 0 || (a.home == peer.home && a.isStar), a.home == peer.home, "only notices and the star's bytes stay inside an island")
 				if m.Src != 0 {
 					peer.add(data, peer.load(m.Src, m.Size, int(m.Op)), m.Flags&work.Finishes != 0)
 				}
-				a.sent += uint64(copy(peer.at(m.Dst, m.Bytes()), data))
+				if size := copy(peer.at(m.Dst, m.Bytes()), data); a.home != peer.home {
+					a.sent += uint64(size)
+				}
 				a.finish(i)
 				peer.finish(k)
 				return true
@@ -288,7 +291,7 @@ func (c *trial) cast(t require.TestingT, by *algorithm) bool {
 	ranks := len(slices.Concat(c.islands...))
 	scalars := c.expect(ranks)
 	for r := range ranks {
-		a := &actor{Topology: amongIslands(c.islands, r, c.sizes), t: t, element: c.element, op: c.op, scalar: scalars[r]}
+		a := &actor{Topology: amongIslands(c.islands, r, c.sizes), t: t, element: c.element, op: c.op, scalar: scalars[r], isStar: by.name == "star"}
 		a.memory = map[uint64][]byte{srcAt: slices.Clone(c.inputs[r]), dstAt: make([]byte, len(c.outputs[r])), scratchAt: make([]byte, a.Needs().Scratch)}
 		src, dst, block := uint64(srcAt), uint64(dstAt), uint64(r*c.count*c.element.Size)
 		if c.inPlace && c.kind == wire.AllGather {
@@ -365,7 +368,7 @@ func TestEveryAlgorithmMatchesTheReferenceInAnyIslands(t *testing.T) {
 	for _, by := range algorithms {
 		t.Run(by.name, func(t *testing.T) {
 			played, pipelined := 0, 0
-			for range 5 {
+			for round := 0; round < 5 || (played <= 200 && round < 100); round++ { // some algorithms take few of the calls
 				rapid.Check(t, func(t *rapid.T) {
 					c := drawTrial(t)
 					if len(c.islands) == 1 || !c.cast(t, &by) { // the vendor or another algorithm has it
@@ -376,7 +379,7 @@ func TestEveryAlgorithmMatchesTheReferenceInAnyIslands(t *testing.T) {
 					if c.kind == wire.AllReduce {
 						least *= 2
 					}
-					if crossed := c.run(t); by.name == "hierarchical" {
+					if crossed := c.run(t); by.name == "hierarchical" || by.name == "star" {
 						require.Equal(t, least, crossed)
 					}
 					if played++; slices.ContainsFunc(c.actors, func(a *actor) bool { return a.libraryWorkedAlong }) {

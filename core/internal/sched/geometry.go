@@ -7,7 +7,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// NoticeSlot is the size of a slot that carries only notices. Four fill a page.
+// NoticeSlot is the size of a slot that carries only notices and the shortest calls. Four fill a page.
 const NoticeSlot = 1 << 10
 
 // ChooseSizes is for the root. Local says that every rank shares memory with it.

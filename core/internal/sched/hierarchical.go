@@ -33,7 +33,7 @@ type hierarchical struct {
 }
 
 func init() {
-	register(algorithm{name: "hierarchical", build: buildHierarchical, needs: hierarchicalNeeds})
+	register(algorithm{name: "hierarchical", order: 1, build: buildHierarchical, needs: hierarchicalNeeds})
 }
 
 func hierarchicalNeeds(t *Topology) Needs {

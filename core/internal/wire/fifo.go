@@ -33,7 +33,7 @@ func (g Geometry) valid() bool {
 type Sizes struct {
 	Geometry         // of the FIFOs between neighbours in the ring, from which the others derive
 	MinChunk  uint32 // bytes, unless the message is shorter
-	RoundTrip uint32 // the largest all-reduce that one of two ranks finalises alone
+	RoundTrip uint32 // the largest all-reduce that goes to one rank and back
 	Small     uint32 // the largest call that goes through the tree
 	Stride    uint32 // what a rank keeps of one stage of a pipeline among islands
 }
