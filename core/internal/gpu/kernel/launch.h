@@ -50,34 +50,41 @@ INLINE void conclude(const struct launch *l, const struct wiring *w, struct stat
     if (l->serial) poke(&status->done, l->serial);
 }
 
+// What a block's first thread keeps. In registers it would take room from every thread's copying.
+struct ledger {
+    struct task task;
+    struct place at;
+    u64 aborted, sent, received;
+};
+
 KERNEL void hetlink_kernel(struct launch l, struct wiring w) {
-    SHARED struct task shared_task;
+    SHARED struct ledger ledger;
     struct state *state = (struct state *)AT(w.state, sizeof(struct state));
     struct status *status = (struct status *)AT(w.status, sizeof(struct status));
     // Field by field, because a block copy out of l puts all of that on every thread's stack.
     const struct element *e = &l.reduction.element;
     struct reduction reduction = {l.reduction.scale, l.reduction.scale_at, 0, l.reduction.ranks,
                                   {e->kind, e->bits, e->mantissa, e->bias, e->largest, e->infinity, e->overflow, e->nan}};
-    struct place at = {0, 0, 0};
-    u64 aborted = 0, sent = 0, received = 0;
-    if (THREAD == 0 && l.ring.rounds)
-        at.taken = peek(chunks_on(&w, l.transfers[FROM_PREV].way)), at.given = peek(chunks_on(&w, l.transfers[TO_NEXT].way)), at.owed = peek(&state->owed);
-    if (THREAD == 0) aborted = starts_aborted(&w, status, state);
+    if (THREAD == 0) {
+        struct place at = {0, 0, 0};
+        if (l.ring.rounds) at.taken = peek(chunks_on(&w, l.transfers[FROM_PREV].way)), at.given = peek(chunks_on(&w, l.transfers[TO_NEXT].way)), at.owed = peek(&state->owed);
+        ledger.at = at, ledger.sent = ledger.received = 0, ledger.aborted = starts_aborted(&w, status, state);
+    }
     for (u32 turn = 0;;) {
-        if (THREAD == 0) shared_task = aborted ? task_at(&l, 0, 0, 0, 0) : l.ring.rounds ? next_item(&l, status, state, at, turn++) : claim(&l, &w, status, state, &turn);
+        if (THREAD == 0) ledger.task = ledger.aborted ? task_at(&l, 0, 0, 0, 0) : l.ring.rounds ? next_item(&l, status, state, ledger.at, turn++) : claim(&l, &w, status, state, &turn);
         BARRIER();
-        struct task t = shared_task;
+        struct task t = ledger.task;
         if (!t.does) break;
         EVERY_THREAD_FENCE();
         if (t.size) carry(&reduction, t.op, t.does, places_of(t.in, t.src, t.out, t.dst, t.size));
         EVERY_THREAD_FENCE();
         BARRIER();
-        if (THREAD == 0) release(t), sent += t.does & GIVE ? t.size : 0, received += t.does & TAKE ? t.size : 0;
+        if (THREAD == 0) t = ledger.task, release(t), ledger.sent += t.does & GIVE ? t.size : 0, ledger.received += t.does & TAKE ? t.size : 0;
     }
     if (THREAD != 0) return;
     if (l.ring.rounds) { // an exchange's bytes follow from its claims
-        FETCH_ADD(&state->moved[meter_of(l.transfers[TO_NEXT].via, 0)], sent);
-        FETCH_ADD(&state->moved[meter_of(l.transfers[FROM_PREV].via, 1)], received);
+        FETCH_ADD(&state->moved[meter_of(l.transfers[TO_NEXT].via, 0)], ledger.sent);
+        FETCH_ADD(&state->moved[meter_of(l.transfers[FROM_PREV].via, 1)], ledger.received);
     }
     if (is_last_block(state)) conclude(&l, &w, status, state);
 }
