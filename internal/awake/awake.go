@@ -16,30 +16,54 @@ const (
 	longestStep = time.Second
 )
 
+// Timer limits one wait after another. Only its first Start allocates.
+type Timer struct {
+	Due func() // runs on a goroutine of its own
+
+	mu         sync.Mutex
+	timer      *time.Timer
+	step, left time.Duration
+	running    bool
+}
+
+// Start has Due called once the process has run for so long, unless Stop comes first.
+func (t *Timer) Start(limit time.Duration) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.step, t.left, t.running = min(max(limit/steps, time.Millisecond), longestStep), limit, true
+	if t.timer == nil {
+		t.timer = time.AfterFunc(min(t.step, t.left), t.tick)
+	} else {
+		t.timer.Reset(min(t.step, t.left))
+	}
+}
+
+func (t *Timer) tick() {
+	t.mu.Lock()
+	t.left -= t.step
+	due := t.running && t.left <= 0
+	if t.running = t.running && !due; t.running {
+		t.timer.Reset(min(t.step, t.left))
+	}
+	if t.mu.Unlock(); due {
+		t.Due()
+	}
+}
+
+// Stop follows a Start, and reports whether it came in time. If not, Due may still be running.
+func (t *Timer) Stop() (inTime bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.timer.Stop()
+	inTime, t.running = t.running, false
+	return inTime
+}
+
 // AfterFunc calls f on a goroutine of its own once the process has run for so long, unless stop comes first.
 func AfterFunc(limit time.Duration, f func()) (stop func()) {
-	var mu sync.Mutex
-	var timer *time.Timer
-	step, stopped := min(max(limit/steps, time.Millisecond), longestStep), false
-	mu.Lock()
-	defer mu.Unlock()
-	timer = time.AfterFunc(min(step, limit), func() {
-		mu.Lock()
-		limit -= step
-		due := !stopped && limit <= 0
-		if !stopped && !due {
-			timer.Reset(min(step, limit))
-		}
-		if mu.Unlock(); due {
-			f()
-		}
-	})
-	return func() {
-		mu.Lock()
-		defer mu.Unlock()
-		stopped = true
-		timer.Stop()
-	}
+	t := &Timer{Due: f}
+	t.Start(limit)
+	return func() { t.Stop() }
 }
 
 // WithTimeout returns a context that ends with the cause once the process has run for so long.
@@ -55,28 +79,21 @@ func WithTimeout(parent context.Context, limit time.Duration, cause error) (cont
 // Remind calls f after the first wait, and again each time the whole wait has doubled, until stop.
 func Remind(first time.Duration, f func(waited time.Duration)) (stop func()) {
 	var mu sync.Mutex
-	var cancel func()
-	var arm func(wait, waited time.Duration)
-	arm = func(wait, waited time.Duration) {
-		cancel = AfterFunc(wait, func() {
-			f(waited)
-			mu.Lock()
-			defer mu.Unlock()
-			if cancel != nil {
-				arm(waited, 2*waited)
-			}
-		})
+	t, waited, stopped := new(Timer), first, false
+	t.Due = func() {
+		f(waited)
+		mu.Lock()
+		defer mu.Unlock()
+		if waited *= 2; !stopped {
+			t.Start(waited / 2)
+		}
 	}
-	mu.Lock()
-	defer mu.Unlock()
-	arm(first, first)
+	t.Start(first)
 	return func() {
 		mu.Lock()
 		defer mu.Unlock()
-		if cancel != nil {
-			cancel()
-			cancel = nil
-		}
+		stopped = true
+		t.Stop()
 	}
 }
 

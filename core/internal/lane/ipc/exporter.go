@@ -12,6 +12,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/sys"
 )
 
@@ -24,14 +25,14 @@ var errHungUp = errors.New("the path is closed")
 type Exporter struct {
 	end
 	cache
-	dog    watchdog
+	limit  awake.Timer // of an order
 	broken error
 }
 
 // Exporter implements lane.Mapper.
 func (l Lane) Exporter(socket *sys.Socket, pair lane.Pair) lane.Exporter {
 	e := &Exporter{end: end{Pair: pair, socket: socket, timeout: l.Timeout}, cache: cache{entries: map[gpu.Allocation]*entry{}}}
-	e.dog = watchdog{limit: l.Timeout, interrupt: socket.Close}
+	e.limit.Due = socket.Close
 	exporters.Store(e, nil)
 	return e
 }
@@ -43,7 +44,7 @@ func (e *Exporter) order(o wire.Order, fd int) error {
 	}
 	var answer []byte
 	o.WithFD = fd >= 0
-	e.dog.start()
+	e.limit.Start(e.timeout)
 	err := e.write(o.Append(e.blank()))
 	if err == nil && o.WithFD {
 		err = e.socket.SendFD(fd)
@@ -51,7 +52,10 @@ func (e *Exporter) order(o wire.Order, fd int) error {
 	if err == nil {
 		answer, err = e.read()
 	}
-	if err = cmp.Or(e.dog.stop(), err); err != nil {
+	if !e.limit.Stop() {
+		err = fmt.Errorf("no answer within %v", e.timeout)
+	}
+	if err != nil {
 		e.socket.Close()
 		e.broken = fmt.Errorf("the path to the peer broke: %w", err)
 		return e.broken
@@ -151,9 +155,7 @@ func (e *Exporter) HangUp() {
 	exporters.Delete(e)
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.broken == nil {
-		e.broken = errHungUp
-	}
+	e.broken = cmp.Or(e.broken, errHungUp)
 	clear(e.entries)
 }
 

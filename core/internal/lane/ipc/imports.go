@@ -10,6 +10,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/sys"
 )
 
@@ -70,38 +71,33 @@ func (im *Importer) importWithin(h gpu.Handle) (uint64, func(), error) {
 	if im.blocked != nil {
 		return 0, nil, im.blocked
 	}
-	type result struct {
-		mapping
-		err error
-	}
 	if h.FD >= 0 { // a copy that outlives this call
 		var err error
 		if h.FD, err = sys.DupOwned(h.FD); err != nil {
 			return 0, nil, err
 		}
 	}
-	results, late := make(chan result), make(chan struct{})
-	dog := watchdog{limit: 2 * im.probeLimit(), interrupt: func() { close(late) }}
-	dog.start()
+	results, late, limit := make(chan error), make(chan struct{}), 2*im.probeLimit()
+	defer awake.AfterFunc(limit, func() { close(late) })()
+	var m mapping
 	go func() {
-		var r result
-		if r.address, r.unmap, r.err = im.Own.Import(h); h.FD >= 0 {
+		var err error
+		if m.address, m.unmap, err = im.Own.Import(h); h.FD >= 0 {
 			sys.CloseOwned(h.FD)
 		}
 		select {
-		case results <- r:
+		case results <- err:
 		case <-late:
-			if r.err == nil {
-				gpu.Release(r.unmap)
+			if err == nil {
+				gpu.Release(m.unmap)
 			}
 		}
 	}()
 	select {
-	case r := <-results:
-		_ = dog.stop() // it came after all
-		return r.address, r.unmap, r.err
+	case err := <-results:
+		return m.address, m.unmap, err
 	case <-late:
-		im.blocked = fmt.Errorf("the driver's import blocks: %w", dog.stop())
+		im.blocked = fmt.Errorf("the driver's import blocks: no answer within %v", limit)
 		return 0, nil, im.blocked
 	}
 }
