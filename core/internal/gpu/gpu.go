@@ -46,7 +46,7 @@ type Wiring struct {
 	Pause func(*spin.Backoff)
 }
 
-// FIFO is a FIFO, and where a device sees it.
+// FIFO is a mem.FIFO, and where a device sees it.
 type FIFO struct {
 	mem.FIFO
 	Address, Data uint64 // of the headers and of the slots

@@ -70,44 +70,45 @@ var ErrEndless = fault.Device.Errorf("a copy on the GPU did not end")
 
 // Probe copies between buffers of hetlink's own, and waits for at most the limit.
 func Probe(c Copier, dst, src, size uint64, limit time.Duration) error {
-	return runCopy(c, dst, src, size, func(waited time.Duration) error {
-		if waited > limit {
-			return fault.Device.Errorf("%w within %v", ErrEndless, limit)
-		}
-		return nil
-	})
+	if err := c.Start(dst, src, size); err != nil {
+		return err
+	}
+	if ended, err := await(c, limit); ended {
+		return err
+	}
+	return fault.Device.Errorf("%w within %v", ErrEndless, limit)
 }
 
 // Copy copies and waits for as long as that takes, since nobody may have the buffers back sooner. At the limit
 // it calls giveUp, unless that is nil, so that others need not wait too. It then ends with that error.
 func Copy(c Copier, dst, src, size uint64, limit time.Duration, giveUp func(error)) error {
+	if err := c.Start(dst, src, size); err != nil {
+		return err
+	}
 	var overdue error
-	err := runCopy(c, dst, src, size, func(waited time.Duration) error {
-		if waited <= limit {
-			return nil
+	for wait := limit; ; wait, limit = limit, 2*limit {
+		if ended, err := await(c, wait); ended {
+			return cmp.Or(overdue, err)
 		}
 		logging.Log.Warn("still waiting for a copy on the GPU, which no driver can cancel", "bytes", size, "after", limit)
 		if overdue == nil && giveUp != nil {
 			overdue = fault.Device.Errorf("a copy on the GPU did not end within %v", limit)
 			giveUp(overdue)
 		}
-		limit *= 2
-		return nil
-	})
-	return cmp.Or(overdue, err)
+	}
 }
 
-func runCopy(c Copier, dst, src, size uint64, late func(waited time.Duration) error) error {
-	err := c.Start(dst, src, size)
+// await reports whether the copy ended within the limit, well or not.
+func await(c Copier, limit time.Duration) (ended bool, err error) {
 	var backoff spin.Backoff
 	defer backoff.Reset()
-	for watch := new(awake.Stopwatch); err == nil; backoff.Pause() {
+	for watch, late := new(awake.Stopwatch), false; !late; backoff.Pause() {
 		if done, err := c.Done(); done || err != nil {
-			return err
+			return true, err
 		}
-		err = late(watch.Elapsed())
+		late = watch.Elapsed() > limit
 	}
-	return err
+	return false, nil
 }
 
 // AddressOf returns the address of memory outside Go's heap.

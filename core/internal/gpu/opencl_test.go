@@ -68,8 +68,15 @@ type clRunner struct {
 	global, size uintptr
 }
 
+func usable(address uint64) uint64 {
+	if host.Usable(address, 1, false) {
+		return address
+	}
+	return 0
+}
+
 func (d clDevice) Open(w gpu.Wiring) (_ gpu.Queue, err error) {
-	q := &clRunner{clDevice: d, Arguments: kernel.NewArguments(w), size: 16}
+	q := &clRunner{clDevice: d, Arguments: kernel.NewArguments(w, d.Info(), usable), size: 16}
 	q.state, err = gpu.NewPinned(d, int(q.StateSize))
 	q.Wiring.State = q.state.Address
 	return q, err
@@ -77,13 +84,7 @@ func (d clDevice) Open(w gpu.Wiring) (_ gpu.Queue, err error) {
 
 func (q *clRunner) Run(launch *work.Launch, _ gpu.Stream) error {
 	defer runtime.KeepAlive(q)
-	usable := func(address uint64) uint64 {
-		if host.Usable(address, 1, false) {
-			return address
-		}
-		return 0
-	}
-	if err := q.Prepare(launch, &kernel.Checker{Info: q.Info(), Locate: usable}); err != nil {
+	if err := q.Prepare(launch); err != nil {
 		return err
 	}
 	q.global = q.size * uintptr(q.Blocks)

@@ -7,7 +7,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// FIFO is a FIFO: numbered chunks pass through its slots from one
+// FIFO passes numbered chunks through its slots from one
 // producer to one consumer, each of which is a GPU, a host rank or a proxy.
 // Chunk n uses slot n modulo the number of slots.
 type FIFO struct {

@@ -61,14 +61,12 @@ var (
 		IsCapturing:         library.Func("cuStreamIsCapturing", "pp"),
 		BusID:               library.Optional("cuDeviceGetPCIBusId", "pii"),
 		ExchangeCaptureMode: library.Optional("cuThreadExchangeStreamCaptureMode", "p"),
-		Graphs: driver.GraphCalls{
-			CaptureInfo:        library.Optional("cuStreamGetCaptureInfo_v2", "pppppp"),
-			AddWait:            library.Optional("cuGraphAddEventWaitNode", "ppplp"),
-			AddRecord:          library.Optional("cuGraphAddEventRecordNode", "ppplp"),
-			UpdateDependencies: library.Optional("cuStreamUpdateCaptureDependencies", "ppli"),
-			ObjectCreate:       library.Optional("cuUserObjectCreate", "pppii"),
-			RetainObject:       library.Optional("cuGraphRetainUserObject", "ppii"),
-		},
+		CaptureInfo:         library.Optional("cuStreamGetCaptureInfo_v2", "pppppp"),
+		AddWait:             library.Optional("cuGraphAddEventWaitNode", "ppplp"),
+		AddRecord:           library.Optional("cuGraphAddEventRecordNode", "ppplp"),
+		UpdateDependencies:  library.Optional("cuStreamUpdateCaptureDependencies", "ppli"),
+		ObjectCreate:        library.Optional("cuUserObjectCreate", "pppii"),
+		RetainObject:        library.Optional("cuGraphRetainUserObject", "ppii"),
 	}
 )
 
@@ -165,16 +163,13 @@ func device(ctx context) (gpu.GPU, error) {
 		return d, nil
 	}
 	var ordinal int32
-	var err error
 	info := gpu.Info{Vendor: wire.CUDA, SeesPeers: true}
-	if useErr := driver.NewDevice(&calls, ctx, info).Use(func() {
-		if err = cuCtxGetDevice.Call(driver.Ptr(&ordinal)); err == nil {
-			err = cuDeviceGetUUID.Call(driver.Ptr(&info.UUID), uintptr(ordinal))
+	if err := driver.NewDevice(&calls, ctx, info).With(func() error {
+		if err := cuCtxGetDevice.Call(driver.Ptr(&ordinal)); err != nil {
+			return err
 		}
-	}); useErr != nil {
-		return nil, useErr
-	}
-	if err != nil {
+		return cuDeviceGetUUID.Call(driver.Ptr(&info.UUID), uintptr(ordinal))
+	}); err != nil {
 		return nil, err
 	}
 	info.Ordinal = int(ordinal)

@@ -36,7 +36,9 @@ type Calls struct {
 	ModuleLoad, ModuleFunction, Launch              *Func
 	BusID                                           *Func
 	IsCapturing, ExchangeCaptureMode                *Func
-	Graphs                                          GraphCalls
+
+	// Capturing needs these, and an old driver may lack some.
+	CaptureInfo, AddWait, AddRecord, UpdateDependencies, ObjectCreate, RetainObject *Func
 }
 
 // Vendor is what differs between CUDA and HIP, for one GPU.
@@ -109,16 +111,19 @@ func (d *Device) BusAddress() string {
 
 // Use implements gpu.Device.
 func (d *Device) Use(f func()) error {
-	scratch := Borrow()
-	defer scratch.Return()
-	return d.with(scratch, func() error { f(); return nil })
+	return d.With(func() error { f(); return nil })
 }
 
 // Record puts a caller's event on a caller's stream.
 func (d *Device) Record(event, stream uintptr) error {
+	return d.With(func() error { return d.calls.EventRecord.Call(event, stream) })
+}
+
+// With is Use for a function that may fail.
+func (d *Device) With(f func() error) error {
 	scratch := Borrow()
 	defer scratch.Return()
-	return d.with(scratch, func() error { return d.calls.EventRecord.Call(event, stream) })
+	return d.with(scratch, f)
 }
 
 func (d *Device) with(scratch *Scratch, f func() error) error {
@@ -132,12 +137,11 @@ func (d *Device) with(scratch *Scratch, f func() error) error {
 	return f()
 }
 
-// aside is with, for calls that would otherwise spoil another thread's graph capture.
+// aside is With, for calls that would otherwise spoil another thread's graph capture.
 func (d *Device) aside(f func() error) error {
-	scratch, mode := Borrow(), Borrow()
-	defer scratch.Return()
+	mode := Borrow()
 	defer mode.Return()
-	return d.with(scratch, func() error {
+	return d.With(func() error {
 		if exchange := d.calls.ExchangeCaptureMode; exchange.Exists() {
 			mode[0] = CaptureModeRelaxed
 			exchange.Status(Ptr(mode))
@@ -145,6 +149,11 @@ func (d *Device) aside(f func() error) error {
 		}
 		return f()
 	})
+}
+
+// call makes one call aside.
+func (d *Device) call(f *Func, args ...uintptr) error {
+	return d.aside(func() error { return f.Call(args...) })
 }
 
 func (d *Device) loadKernel() (uintptr, error) {

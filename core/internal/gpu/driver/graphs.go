@@ -26,11 +26,6 @@ const (
 	MoveReference    = 1
 )
 
-// GraphCalls are what capturing needs. An old driver may lack some.
-type GraphCalls struct {
-	CaptureInfo, AddWait, AddRecord, UpdateDependencies, ObjectCreate, RetainObject *Func
-}
-
 type graphs struct {
 	live    *atomic.Int64 // graphs that hold a launch; on the C heap
 	current uint64        // id of the last capture
@@ -47,8 +42,8 @@ func (q *queue) Replayable() bool { return q.graphs.live.Load() > 0 }
 // capture adds the launch to a graph. Event nodes order each replay with the
 // eager calls and the other graphs around it.
 func (q *queue) capture(stream uintptr) error {
-	c, g := q.calls, &q.calls.Graphs
-	if err := cmp.Or(q.vendor.CanCapture(), Missing(g.CaptureInfo, g.AddWait, g.AddRecord, g.UpdateDependencies, g.ObjectCreate, g.RetainObject)); err != nil {
+	c := q.calls
+	if err := cmp.Or(q.vendor.CanCapture(), Missing(c.CaptureInfo, c.AddWait, c.AddRecord, c.UpdateDependencies, c.ObjectCreate, c.RetainObject)); err != nil {
 		return fault.Unsupported.Errorf("graphs cannot be captured across islands: %v", err.Error())
 	}
 	at, err := q.captureOf(stream)
@@ -58,14 +53,14 @@ func (q *queue) capture(stream uintptr) error {
 		err = c.StreamWaitEvent.Call(stream, q.graphs.order, 0)
 	default:
 		if err = q.watch(at.graph); err == nil {
-			err = q.addNode(g.AddWait, stream)
+			err = q.addNode(c.AddWait, stream)
 		}
 	}
 	if err == nil {
 		err = q.launch(stream)
 	}
 	if err == nil {
-		err = q.addNode(g.AddRecord, stream)
+		err = q.addNode(c.AddRecord, stream)
 	}
 	if err == nil {
 		q.graphs.current = at.id
@@ -82,7 +77,7 @@ type capturePoint struct {
 
 func (q *queue) captureOf(stream uintptr) (*capturePoint, error) {
 	at := new(capturePoint)
-	return at, q.calls.Graphs.CaptureInfo.Call(stream, Ptr(&q.scratch), Ptr(&at.id), Ptr(&at.graph), Ptr(&at.ends), Ptr(&at.count))
+	return at, q.calls.CaptureInfo.Call(stream, Ptr(&q.scratch), Ptr(&at.id), Ptr(&at.graph), Ptr(&at.ends), Ptr(&at.count))
 }
 
 // addNode waits for or records the queue's order. The flags that make a stream's
@@ -93,19 +88,18 @@ func (q *queue) addNode(add *Func, stream uintptr) error {
 		err = add.Call(Ptr(&q.scratch), at.graph, at.ends, at.count, q.order)
 	}
 	if err == nil {
-		err = q.calls.Graphs.UpdateDependencies.Call(stream, Ptr(&q.scratch), 1, SetDependencies)
+		err = q.calls.UpdateDependencies.Call(stream, Ptr(&q.scratch), 1, SetDependencies)
 	}
 	return err
 }
 
 // watch counts the graph as live until the driver says otherwise.
 func (q *queue) watch(graph uintptr) error {
-	g := &q.calls.Graphs
 	var object uintptr
-	err := g.ObjectCreate.Call(Ptr(&object), Ptr(q.graphs.live), uintptr(C.hl_graph_gone()), 1, NoDestructorSync)
+	err := q.calls.ObjectCreate.Call(Ptr(&object), Ptr(q.graphs.live), uintptr(C.hl_graph_gone()), 1, NoDestructorSync)
 	if err != nil {
 		return err
 	}
 	q.graphs.live.Add(1)
-	return g.RetainObject.Call(graph, object, 1, MoveReference)
+	return q.calls.RetainObject.Call(graph, object, 1, MoveReference)
 }

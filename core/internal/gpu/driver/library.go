@@ -87,8 +87,6 @@ type Handle unsafe.Pointer
 // Load opens the first of the named libraries that exists.
 func Load(names ...string) Handle { return open(names, C.RTLD_LAZY) }
 
-func loaded(names []string) Handle { return open(names, C.RTLD_LAZY|C.RTLD_NOLOAD) }
-
 func open(names []string, mode C.int) Handle {
 	for _, name := range names {
 		path := C.CString(name)

@@ -12,7 +12,7 @@ import (
 // undo returns a function that gives a resource back. That fails only if the
 // context is broken or gone, and the resource with it.
 func (d *Device) undo(f *Func, resource uintptr) func() {
-	return func() { _ = d.aside(func() error { return f.Call(resource) }) }
+	return func() { _ = d.call(f, resource) }
 }
 
 // Allocation implements gpu.GPU.
@@ -44,9 +44,7 @@ func (d *Device) acquire(f func() (uint64, func(), error)) (address uint64, rele
 // Pin implements gpu.GPU.
 func (d *Device) Pin(b []byte) (address uint64, unpin func(), err error) {
 	host := uintptr(gpu.AddressOf(b))
-	if err = d.aside(func() error {
-		return d.calls.HostRegister.Call(host, uintptr(len(b)), RegisterPortable|RegisterMapped)
-	}); err != nil {
+	if err = d.call(d.calls.HostRegister, host, uintptr(len(b)), RegisterPortable|RegisterMapped); err != nil {
 		return 0, nil, err
 	}
 	return d.mapped(host, d.undo(d.calls.HostUnregister, host))
@@ -55,9 +53,7 @@ func (d *Device) Pin(b []byte) (address uint64, unpin func(), err error) {
 // AllocHost implements gpu.GPU.
 func (d *Device) AllocHost(size int) (b []byte, address uint64, free func(), err error) {
 	var host uintptr
-	if err = d.aside(func() error {
-		return d.calls.HostAlloc.Call(Ptr(&host), uintptr(size), RegisterPortable|RegisterMapped)
-	}); err != nil {
+	if err = d.call(d.calls.HostAlloc, Ptr(&host), uintptr(size), RegisterPortable|RegisterMapped); err != nil {
 		return nil, 0, nil, err
 	}
 	address, free, err = d.mapped(host, d.undo(d.calls.HostFree, host))
@@ -65,7 +61,7 @@ func (d *Device) AllocHost(size int) (b []byte, address uint64, free func(), err
 }
 
 func (d *Device) mapped(host uintptr, release func()) (address uint64, _ func(), err error) {
-	if err = d.aside(func() error { return d.calls.HostDevicePointer.Call(Ptr(&address), host, 0) }); err != nil {
+	if err = d.call(d.calls.HostDevicePointer, Ptr(&address), host, 0); err != nil {
 		gpu.Release(release)
 	}
 	return address, release, err
@@ -116,7 +112,7 @@ type copier struct {
 // NewCopier implements gpu.GPU.
 func (d *Device) NewCopier() (gpu.Copier, error) {
 	c := &copier{Device: d}
-	if err := d.aside(func() error { return d.calls.StreamCreate.Call(Ptr(&c.stream), StreamNonBlocking) }); err != nil {
+	if err := d.call(d.calls.StreamCreate, Ptr(&c.stream), StreamNonBlocking); err != nil {
 		return nil, fmt.Errorf("make a stream for copies: %w", err)
 	}
 	return c, nil

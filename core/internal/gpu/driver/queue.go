@@ -16,7 +16,6 @@ type queue struct {
 	*Device
 	kernel.Arguments
 	function uintptr
-	checker  kernel.Checker
 	unused   func()
 	own      uintptr // a private stream
 	// order follows every launch and precedes the next, because the FIFOs have
@@ -33,8 +32,8 @@ type queue struct {
 // Open implements gpu.Device.
 func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	d.reap()
-	q := &queue{Device: d, Arguments: kernel.NewArguments(w), graphs: newGraphs()}
-	q.checker = kernel.Checker{Info: d.info, Locate: q.locate}
+	q := &queue{Device: d, graphs: newGraphs()}
+	q.Arguments = kernel.NewArguments(w, d.info, q.locate)
 	if err := d.aside(q.open); err != nil {
 		gpu.Release(func() { q.Close(func() {}) })
 		return nil, err
@@ -75,8 +74,8 @@ func (q *queue) Check(l work.Transfer, stream gpu.Stream) (capturing bool, err e
 	if stream.Own {
 		stream.Handle = q.own
 	}
-	err = q.with(&q.scratch, func() error { return cmp.Or(q.inspect(stream.Handle), q.checker.CheckTransfer(&l)) })
-	return q.checker.Capturing, err
+	err = q.with(&q.scratch, func() error { return cmp.Or(q.inspect(stream.Handle), q.CheckTransfer(&l)) })
+	return q.Capturing, err
 }
 
 // inspect finds out whether a stream is being captured.
@@ -85,7 +84,7 @@ func (q *queue) inspect(stream uintptr) error {
 	if err := q.calls.IsCapturing.Call(stream, Ptr(&q.scratch)); err != nil {
 		return fault.Argument.Errorf("stream %#x cannot be used: %v", stream, err.Error())
 	}
-	q.checker.Capturing = q.scratch[0] != 0
+	q.Capturing = q.scratch[0] != 0
 	return nil
 }
 
@@ -94,10 +93,10 @@ func (q *queue) run(launch *work.Launch, stream uintptr, fork work.Fork) error {
 	if err := q.inspect(stream); err != nil {
 		return err
 	}
-	if err := q.Prepare(launch, &q.checker); err != nil {
+	if err := q.Prepare(launch); err != nil {
 		return err
 	}
-	if fork == work.ForkForProgress || (fork == work.ForkForSpeed && !q.checker.Capturing) {
+	if fork == work.ForkForProgress || (fork == work.ForkForSpeed && !q.Capturing) {
 		return q.launchBeside(stream)
 	}
 	if q.side != 0 {
@@ -106,7 +105,7 @@ func (q *queue) run(launch *work.Launch, stream uintptr, fork work.Fork) error {
 		}
 		q.side = 0
 	}
-	if q.checker.Capturing {
+	if q.Capturing {
 		return q.capture(stream)
 	}
 	if err := c.StreamWaitEvent.Call(stream, q.order, 0); err != nil {
@@ -122,7 +121,7 @@ func (q *queue) run(launch *work.Launch, stream uintptr, fork work.Fork) error {
 func (q *queue) launchBeside(stream uintptr) error {
 	if q.side == 0 {
 		side := q.own
-		if q.checker.Capturing {
+		if q.Capturing {
 			side = q.graphs.side
 		}
 		if err := q.follow(side, stream); err != nil {

@@ -2,6 +2,7 @@ package driver
 
 /*
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <link.h>
 
 static int first_object(struct dl_phdr_info *info, size_t size, void *loads) {
@@ -39,7 +40,7 @@ func (w *Watch) Handle() Handle {
 	}
 	// Not under the lock: a library's constructor may call us with the loader's held.
 	if loads := C.hl_loads(); loads != seen {
-		handle = loaded(w.Names)
+		handle = open(w.Names, C.RTLD_LAZY|C.RTLD_NOLOAD)
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.handle, w.loads = handle, loads

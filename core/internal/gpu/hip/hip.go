@@ -71,14 +71,12 @@ var (
 		IsCapturing:         library.Func("hipStreamIsCapturing", "pp"),
 		BusID:               library.Optional("hipDeviceGetPCIBusId", "pii"),
 		ExchangeCaptureMode: library.Optional("hipThreadExchangeStreamCaptureMode", "p"),
-		Graphs: driver.GraphCalls{
-			CaptureInfo:        library.Optional("hipStreamGetCaptureInfo_v2", "pppppp"),
-			AddWait:            library.Optional("hipGraphAddEventWaitNode", "ppplp"),
-			AddRecord:          library.Optional("hipGraphAddEventRecordNode", "ppplp"),
-			UpdateDependencies: library.Optional("hipStreamUpdateCaptureDependencies", "ppli"),
-			ObjectCreate:       library.Optional("hipUserObjectCreate", "pppii"),
-			RetainObject:       library.Optional("hipGraphRetainUserObject", "ppii"),
-		},
+		CaptureInfo:         library.Optional("hipStreamGetCaptureInfo_v2", "pppppp"),
+		AddWait:             library.Optional("hipGraphAddEventWaitNode", "ppplp"),
+		AddRecord:           library.Optional("hipGraphAddEventRecordNode", "ppplp"),
+		UpdateDependencies:  library.Optional("hipStreamUpdateCaptureDependencies", "ppli"),
+		ObjectCreate:        library.Optional("hipUserObjectCreate", "pppii"),
+		RetainObject:        library.Optional("hipGraphRetainUserObject", "ppii"),
 	}
 )
 

@@ -17,7 +17,7 @@ import (
 
 func TestDeclarationsMatchAMDsHeader(t *testing.T) {
 	var a pointerAttributes
-	later := []*driver.Func{hipProperties6, calls.Graphs.ObjectCreate, calls.Graphs.RetainObject} // than the header
+	later := []*driver.Func{hipProperties6, calls.ObjectCreate, calls.RetainObject} // than the header
 	funcs := slices.DeleteFunc(slices.Concat(library.Funcs, compiler.Funcs), func(f *driver.Func) bool { return slices.Contains(later, f) })
 	drivertest.Check(t, "#include <stddef.h>\n#include <hip/hip_runtime_api.h>\n#include <hip/hiprtc.h>\nhipIpcMemHandle_t h;", funcs, map[string]uintptr{
 		"hipErrorNotReady":                               driver.NotReady,

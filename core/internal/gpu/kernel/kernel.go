@@ -74,16 +74,22 @@ type Wiring struct {
 	Wary              uint32
 }
 
-// Arguments are those of the next launch, and stay where they are.
+// Arguments are those of the next launch, and stay where they are. They ask a driver about
+// both ends of each buffer: a kernel that strayed would take the job's whole context with it.
 type Arguments struct {
 	Launch    work.Launch
 	Wiring    Wiring
 	Blocks    uint32
 	StateSize uint64 // zeroed bytes of device memory for struct state
+	Capturing bool   // a graph's own allocations do not exist yet
+
+	info   gpu.Info
+	locate func(uint64) uint64
 }
 
-// NewArguments leaves Wiring.State to the caller.
-func NewArguments(w gpu.Wiring) (a Arguments) {
+// NewArguments leaves Wiring.State to the caller. Locate returns the address at which the GPU sees a byte, or 0 if it cannot.
+func NewArguments(w gpu.Wiring, info gpu.Info, locate func(uint64) uint64) Arguments {
+	a := Arguments{info: info, locate: locate}
 	a.Wiring = Wiring{Status: w.Status.Address, In: w.In.Address, InSlots: w.In.Slots, InWay: w.InWay, FromPrev: w.FromPrev}
 	if a.StateSize = 8 * uint64(5+2*work.Vias+work.MaxTransfers+w.Ways); w.Wary {
 		a.Wiring.Wary = 1
@@ -91,24 +97,15 @@ func NewArguments(w gpu.Wiring) (a Arguments) {
 	return a
 }
 
-// Checker asks a driver about both ends of each buffer: a kernel that strayed
-// would take the job's whole context with it.
-type Checker struct {
-	Info gpu.Info
-	// Locate returns the address at which the GPU sees a byte, or 0 if it cannot.
-	Locate    func(uint64) uint64
-	Capturing bool // a graph's own allocations do not exist yet
-}
-
-func (c *Checker) check(role string, address *uint64, size uint64) error {
+func (a *Arguments) check(role string, address *uint64, size uint64) error {
 	if *address == 0 {
 		return nil
 	}
-	switch first := c.Locate(*address); {
-	case first == 0 && c.Capturing:
+	switch first := a.locate(*address); {
+	case first == 0 && a.Capturing:
 	case first == 0:
-		return fault.Argument.Errorf("the %s buffer at %#x is not memory that %v GPU %d can use", role, *address, c.Info.Vendor, c.Info.Ordinal)
-	case c.Locate(*address+size-1) != first+size-1:
+		return fault.Argument.Errorf("the %s buffer at %#x is not memory that %v GPU %d can use", role, *address, a.info.Vendor, a.info.Ordinal)
+	case a.locate(*address+size-1) != first+size-1:
 		return fault.Argument.Errorf("the %s buffer at %#x is shorter than the %d bytes that the call needs", role, *address, size)
 	default:
 		*address = first
@@ -117,13 +114,13 @@ func (c *Checker) check(role string, address *uint64, size uint64) error {
 }
 
 // CheckTransfer also gives the transfer the GPU's addresses for its buffers.
-func (c *Checker) CheckTransfer(l *work.Transfer) error {
-	return cmp.Or(c.check("send", &l.Src, l.Size), c.check("receive", &l.Dst, l.Size))
+func (a *Arguments) CheckTransfer(l *work.Transfer) error {
+	return cmp.Or(a.check("send", &l.Src, l.Size), a.check("receive", &l.Dst, l.Size))
 }
 
 // Prepare takes a launch, and clears what a replay would repeat if it is being captured.
-func (a *Arguments) Prepare(from *work.Launch, c *Checker) (err error) {
-	if c.Capturing {
+func (a *Arguments) Prepare(from *work.Launch) (err error) {
+	if a.Capturing {
 		from.Serial, from.Signature = 0, from.Signature.Unnumbered()
 	}
 	a.Launch = *from
@@ -132,7 +129,7 @@ func (a *Arguments) Prepare(from *work.Launch, c *Checker) (err error) {
 	chunks := uint64(l.Ring.Rounds) * uint64(l.Ring.Width)
 	for i := range l.Count {
 		t := &l.Transfers[i]
-		if err = cmp.Or(err, c.CheckTransfer(t)); l.Ring.Rounds == 0 {
+		if err = cmp.Or(err, a.CheckTransfer(t)); l.Ring.Rounds == 0 {
 			chunks += t.Chunks()
 		}
 		if t.Via == work.OnGPU {
@@ -142,5 +139,5 @@ func (a *Arguments) Prepare(from *work.Launch, c *Checker) (err error) {
 	if a.Blocks = uint32(min(chunks, hostBlocks)); onGPU > min(l.Ring.Rounds, 1) { // a ring needs both of its FIFOs there
 		a.Blocks = uint32(min(chunks, peerBlocks))
 	}
-	return cmp.Or(err, c.check("scalar's", &l.ScaleAt, uint64(l.Element.Bits/8)), c.check("sizes'", &l.SizesAt, 8*uint64(l.Count)))
+	return cmp.Or(err, a.check("scalar's", &l.ScaleAt, uint64(l.Element.Bits/8)), a.check("sizes'", &l.SizesAt, 8*uint64(l.Count)))
 }

@@ -26,6 +26,7 @@ const (
 
 const (
 	notReady       = 1
+	onlyGPUs       = 1 // a flag of zeInit
 	deviceTypeGPU  = 1
 	hasDoubles     = 2
 	groupComputes  = 1

@@ -22,7 +22,6 @@ type queue struct {
 	*stream
 	kernel.Arguments
 	function  uintptr
-	checker   kernel.Checker
 	freeState func()
 	groups    [3]uint32
 	zero      byte
@@ -35,13 +34,12 @@ type queue struct {
 
 func (d *device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	s, err := d.newStream(d.computes)
-	q := &queue{stream: s, Arguments: kernel.NewArguments(w), groups: [3]uint32{1, 1, 1}}
-	q.checker = kernel.Checker{Info: d.info, Locate: q.locate}
+	q := &queue{stream: s, Arguments: kernel.NewArguments(w, d.info, d.locate), groups: [3]uint32{1, 1, 1}}
 	if err == nil {
 		err = q.createState()
 	}
 	if err == nil {
-		err = q.createKernel(&q.function)
+		err = q.createKernel()
 	}
 	if err != nil {
 		gpu.Release(func() { q.Close(func() {}) })
@@ -73,7 +71,7 @@ func (d *device) loadModule() (uintptr, error) {
 }
 
 // createKernel gives the queue a kernel of its own, since a kernel holds its arguments.
-func (q *queue) createKernel(function *uintptr) error {
+func (q *queue) createKernel() error {
 	module, err := q.loadModule()
 	if err != nil {
 		return err
@@ -82,15 +80,15 @@ func (q *queue) createKernel(function *uintptr) error {
 	defer free()
 	descriptor := &kernelDescriptor{head: head{stype: typeKernel}, name: name}
 	defer runtime.KeepAlive(descriptor)
-	if err := zeKernelCreate.Call(module, driver.Ptr(descriptor), driver.Ptr(function)); err != nil {
+	if err := zeKernelCreate.Call(module, driver.Ptr(descriptor), driver.Ptr(&q.function)); err != nil {
 		return err
 	}
 	var size [3]uint32
-	if err := zeSuggestGroup.Call(*function, kernel.Threads, 1, 1, driver.Ptr(&size[0]), driver.Ptr(&size[1]), driver.Ptr(&size[2])); err != nil {
+	if err := zeSuggestGroup.Call(q.function, kernel.Threads, 1, 1, driver.Ptr(&size[0]), driver.Ptr(&size[1]), driver.Ptr(&size[2])); err != nil {
 		return err
 	}
-	return cmp.Or(zeSetGroup.Call(*function, uintptr(size[0]), 1, 1), zeSetIndirect.Call(*function, accessesAnyUSM),
-		zeSetArgument.Call(*function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)))
+	return cmp.Or(zeSetGroup.Call(q.function, uintptr(size[0]), 1, 1), zeSetIndirect.Call(q.function, accessesAnyUSM),
+		zeSetArgument.Call(q.function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)))
 }
 
 func (q *queue) createState() error {
@@ -125,7 +123,7 @@ func (q *queue) extend(operation func(ended uintptr) error) error {
 }
 
 func (q *queue) Check(l work.Transfer, _ gpu.Stream) (capturing bool, err error) {
-	return false, q.checker.CheckTransfer(&l)
+	return false, q.CheckTransfer(&l)
 }
 
 // Run takes an immediate command list for a stream. Barriers make one that is
@@ -140,7 +138,7 @@ func (q *queue) Run(launch *work.Launch, stream gpu.Stream) error {
 	case list == 0:
 		return fault.Argument.Errorf("the stream is NULL; on Level Zero it must be an immediate command list")
 	}
-	if err := q.Prepare(launch, &q.checker); err != nil {
+	if err := q.Prepare(launch); err != nil {
 		return err
 	}
 	if err := zeBarrier.Call(list, 0, 0, 0); err != nil {
@@ -158,9 +156,9 @@ func (q *queue) Run(launch *work.Launch, stream gpu.Stream) error {
 	return zeBarrier.Call(list, 0, 0, 0)
 }
 
-func (q *queue) locate(address uint64) uint64 {
-	p, owner, err := inspect(q.context, address)
-	if err != nil || p.kind == memoryUnknown || (p.kind == memoryDevice && owner != q.handle) {
+func (d *device) locate(address uint64) uint64 {
+	p, owner, err := inspect(d.context, address)
+	if err != nil || p.kind == memoryUnknown || (p.kind == memoryDevice && owner != d.handle) {
 		return 0
 	}
 	return address

@@ -111,6 +111,36 @@ func Find(address uint64) (gpu.GPU, error) {
 	return d, nil
 }
 
+// Count starts Level Zero, if it is there, and returns how many GPUs it sees. It is for a program that brings no context.
+func Count() (int32, error) {
+	if ok, err := library.Ready(driver.Load(loaded.Names...)); !ok || zeInit.Status(onlyGPUs) != 0 {
+		return 0, err
+	}
+	return int32(len(firstDriversGPUs())), nil
+}
+
+func firstDriversGPUs() []uintptr {
+	if drivers := list(uintptr(0), zeDriverGet); len(drivers) > 0 {
+		return list(uintptr(0), zeDeviceGet, drivers[0])
+	}
+	return nil
+}
+
+// At returns one of the GPUs that Count has found, in a context of hetlink's.
+func At(ordinal int32) (gpu.GPU, error) {
+	state.Lock()
+	defer state.Unlock()
+	contexts := ownContexts()
+	if len(contexts) == 0 {
+		return nil, fault.Device.Errorf("Level Zero gives no context")
+	}
+	d, err := deviceOf(contexts[0], firstDriversGPUs()[ordinal])
+	if err != nil {
+		return nil, err
+	}
+	return d, nil
+}
+
 // ownContexts has none until the program has initialised Level Zero.
 func ownContexts() []uintptr {
 	if len(state.own) == 0 {
@@ -163,7 +193,7 @@ func deviceOf(context, handle uintptr) (*device, error) {
 	if properties.kind != deviceTypeGPU || computes < 0 {
 		return nil, fault.Unsupported.Errorf("the Level Zero device is not a GPU that runs kernels")
 	}
-	// An proxy that only copies is never behind a kernel that waits.
+	// An engine that only copies is never behind a kernel that waits.
 	copies := slices.IndexFunc(groups, func(g queueGroup) bool { return g.flags&(groupComputes|groupCopies) == groupCopies })
 	if copies < 0 {
 		copies = computes
