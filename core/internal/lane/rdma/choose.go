@@ -85,34 +85,22 @@ func pairings(own []verbs.GID, theirs []wire.GID) (all []pairing) {
 	return all
 }
 
-// choice is the dialer's for one connection.
-type choice struct {
-	port  *Port
-	state verbs.Port
-	offer wire.Offer
-}
-
 // Plan implements lane.Peer.
-func (p *Peer) Plan(own, theirs wire.NICs, rail, turn int, class uint8) (lane.Opener, error) {
-	chosen, err := p.lane.choose(own, theirs, rail, turn, class)
-	return func(socket *sys.Socket, session wire.Key) (lane.Conn, error) { return p.dial(socket, session, chosen) }, err
-}
-
-func (l *Lane) choose(own, theirs wire.NICs, rail, turn int, traffic uint8) (p choice, err error) {
-	p.offer = wire.Offer{Wanted: theirs, Spare: rail == wire.MaxRails, Port: uint16(rail), Turn: uint8(turn), Traffic: traffic}
-	ports := l.ports(own, p.offer.Spare)
-	if !p.offer.Spare {
-		p.port = ports[rail%len(ports)]
-		p.state, err = l.state(p.port)
-		return p, err
+func (p *Peer) Plan(own, theirs wire.NICs, rail, turn int, class uint8) (_ lane.Opener, err error) {
+	offer := wire.Offer{Wanted: theirs, Spare: rail == wire.MaxRails, Port: uint16(rail), Turn: uint8(turn), Traffic: class}
+	ports, index := p.lane.ports(own, offer.Spare), rail
+	if offer.Spare {
+		if ports, err = p.lane.up(ports); err != nil {
+			return nil, err
+		}
+		// Like with like first, and in the end every pair.
+		index, offer.Port, offer.Turn = turn, uint16(turn%len(ports)+turn/len(ports)), uint8(turn/len(ports)/len(ports))
 	}
-	if ports, err = l.up(ports); err != nil {
-		return p, err
-	}
-	// Like with like first, and in the end every pair.
-	p.port, p.offer.Port, p.offer.Turn = ports[turn%len(ports)], uint16(turn%len(ports)+turn/len(ports)), uint8(turn/len(ports)/len(ports))
-	p.state, err = l.state(p.port)
-	return p, err
+	port := ports[index%len(ports)]
+	state, err := p.lane.state(port)
+	return func(socket *sys.Socket, session wire.Key) (lane.Conn, error) {
+		return p.dial(socket, session, port, state, offer)
+	}, err
 }
 
 func (l *Lane) up(ports []*Port) (up []*Port, causes error) {

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/metrics"
@@ -44,19 +43,17 @@ type direct struct {
 	broken error // for good, since a copy may still be running
 }
 
-// Ways says how a NIC has been seen to reach a GPU.
-type Ways struct{ DMABuf, PeerMemory bool }
-
+// proof says how a NIC has been seen to reach a GPU.
 type proof struct {
-	Ways
-	probe verbs.Memory
-	cause error // if there is no way
+	dmaBuf, peerMemory bool
+	probe              verbs.Memory
+	cause              error // if there is no way
 }
 
 // Prove probes a GPU, the first time, and reports whether any NIC reaches it by dma-buf. It fails if none does in any way.
 func (l *Lane) Prove(g gpu.GPU) (dmaBuf bool, err error) {
 	d := l.directTo(g)
-	return slices.ContainsFunc(d.proven, func(n *nic) bool { return d.proofs[n].DMABuf }), d.unusable()
+	return slices.ContainsFunc(d.proven, func(n *nic) bool { return d.proofs[n].dmaBuf }), d.unusable()
 }
 
 func (d *direct) unusable() error {
@@ -126,7 +123,7 @@ func (d *direct) prove(n *nic) (p proof) {
 		if err == nil {
 			err = d.roundTrips(n, memory.Remote)
 		}
-		if err == nil && p.Ways == (Ways{}) {
+		if err == nil && !p.dmaBuf { // the first way that works
 			p.probe = memory
 		} else {
 			memory.Close()
@@ -138,9 +135,9 @@ func (d *direct) prove(n *nic) (p proof) {
 		byDMABuf = try(home.RegisterDMABuf(shared.FD, shared.Offset, d.probe, probeSize, homeAccess))
 		sys.CloseOwned(shared.FD)
 	}
-	p.DMABuf = byDMABuf == nil
+	p.dmaBuf = byDMABuf == nil
 	byModule := try(home.Register(d.probe, probeSize, homeAccess))
-	if p.PeerMemory = byModule == nil; p.Ways == (Ways{}) {
+	if p.peerMemory = byModule == nil; !p.dmaBuf && !p.peerMemory {
 		p.cause = fmt.Errorf("by dma-buf: %w; by a peer-memory module: %w", byDMABuf, byModule)
 	}
 	return p
@@ -167,20 +164,19 @@ func (d *direct) roundTrips(n *nic, key uint32) error {
 func (d *direct) copy(address uint64, to, from []byte) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	how := gpu.Probe
-	if address != d.probe {
-		how = func(c gpu.Copier, dst, src, size uint64, limit time.Duration) error {
-			return gpu.Copy(c, dst, src, size, limit, nil)
-		}
+	if d.broken != nil {
+		return d.broken
 	}
-	switch {
-	case d.broken != nil:
-	case len(from) > 0:
-		d.broken = how(d.copier, address, d.stage.Address, uint64(copy(d.stage.Bytes, from)), d.lane.Timeout)
-	default:
-		d.broken = how(d.copier, d.stage.Address, address, uint64(len(to)), d.lane.Timeout)
-		copy(to, d.stage.Bytes)
+	dst, src, size := d.stage.Address, address, len(to)
+	if len(from) > 0 {
+		dst, src, size = src, dst, copy(d.stage.Bytes, from)
 	}
+	if address == d.probe {
+		d.broken = gpu.Probe(d.copier, dst, src, uint64(size), d.lane.Timeout)
+	} else {
+		d.broken = gpu.Copy(d.copier, dst, src, uint64(size), d.lane.Timeout, nil)
+	}
+	copy(to, d.stage.Bytes)
 	return d.broken
 }
 
@@ -212,10 +208,10 @@ func (d *direct) admit(r *Region, given *gpu.DMABuf) (err error) {
 func (d *direct) register(n *nic, in verbs.Domain, r *Region, access verbs.Access) (memory verbs.Memory, err error) {
 	p := d.proofs[n]
 	err = cmp.Or(p.cause, errors.New("it has no dma-buf"))
-	if p.DMABuf && r.DMABuf != nil {
+	if p.dmaBuf && r.DMABuf != nil {
 		memory, err = in.RegisterDMABuf(r.DMABuf.FD, r.DMABuf.Offset, r.Address, r.Size, access)
 	}
-	if err != nil && p.PeerMemory {
+	if err != nil && p.peerMemory {
 		return in.Register(r.Address, r.Size, access)
 	}
 	return memory, err

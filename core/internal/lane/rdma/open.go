@@ -39,13 +39,13 @@ func hear(socket *sys.Socket) (o wire.Offer, err error) {
 	return wire.ParseOffer(message)
 }
 
-func (p *Peer) dial(socket *sys.Socket, session wire.Key, c choice) (lane.Conn, error) {
-	s, own := newConn(p, socket), c.offer
+func (p *Peer) dial(socket *sys.Socket, session wire.Key, port *Port, state verbs.Port, own wire.Offer) (lane.Conn, error) {
+	s := newConn(p, socket)
 	return s.open(session, true, func() (theirs wire.Offer, err error) {
-		if err = s.prepare(c.port, c.state, &own); err != nil {
+		if err = s.prepare(port, state, &own); err != nil {
 			return theirs, err
 		}
-		for _, g := range c.state.GIDs {
+		for _, g := range state.GIDs {
 			own.GIDs = append(own.GIDs, describe(g))
 		}
 		if err = say(socket, saysOffer, own.Append(nil)); err == nil {
@@ -57,7 +57,7 @@ func (p *Peer) dial(socket *sys.Socket, session wire.Key, c choice) (lane.Conn, 
 		if err != nil {
 			return theirs, err
 		}
-		return theirs, s.pair.Connect(p.lane.route(own, theirs, c.state.GIDs[theirs.Chosen], theirs.GIDs[0]))
+		return theirs, s.pair.Connect(p.lane.route(own, theirs, state.GIDs[theirs.Chosen], theirs.GIDs[0]))
 	})
 }
 
