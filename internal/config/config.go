@@ -79,15 +79,20 @@ func Load() (Config, error) {
 		if !s.tolerant {
 			return Config{}, err
 		}
-		if _, before := tolerated.LoadOrStore(err.Error(), nil); !before {
-			logging.Log.Warn(err.Error() + "; going on without it")
-		}
+		warnOnce(err.Error(), err.Error()+"; going on without it")
 		_ = s.parse(&c, s.fallback) // which is valid
 	}
 	return c, nil
 }
 
-var tolerated sync.Map
+var warned sync.Map
+
+// warnOnce keeps what each call of Load meets from filling the log.
+func warnOnce(about, message string, args ...any) {
+	if _, before := warned.LoadOrStore(about, nil); !before {
+		logging.Log.Warn(message, args...)
+	}
+}
 
 // trim drops the spaces and quotes that environment files leave on a value.
 func trim(value string) string { return strings.Trim(value, " \t\r\n\"'") }

@@ -168,7 +168,7 @@ func reference() string {
 var update = flag.Bool("update", false, "rewrite the table in docs/settings.md")
 
 func TestManualHasTheDeclaredSettings(t *testing.T) {
-	const path = "../../../docs/settings.md"
+	const path = "../../docs/settings.md"
 	manual, err := os.ReadFile(path)
 	require.NoError(t, err)
 	table := regexp.MustCompile(`(?m)(^\|.*\n)+`).FindString(string(manual))

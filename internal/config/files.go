@@ -9,8 +9,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-
-	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // systemDir holds the administrator's files.
@@ -44,18 +42,13 @@ var accountHome = sync.OnceValue(func() string {
 // assignment is a value and where it is from.
 type assignment struct{ value, file string }
 
-// unreadable keeps a file that each call of Load meets from filling the log.
-var unreadable sync.Map
-
 // readFiles returns the first assignment to each name. As in NCCL, a line that is none is passed over.
 func readFiles() map[string]assignment {
 	found := map[string]assignment{}
 	for _, path := range files() {
 		text, err := readRegular(path, 1<<20)
 		if err != nil && (!os.IsNotExist(err) || path == getenv("NCCL_CONF_FILE")) {
-			if _, before := unreadable.LoadOrStore(path, nil); !before {
-				logging.Log.Warn("cannot read settings from a file", "file", path, "cause", err)
-			}
+			warnOnce(path, "cannot read settings from a file", "file", path, "cause", err)
 		}
 		for line := range strings.FieldsFuncSeq(string(text), func(r rune) bool { return strings.ContainsRune("\r\n\ufeff", r) }) {
 			name, value, assigns := strings.Cut(line, "=")

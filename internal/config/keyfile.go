@@ -18,11 +18,15 @@ func (c Config) Key() ([]byte, error) {
 	if c.KeyFile == "" {
 		return nil, nil
 	}
-	key, err := readKey(c.KeyFile)
+	key, err := readRegular(c.KeyFile, maxKey)
+	if err == nil && len(key) < minKey {
+		err = fmt.Errorf("this has %d", len(key))
+	}
 	if err != nil {
 		return nil, fault.Argument.Errorf("HETLINK_KEY_FILE=%q is not valid: it takes a file of %d to %d bytes: %w", c.KeyFile, minKey, maxKey, err)
 	}
-	return key, nil
+	// Editors and secret stores add and drop a line's end.
+	return bytes.TrimSuffix(bytes.TrimSuffix(key, []byte("\n")), []byte("\r")), nil
 }
 
 func readRegular(path string, most int64) ([]byte, error) {
@@ -35,13 +39,4 @@ func readRegular(path string, most int64) ([]byte, error) {
 		return nil, errors.New("this is longer, or no regular file")
 	}
 	return io.ReadAll(io.LimitReader(file, most))
-}
-
-func readKey(path string) ([]byte, error) {
-	key, err := readRegular(path, maxKey)
-	if err == nil && len(key) < minKey {
-		err = fmt.Errorf("this has %d", len(key))
-	}
-	// Editors and secret stores add and drop a line's end.
-	return bytes.TrimSuffix(bytes.TrimSuffix(key, []byte("\n")), []byte("\r")), err
 }

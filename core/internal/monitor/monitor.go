@@ -1,5 +1,5 @@
 // Package monitor owns the two ways in which a job is watched: a Unix socket
-// for `hetlink status`, and the Prometheus endpoint. Neither can fail the job. It calls config, metrics, shm and sys.
+// for `hetlink status`, and the Prometheus endpoint. Neither can fail the job. It calls config, metrics, sockdir and sys.
 package monitor
 
 import (

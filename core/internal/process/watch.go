@@ -39,11 +39,10 @@ func Metrics() string {
 }
 
 func describe(ctx context.Context, ask string) report.Process {
-	node, _ := snapshot()
 	command, _ := os.ReadFile("/proc/self/comm") // its arguments may hold secrets
 	p := report.Process{
 		PID: os.Getpid(), Command: strings.TrimSpace(string(command)), Version: release.Version,
-		Links: node.Links(), Joining: bootstrap.Pending(), Forwarded: int(Forwarded.Load()),
+		Links: Node().Links(), Joining: bootstrap.Pending(), Forwarded: int(Forwarded.Load()),
 	}
 	for _, c := range accounted() {
 		if r, open := c.Report(ctx, ask); open {
