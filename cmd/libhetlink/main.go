@@ -3,6 +3,8 @@
 package main
 
 import (
+	"runtime"
+
 	_ "github.com/hetlink/hetlink/cabi"
 	_ "github.com/hetlink/hetlink/ccl-provider/fabric"
 	_ "github.com/hetlink/hetlink/ccl-provider/oneccl"
@@ -10,5 +12,8 @@ import (
 	_ "github.com/hetlink/hetlink/preload"
 	_ "github.com/hetlink/hetlink/ucx-tl"
 )
+
+// Nobody reads the heap profile, unless a test turns it on to count garbage.
+func init() { runtime.MemProfileRate = 0 }
 
 func main() {}

@@ -10,8 +10,6 @@ import (
 	"github.com/hetlink/hetlink/internal/report"
 )
 
-func init() { runtime.MemProfileRate = 0 }
-
 // countGarbage answers with the allocations that it has recorded, by stack, and records until the next question if asked with ?on.
 // Tests ask, since no data path may allocate.
 func countGarbage(w http.ResponseWriter, r *http.Request) {
