@@ -2,28 +2,18 @@
 #ifndef HETLINK_CALL_H
 #define HETLINK_CALL_H
 
-#include <stddef.h>
-#include <stdint.h>
-
-#include "../cabi/calls/verbs.h"
-#include "../cabi/nccl_result.h"
+#include "../cabi/calls/request.h"
 
 typedef struct {
     unsigned char bytes[128];
 } nccl_id;
 
-// These follow those of verbs.h.
+// These follow those of request.h.
 enum {
-    HL_GROUP_END = HL_DATA_VERBS,
+    HL_GROUP_END = HL_SHARED_VERBS,
     HL_GET_ID,
-    HL_CREATE_OP,
-    HL_DESTROY_OP,
-    HL_REGISTER,
-    HL_DEREGISTER,
     HL_SETTLE, // op is the verb of a call on an empty cell
     HL_RECOGNISE,
-    HL_COUNT,
-    HL_USER_RANK,
     HL_DEVICE,
     HL_ASYNC_ERROR,
     HL_GET_GROWING_ID,
@@ -59,23 +49,13 @@ struct hl_vendor {
 };
 
 struct hl_call {
-    int verb;
-    uintptr_t comm, send, receive, stream;
-    size_t count;
-    int type, op, root; // or peer
+    HL_REQUEST
     int nranks, rank, color, key;
     const int *excluded, *devices; // nranks of them
-    struct {
-        const size_t *counts, *offsets;
-    } uneven[2]; // to send, and to receive
     const nccl_id *id;
     const void *config; // of a communicator, or of a collective
     int encrypted;      // ncclSetEncryption has asked for that
     const struct hl_vendor *vendor; // NULL if none is loaded
-    void *out;
-    uintptr_t *group; // inside a group, this thread's deferred calls
-    const char *name;
-    char *error; // HL_ERROR_SIZE bytes, empty unless Go has something to say
 };
 
 #define HL_ENTRY "hetlink_private_nccl"

@@ -113,10 +113,10 @@ func (in *initCall) with(id core.ID) *initCall {
 }
 
 func submitInits(call *C.struct_hl_call, inits ...*initCall) error {
-	if call.group == nil {
+	g := groups.Of(request(call))
+	if g == nil {
 		return runInits(inits)
 	}
-	g := groups.At(groupSlot(call))
 	g.inits = append(g.inits, inits...)
 	return nil
 }

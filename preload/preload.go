@@ -15,7 +15,6 @@ import (
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // communicator is what an ncclComm_t of ours stands for.
@@ -39,6 +38,8 @@ var errInProgress = errors.New("in progress")
 //export hlgo_nccl
 func hlgo_nccl(call *C.struct_hl_call) C.int { return report(call, dispatch(call)) }
 
+func request(call *C.struct_hl_call) *calls.Request { return (*calls.Request)(unsafe.Pointer(call)) }
+
 // report gives an error to the log and to ncclGetLastError, and returns its code.
 func report(call *C.struct_hl_call, err error) C.int {
 	switch {
@@ -47,9 +48,7 @@ func report(call *C.struct_hl_call, err error) C.int {
 	case errors.Is(err, errInProgress):
 		return C.NCCL_IN_PROGRESS
 	}
-	logging.Report(err)
-	cabi.CopyString(unsafe.Pointer(call.error), C.HL_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
-	return C.int(cabi.NCCLCode(err))
+	return C.int(request(call).Report(err))
 }
 
 func dispatch(call *C.struct_hl_call) (err error) {
@@ -73,24 +72,20 @@ func dispatch(call *C.struct_hl_call) (err error) {
 		}
 		return nil
 	case C.HL_GROUP_END:
-		return groups.End(groupSlot(call), (*group).end)
+		return groups.End(request(call), (*group).end)
 	}
 	comm := communicators.Get(uintptr(call.comm))
 	if comm == nil {
-		return cabi.Invalid("%#x is not a communicator, or has been destroyed", call.comm)
+		return request(call).NoCommunicator()
 	}
-	if call.verb < C.HL_DATA_VERBS {
+	if call.verb < C.HL_CREATE_OP {
 		return comm.submit(call)
 	}
 	switch call.verb {
 	case C.HL_SPLIT, C.HL_SHRINK, C.HL_GROW:
 		return comm.derive(call)
-	case C.HL_DEREGISTER:
-		return nil
-	case C.HL_CREATE_OP:
-		return comm.CreateOp((*int32)(call.out), uintptr(call.send), int(call._type), int(call.op))
-	case C.HL_DESTROY_OP:
-		return comm.DestroyOp(int(call.op))
+	case C.HL_GET_GROWING_ID, C.HL_DEVICE, C.HL_ASYNC_ERROR:
+		return comm.query(call)
 	case C.HL_REVOKE:
 		if call.op != 0 {
 			return cabi.Invalid("the flags must be 0, not %d", call.op)
@@ -107,27 +102,21 @@ func dispatch(call *C.struct_hl_call) (err error) {
 		comm.Abort()
 		return nil
 	}
-	return comm.query(call)
+	return comm.Manage(request(call))
 }
 
 func (c *communicator) query(call *C.struct_hl_call) error {
 	out := (*C.int)(call.out)
 	if out == nil {
-		return cabi.Invalid("the pointer for the result is NULL")
+		return calls.ErrNoResult
 	}
 	switch call.verb {
-	case C.HL_REGISTER: // data goes through the rings, so there is nothing to keep
-		*(*C.uintptr_t)(call.out) = call.send
 	case C.HL_GET_GROWING_ID:
 		id, err := core.NewID()
 		if *(*core.ID)(call.out) = id; err != nil {
 			return err
 		}
 		c.growing.Store(&id)
-	case C.HL_COUNT:
-		*out = C.int(c.Member.Size)
-	case C.HL_USER_RANK:
-		*out = C.int(c.Member.Rank)
 	case C.HL_DEVICE:
 		*out = C.int(c.Member.Device.Ordinal())
 	case C.HL_ASYNC_ERROR:

@@ -17,9 +17,7 @@ type group struct {
 	inits []*initCall
 }
 
-var groups cabi.Slots[group]
-
-func groupSlot(call *C.struct_hl_call) *uintptr { return (*uintptr)(unsafe.Pointer(call.group)) }
+var groups calls.Groups[group]
 
 func (g *group) end() error {
 	inits := g.inits
@@ -52,15 +50,8 @@ func (c *communicator) submit(call *C.struct_hl_call) error {
 	if err := c.configure((*collectiveConfig)(call.config), uintptr(call.stream)); err != nil {
 		return err
 	}
-	r := calls.Request{
-		Verb: calls.Verb(call.verb), Send: uintptr(call.send), Receive: uintptr(call.receive), Stream: uintptr(call.stream),
-		Count: uint64(call.count), Type: int(call._type), Op: int(call.op), Root: int(call.root),
+	if g := groups.Of(request(call)); g != nil {
+		return c.Submit(request(call), &g.Group)
 	}
-	for side, uneven := range call.uneven {
-		r.Shares[side] = calls.Shares{Counts: c.ByRank(unsafe.Pointer(uneven.counts)), Offsets: c.ByRank(unsafe.Pointer(uneven.offsets))}
-	}
-	if call.group == nil {
-		return c.Submit(&r, nil)
-	}
-	return c.Submit(&r, &groups.At(groupSlot(call)).Group)
+	return c.Submit(request(call), nil)
 }

@@ -62,7 +62,7 @@ func settle(call *C.struct_hl_call) error {
 		if (*atomic.Uintptr)(unsafe.Add(nil, call.comm&C.HL_CELL_ADDRESS)).Load() != 0 {
 			return nil
 		}
-		return cabi.Invalid("%#x is not a communicator, or has been destroyed", call.comm)
+		return request(call).NoCommunicator()
 	}
 	s, verb, result := value.(*starting), call.op, (*C.int)(call.out)
 	if verb == C.HL_ABORT {

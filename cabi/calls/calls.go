@@ -1,12 +1,17 @@
 // Package calls owns what NCCL's API and oneCCL's have in common: their codes
-// for types and reductions, the calls that move data, and groups. It calls cabi and core.
+// for types and reductions, the calls that both have alike, and groups. It calls cabi and core.
 package calls
+
+// #include "request.h"
+import "C"
 
 import (
 	"cmp"
+	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // By the codes of both APIs.
@@ -25,6 +30,7 @@ var fnuz = map[core.Type]core.Type{core.Float8E4M3: core.Float8E4M3FNUZ, core.Fl
 type API struct {
 	Prefix string // of its names
 	Types  int    // how many of Types it has
+	Packed bool   // the shares of its uneven all-to-all lie end to end, and need no offsets
 }
 
 // Communicator is what a handle of either API stands for.
@@ -35,29 +41,31 @@ type Communicator struct {
 	userOps userOps
 }
 
-// Request is a call that moves data, with the API's own codes.
-type Request struct {
-	Verb                  Verb
-	Send, Receive, Stream uintptr
-	Count                 uint64
-	Type, Op              int
-	Root                  int       // or the peer
-	Shares                [2]Shares // to send and to receive, for an uneven all-to-all
+// Request is the start of either API's call, with the API's own codes.
+type Request C.struct_hl_request
+
+// ErrNoResult refuses a call that has nowhere to leave its answer.
+var ErrNoResult = cabi.Invalid("the pointer for the result is NULL")
+
+// NoCommunicator refuses a request whose handle stands for nothing.
+func (r *Request) NoCommunicator() error {
+	return cabi.Invalid("%#x is not a communicator, or has been destroyed", r.comm)
 }
 
-// Shares says in elements how much of a buffer is each rank's, and where.
-type Shares struct {
-	Counts, Offsets []uint64
-	Packed          bool // they lie end to end, and need no Offsets
+// Report gives an error to the log and to the shim, and returns its ncclResult_t.
+func (r *Request) Report(err error) int {
+	logging.Report(err)
+	cabi.CopyString(unsafe.Pointer(r.error), C.HL_ERROR_SIZE, C.GoString(r.name)+": "+err.Error())
+	return cabi.NCCLCode(err)
 }
 
-// Submit runs a request or, unless the group is nil, leaves it to the group.
+// Submit runs a request that moves data or, unless the group is nil, leaves it to the group.
 func (c *Communicator) Submit(r *Request, g *Group) error {
-	t, err := c.elementType(r.Type)
+	t, err := c.elementType(r._type)
 	switch {
 	case err != nil:
 		return err
-	case r.Verb <= broadcast:
+	case r.verb <= C.HL_BROADCAST:
 		err = c.collective(r, t, g)
 	default:
 		err = c.transfer(r, t, g)
@@ -68,8 +76,29 @@ func (c *Communicator) Submit(r *Request, g *Group) error {
 	return cmp.Or(err, c.Wait())
 }
 
-func (c *Communicator) elementType(code int) (core.Type, error) {
-	if code < 0 || code >= c.API.Types {
+// Manage takes the other verbs of request.h.
+func (c *Communicator) Manage(r *Request) error {
+	switch {
+	case r.verb == C.HL_CREATE_OP:
+		return c.createOp(r)
+	case r.verb == C.HL_DESTROY_OP:
+		_, err := c.findOp(int(r.op), true)
+		return err
+	case r.verb == C.HL_DEREGISTER:
+	case r.out == nil:
+		return ErrNoResult
+	case r.verb == C.HL_REGISTER: // data goes through the rings, so there is nothing to keep
+		*(*C.uintptr_t)(r.out) = r.send
+	case r.verb == C.HL_COUNT:
+		*(*C.int)(r.out) = C.int(c.Member.Size)
+	case r.verb == C.HL_USER_RANK:
+		*(*C.int)(r.out) = C.int(c.Member.Rank)
+	}
+	return nil
+}
+
+func (c *Communicator) elementType(code C.int) (core.Type, error) {
+	if code < 0 || int(code) >= c.API.Types {
 		return 0, cabi.Invalid("%d is not an %sDataType_t", code, c.API.Prefix)
 	}
 	if other, differs := fnuz[Types[code]]; differs && c.Member.Device.FNUZ() {

@@ -1,5 +1,8 @@
 package calls
 
+// #include "request.h"
+import "C"
+
 import (
 	"slices"
 
@@ -10,26 +13,26 @@ import (
 // collective is a request whose codes have been translated.
 type collective struct {
 	core.Call
-	comm *Communicator
-	verb Verb
+	verb C.int
 	op   core.Op
 	root int
 }
 
 func (c *Communicator) collective(r *Request, t core.Type, g *Group) error {
-	k := collective{Call: core.Call{Send: r.Send, Receive: r.Receive, Count: r.Count, Type: t, Stream: r.Stream}, comm: c, verb: r.Verb, root: r.Root}
-	if r.Op >= 0 && r.Op < len(Ops) {
-		k.op = Ops[r.Op]
-	} else if made, err := c.findOp(r.Op, false); err != nil {
+	call := core.Call{Send: uintptr(r.send), Receive: uintptr(r.receive), Count: uint64(r.count), Type: t, Stream: uintptr(r.stream)}
+	k := collective{Call: call, verb: r.verb, root: int(r.root)}
+	if r.op >= 0 && int(r.op) < len(Ops) {
+		k.op = Ops[r.op]
+	} else if made, err := c.findOp(int(r.op), false); err != nil {
 		return err
 	} else if made.element != t {
-		return cabi.Invalid("operation %d was made for another %sDataType_t than %d", r.Op, c.API.Prefix, r.Type)
+		return cabi.Invalid("operation %d was made for another %sDataType_t than %d", r.op, c.API.Prefix, r._type)
 	} else {
 		// A copy, since the operation may be destroyed before the group ends.
 		k.op, k.Scalar, k.ScalarAt = core.PreMulSum, made.scalar, made.scalarAt
 	}
 	if g == nil {
-		return k.run()
+		return k.run(c)
 	}
 	b := g.batchOf(c)
 	b.collectives = append(b.collectives, k)
@@ -37,17 +40,17 @@ func (c *Communicator) collective(r *Request, t core.Type, g *Group) error {
 	return nil
 }
 
-func (k collective) run() error {
+func (k collective) run(c *Communicator) error {
 	switch k.verb {
-	case allReduce:
-		return k.comm.AllReduce(k.Call, k.op)
-	case reduceScatter:
-		return k.comm.ReduceScatter(k.Call, k.op)
-	case reduce:
-		return k.comm.Reduce(k.Call, k.op, k.root)
-	case allGather:
-		return k.comm.AllGather(k.Call)
+	case C.HL_ALL_REDUCE:
+		return c.AllReduce(k.Call, k.op)
+	case C.HL_REDUCE_SCATTER:
+		return c.ReduceScatter(k.Call, k.op)
+	case C.HL_REDUCE:
+		return c.Reduce(k.Call, k.op, k.root)
+	case C.HL_ALL_GATHER:
+		return c.AllGather(k.Call)
 	default:
-		return k.comm.Broadcast(k.Call, k.root)
+		return c.Broadcast(k.Call, k.root)
 	}
 }

@@ -3,6 +3,7 @@ package calls
 import (
 	"cmp"
 	"slices"
+	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
@@ -13,6 +14,35 @@ type Group struct {
 	made, batches      []*batch // those in use are the first that were made
 	onGPUs             []*batch
 	connects, blocking workers
+}
+
+// Groups has each thread's open group, which is an API's own type around a Group.
+// The shim keeps its handle in a word, which is 0 without one.
+type Groups[T any] struct {
+	handles cabi.Handles[T]
+	spares  cabi.Spares[T]
+}
+
+// Of returns the group that a request was made in, or nil.
+func (s *Groups[T]) Of(r *Request) *T {
+	slot := (*uintptr)(unsafe.Pointer(r.group))
+	if slot == nil {
+		return nil
+	}
+	if *slot == 0 {
+		*slot = s.handles.Add(s.spares.Get())
+	}
+	return s.handles.Get(*slot)
+}
+
+// End takes the group from its thread and calls f with it, which must leave it fit for another.
+func (s *Groups[T]) End(r *Request, f func(*T) error) error {
+	g := s.Of(r)
+	s.handles.Remove(uintptr(*r.group))
+	*r.group = 0
+	err := f(g)
+	s.spares.Put(g)
+	return err
 }
 
 // batch is a group's calls on one communicator. As in NCCL, the collectives go first.
@@ -69,7 +99,7 @@ func (b *batch) runCollectives() (err error) {
 		b.plain, err = true, b.comm.Exchange(nil, b.streams...)
 	}
 	for _, k := range b.collectives {
-		err = cmp.Or(err, k.run())
+		err = cmp.Or(err, k.run(b.comm))
 	}
 	return err
 }

@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"slices"
 	"sync"
-	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
@@ -28,9 +27,10 @@ type userOps struct {
 	made []*preMulSum // nil once destroyed
 }
 
-// CreateOp makes a pre-multiplied sum, and leaves its code in *out.
-func (c *Communicator) CreateOp(out *int32, scalar uintptr, element, residence int) error {
-	t, err := c.elementType(element)
+// createOp makes a pre-multiplied sum, and leaves its code in *out.
+func (c *Communicator) createOp(r *Request) error {
+	out, scalar, residence := (*int32)(r.out), uintptr(r.send), r.op
+	t, err := c.elementType(r._type)
 	if err != nil {
 		return err
 	}
@@ -43,7 +43,7 @@ func (c *Communicator) CreateOp(out *int32, scalar uintptr, element, residence i
 		op.scalarAt = scalar
 	case ScalarOnHost:
 		var bits [8]byte
-		copy(bits[:], unsafe.Slice((*byte)(unsafe.Add(nil, scalar)), t.Size()))
+		copy(bits[:], cabi.BytesAt(scalar, uint64(t.Size())))
 		op.scalar = binary.LittleEndian.Uint64(bits[:])
 	default:
 		return cabi.Invalid("%d is not an %sScalarResidence_t", residence, c.API.Prefix)
@@ -57,12 +57,6 @@ func (c *Communicator) CreateOp(out *int32, scalar uintptr, element, residence i
 	}
 	u.made[free], *out = op, int32(len(Ops)+free)
 	return nil
-}
-
-// DestroyOp ends what CreateOp made.
-func (c *Communicator) DestroyOp(code int) error {
-	_, err := c.findOp(code, true)
-	return err
 }
 
 func (c *Communicator) findOp(code int, forget bool) (*preMulSum, error) {

@@ -1,5 +1,8 @@
 package calls
 
+// #include "request.h"
+import "C"
+
 import (
 	"math/bits"
 	"unsafe"
@@ -14,49 +17,49 @@ const maxBytes = 1 << 40
 // transfers spells a call out as sends and receives, so that it matches the
 // same exchange made of those on another rank. It fills an empty list.
 func (c *Communicator) transfers(list []core.Transfer, r *Request, t core.Type) (_ []core.Transfer, err error) {
-	bytes := func(count uint64) uint64 {
-		high, low := bits.Mul64(count, uint64(t.Size()))
+	bytes := func(count C.size_t) uint64 {
+		high, low := bits.Mul64(uint64(count), uint64(t.Size()))
 		if high != 0 || low >= maxBytes {
 			err = cabi.Invalid("a count of %d is too large: a buffer must be under 1 TiB", count)
 		}
 		return low
 	}
 	add := func(sends bool, peer int, offset, size uint64) {
-		buffer, role := r.Receive, "receive"
+		buffer, role := r.receive, "receive"
 		if sends {
-			buffer, role = r.Send, "send"
+			buffer, role = r.send, "send"
 		}
 		if buffer == 0 && size > 0 {
 			err = cabi.Invalid("the %s buffer is NULL", role)
 		}
 		list = append(list, core.Transfer{Peer: peer, Sends: sends, Address: uint64(buffer) + offset, Bytes: size})
 	}
-	size, peer, ranks := bytes(r.Count), r.Root, c.Member.Size
+	size, peer, ranks := bytes(r.count), int(r.root), c.Member.Size
 	if peer < 0 || peer >= ranks {
 		return nil, cabi.Invalid("peer or root %d is not one of the ranks 0 to %d", peer, ranks-1)
 	}
-	switch r.Verb {
-	case send, receive:
-		add(r.Verb == send, peer, 0, size)
-	case gather, scatter:
-		add(r.Verb == gather, peer, 0, size)
+	switch r.verb {
+	case C.HL_SEND, C.HL_RECV:
+		add(r.verb == C.HL_SEND, peer, 0, size)
+	case C.HL_GATHER, C.HL_SCATTER:
+		add(r.verb == C.HL_GATHER, peer, 0, size)
 		for rank := 0; rank < ranks && c.Member.Rank == peer; rank++ {
-			add(r.Verb == scatter, rank, uint64(rank)*size, size)
+			add(r.verb == C.HL_SCATTER, rank, uint64(rank)*size, size)
 		}
-	case allToAll:
+	case C.HL_ALL_TO_ALL:
 		for rank := range ranks {
 			add(true, rank, uint64(rank)*size, size)
 			add(false, rank, uint64(rank)*size, size)
 		}
 	default:
-		for side, shares := range r.Shares {
-			if shares.Counts == nil || (shares.Offsets == nil && !shares.Packed) {
+		for side, counts := range r.counts {
+			if counts == nil || (r.offsets[side] == nil && !c.API.Packed) {
 				return nil, cabi.Invalid("an array of counts or of displacements is NULL")
 			}
-			var offset uint64 // it could wrap only after a count that is refused
-			for rank, count := range shares.Counts {
-				if !shares.Packed {
-					offset = shares.Offsets[rank]
+			var offset C.size_t // it could wrap only after a count that is refused
+			for rank, count := range unsafe.Slice(counts, ranks) {
+				if !c.API.Packed {
+					offset = unsafe.Slice(r.offsets[side], ranks)[rank]
 				}
 				add(side == 0, rank, bytes(offset), bytes(count))
 				offset += count
@@ -68,13 +71,13 @@ func (c *Communicator) transfers(list []core.Transfer, r *Request, t core.Type) 
 
 // pattern returns none for sends, receives and an uneven all-to-all, whose ranks need not agree.
 func (r *Request) pattern(t core.Type) core.Pattern {
-	switch r.Verb {
-	case gather:
-		return core.Pattern{Kind: core.Gather, Count: r.Count, Type: t, Root: r.Root}
-	case scatter:
-		return core.Pattern{Kind: core.Scatter, Count: r.Count, Type: t, Root: r.Root}
-	case allToAll:
-		return core.Pattern{Kind: core.AllToAll, Count: r.Count, Type: t}
+	switch r.verb {
+	case C.HL_GATHER:
+		return core.Pattern{Kind: core.Gather, Count: uint64(r.count), Type: t, Root: int(r.root)}
+	case C.HL_SCATTER:
+		return core.Pattern{Kind: core.Scatter, Count: uint64(r.count), Type: t, Root: int(r.root)}
+	case C.HL_ALL_TO_ALL:
+		return core.Pattern{Kind: core.AllToAll, Count: uint64(r.count), Type: t}
 	}
 	return core.Pattern{}
 }
@@ -86,16 +89,8 @@ func (c *Communicator) transfer(r *Request, t core.Type, g *Group) (err error) {
 	case err != nil:
 		return err
 	case g == nil:
-		return c.ExchangeAs(r.pattern(t), *list, r.Stream)
+		return c.ExchangeAs(r.pattern(t), *list, uintptr(r.stream))
 	}
-	g.batchOf(c).add(r.pattern(t), *list, r.Stream)
+	g.batchOf(c).add(r.pattern(t), *list, uintptr(r.stream))
 	return nil
-}
-
-// ByRank returns a C array of size_t that has an entry for each rank, or nil for NULL.
-func (c *Communicator) ByRank(array unsafe.Pointer) []uint64 {
-	if array == nil {
-		return nil
-	}
-	return unsafe.Slice((*uint64)(array), c.Member.Size)
 }

@@ -3,11 +3,8 @@
 #define HETLINK_CCL_CALL_H
 
 #include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 
-#include "../../cabi/calls/verbs.h"
-#include "../../cabi/nccl_result.h"
+#include "../../cabi/calls/request.h"
 
 // onecclResult_t.
 enum {
@@ -26,25 +23,19 @@ enum {
     CCL_NOT_IMPLEMENTED,
 };
 
-// These follow those of verbs.h.
+// These follow those of request.h.
 enum {
-    HL_CCL_GROUP_END = HL_DATA_VERBS,
-    HL_CCL_GET_ID,
-    HL_CCL_INIT,
-    HL_CCL_SPLIT,
-    HL_CCL_CREATE_OP,
-    HL_CCL_COUNT,
-    HL_CCL_RANK,
-    // From here, a job's results are still right if nobody looks at the code.
-    HL_CCL_DEVICE,
-    HL_CCL_DESTROY_OP,
-    HL_CCL_REGISTER,
-    HL_CCL_DEREGISTER,
+    HL_CCL_DEVICE = HL_SHARED_VERBS,
     HL_CCL_ASYNC_ERROR,
     HL_CCL_FINALIZE,
     HL_CCL_DESTROY,
     HL_CCL_ABORT,
     HL_CCL_LEAVE, // the process is about to end
+    // From HL_DESTROY_OP to here, a job's results are still right if nobody looks at the code.
+    HL_CCL_GROUP_END,
+    HL_CCL_GET_ID,
+    HL_CCL_INIT,
+    HL_CCL_SPLIT,
 };
 
 // What onecclSetDevice has chosen. All zeros are the host.
@@ -54,19 +45,10 @@ struct hl_ccl_device {
 };
 
 struct hl_ccl_call {
-    int verb;
-    uintptr_t comm, send, receive;
-    size_t count; // or the ranks
-    int type, op;
-    int root; // or the peer, the rank or the colour
+    HL_REQUEST // count may be the ranks, and root the rank or the colour
     int key;
-    const size_t *counts[2]; // to send, and to receive
     const void *id;
     struct hl_ccl_device device;
-    void *out;
-    uintptr_t *group; // inside a group, this thread's deferred calls
-    const char *name;
-    char *error;  // HL_ERROR_SIZE bytes
     bool aborted; // set if the program itself cut the call short
 };
 

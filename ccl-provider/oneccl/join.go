@@ -22,7 +22,7 @@ type uniqueID struct {
 
 func newID(call *C.struct_hl_ccl_call) error {
 	if call.out == nil {
-		return errNoResult
+		return calls.ErrNoResult
 	}
 	id, err := core.NewID()
 	*(*uniqueID)(call.out) = uniqueID{ID: id}
@@ -73,7 +73,7 @@ func (c *communicator) split(call *C.struct_hl_ccl_call) error {
 func making(call *C.struct_hl_ccl_call, parent *calls.Communicator, member core.Member, device int, meet func() (core.Child, error)) error {
 	out := (*uintptr)(call.out)
 	if out == nil {
-		return errNoResult
+		return calls.ErrNoResult
 	}
 	join := func() error {
 		child, err := meet()
@@ -82,9 +82,10 @@ func making(call *C.struct_hl_ccl_call, parent *calls.Communicator, member core.
 		}
 		return err
 	}
-	if call.group == nil {
+	g := groups.Of(request(call))
+	if g == nil {
 		return join()
 	}
-	groups.At(groupSlot(call)).joins.Add(parent, join)
+	g.joins.Add(parent, join)
 	return nil
 }

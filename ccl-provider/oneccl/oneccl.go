@@ -19,7 +19,6 @@ import (
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
 	"github.com/hetlink/hetlink/core"
-	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // communicator is what an onecclComm_t stands for.
@@ -37,31 +36,28 @@ type group struct {
 }
 
 var (
-	api = calls.API{Prefix: "oneccl", Types: slices.Index(calls.Types, core.BFloat16) + 1}
+	api = calls.API{Prefix: "oneccl", Types: slices.Index(calls.Types, core.BFloat16) + 1, Packed: true}
 
 	communicators cabi.Handles[communicator]
-	groups        cabi.Slots[group]
+	groups        calls.Groups[group]
 
 	// By ncclResult_t. oneCCL has no code for another rank's failure.
 	codes = map[int]C.int{
 		C.NCCL_INVALID_ARGUMENT: C.CCL_INVALID_ARGUMENT, C.NCCL_INVALID_USAGE: C.CCL_INVALID_USAGE, C.NCCL_DEVICE_ERROR: C.CCL_GPU_FAILURE,
 	}
-
-	errNoResult = cabi.Invalid("the pointer for the result is NULL")
 )
 
 //export hlgo_ccl
 func hlgo_ccl(call *C.struct_hl_ccl_call) C.int {
-	err := dispatch(call)
-	if err == nil {
-		return C.CCL_SUCCESS
+	if err := dispatch(call); err != nil {
+		return cmp.Or(codes[request(call).Report(err)], C.CCL_SYSTEM_ERROR)
 	}
-	logging.Report(err)
-	cabi.CopyString(unsafe.Pointer(call.error), C.HL_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
-	return cmp.Or(codes[cabi.NCCLCode(err)], C.CCL_SYSTEM_ERROR)
+	return C.CCL_SUCCESS
 }
 
-func groupSlot(call *C.struct_hl_ccl_call) *uintptr { return (*uintptr)(unsafe.Pointer(call.group)) }
+func request(call *C.struct_hl_ccl_call) *calls.Request {
+	return (*calls.Request)(unsafe.Pointer(call))
+}
 
 func dispatch(call *C.struct_hl_ccl_call) (err error) {
 	defer cabi.Recover(&err)
@@ -74,7 +70,7 @@ func dispatch(call *C.struct_hl_ccl_call) (err error) {
 		core.Exit(true)
 		return nil
 	case C.HL_CCL_GROUP_END:
-		return groups.End(groupSlot(call), func(g *group) error {
+		return groups.End(request(call), func(g *group) error {
 			defer func() {
 				noteAborts(call, g.used...)
 				g.used = slices.Delete(g.used, 0, len(g.used))
@@ -84,11 +80,11 @@ func dispatch(call *C.struct_hl_ccl_call) (err error) {
 	}
 	comm := communicators.Get(uintptr(call.comm))
 	if comm == nil {
-		return cabi.Invalid("%#x is not a communicator, or has been destroyed", call.comm)
+		return request(call).NoCommunicator()
 	}
 	defer noteAborts(call, comm)
-	if call.verb < C.HL_DATA_VERBS {
-		return comm.submit(call)
+	if call.verb < C.HL_CREATE_OP {
+		return comm.submit(request(call))
 	}
 	return comm.manage(call)
 }
@@ -100,32 +96,21 @@ func noteAborts(call *C.struct_hl_ccl_call, used ...*communicator) {
 }
 
 // submit takes a call that moves data.
-func (c *communicator) submit(call *C.struct_hl_ccl_call) error {
-	r := calls.Request{
-		Verb: calls.Verb(call.verb), Send: uintptr(call.send), Receive: uintptr(call.receive),
-		Count: uint64(call.count), Type: int(call._type), Op: int(call.op), Root: int(call.root),
+func (c *communicator) submit(r *calls.Request) error {
+	g := groups.Of(r)
+	if g == nil {
+		return c.Submit(r, nil)
 	}
-	for side, array := range call.counts {
-		r.Shares[side] = calls.Shares{Counts: c.ByRank(unsafe.Pointer(array)), Packed: true}
-	}
-	if call.group == nil {
-		return c.Submit(&r, nil)
-	}
-	g := groups.At(groupSlot(call))
 	g.used = append(g.used, c)
-	return c.Submit(&r, &g.Group)
+	return c.Submit(r, &g.Group)
 }
 
 func (c *communicator) manage(call *C.struct_hl_ccl_call) error {
 	switch call.verb {
 	case C.HL_CCL_SPLIT:
 		return c.split(call)
-	case C.HL_CCL_CREATE_OP:
-		return c.CreateOp((*int32)(call.out), uintptr(call.send), int(call._type), int(call.op))
-	case C.HL_CCL_DESTROY_OP:
-		return c.DestroyOp(int(call.op))
-	case C.HL_CCL_DEREGISTER:
-		return nil
+	case C.HL_CCL_DEVICE:
+		return c.tellDevice((*C.int)(call.out))
 	case C.HL_CCL_ASYNC_ERROR:
 		return c.Err()
 	case C.HL_CCL_FINALIZE:
@@ -138,23 +123,16 @@ func (c *communicator) manage(call *C.struct_hl_ccl_call) error {
 		c.Abort()
 		return nil
 	}
-	return c.query(call)
+	return c.Manage(request(call))
 }
 
-func (c *communicator) query(call *C.struct_hl_ccl_call) error {
-	switch out := (*C.int)(call.out); {
+func (c *communicator) tellDevice(out *C.int) error {
+	switch {
 	case out == nil:
-		return errNoResult
-	case call.verb == C.HL_CCL_REGISTER: // data goes through the rings, so there is nothing to keep
-		*(*C.uintptr_t)(call.out) = call.send
-	case call.verb == C.HL_CCL_COUNT:
-		*out = C.int(c.Member.Size)
-	case call.verb == C.HL_CCL_RANK:
-		*out = C.int(c.Member.Rank)
+		return calls.ErrNoResult
 	case c.Member.Device.Ordinal() < 0:
 		return cabi.WithCode(C.NCCL_INVALID_USAGE, "the communicator has no GPU, because onecclSetDevice did not come before it")
-	default:
-		*out = C.int(c.device)
 	}
+	*out = C.int(c.device)
 	return nil
 }

@@ -141,7 +141,7 @@ EXPORT int ncclGroupSimulateEnd(void *estimate) {
            (const void *from, const size_t *sent, const size_t *sent_at, void *to, const size_t *taken, const size_t *taken_at, \
             int type, void *comm, void *stream),                                                                               \
            (from, sent, sent_at, to, taken, taken_at, type, comm, stream), HL_ALL_TO_ALL_V, .send = (uintptr_t)from,           \
-           .receive = (uintptr_t)to, .type = type, .stream = (uintptr_t)stream, .uneven = {{sent, sent_at}, {taken, taken_at}})
+           .receive = (uintptr_t)to, .type = type, .stream = (uintptr_t)stream, .counts = {sent, taken}, .offsets = {sent_at, taken_at})
 
 REDUCING(ncclAllReduce, HL_ALL_REDUCE)
 REDUCING(ncclReduceScatter, HL_REDUCE_SCATTER)

@@ -24,7 +24,8 @@ static int in_go(const char *name, struct hl_ccl_call *call) {
 
 static int to_go(const char *name, void *queue, struct hl_ccl_call call) {
     int result = hl_sycl_wait(name, queue) ?: in_go(name, &call);
-    return call.verb < HL_CCL_DEVICE && !call.aborted ? hl_noticed(result) : result;
+    bool harmless = call.aborted || (call.verb >= HL_DESTROY_OP && call.verb <= HL_CCL_LEAVE);
+    return harmless ? result : hl_noticed(result);
 }
 
 #define TO_GO(...) to_go(__func__, NULL, (struct hl_ccl_call){__VA_ARGS__})
@@ -105,14 +106,14 @@ MOVING(onecclRecv, (void *to, size_t count, int type, int peer), HL_RECV, DATA(N
 #define MANAGING(name, parameters, ...) \
     EXPORT int name parameters { return TO_GO(__VA_ARGS__, .comm = hl_handle_of(comm)); }
 
-MANAGING(onecclCommCount, (void *comm, int *out), HL_CCL_COUNT, .out = out)
-MANAGING(onecclCommUserRank, (void *comm, int *out), HL_CCL_RANK, .out = out)
+MANAGING(onecclCommCount, (void *comm, int *out), HL_COUNT, .out = out)
+MANAGING(onecclCommUserRank, (void *comm, int *out), HL_USER_RANK, .out = out)
 MANAGING(onecclCommDevice, (void *comm, int *out), HL_CCL_DEVICE, .out = out)
-MANAGING(onecclCommRegister, (void *comm, void *buffer, size_t size, void **out), HL_CCL_REGISTER, .send = AT(buffer), .out = out)
-MANAGING(onecclCommDeregister, (void *comm, void *handle), HL_CCL_DEREGISTER)
-MANAGING(onecclRedOpCreatePreMulSum, (int *out, void *scalar, int type, int residence, void *comm), HL_CCL_CREATE_OP, .out = out,
+MANAGING(onecclCommRegister, (void *comm, void *buffer, size_t size, void **out), HL_REGISTER, .send = AT(buffer), .out = out)
+MANAGING(onecclCommDeregister, (void *comm, void *handle), HL_DEREGISTER)
+MANAGING(onecclRedOpCreatePreMulSum, (int *out, void *scalar, int type, int residence, void *comm), HL_CREATE_OP, .out = out,
          .send = AT(scalar), .type = type, .op = residence)
-MANAGING(onecclRedOpDestroy, (int op, void *comm), HL_CCL_DESTROY_OP, .op = op)
+MANAGING(onecclRedOpDestroy, (int op, void *comm), HL_DESTROY_OP, .op = op)
 MANAGING(onecclCommGetAsyncError, (void *comm), HL_CCL_ASYNC_ERROR)
 MANAGING(onecclCommFinalize, (void *comm), HL_CCL_FINALIZE)
 MANAGING(onecclCommDestroy, (void *comm), HL_CCL_DESTROY)
