@@ -6,7 +6,7 @@
 #include "_cgo_export.h"
 #include "guard.h"
 
-static __thread char last_error[HL_API_ERROR_SIZE];
+static __thread char last_error[HL_ERROR_SIZE];
 
 const char *hetlink_last_error(void) { return last_error; }
 

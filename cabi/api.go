@@ -50,17 +50,14 @@ var statuses = map[error]C.int{
 
 //export hlgo_api
 func hlgo_api(call *C.struct_hl_api_call) C.int {
-	err := func() (err error) {
-		defer Recover(&err)
-		return verbs[call.verb]((*apiCall)(call))
-	}()
+	err := Guard(func() error { return verbs[call.verb]((*apiCall)(call)) })
 	if err == nil {
 		return C.HETLINK_OK
 	}
 	if errors.Is(err, errPending) {
 		return C.HETLINK_PENDING
 	}
-	CopyString(unsafe.Pointer(call.error), C.HL_API_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
+	CopyString(unsafe.Pointer(call.error), C.HL_ERROR_SIZE, C.GoString(call.name)+": "+err.Error())
 	if status, known := statuses[core.Kind(err)]; known {
 		return status
 	}

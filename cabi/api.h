@@ -3,6 +3,7 @@
 #define HETLINK_API_H
 
 #include "hetlink.h"
+#include "nccl_result.h"
 
 enum hl_api_verb {
     HL_USE_LEVEL_ZERO,
@@ -29,8 +30,6 @@ enum hl_api_verb {
     HL_COMMUNICATOR_ABORT,
     HL_API_VERBS,
 };
-
-enum { HL_API_ERROR_SIZE = 1280 };
 
 struct hl_api_call {
     enum hl_api_verb verb;

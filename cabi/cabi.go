@@ -57,6 +57,12 @@ func Recover(err *error) {
 	}
 }
 
+// Guard runs work, and returns its panic as an error.
+func Guard(work func() error) (err error) {
+	defer Recover(&err)
+	return work()
+}
+
 // CopyString writes as much of s as fits size bytes with a final NUL.
 func CopyString(to unsafe.Pointer, size int, s string) {
 	if size > 0 {
@@ -65,15 +71,16 @@ func CopyString(to unsafe.Pointer, size int, s string) {
 	}
 }
 
-func guarded(f func()) {
-	var err error
-	defer func() {
-		if err != nil {
-			logging.Report(err)
-		}
-	}()
-	defer Recover(&err)
-	f()
+// BytesAt returns the host program's memory at an address.
+func BytesAt[A uintptr | uint64](address A, size uint64) []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
+}
+
+// logged is Guard for an entry that has no way to return an error.
+func logged(work func()) {
+	if err := Guard(func() error { work(); return nil }); err != nil {
+		logging.Report(err)
+	}
 }
 
 // hlgo_prepare_thread gives the goroutine of a host's thread a stack of 512 KiB, which it keeps.
@@ -98,11 +105,11 @@ func growStack(frames, never int) byte {
 }
 
 //export hlgo_exit
-func hlgo_exit(status C.int) { guarded(func() { core.Exit(status != 0) }) }
+func hlgo_exit(status C.int) { logged(func() { core.Exit(status != 0) }) }
 
 //export hlgo_metrics
 func hlgo_metrics(buffer *C.char, size C.size_t) (length C.size_t) {
-	guarded(func() {
+	logged(func() {
 		text := core.Metrics()
 		length = C.size_t(len(text))
 		CopyString(unsafe.Pointer(buffer), int(min(size, length+1)), text)

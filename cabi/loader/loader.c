@@ -10,7 +10,6 @@
 #include <string.h>
 
 #include "../stack.h"
-#include "room.h"
 
 #ifndef LIBRARY // from the shim's folder
 #define LIBRARY "libhetlink.so"
@@ -30,6 +29,11 @@ void *hl_open_beside(const char *name) {
     *strrchr(real, '/') = '\0';
     snprintf(path, sizeof path, "%s/%s", real, name);
     return dlopen(path, RTLD_NOW | RTLD_LOCAL);
+}
+
+void *hl_object_of(const void *address) {
+    Dl_info info;
+    return address && dladdr(address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
 }
 
 // A process has room for only one Go runtime, and the wheel's copy may have come first.

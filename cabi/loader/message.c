@@ -1,4 +1,4 @@
-#include "message.h"
+#include "loader.h"
 
 #include <sched.h>
 #include <stdarg.h>

@@ -1,6 +1,6 @@
 // Go's runtime ends the process if it cannot get what it needs, so this tries first.
 #define _GNU_SOURCE
-#include "room.h"
+#include "loader.h"
 
 #include <pthread.h>
 #include <stdbool.h>

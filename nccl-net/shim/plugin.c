@@ -1,14 +1,10 @@
-#define _GNU_SOURCE
 #include "plugin.h"
 
-#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <x86intrin.h>
-
-#include "../../cabi/loader/loader.h"
 
 // About a microsecond. In between, test only reads its slot.
 enum { POLL_EVERY_CYCLES = 2500 };

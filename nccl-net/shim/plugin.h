@@ -2,6 +2,7 @@
 #ifndef HETLINK_NET_PLUGIN_H
 #define HETLINK_NET_PLUGIN_H
 
+#include "../../cabi/loader/loader.h"
 #include "../call.h"
 #include "abi.h"
 

@@ -19,5 +19,5 @@ static int tune_v4(void *context, int collective, size_t bytes, int grouped, flo
 
 static int destroy(void *context) { return NCCL_SUCCESS; }
 
-__attribute__((visibility("default"))) struct net_tuner_v3 ncclTunerPlugin_v3 = {"hetlink", init, tune_v3, destroy};
-__attribute__((visibility("default"))) struct net_tuner_v4 ncclTunerPlugin_v4 = {"hetlink", init, tune_v4, destroy};
+EXPORT struct net_tuner_v3 ncclTunerPlugin_v3 = {"hetlink", init, tune_v3, destroy};
+EXPORT struct net_tuner_v4 ncclTunerPlugin_v4 = {"hetlink", init, tune_v4, destroy};

@@ -3,15 +3,13 @@
 
 #include "plugin.h"
 
-#pragma GCC visibility push(default)
-extern struct net_v6 ncclNetPlugin_v6;
-extern struct net_v7 ncclNetPlugin_v7;
-extern struct net_v8 ncclNetPlugin_v8;
-extern struct net_v9 ncclNetPlugin_v9;
-extern struct net_v10 ncclNetPlugin_v10;
-extern struct net_v11 ncclNetPlugin_v11;
-extern struct net_v12 ncclNetPlugin_v12;
-#pragma GCC visibility pop
+EXPORT extern struct net_v6 ncclNetPlugin_v6;
+EXPORT extern struct net_v7 ncclNetPlugin_v7;
+EXPORT extern struct net_v8 ncclNetPlugin_v8;
+EXPORT extern struct net_v9 ncclNetPlugin_v9;
+EXPORT extern struct net_v10 ncclNetPlugin_v10;
+EXPORT extern struct net_v11 ncclNetPlugin_v11;
+EXPORT extern struct net_v12 ncclNetPlugin_v12;
 
 static int enroll_dmabuf_v6(void *comm, void *data, size_t size, int pointer_type, uint64_t offset, int fd, void **region) {
     return TO_GO(HL_NET_ENROLL, .connection = comm, .buffers = &data, .sizes = &size, .pointer_type = pointer_type, .offset = offset, .dmabuf = fd, .out = region);
@@ -134,7 +132,7 @@ static int close_v6(void *comm) { return TO_GO(HL_NET_CLOSE, .connection = comm)
 static int close_listener_v6(void *listener) { return TO_GO(HL_NET_CLOSE_LISTENER, .listener = (uintptr_t)listener); }
 
 #define PLUGIN(v, init_, listen_, connect_, accept_, enroll_, transfer, ...)                                              \
-    __attribute__((visibility("default"))) struct net_v##v ncclNetPlugin_v##v = {                                         \
+    EXPORT struct net_v##v ncclNetPlugin_v##v = {                                                                         \
         .name = "hetlink", .init = init_v##init_, .devices = devices_v6, .properties = properties_v##v,                   \
         .listen = listen_v##listen_, .connect = connect_v##connect_, .accept = accept_v##accept_,                         \
         .enroll = enroll_v##enroll_, .release = release_v6, .send = send_v##transfer, .receive = receive_v##transfer,     \

@@ -1,7 +1,6 @@
 // The calls that hetlink carries out itself when the communicator is its own.
 #include <string.h>
 
-#include "../../cabi/loader/loader.h"
 #include "shim.h"
 
 // What ncclGetVersion says with no vendor library: the API that this follows.
@@ -178,25 +177,19 @@ ROUTED(ncclCommCuDevice, (void *comm, int *out), (comm, out), HL_DEVICE, .out = 
 ROUTED(ncclCommGetAsyncError, (void *comm, int *out), (comm, out), HL_ASYNC_ERROR, .out = out)
 
 // NCCL lets these be called with NULL.
-#define ENDING(name, verb)                                              \
-    EXPORT int name(void *comm) {                                       \
-        SETTLE(#name, verb, NULL)                                       \
-        if (is_ours(comm)) return TO_GO(verb, .comm = (uintptr_t)comm); \
-        if (!comm) return NCCL_SUCCESS;                                 \
-        RETURN_VENDOR(name, (comm), comm);                              \
-    }                                                                   \
+#define ENDING(name, params, args, verb, ...)                                        \
+    EXPORT int name params {                                                         \
+        SETTLE(#name, verb, NULL)                                                    \
+        if (is_ours(comm)) return TO_GO(verb, .comm = (uintptr_t)comm, __VA_ARGS__); \
+        if (!comm) return NCCL_SUCCESS;                                              \
+        RETURN_VENDOR(name, args, comm);                                             \
+    }                                                                                \
     PROFILED(name)
 
-ENDING(ncclCommFinalize, HL_FINALIZE)
-ENDING(ncclCommDestroy, HL_DESTROY)
-ENDING(ncclCommAbort, HL_ABORT)
-
-EXPORT int ncclCommRevoke(void *comm, int flags) {
-    SETTLE(__func__, HL_REVOKE, NULL)
-    if (is_ours(comm)) return TO_GO(HL_REVOKE, .comm = (uintptr_t)comm, .op = flags);
-    if (!comm) return NCCL_SUCCESS;
-    RETURN_VENDOR(ncclCommRevoke, (comm, flags), comm);
-}
+ENDING(ncclCommFinalize, (void *comm), (comm), HL_FINALIZE)
+ENDING(ncclCommDestroy, (void *comm), (comm), HL_DESTROY)
+ENDING(ncclCommAbort, (void *comm), (comm), HL_ABORT)
+ENDING(ncclCommRevoke, (void *comm, int flags), (comm, flags), HL_REVOKE, .op = flags)
 
 // A new rank has no communicator, and joins whoever made the id.
 EXPORT int ncclCommGrow(void *comm, int nranks, const nccl_id *id, int rank, void **out, void *config) {
@@ -237,6 +230,5 @@ PROFILED(ncclCommInitAll)
 PROFILED(ncclGroupStart)
 PROFILED(ncclGroupEnd)
 PROFILED(ncclGroupSimulateEnd)
-PROFILED(ncclCommRevoke)
 PROFILED(ncclCommGrow)
 PROFILED(ncclSetEncryption)

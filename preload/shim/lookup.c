@@ -23,11 +23,6 @@ static __typeof__(dlsym) *next_dlsym(void) {
 
 void *hl_dlsym(void *handle, const char *name) { return next_dlsym()(handle, name); }
 
-void *hl_object_of(const void *address) {
-    Dl_info info;
-    return address && dladdr(address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-}
-
 bool hl_is_same_object(const void *a, const void *b) {
     Dl_info first, second;
     return a && dladdr(a, &first) && dladdr(b, &second) && first.dli_fbase == second.dli_fbase;

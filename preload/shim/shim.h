@@ -5,10 +5,8 @@
 
 #include <stdbool.h>
 
-#include "../../cabi/loader/message.h"
+#include "../../cabi/loader/loader.h"
 #include "../call.h"
-
-#define EXPORT __attribute__((visibility("default")))
 
 // NCCL has every function under a second name, which profilers call.
 #define PROFILED(name) EXPORT extern __typeof__(name) p##name __attribute__((alias(#name)));
@@ -41,7 +39,6 @@ bool hl_adopt_vendor(void *address); // reports whether that lies in the vendor'
 // lookup.c
 void *hl_dlsym(void *handle, const char *name); // the C library's
 void *hl_own_symbol(const char *name);
-void *hl_object_of(const void *address); // opens it
 bool hl_is_same_object(const void *a, const void *b);
 void *hl_choose_dlsym(void *handle, const char *name);
 

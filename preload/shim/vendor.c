@@ -19,16 +19,11 @@ struct search {
     char path[PATH_MAX];
 };
 
-static const char *base_name(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
 // Wheels may rename the file to libnccl-<hash>.so.2.
 static int next_candidate(struct dl_phdr_info *info, size_t size, void *data) {
     (void)size;
     struct search *search = data;
-    const char *name = base_name(info->dlpi_name);
+    const char *name = basename(info->dlpi_name);
     if ((strncmp(name, "libnccl", 7) != 0 && strncmp(name, "librccl", 7) != 0) || search->skip-- > 0) return 0;
     snprintf(search->path, sizeof search->path, "%s", info->dlpi_name);
     return 1;
@@ -111,7 +106,7 @@ static struct hl_vendor vendor = {.init = init, .symbol = symbol, .invoke = invo
 
 static void describe(void) {
     Dl_info info;
-    vendor.is_rccl = dladdr(hl_dlsym(library, "ncclCommInitRank"), &info) && strncmp(base_name(info.dli_fname), "librccl", 7) == 0;
+    vendor.is_rccl = dladdr(hl_dlsym(library, "ncclCommInitRank"), &info) && strncmp(basename(info.dli_fname), "librccl", 7) == 0;
     ncclGetVersion(&vendor.version);
 }
 

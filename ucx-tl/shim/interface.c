@@ -134,7 +134,7 @@ static ucs_status_t flush(uct_iface_h iface, unsigned flags, uct_completion_t *c
 static ucs_status_t fence(uct_iface_h iface, unsigned flags) { return TO_GO(HL_UCT_FENCE_ALL, .object = ((struct interface *)iface)->go); }
 
 static void discard(struct interface *i) {
-    hl_leave_crew(i);
+    hl_leave_worker(i);
     if (i->go) TO_GO(HL_UCT_CLOSE, .object = i->go);
     if (i->port.bell >= 0) close(i->port.bell);
     free(i->port.scratch), free(i);

@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "../../cabi/loader/loader.h"
 #include "shim.h"
 
 #define SAME(name) _Static_assert((int)HL_##name == (int)name, #name);
@@ -31,8 +30,7 @@ int64_t hl_to_go(struct hl_uct_call *call) {
 // Only libucp knows the version. A program of plain UCT has not loaded it, but it lies beside libuct.
 static void ask_version(void *caller, const char *uct_path, unsigned version[3]) {
     char path[PATH_MAX];
-    const char *slash = strrchr(uct_path, '/');
-    snprintf(path, sizeof path, "%.*slibucp.so.0", slash ? (int)(slash + 1 - uct_path) : 0, uct_path);
+    snprintf(path, sizeof path, "%.*slibucp.so.0", (int)(basename(uct_path) - uct_path), uct_path);
     void *ucp = dlopen(path, RTLD_LAZY);
     void (*ask)(unsigned *, unsigned *, unsigned *) = ucp || caller ? dlsym(ucp ?: caller, "ucp_get_version") : NULL;
     if (ask) ask(&version[0], &version[1], &version[2]);
@@ -71,8 +69,7 @@ static query_function *join_once(void *return_address) {
     static query_function *own;
     pthread_mutex_lock(&lock);
     if (!own) {
-        Dl_info info;
-        void *caller = dladdr(return_address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+        void *caller = hl_object_of(return_address);
         void *uct = dlopen("libuct.so.0", RTLD_LAZY | RTLD_NOLOAD);
         void *found = uct ? dlsym(uct, "uct_query_components") : caller ? dlsym(caller, "uct_query_components") : NULL;
         if (found != uct_query_components) join(caller, own = found);

@@ -2,10 +2,10 @@
 #ifndef HETLINK_UCT_SHIM_H
 #define HETLINK_UCT_SHIM_H
 
+#include "../../cabi/loader/loader.h"
 #include "../call.h"
 #include "abi.h"
 
-#define EXPORT __attribute__((visibility("default")))
 #define TRANSPORT "hetlink"
 
 // What it uses of UCX. It links none of that, so that preloading it harms no program that lacks UCX.
@@ -62,7 +62,7 @@ ucs_status_t hl_open_interface(struct domain *domain, struct worker *worker, con
 
 // worker.c
 ucs_status_t hl_join_worker(struct interface *i, struct worker *worker);
-void hl_leave_crew(struct interface *i);
+void hl_leave_worker(struct interface *i);
 void hl_enable_progress(uct_iface_h iface, unsigned flags);
 void hl_disable_progress(uct_iface_h iface, unsigned flags);
 

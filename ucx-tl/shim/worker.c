@@ -39,7 +39,7 @@ ucs_status_t hl_join_worker(struct interface *i, struct worker *worker) {
     return i->share ? UCS_OK : UCS_ERR_NO_MEMORY;
 }
 
-void hl_leave_crew(struct interface *i) {
+void hl_leave_worker(struct interface *i) {
     struct worker_share *share = i->share;
     if (!share) return;
     pthread_mutex_lock(&lock);

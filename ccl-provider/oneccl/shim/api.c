@@ -1,5 +1,4 @@
 // The functions of oneapi/ccl.h.
-#include "../../../cabi/loader/loader.h"
 #include "shim.h"
 
 // The API that this follows.

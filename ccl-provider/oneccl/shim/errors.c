@@ -7,8 +7,7 @@
 #include "shim.h"
 
 static int is_pytorch(struct dl_phdr_info *info, size_t size, void *unused) {
-    const char *slash = strrchr(info->dlpi_name, '/');
-    return strncmp(slash ? slash + 1 : info->dlpi_name, "libtorch", 8) == 0;
+    return strncmp(basename(info->dlpi_name), "libtorch", 8) == 0;
 }
 
 // This is C because one of the errors is that Go cannot be loaded. Handlers at

@@ -58,13 +58,8 @@ static unsigned slot_used_by(void *function) {
     return ((int (*)(void *, void *, void *, void *, void *, void *, void *, void *))function)(m, m, m, m, m, m, m, m) - MARKED;
 }
 
-static void *library_at(void *address) {
-    Dl_info info;
-    return dladdr(address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-}
-
 static bool fill_table(void *host) {
-    void *self = library_at(&filled);
+    void *self = hl_object_of(&filled);
     for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
         char name[64];
         snprintf(name, sizeof name, "oneccl%s", names[i]);
@@ -81,7 +76,7 @@ static bool fill_table(void *host) {
 
 // Not while the plugin is being loaded: oneCCL would load it again to answer.
 static void learn_layout(void) {
-    void *host = library_at(__atomic_load_n(&caller, __ATOMIC_RELAXED));
+    void *host = hl_object_of(__atomic_load_n(&caller, __ATOMIC_RELAXED));
     int (*ask)(int *) = host ? dlsym(host, "onecclGetVersion") : NULL, version = 0;
     if (ask) ask(&version);
     bool is_known = version / 100 == 202117 || version / 100 == 202200; // the functions' arguments cannot be asked for

@@ -2,10 +2,8 @@
 #ifndef HETLINK_CCL_SHIM_H
 #define HETLINK_CCL_SHIM_H
 
-#include "../../../cabi/loader/message.h"
+#include "../../../cabi/loader/loader.h"
 #include "../call.h"
-
-#define EXPORT __attribute__((visibility("default")))
 
 typedef struct {
     unsigned char bytes[4096];
