@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -41,11 +42,8 @@ type NIC struct {
 	place topology.Place
 }
 
-func names(folder string) (all []string) {
-	entries, _ := os.ReadDir(folder) // a machine may have none of a kind
-	for _, entry := range entries {
-		all = append(all, entry.Name())
-	}
+func names(folder string) []string {
+	all, _ := fs.Glob(os.DirFS(folder), "*") // a machine may have none of a kind
 	return all
 }
 

@@ -4,6 +4,7 @@ package launch
 import (
 	"cmp"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -91,7 +92,7 @@ func (p *Plan) torch() {
 func (p *Plan) ucx() {
 	version := p.UCX
 	if version == "" {
-		found, err := libs.Study(p.Command).UCX()
+		found, err := libs.Study(p.Command).Find("libucp.so.0")
 		if version = found.Version; version == "" {
 			p.fail("cannot tell which UCX the job loads (%w); name its version, as in --ucx 1.16", cmp.Or(err, errNoUCX))
 			return
@@ -112,11 +113,8 @@ func (p *Plan) ucx() {
 var errNoUCX = fmt.Errorf("libucp.so.0 is not found")
 
 // UCXVersions lists those that a tree has a transport for.
-func UCXVersions(tree string) (versions []string) {
-	entries, _ := os.ReadDir(filepath.Join(tree, "lib/ucx"))
-	for _, entry := range entries {
-		versions = append(versions, entry.Name())
-	}
+func UCXVersions(tree string) []string {
+	versions, _ := fs.Glob(os.DirFS(filepath.Join(tree, "lib/ucx")), "*")
 	return versions
 }
 

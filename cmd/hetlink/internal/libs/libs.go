@@ -29,7 +29,7 @@ type Library struct {
 // Job is what can be learnt of a command line.
 type Job struct {
 	programs []string // its executables, the last one first: a launcher comes before what it launches
-	Torch    string   // the library of its PyTorch that would call NCCL or RCCL
+	torch    string   // the library of its PyTorch that would call NCCL or RCCL
 	linked   func() []string
 }
 
@@ -38,8 +38,8 @@ func Study(command []string) (j Job) {
 	for i, word := range slices.Backward(command) {
 		if path, err := exec.LookPath(word); err == nil && (i == 0 || strings.Contains(word, "/") || isPython(word)) {
 			j.programs = append(j.programs, path)
-			if python := interpreter(path); j.Torch == "" && isPython(python) {
-				j.Torch = torchOf(python)
+			if python := interpreter(path); j.torch == "" && isPython(python) {
+				j.torch = torchOf(python)
 			}
 		}
 	}
@@ -49,7 +49,7 @@ func Study(command []string) (j Job) {
 
 // resolve returns what the loader finds for all parts of the job.
 func (j Job) resolve() (linked []string) {
-	for _, path := range append(slices.Clone(j.programs), j.Torch) {
+	for _, path := range append(slices.Clone(j.programs), j.torch) {
 		if _, isELF := needs(path); isELF {
 			list, _ := child.Output([]string{"LD_PRELOAD="}, "ldd", path) // which fails for a static one
 			for _, match := range resolved.FindAllStringSubmatch(list, -1) {
@@ -116,8 +116,8 @@ func (j Job) Static() string {
 	isCollective := func(name string) bool {
 		return strings.HasPrefix(name, "libnccl") || strings.HasPrefix(name, "librccl")
 	}
-	if libraries, isELF := needs(j.Torch); isELF && !slices.ContainsFunc(libraries, isCollective) {
-		return j.Torch
+	if libraries, isELF := needs(j.torch); isELF && !slices.ContainsFunc(libraries, isCollective) {
+		return j.torch
 	}
 	for _, path := range j.programs {
 		if f, err := elf.Open(path); err == nil {
@@ -156,9 +156,6 @@ func (j Job) Find(names ...string) (Library, error) {
 	}
 	return Library{Name: stem}, nil
 }
-
-// UCX returns the job's.
-func (j Job) UCX() (Library, error) { return j.Find("libucp.so.0") }
 
 // Minor cuts a version down to its first two numbers.
 func Minor(version string) string {
