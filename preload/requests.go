@@ -22,7 +22,8 @@ var groups calls.Groups[group]
 func (g *group) end() error {
 	inits := g.inits
 	g.inits = nil
-	return cmp.Or(runInits(inits), g.Run())
+	made := runInits(inits)
+	return cmp.Or(begun(made), g.Run(), made) // an init that is in progress must hide no error
 }
 
 // collectiveConfig is ncclCollConfig_t. What it leaves out only tunes NCCL's kernels.

@@ -193,6 +193,16 @@ func TestInitThatDoesNotBlockFailsOrIsAborted(t *testing.T) {
 	j.ok(first.Call("ncclCommDestroy", first.Comm))
 }
 
+func TestInitThatDoesNotBlockHidesNoErrorOfItsGroup(t *testing.T) {
+	j := newJob(t).join(hosts(2)...)
+	r := j.ranks[0]
+	id := r.Do("id").Text
+	j.ok(r.Call("ncclGroupStart"))
+	j.ok(r.Send(harness.Here, "init", 1, 0, id, 1, configMagic, 1))
+	j.ok(r.Call("ncclAllReduce", 0, 0, 8, float32s.Code, sum, r.Comm, r.Stream))
+	j.refused(r.Call("ncclGroupEnd"), invalidArgument, "the send buffer is NULL")
+}
+
 // One thread drives both GPUs, with no vendor's library behind it.
 func TestInitAll(t *testing.T) {
 	for _, kind := range []harness.Kind{harness.SimCUDA, harness.SimROCm6, harness.Host} {
