@@ -115,10 +115,12 @@ func (t *text) process(p report.Process) {
 			t.line(2, "failed: %s", c.Error)
 		}
 	}
-	some(t, 1, p.Links, func(l report.Link) {
+	// Communicators have named the peers better, so then only trouble is shown.
+	links := slices.DeleteFunc(slices.Clone(p.Links), func(l report.Link) bool { return l.Connections > 0 && len(p.Communicators) > 0 })
+	some(t, 1, links, func(l report.Link) {
 		if l.Connections == 0 {
 			t.line(1, "link with %s: reconnecting", l.Peer)
-		} else if len(p.Communicators) == 0 { // or they have named the peers better
+		} else {
 			t.line(1, "link with %s: %s, connections: %d, channels: %d", l.Peer, l.Lane, l.Connections, l.Channels)
 		}
 	})
