@@ -40,26 +40,26 @@ type Plan struct {
 // Prepare fails if a route would not take effect.
 func Prepare(r Request) (*Plan, error) {
 	p := &Plan{Request: r}
-	var routes []string
+	p.Routes = nil
 	for _, route := range r.Routes {
 		if route = strings.ToLower(strings.TrimSpace(route)); !slices.Contains(Routes, route) {
 			return nil, fmt.Errorf("there is no route %q: choose from %s", route, strings.Join(Routes, ", "))
 		}
-		routes = append(routes, route)
+		p.Routes = append(p.Routes, route)
 	}
 	switch {
-	case len(routes) == 0:
+	case len(p.Routes) == 0:
 		return nil, fmt.Errorf("--route is empty: choose from %s", strings.Join(Routes, ", "))
-	case slices.Contains(routes, "ucx") && slices.Contains(routes, "libfabric"):
+	case slices.Contains(p.Routes, "ucx") && slices.Contains(p.Routes, "libfabric"):
 		return nil, fmt.Errorf("routes ucx and libfabric exclude each other, since MPI takes only one")
-	case r.UCX != "" && !slices.Contains(routes, "ucx"):
+	case r.UCX != "" && !slices.Contains(p.Routes, "ucx"):
 		return nil, fmt.Errorf("--ucx needs --route ucx")
 	case strings.ContainsAny(r.Tree, ":;"):
 		return nil, fmt.Errorf("no search path can hold %s, which has a colon or a semicolon; move that folder", r.Tree)
 	}
 	p.file("lib/libhetlink.so")
 	for i, add := range []func(){p.preload, p.net, p.torch, p.ucx, p.libfabric, p.oneCCL} {
-		if slices.Contains(routes, Routes[i]) {
+		if slices.Contains(p.Routes, Routes[i]) {
 			add()
 		}
 	}

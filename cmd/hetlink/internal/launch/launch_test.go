@@ -99,3 +99,9 @@ func TestFormatsSurviveTheirReaders(t *testing.T) {
 	_, err = Format("fish", variables)
 	require.ErrorContains(t, err, Formats)
 }
+
+func TestRoutesAreKnownHoweverTheyAreSpelt(t *testing.T) {
+	p, err := Prepare(Request{Tree: newTree(t), Routes: []string{"preload", " Torch"}, Getenv: func(string) string { return "" }})
+	require.NoError(t, err)
+	require.Equal(t, []string{"preload", "torch"}, p.Routes, "or the preload would advise the route that was given")
+}
