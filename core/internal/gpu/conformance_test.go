@@ -3,6 +3,8 @@ package gpu_test
 import (
 	"bytes"
 	"encoding/binary"
+	"os"
+	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -30,6 +32,9 @@ func suite(t *testing.T, b backend) {
 	if b.gpus != nil {
 		tests["identity"], tests["allocations"], tests["host memory"] = identifies, tellsAllocationsApart, seesHostMemory
 		tests["garbage"] = asksWithoutGarbage
+	}
+	if b.Info().Vendor == wire.ROCm {
+		tests["last error"] = leavesNoLastError
 	}
 	for name, test := range tests {
 		t.Run(name, func(t *testing.T) { test(newBench(t, b)) })
@@ -288,6 +293,18 @@ func identifies(b *bench) {
 	}
 	require.Nil(b, must(b.find(gpu.AddressOf(b.stage.Bytes)))(b))
 	require.Nil(b, must(b.find(0x1000))(b))
+}
+
+// PyTorch asks for the thread's last error after each launch, and would take ours for its own.
+func leavesNoLastError(b *bench) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	call := calls(b.T, os.Getenv("RANK_HIP"), map[string]string{"hipGetLastError": ""})
+	for range 2 {
+		_, err := b.Device.(gpu.GPU).Allocation(0x1000)
+		require.Error(b, err)
+		call("hipGetLastError")
+	}
 }
 
 func tellsAllocationsApart(b *bench) {

@@ -45,6 +45,8 @@ type Library struct {
 	Funcs []*Func
 	// Explain names an error code.
 	Explain func(code int32) string
+	// Forget, unless it is nil, is called after each failure, for a library that keeps the last one.
+	Forget *Func
 
 	binding sync.Mutex
 	bound   bool
@@ -189,6 +191,9 @@ func (f *Func) CallWith(handle *[64]byte, args ...uintptr) error {
 func (f *Func) Failure(code int32) error {
 	if code == 0 {
 		return nil
+	}
+	if forget := f.library.Forget; forget.Exists() {
+		forget.Status()
 	}
 	known := f.latest.Load()
 	if known == nil || known.code != code {

@@ -81,10 +81,8 @@ var (
 )
 
 func init() {
-	library.Explain = func(code int32) string {
-		hipGetLastError.Status() // or the host would take our error for its own
-		return hipGetErrorName.Text(uintptr(code))
-	}
+	library.Explain = func(code int32) string { return hipGetErrorName.Text(uintptr(code)) }
+	library.Forget = hipGetLastError // or the host would take our error for its own
 }
 
 var state = struct {
