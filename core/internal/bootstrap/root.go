@@ -39,7 +39,6 @@ type root struct {
 
 type arrival struct {
 	wire.Member
-	raw     []byte
 	channel *link.Channel
 }
 
@@ -80,9 +79,9 @@ func (r *root) greet(channel *link.Channel) {
 	ctx, cancel := awake.WithTimeout(context.Background(), r.node.Timeout(), context.DeadlineExceeded)
 	defer cancel()
 	g := arrival{channel: channel}
-	var err error
-	if g.raw, err = expect(ctx, channel, wire.TagMember, wire.MaxMember); err == nil {
-		g.Member, err = wire.ParseMember(g.raw)
+	raw, err := expect(ctx, channel, wire.TagMember, wire.MaxMember)
+	if err == nil {
+		g.Member, err = wire.ParseMember(raw)
 	}
 	if err != nil {
 		channel.Abort(err)
@@ -178,17 +177,17 @@ func (r *root) gather() error {
 
 // introduce sends the roster and sees the ranks through the rest of their start.
 func (r *root) introduce() error {
-	members, raw := make([]wire.Member, len(r.arrived)), make([][]byte, len(r.arrived))
+	members := make([]wire.Member, len(r.arrived))
 	for i, g := range r.arrived {
-		members[i], raw[i] = g.Member, g.raw
+		members[i] = g.Member
 	}
 	predecessors.Store(uint32(len(members)), members)
 	local := !slices.ContainsFunc(r.arrived, func(g arrival) bool { return !g.channel.Lane().Local })
-	whole := sched.OneIsland(members)
-	if err := r.tell(wire.TagRoster, wire.AppendRoster(nil, whole, sched.ChooseSizes(members, local), raw)); err != nil {
+	roster := wire.Roster{OneIsland: sched.OneIsland(members), Sizes: sched.ChooseSizes(members, local), Members: members}
+	if err := r.tell(wire.TagRoster, roster.Append(nil)); err != nil {
 		return err
 	}
-	if whole {
+	if roster.OneIsland {
 		id, err := expect(r.ctx, r.arrived[0].channel, wire.TagVendorID, maxVendorID)
 		if err != nil {
 			return blame(nameOf(members[0]), err)

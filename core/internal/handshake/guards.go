@@ -3,7 +3,6 @@ package handshake
 import (
 	"crypto/hmac"
 	"strings"
-	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
@@ -11,39 +10,24 @@ import (
 	"github.com/hetlink/hetlink/internal/sys"
 )
 
-// guards are the settings that strengthen a link. They are part of what both
-// sides prove, and a side that has one never goes without it.
-type guards struct {
-	keyFile   []byte
-	encrypt   bool
-	disagreed sync.Once
-}
+// Guards are the settings that strengthen a link: a key file, and TLS. They are part of
+// what both sides prove, and a side that has one never goes without it.
 
-func (g *guards) bits() (bits uint64) {
-	if g.keyFile != nil {
-		bits |= wire.GuardKeyFile
-	}
-	if g.encrypt {
-		bits |= wire.GuardTLS
-	}
-	return bits
-}
-
-func (g *guards) strengthen(key wire.Key) wire.Key {
-	if g.keyFile == nil {
+func (h *Host) strengthen(key wire.Key) wire.Key {
+	if h.keyFile == nil {
 		return key
 	}
-	return key.Mix(g.keyFile)
+	return key.Derive(wire.LabelKeyFile, h.keyFile)
 }
 
 // agree names the guards that only one side has.
-func (g *guards) agree(theirs uint64) error {
+func (h *Host) agree(theirs uint64) error {
 	var differences []string
 	for i, name := range []string{"HETLINK_KEY_FILE", "HETLINK_ENCRYPT"} {
 		switch bit := uint64(1) << i; {
-		case g.bits()&bit > theirs&bit:
+		case h.features&bit > theirs&bit:
 			differences = append(differences, "this process has "+name+" and the peer has not")
-		case g.bits()&bit < theirs&bit:
+		case h.features&bit < theirs&bit:
 			differences = append(differences, "the peer has "+name+" and this process has not")
 		}
 	}
@@ -59,21 +43,21 @@ func vouches(hello wire.Hello, key wire.Key) bool {
 }
 
 // vet checks that a dialer has the same guards, and the key that it names.
-func (g *guards) vet(hello wire.Hello, key wire.Key, socket *sys.Socket) wire.Verdict {
-	switch err := g.agree(hello.Features); {
+func (h *Host) vet(hello wire.Hello, key wire.Key, socket *sys.Socket) wire.Verdict {
+	switch err := h.agree(hello.Features); {
 	case err != nil:
-		g.explainRefusal(socket, err)
+		h.explainRefusal(socket, err)
 		return wire.WrongGuards
 	case vouches(hello, key):
 		return wire.Welcome
-	case g.keyFile == nil:
+	case h.keyFile == nil:
 		return wire.UnknownKey
 	}
-	g.explainRefusal(socket, errOtherKey)
+	h.explainRefusal(socket, errOtherKey)
 	return wire.WrongKey
 }
 
 // explainRefusal warns once. The dialer has proved nothing, so it may neither end the job nor fill its log.
-func (g *guards) explainRefusal(socket *sys.Socket, cause error) {
-	g.disagreed.Do(func() { logging.Log.Warn("refused a peer", "peer", socket.PeerName(), "cause", cause) })
+func (h *Host) explainRefusal(socket *sys.Socket, cause error) {
+	h.disagreed.Do(func() { logging.Log.Warn("refused a peer", "peer", socket.PeerName(), "cause", cause) })
 }

@@ -97,10 +97,10 @@ func refusal(reply wire.Reply) error {
 }
 
 // LinkKey returns the key of a link that starts with this handshake.
-func (g Greeting) LinkKey() wire.Key { return g.key.LinkKey(g.transcript) }
+func (g Greeting) LinkKey() wire.Key { return g.key.Derive(wire.LabelLink, g.transcript) }
 
 // Session returns a key that only the two ends of this socket know.
-func (g Greeting) Session() wire.Key { return g.key.SessionKey(g.transcript) }
+func (g Greeting) Session() wire.Key { return g.key.Derive(wire.LabelSession, g.transcript) }
 
 func readFull(socket *sys.Socket, size int) ([]byte, error) {
 	b := make([]byte, size)

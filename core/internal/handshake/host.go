@@ -31,11 +31,12 @@ type Host struct {
 	Context context.Context // ends with Close, which then waits for Running
 	Running sync.WaitGroup
 
-	guards
-	lanes    []lane.Dialable // best first
-	features uint64
-	owner    Owner
-	cancel   context.CancelCauseFunc
+	lanes     []lane.Dialable // best first
+	features  uint64
+	keyFile   []byte
+	owner     Owner
+	cancel    context.CancelCauseFunc
+	disagreed sync.Once // see explainRefusal
 
 	self        atomic.Pointer[whereabouts]
 	relistening sync.Mutex
@@ -58,16 +59,16 @@ type Admit func(context.Context, *sys.Socket, Greeting) error
 type Options struct {
 	Timeout  time.Duration
 	KeyFile  []byte
-	Encrypt  bool
-	Features uint64 // to announce, besides those two
+	Features uint64 // to announce, besides that of the key file
 }
 
 // Listen opens the sockets of every lane that works.
 func Listen(lanes []lane.Dialable, o Options, owner Owner) (*Host, error) {
 	id := Random()
-	h := &Host{ID: binary.LittleEndian.Uint64(id[:]), Timeout: o.Timeout, owner: owner}
-	h.keyFile, h.encrypt = o.KeyFile, o.Encrypt
-	h.features = o.Features | h.bits()
+	h := &Host{ID: binary.LittleEndian.Uint64(id[:]), Timeout: o.Timeout, features: o.Features, keyFile: o.KeyFile, owner: owner}
+	if h.keyFile != nil {
+		h.features |= wire.GuardKeyFile
+	}
 	h.Context, h.cancel = context.WithCancelCause(context.Background())
 	self := wire.Address{Node: h.ID}
 	var byLane [][]*sys.Socket

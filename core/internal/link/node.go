@@ -54,7 +54,11 @@ func NewNode(cfg config.Config) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newNode(lanes, handshake.Options{Timeout: cfg.Timeout, KeyFile: keyFile, Encrypt: cfg.Encrypt})
+	o := handshake.Options{Timeout: cfg.Timeout, KeyFile: keyFile}
+	if cfg.Encrypt {
+		o.Features = wire.GuardTLS
+	}
+	return newNode(lanes, o)
 }
 
 func newNode(lanes []lane.Lane, o handshake.Options) (_ *Node, err error) {
@@ -72,7 +76,7 @@ func newNode(lanes []lane.Lane, o handshake.Options) (_ *Node, err error) {
 		case lane.Dialable:
 			dialable = append(dialable, ln)
 		case lane.Fabric:
-			n.fabric, n.nics, o.Features = ln, ln.Near(nil), wire.FeatureRDMA
+			n.fabric, n.nics, o.Features = ln, ln.Near(nil), o.Features|wire.FeatureRDMA
 		case lane.Mapper:
 			n.mapper = ln
 		}

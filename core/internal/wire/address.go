@@ -54,8 +54,8 @@ func (a Address) appendWithin(b []byte, room int) []byte {
 	return b
 }
 
-// ParseAddress decodes the address at the start of b.
-func ParseAddress(b []byte) (Address, error) {
+// parseAddress decodes the address at the start of b.
+func parseAddress(b []byte) (Address, error) {
 	r := reader{rest: b[:min(len(b), MaxAddress)]}
 	a := Address{Node: r.u64(), Secret: Key(r.take(len(Key{}))), Port: r.u16(), Lanes: r.u8()}
 	for range r.u8() {
@@ -70,6 +70,13 @@ func ParseAddress(b []byte) (Address, error) {
 		}
 	}
 	return a, r.err()
+}
+
+// address reads one that is in a blob.
+func (r *reader) address() Address {
+	a, err := parseAddress(r.blob())
+	r.short = r.short || err != nil
+	return a
 }
 
 // MaxPaths is how many of a process's interfaces a link may use.
@@ -92,11 +99,7 @@ func (c Card) Append(b []byte) []byte {
 func ParseCard(b []byte) (c Card, err error) {
 	r := reader{rest: b}
 	for range min(r.u8(), MaxPaths) {
-		a, err := ParseAddress(r.blob())
-		if err != nil {
-			return nil, err
-		}
-		c = append(c, a)
+		c = append(c, r.address())
 	}
 	return c, r.err()
 }
@@ -137,7 +140,7 @@ func seal(magic string, a Address) (sealed [IDSize]byte) {
 
 func unseal(magic string, sealed [IDSize]byte) (a Address, ok bool) {
 	body, ours := bytes.CutPrefix(sealed[:idChecksum], []byte(magic))
-	a, err := ParseAddress(body)
+	a, err := parseAddress(body)
 	return a, ours && err == nil && le.Uint32(sealed[idChecksum:]) == crc32.ChecksumIEEE(sealed[:idChecksum])
 }
 
@@ -146,7 +149,7 @@ func MakeID(root Address) [IDSize]byte { return seal(idMagic, root) }
 
 // PlaceAt returns the address that stands for a port at which ranks meet. It names no process, and its secret is none.
 func PlaceAt(at netip.AddrPort) Address {
-	return Address{Secret: Key(Key{}.Prove(LabelPlace, le.AppendUint16(at.Addr().AsSlice(), at.Port()))), Lanes: OffersTCP, Port: at.Port(), IPs: []netip.Addr{at.Addr()}}
+	return Address{Secret: Key{}.Derive(LabelPlace, le.AppendUint16(at.Addr().AsSlice(), at.Port())), Lanes: OffersTCP, Port: at.Port(), IPs: []netip.Addr{at.Addr()}}
 }
 
 // IsPlace reports whether PlaceAt made the address.
@@ -201,7 +204,7 @@ func CompleteName(short [NameSize - 1]byte) (name [NameSize]byte) {
 
 // ParseName returns the listener's address.
 func ParseName(name [NameSize]byte) (Address, error) {
-	listener, err := ParseAddress(name[:nameChecksum])
+	listener, err := parseAddress(name[:nameChecksum])
 	if err != nil || le.Uint16(name[nameChecksum:]) != uint16(crc32.ChecksumIEEE(name[:nameChecksum])) {
 		return Address{}, ErrDamagedAddress
 	}

@@ -36,11 +36,26 @@ func (r *reader) u64() uint64  { return le.Uint64(r.take(8)) }
 func (r *reader) blob() []byte { return r.take(int(r.u16())) }
 func (r *reader) text() string { return string(r.blob()) }
 
+// fixed is the reverse of appendFixed.
+func (r *reader) fixed(pointers ...any) {
+	for _, p := range pointers {
+		_, _ = binary.Decode(r.take(binary.Size(p)), le, p) // take gives it enough
+	}
+}
+
 func (r *reader) err() error {
 	if r.short {
 		return ErrMalformed
 	}
 	return nil
+}
+
+// appendFixed writes values of a fixed size, and structs of those. It allocates, so a data path encodes by hand.
+func appendFixed(b []byte, values ...any) []byte {
+	for _, v := range values {
+		b, _ = binary.Append(b, le, v) // fails only for other types
+	}
+	return b
 }
 
 // appendBlob writes a length and then at most limit bytes of v.

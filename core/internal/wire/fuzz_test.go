@@ -30,9 +30,9 @@ func FuzzMessages(f *testing.F) {
 		f.Add(seed.Append(nil))
 	}
 	f.Add(AppendReason(nil, fault.Remote.Errorf("a\x1bb")))
-	f.Add(AppendRoster(nil, false, Sizes{Geometry{32, 4096}, 128, 0, 8192, 8192}, [][]byte{Member{Size: 2}.Append(nil), member.Append(nil)}))
+	f.Add(Roster{false, Sizes{Geometry{32, 4096}, 128, 0, 8192, 8192}, []Member{{Size: 2}, member}}.Append(nil))
 	f.Fuzz(func(t *testing.T, b []byte) {
-		stable(t, b, ParseAddress)
+		stable(t, b, parseAddress)
 		stable(t, b, ParseCard)
 		stable(t, b, ParseOffer)
 		stable(t, b, ParseMember)
@@ -87,7 +87,7 @@ func FuzzIDsAndHandles(f *testing.F) {
 		for _, parse := range []func([IDSize]byte) (Address, error){ParseID, HostHandle.Parse, AnyHandle.Parse} {
 			if a, err := parse(sealed); err == nil {
 				kinds++
-				stable(t, a.Append(nil), ParseAddress)
+				stable(t, a.Append(nil), parseAddress)
 				damaged := sealed
 				damaged[int(b[len(b)-1])%IDSize] ^= 1
 				_, err = parse(damaged)

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"bytes"
 	"crypto/hmac"
 	"crypto/sha256"
 	"errors"
@@ -55,20 +56,14 @@ func (k Key) Prove(label Label, transcript []byte) []byte {
 	return mac.Sum(nil)
 }
 
-// LinkKey derives the key of the link that a handshake's transcript opened.
-func (k Key) LinkKey(transcript []byte) Key { return Key(k.Prove(LabelLink, transcript)) }
+// Derive returns a further key, such as that of the link or the connection that a transcript is of.
+func (k Key) Derive(label Label, data []byte) Key { return Key(k.Prove(label, data)) }
 
 // Vouch ends a dialer's nonce with a short proof, which sets its hello apart from a stranger's.
 func (k Key) Vouch(nonce [16]byte) [16]byte {
 	copy(nonce[12:], k.Prove(LabelHello, nonce[:12]))
 	return nonce
 }
-
-// SessionKey derives the key of the one connection that a transcript is of.
-func (k Key) SessionKey(transcript []byte) Key { return Key(k.Prove(LabelSession, transcript)) }
-
-// Mix returns the key that stands for this one among processes with a key file.
-func (k Key) Mix(keyFile []byte) Key { return Key(k.Prove(LabelKeyFile, keyFile)) }
 
 // The features of a handshake on which both sides must agree.
 const (
@@ -98,6 +93,7 @@ type Hello struct {
 	MinVersion, MaxVersion uint16
 	Purpose                Purpose
 	Path                   uint8 // of a further connection
+	_                      uint16
 	Features               uint64
 	Node                   uint64 // the process that the dialer wants, or 0 if it knows only a port
 	KeyID                  uint64
@@ -107,26 +103,10 @@ type Hello struct {
 }
 
 // Append encodes the hello.
-func (h Hello) Append(b []byte) []byte {
-	b = le.AppendUint16(le.AppendUint16(append(b, handshakeMagic...), h.MinVersion), h.MaxVersion)
-	b = le.AppendUint64(append(b, byte(h.Purpose), h.Path, 0, 0), h.Features)
-	b = le.AppendUint64(le.AppendUint64(b, h.Node), h.KeyID)
-	b = le.AppendUint32(le.AppendUint32(b, h.Number), h.TimeoutMillis)
-	return append(b, h.Nonce[:]...)
-}
+func (h Hello) Append(b []byte) []byte { return appendFixed(append(b, handshakeMagic...), h) }
 
 // ParseHello decodes a hello.
-func ParseHello(b []byte) (Hello, error) {
-	r := reader{rest: b}
-	if string(r.take(8)) != handshakeMagic {
-		return Hello{}, ErrStranger
-	}
-	h := Hello{
-		MinVersion: r.u16(), MaxVersion: r.u16(), Purpose: Purpose(r.u8()), Path: r.take(3)[0], Features: r.u64(),
-		Node: r.u64(), KeyID: r.u64(), Number: r.u32(), TimeoutMillis: r.u32(), Nonce: [16]byte(r.take(16)),
-	}
-	return h, r.err()
-}
+func ParseHello(b []byte) (Hello, error) { return parseHandshake[Hello](b) }
 
 // Verdict is the acceptor's answer to a hello.
 type Verdict uint8
@@ -146,28 +126,25 @@ const (
 type Reply struct {
 	MinVersion, MaxVersion uint16
 	Verdict                Verdict
+	_                      [3]byte
 	Features               uint64
+	_                      uint32
 	TimeoutMillis          uint32
 	Nonce                  [16]byte
 }
 
 // Append encodes the reply.
-func (p Reply) Append(b []byte) []byte {
-	b = le.AppendUint16(le.AppendUint16(append(b, handshakeMagic...), p.MinVersion), p.MaxVersion)
-	b = le.AppendUint64(append(b, byte(p.Verdict), 0, 0, 0), p.Features)
-	b = le.AppendUint32(le.AppendUint32(b, 0), p.TimeoutMillis)
-	return append(b, p.Nonce[:]...)
-}
+func (p Reply) Append(b []byte) []byte { return appendFixed(append(b, handshakeMagic...), p) }
 
 // ParseReply decodes a reply.
-func ParseReply(b []byte) (Reply, error) {
-	r := reader{rest: b}
-	if string(r.take(8)) != handshakeMagic {
-		return Reply{}, ErrStranger
+func ParseReply(b []byte) (Reply, error) { return parseHandshake[Reply](b) }
+
+func parseHandshake[T Hello | Reply](b []byte) (message T, err error) {
+	body, ours := bytes.CutPrefix(b, []byte(handshakeMagic))
+	if !ours {
+		return message, ErrStranger
 	}
-	p := Reply{
-		MinVersion: r.u16(), MaxVersion: r.u16(), Verdict: Verdict(r.take(4)[0]), Features: r.u64(),
-		TimeoutMillis: le.Uint32(r.take(8)[4:]), Nonce: [16]byte(r.take(16)),
-	}
-	return p, r.err()
+	r := reader{rest: body}
+	r.fixed(&message)
+	return message, r.err()
 }

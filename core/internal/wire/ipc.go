@@ -55,7 +55,7 @@ func (o Order) Append(b []byte) []byte {
 	return b
 }
 
-// ParseOrder decodes an order and ignores fields that follow the known ones. It appends the spans to room.
+// ParseOrder decodes an order. It appends the spans to room.
 func ParseOrder(b []byte, room []Span) (Order, error) {
 	r := reader{rest: b}
 	kind, flags, count := r.u8(), r.u8(), r.u16()

@@ -54,35 +54,24 @@ type Offer struct {
 	Chosen  uint8 // the acceptor's: of the dialer's GIDs
 }
 
+// fields lists what comes before the GIDs.
+func (o *Offer) fields() []any {
+	return []any{&o.Pair, &o.PSN, &o.Domain, &o.Probe, &o.ProbeKey, &o.LID, &o.MTU, &o.Global, &o.Wanted, &o.Spare, &o.Port, &o.Turn, &o.Traffic, &o.Chosen}
+}
+
 // Append encodes the offer.
 func (o Offer) Append(b []byte) []byte {
-	b = le.AppendUint32(le.AppendUint32(le.AppendUint32(b, o.Pair), o.PSN), o.Domain)
-	b = le.AppendUint32(le.AppendUint64(b, o.Probe), o.ProbeKey)
-	b = le.AppendUint16(le.AppendUint16(le.AppendUint32(b, uint32(o.Wanted)), o.LID), o.Port)
-	var flags byte
-	if o.Spare {
-		flags |= 1
-	}
-	if o.Global {
-		flags |= 2
-	}
-	b = append(b, o.MTU, flags, o.Turn, o.Traffic, o.Chosen, byte(len(o.GIDs)))
+	b = append(appendFixed(b, o.fields()...), byte(len(o.GIDs)))
 	for _, g := range o.GIDs {
-		address := g.Address.As16()
-		b = append(append(b, g.Kind), address[:]...)
+		b = appendFixed(b, g.Kind, g.Address.As16())
 	}
 	return b
 }
 
 // ParseOffer decodes an offer.
-func ParseOffer(b []byte) (Offer, error) {
+func ParseOffer(b []byte) (o Offer, err error) {
 	r := reader{rest: b}
-	o := Offer{
-		Pair: r.u32(), PSN: r.u32(), Domain: r.u32(), Probe: r.u64(), ProbeKey: r.u32(), Wanted: NICs(r.u32()), LID: r.u16(), Port: r.u16(),
-		MTU: r.u8(),
-	}
-	flags := r.u8()
-	o.Spare, o.Global, o.Turn, o.Traffic, o.Chosen = flags&1 != 0, flags&2 != 0, r.u8(), r.u8(), r.u8()
+	r.fixed(o.fields()...)
 	for range min(r.u8(), MaxGIDs) {
 		o.GIDs = append(o.GIDs, GID{r.u8(), netip.AddrFrom16([16]byte(r.take(16))).Unmap()})
 	}

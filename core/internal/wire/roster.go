@@ -3,7 +3,7 @@ package wire
 // MaxRanks bounds a communicator.
 const MaxRanks = 1 << 16
 
-// MaxMember bounds an encoded Member, with room for later fields.
+// MaxMember bounds an encoded Member.
 const MaxMember = 2048
 
 const maxName = 255
@@ -42,21 +42,20 @@ type Member struct {
 
 // Append encodes the member.
 func (m Member) Append(b []byte) []byte {
-	b = le.AppendUint64(le.AppendUint32(le.AppendUint32(b, m.Rank), m.Size), m.Features)
-	b = appendBlob(append(append(b, byte(m.Vendor)), m.GPU[:]...), m.Address.Append(nil), MaxAddress)
+	b = appendFixed(b, m.Rank, m.Size, m.Features, m.Vendor, m.GPU)
+	b = appendBlob(b, m.Address.Append(nil), MaxAddress)
 	for _, name := range []string{m.Host, m.Machine, m.Library, m.Island} {
 		b = appendBlob(b, name, maxName)
 	}
 	return b
 }
 
-// ParseMember decodes a member and ignores fields that follow the known ones.
+// ParseMember decodes a member.
 func ParseMember(b []byte) (m Member, err error) {
 	r := reader{rest: b}
-	m = Member{Rank: r.u32(), Size: r.u32(), Features: r.u64(), Vendor: Vendor(r.u8()), GPU: [16]byte(r.take(16))}
-	m.Address, err = ParseAddress(r.blob())
-	m.Host, m.Machine, m.Library, m.Island = printable(r.text()), r.text(), r.text(), r.text()
-	if err != nil || m.Size > MaxRanks || m.Rank >= m.Size {
+	r.fixed(&m.Rank, &m.Size, &m.Features, &m.Vendor, &m.GPU)
+	m.Address, m.Host, m.Machine, m.Library, m.Island = r.address(), printable(r.text()), r.text(), r.text(), r.text()
+	if m.Size > MaxRanks || m.Rank >= m.Size {
 		return m, ErrMalformed
 	}
 	return m, r.err()
@@ -72,26 +71,19 @@ type Roster struct {
 // MaxRoster bounds the encoded roster of a communicator.
 func MaxRoster(size int) int { return (size + 1) * (MaxMember + 2) }
 
-// AppendRoster encodes a roster from the members as they sent themselves, so
-// that fields which the root does not know reach the ranks that do.
-func AppendRoster(b []byte, oneIsland bool, s Sizes, members [][]byte) []byte {
-	flags := uint32(0)
-	if oneIsland {
-		flags = 1
-	}
-	for _, field := range []uint32{flags, s.Slots, s.SlotSize, s.MinChunk, s.RoundTrip, s.Small, s.Stride, uint32(len(members))} {
-		b = le.AppendUint32(b, field)
-	}
-	for _, m := range members {
-		b = appendBlob(b, m, MaxMember)
+// Append encodes the roster.
+func (r Roster) Append(b []byte) []byte {
+	b = appendFixed(b, r.OneIsland, r.Sizes, uint32(len(r.Members)))
+	for _, m := range r.Members {
+		b = appendBlob(b, m.Append(nil), MaxMember)
 	}
 	return b
 }
 
 // ParseRoster decodes the roster of a communicator of the given size.
-func ParseRoster(b []byte, size int) (Roster, error) {
+func ParseRoster(b []byte, size int) (roster Roster, err error) {
 	r := reader{rest: b}
-	roster := Roster{OneIsland: r.u32()&1 != 0, Sizes: Sizes{Geometry{r.u32(), r.u32()}, r.u32(), r.u32(), r.u32(), r.u32()}}
+	r.fixed(&roster.OneIsland, &roster.Sizes)
 	if r.u32() != uint32(size) || !roster.Sizes.valid() {
 		return Roster{}, ErrMalformed
 	}

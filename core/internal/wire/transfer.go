@@ -5,7 +5,7 @@ const (
 	MaxInline   = 64 << 10 // a message up to this size is sent whole
 	MaxShortPut = 8 << 10  // and so is a put
 	PieceSize   = 1 << 20  // a payload from or to a GPU goes in these
-	MaxNote     = 128      // bounds a Note, with room for later fields
+	MaxNote     = 128      // bounds a Note
 )
 
 // The tags on an endpoint's channels.
@@ -100,7 +100,7 @@ func (n Note) Append(b []byte) []byte {
 	return append(le.AppendUint32(le.AppendUint64(le.AppendUint64(b, n.Size), n.Node), n.Number), n.GPU[:]...)
 }
 
-// ParseNote decodes a note and ignores fields that follow the known ones.
+// ParseNote decodes a note.
 func ParseNote(b []byte) (Note, error) {
 	r := reader{rest: b}
 	n := Note{Size: r.u64(), Node: r.u64(), Number: r.u32(), GPU: [16]byte(r.take(16))}

@@ -30,17 +30,13 @@ type Visit struct {
 
 // Append encodes the visit.
 func (v Visit) Append(b []byte) []byte {
-	b = le.AppendUint32(le.AppendUint32(le.AppendUint32(b, v.Rank), uint32(v.Color)), uint32(v.Key))
-	return appendBlob(b, v.Root.Append(nil), MaxAddress)
+	return appendBlob(appendFixed(b, v.Rank, v.Color, v.Key), v.Root.Append(nil), MaxAddress)
 }
 
-// ParseVisit decodes a visit and ignores fields that follow the known ones.
-func ParseVisit(b []byte) (v Visit, err error) {
+// ParseVisit decodes a visit.
+func ParseVisit(b []byte) (Visit, error) {
 	r := reader{rest: b}
-	v.Rank, v.Color, v.Key = r.u32(), int32(r.u32()), int32(r.u32())
-	if v.Root, err = ParseAddress(r.blob()); err != nil {
-		return v, err
-	}
+	v := Visit{r.u32(), int32(r.u32()), int32(r.u32()), r.address()}
 	return v, r.err()
 }
 
@@ -53,17 +49,13 @@ type Progress struct {
 }
 
 // Append encodes the answer.
-func (p Progress) Append(b []byte) []byte {
-	bit := map[bool]byte{true: 1}
-	b = le.AppendUint64(le.AppendUint64(le.AppendUint64(b, p.Collectives), p.Sent), p.Received)
-	return append(b, bit[p.InCall]|bit[p.Captured]<<1|bit[p.Final]<<2)
-}
+func (p Progress) Append(b []byte) []byte { return appendFixed(b, p) }
 
-// ParseProgress decodes it and ignores fields that follow the known ones.
-func ParseProgress(b []byte) (Progress, error) {
+// ParseProgress decodes it.
+func ParseProgress(b []byte) (p Progress, err error) {
 	r := reader{rest: b}
-	collectives, sent, received, flags := r.u64(), r.u64(), r.u64(), r.u8()
-	return Progress{collectives, sent, received, flags&1 != 0, flags&2 != 0, flags&4 != 0}, r.err()
+	r.fixed(&p)
+	return p, r.err()
 }
 
 // Seat is a rank's place in a new communicator. With a size of 0 it has none.
@@ -74,15 +66,12 @@ type Seat struct {
 
 // Append encodes the seat.
 func (s Seat) Append(b []byte) []byte {
-	return appendBlob(le.AppendUint32(le.AppendUint32(b, s.Rank), s.Size), s.Root.Append(nil), MaxAddress)
+	return appendBlob(appendFixed(b, s.Rank, s.Size), s.Root.Append(nil), MaxAddress)
 }
 
-// ParseSeat decodes a seat and ignores fields that follow the known ones.
-func ParseSeat(b []byte) (s Seat, err error) {
+// ParseSeat decodes a seat.
+func ParseSeat(b []byte) (Seat, error) {
 	r := reader{rest: b}
-	s.Rank, s.Size = r.u32(), r.u32()
-	if s.Root, err = ParseAddress(r.blob()); err != nil {
-		return s, err
-	}
+	s := Seat{r.u32(), r.u32(), r.address()}
 	return s, r.err()
 }

@@ -37,7 +37,7 @@ func roundTrip[T interface{ Append([]byte) []byte }](t *testing.T, value T, pars
 	t.Helper()
 	want := golden(t, fields)
 	require.Equal(t, want, value.Append(nil))
-	got, err := parse(append(want, 0xee)) // later releases may add fields
+	got, err := parse(append(want, 0xee)) // what follows a message is ignored
 	require.NoError(t, err)
 	require.Equal(t, value, got)
 	for size := range want {
@@ -49,14 +49,14 @@ func roundTrip[T interface{ Append([]byte) []byte }](t *testing.T, value T, pars
 func parseOrder(b []byte) (Order, error) { return ParseOrder(b, nil) }
 
 func TestGoldenMessages(t *testing.T) {
-	roundTrip(t, address, ParseAddress, addressHex)
+	roundTrip(t, address, parseAddress, addressHex)
 	mapped := Address{Node: 1, Port: 2, Mapped: netip.MustParseAddrPort("203.0.113.5:258")}
 	roundTrip(t, Card{address, mapped}, ParseCard,
 		"02  3200 "+addressHex+" 2300 0100000000000000 "+strings.Repeat("00", 16)+" 0200 00 01  06 cb007105 0201")
 	roundTrip(t, member, ParseMember, memberHex)
-	roundTrip(t, Hello{1, 2, NewConnection, 7, 3, 4, 5, 6, 30000, key}, ParseHello,
+	roundTrip(t, Hello{1, 2, NewConnection, 7, 0, 3, 4, 5, 6, 30000, key}, ParseHello,
 		"6865746c696e6b00 0100 0200 02 07 0000 0300000000000000 0400000000000000 0500000000000000 06000000 30750000 "+keyHex)
-	roundTrip(t, Reply{1, 2, UnknownKey, 4, 30000, key}, ParseReply,
+	roundTrip(t, Reply{1, 2, UnknownKey, [3]byte{}, 4, 0, 30000, key}, ParseReply,
 		"6865746c696e6b00 0100 0200 03 000000 0400000000000000 00000000 30750000 "+keyHex)
 	require.Len(t, Hello{}.Append(nil), HelloSize)
 	require.Len(t, Reply{}.Append(nil), ReplySize)
@@ -67,8 +67,8 @@ func TestGoldenMessages(t *testing.T) {
 var offer = Offer{1, 2, 3, 4, 5, 6, 5, true, []GID{{2, netip.MustParseAddr("192.0.2.1")}}, 7, true, 8, 9, 10, 11}
 
 func TestGoldenRDMA(t *testing.T) {
-	roundTrip(t, Address{Node: 1, NICs: 0x800102}, ParseAddress, "0100000000000000 "+strings.Repeat("00", 16)+" 0000 00 01  03 020180")
-	roundTrip(t, offer, ParseOffer, "01000000 02000000 03000000 0400000000000000 05000000 07000000 0600 0800 05 03 09 0a 0b 01  02 00000000000000000000ffffc0000201")
+	roundTrip(t, Address{Node: 1, NICs: 0x800102}, parseAddress, "0100000000000000 "+strings.Repeat("00", 16)+" 0000 00 01  03 020180")
+	roundTrip(t, offer, ParseOffer, "01000000 02000000 03000000 0400000000000000 05000000 0600 05 01 07000000 01 0800 09 0a 0b 01  02 00000000000000000000ffffc0000201")
 	keys := Keys{}.Add(1, 2).Add(3, 4)
 	require.EqualValues(t, golden(t, "01000000 02000000 03000000 04000000"), keys)
 	key, found := keys.Of(3)
@@ -88,9 +88,9 @@ func TestGoldenRDMA(t *testing.T) {
 func TestGoldenKeys(t *testing.T) {
 	require.Equal(t, golden(t, "be45cb2605bf36be"), le.AppendUint64(nil, key.ID()))
 	require.Equal(t, golden(t, "5206f88276a985076ea57fe4d79c1667b8ccf20294cdcc242ea158969ace7d0b"), key.Prove(LabelOpen, ChannelTranscript(key, 7)))
-	require.Equal(t, Key(golden(t, "4a2f630b432b5e733472604426c9357c")), key.LinkKey([]byte("transcript")))
-	require.Equal(t, Key(golden(t, "ff545fb91ca99e61e2541f1c88429a79")), key.SessionKey([]byte("transcript")))
-	require.Equal(t, Key(golden(t, "22444e9ee1dda8fd509ad5a5850fb81b")), key.Mix([]byte("file")))
+	require.Equal(t, Key(golden(t, "4a2f630b432b5e733472604426c9357c")), key.Derive(LabelLink, []byte("transcript")))
+	require.Equal(t, Key(golden(t, "ff545fb91ca99e61e2541f1c88429a79")), key.Derive(LabelSession, []byte("transcript")))
+	require.Equal(t, Key(golden(t, "22444e9ee1dda8fd509ad5a5850fb81b")), key.Derive(LabelKeyFile, []byte("file")))
 	require.Equal(t, [16]byte(golden(t, "000102030405060708090a0b0a732377")), key.Vouch(key))
 }
 
@@ -146,17 +146,19 @@ func TestGoldenFrame(t *testing.T) {
 
 func TestGoldenRoster(t *testing.T) {
 	first := strings.Replace(memberHex, "01", "00", 1)
-	want := golden(t, "01000000 20000000 00000800 00000100 00040000 00000100 00000001 02000000 6000 "+first+" 6000 "+memberHex)
+	want := golden(t, "01 20000000 00000800 00000100 00040000 00000100 00000001 02000000 6000 "+first+" 6000 "+memberHex)
 	g := Sizes{Geometry{32, 512 << 10}, 64 << 10, 1 << 10, 64 << 10, 16 << 20}
-	require.Equal(t, want, AppendRoster(nil, true, g, [][]byte{golden(t, first), golden(t, memberHex)}))
+	members := []Member{member, member}
+	members[0].Rank = 0
+	require.Equal(t, want, Roster{true, g, members}.Append(nil))
 	roster, err := ParseRoster(want, 2)
 	require.NoError(t, err)
-	require.Equal(t, Roster{true, g, []Member{roster.Members[0], member}}, roster)
+	require.Equal(t, Roster{true, g, members}, roster)
 	require.Equal(t, 4096+16<<20, g.FIFOSize())
 
 	for _, field := range []*uint32{&g.Slots, &g.SlotSize, &g.MinChunk, &g.RoundTrip, &g.Small, &g.Stride} {
 		*field += 1<<30 + 1
-		_, err = ParseRoster(AppendRoster(nil, true, g, [][]byte{golden(t, first), golden(t, memberHex)}), 2)
+		_, err = ParseRoster(Roster{true, g, members}.Append(nil), 2)
 		require.Error(t, err)
 		*field -= 1<<30 + 1
 	}
@@ -185,7 +187,7 @@ func TestGoldenNote(t *testing.T) {
 func TestGoldenVisits(t *testing.T) {
 	roundTrip(t, Visit{1, -1, 3, address}, ParseVisit, "01000000 ffffffff 03000000 3200 "+addressHex)
 	roundTrip(t, Made{1<<32 | 2, 3}, ParseMade, "0200000001000000 0300000000000000")
-	roundTrip(t, Progress{0x0102, 3, 4, false, true, true}, ParseProgress, "0201000000000000 0300000000000000 0400000000000000 06")
+	roundTrip(t, Progress{0x0102, 3, 4, false, true, true}, ParseProgress, "0201000000000000 0300000000000000 0400000000000000 00 01 01")
 	roundTrip(t, Seat{1, 2, address}, ParseSeat, "01000000 02000000 3200 "+addressHex)
 }
 
@@ -223,7 +225,7 @@ func TestSignaturesAgreeOnWhatBothState(t *testing.T) {
 func TestAddressKeepsTheCandidatesThatFit(t *testing.T) {
 	many := address
 	many.IPs = append(slices.Repeat(address.IPs[1:], 9), address.IPs[0])
-	got, err := ParseAddress(many.Append(nil))
+	got, err := parseAddress(many.Append(nil))
 	require.NoError(t, err)
 	require.Equal(t, slices.Concat(many.IPs[:3], address.IPs[:1]), got.IPs)
 }
