@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
@@ -12,6 +11,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/logging"
+	"github.com/hetlink/hetlink/internal/report"
 )
 
 // What a root can say about ranks that have not come.
@@ -25,9 +25,16 @@ const (
 	withoutUs    = "a rank that was started without `hetlink run`, or its LD_PRELOAD, never will"
 )
 
-func absent(byRank map[uint32]arrival, size uint32) (ranks []int) {
-	for rank := range size {
-		if _, joined := byRank[rank]; !joined {
+// describe is for Pending. It reports whether any rank has come.
+func (r *root) describe() (report.Joining, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return report.Joining{Rank: -1, Ranks: int(r.size), Seconds: time.Since(r.start).Seconds(), Missing: r.absent()}, r.size > 0
+}
+
+func (r *root) absent() (ranks []int) {
+	for rank := range r.size {
+		if _, joined := r.byRank[rank]; !joined {
 			ranks = append(ranks, int(rank))
 		}
 	}
@@ -45,11 +52,11 @@ func nameSome(ranks []int) string {
 var predecessors sync.Map
 
 // predecessor returns those ranks if the ones that have come so far are the same processes.
-func predecessor(byRank map[uint32]arrival, size uint32) []wire.Member {
-	found, _ := predecessors.Load(size)
+func (r *root) predecessor() []wire.Member {
+	found, _ := predecessors.Load(r.size)
 	members, _ := found.([]wire.Member)
-	for rank, g := range byRank {
-		if members == nil || members[rank].Address.Node != g.Address.Node {
+	for rank, m := range r.byRank {
+		if members == nil || members[rank].Address.Node != m.Address.Node {
 			return nil
 		}
 	}
@@ -58,12 +65,12 @@ func predecessor(byRank map[uint32]arrival, size uint32) []wire.Member {
 
 // mourn names the missing ranks whose processes have ended since the last communicator of these ranks. It cannot
 // fail the new one: a program may have ended them itself, and be starting others in their places.
-func (r *root) mourn(byRank map[uint32]arrival, size uint32) {
-	members, missing := predecessor(byRank, size), absent(byRank, size)
+func (r *root) mourn() {
+	members, missing := r.predecessor(), r.absent()
 	if members == nil {
 		return
 	}
-	for _, rank := range slices.Clip(missing[:min(len(missing), AskAtOnce)]) {
+	for _, rank := range missing[:min(len(missing), AskAtOnce)] {
 		if _, busy := r.mourning.LoadOrStore(rank, nil); busy {
 			continue
 		}

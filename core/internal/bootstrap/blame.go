@@ -1,6 +1,7 @@
 package bootstrap
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
@@ -39,6 +40,16 @@ func ownedBy(m wire.Member, err error) error {
 		return err
 	}
 	return named{fault.KindOf(err).Errorf("%s: %w", nameOf(m), err)}
+}
+
+// awaitEnd returns why the channel to a named process has ended, or else why ctx has.
+func awaitEnd(ctx context.Context, channel *link.Channel, name string) error {
+	select {
+	case <-channel.Done():
+		return blame(name, channel.Err())
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
 }
 
 func blame(name string, err error) error {

@@ -96,13 +96,7 @@ func (j *Joining) ask(ctx context.Context, tag uint64, message []byte, answer ui
 // Watch returns a context that ends if the root hears of trouble, on ranks that this one does not talk to as well.
 func (j *Joining) Watch(parent context.Context) (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(parent)
-	go func() {
-		select {
-		case <-j.root.Done():
-			cancel(blame(rootName, j.root.Err()))
-		case <-ctx.Done():
-		}
-	}()
+	go func() { cancel(awaitEnd(ctx, j.root, rootName)) }()
 	return ctx, func() { cancel(nil) }
 }
 

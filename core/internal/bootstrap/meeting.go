@@ -29,16 +29,12 @@ func meet(ctx context.Context, node *link.Node, place wire.Address, rank int) (w
 	r := newRoot(node, listener.Close) // before any rank can come for its next communicator
 	address := r.listener.Address()
 	go func() {
-		for {
-			channel, err := listener.Accept(context.Background())
-			if err != nil {
-				return
-			}
+		_ = acceptAll(listener, func(channel *link.Channel) { // it ends once all ranks have come
 			go func() {
 				_ = channel.Tell(r.ctx, wire.TagPlace, wire.Seat{Root: address}.Append(nil)) // or else the rank asks again
 				channel.Abort(ErrClosed)
 			}()
-		}
+		})
 	}()
 	return address, nil
 }

@@ -20,16 +20,30 @@ const Punctual = 100 * time.Millisecond
 // The first message on such a channel is a visit, whose tag says what it is for.
 type Peers struct {
 	Members
-	*acceptor
 	Node *link.Node
 	rank int
+
+	// Alive ends when the communicator fails, with the error as its cause, or when this rank leaves.
+	Alive context.Context
+	Die   context.CancelCauseFunc
+
+	present context.Context // lasts until this rank leaves, since shrinking works after a failure
+	depart  context.CancelCauseFunc
+
+	listener *link.Listener
+	boxes    sync.Map // by purpose, of chan Visitor
+	shrinks  sync.Map // by colour, of *attempt
+	running  sync.WaitGroup
 
 	toPrev     atomic.Pointer[link.Channel]
 	dialedBack sync.Map // by rank
 }
 
 func newPeers(node *link.Node, listener *link.Listener, members Members, rank int) *Peers {
-	return &Peers{Members: members, acceptor: newAcceptor(listener, members, rank), Node: node, rank: rank}
+	p := &Peers{Members: members, Node: node, rank: rank, listener: listener}
+	p.present, p.depart = context.WithCancelCause(context.Background())
+	p.Alive, p.Die = context.WithCancelCause(p.present)
+	return p
 }
 
 // Ours words an error of this rank's.
@@ -92,12 +106,7 @@ func (p *Peers) watch(ctx context.Context, rank int, tag uint64) error {
 		return err
 	}
 	defer watch.Abort(ErrClosed)
-	select {
-	case <-watch.Done():
-		return p.Blame(rank, watch.Err())
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
+	return awaitEnd(ctx, watch, p.Name(rank))
 }
 
 // Await returns a rank's visit, or an error once that rank is gone.

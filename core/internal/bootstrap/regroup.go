@@ -148,18 +148,12 @@ func (r Regroup) assemble(ctx context.Context) (visitors []Visitor, err error) {
 			patient, stop := r.patience(ctx, rank, 1)
 			defer stop()
 			v, err := r.Await(patient, rank, r.Tag)
-			if err == nil {
-				arrivals[i] <- v
-				go func() {
-					select {
-					case <-v.Channel.Done():
-						cancel(r.Blame(rank, v.Channel.Err()))
-					case <-ctx.Done():
-					}
-				}()
-			} else {
+			if err != nil {
 				cancel(err)
+				return
 			}
+			arrivals[i] <- v
+			go func() { cancel(awaitEnd(ctx, v.Channel, r.Name(rank))) }()
 		}()
 	}
 	for i, rank := range r.Ranks {

@@ -14,7 +14,6 @@ import (
 	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/logging"
-	"github.com/hetlink/hetlink/internal/report"
 )
 
 // joinTimeouts is how many time-outs the first rank waits for the last. Ranks
@@ -35,6 +34,11 @@ type root struct {
 	// finishing is set once ranks may hang up, having all they came for.
 	finishing atomic.Bool
 	mourning  sync.Map // by rank; see mourn
+
+	mu     sync.Mutex // for describe; only gather writes these
+	byRank map[uint32]wire.Member
+	size   uint32    // as the first rank says
+	start  time.Time // when that came
 }
 
 type arrival struct {
@@ -54,7 +58,7 @@ func newRoot(node *link.Node, gathered func()) *root {
 
 // startRoot calls gathered once no further rank is awaited.
 func startRoot(node *link.Node, ls *link.Listener, gathered func()) *root {
-	r := &root{node: node, listener: ls, arrivals: make(chan arrival)}
+	r := &root{node: node, listener: ls, arrivals: make(chan arrival), byRank: map[uint32]wire.Member{}}
 	r.ctx, r.fail = context.WithCancelCause(context.Background())
 	go r.admit()
 	go r.serve(gathered)
@@ -63,15 +67,12 @@ func startRoot(node *link.Node, ls *link.Listener, gathered func()) *root {
 
 func (r *root) admit() {
 	for {
-		switch channel, err := r.listener.Accept(context.Background()); {
-		case err == nil:
-			go r.greet(channel)
-		case errors.Is(err, fault.Usage): // it is closed
+		err := acceptAll(r.listener, func(channel *link.Channel) { go r.greet(channel) })
+		if errors.Is(err, fault.Usage) { // it is closed
 			r.fail(err)
 			return
-		default:
-			r.fail(fault.KindOf(err).Errorf("%s cannot take another rank: %w", rootName, err))
 		}
+		r.fail(fault.KindOf(err).Errorf("%s cannot take another rank: %w", rootName, err))
 	}
 }
 
@@ -123,55 +124,48 @@ func (r *root) serve(gathered func()) {
 
 // gather waits for every rank, and leaves the ranks in their order.
 func (r *root) gather() error {
-	byRank := map[uint32]arrival{}
+	defer showJoining(r, r.describe)()
 	var overdue <-chan time.Time
-	var start time.Time
-	asked, gathered := make(chan chan report.Joining), make(chan struct{})
-	defer close(gathered)
-	defer showJoining(r, func() (report.Joining, bool) {
-		answer := make(chan report.Joining)
-		select {
-		case asked <- answer:
-			j := <-answer
-			return j, j.Ranks > 0
-		case <-gathered:
-			return report.Joining{}, false
-		}
-	})()
 	step, warnAt := min(r.node.Timeout(), lookEvery), min(r.node.Timeout(), firstWarning)
-	for waited := time.Duration(0); len(byRank) == 0 || len(byRank) < int(r.arrived[0].Size); {
+	for waited := time.Duration(0); r.size == 0 || len(r.byRank) < int(r.size); {
 		select {
 		case <-r.ctx.Done():
 			return context.Cause(r.ctx)
-		case answer := <-asked:
-			j := report.Joining{Rank: -1}
-			if len(r.arrived) > 0 {
-				j.Ranks, j.Seconds, j.Missing = int(r.arrived[0].Size), time.Since(start).Seconds(), absent(byRank, r.arrived[0].Size)
-			}
-			answer <- j
 		case g := <-r.arrivals:
-			if r.arrived = append(r.arrived, g); overdue == nil {
-				start, overdue = time.Now(), time.Tick(step)
+			if err := r.enter(g); err != nil {
+				return err
 			}
-			if first := r.arrived[0]; g.Size != first.Size {
-				return fault.Usage.Errorf("%s says that there are %d ranks, but %s says %d", nameOf(first.Member), first.Size, nameOf(g.Member), g.Size)
+			if overdue == nil {
+				overdue = time.Tick(step)
 			}
-			if twin, taken := byRank[g.Rank]; taken {
-				return fault.Usage.Errorf("duplicate rank: both %s and %s joined", nameOf(twin.Member), nameOf(g.Member))
-			}
-			byRank[g.Rank] = g
 		case <-overdue: // counted in steps, so time for which the job was stopped is not
-			size := r.arrived[0].Size
 			if waited += step; waited >= joinTimeouts*r.node.Timeout() {
-				return fault.Remote.Errorf("%s did not join within %v (%d times HETLINK_TIMEOUT)", nameSome(absent(byRank, size)), waited, joinTimeouts)
+				return fault.Remote.Errorf("%s did not join within %v (%d times HETLINK_TIMEOUT)", nameSome(r.absent()), waited, joinTimeouts)
 			}
-			if r.mourn(byRank, size); waited >= warnAt {
-				logging.Log.Warn("still waiting for ranks to join; "+withoutUs, "missing", nameSome(absent(byRank, size)), "after", waited)
+			if r.mourn(); waited >= warnAt {
+				logging.Log.Warn("still waiting for ranks to join; "+withoutUs, "missing", nameSome(r.absent()), "after", waited)
 				warnAt = max(2*warnAt, r.node.Timeout())
 			}
 		}
 	}
 	slices.SortFunc(r.arrived, func(a, b arrival) int { return int(a.Rank) - int(b.Rank) })
+	return nil
+}
+
+// enter records a rank, and says if it is at odds with those before it.
+func (r *root) enter(g arrival) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.arrived = append(r.arrived, g); r.size == 0 {
+		r.size, r.start = g.Size, time.Now()
+	}
+	if g.Size != r.size {
+		return fault.Usage.Errorf("%s says that there are %d ranks, but %s says %d", nameOf(r.arrived[0].Member), r.size, nameOf(g.Member), g.Size)
+	}
+	if twin, taken := r.byRank[g.Rank]; taken {
+		return fault.Usage.Errorf("duplicate rank: both %s and %s joined", nameOf(twin), nameOf(g.Member))
+	}
+	r.byRank[g.Rank] = g.Member
 	return nil
 }
 
