@@ -1,7 +1,6 @@
 package sys
 
 import (
-	"fmt"
 	"net/netip"
 
 	"golang.org/x/sys/unix"
@@ -15,26 +14,32 @@ func Sockaddr(a netip.AddrPort) unix.Sockaddr {
 	return &unix.SockaddrInet6{Addr: a.Addr().As16(), Port: int(a.Port())}
 }
 
-// IP returns an address without its port. That of a Unix socket is not valid.
-func IP(addr unix.Sockaddr) netip.Addr {
+// addrPort is the reverse. That of a Unix socket is not valid.
+func addrPort(addr unix.Sockaddr) netip.AddrPort {
 	switch a := addr.(type) {
 	case *unix.SockaddrInet4:
-		return netip.AddrFrom4(a.Addr)
+		return netip.AddrPortFrom(netip.AddrFrom4(a.Addr), uint16(a.Port))
 	case *unix.SockaddrInet6:
-		return netip.AddrFrom16(a.Addr)
+		return netip.AddrPortFrom(netip.AddrFrom16(a.Addr), uint16(a.Port))
 	}
-	return netip.Addr{}
+	return netip.AddrPort{}
 }
+
+// IP returns an address without its port. That of a Unix socket is not valid.
+func IP(addr unix.Sockaddr) netip.Addr { return addrPort(addr).Addr() }
 
 // Name renders an address for messages.
 func Name(addr unix.Sockaddr) string {
-	switch a := addr.(type) {
-	case *unix.SockaddrInet4:
-		return netip.AddrPortFrom(IP(a), uint16(a.Port)).String()
-	case *unix.SockaddrInet6:
-		return netip.AddrPortFrom(IP(a), uint16(a.Port)).String()
-	case *unix.SockaddrUnix:
+	if a, local := addr.(*unix.SockaddrUnix); local {
 		return a.Name
 	}
-	return fmt.Sprint(addr)
+	return addrPort(addr).String()
+}
+
+// clone lets goroutines share an address, which unix writes to whenever it is used.
+func clone(addr unix.Sockaddr) unix.Sockaddr {
+	if a, local := addr.(*unix.SockaddrUnix); local {
+		return &unix.SockaddrUnix{Name: a.Name}
+	}
+	return Sockaddr(addrPort(addr))
 }

@@ -93,7 +93,7 @@ func Dial(ctx context.Context, addr unix.Sockaddr) (*Socket, error) {
 	}
 	err = s.Within(ctx, func() error { return s.connect(ctx, addr) })
 	// With nobody at a port of this host, TCP may pick that very port and meet itself.
-	if own, _ := s.LocalAddr(); err == nil && IP(addr).IsValid() && Name(own) == Name(addr) {
+	if own, _ := s.LocalAddr(); err == nil && own.IsValid() && own == addrPort(addr) {
 		err = unix.ECONNREFUSED
 	}
 	if err != nil {
@@ -125,19 +125,6 @@ func (s *Socket) connect(ctx context.Context, addr unix.Sockaddr) error {
 	return err
 }
 
-// clone lets goroutines share an address, which unix writes to whenever it is used.
-func clone(addr unix.Sockaddr) unix.Sockaddr {
-	switch a := addr.(type) {
-	case *unix.SockaddrInet4:
-		return &unix.SockaddrInet4{Port: a.Port, Addr: a.Addr}
-	case *unix.SockaddrInet6:
-		return &unix.SockaddrInet6{Port: a.Port, Addr: a.Addr, ZoneId: a.ZoneId}
-	case *unix.SockaddrUnix:
-		return &unix.SockaddrUnix{Name: a.Name}
-	}
-	return addr
-}
-
 // Within runs f and interrupts its reads and writes when ctx ends. After an
 // error the socket is only good for closing.
 func (s *Socket) Within(ctx context.Context, f func() error) error {
@@ -164,8 +151,11 @@ func (s *Socket) ExpectHost(within time.Duration) {
 	s.SetOption(unix.SOL_SOCKET, unix.SO_KEEPALIVE, int(min(within, 1)))
 }
 
-// LocalAddr returns the address that the socket is bound to.
-func (s *Socket) LocalAddr() (unix.Sockaddr, error) { return unix.Getsockname(s.fd) }
+// LocalAddr returns the address that the socket is bound to. That of a Unix socket is not valid.
+func (s *Socket) LocalAddr() (netip.AddrPort, error) {
+	addr, err := unix.Getsockname(s.fd)
+	return addrPort(addr), err
+}
 
 // PeerIP returns the other end's address, if it has one.
 func (s *Socket) PeerIP() netip.Addr {
@@ -182,8 +172,7 @@ func (s *Socket) TCPInfo() (info unix.TCPInfo) {
 
 // PeerName describes the other end, for messages.
 func (s *Socket) PeerName() string {
-	addr, err := unix.Getpeername(s.fd)
-	if _, local := addr.(*unix.SockaddrUnix); err == nil && !local {
+	if addr, _ := unix.Getpeername(s.fd); IP(addr).IsValid() {
 		return Name(addr)
 	}
 	if peer, err := unix.GetsockoptUcred(s.fd, unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil && peer.Pid > 0 {
@@ -203,7 +192,7 @@ func (s *Socket) Close() {
 	s.closing.Do(func() {
 		// Shut down first: a child forked after hl_disown keeps the descriptor.
 		_ = unix.Shutdown(s.fd, unix.SHUT_RDWR)
-		C.hl_disown(C.int(s.fd))
+		Disown(s.fd)
 		_ = s.File.Close()
 	})
 }

@@ -23,6 +23,14 @@ type connections struct {
 	lastConnection uint32
 }
 
+// current describes the lane that carries the link's traffic now.
+func (cs *connections) current() *lane.Info {
+	if primary := cs.primary.Load(); primary != nil {
+		return primary.info
+	}
+	return &cs.link.info
+}
+
 // install puts a connection to work. The caller holds mu.
 func (cs *connections) install(id uint32, number uint8, conn lane.Conn, origin netip.Addr) {
 	l := cs.link

@@ -25,6 +25,14 @@ type dialing struct {
 	link *link // guarded by the node's mu; nil if the attempt failed
 }
 
+// DialOptions adjust a dial.
+type DialOptions struct {
+	Class    uint8 // of the dialer's packets
+	Siblings int   // further channels to open with the first
+	// Ask, if set, is called once if the peer cannot be dialed. It may get the peer to dial instead.
+	Ask func()
+}
+
 // Dial opens a channel to the listener at an address, on the link to that
 // process if there is one.
 func (n *Node) Dial(ctx context.Context, to wire.Address) (*Channel, error) {

@@ -19,14 +19,6 @@ const (
 	peersChance = time.Second            // for the peer's link, once dialing has failed
 )
 
-// DialOptions adjust a dial.
-type DialOptions struct {
-	Class    uint8 // of the dialer's packets
-	Siblings int   // further channels to open with the first
-	// Ask, if set, is called once if the peer cannot be dialed. It may get the peer to dial instead.
-	Ask func()
-}
-
 // meet returns the first connection of a new link, or else a link of the peer's.
 func (n *Node) meet(ctx context.Context, to wire.Address, o DialOptions) (won handshake.Attempt, theirs *link) {
 	ctx, cancel := context.WithCancel(ctx)

@@ -3,6 +3,8 @@ package link
 import (
 	"errors"
 	"fmt"
+	"net/netip"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -81,6 +83,22 @@ func (lv *liveness) onProof() {
 	if lv.orphan != nil {
 		lv.orphan.deadline = time.Time{}
 	}
+}
+
+// wayBack returns where the dialer listens, unless a NAT may hide it. The caller holds mu.
+func (lv *liveness) wayBack() (addr unix.Sockaddr, node uint64) {
+	l := lv.link
+	for _, a := range l.paths.card {
+		if l.info.Local || slices.Contains(a.IPs, lv.origin) {
+			a.IPs, a.Mapped = []netip.Addr{lv.origin}, netip.AddrPort{}
+		} else {
+			a.IPs = nil
+		}
+		if addrs := l.lane.Addrs(a); len(addrs) > 0 && (addr == nil || a.IPs != nil) {
+			addr, node = addrs[0], a.Node
+		}
+	}
+	return addr, node
 }
 
 // enquire asks after the dialer for as long as it stays away.

@@ -1,7 +1,6 @@
 package link
 
 import (
-	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -81,20 +80,4 @@ func (ps *pathSet) onGreet(payload []byte) (err error) {
 		}
 	}
 	return nil
-}
-
-// wayBack returns where the dialer listens, unless a NAT may hide it. The caller holds mu.
-func (lv *liveness) wayBack() (addr unix.Sockaddr, node uint64) {
-	l := lv.link
-	for _, a := range l.paths.card {
-		if l.info.Local || slices.Contains(a.IPs, lv.origin) {
-			a.IPs, a.Mapped = []netip.Addr{lv.origin}, netip.AddrPort{}
-		} else {
-			a.IPs = nil
-		}
-		if addrs := l.lane.Addrs(a); len(addrs) > 0 && (addr == nil || a.IPs != nil) {
-			addr, node = addrs[0], a.Node
-		}
-	}
-	return addr, node
 }

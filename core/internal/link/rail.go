@@ -92,11 +92,7 @@ func (r *reconnector) redialRail(p *path) {
 	} else {
 		r.backOffRail(p, a)
 	}
-	select {
-	case <-r.railTried:
-	default:
-		close(r.railTried)
-	}
+	r.firstRail.Do(func() { close(r.railTried) })
 	signal(r.short)
 }
 
@@ -163,12 +159,4 @@ func (s *connection) leaveRail(cause error) {
 			}
 		}
 	}
-}
-
-// current describes the lane that carries the link's traffic now.
-func (cs *connections) current() *lane.Info {
-	if primary := cs.primary.Load(); primary != nil {
-		return primary.info
-	}
-	return &cs.link.info
 }

@@ -3,6 +3,7 @@ package link
 import (
 	"errors"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -33,8 +34,9 @@ type reconnector struct {
 	addr      unix.Sockaddr // that answered first
 	short     chan struct{} // there are fewer connections than it wants
 	railTried chan struct{}
-	reserved  []uint32 // ids of connections that are being dialed
-	wide      bool     // large messages have flowed
+	firstRail sync.Once // closes that
+	reserved  []uint32  // ids of connections that are being dialed
+	wide      bool      // large messages have flowed
 }
 
 // widen asks for the connections that large messages need. The caller holds mu.

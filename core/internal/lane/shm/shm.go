@@ -3,7 +3,6 @@
 package shm
 
 import (
-	"bytes"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -31,13 +30,11 @@ type Lane struct {
 // Info implements lane.Dialable.
 func (*Lane) Info() lane.Info { return lane.Info{Name: "shm", Local: true, Traffic: metrics.SHM} }
 
-func (l *Lane) socketOf(node uint64) *unix.SockaddrUnix {
-	return &unix.SockaddrUnix{Name: filepath.Join(l.Dir, fmt.Sprintf("%016x.sock", node))}
-}
+func socketName(node uint64) string { return fmt.Sprintf("%016x.sock", node) }
 
 // Listen implements lane.Dialable.
 func (l *Lane) Listen(self *wire.Address) ([]*sys.Socket, error) {
-	socket, path, err := sockdir.Listen(l.Dir, l.Private, filepath.Base(l.socketOf(self.Node).Name))
+	socket, path, err := sockdir.Listen(l.Dir, l.Private, socketName(self.Node))
 	if err != nil {
 		return nil, err
 	}
@@ -63,7 +60,7 @@ func (l *Lane) Addrs(peer wire.Address) []unix.Sockaddr {
 	if peer.Lanes&wire.OffersSHM == 0 {
 		return nil
 	}
-	return []unix.Sockaddr{l.socketOf(peer.Node)}
+	return []unix.Sockaddr{&unix.SockaddrUnix{Name: filepath.Join(l.Dir, socketName(peer.Node))}}
 }
 
 // Open implements lane.Dialable.
@@ -106,7 +103,7 @@ func probe(s *conn) error {
 	if _, err := io.ReadFull(s.socket, bySocket[:]); err != nil {
 		return err
 	}
-	if _, err := s.TryRead(byMemory[:], nil); err != nil || !bytes.Equal(bySocket[:], byMemory[:]) {
+	if _, err := s.TryRead(byMemory[:], nil); err != nil || bySocket != byMemory {
 		return errors.New("the peer's probe did not appear in shared memory")
 	}
 	return nil

@@ -65,7 +65,7 @@ func (l Lane) Listen(self *wire.Address) (sockets []*sys.Socket, err error) {
 func (l Lane) Relisten(self *wire.Address, open []*sys.Socket) (more []*sys.Socket) {
 	ips, _ := netif.Candidates(l.Interfaces) // without any, the old ones are the best guess
 	ips = slices.DeleteFunc(ips, func(ip netip.Addr) bool {
-		if slices.ContainsFunc(open, func(s *sys.Socket) bool { own, _ := s.LocalAddr(); return sys.IP(own) == ip }) {
+		if slices.ContainsFunc(open, func(s *sys.Socket) bool { own, _ := s.LocalAddr(); return own.Addr() == ip }) {
 			return false
 		}
 		s, err := sys.Listen(sys.Sockaddr(netip.AddrPortFrom(ip, self.Port)))
@@ -88,8 +88,9 @@ func listenAll(ips []netip.Addr, port uint16, self *wire.Address) (sockets []*sy
 			continue // an IPv6 address that is still tentative
 		}
 		if err == nil {
-			sockets, bound = append(sockets, s), append(bound, ip)
-			port, err = portOf(s)
+			var own netip.AddrPort
+			own, err = s.LocalAddr()
+			sockets, bound, port = append(sockets, s), append(bound, ip), own.Port()
 		}
 		if err != nil {
 			for _, s := range sockets {
@@ -103,15 +104,6 @@ func listenAll(ips []netip.Addr, port uint16, self *wire.Address) (sockets []*sy
 	}
 	self.Lanes, self.Port, self.IPs = self.Lanes|wire.OffersTCP, port, bound
 	return sockets, nil
-}
-
-func portOf(s *sys.Socket) (uint16, error) {
-	addr, err := s.LocalAddr()
-	if err != nil {
-		return 0, err
-	}
-	ap, err := netip.ParseAddrPort(sys.Name(addr))
-	return ap.Port(), err
 }
 
 // Addrs implements lane.Dialable.
