@@ -42,6 +42,7 @@ type Host struct {
 	relistening sync.Mutex
 	open        []*sys.Socket
 	fresh       time.Time // until when those count as up to date
+	withdrawn   bool      // and no more may be opened
 }
 
 // Owner knows the secrets, and takes the sockets that have proved one.
@@ -110,6 +111,9 @@ func (h *Host) Bounded(ctx context.Context, more time.Duration) (context.Context
 
 // Withdraw removes the process's traces from the file system, while other threads may still use its connections.
 func (h *Host) Withdraw() {
+	h.relistening.Lock()
+	defer h.relistening.Unlock()
+	h.withdrawn = true
 	for _, ln := range h.lanes {
 		ln.Close()
 	}
@@ -119,11 +123,9 @@ func (h *Host) Withdraw() {
 func (h *Host) Close() {
 	h.cancel(ErrShutDown)
 	h.Withdraw()
-	h.relistening.Lock()
 	for _, socket := range h.open {
 		socket.Close()
 	}
-	h.relistening.Unlock()
 	h.Running.Wait()
 }
 

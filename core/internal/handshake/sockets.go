@@ -41,7 +41,7 @@ func (h *Host) Relisten() {
 	h.relistening.Lock()
 	defer h.relistening.Unlock()
 	start, before := time.Now(), h.self.Load().Address
-	if start.Before(h.fresh) || h.Context.Err() != nil {
+	if start.Before(h.fresh) || h.withdrawn {
 		return
 	}
 	self := before
