@@ -16,6 +16,7 @@ import (
 
 // What a root can say about ranks that have not come.
 
+// Limits on naming and asking them.
 const (
 	NamedAtMost  = 8  // ranks in one message
 	AskAtOnce    = 32 // ranks, each of which takes a descriptor

@@ -56,8 +56,11 @@ type Access struct {
 	Shares             bool   // the payload tries the IPC lane
 }
 
-// AccessSize is that of an encoded one, and AtomicSize that of the operation behind an atomic's.
-const AccessSize, AtomicSize = 26, 24
+// Encoded sizes.
+const (
+	AccessSize = 26
+	AtomicSize = 24 // of the operation behind an atomic's Access
+)
 
 // ViaDevices reports whether a request's payload takes the channel for those of GPUs.
 func (a Access) ViaDevices(tag uint64) bool {
