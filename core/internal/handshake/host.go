@@ -31,16 +31,18 @@ type Host struct {
 	Context context.Context // ends with Close, which then waits for Running
 	Running sync.WaitGroup
 
-	guards
-	lanes    []lane.Dialable // best first
-	features uint64
-	owner    Owner
-	cancel   context.CancelCauseFunc
+	lanes     []lane.Dialable // best first
+	features  uint64
+	keyFile   []byte
+	owner     Owner
+	cancel    context.CancelCauseFunc
+	disagreed sync.Once // see explainRefusal
 
 	self        atomic.Pointer[whereabouts]
 	relistening sync.Mutex
 	open        []*sys.Socket
 	fresh       time.Time // until when those count as up to date
+	withdrawn   bool      // and no more may be opened
 }
 
 // Owner knows the secrets, and takes the sockets that have proved one.
@@ -58,16 +60,16 @@ type Admit func(context.Context, *sys.Socket, Greeting) error
 type Options struct {
 	Timeout  time.Duration
 	KeyFile  []byte
-	Encrypt  bool
-	Features uint64 // to announce, besides those two
+	Features uint64 // to announce, besides that of the key file
 }
 
 // Listen opens the sockets of every lane that works.
 func Listen(lanes []lane.Dialable, o Options, owner Owner) (*Host, error) {
 	id := Random()
-	h := &Host{ID: binary.LittleEndian.Uint64(id[:]), Timeout: o.Timeout, owner: owner}
-	h.keyFile, h.encrypt = o.KeyFile, o.Encrypt
-	h.features = o.Features | h.bits()
+	h := &Host{ID: binary.LittleEndian.Uint64(id[:]), Timeout: o.Timeout, features: o.Features, keyFile: o.KeyFile, owner: owner}
+	if h.keyFile != nil {
+		h.features |= wire.GuardKeyFile
+	}
 	h.Context, h.cancel = context.WithCancelCause(context.Background())
 	self := wire.Address{Node: h.ID}
 	var byLane [][]*sys.Socket
@@ -109,6 +111,9 @@ func (h *Host) Bounded(ctx context.Context, more time.Duration) (context.Context
 
 // Withdraw removes the process's traces from the file system, while other threads may still use its connections.
 func (h *Host) Withdraw() {
+	h.relistening.Lock()
+	defer h.relistening.Unlock()
+	h.withdrawn = true
 	for _, ln := range h.lanes {
 		ln.Close()
 	}
@@ -118,11 +123,9 @@ func (h *Host) Withdraw() {
 func (h *Host) Close() {
 	h.cancel(ErrShutDown)
 	h.Withdraw()
-	h.relistening.Lock()
 	for _, socket := range h.open {
 		socket.Close()
 	}
-	h.relistening.Unlock()
 	h.Running.Wait()
 }
 
