@@ -34,12 +34,14 @@ RELEASE_SYMBOL := hetlink_private_release_$(subst .,_,$(VERSION))
 # Go must send no signal to the host's threads, and must leave them the stacks that cabi/guard.c grows.
 GO_SETTINGS := asyncpreemptoff=1,gcshrinkstackoff=1
 
+# Takes the file, and further flags for Go and for the linker.
+build_library = CGO_ENABLED=1 $(GO) build $(2) -buildmode=c-shared -o $(1) -ldflags='-s -w -X runtime.godebugDefault=$(GO_SETTINGS) \
+	-extldflags "$(3) -Wl,-soname,libhetlink.so,--defsym=$(RELEASE_SYMBOL)=hetlink_metrics -Wl,--version-script=$(CURDIR)/cmd/libhetlink/exports.map"' ./cmd/libhetlink
+
 dist/lib/libhetlink.so: $(GO_SOURCES)
 	$(NEED_GO)
 	@mkdir -p dist/lib out
-	CGO_ENABLED=1 $(GO) build -buildmode=c-shared -o out/libhetlink.so \
-		-ldflags='-s -w -X runtime.godebugDefault=$(GO_SETTINGS) -extldflags "-Wl,-soname,libhetlink.so,--defsym=$(RELEASE_SYMBOL)=hetlink_metrics -Wl,--version-script=$(CURDIR)/cmd/libhetlink/exports.map"' \
-		./cmd/libhetlink
+	$(call build_library,out/libhetlink.so)
 	@cmp -s out/libhetlink.so $@ || install out/libhetlink.so $@
 
 $(PROGRAMS): $(GO_SOURCES)

@@ -104,14 +104,19 @@ out/e2e.test out/gpu.test out/host.test out/lane.test out/link.test: $(GO_SOURCE
 	$(NEED_GO)
 	@$(GO) test -c -ldflags='-s -w' -o $@ $(PACKAGE)
 
-.PHONY: rig demo test test-rdma test-long soak test-gpu gpu-kit bench-host bench-ranks bench-cpu bench-rdma bench lint
+# dist/lib under the race detector, which can follow a library's data only at a low address.
+out/race/libhetlink.so: $(filter dist/lib/%,$(DIST))
+	@rm -rf $(@D) && cp -a dist/lib $(@D) && rm $@
+	@$(call build_library,$@,-race,-Xlinker -Ttext-segment=0x8000000)
+
+.PHONY: rig demo test test-quick test-rdma test-long soak test-gpu gpu-kit bench-host bench-ranks bench-cpu bench-rdma bench lint
 rig: all $(RIG)
 $(RIG): | out
 out:
 	@mkdir -p $@
 
 GPU_TESTS := ^TestGPU(Islands|UCX|Doctor|Bench|Garbage)?$$
-test test-long: export ELSEWHERE = $(GPU_TESTS)|^TestSoftRoCE
+test test-quick test-long: export ELSEWHERE = $(GPU_TESTS)|^TestSoftRoCE
 
 demo: rig out/demo
 	@out/demo
@@ -120,6 +125,11 @@ test:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory -j2 rig
 	@GO=$(GO) STRICT=$(STRICT) build/test.sh
+
+test-quick:
+	@build/deps.sh test
+	@$(MAKE) --no-print-directory -j2 rig
+	@GO=$(GO) build/test.sh quick
 
 .PHONY: guest-parts guest-kit
 guest-parts: out/e2e.test out/lane.test out/link.test

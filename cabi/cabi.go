@@ -73,6 +73,9 @@ func CopyString(to unsafe.Pointer, size int, s string) {
 
 // BytesAt returns the host program's memory at an address.
 func BytesAt[A uintptr | uint64](address A, size uint64) []byte {
+	if size == 0 { // as in gpu.BytesAt
+		return nil
+	}
 	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
 }
 

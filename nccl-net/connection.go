@@ -53,7 +53,7 @@ var connections cabi.Handles[connection]
 type request struct {
 	slot    *C.struct_hl_slot
 	parts   []*endpoint.Message // one for each message, made as needed
-	waiting int                 // parts that have yet to complete
+	waiting atomic.Int32 // parts that have yet to complete. It also shows the race detector the order that C's state gives
 	buffers [maxGroup][]byte
 	tags    [maxGroup]C.int
 }
@@ -149,18 +149,17 @@ func (r *request) load(c *call) error {
 	if c.count < 1 || c.count > maxGroup {
 		return cabi.Invalid("a receive has 1 to %d buffers, not %d", maxGroup, c.count)
 	}
+	r.waiting.Swap(int32(c.count))
 	buffers, sizes := unsafe.Slice((*uintptr)(unsafe.Pointer(c.buffers)), c.count), unsafe.Slice(c.sizes, c.count)
 	for i, size := range sizes {
 		if size > maxMessage || (size > 0 && buffers[i] < 4096) {
 			return cabi.Invalid("%d bytes at %#x are not a buffer", int64(size), buffers[i])
 		}
-		if r.buffers[i] = nil; size > 0 {
-			r.buffers[i] = unsafe.Slice((*byte)(unsafe.Add(nil, buffers[i])), size)
-		}
+		r.buffers[i] = cabi.BytesAt(buffers[i], uint64(size))
 	}
 	copy(r.tags[:], unsafe.Slice(c.numbers, c.count))
-	r.slot.count, r.waiting = c.count, int(c.count)
-	for len(r.parts) < r.waiting {
+	r.slot.count = c.count
+	for len(r.parts) < int(c.count) {
 		r.parts = append(r.parts, r.newPart(len(r.parts)))
 	}
 	return nil
@@ -176,9 +175,9 @@ func (r *request) newPart(position int) *endpoint.Message {
 		},
 		OnDone: func(part *endpoint.Message) {
 			r.slot.sizes[chosen] = C.int32_t(min(part.Size(), math.MaxInt32))
-			if r.waiting--; part.Err() != nil {
+			if failed, left := part.Err() != nil, r.waiting.Add(-1); failed {
 				r.state().Store(C.HL_SLOT_FAILED)
-			} else if r.waiting == 0 {
+			} else if left == 0 {
 				r.state().CompareAndSwap(C.HL_SLOT_BUSY, C.HL_SLOT_DONE)
 			}
 		},

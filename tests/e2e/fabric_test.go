@@ -19,7 +19,7 @@ var provider = []string{"FI_PROVIDER_PATH=" + built("dist/lib/libfabric"), "FI_P
 func onLibfabric(t testing.TB, path string, env []string, args ...string) *exec.Cmd {
 	search := []string{harness.Dep("fabric/usr/lib/x86_64-linux-gnu"), harness.Dep("fabric/lib/x86_64-linux-gnu"), harness.Sim("cuda"), harness.Sim("xpu")}
 	env = slices.Concat(provider, []string{
-		"LD_LIBRARY_PATH=" + strings.Join(search, ":"), "RANK_HIP=" + harness.Sim("rocm6/libamdhip64.so"), "RANK_HETLINK=" + built("dist/lib/libhetlink.so"),
+		"LD_LIBRARY_PATH=" + strings.Join(search, ":"), "RANK_HIP=" + harness.Sim("rocm6/libamdhip64.so"), "RANK_HETLINK=" + built("dist/lib/libhetlink.so"), raceOptions,
 		"IPATH_NO_BACKTRACE=1", // or one of its libraries takes over the signals
 	}, env)
 	return program(t, "fabric", path, env, args...)

@@ -259,6 +259,29 @@ func TestIdleCommunicatorSleeps(t *testing.T) {
 	})
 }
 
+func TestCommunicatorsShareTheirThreads(t *testing.T) {
+	eachLane(t, func(j *job, _ string) {
+		r := j.add(harness.SimCUDA)
+		j.add(harness.Host)
+		// The simulated driver has a thread for each stream, and names those.
+		ours := func() (threads int) {
+			for _, task := range entries(j, r, "task") {
+				if proc(j, r, "task/"+task.Name()+"/comm") != "simulation\n" {
+					threads++
+				}
+			}
+			return threads
+		}
+		j.join().allReduce(float32s, 1000, sum, layout{})
+		first := ours()
+		const more = 40
+		for range more {
+			j.join().allReduce(float32s, 1000, sum, layout{})
+		}
+		require.Less(j, ours()-first, more/4) // Go adds a few of its own
+	})
+}
+
 func TestInstalledTreeWorksWhereverItIsMoved(t *testing.T) {
 	prefix := t.TempDir()
 	out, err := exec.Command("cp", "-r", filepath.Join(harness.Root(), "dist"), prefix).CombinedOutput()

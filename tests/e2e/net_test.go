@@ -37,7 +37,7 @@ func (j *job) netHosts(scenario string, version int) (hosts [2]*exec.Cmd) {
 			filepath.Join(harness.Root(), "out/nethost"), netPlugin([]string{"nccl", "rccl"}[version%2]), strconv.Itoa(version), scenario, role, folder,
 		})
 		hosts[i] = exec.Command(argv[0], argv[1:]...)
-		hosts[i].Env = slices.Concat([]string{"NCCL_SOCKET_IFNAME==lo", "NCCL_DEBUG=WARN", "HETLINK_DIR=" + j.options.Dir}, j.options.Env)
+		hosts[i].Env = slices.Concat([]string{"NCCL_SOCKET_IFNAME==lo", "NCCL_DEBUG=WARN", "HETLINK_DIR=" + j.options.Dir, raceOptions}, j.options.Env)
 	}
 	return hosts
 }

@@ -6,7 +6,6 @@ import (
 	"net"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
@@ -49,7 +48,10 @@ func freePort(t testing.TB) string {
 	return fmt.Sprint(listener.Addr().(*net.TCPAddr).Port)
 }
 
-func built(path string) string { return filepath.Join(harness.Root(), path) }
+var built = harness.Built
+
+// raceOptions says where a library under the race detector leaves its reports.
+var raceOptions = "GORACE=" + os.Getenv("GORACE")
 
 // withServer returns the client's output.
 func withServer(t testing.TB, port string, server, client *exec.Cmd) string {

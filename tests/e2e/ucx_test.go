@@ -42,7 +42,7 @@ func (u ucx) command(t testing.TB, path string, env []string, args ...string) *e
 		search = filepath.SplitList(os.Getenv("LD_LIBRARY_PATH"))
 	}
 	return program(t, u.folder, path, slices.Concat([]string{
-		"LD_LIBRARY_PATH=" + strings.Join(search, ":"), "RANK_HIP=" + harness.Sim("rocm6/libamdhip64.so"), "RANK_HETLINK=" + built("dist/lib/libhetlink.so"),
+		"LD_LIBRARY_PATH=" + strings.Join(search, ":"), "RANK_HIP=" + harness.Sim("rocm6/libamdhip64.so"), "RANK_HETLINK=" + built("dist/lib/libhetlink.so"), raceOptions,
 		"LD_PRELOAD=" + u.shim() + ":" + built("out/libreport.so"), "UCX_TLS=hetlink", "CUDA_VISIBLE_DEVICES=0,1",
 		"UCX_MODULES=^cuda", // conda-forge's would take the simulated driver for a real one
 	}, env), args...)

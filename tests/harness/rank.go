@@ -4,6 +4,7 @@ package harness
 
 import (
 	"bufio"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -32,8 +33,16 @@ func Root() string {
 	return dir
 }
 
+// Built returns where a path of the checkout is. HETLINK_TEST_LIB names another folder in place of dist/lib.
+func Built(path string) string {
+	if rest, isLib := strings.CutPrefix(path, "dist/lib"); isLib {
+		path = cmp.Or(os.Getenv("HETLINK_TEST_LIB"), "dist/lib") + rest
+	}
+	return filepath.Join(Root(), path)
+}
+
 // Preload returns the path of the built preload library.
-func Preload() string { return filepath.Join(Root(), "dist/lib/libhetlink-preload.so") }
+func Preload() string { return Built("dist/lib/libhetlink-preload.so") }
 
 // Sim returns the path of a file among the built simulated drivers.
 func Sim(name string) string { return filepath.Join(Root(), "out/sim", name) }

@@ -1,3 +1,4 @@
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -46,5 +47,6 @@ void sim_spawn(void *(*run)(void *), void *arg) {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     if (pthread_create(&thread, NULL, run, arg)) abort();
+    pthread_setname_np(thread, "simulation");
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }

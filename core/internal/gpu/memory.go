@@ -116,5 +116,8 @@ func AddressOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.Sl
 
 // BytesAt returns the host memory at an address outside Go's heap.
 func BytesAt(address, size uint64) []byte {
+	if size == 0 { // its address may be any, and Go ends a process that has one in the first page on a stack
+		return nil
+	}
 	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
 }
