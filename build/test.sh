@@ -1,23 +1,44 @@
 #!/usr/bin/env bash
-# Runs every test that needs no GPU, with the race detector, and ends with those
-# that were skipped. With STRICT=1 a skip is a failure.
+# Runs every test that needs no GPU, or with "quick" a choice of them, and ends with
+# those that were skipped. With STRICT=1 a skip is a failure.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 
-# Two packages at a time, or their ranks would fight over the cores; link, which mostly waits, starts first.
-# The detector cannot see into the processes that tests/e2e starts, and only slows it.
 go=${GO:-go}
 export GORACE=atexit_sleep_ms=0
+# Two packages at a time, or their ranks would fight over the cores.
 run() { "$go" test -count=1 -vet=off -p 2 -timeout 20m -v -skip "${ELSEWHERE:?run make test}" "$@" 2>&1; }
 mapfile -t packages < <("$go" list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /tests/e2e)
-(
+
+# Every front end, islands, a failure and an abort, in little time.
+sample='MessagesKeepTheirOrder|AbortAndCloseNeedNoPeer|Split|InitThatDoesNotBlock|CallsFromOtherThreads|LanesMixInOneCommunicator'
+sample+='|OnlyWhatMustCrossesBetweenIslands|RankKilledInsideAnIslandIsNamedOnAll|AbortReleasesACallWithoutAnyPeer|OneCCLManagesCommunicators'
+sample+='|NetFlagsNeverOvertakeTheirData|ProviderPassesGPUBuffersByIPC|ProviderNamesALostPeer|UCXCarriesMixedVendors|UCXTargetNeedsNoProgress'
+sample+='|SimulatedGPUDirectForEveryVendor|StatusNamesTheRankThatIsMissing'
+
+# The detector cannot see from a test into the processes that it starts, so those load a library that has it built in.
+under_the_detector() {
+    make -s out/race/libhetlink.so || return
+    HETLINK_TEST_LIB=out/race GORACE="$GORACE log_path=$PWD/out/race/report" run -run "^Test($sample)\$" ./tests/e2e || return
+    ! grep -hs '' out/race/report.* | grep ''
+}
+
+quick() {
+    run -short "${packages[@]}" && run -run "^Test($sample)\$" ./tests/e2e
+}
+
+everything() {
     # Built in the time in which the other tests wait.
     chrt --idle 0 "$go" list -race -buildmode=exe -test -export "${packages[@]}" >/dev/null 2>&1 &
-    run ./tests/e2e
-    first=$?
+    local failed=0
+    run ./tests/e2e || failed=1
     wait
-    run -race -buildmode=exe ./core/internal/link "${packages[@]}" && exit "$first"
-) | tee out/test.log | grep --line-buffered -vE '^(=== |\?|PASS$| +--- PASS)'
+    under_the_detector || failed=1
+    run -race -buildmode=exe ./core/internal/link "${packages[@]}" || failed=1 # link, which mostly waits, starts first
+    return "$failed"
+}
+
+"${1:-everything}" | tee out/test.log | grep --line-buffered -vE '^(=== |\?|PASS$| +--- PASS)'
 status=${PIPESTATUS[0]}
 
 skipped=$(awk '/^=== (RUN|CONT|NAME)/ { test = $3; next }

@@ -204,8 +204,12 @@ func TestAbortInFlightReleasesBuffersAndCorruptsNothing(t *testing.T) {
 
 // The receiver reads the chunk only after its buffer has been scribbled on, and may do so before the Close.
 func TestStalledReceiverGetsNoBytesFromAfterAnAbort(t *testing.T) {
+	rounds := 20
+	if testing.Short() {
+		rounds = 2 // each outlasts a loan
+	}
 	eachLane(t, patient, func(p *pair) {
-		for range 20 {
+		for range rounds {
 			other, others := p.striped()
 			a, b := p.connect()
 			want, buffer, got := noise(2*smallMessage), noise(2*smallMessage), make([]byte, 2*smallMessage)

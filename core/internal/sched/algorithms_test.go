@@ -2,6 +2,7 @@ package sched
 
 import (
 	"cmp"
+	"flag"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -365,10 +366,17 @@ func drawIslands(t *rapid.T) [][]int {
 }
 
 func TestEveryAlgorithmMatchesTheReferenceInAnyIslands(t *testing.T) {
+	seed := flag.Lookup("rapid.seed").Value.(flag.Getter).Get().(uint64)
+	defer func() { require.NoError(t, flag.Set("rapid.seed", fmt.Sprint(seed))) }()
 	for _, by := range algorithms {
 		t.Run(by.name, func(t *testing.T) {
 			played, pipelined := 0, 0
-			for round := 0; round < 5 || (played <= 200 && round < 100); round++ { // some algorithms take few of the calls
+			enough := func() bool { return played > 200 && (by.name != "hierarchical" || pipelined > 50) }
+			for round := range 500 { // some algorithms take few of the calls
+				if round >= 5 && enough() {
+					break
+				}
+				require.NoError(t, flag.Set("rapid.seed", fmt.Sprint(seed+uint64(round)<<32)))
 				rapid.Check(t, func(t *rapid.T) {
 					c := drawTrial(t)
 					if len(c.islands) == 1 || !c.cast(t, &by) { // the vendor or another algorithm has it
@@ -387,9 +395,7 @@ func TestEveryAlgorithmMatchesTheReferenceInAnyIslands(t *testing.T) {
 					}
 				})
 			}
-			if require.Greater(t, played, 200); by.name == "hierarchical" {
-				require.Greater(t, pipelined, 50)
-			}
+			require.True(t, enough(), "it took only %d calls, and pipelined %d", played, pipelined)
 		})
 	}
 }
