@@ -24,6 +24,9 @@ import (
 // A process that calls _exit after its last collective looks like a killed one.
 const lossGrace = 500 * time.Millisecond
 
+// auditGrace is for the rank that can name the first calls which differed. It may be short of CPU time.
+const auditGrace = 5 * time.Second
+
 var errRevoked = fault.Usage.Errorf("the communicator has been revoked")
 
 // health is what a rank knows of the others. A rank that is gone harms only
@@ -49,7 +52,8 @@ type health struct {
 	mu         sync.Mutex
 	lost       error
 	lostAt     time.Time
-	troubledAt time.Time // when the island's library was first seen to have an error
+	lostNews   chan struct{} // closed once there is a loss
+	troubledAt time.Time     // when the island's library was first seen to have an error
 	failed     error
 	left       bool // the status and the FIFOs may be gone
 	forgiven   bool // a shrink or a revocation has dealt with the failure
@@ -96,6 +100,7 @@ func (h *health) noteLoss(err error) {
 	h.unlessLeft(func() {
 		if h.lost == nil && h.failed == nil {
 			h.lost, h.lostAt = err, time.Now()
+			close(h.lostNews)
 			// If this fails, the previous rank is gone too and its own neighbour will say so.
 			_ = h.connectors.Prev.Channel().Send(new(link.Request), wire.AppendReason(nil, err), wire.TagLost)
 		}
@@ -161,7 +166,7 @@ func (h *health) diagnoseLocked() error {
 func (h *health) failOn(stall exec.Stall) { h.unlessLeft(func() { _ = h.failOnLocked(stall) }) }
 
 // failOnLocked may give up the lock: calls from different positions are not the
-// ones that first differed, so the audit gets a moment to name those.
+// ones that first differed, so the audit gets time to name those.
 func (h *health) failOnLocked(stall exec.Stall) error {
 	format, ours, theirs := calledButCalled, stall.Ours, stall.Theirs
 	switch {
@@ -176,7 +181,8 @@ func (h *health) failOnLocked(stall exec.Stall) error {
 		h.mu.Unlock()
 		select {
 		case <-h.peers.Alive.Done():
-		case <-time.After(lossGrace):
+		case <-h.lostNews:
+		case <-time.After(auditGrace):
 		}
 		if h.mu.Lock(); h.lost != nil { // which is how another rank's finding comes
 			return h.failLocked(h.lost)

@@ -78,7 +78,7 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 		return nil, err
 	}
 	c := &Communicator{self: self, peers: j.Peers, topology: t, connectors: connectors, journal: &journal{connectors: connectors}}
-	c.health = &health{peers: j.Peers, topology: t, connectors: connectors, status: status, island: vendorccl.NewHandle(self.Device)}
+	c.health = &health{peers: j.Peers, topology: t, connectors: connectors, status: status, island: vendorccl.NewHandle(self.Device), lostNews: make(chan struct{})}
 	c.audit = newAudit(c.health)
 	c.Inspector = &Inspector{health: c.health, journal: c.journal, status: status}
 	if g, isGPU := self.Device.(gpu.GPU); isGPU && self.Streamless {
