@@ -37,11 +37,11 @@ type region struct {
 
 var regions sync.Map // by key
 
-// Register returns a key of 62 random bits and the memory's vendor. Whoever has it may use the memory, on any endpoint that serves.
+// Register returns a key of 61 random bits and the memory's vendor. Whoever has it may use the memory, on any endpoint that serves.
 func Register(b Buffer, grants int) (key uint64) {
 	for r, taken := (&region{Buffer: b, grants: grants}), true; taken; {
 		// Go's generator is ChaCha8, seeded by the kernel. UCX keeps 0 and all ones for itself.
-		key = wire.MakeKey(1+rand.Uint64N(1<<62-2), b.vendor())
+		key = wire.MakeKey(1+rand.Uint64N(wire.KeyNumbers-2), b.vendor())
 		_, taken = regions.LoadOrStore(key, r)
 	}
 	return key

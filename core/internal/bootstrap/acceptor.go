@@ -59,13 +59,17 @@ func (p *Peers) keep(channel *link.Channel, progress func(int) wire.Progress) er
 	}
 	var box chan Visitor
 	life := p.lifeOf(tag)
-	switch tag {
+	kind := tag
+	if tag/wire.TagConnector == 1 {
+		kind = wire.TagConnector
+	}
+	switch kind {
 	case wire.TagShrink:
 		if life = p.attempt(v.Color).ctx; life.Err() != nil {
 			return context.Cause(life)
 		}
 		fallthrough
-	case wire.TagRing, wire.TagSends, wire.TagSlices, wire.TagTree, wire.TagBarrier, wire.TagReceipt, wire.TagIsland, wire.TagSplit, wire.TagRegroup, wire.TagGrow:
+	case wire.TagConnector, wire.TagIsland, wire.TagSplit, wire.TagRegroup, wire.TagGrow:
 		box = p.box(tag, int(v.Rank))
 	case wire.TagProgress:
 		return channel.Tell(p.present, wire.TagProgress, progress(int(v.Rank)).Append(nil))

@@ -1,5 +1,5 @@
 // Package connector owns the way from one rank to another: a FIFO that a kernel writes or reads, and what makes
-// its chunks reach the peer. It knows nothing of collectives, and calls bootstrap, link, ipc, gpu, mem and sched.
+// its chunks reach the peer. It knows nothing of collectives, and calls bootstrap, link, lane, gpu, mem and sched.
 //
 // Ranks take the best of three ways that passes its probe:
 //
@@ -30,7 +30,7 @@ type Connector struct {
 	gone    atomic.Pointer[error]
 	stands  atomic.Bool
 	shared  bool // the peer has the same FIFO mapped
-	inside  bool // the library carries the bytes
+	short   bool // see sched.Topology.IsShort
 	held    []func()
 }
 
@@ -41,7 +41,7 @@ func (c *Connector) Channel() *link.Channel { return c.channel.Load() }
 func (c *Connector) Stands() bool { return c.stands.Load() }
 
 // Carries reports whether the FIFO is ready, and for bytes rather than notices.
-func (c *Connector) Carries() bool { return c.Stands() && !c.inside }
+func (c *Connector) Carries() bool { return c.Stands() && !c.short }
 
 // Asks reports whether a slot is free only once the peer has answered its chunk. Such a FIFO is always proxied.
 func (c *Connector) Asks() bool { return c.Plane == sched.ReceiptPlane }

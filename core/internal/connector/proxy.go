@@ -40,7 +40,7 @@ func (x *Proxy) add(c *Connector) {
 		p.question = &link.Request{Eager: true}
 	}
 	// Until the channel ends, and without the flags, which no peer may reach.
-	if slots := p.fifo.Bytes[p.fifo.DataOffset():]; !c.inside {
+	if slots := p.fifo.Bytes[p.fifo.DataOffset():]; !c.short {
 		_, _ = p.channel.Register(lane.Buffer{Address: gpu.AddressOf(slots), Size: uint64(len(slots)), Receives: !c.Sends})
 	}
 	// The link's own threads raise the flags, so a chunk waits for no poller.

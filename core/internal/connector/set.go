@@ -36,9 +36,6 @@ type index struct {
 	byWay map[work.Way]*Connector
 }
 
-// The tag of the visit that opens a connector on each plane.
-var tags = [sched.Planes]uint64{wire.TagSends, wire.TagRing, wire.TagSlices, wire.TagTree, wire.TagBarrier, wire.TagReceipt}
-
 // NewSet returns one in which nothing stands yet.
 func NewSet(device gpu.Device, peers *bootstrap.Peers, t *sched.Topology) *Set {
 	s := &Set{Proxy: new(Proxy), device: device, peers: peers, topology: t}
@@ -54,8 +51,8 @@ func (s *Set) add(paths []sched.Path) []*Connector {
 	next := &index{slices.Clone(old.all), maps.Clone(old.byWay)}
 	for _, p := range paths {
 		if way := s.topology.Way(p); next.byWay[way] == nil {
-			c := &Connector{Path: p, inside: p.Plane != sched.RingPlane && s.topology.IsMate(p.Peer)}
-			if c.FIFO.Geometry = s.topology.GeometryOf(p.Plane); c.inside {
+			c := &Connector{Path: p, short: s.topology.IsShort(p)}
+			if c.FIFO.Geometry = s.topology.GeometryOf(p.Plane); c.short {
 				c.FIFO.SlotSize = sched.NoticeSlot
 			}
 			next.all, next.byWay[way] = append(next.all, c), c
@@ -87,10 +84,10 @@ func (s *Set) Channels() (channels []*link.Channel) {
 // open gives a connector its channel, which the sender dials.
 func (s *Set) open(ctx context.Context, c *Connector) (err error) {
 	var v bootstrap.Visitor
-	if c.Sends {
-		v.Channel, err = s.peers.Visit(ctx, c.Peer, tags[c.Plane], wire.Visit{})
+	if tag := wire.TagConnector + uint64(c.Plane); c.Sends {
+		v.Channel, err = s.peers.Visit(ctx, c.Peer, tag, wire.Visit{})
 	} else {
-		v, err = s.peers.Await(ctx, c.Peer, tags[c.Plane])
+		v, err = s.peers.Await(ctx, c.Peer, tag)
 	}
 	c.channel.Store(v.Channel)
 	return err

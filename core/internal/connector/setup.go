@@ -72,7 +72,7 @@ func (s setup) tryIPC(ctx context.Context) error {
 		needs |= wire.FeaturePeerFIFOs
 	}
 	// No driver lets a process import from itself.
-	if !isGPU || s.inside || s.self.Vendor != s.peer.Vendor || s.self.Features&s.peer.Features&needs != needs || s.self.Address.Node == s.peer.Address.Node {
+	if !isGPU || s.short || s.self.Vendor != s.peer.Vendor || s.self.Features&s.peer.Features&needs != needs || s.self.Address.Node == s.peer.Address.Node {
 		return nil
 	}
 	pair, size := lane.Pair{Own: own, Peer: s.peer.GPU}, uint64(s.FIFO.Slots)*uint64(s.FIFO.SlotSize)

@@ -50,7 +50,7 @@ type Executor struct {
 // Open loads the kernel. Pause is as in a gpu.Wiring.
 func Open(device gpu.Device, t *sched.Topology, status *Status, connectors *connector.Set, island *vendorccl.Handle, s Supervisor, pause func(*spin.Backoff)) (*Executor, error) {
 	queue, err := device.Open(gpu.Wiring{
-		Status: status.Status, Ways: 2 * int(sched.Planes) * t.Size,
+		Status: status.Status, Ways: t.Ways(),
 		In: connectors.Prev.FIFO, InWay: t.Way(t.FromPrev()), FromPrev: work.WayOf(t.Prev(), false), Pause: pause, Wary: t.HasLibraries(),
 	})
 	if err != nil {

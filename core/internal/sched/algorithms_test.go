@@ -33,10 +33,9 @@ type actor struct {
 	inbox              [][]byte // chunks from the previous rank
 	opened             bool     // the first step has given its notice
 	item               uint32
-	sent               uint64
+	sent, kept         uint64         // bytes to other islands, and to its own
 	sinceJoin          [2][][3]uint64 // from, to, 1 if written; by the library and by forks
 	libraryWorkedAlong bool
-	isStar             bool
 }
 
 func (a *actor) touch(side int, at, size, written uint64) {
@@ -51,9 +50,9 @@ func (a *actor) touch(side int, at, size, written uint64) {
 }
 
 // review checks what can be told from one rank's steps alone.
-func (a *actor) review() {
+func (a *actor) review(needs Needs) {
 	require.True(a.t, a.steps[0].Ring.Rounds > 0 && a.steps[0].Signature == a.call.Signature, "nothing compares the ranks' calls")
-	paths, mates, launches, unvouched := a.Needs().Paths, uint64(len(a.Mates())), 0, false
+	paths, mates, launches, unvouched := needs.Paths, uint64(len(a.Mates())), 0, false
 	for i, step := range a.steps {
 		if i == 0 || len(a.steps[i-1].Transfers) < work.MaxTransfers-1 { // or it only takes the rest
 			launches++
@@ -68,7 +67,7 @@ func (a *actor) review() {
 		}
 		for _, x := range step.Transfers {
 			p := Path{Plane(x.Way.Peer() / a.Size), x.Way.Peer() % a.Size, x.Way.Sends()}
-			if unvouched = unvouched && p.Plane != BarrierPlane; p.Plane > RingPlane {
+			if unvouched = unvouched && p.Plane != barrierPlane; p.Plane != RingPlane && p.Plane != UserPlane {
 				require.Contains(a.t, paths, p)
 				require.Equal(a.t, a.GeometryOf(p.Plane), step.Geometry)
 			}
@@ -209,7 +208,14 @@ func (a *actor) send(rank int, all []*actor) bool {
 		for k := 0; len(peer.steps) > 0 && k < len(peer.steps[0].Transfers); k++ {
 			if m := peer.steps[0].Transfers[k]; m.Way == back {
 				require.Equal(a.t, l.Size, m.Size)
-				require.Equal(a.t, l.Bytes() == 0 || (a.home == peer.home && a.isStar), a.home == peer.home, "only notices and the star's bytes stay inside an island")
+				if a.IsShort(Path{Plane(l.Way.Peer() / len(all)), peer.Rank, true}) {
+					require.LessOrEqual(a.t, l.Bytes(), uint64(NoticeSlot))
+				}
+				if a.home == peer.home {
+					a.kept += l.Bytes()
+				} else {
+					require.NotZero(a.t, l.Bytes(), "a notice has left its island")
+				}
 				if m.Src != 0 {
 					peer.add(data, peer.load(m.Src, m.Size, int(m.Op)), m.Flags&work.Finishes != 0)
 				}
@@ -238,6 +244,7 @@ type trial struct {
 	element         reference.Element
 	op, count, root int
 	inPlace         bool
+	asFound         bool // a few single ranks have only their ring, as in a real communicator
 	sizes           wire.Sizes
 	actors          []*actor
 	inputs, outputs [][]byte
@@ -292,8 +299,15 @@ func (c *trial) cast(t require.TestingT, by *algorithm) bool {
 	ranks := len(slices.Concat(c.islands...))
 	scalars := c.expect(ranks)
 	for r := range ranks {
-		a := &actor{Topology: amongIslands(c.islands, r, c.sizes), t: t, element: c.element, op: c.op, scalar: scalars[r], isStar: by.name == "star"}
-		a.memory = map[uint64][]byte{srcAt: slices.Clone(c.inputs[r]), dstAt: make([]byte, len(c.outputs[r])), scratchAt: make([]byte, a.Needs().Scratch)}
+		a := &actor{Topology: amongIslands(c.islands, r, c.sizes), t: t, element: c.element, op: c.op, scalar: scalars[r]}
+		if c.asFound {
+			a.Topology = among(c.islands, r, c.sizes)
+		}
+		var needs Needs // its own, not what another algorithm happens to make
+		if by.needs != nil {
+			needs = by.needs(a.Topology)
+		}
+		a.memory = map[uint64][]byte{srcAt: slices.Clone(c.inputs[r]), dstAt: make([]byte, len(c.outputs[r])), scratchAt: make([]byte, needs.Scratch)}
 		src, dst, block := uint64(srcAt), uint64(dstAt), uint64(r*c.count*c.element.Size)
 		if c.inPlace && c.kind == wire.AllGather {
 			src = dst + block
@@ -307,7 +321,7 @@ func (c *trial) cast(t require.TestingT, by *algorithm) bool {
 		a.call.Scratch = scratchAt
 		if s := new(Schedule); s.try(by, a.Topology, a.call) {
 			a.steps, c.actors = s.Steps, append(c.actors, a)
-			a.review()
+			a.review(needs)
 		} else {
 			require.Empty(t, s.Steps)
 		}
@@ -390,6 +404,9 @@ func TestEveryAlgorithmMatchesTheReferenceInAnyIslands(t *testing.T) {
 					if crossed := c.run(t); by.name == "hierarchical" || by.name == "star" {
 						require.Equal(t, least, crossed)
 					}
+					if by.name == "hierarchical" {
+						require.False(t, slices.ContainsFunc(c.actors, func(a *actor) bool { return a.kept > 0 }), "the library carries all bytes inside an island")
+					}
 					if played++; slices.ContainsFunc(c.actors, func(a *actor) bool { return a.libraryWorkedAlong }) {
 						pipelined++
 					}
@@ -402,7 +419,7 @@ func TestEveryAlgorithmMatchesTheReferenceInAnyIslands(t *testing.T) {
 
 func drawTrial(t *rapid.T) trial {
 	c := trial{
-		islands: drawIslands(t), inPlace: rapid.Bool().Draw(t, "in place"), op: rapid.IntRange(0, reference.PreMulSum).Draw(t, "operation"),
+		islands: drawIslands(t), asFound: rapid.Bool().Draw(t, "as found"), inPlace: rapid.Bool().Draw(t, "in place"), op: rapid.IntRange(0, reference.PreMulSum).Draw(t, "operation"),
 		element: reference.Elements[rapid.SampledFrom([]int{0, 2, 5, 8}).Draw(t, "type")],
 		count:   rapid.IntRange(1, 40).Draw(t, "count") * rapid.SampledFrom([]int{1, 7, 12}).Draw(t, "times"),
 		sizes:   sizes(256, 256<<rapid.IntRange(0, 6).Draw(t, "stride")), kind: rapid.SampledFrom(kinds).Draw(t, "collective"),

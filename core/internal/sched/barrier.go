@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // An abort lets a library's queued work run on, with undefined data, and its other ranks take that for a
@@ -17,13 +18,15 @@ import (
 // barrierRadix ranks meet in one round.
 const barrierRadix = 8
 
+var barrierPlane = newPlane(4, planeTraits{func(*Topology) wire.Geometry { return wire.Geometry{Slots: 4, SlotSize: NoticeSlot} }, true})
+
 // barrierRound yields the paths of the round in which ranks meet those a multiple of stride away.
 func barrierRound(t *Topology, stride int) iter.Seq[Path] {
 	return func(yield func(Path) bool) {
 		mates := t.islands[t.home]
 		for ahead := stride; ahead < min(barrierRadix*stride, len(mates)); ahead += stride {
-			if !yield(Path{BarrierPlane, mates[(t.index+ahead)%len(mates)], true}) ||
-				!yield(Path{BarrierPlane, mates[(t.index+len(mates)-ahead)%len(mates)], false}) {
+			if !yield(Path{barrierPlane, mates[(t.index+ahead)%len(mates)], true}) ||
+				!yield(Path{barrierPlane, mates[(t.index+len(mates)-ahead)%len(mates)], false}) {
 				return
 			}
 		}
@@ -43,6 +46,6 @@ func (s *Schedule) addBarrier(t *Topology) {
 		for p := range barrierRound(t, stride) {
 			s.moves = append(s.moves, noticeOn(t.Way(p)))
 		}
-		s.addMoves(t, BarrierPlane, work.NoFork)
+		s.addMoves(t, barrierPlane, work.NoFork)
 	}
 }

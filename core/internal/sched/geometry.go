@@ -31,21 +31,6 @@ func ChooseSizes(members []wire.Member, local bool) wire.Sizes {
 	return s
 }
 
-// GeometryOf returns the shape of a plane's FIFOs.
-func (t *Topology) GeometryOf(on Plane) wire.Geometry {
-	switch on {
-	case RingPlane:
-		return t.Geometry
-	case SlicePlane:
-		return shareOut(t.Geometry, int(divideUp(uint64(t.widest), uint64(t.narrowest)))+1)
-	case TreePlane:
-		return wire.Geometry{Slots: 4, SlotSize: uint32(roundUp(uint64(t.Small/2), wire.ChunkAlign))}
-	case BarrierPlane:
-		return wire.Geometry{Slots: 4, SlotSize: NoticeSlot}
-	}
-	return shareOut(t.Geometry, t.Size-1)
-}
-
 // shareOut lets the FIFOs to so many peers pin as much as four of the ring's, for up to 1,024.
 func shareOut(g wire.Geometry, peers int) wire.Geometry {
 	for halvings := bits.Len(uint(max(peers-1, 0))) - 2; halvings > 0; halvings-- {

@@ -36,6 +36,11 @@ func init() {
 	register(algorithm{name: "hierarchical", order: 1, build: buildHierarchical, needs: hierarchicalNeeds})
 }
 
+// slicePlane leads from one island to the next.
+var slicePlane = newPlane(2, planeTraits{geometry: func(t *Topology) wire.Geometry {
+	return shareOut(t.Geometry, int(divideUp(uint64(t.widest), uint64(t.narrowest)))+1)
+}})
+
 func hierarchicalNeeds(t *Topology) Needs {
 	if t.OnlyRing() {
 		return Needs{}
@@ -46,7 +51,7 @@ func hierarchicalNeeds(t *Topology) Needs {
 	}
 	for sends, island := range map[bool]int{true: t.ahead(1), false: t.ahead(-1)} {
 		for _, rank := range partners(t, island) {
-			n.Paths = append(n.Paths, Path{SlicePlane, rank, sends})
+			n.Paths = append(n.Paths, Path{slicePlane, rank, sends})
 		}
 	}
 	n.Probe += 2 * uint64(t.Small)
@@ -242,12 +247,12 @@ func (h *hierarchical) across(st stage, fork work.Fork) {
 	for step := 0; h.reduces() && step <= last; step++ {
 		h.trade(h.segment(st, h.ahead(-1-step)), true, role{fresh: step == 0})
 		h.trade(h.segment(st, h.ahead(-2-step)), false, role{fresh: true, finishes: step == last})
-		h.out.addMoves(h.Topology, SlicePlane, fork)
+		h.out.addMoves(h.Topology, slicePlane, fork)
 	}
 	for step := 0; h.delivers() && step <= last; step++ {
 		h.trade(h.segment(st, h.ahead(-step)), true, role{final: true})
 		h.trade(h.segment(st, h.ahead(-1-step)), false, role{final: true})
-		h.out.addMoves(h.Topology, SlicePlane, fork)
+		h.out.addMoves(h.Topology, slicePlane, fork)
 	}
 }
 
@@ -262,7 +267,7 @@ func (h *hierarchical) trade(g segment, sends bool, r role) {
 		theirFrom, theirTo := g.slice(place, len(h.islands[island]))
 		for at, size := range g.runs(max(from, theirFrom), min(to, theirTo)) {
 			// Both ends see the same turn, and all of a rank's partners stay busy.
-			h.move(g, at, size, Path{SlicePlane, rank, sends}, r, at<<20/g.size<<32|uint64(sender))
+			h.move(g, at, size, Path{slicePlane, rank, sends}, r, at<<20/g.size<<32|uint64(sender))
 		}
 	}
 }

@@ -12,6 +12,9 @@ var ringAlgorithm = algorithm{name: "ring", order: math.MaxInt32, build: buildRi
 
 func init() { register(ringAlgorithm) }
 
+// RingPlane joins neighbours in the ring of all ranks.
+var RingPlane = newPlane(1, planeTraits{geometry: func(t *Topology) wire.Geometry { return t.Geometry }})
+
 const take, load, store, give, finish = work.Take, work.Load, work.Store, work.Give, work.Finish
 
 // phase is a run of like steps.

@@ -7,10 +7,19 @@ import (
 
 // The star algorithm is for an all-reduce so short that the islands' libraries, and the barriers that follow them, would
 // take most of its time. Each island's first rank trades with the others itself, on the barrier's connectors, and the sum crosses through the tree.
-func init() { register(algorithm{name: "star", order: 0, build: buildStar}) }
+func init() { register(algorithm{name: "star", order: 0, build: buildStar, needs: starNeeds}) }
+
+func (t *Topology) suitsAStar() bool { return t.HasLibraries() && t.widest <= barrierRadix }
+
+func starNeeds(t *Topology) Needs {
+	if !t.suitsAStar() {
+		return Needs{}
+	}
+	return Needs{Paths: append(treePaths(t), barrierPaths(t)...), Probe: 8}
+}
 
 func buildStar(s *Schedule, t *Topology, c Collective) bool {
-	if !t.HasLibraries() || t.widest > barrierRadix || c.Kind != wire.AllReduce || c.Total == 0 || c.Total > uint64(t.RoundTrip) {
+	if !t.suitsAStar() || c.Kind != wire.AllReduce || c.Total == 0 || c.Total > uint64(t.RoundTrip) {
 		return false
 	}
 	s.addNotice(t, &c)
@@ -36,26 +45,26 @@ func buildStar(s *Schedule, t *Topology, c Collective) bool {
 		s.addMoves(t, on, work.NoFork)
 	}
 	if t.index > 0 {
-		ask(BarrierPlane, t.Mates()[0])
+		ask(barrierPlane, t.Mates()[0])
 		return true
 	}
 	mates, children := t.Mates()[1:], t.branches[min(t.home, 1):]
 	for i, rank := range mates {
-		reduce(BarrierPlane, rank, len(children) == 0 && i == len(mates)-1)
+		reduce(barrierPlane, rank, len(children) == 0 && i == len(mates)-1)
 	}
 	for i, island := range children {
-		reduce(TreePlane, t.islands[island][0], i == len(children)-1)
+		reduce(treePlane, t.islands[island][0], i == len(children)-1)
 	}
 	if t.home > 0 {
-		ask(TreePlane, t.islands[t.branches[0]][0])
+		ask(treePlane, t.islands[t.branches[0]][0])
 	}
 	for _, island := range children {
-		add(TreePlane, t.islands[island][0], true, work.Transfer{Src: c.Dst})
+		add(treePlane, t.islands[island][0], true, work.Transfer{Src: c.Dst})
 	}
-	s.addMoves(t, TreePlane, work.NoFork)
+	s.addMoves(t, treePlane, work.NoFork)
 	for _, rank := range mates {
-		add(BarrierPlane, rank, true, work.Transfer{Src: c.Dst})
+		add(barrierPlane, rank, true, work.Transfer{Src: c.Dst})
 	}
-	s.addMoves(t, BarrierPlane, work.NoFork)
+	s.addMoves(t, barrierPlane, work.NoFork)
 	return true
 }

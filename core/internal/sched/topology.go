@@ -25,11 +25,18 @@ type Topology struct {
 
 // NewTopology returns a rank's view of a roster.
 func NewTopology(roster wire.Roster, rank int) *Topology {
-	size, islands := len(roster.Members), findIslands(roster.Members)
-	if shareAProcess(roster.Members) || (len(islands) == size && size < treeFrom) {
-		return &Topology{Rank: rank, Size: size, Sizes: roster.Sizes}
+	if shareAProcess(roster.Members) {
+		return &Topology{Rank: rank, Size: len(roster.Members), Sizes: roster.Sizes}
 	}
-	return amongIslands(islands, rank, roster.Sizes)
+	return among(findIslands(roster.Members), rank, roster.Sizes)
+}
+
+func among(islands [][]int, rank int, sizes wire.Sizes) *Topology {
+	t := amongIslands(islands, rank, sizes)
+	if !t.HasLibraries() && t.Size < treeFrom {
+		return &Topology{Rank: rank, Size: t.Size, Sizes: sizes}
+	}
+	return t
 }
 
 func amongIslands(islands [][]int, rank int, sizes wire.Sizes) *Topology {

@@ -1,9 +1,16 @@
 package sched
 
-import "github.com/hetlink/hetlink/core/internal/gpu/work"
+import (
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
 
 // The islands' first ranks form a tree, in which each has so many children.
 const treeArity = 4
+
+var treePlane = newPlane(3, planeTraits{geometry: func(t *Topology) wire.Geometry {
+	return wire.Geometry{Slots: 4, SlotSize: uint32(roundUp(uint64(t.Small/2), wire.ChunkAlign))}
+}})
 
 // branchesOf returns an island's parent, if it has one, and its children.
 func branchesOf(island, islands int) (branches []int) {
@@ -19,7 +26,7 @@ func branchesOf(island, islands int) (branches []int) {
 func treePaths(t *Topology) (paths []Path) {
 	for _, branch := range t.branches {
 		if first := t.islands[branch][0]; t.index == 0 {
-			paths = append(paths, Path{TreePlane, first, true}, Path{TreePlane, first, false})
+			paths = append(paths, Path{treePlane, first, true}, Path{treePlane, first, false})
 		}
 	}
 	return paths
@@ -44,9 +51,9 @@ func (h *hierarchical) climb(g segment, fork work.Fork) {
 		return
 	}
 	add := func(island int, sends bool, r role) {
-		h.move(g, 0, g.size, Path{TreePlane, h.islands[island][0], sends}, r, 0)
+		h.move(g, 0, g.size, Path{treePlane, h.islands[island][0], sends}, r, 0)
 	}
-	launch := func() { h.out.addMoves(h.Topology, TreePlane, fork) }
+	launch := func() { h.out.addMoves(h.Topology, treePlane, fork) }
 	up, fresh := towards(h.home, h.hub), true
 	for _, branch := range h.branches {
 		if branch != up && h.reduces() {

@@ -11,7 +11,7 @@ const maxName = 255
 // Vendor says whose memory a rank has.
 type Vendor uint8
 
-// The vendors.
+// The vendors. A key has room for eight.
 const (
 	Host Vendor = 0
 	CUDA Vendor = 1

@@ -84,8 +84,8 @@ func (s Signature) kind() Collective {
 	return c
 }
 
-// Position is where a call stands among a rank's: after so many collectives on the
-// ring, in the upper half, and after so many made of transfers since, in the lower.
+// Position is where a call stands among a rank's: after so many collectives that start with a chunk on
+// the ring, in the upper half, and after so many made of transfers since, in the lower.
 type Position uint64
 
 // At numbers a signature. A call that is made of transfers has the room of its root for that too, since its peers imply the root.

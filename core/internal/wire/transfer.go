@@ -27,11 +27,14 @@ const (
 	TagRest  = 37 // a Note with the bytes that were pulled; the rest of the payload follows
 )
 
-// MakeKey returns the key for some memory. Its lowest two bits say whose that is.
-func MakeKey(number uint64, v Vendor) uint64 { return number<<2 | uint64(v) }
+// KeyNumbers bounds the number in a key. The three bits below it say whose memory that is.
+const KeyNumbers = 1 << 61
 
-// VendorOfKey returns those bits.
-func VendorOfKey(key uint64) Vendor { return Vendor(key & 3) }
+// MakeKey returns the key for some memory.
+func MakeKey(number uint64, v Vendor) uint64 { return number<<3 | uint64(v) }
+
+// VendorOfKey returns whose that is.
+func VendorOfKey(key uint64) Vendor { return Vendor(key & 7) }
 
 // Ticket stands for a buffer that its owner has offered.
 type Ticket struct{ Key, Size uint64 }

@@ -2,23 +2,17 @@ package wire
 
 // Tags of the channels that one rank of a communicator opens to any other. The first message on each is a Visit.
 const (
-	TagSends  = 9  // make a connector for sends to you
-	TagWatch  = 10 // only to learn if you go; the colour is the tag that is awaited
-	TagSplit  = 11
-	TagShrink = 12
-	TagPlace  = 13 // the answer to those two: a Seat
+	TagWatch   = 10 // only to learn if you go; the colour is the tag that is awaited
+	TagSplit   = 11
+	TagShrink  = 12
+	TagRegroup = 32 // as TagSplit, on a communicator that has been revoked
+	TagGrow    = 33 // as TagSplit; the visit may bring the address of the new root
+	TagPlace   = 13 // the answer to those four: a Seat
 
-	TagSlices = 26 // as TagSends, for collectives from one island to the next
-	TagTree   = 27 // and for those between islands' leaders
-	TagIsland = 28 // to the island's leader, which answers with TagVendorID
-
+	TagIsland   = 28 // to the island's first rank, which answers with TagVendorID
 	TagProgress = 29 // how many calls have you made? The answer has this tag too
 
-	TagBarrier = 30 // as TagSends, for the barriers inside an island
-	TagReceipt = 31 // and for the questions that follow a receive inside one
-	TagRegroup = 32 // as TagSplit, on a communicator that has been revoked
-	TagRing    = 36 // make the connector from the previous rank
-	TagGrow    = 33 // as TagSplit; the visit may bring the address of the new root
+	TagConnector = 64 // plus a plane's number, below 64: make the connector from me on that plane
 )
 
 // Visit says who has opened a channel, and for a split what it wishes.

@@ -232,7 +232,7 @@ func TestAddressKeepsTheCandidatesThatFit(t *testing.T) {
 
 func TestGoldenAccess(t *testing.T) {
 	a := Access{Key: MakeKey(1, ROCm), Address: 0x1122, Size: 2, Vendor: CUDA, Shares: true}
-	raw := golden(t, "0600000000000000 2211000000000000 0200000000000000 01 01")
+	raw := golden(t, "0a00000000000000 2211000000000000 0200000000000000 01 01")
 	require.Equal(t, raw, a.Append(nil))
 	parsed, extra, err := ParseAccess(TagShortPut, append(raw, 7, 8))
 	require.NoError(t, err)

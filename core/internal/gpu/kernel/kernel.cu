@@ -1,5 +1,5 @@
 // The kernel, which runs a whole launch (see ../work/launch.go). It reads and writes the FIFOs
-// itself, so a call of any size is one launch and needs no later help from the driver.
+// itself, so a step of any size is one launch and needs no later help from the driver.
 //
 // This is written in what C, CUDA, HIP and OpenCL have in common, and needs no
 // library. After a change, `make kernels` regenerates the PTX and the SPIR-V.

@@ -3,7 +3,7 @@
 //
 // One looping kernel was chosen over a chain of copies and stream waits:
 //
-//   - A call is one launch whatever its size. A chain grows with the message, fills the launch queue, and then blocks the caller on its peer.
+//   - A step is one launch whatever its size. A chain grows with the message, fills the launch queue, and then blocks the caller on its peer.
 //   - A waiting stream needs no later GPU call, so it is safe when all streams share one hardware queue.
 //   - Its counters live in device memory, so a captured graph replays unchanged.
 //
