@@ -42,7 +42,7 @@ func (in *initiator) counts() (started, ended uint64) {
 
 func newInitiator(e *ep) *initiator {
 	in := &initiator{ep: e}
-	in.end, in.step, in.agenda = endpoint.New(), in.progress, &e.iface.forWorker
+	in.end, in.step, in.readyList = endpoint.New(), in.progress, &e.iface.forWorker
 	e.iface.background(func() error {
 		_ = e.iface.dial(in.end, e.peer.name, false) // its requests say why
 		in.stir()
@@ -124,7 +124,7 @@ type target struct {
 
 func (i *iface) serve(end *endpoint.Endpoint) {
 	t := new(target)
-	t.end, t.agenda, i.targets[t] = end, &i.forAnyone, struct{}{}
+	t.end, t.readyList, i.targets[t] = end, &i.forAnyone, struct{}{}
 	t.step = func() {
 		if cause := t.served.Load(); cause != nil {
 			i.endTarget(t, *cause)

@@ -20,20 +20,20 @@ type connection struct {
 	dialed bool
 
 	room          []byte // C's, for the receives
-	receives      [slots]parcel
+	receives      [slots]request
 	next, reposts int // the receives that will end next, and be posted next
 	lent          int // those between them, whose events have yet to be settled
 	ended         bool
 
-	sending parcel
-	held    []byte  // its message, until the peer has room for it
-	marker  *parcel // the last
+	sending request
+	held    []byte   // its message, until the peer has room for it
+	marker  *request // the last
 
 	questions line // see answerIdle
 	answered  int  // no question before this receive is open
 }
 
-func (c *connection) slot(n int) (*parcel, []byte) {
+func (c *connection) slot(n int) (*request, []byte) {
 	return &c.receives[n%slots], c.room[n%slots*maxMessage:][:maxMessage]
 }
 
@@ -45,7 +45,7 @@ func (c *connection) post() {
 
 func (c *connection) tell(tag uint64) {
 	if c.marker == nil || !c.marker.over() {
-		c.marker = new(parcel)
+		c.marker = new(request)
 	}
 	c.marker.send(&c.line, nil, tag)
 }

@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	// workerGrace is how long the engine leaves its agenda to a worker that progresses.
+	// workerGrace is how long the engine leaves its ready list to a worker that progresses.
 	workerGrace = time.Millisecond
 	helloWithin = time.Minute
 	maxWakeUps  = 4096
@@ -44,7 +44,7 @@ type iface struct {
 	events
 
 	// Only the worker runs the first. The engine runs the second too, for a worker that does not.
-	forWorker, forAnyone agenda
+	forWorker, forAnyone readyList
 	polled, armed        atomic.Bool
 	accesses             atomic.Int32 // puts and gets that have yet to wake the worker
 	wake, handback       chan struct{}

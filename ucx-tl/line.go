@@ -12,10 +12,10 @@ import (
 // line is an endpoint, and the step that handles its requests when they end. No
 // step blocks, and each runs under the interface's lock.
 type line struct {
-	end     *endpoint.Endpoint
-	step    func()
-	agenda  *agenda
-	stirred atomic.Bool
+	end       *endpoint.Endpoint
+	step      func()
+	readyList *readyList
+	stirred   atomic.Bool
 
 	payloads int // long messages on their way
 	idle     int // polls since it was last used
@@ -25,12 +25,12 @@ type line struct {
 // stir has the line's step run soon. Anybody may call it, with any lock.
 func (l *line) stir() {
 	if !l.stirred.Swap(true) {
-		l.agenda.add(l)
+		l.readyList.add(l)
 	}
 }
 
-// agenda is the lines whose steps are due, so that progress costs the same with any number of peers.
-type agenda struct {
+// readyList is the lines whose steps are due, so that progress costs the same with any number of peers.
+type readyList struct {
 	call func() // tells whoever runs it
 	due  atomic.Bool
 
@@ -38,7 +38,7 @@ type agenda struct {
 	lines, spare []*line
 }
 
-func (a *agenda) add(l *line) {
+func (a *readyList) add(l *line) {
 	a.mu.Lock()
 	a.lines = append(a.lines, l)
 	a.due.Store(true)
@@ -46,7 +46,7 @@ func (a *agenda) add(l *line) {
 	a.call()
 }
 
-func (a *agenda) run() {
+func (a *readyList) run() {
 	if !a.due.Load() {
 		return
 	}
@@ -62,8 +62,8 @@ func (a *agenda) run() {
 	}
 }
 
-// parcel is a send or a receive on a line.
-type parcel struct {
+// request is a send or a receive on a line.
+type request struct {
 	endpoint.Message
 	ended   atomic.Bool
 	quiet   atomic.Bool // its end needs no step
@@ -71,8 +71,8 @@ type parcel struct {
 	markers *line // is stirred too, by any but an active message
 }
 
-// post starts it. A parcel keeps to one line.
-func (p *parcel) post(l *line, start func(*endpoint.Message) error) {
+// post starts it. A request keeps to one line.
+func (p *request) post(l *line, start func(*endpoint.Message) error) {
 	if p.OnDone == nil {
 		p.OnDone = func(*endpoint.Message) { p.end(l) }
 	}
@@ -82,7 +82,7 @@ func (p *parcel) post(l *line, start func(*endpoint.Message) error) {
 	}
 }
 
-func (p *parcel) end(l *line) {
+func (p *request) end(l *line) {
 	marks := p.markers != nil && p.Tag() < tagMessage
 	if p.ended.Store(true); !p.quiet.Load() {
 		l.stir()
@@ -92,8 +92,8 @@ func (p *parcel) end(l *line) {
 	}
 }
 
-// send spares the line a step if the parcel ends at once, and reports whether it did.
-func (p *parcel) send(l *line, bytes []byte, tag uint64) bool {
+// send spares the line a step if the request ends at once, and reports whether it did.
+func (p *request) send(l *line, bytes []byte, tag uint64) bool {
 	p.Eager = true
 	p.quiet.Store(true)
 	if p.post(l, func(r *endpoint.Message) error { return l.end.Messages().Send(r, bytes, tag) }); !p.ended.Load() {
@@ -102,12 +102,12 @@ func (p *parcel) send(l *line, bytes []byte, tag uint64) bool {
 	return p.over()
 }
 
-func (p *parcel) receive(l *line, bytes []byte) {
+func (p *request) receive(l *line, bytes []byte) {
 	p.post(l, func(r *endpoint.Message) error { return l.end.Messages().Receive(r, bytes) })
 }
 
-// over reports whether the parcel has ended and may be used again.
-func (p *parcel) over() bool {
+// over reports whether the request has ended and may be used again.
+func (p *request) over() bool {
 	if !p.ended.Load() {
 		return false
 	}
@@ -117,7 +117,7 @@ func (p *parcel) over() bool {
 	return true
 }
 
-func (p *parcel) err() error {
+func (p *request) err() error {
 	if p.refused != nil {
 		return p.refused
 	}

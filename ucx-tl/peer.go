@@ -34,8 +34,8 @@ func (i *iface) peerNamed(name endpoint.Name) *peer {
 
 func (p *peer) attach(end *endpoint.Endpoint) *connection {
 	c := &connection{peer: p, room: allocate(slots * maxMessage)}
-	c.end, c.step, c.agenda = end, c.progress, &p.iface.forWorker
-	c.questions.step, c.questions.agenda = p.answerIdle, &p.iface.forAnyone
+	c.end, c.step, c.readyList = end, c.progress, &p.iface.forWorker
+	c.questions.step, c.questions.readyList = p.answerIdle, &p.iface.forAnyone
 	for n := range slots {
 		c.receives[n].markers = &c.questions
 		c.post()
@@ -64,7 +64,7 @@ func (p *peer) answered(end *endpoint.Endpoint, err error) {
 		p.sender = p.attach(end)
 		p.sender.dialed = true
 	default: // gates change only on the worker's thread
-		(&line{agenda: &p.iface.forWorker, step: func() { p.unanswered(err) }}).stir()
+		(&line{readyList: &p.iface.forWorker, step: func() { p.unanswered(err) }}).stir()
 	}
 }
 

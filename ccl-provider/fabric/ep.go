@@ -194,7 +194,7 @@ func (e *ep) close() {
 	var closing sync.WaitGroup
 	for _, out := range e.outbound {
 		closing.Go(func() {
-			if err := hangUp(out.headers.end); err != nil && out.headers.parcels.Len() > 0 {
+			if err := hangUp(out.headers.end); err != nil && out.headers.requests.Len() > 0 {
 				logging.Report(out.headers.end.Blame(err))
 			}
 		})

@@ -40,7 +40,7 @@ func (in *inbound) progress() bool {
 	return in.failure != nil
 }
 
-func (in *inbound) parse(p *parcel) error {
+func (in *inbound) parse(p *request) error {
 	if err := p.err(); err != nil {
 		return err
 	}

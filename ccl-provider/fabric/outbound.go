@@ -34,7 +34,7 @@ func (e *ep) outboundTo(p *peer) *outbound {
 	end, name := endpoint.New(), e.listener.Name()
 	out := &outbound{e: e, peer: p, headers: pipe{end: end, sends: true}, bye: pipe{end: end}, dialing: true}
 	e.to[p], e.outbound = out, append(e.outbound, out)
-	hello := &parcel{bytes: name[:], tag: tagHello}
+	hello := &request{bytes: name[:], tag: tagHello}
 	hello.Eager, hello.Detached = true, true
 	out.headers.add(hello)
 	out.bye.expect(0)
@@ -57,7 +57,7 @@ func (out *outbound) send(op operation) error {
 		out.e.fail(op, out.failure)
 		return nil //nolint:nilerr // it is in the completion
 	}
-	if out.headers.parcels.Len() >= headersAhead || out.offers >= maxQueued {
+	if out.headers.requests.Len() >= headersAhead || out.offers >= maxQueued {
 		out.e.progress()
 		return unix.EAGAIN
 	}

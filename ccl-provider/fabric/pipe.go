@@ -8,8 +8,8 @@ import (
 // window is well below what a channel takes.
 const window = 128
 
-// parcel is one send or receive on a channel.
-type parcel struct {
+// request is one send or receive on a channel.
+type request struct {
 	endpoint.Message
 	bytes   []byte
 	room    []byte // its own, which is kept for the next use
@@ -19,7 +19,7 @@ type parcel struct {
 	refused error
 }
 
-func (p *parcel) err() error {
+func (p *request) err() error {
 	if p.refused != nil {
 		return p.refused
 	}
@@ -29,58 +29,58 @@ func (p *parcel) err() error {
 	return p.Err()
 }
 
-// pipe is one direction of an endpoint's messages, which may not be connected yet. Its parcels end in order.
+// pipe is one direction of an endpoint's messages, which may not be connected yet. Its requests end in order.
 type pipe struct {
-	end     *endpoint.Endpoint
-	sends   bool
-	parcels fifo.Queue[*parcel]
-	posted  int
-	spare   []*parcel
-	failure error // if there will be no channel
+	end      *endpoint.Endpoint
+	sends    bool
+	requests fifo.Queue[*request]
+	posted   int
+	spare    []*request
+	failure  error // if there will be no channel
 }
 
-// next returns a parcel to fill in and add.
-func (p *pipe) next() *parcel {
+// next returns a request to fill in and add.
+func (p *pipe) next() *request {
 	if len(p.spare) == 0 {
-		return new(parcel)
+		return new(request)
 	}
 	last := p.spare[len(p.spare)-1]
 	p.spare, last.reports, last.refused = p.spare[:len(p.spare)-1], false, nil
 	return last
 }
 
-func (p *pipe) add(parcel *parcel) {
-	p.parcels.Push(parcel)
+func (p *pipe) add(request *request) {
+	p.requests.Push(request)
 	p.post()
 }
 
-// expect adds a receive into the parcel's own room.
+// expect adds a receive into the request's own room.
 func (p *pipe) expect(size int) {
-	parcel := p.next()
-	if len(parcel.room) < size {
-		parcel.room = make([]byte, size)
+	request := p.next()
+	if len(request.room) < size {
+		request.room = make([]byte, size)
 	}
-	parcel.bytes = parcel.room
-	p.add(parcel)
+	request.bytes = request.room
+	p.add(request)
 }
 
 func (p *pipe) post() {
-	for channel := p.end.Messages(); (channel != nil || p.failure != nil) && p.posted < min(p.parcels.Len(), window); p.posted++ {
-		switch parcel := p.parcels.At(p.posted); {
+	for channel := p.end.Messages(); (channel != nil || p.failure != nil) && p.posted < min(p.requests.Len(), window); p.posted++ {
+		switch request := p.requests.At(p.posted); {
 		case channel == nil:
-			parcel.refused = p.failure
+			request.refused = p.failure
 		case p.sends:
-			parcel.refused = channel.Send(&parcel.Message, parcel.bytes, parcel.tag)
+			request.refused = channel.Send(&request.Message, request.bytes, request.tag)
 		default:
-			parcel.refused = channel.Receive(&parcel.Message, parcel.bytes)
+			request.refused = channel.Receive(&request.Message, request.bytes)
 		}
 	}
 }
 
-// ended returns the first parcel if it has, until drop is called.
-func (p *pipe) ended() *parcel {
+// ended returns the first request if it has, until drop is called.
+func (p *pipe) ended() *request {
 	if p.post(); p.posted > 0 {
-		if first := p.parcels.At(0); first.refused != nil || first.Done() {
+		if first := p.requests.At(0); first.refused != nil || first.Done() {
 			return first
 		}
 	}
@@ -88,16 +88,16 @@ func (p *pipe) ended() *parcel {
 }
 
 func (p *pipe) drop() {
-	p.spare = append(p.spare, p.parcels.Pop())
+	p.spare = append(p.spare, p.requests.Pop())
 	p.posted--
 }
 
-// settle completes the operations of the parcels that have ended.
+// settle completes the operations of the requests that have ended.
 func (p *pipe) settle(e *ep) {
-	for parcel := p.ended(); parcel != nil; parcel = p.ended() {
-		if parcel.reports {
-			parcel.result.err = p.end.Blame(parcel.err())
-			e.complete(parcel.result)
+	for request := p.ended(); request != nil; request = p.ended() {
+		if request.reports {
+			request.result.err = p.end.Blame(request.err())
+			e.complete(request.result)
 		}
 		p.drop()
 	}

@@ -98,7 +98,7 @@ func (q *queue) await(d *domain, timeout time.Duration, wanted int) error {
 		case q.done.Len() > 0:
 			return nil
 		case timeout == 0:
-			if busy { // a body moves on other threads, which may need this core
+			if busy { // a payload moves on other threads, which may need this core
 				_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 			}
 			return unix.EAGAIN

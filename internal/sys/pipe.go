@@ -22,7 +22,7 @@ var ErrNoPipes = errors.New("no pipe is left")
 
 var (
 	pipes      atomic.Int32                   // that are open
-	sparePipes [maxPipes]atomic.Pointer[Pipe] // all streams share them, and so without a lock
+	sparePipes [maxPipes]atomic.Pointer[Pipe] // all connections share them, and so without a lock
 )
 
 // Pipe hands pages to a socket by reference, which spares the kernel its copy.

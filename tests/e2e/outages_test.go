@@ -52,7 +52,7 @@ func (j *job) flow(from, to end, count int, sizes []int, midway func()) (longest
 
 var mixedSizes = []int{700_001, 9, 300_000, 40_000}
 
-// outages break a cable at one host, and return what mends it.
+// outages break a cable at one host, and return what repairs it.
 var outages = map[string]func(h *host, number int) func(){
 	"black hole": func(h *host, number int) func() {
 		h.filter(fmt.Sprintf("iif eth%d drop", number))

@@ -101,7 +101,7 @@ func (j *job) takes(lane string, from, to end, size int) bool {
 	return j.metric(from.Rank, harness.SentOn(lane))-before >= uint64(size)
 }
 
-// survives breaks RDMA in mid-transfer, and mends it.
+// survives breaks RDMA in mid-transfer, and repairs it.
 func (j *job) survives(from, to end, count int, outage func(), repair func()) {
 	j.Helper()
 	const size = 1 << 20

@@ -54,15 +54,15 @@ func (r Regroup) Run(wish wire.Visit, join func(context.Context, wire.Seat) erro
 	if r.rank == r.Ranks[0] {
 		leading.Go(func() { r.lead(ctx) })
 	}
-	leader, err := r.Visit(ctx, r.Ranks[0], r.Tag, wish)
+	first, err := r.Visit(ctx, r.Ranks[0], r.Tag, wish)
 	if err != nil {
 		cancel(err)
 		return err
 	}
-	if err = r.takePlace(ctx, leader, join); err != nil {
-		leader.Abort(r.Ours(err))
+	if err = r.takePlace(ctx, first, join); err != nil {
+		first.Abort(r.Ours(err))
 	}
-	_ = leader.Close(context.Background()) // it has nothing of ours left to receive
+	_ = first.Close(context.Background()) // it has nothing of ours left to receive
 	return err
 }
 
@@ -72,10 +72,10 @@ func (r Regroup) patience(ctx context.Context, rank int, times time.Duration) (c
 	return awake.WithTimeout(ctx, limit, fault.Remote.Errorf("%s did not make the call within %v", r.Name(rank), limit))
 }
 
-func (r Regroup) takePlace(ctx context.Context, leader *link.Channel, join func(context.Context, wire.Seat) error) error {
+func (r Regroup) takePlace(ctx context.Context, first *link.Channel, join func(context.Context, wire.Seat) error) error {
 	waiting, cancel := r.patience(ctx, r.Ranks[0], 2)
 	defer cancel()
-	raw, err := expect(waiting, leader, wire.TagPlace, wire.MaxMember)
+	raw, err := expect(waiting, first, wire.TagPlace, wire.MaxMember)
 	if err != nil {
 		return r.Blame(r.Ranks[0], err)
 	}

@@ -32,8 +32,8 @@ type Port struct {
 
 // Peer opens a Fabric's connections to one process. Each is a Placer and a Remote.
 type Peer interface {
-	// Plan chooses ports for a rail, or with wire.MaxRails for the spare. Each turn gives the next thing to try.
-	Plan(own, theirs wire.NICs, rail, turn int, class uint8) (Opener, error)
+	// ChoosePorts chooses ports for a rail, or with wire.MaxRails for the spare. Each turn gives the next thing to try.
+	ChoosePorts(own, theirs wire.NICs, rail, turn int, class uint8) (Opener, error)
 	// Accept is the Opener of the other side.
 	Accept(socket *sys.Socket, session wire.Key) (Conn, error)
 }

@@ -41,7 +41,7 @@ func (r rails) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Con
 	if !dialer {
 		return r.fast.NewPeer().Accept(socket, session)
 	}
-	plan, err := r.fast.NewPeer().Plan(1, 1, 0, 0, 0)
+	plan, err := r.fast.NewPeer().ChoosePorts(1, 1, 0, 0, 0)
 	if err != nil {
 		return nil, err
 	}

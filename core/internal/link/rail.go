@@ -80,7 +80,7 @@ func (r *reconnector) redialRail(p *path) {
 	l.mu.Unlock()
 	var a handshake.Attempt
 	var open lane.Opener
-	if open, a.Err = l.fabric.Plan(r.peer.own, r.peer.theirs, int(p.number-wire.FirstRail), turn, r.peer.class); a.Err == nil {
+	if open, a.Err = l.fabric.ChoosePorts(r.peer.own, r.peer.theirs, int(p.number-wire.FirstRail), turn, r.peer.class); a.Err == nil {
 		a = r.dialConnection(p, addr, railPatience, open)
 	}
 

@@ -20,8 +20,8 @@ var (
 	noRDMA      = advice{"lanes", Warning, "Traffic to other machines would go over TCP.",
 		"Install rdma-core, bring the ports up, check NCCL_IB_HCA, and give a container /dev/infiniband."}
 	onlyLoopback = advice{"lanes", Note, "No other machine can be reached.", "For a job on several, bring an interface up, or let HETLINK_IFNAME or NCCL_SOCKET_IFNAME allow one."}
-	laneFellBack = advice{"lanes", Warning, "Jobs would work, on a slower lane.", "Mend what the message names. For more, run `HETLINK_LOG=info hetlink bench --max 1M`."}
-	laneFailed   = advice{"lanes", Error, "A job that takes this lane would fail in the same way.", "Mend what the message names, or leave the lane out of HETLINK_LANES."}
+	laneFellBack = advice{"lanes", Warning, "Jobs would work, on a slower lane.", "Fix what the message names. For more, run `HETLINK_LOG=info hetlink bench --max 1M`."}
+	laneFailed   = advice{"lanes", Error, "A job that takes this lane would fail in the same way.", "Fix what the message names, or leave the lane out of HETLINK_LANES."}
 	noGPUDirect  = advice{"lanes", Warning, "The net plugin and channels stage GPU buffers through host memory.",
 		"Use a driver with dma-buf or load nvidia-peermem, and heed any findings on ACS, the IOMMU and the BAR. `HETLINK_LOG=info hetlink bench --max 1M` gives the cause."}
 )
