@@ -198,6 +198,20 @@ func TestRootsThatDisagreeAreNamed(t *testing.T) {
 	}
 }
 
+// Rank 0 would see the first difference, but is late. The others meet only later ones.
+func TestFirstCallsThatDifferAreNamed(t *testing.T) {
+	j := newJob(t).join(hosts(3)...)
+	for rank, program := range map[int][]string{1: {"Gather", "AllGather", "Scatter"}, 2: {"AllGather", "Scatter"}} {
+		at := j.upload(j.ranks[rank], noise(16, rank))
+		for _, function := range program {
+			collective{function, 0, sum, rank, int32s}.start(j.ranks[rank], at, at).Wait()
+		}
+	}
+	for _, r := range j.ranks[1:] {
+		j.asyncError(r, invalidUsage, `called gather of 0 int32 to rank 1, but .* all-gather|called all-gather of 0 int32, but .* gather of 0 int32 to rank 1`)
+	}
+}
+
 func TestRootHearsOfADisagreementWithoutAnotherCall(t *testing.T) {
 	for _, kind := range []harness.Kind{harness.Host, harness.SimCUDA} {
 		j := newJob(t).join(kind, kind)

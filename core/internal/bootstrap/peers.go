@@ -156,23 +156,32 @@ func (p *Peers) ShareIslandID(mates []int, newID func() ([]byte, error)) ([]byte
 
 // AskProgress finds out how far a rank has got.
 func (p *Peers) AskProgress(ctx context.Context, rank int) (none wire.Progress, err error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, askPatience, fmt.Errorf("no answer within %v", askPatience))
+	answer, err := p.ask(ctx, rank, wire.TagProgress, askPatience)
+	if err != nil {
+		return none, err
+	}
+	return wire.ParseProgress(answer)
+}
+
+// AskCalls returns a rank's latest calls, each a wire.Made. It waits for a rank that is short of CPU time.
+func (p *Peers) AskCalls(rank int) ([]byte, error) {
+	return p.ask(p.Alive, rank, wire.TagCalls, 5*time.Second)
+}
+
+func (p *Peers) ask(ctx context.Context, rank int, tag uint64, patience time.Duration) ([]byte, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("no answer within %v", patience))
 	defer cancel()
 	address := p.Members[rank].Address
 	address.NICs = 0 // one question is not worth a queue pair
 	channel, err := p.Node.Dial(ctx, address)
 	if errors.Is(err, link.ErrNotListening) {
-		return none, errors.New("it has left the communicator")
+		return nil, errors.New("it has left the communicator")
 	} else if err != nil {
-		return none, err
+		return nil, err
 	}
 	defer channel.Abort(ErrClosed)
-	if err := channel.Tell(ctx, wire.TagProgress, wire.Visit{Rank: uint32(p.rank)}.Append(nil)); err != nil {
-		return none, err
+	if err := channel.Tell(ctx, tag, wire.Visit{Rank: uint32(p.rank)}.Append(nil)); err != nil {
+		return nil, err
 	}
-	answer, err := expect(ctx, channel, wire.TagProgress, wire.MaxNote)
-	if err != nil {
-		return none, err
-	}
-	return wire.ParseProgress(answer)
+	return expect(ctx, channel, tag, wire.MaxCalls)
 }

@@ -2,6 +2,7 @@ package comm
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/link"
@@ -22,7 +23,7 @@ const (
 // and none ever again once a graph can replay its calls. Its lock follows health's.
 type audit struct {
 	health   *health
-	proposed wire.Signature // a collective that the queue may still refuse; only its thread uses this
+	proposed atomic.Uint64 // the signature of a collective that the queue may still refuse
 
 	mu              sync.Mutex
 	next            wire.Position
@@ -46,18 +47,17 @@ func newAudit(h *health) *audit {
 
 // propose numbers a collective on the ring. Accept follows once the queue can no longer refuse it, and withdraw at its end.
 func (a *audit) propose(s wire.Signature) wire.Signature {
-	a.proposed = s
+	a.proposed.Store(uint64(s))
 	return a.number(s)
 }
 
 func (a *audit) accept() {
-	if s := a.proposed; s != 0 {
-		a.withdraw()
-		a.enter(s, true)
+	if s := a.proposed.Load(); s != 0 {
+		a.enter(wire.Signature(s), true)
 	}
 }
 
-func (a *audit) withdraw() { a.proposed = 0 }
+func (a *audit) withdraw() { a.proposed.Store(0) }
 
 // enterPattern numbers a call that is made of transfers, and accepts it.
 func (a *audit) enterPattern(s wire.Signature) wire.Signature {
@@ -93,6 +93,7 @@ func (a *audit) enter(s wire.Signature, onRing bool) {
 		a.count++
 	}
 	if a.next++; onRing {
+		a.withdraw()
 		a.next, a.unsure = (made.Position>>32+1)<<32, false
 	} else if known && len(a.unsent) < wire.MaxCalls {
 		if a.unsent = made.Append(a.unsent); len(a.unsent) == wire.MadeSize {
@@ -100,6 +101,19 @@ func (a *audit) enter(s wire.Signature, onRing bool) {
 		}
 	}
 	a.compare()
+}
+
+// latest returns the calls whose positions are known, oldest first. One that is only proposed may have sent a chunk already.
+func (a *audit) latest() (calls []byte) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for i := a.count - min(a.count, uint(len(a.made))); i < a.count; i++ {
+		calls = a.made[i%uint(len(a.made))].Append(calls)
+	}
+	if s := a.proposed.Load(); s != 0 && !a.unsure && !a.replays {
+		calls = wire.Made{Position: a.next, Signature: wire.Signature(s)}.Append(calls)
+	}
+	return calls
 }
 
 // report runs on the timer, and before the goodbye.
@@ -130,13 +144,16 @@ func (a *audit) hear(calls []byte) {
 
 // compare releases the audit's lock.
 func (a *audit) compare() {
-	ours, theirs, differ := a.firstDifference()
+	ours, theirs, differ := a.checkHeard()
 	if a.mu.Unlock(); differ {
-		_ = a.health.fail(a.health.disagreement(calledButCalled, a.health.topology.Next(), ours.String(), theirs.String()))
+		h, next := a.health, a.health.topology.Next()
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		_ = h.disagreeLocked(next, h.disagreement(calledButCalled, next, ours.String(), theirs.String()))
 	}
 }
 
-func (a *audit) firstDifference() (ours, theirs wire.Signature, found bool) {
+func (a *audit) checkHeard() (ours, theirs wire.Signature, found bool) {
 	for a.heard.Len() > 0 && int64(a.heard.At(0).Position-a.next) < 0 {
 		heard := a.heard.Pop()
 		for back := uint(1); back <= min(a.count, uint(len(a.made))); back++ {

@@ -24,9 +24,6 @@ import (
 // A process that calls _exit after its last collective looks like a killed one.
 const lossGrace = 500 * time.Millisecond
 
-// auditGrace is for the rank that can name the first calls which differed. It may be short of CPU time.
-const auditGrace = 5 * time.Second
-
 var errRevoked = fault.Usage.Errorf("the communicator has been revoked")
 
 // health is what a rank knows of the others. A rank that is gone harms only
@@ -45,6 +42,7 @@ type health struct {
 	connectors *connector.Set
 	status     *exec.Status
 	island     *vendorccl.Handle
+	ownCalls   func() []byte
 
 	needsEveryRank bool // the last call does; only its thread uses this
 	revoked        atomic.Bool
@@ -52,8 +50,7 @@ type health struct {
 	mu         sync.Mutex
 	lost       error
 	lostAt     time.Time
-	lostNews   chan struct{} // closed once there is a loss
-	troubledAt time.Time     // when the island's library was first seen to have an error
+	troubledAt time.Time // when the island's library was first seen to have an error
 	failed     error
 	left       bool // the status and the FIFOs may be gone
 	forgiven   bool // a shrink or a revocation has dealt with the failure
@@ -100,7 +97,6 @@ func (h *health) noteLoss(err error) {
 	h.unlessLeft(func() {
 		if h.lost == nil && h.failed == nil {
 			h.lost, h.lostAt = err, time.Now()
-			close(h.lostNews)
 			// If this fails, the previous rank is gone too and its own neighbour will say so.
 			_ = h.connectors.Prev.Channel().Send(new(link.Request), wire.AppendReason(nil, err), wire.TagLost)
 		}
@@ -161,40 +157,6 @@ func (h *health) diagnoseLocked() error {
 		return h.failOnLocked(stall)
 	}
 	return nil
-}
-
-func (h *health) failOn(stall exec.Stall) { h.unlessLeft(func() { _ = h.failOnLocked(stall) }) }
-
-// failOnLocked may give up the lock: calls from different positions are not the
-// ones that first differed, so the audit gets time to name those.
-func (h *health) failOnLocked(stall exec.Stall) error {
-	format, ours, theirs := calledButCalled, stall.Ours, stall.Theirs
-	switch {
-	case stall.Starved:
-		return h.failLocked(cmp.Or(h.lost, stall.With.Gone()))
-	case ours.IsTransfer() && theirs.IsTransfer():
-		format = "%s receives a %s, but %s sends a %s"
-	case ours.IsTransfer():
-		format = "%s receives a %s, but its sender, %s, called %s"
-	case ours.IsOutOfStep(theirs):
-		format = "%s called %s, and %s called %s, but they disagree on an earlier gather, scatter or all-to-all"
-		h.mu.Unlock()
-		select {
-		case <-h.peers.Alive.Done():
-		case <-h.lostNews:
-		case <-time.After(auditGrace):
-		}
-		if h.mu.Lock(); h.lost != nil { // which is how another rank's finding comes
-			return h.failLocked(h.lost)
-		}
-	}
-	return h.failLocked(h.disagreement(format, stall.With.Peer, ours.OfChunk(), theirs.OfChunk()))
-}
-
-const calledButCalled = "%s called %s, but %s called %s"
-
-func (h *health) disagreement(format string, peer int, ours, theirs string) error {
-	return fault.Usage.Errorf("the ranks made different calls: "+format, h.peers.Name(h.topology.Rank), ours, h.peers.Name(peer), theirs)
 }
 
 // admit refuses a launch that cannot succeed. A rank that is gone may have played

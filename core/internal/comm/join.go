@@ -78,13 +78,14 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 		return nil, err
 	}
 	c := &Communicator{self: self, peers: j.Peers, topology: t, connectors: connectors, journal: &journal{connectors: connectors}}
-	c.health = &health{peers: j.Peers, topology: t, connectors: connectors, status: status, island: vendorccl.NewHandle(self.Device), lostNews: make(chan struct{})}
+	c.health = &health{peers: j.Peers, topology: t, connectors: connectors, status: status, island: vendorccl.NewHandle(self.Device)}
 	c.audit = newAudit(c.health)
+	c.health.ownCalls = c.audit.latest
 	c.Inspector = &Inspector{health: c.health, journal: c.journal, status: status}
 	if g, isGPU := self.Device.(gpu.GPU); isGPU && self.Streamless {
 		c.streamless = &streamless{c: c, staging: exec.Staging{GPU: g}}
 	}
-	j.Peers.Serve(c.progress)
+	j.Peers.Serve(bootstrap.Answers{Progress: c.progress, Calls: c.audit.latest})
 
 	ctx, stop := j.Watch(ctx)
 	defer stop()

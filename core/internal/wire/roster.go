@@ -108,6 +108,6 @@ const (
 	TagLost     = 7 // rank to previous rank: a Reason that names a lost rank
 	TagSide     = 8 // dialer to acceptor, on any channel: a side socket is open, or a Reason why not
 
-	TagCalls  = 34 // rank to previous rank: its calls that are made of transfers, each a Made
+	TagCalls  = 34 // rank to previous rank: its calls that are made of transfers, each a Made. As a visit: your latest of any kind?
 	TagDialMe = 35 // rank to previous rank, and on round the ring: a Visit from a rank that cannot dial the one in its colour
 )
