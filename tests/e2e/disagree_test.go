@@ -212,6 +212,17 @@ func TestFirstCallsThatDifferAreNamed(t *testing.T) {
 	}
 }
 
+// Rank 2 finds the difference while rank 1 waits for rank 0, which is idle.
+func TestDisagreementEndsAWaitAmongOtherRanks(t *testing.T) {
+	j := newJob(t).join(hosts(3)...)
+	waiting := j.transfer(j.ranks[1], "ncclRecv", 0, 16)
+	for rank, root := range map[int]int{2: 0, 0: 2} {
+		at := j.upload(j.ranks[rank], noise(16, rank))
+		collective{"Gather", 0, sum, root, int32s}.start(j.ranks[rank], at, at)
+	}
+	j.refused(waiting, invalidUsage, "the ranks made different calls")
+}
+
 func TestRootHearsOfADisagreementWithoutAnotherCall(t *testing.T) {
 	for _, kind := range []harness.Kind{harness.Host, harness.SimCUDA} {
 		j := newJob(t).join(kind, kind)

@@ -95,7 +95,9 @@ func (h *health) markLeft() { h.unlessLeft(func() { h.left = true }) }
 
 func (h *health) noteLoss(err error) {
 	h.unlessLeft(func() {
-		if h.lost == nil && h.failed == nil {
+		if errors.Is(err, fault.Usage) { // the ranks disagree, so even a call among the others may wait for ever
+			_ = h.failLocked(err)
+		} else if h.lost == nil && h.failed == nil {
 			h.lost, h.lostAt = err, time.Now()
 			// If this fails, the previous rank is gone too and its own neighbour will say so.
 			_ = h.connectors.Prev.Channel().Send(new(link.Request), wire.AppendReason(nil, err), wire.TagLost)
