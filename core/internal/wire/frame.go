@@ -10,7 +10,8 @@ import (
 
 // Limits of frames.
 const (
-	HeaderSize = 52
+	// HeaderSize keeps payloads aligned in a queue in shared memory. On Intel, Go has its fastest copy only for a destination that is.
+	HeaderSize = 64
 	MaxChunk   = 4 << 20  // payload of a Data frame
 	MaxCopied  = 32 << 10 // a longer payload may be sent by reference
 	MaxControl = 2048     // payload of any other frame
@@ -83,6 +84,7 @@ func (h *Header) Put(b *[HeaderSize]byte) {
 	le.PutUint64(b[32:], h.Size)
 	le.PutUint64(b[40:], h.Tag)
 	le.PutUint32(b[48:], h.Stamp)
+	clear(b[52:])
 }
 
 // Parse decodes a header and checks what can be checked without the link's state.

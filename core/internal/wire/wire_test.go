@@ -125,8 +125,8 @@ func TestGoldenHandle(t *testing.T) {
 
 func TestGoldenFrame(t *testing.T) {
 	h := Header{Data, false, false, true, 1, 2, 3, 4, 5, 128, 130, 6, 7}
-	want := golden(t, "02 04 0100 02000000 03000000 04000000 0500000000000000 8000000000000000 8200000000000000 0600000000000000 07000000")
-	var raw [HeaderSize]byte
+	want := golden(t, "02 04 0100 02000000 03000000 04000000 0500000000000000 8000000000000000 8200000000000000 0600000000000000 07000000 000000000000000000000000")
+	raw := [HeaderSize]byte{HeaderSize - 1: 1}
 	h.Put(&raw)
 	require.Equal(t, want, raw[:])
 	var got Header
