@@ -221,7 +221,7 @@ func (c *Communicator) ExchangeAs(p Pattern, transfers []Transfer, streams ...ui
 	if len(streams) == 0 {
 		return fault.Argument.Errorf("an exchange needs a stream")
 	}
-	return c.c.Exchange(comm.Pattern{Kind: wire.Collective(p.Kind), Count: p.Count, Type: wire.Type(p.Type), Root: p.Root}, transfers, streams)
+	return c.c.Exchange(wire.CopySignature(wire.Collective(p.Kind), p.Count, wire.Type(p.Type), p.Root), transfers, streams)
 }
 
 // Connect does only that first waiting. A thread that drives several ranks

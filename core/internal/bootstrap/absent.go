@@ -20,7 +20,7 @@ import (
 const (
 	NamedAtMost  = 8  // ranks in one message
 	AskAtOnce    = 32 // ranks, each of which takes a descriptor
-	askPatience  = 2 * time.Second
+	AskPatience  = 2 * time.Second
 	firstWarning = 5 * time.Second
 	lookEvery    = 500 * time.Millisecond
 	withoutUs    = "a rank that was started without `hetlink run`, or its LD_PRELOAD, never will"
@@ -76,7 +76,7 @@ func (r *root) mourn() {
 			continue
 		}
 		go func() {
-			ctx, cancel := awake.WithTimeout(r.ctx, askPatience, context.DeadlineExceeded)
+			ctx, cancel := awake.WithTimeout(r.ctx, AskPatience, context.DeadlineExceeded)
 			defer cancel()
 			address := members[rank].Address
 			address.Secret, address.NICs = wire.Key{}, 0 // which no listener has

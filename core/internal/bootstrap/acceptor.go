@@ -16,18 +16,12 @@ type Visitor struct {
 	Channel *link.Channel
 }
 
-// Answers are for the visits that only ask something.
-type Answers struct {
-	Progress func(asker int) wire.Progress
-	Calls    func() []byte
-}
-
-// Serve takes visits until Leave.
-func (p *Peers) Serve(answers Answers) {
+// Serve takes visits until Leave. It answers those that ask for this rank's progress itself.
+func (p *Peers) Serve(progress func(asker int) wire.Progress) {
 	p.running.Go(func() {
 		_ = acceptAll(p.listener, func(channel *link.Channel) { // it ends with Leave
 			p.running.Go(func() {
-				if err := p.keep(channel, answers); err != nil {
+				if err := p.keep(channel, progress); err != nil {
 					channel.Abort(err)
 				}
 			})
@@ -54,7 +48,7 @@ func (p *Peers) Leave(cause error) {
 }
 
 // keep returns once a call has taken the visitor. No call takes one that only watches.
-func (p *Peers) keep(channel *link.Channel, answers Answers) error {
+func (p *Peers) keep(channel *link.Channel, progress func(int) wire.Progress) error {
 	tag, raw, err := channel.Hear(p.present, wire.MaxMember)
 	if err != nil {
 		return err
@@ -75,12 +69,10 @@ func (p *Peers) keep(channel *link.Channel, answers Answers) error {
 			return context.Cause(life)
 		}
 		fallthrough
-	case wire.TagConnector, wire.TagIsland, wire.TagSplit, wire.TagRegroup, wire.TagGrow:
+	case wire.TagConnector, wire.TagSplit, wire.TagRegroup, wire.TagGrow:
 		box = p.box(tag, int(v.Rank))
 	case wire.TagProgress:
-		return channel.Tell(p.present, tag, answers.Progress(int(v.Rank)).Append(nil))
-	case wire.TagCalls:
-		return channel.Tell(p.present, tag, answers.Calls())
+		return channel.Tell(p.present, tag, progress(int(v.Rank)).Append(nil))
 	case wire.TagWatch:
 		life = p.lifeOf(uint64(v.Color))
 	default:

@@ -100,23 +100,15 @@ func (j *Joining) Watch(parent context.Context) (context.Context, func()) {
 	return ctx, func() { cancel(nil) }
 }
 
-// Barrier waits for all ranks. Ranks that form no single island call it three times.
+// Barrier waits for all ranks. One island meets once, and other ranks three times.
 func (j *Joining) Barrier(ctx context.Context) error {
-	_, err := j.ask(ctx, wire.TagReady, nil, wire.TagReady, 0)
+	_, err := j.ShareID(ctx, nil)
 	return err
 }
 
-// ShareVendorID gives the ranks of a single island the id that rank 0 makes.
-func (j *Joining) ShareVendorID(ctx context.Context, newID func() ([]byte, error)) ([]byte, error) {
-	if j.Peers.rank != 0 {
-		id, err := expect(ctx, j.root, wire.TagVendorID, maxVendorID)
-		return id, blame(rootName, err)
-	}
-	id, err := newID()
-	if err != nil {
-		return nil, err
-	}
-	return j.ask(ctx, wire.TagVendorID, id, wire.TagVendorID, maxVendorID)
+// ShareID is a Barrier that gives each rank the id which the first of its island has brought.
+func (j *Joining) ShareID(ctx context.Context, id []byte) ([]byte, error) {
+	return j.ask(ctx, wire.TagReady, id, wire.TagReady, maxVendorID)
 }
 
 // Identify returns the host's name, and what tells hosts apart as NCCL does.

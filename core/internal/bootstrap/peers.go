@@ -122,66 +122,23 @@ func (p *Peers) Await(ctx context.Context, rank int, tag uint64) (Visitor, error
 	}
 }
 
-// ShareIslandID has the ranks of an island fetch the id that the first of them makes.
-func (p *Peers) ShareIslandID(mates []int, newID func() ([]byte, error)) ([]byte, error) {
-	ctx := p.Alive
-	if p.rank != mates[0] {
-		channel, err := p.Visit(ctx, mates[0], wire.TagIsland, wire.Visit{})
-		if err != nil {
-			return nil, err
-		}
-		defer channel.Abort(ErrClosed)
-		id, err := expect(ctx, channel, wire.TagVendorID, maxVendorID)
-		if err == nil {
-			_ = channel.Close(ctx) // the first has nothing of ours left to receive
-		}
-		return id, p.Blame(mates[0], err)
-	}
-	id, err := newID()
-	if err != nil {
-		return nil, err
-	}
-	for _, rank := range mates[1:] {
-		v, err := p.Await(ctx, rank, wire.TagIsland)
-		if err != nil {
-			return nil, err
-		}
-		err = v.Channel.Tell(ctx, wire.TagVendorID, id)
-		if _ = v.Channel.Close(ctx); err != nil {
-			return nil, p.Blame(rank, err)
-		}
-	}
-	return id, nil
-}
-
 // AskProgress finds out how far a rank has got.
-func (p *Peers) AskProgress(ctx context.Context, rank int) (none wire.Progress, err error) {
-	answer, err := p.ask(ctx, rank, wire.TagProgress, askPatience)
-	if err != nil {
-		return none, err
-	}
-	return wire.ParseProgress(answer)
-}
-
-// AskCalls returns a rank's latest calls, each a wire.Made. It waits for a rank that is short of CPU time.
-func (p *Peers) AskCalls(rank int) ([]byte, error) {
-	return p.ask(p.Alive, rank, wire.TagCalls, 5*time.Second)
-}
-
-func (p *Peers) ask(ctx context.Context, rank int, tag uint64, patience time.Duration) ([]byte, error) {
+func (p *Peers) AskProgress(ctx context.Context, rank int, patience time.Duration) (none wire.Progress, err error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("no answer within %v", patience))
 	defer cancel()
 	address := p.Members[rank].Address
 	address.NICs = 0 // one question is not worth a queue pair
 	channel, err := p.Node.Dial(ctx, address)
 	if errors.Is(err, link.ErrNotListening) {
-		return nil, errors.New("it has left the communicator")
+		return none, errors.New("it has left the communicator")
 	} else if err != nil {
-		return nil, err
+		return none, err
 	}
 	defer channel.Abort(ErrClosed)
-	if err := channel.Tell(ctx, tag, wire.Visit{Rank: uint32(p.rank)}.Append(nil)); err != nil {
-		return nil, err
+	_ = channel.Tell(ctx, wire.TagProgress, wire.Visit{Rank: uint32(p.rank)}.Append(nil)) // the channel keeps its error
+	answer, err := expect(ctx, channel, wire.TagProgress, wire.MaxCalls)
+	if err != nil {
+		return none, err
 	}
-	return expect(ctx, channel, tag, wire.MaxCalls)
+	return wire.ParseProgress(answer)
 }

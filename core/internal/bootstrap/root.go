@@ -178,34 +178,19 @@ func (r *root) introduce() error {
 	predecessors.Store(uint32(len(members)), members)
 	local := !slices.ContainsFunc(r.arrived, func(g arrival) bool { return !g.channel.Lane().Local })
 	roster := wire.Roster{OneIsland: sched.OneIsland(members), Sizes: sched.ChooseSizes(members, local), Members: members}
-	if err := r.tell(wire.TagRoster, roster.Append(nil)); err != nil {
-		return err
-	}
-	if roster.OneIsland {
-		id, err := expect(r.ctx, r.arrived[0].channel, wire.TagVendorID, maxVendorID)
-		if err != nil {
-			return blame(nameOf(members[0]), err)
-		}
-		r.finishing.Store(true)
-		return r.tell(wire.TagVendorID, id)
-	}
-	for barrier := 1; barrier <= barriers; barrier++ {
-		if err := r.localLast(func(g arrival) error {
-			_, err := expect(r.ctx, g.channel, wire.TagReady, 0)
+	encoded := roster.Append(nil)
+	err := r.localLast(func(g arrival) error { return g.channel.Tell(r.ctx, wire.TagRoster, encoded) })
+	ids, first := make([][]byte, len(members)), sched.FirstMates(members)
+	for barrier := 1; err == nil && !r.finishing.Load(); barrier++ {
+		if err = r.localLast(func(g arrival) (err error) {
+			ids[g.Rank], err = expect(r.ctx, g.channel, wire.TagReady, maxVendorID)
 			return err
-		}); err != nil {
-			return err
-		}
-		r.finishing.Store(barrier == barriers)
-		if err := r.tell(wire.TagReady, nil); err != nil {
-			return err
+		}); err == nil {
+			r.finishing.Store(barrier == barriers || roster.OneIsland)
+			err = r.localLast(func(g arrival) error { return g.channel.Tell(r.ctx, wire.TagReady, ids[first[g.Rank]]) })
 		}
 	}
-	return nil
-}
-
-func (r *root) tell(tag uint64, message []byte) error {
-	return r.localLast(func(g arrival) error { return g.channel.Tell(r.ctx, tag, message) })
+	return err
 }
 
 // localLast runs f for all ranks, and last for those in this process, which

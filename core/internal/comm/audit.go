@@ -104,14 +104,14 @@ func (a *audit) enter(s wire.Signature, onRing bool) {
 }
 
 // latest returns the calls whose positions are known, oldest first. One that is only proposed may have sent a chunk already.
-func (a *audit) latest() (calls []byte) {
+func (a *audit) latest() (calls []wire.Made) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for i := a.count - min(a.count, uint(len(a.made))); i < a.count; i++ {
-		calls = a.made[i%uint(len(a.made))].Append(calls)
+		calls = append(calls, a.made[i%uint(len(a.made))])
 	}
 	if s := a.proposed.Load(); s != 0 && !a.unsure && !a.replays {
-		calls = wire.Made{Position: a.next, Signature: wire.Signature(s)}.Append(calls)
+		calls = append(calls, wire.Made{Position: a.next, Signature: wire.Signature(s)})
 	}
 	return calls
 }
@@ -135,9 +135,10 @@ func (a *audit) report() {
 // hear takes the next rank's report.
 func (a *audit) hear(calls []byte) {
 	a.mu.Lock()
-	for ; len(calls) >= wire.MadeSize && a.heard.Len() < maxHeard; calls = calls[wire.MadeSize:] {
-		made, _ := wire.ParseMade(calls) // it is long enough
-		a.heard.Push(made)
+	for made := range wire.ParseCalls(calls) {
+		if a.heard.Len() < maxHeard {
+			a.heard.Push(made)
+		}
 	}
 	a.compare()
 }

@@ -3,6 +3,7 @@ package comm
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/exec"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -11,6 +12,9 @@ import (
 
 // How a rank names the calls that differ. Those that it meets may come after the first: a call need not
 // wait for its peers, and ranks that have differed once are at different positions. So it asks the peer.
+
+// callsPatience is for a peer that is short of CPU time.
+const callsPatience = 5 * time.Second
 
 const calledButCalled = "%s called %s, but %s called %s"
 
@@ -35,12 +39,15 @@ func (h *health) failOnLocked(stall exec.Stall) error {
 // disagreeLocked fails with the first calls that are known to differ from a peer's, or else with what was met.
 func (h *health) disagreeLocked(peer int, met error) error {
 	h.mu.Unlock()
-	calls, err := h.peers.AskCalls(peer)
-	ours, theirs, found := firstDifference(h.ownCalls(), calls)
-	switch h.mu.Lock(); {
-	case found:
-		return h.failLocked(h.disagreement(calledButCalled, peer, ours.String(), theirs.String()))
-	case err != nil && h.lost != nil: // the peer has said why it left
+	theirs, err := h.peers.AskProgress(h.peers.Alive, peer, callsPatience)
+	h.mu.Lock()
+	for _, own := range h.ownCalls() {
+		at := slices.IndexFunc(theirs.Calls, func(m wire.Made) bool { return m.Position == own.Position })
+		if at >= 0 && !own.Signature.IsSameCall(theirs.Calls[at].Signature) {
+			return h.failLocked(h.disagreement(calledButCalled, peer, own.Signature.String(), theirs.Calls[at].Signature.String()))
+		}
+	}
+	if err != nil && h.lost != nil { // the peer has said why it left
 		return h.failLocked(h.lost)
 	}
 	return h.failLocked(met)
@@ -48,21 +55,4 @@ func (h *health) disagreeLocked(peer int, met error) error {
 
 func (h *health) disagreement(format string, peer int, ours, theirs string) error {
 	return fault.Usage.Errorf("the ranks made different calls: "+format, h.peers.Name(h.topology.Rank), ours, h.peers.Name(peer), theirs)
-}
-
-// firstDifference compares two ranks' calls, oldest first.
-func firstDifference(own, others []byte) (ours, theirs wire.Signature, found bool) {
-	at := map[wire.Position]wire.Signature{}
-	for raw := range slices.Chunk(others, wire.MadeSize) {
-		if made, err := wire.ParseMade(raw); err == nil {
-			at[made.Position] = made.Signature
-		}
-	}
-	for raw := range slices.Chunk(own, wire.MadeSize) {
-		made, _ := wire.ParseMade(raw) // it is this rank's
-		if theirs, known := at[made.Position]; known && !made.Signature.IsSameCall(theirs) {
-			return made.Signature, theirs, true
-		}
-	}
-	return 0, 0, false
 }

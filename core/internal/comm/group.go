@@ -18,14 +18,6 @@ import (
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
-// Pattern is the collective that some transfers make up. The zero value is none.
-type Pattern struct {
-	Kind  wire.Collective // Gather, Scatter or AllToAll
-	Count uint64
-	Type  wire.Type
-	Root  int
-}
-
 // Connect makes the connectors that the transfers lack. That waits for each such
 // peer to make its matching call, as it does in NCCL.
 func (c *Communicator) Connect(transfers []sched.Transfer) error {
@@ -40,8 +32,8 @@ func (c *Communicator) Connect(transfers []sched.Transfer) error {
 	return c.connectGroup(lacking, wire.TransferSignature(fromPrev))
 }
 
-// Exchange runs transfers together, ordered with every one of the streams.
-func (c *Communicator) Exchange(pattern Pattern, transfers []sched.Transfer, streams []uintptr) error {
+// Exchange runs transfers together, ordered with every one of the streams. The pattern is the collective that they make up, if any.
+func (c *Communicator) Exchange(pattern wire.Signature, transfers []sched.Transfer, streams []uintptr) error {
 	c.calling.Lock()
 	defer c.calling.Unlock()
 	c.journal.begin(metrics.Exchange, 0, c.executor.Serial())
@@ -52,11 +44,11 @@ func (c *Communicator) Exchange(pattern Pattern, transfers []sched.Transfer, str
 	return c.exchangeOn(gpu.Stream{Handle: streams[0]}, streams[1:], pattern, transfers)
 }
 
-func (c *Communicator) exchangeOn(stream gpu.Stream, others []uintptr, pattern Pattern, transfers []sched.Transfer) error {
+func (c *Communicator) exchangeOn(stream gpu.Stream, others []uintptr, pattern wire.Signature, transfers []sched.Transfer) error {
 	if err := c.group.Sort(c.topology, transfers); err != nil {
 		return err
 	}
-	aside, err := c.scratch.Reserve(c.self.Device, c.group.Untangle(pattern.Kind == wire.AllToAll))
+	aside, err := c.scratch.Reserve(c.self.Device, c.group.Untangle(pattern.Kind() == wire.AllToAll))
 	if err != nil {
 		return fault.KindOf(err).Errorf("a receive overlaps a send, which must then go from a copy: %w", err)
 	}
@@ -79,8 +71,8 @@ func (c *Communicator) exchangeOn(stream gpu.Stream, others []uintptr, pattern P
 }
 
 // enterPattern tells the audit of a call before it waits for any peer, and returns the signature of its transfers.
-func (c *Communicator) enterPattern(pattern Pattern, transfers []sched.Transfer, stream gpu.Stream) (wire.Signature, error) {
-	if pattern.Kind == wire.Transfer {
+func (c *Communicator) enterPattern(pattern wire.Signature, transfers []sched.Transfer, stream gpu.Stream) (wire.Signature, error) {
+	if pattern.IsTransfer() {
 		c.audit.loseTrack(false)
 		return 0, nil
 	}
@@ -98,7 +90,7 @@ func (c *Communicator) enterPattern(pattern Pattern, transfers []sched.Transfer,
 			c.audit.loseTrack(true)
 		}
 	}
-	return c.audit.enterPattern(wire.CopySignature(pattern.Kind, pattern.Count, pattern.Type, pattern.Root)).Uncounted(), nil
+	return c.audit.enterPattern(pattern).Uncounted(), nil
 }
 
 // connectGroup looks out for a previous rank that has made a collective in place of its first send, as the queue does for later ones.

@@ -42,7 +42,7 @@ type health struct {
 	connectors *connector.Set
 	status     *exec.Status
 	island     *vendorccl.Handle
-	ownCalls   func() []byte
+	ownCalls   func() []wire.Made
 
 	needsEveryRank bool // the last call does; only its thread uses this
 	revoked        atomic.Bool

@@ -51,7 +51,7 @@ func (in *Inspector) progress(asker int) wire.Progress {
 	final := in.journal.final.Load() // first, so that the counts are too
 	collectives, age := in.standing()
 	return wire.Progress{
-		Collectives: collectives, InCall: age > 0, Captured: in.journal.captured.Load(), Final: final,
+		Collectives: collectives, InCall: age > 0, Captured: in.journal.captured.Load(), Final: final, Calls: in.health.ownCalls(),
 		Sent: dueOn(in.health.connectors, asker, true), Received: dueOn(in.health.connectors, asker, false),
 	}
 }

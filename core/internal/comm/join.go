@@ -59,7 +59,7 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 	}
 	if err = bootstrap.Join(ctx, node.Near(self.Device), root, member, func(j *bootstrap.Joining) (err error) {
 		if j.OneIsland {
-			vendorID, err = j.ShareVendorID(ctx, func() ([]byte, error) { return self.Library.NewID() })
+			vendorID, err = self.shareID(ctx, j, self.Rank == 0)
 		} else {
 			c, err = build(ctx, j, self)
 		}
@@ -68,6 +68,15 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c
 		metrics.Rank.CompareAndSwap(0, int64(1+self.Rank))
 	}
 	return c, vendorID, err
+}
+
+func (s Self) shareID(ctx context.Context, j *bootstrap.Joining, makesIt bool) (id []byte, err error) {
+	if makesIt {
+		if id, err = s.Library.NewID(); err != nil {
+			return nil, err
+		}
+	}
+	return j.ShareID(ctx, id)
 }
 
 func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator, error) {
@@ -85,15 +94,14 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 	if g, isGPU := self.Device.(gpu.GPU); isGPU && self.Streamless {
 		c.streamless = &streamless{c: c, staging: exec.Staging{GPU: g}}
 	}
-	j.Peers.Serve(bootstrap.Answers{Progress: c.progress, Calls: c.audit.latest})
+	j.Peers.Serve(c.progress)
 
 	ctx, stop := j.Watch(ctx)
 	defer stop()
 	for _, step := range []func(context.Context) error{
 		connectors.ConnectRing,
 		c.open,
-		j.Barrier,
-		func(ctx context.Context) error { return c.settle(ctx, needs) },
+		func(ctx context.Context) error { return c.settle(ctx, j, needs) },
 		j.Barrier, // so that the probe's time limit covers no rank's slow start
 		prober{c, needs.Probe}.probe,
 		j.Barrier,
@@ -146,17 +154,17 @@ func (c *Communicator) hearNext() {
 }
 
 // settle gives the algorithms what they need, and a rank in an island its library's communicator.
-func (c *Communicator) settle(ctx context.Context, needs sched.Needs) (err error) {
+func (c *Communicator) settle(ctx context.Context, j *bootstrap.Joining, needs sched.Needs) error {
+	mates := c.topology.Mates()
+	id, err := c.self.shareID(ctx, j, len(mates) > 1 && mates[0] == c.topology.Rank)
+	if err != nil {
+		return err
+	}
 	defer c.health.failWith(ctx)()
 	if c.islandScratch, err = c.scratch.Reserve(c.self.Device, needs.Scratch); err != nil {
 		return err
 	}
-	mates := c.topology.Mates()
 	if err := c.connect(needs.Paths); err != nil || len(mates) == 1 {
-		return err
-	}
-	id, err := c.peers.ShareIslandID(mates, c.self.Library.NewID)
-	if err != nil {
 		return err
 	}
 	return c.health.island.Join(c.peers.Alive, c.self.Library, id, slices.Index(mates, c.topology.Rank), len(mates))

@@ -99,7 +99,7 @@ func rotate(t *testing.T, c *Communicator, size int) error {
 	defer segment.Close()
 	copy(segment.Bytes, reference.Noise(size, c.topology.Rank))
 	at, bytes := gpu.AddressOf(segment.Bytes), uint64(size)
-	if err := c.Exchange(Pattern{}, []sched.Transfer{
+	if err := c.Exchange(0, []sched.Transfer{
 		{Peer: c.topology.Next(), Sends: true, Address: at, Bytes: bytes},
 		{Peer: c.topology.Prev(), Sends: true, Address: at, Bytes: bytes},
 		{Peer: c.topology.Prev(), Sends: false, Address: at + bytes, Bytes: bytes},

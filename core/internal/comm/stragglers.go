@@ -32,7 +32,7 @@ func (in *Inspector) findBehind(ctx context.Context, number uint64) (behind []re
 		room <- struct{}{}
 		asking.Go(func() {
 			var err error
-			if answers[rank], err = in.health.peers.AskProgress(ctx, rank); err != nil {
+			if answers[rank], err = in.health.peers.AskProgress(ctx, rank, bootstrap.AskPatience); err != nil {
 				all[rank].Trouble = err.Error()
 			}
 			<-room
@@ -81,7 +81,7 @@ func (in *Inspector) lookForStragglers(ctx context.Context, waited time.Duration
 
 // hasDeserted reports whether a peer is closing with fewer transfers than the oldest call needs of it.
 func (in *Inspector) hasDeserted(ctx context.Context, peer int) bool {
-	theirs, err := in.health.peers.AskProgress(ctx, peer)
+	theirs, err := in.health.peers.AskProgress(ctx, peer, bootstrap.AskPatience)
 	if err != nil || !theirs.Final || theirs.Captured || in.journal.captured.Load() {
 		return false
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/logging"
@@ -45,7 +46,7 @@ func (s *streamless) collective(call sched.Collective) error {
 	return s.launch(func(own gpu.Stream) error { return s.c.run(s.call, own) })
 }
 
-func (s *streamless) exchange(pattern Pattern, transfers []sched.Transfer) error {
+func (s *streamless) exchange(pattern wire.Signature, transfers []sched.Transfer) error {
 	if err := s.c.group.Check(s.c.topology, transfers); err != nil { // the copies of receives would not overlap
 		return err
 	}

@@ -99,15 +99,14 @@ func ParseRoster(b []byte, size int) (roster Roster, err error) {
 
 // Tags of the messages that build a communicator and keep it informed.
 const (
-	TagMember   = 1 // rank to root
-	TagRoster   = 2 // root to rank
-	TagVendorID = 3 // rank 0 to root, root to rank
-	TagReady    = 4 // rank to root and back: this rank's FIFOs work; all ranks' do
-	TagWorks    = 5 // between neighbours, both ways at once: a step in making their FIFO worked here
-	TagFails    = 6 // in its place: a Reason why not
-	TagLost     = 7 // rank to previous rank: a Reason that names a lost rank
-	TagSide     = 8 // dialer to acceptor, on any channel: a side socket is open, or a Reason why not
+	TagMember = 1 // rank to root
+	TagRoster = 2 // root to rank
+	TagReady  = 4 // rank to root, and back once all have. It may carry an island's id
+	TagWorks  = 5 // between neighbours, both ways at once: a step in making their FIFO worked here
+	TagFails  = 6 // in its place: a Reason why not
+	TagLost   = 7 // rank to previous rank: a Reason that names a lost rank
+	TagSide   = 8 // dialer to acceptor, on any channel: a side socket is open, or a Reason why not
 
-	TagCalls  = 34 // rank to previous rank: its calls that are made of transfers, each a Made. As a visit: your latest of any kind?
+	TagCalls  = 34 // rank to previous rank: its calls that are made of transfers, each a Made
 	TagDialMe = 35 // rank to previous rank, and on round the ring: a Visit from a rank that cannot dial the one in its colour
 )

@@ -1,6 +1,9 @@
 package wire
 
-import "fmt"
+import (
+	"fmt"
+	"iter"
+)
 
 // Collective is a kind of call.
 type Collective uint8
@@ -76,7 +79,8 @@ func CopySignature(c Collective, count uint64, t Type, root int) Signature {
 	return s
 }
 
-func (s Signature) kind() Collective {
+// Kind leaves out a reduction's operation.
+func (s Signature) Kind() Collective {
 	c := Collective(s >> kindAt & 31)
 	if c >= AllReduce {
 		return c &^ 7
@@ -91,7 +95,7 @@ type Position uint64
 // At numbers a signature. A call that is made of transfers has the room of its root for that too, since its peers imply the root.
 func (s Signature) At(p Position) Signature {
 	index := Signature(uint32(p))
-	if s = s.After(p) | (1+index%numbers)<<numberAt; s.kind() < Broadcast {
+	if s = s.After(p) | (1+index%numbers)<<numberAt; s.Kind() < Broadcast {
 		s |= index / numbers << lapAt & lapMask
 	}
 	return s
@@ -99,7 +103,7 @@ func (s Signature) At(p Position) Signature {
 
 // After is At for a rank that knows only the upper half of its position.
 func (s Signature) After(p Position) Signature {
-	if s.kind() >= Broadcast {
+	if s.Kind() >= Broadcast {
 		return s
 	}
 	return s.Unnumbered() | (1+Signature(p>>32)%epochs)<<rootAt
@@ -112,7 +116,7 @@ func (s Signature) Unnumbered() Signature { return s &^ s.positionMask() }
 func (s Signature) Uncounted() Signature { return s &^ countMask }
 
 func (s Signature) positionMask() Signature {
-	if s.kind() < Broadcast {
+	if s.Kind() < Broadcast {
 		return numberMask | rootMask
 	}
 	return numberMask
@@ -149,26 +153,26 @@ func (s Signature) tolerates(other, differ Signature) bool {
 }
 
 // IsTransfer reports whether the call is a plain send or receive.
-func (s Signature) IsTransfer() bool { return s.kind() == Transfer }
+func (s Signature) IsTransfer() bool { return s.Kind() == Transfer }
 
 // IsOutOfStep reports whether two calls have different positions.
 func (s Signature) IsOutOfStep(other Signature) bool {
-	return (s.kind() < Broadcast) == (other.kind() < Broadcast) && (s^other)&s.stated(other) != 0
+	return (s.Kind() < Broadcast) == (other.Kind() < Broadcast) && (s^other)&s.stated(other) != 0
 }
 
 // Needs reports whether a rank cannot finish a call on the ring before the next rank has made it.
 func (s Signature) Needs(rank, next int) bool {
-	c, root := s.kind(), int(uint16(s>>rootAt))
+	c, root := s.Kind(), int(uint16(s>>rootAt))
 	return s&countMask != 0 && c >= Broadcast && (c != Broadcast || root == next) && (c != Reduce || root == rank)
 }
 
 // OfChunk is String for a chunk's signature, in which a call that is made of transfers has no root.
-func (s Signature) OfChunk() string { return s.describe(s.kind() >= Broadcast) }
+func (s Signature) OfChunk() string { return s.describe(s.Kind() >= Broadcast) }
 
 func (s Signature) String() string { return s.describe(true) }
 
 func (s Signature) describe(rooted bool) string {
-	c, count, unit := s.kind(), uint64(s&countMask), "bytes"
+	c, count, unit := s.Kind(), uint64(s&countMask), "bytes"
 	text, size := collectiveNames[c], uint64(1)
 	if c >= AllReduce {
 		text += fmt.Sprintf(" (%v)", Op(s>>kindAt&7))
@@ -210,9 +214,11 @@ func (m Made) Append(b []byte) []byte {
 	return le.AppendUint64(le.AppendUint64(b, uint64(m.Position)), uint64(m.Signature))
 }
 
-// ParseMade decodes the call at the start of b.
-func ParseMade(b []byte) (Made, error) {
-	r := reader{rest: b}
-	m := Made{Position(r.u64()), Signature(r.u64())}
-	return m, r.err()
+// ParseCalls yields the whole ones in a message.
+func ParseCalls(b []byte) iter.Seq[Made] {
+	return func(yield func(Made) bool) {
+		for len(b) >= MadeSize && yield(Made{Position(le.Uint64(b)), Signature(le.Uint64(b[8:]))}) {
+			b = b[MadeSize:]
+		}
+	}
 }

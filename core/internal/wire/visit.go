@@ -1,5 +1,7 @@
 package wire
 
+import "slices"
+
 // Tags of the channels that one rank of a communicator opens to any other. The first message on each is a Visit.
 const (
 	TagWatch   = 10 // only to learn if you go; the colour is the tag that is awaited
@@ -9,7 +11,6 @@ const (
 	TagGrow    = 33 // as TagSplit; the visit may bring the address of the new root
 	TagPlace   = 13 // the answer to those four: a Seat
 
-	TagIsland   = 28 // to the island's first rank, which answers with TagVendorID
 	TagProgress = 29 // how many calls have you made? The answer has this tag too
 
 	TagConnector = 64 // plus a plane's number, below 64: make the connector from me on that plane
@@ -40,15 +41,19 @@ type Progress struct {
 	Sent, Received   uint64 // chunks of its transfers with the rank that asks
 	InCall, Captured bool   // some call has not ended; a graph has ever taken one
 	Final            bool   // it will make no further call
+	Calls            []Made // the latest whose positions it knows, oldest first
 }
 
 // Append encodes the answer.
-func (p Progress) Append(b []byte) []byte { return appendFixed(b, p) }
+func (p Progress) Append(b []byte) []byte {
+	return appendFixed(b, p.Collectives, p.Sent, p.Received, p.InCall, p.Captured, p.Final, p.Calls)
+}
 
 // ParseProgress decodes it.
 func ParseProgress(b []byte) (p Progress, err error) {
 	r := reader{rest: b}
-	r.fixed(&p)
+	r.fixed(&p.Collectives, &p.Sent, &p.Received, &p.InCall, &p.Captured, &p.Final)
+	p.Calls = slices.Collect(ParseCalls(r.rest))
 	return p, r.err()
 }
 

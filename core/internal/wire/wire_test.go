@@ -186,8 +186,13 @@ func TestGoldenNote(t *testing.T) {
 
 func TestGoldenVisits(t *testing.T) {
 	roundTrip(t, Visit{1, -1, 3, address}, ParseVisit, "01000000 ffffffff 03000000 3200 "+addressHex)
-	roundTrip(t, Made{1<<32 | 2, 3}, ParseMade, "0200000001000000 0300000000000000")
-	roundTrip(t, Progress{0x0102, 3, 4, false, true, true}, ParseProgress, "0201000000000000 0300000000000000 0400000000000000 00 01 01")
+	require.Equal(t, golden(t, "0200000001000000 0300000000000000"), Made{1<<32 | 2, 3}.Append(nil))
+	roundTrip(t, Progress{0x0102, 3, 4, false, true, true, nil}, ParseProgress, "0201000000000000 0300000000000000 0400000000000000 00 01 01")
+	withCall := Progress{Calls: []Made{{1<<32 | 2, 3}}}
+	require.Equal(t, withCall.Calls[0].Append(Progress{}.Append(nil)), withCall.Append(nil))
+	parsed, err := ParseProgress(withCall.Append(nil))
+	require.NoError(t, err)
+	require.Equal(t, withCall, parsed)
 	roundTrip(t, Seat{1, 2, address}, ParseSeat, "01000000 02000000 3200 "+addressHex)
 }
 
