@@ -192,6 +192,10 @@ bench-all-reduce: gpu-kit
 bench-tail bench-collectives bench-training: bench-%: gpu-kit
 	$(PYTHON) tests/gpu/bench_$*.py
 
+.PHONY: bench-against
+bench-against: gpu-kit
+	$(PYTHON) tests/gpu/bench_against.py $(or $(OTHER),$(error OTHER is the dist/lib of the other build)) $(CASES)
+
 bench-growth: gpu-kit
 	$(ON_GPU) out/e2e.test -test.run '^TestGPUGarbage$$' -test.v -test.bench 'Growth|Idle' -test.benchtime 1x
 

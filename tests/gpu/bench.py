@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 import chart
 import launch
 from contenders import (
-    GIB,
     GLOO,
-    KIB,
     MIB,
     PLUGIN,
     PRELOAD,
     ROUNDS,
+    SIZES,
     SOCKET,
     TUNED,
     Contender,
@@ -22,7 +21,6 @@ from contenders import (
     line,
 )
 
-SIZES = [8, 512, 8 * KIB, *(32 * KIB << n for n in range(8)), 16 * MIB, 64 * MIB, 256 * MIB, GIB]
 HEADLINE = 256 * MIB
 
 

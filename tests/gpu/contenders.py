@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import launch
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+SIZES = [8, 512, 8 * KIB, *(32 * KIB << n for n in range(8)), 16 * MIB, 64 * MIB, 256 * MIB, GIB]
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
 # Threads, sockets for each thread, and channels.

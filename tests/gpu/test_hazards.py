@@ -25,7 +25,9 @@ class Hazards(unittest.TestCase):
         }
         for (letters, ending), results in launch.run_all(jobs):
             with self.subTest(letters, ending=ending):
-                self.assertRegex(results()[0]["log"], f'still waiting.*late="rank {len(letters) - 1}')
+                self.assertRegex(
+                    results()[0]["log"], f'still waiting.*late="rank {len(letters) - 1}'
+                )
 
     def test_abort_passes_no_half_result_to_a_rank_that_hears_late(self):
         env = launch.islands("aab", "shm", TORCH_NCCL_ASYNC_ERROR_HANDLING="0")
