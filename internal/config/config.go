@@ -56,8 +56,6 @@ type RDMA struct {
 	Traffic, Level, AckTimeout uint8
 }
 
-var errValue = errors.New("bad value")
-
 var noes = []string{"off", "0", "false", "no", "n"}
 
 // Load reads the settings from the process's environment, and NCCL's also from its files, as they are now.
@@ -69,7 +67,7 @@ func Load() (Config, error) {
 		if value, set := lookupEnv(s.name); set {
 			a = assignment{value: trim(value)}
 		}
-		if s.parse == nil || s.parse(&c, cmp.Or(a.value, s.fallback)) == nil {
+		if s.parse == nil || s.parse(&c, cmp.Or(a.value, s.fallback)) {
 			continue
 		}
 		if a.file != "" {
@@ -80,7 +78,7 @@ func Load() (Config, error) {
 			return Config{}, err
 		}
 		warnOnce(err.Error(), err.Error()+"; going on without it")
-		_ = s.parse(&c, s.fallback) // which is valid
+		s.parse(&c, s.fallback) // which is valid
 	}
 	return c, nil
 }
@@ -109,136 +107,111 @@ func (c Config) MeetingPlace() (netip.AddrPort, error) {
 	return netip.AddrPortFrom(at.AddrPort().Addr().Unmap().WithZone(""), uint16(at.Port)), nil
 }
 
-func parseLanes(c *Config, value string) error {
+func parseLanes(c *Config, value string) bool {
 	c.Lanes = strings.FieldsFunc(strings.ToLower(value), func(r rune) bool { return r == ',' || r == ' ' })
 	for _, name := range c.Lanes {
 		if !slices.Contains([]string{"ipc", "shm", "rdma", "tcp"}, name) {
-			return errValue
+			return false
 		}
 	}
 	// The ipc lane finds its peer, and keeps its flags, through the shm lane.
-	if len(c.Lanes) == 0 || (slices.Contains(c.Lanes, "ipc") && !slices.Contains(c.Lanes, "shm")) {
-		return errValue
-	}
-	return nil
+	return len(c.Lanes) > 0 && (slices.Contains(c.Lanes, "shm") || !slices.Contains(c.Lanes, "ipc"))
 }
 
-func parseInterfaces(c *Config, value string) error {
+func parseInterfaces(c *Config, value string) bool {
 	c.Interfaces = cmp.Or(c.Interfaces, value)
-	return nil
+	return true
 }
 
 var leadingNumber = regexp.MustCompile(`^[-+]?(0[xX][0-9a-fA-F]+|0[0-7]*|[1-9][0-9]*)`)
 
 // number takes what NCCL does, which is hexadecimal too, and ignores what follows it.
-func number(lowest, highest int64, set func(*Config, int)) func(*Config, string) error {
-	return func(c *Config, value string) error {
+func number(lowest, highest int64, set func(*Config, int)) func(*Config, string) bool {
+	return func(c *Config, value string) bool {
 		n, err := strconv.ParseInt(leadingNumber.FindString(value), 0, 64)
-		if set(c, int(n)); n < lowest || n > highest {
-			return errValue
-		}
-		return err
+		set(c, int(n))
+		return err == nil && lowest <= n && n <= highest
 	}
 }
 
-func parsePorts(c *Config, value string) (err error) {
-	c.FirstPort, c.LastPort, err = portRange(value)
-	return err
+func parsePorts(c *Config, value string) (valid bool) {
+	c.FirstPort, c.LastPort, valid = portRange(value)
+	return valid
 }
 
-func portRange(value string) (uint16, uint16, error) {
+func portRange(value string) (uint16, uint16, bool) {
 	from, to, isRange := strings.Cut(value, "-")
 	if !isRange {
 		to = from
 	}
 	first, err1 := strconv.ParseUint(strings.TrimSpace(from), 10, 16)
 	last, err2 := strconv.ParseUint(strings.TrimSpace(to), 10, 16)
-	if err1 != nil || err2 != nil || first > last || (first == 0 && last != 0) {
-		return 0, 0, errValue
-	}
-	return uint16(first), uint16(last), nil
+	return uint16(first), uint16(last), err1 == nil && err2 == nil && first <= last && (first > 0 || last == 0)
 }
 
 // ranksPerHost is how many ports a single one stands for.
 const ranksPerHost = 64
 
-func parseMetrics(c *Config, value string) (err error) {
+func parseMetrics(c *Config, value string) (valid bool) {
 	if value = strings.ToLower(value); slices.Contains(noes, value) {
-		return nil
+		return true
 	}
 	m, ports := &c.Metrics, value
 	m.IP = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	if strings.Contains(value, ":") {
-		var host string
-		if host, ports, err = net.SplitHostPort(value); err == nil && host != "" && host != "localhost" {
+		host, rest, err := net.SplitHostPort(value)
+		if err == nil && host != "" && host != "localhost" {
 			m.IP, err = netip.ParseAddr(host)
 		}
+		if err != nil || m.IP.Zone() != "" {
+			return false
+		}
+		m.IP, ports = m.IP.Unmap(), rest
 	}
-	if err != nil || m.IP.Zone() != "" {
-		return errValue
-	}
-	if m.First, m.Last, err = portRange(ports); m.First < 1024 { // "1" is no wish for that port
-		return errValue
-	}
-	if m.IP = m.IP.Unmap(); !strings.Contains(ports, "-") {
+	if m.First, m.Last, valid = portRange(ports); !strings.Contains(ports, "-") {
 		m.Last = uint16(min(int(m.First)+ranksPerHost-1, math.MaxUint16))
 	}
-	return err
+	return valid && m.First >= 1024 // "1" is no wish for that port
 }
 
 // parseAdvertise follows parsePorts.
-func parseAdvertise(c *Config, value string) (err error) {
+func parseAdvertise(c *Config, value string) bool {
 	if value == "" {
-		return nil
+		return true
 	}
-	if ip, bare := netip.ParseAddr(strings.Trim(value, "[]")); bare == nil {
+	if ip, err := netip.ParseAddr(strings.Trim(value, "[]")); err == nil {
 		c.Advertise = netip.AddrPortFrom(ip, 0)
-	} else if c.Advertise, err = netip.ParseAddrPort(value); c.FirstPort == 0 || c.Advertise.Port() == 0 {
-		return errValue
+	} else if c.Advertise, err = netip.ParseAddrPort(value); err != nil || c.FirstPort == 0 || c.Advertise.Port() == 0 {
+		return false
 	}
-	ip := c.Advertise.Addr().Unmap()
-	if ip.IsUnspecified() || ip.IsMulticast() || ip.Zone() != "" || c.LastPort-c.FirstPort > math.MaxUint16-c.Advertise.Port() {
-		return errValue
-	}
-	c.Advertise = netip.AddrPortFrom(ip, c.Advertise.Port())
-	return err
+	ip, port := c.Advertise.Addr().Unmap(), c.Advertise.Port()
+	c.Advertise = netip.AddrPortFrom(ip, port)
+	return !ip.IsUnspecified() && !ip.IsMulticast() && ip.Zone() == "" && c.LastPort-c.FirstPort <= math.MaxUint16-port
 }
 
-func parseEncrypt(c *Config, value string) error {
+func parseEncrypt(c *Config, value string) bool {
 	value = strings.ToLower(value)
 	c.Encrypt = slices.Contains([]string{"on", "1", "true", "yes", "y", "tls"}, value)
-	if !c.Encrypt && !slices.Contains(noes, value) {
-		return errValue
-	}
-	return nil
+	return c.Encrypt || slices.Contains(noes, value)
 }
 
-func parseName(field *string, value string) error {
-	if *field = value; len(value) > 255 {
-		return errValue
-	}
-	return nil
-}
-
-func parseDir(c *Config, value string) error {
+func parseDir(c *Config, value string) bool {
 	if c.Dir, c.PrivateDir = value, value == ""; c.PrivateDir {
 		// Not TMPDIR: launchers give each task its own, and ranks must meet here.
 		c.Dir = fmt.Sprintf("/tmp/hetlink-%d", os.Geteuid())
 	}
-	return nil
+	return true
 }
 
-func parseTimeout(c *Config, value string) (err error) {
+func parseTimeout(c *Config, value string) bool {
 	value = strings.ToLower(strings.ReplaceAll(value, " ", ""))
 	if _, err := strconv.ParseFloat(value, 64); err == nil {
 		value += "s"
 	}
-	if c.Timeout, err = time.ParseDuration(value); c.Timeout < 100*time.Millisecond || c.Timeout > 24*time.Hour {
-		return errValue
-	}
-	return err
+	c.Timeout, _ = time.ParseDuration(value) // what is no time gives 0
+	return 100*time.Millisecond <= c.Timeout && c.Timeout <= 24*time.Hour
 }
 
-func parseLog(c *Config, value string) error {
-	return c.Log.UnmarshalText([]byte(strings.Replace(strings.ToLower(value), "warning", "warn", 1)))
+func parseLog(c *Config, value string) bool {
+	return c.Log.UnmarshalText([]byte(strings.Replace(strings.ToLower(value), "warning", "warn", 1))) == nil
 }

@@ -14,9 +14,13 @@ static int hl_has_rccl(void) { return dl_iterate_phdr(is_rccl, NULL); }
 import "C"
 
 import (
+	"cmp"
+	"slices"
 	"strings"
 	"sync"
 	"unsafe"
+
+	"github.com/agnivade/levenshtein"
 )
 
 // lookupEnv asks C, because Go froze its copy of the environment when the library
@@ -84,11 +88,25 @@ func entries(yield func(**C.char) bool) {
 	}
 }
 
-// variables returns the names in the environment.
-func variables() (names []string) {
+const prefix = "HETLINK_"
+
+// Unknown maps each variable that looks like a setting, and is none, to the nearest that is.
+func Unknown() map[string]string {
+	var known []string
+	for _, s := range settings {
+		if strings.HasPrefix(s.name, prefix) {
+			known = append(known, s.name)
+		}
+	}
+	nearest := map[string]string{}
 	for entry := range entries {
 		name, _, _ := strings.Cut(C.GoString(*entry), "=")
-		names = append(names, name)
+		upper := strings.ToUpper(name)
+		if strings.HasPrefix(upper, prefix) && !strings.HasPrefix(name, prefix+"TEST_") && !slices.Contains(known, name) {
+			nearest[name] = slices.MinFunc(known, func(a, b string) int {
+				return cmp.Compare(levenshtein.ComputeDistance(upper, a), levenshtein.ComputeDistance(upper, b))
+			})
+		}
 	}
-	return names
+	return nearest
 }

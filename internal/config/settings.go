@@ -5,7 +5,7 @@ import "math"
 type setting struct {
 	name     string
 	fallback string // the default
-	parse    func(c *Config, value string) error
+	parse    func(c *Config, value string) (valid bool)
 	tolerant bool // as in NCCL, a bad value counts as none
 	accepts  string
 	help     string // in Markdown
@@ -29,7 +29,7 @@ var settings = []setting{{
 	accepts: "an IP address, or with HETLINK_PORTS one with the port that leads to the first of those, such as 203.0.113.5:50000",
 	help:    "Where others reach this process through a port mapping",
 }, {
-	name: "HETLINK_KEY_FILE", parse: func(c *Config, v string) error { c.KeyFile = v; return nil },
+	name: "HETLINK_KEY_FILE", parse: func(c *Config, v string) bool { c.KeyFile = v; return true },
 	accepts: "a file",
 	help:    "A [key](security.md) that every rank must have",
 }, {
@@ -37,7 +37,7 @@ var settings = []setting{{
 	accepts: "on or off",
 	help:    "[Encrypts](security.md) TCP, and turns RDMA off. Every rank must agree",
 }, {
-	name: "HETLINK_ISLAND", parse: func(c *Config, v string) error { return parseName(&c.Island, v) },
+	name: "HETLINK_ISLAND", parse: func(c *Config, v string) bool { c.Island = v; return len(v) <= 255 },
 	accepts: "a name of at most 255 bytes",
 	help:    "Ranks with different values never share a vendor's communicator",
 }, {
@@ -65,11 +65,11 @@ var settings = []setting{{
 	accepts: "interface names",
 	help:    "Stands in for `HETLINK_IFNAME`",
 }, {
-	name: "NCCL_COMM_ID", parse: func(c *Config, v string) error { c.CommID = v; return nil },
+	name: "NCCL_COMM_ID", parse: func(c *Config, v string) bool { c.CommID = v; return true },
 	accepts: "a host and a port",
 	help:    "Where ranks [meet without sharing an id](preload.md#meeting-at-an-address), under the preload",
 }, {
-	name: "NCCL_HOSTID", parse: func(c *Config, v string) error { return parseName(&c.Host, v) },
+	name: "NCCL_HOSTID", parse: func(c *Config, v string) bool { c.Host = v; return len(v) <= 255 },
 	accepts: "a name of at most 255 bytes",
 	help:    "Stands in for the host when [islands](preload.md#islands) are formed",
 }, {
@@ -77,7 +77,7 @@ var settings = []setting{{
 	accepts: "0 or 1",
 	help:    "Turns [RDMA](rdma.md) off",
 }, {
-	name: "NCCL_IB_HCA", parse: func(c *Config, v string) error { c.RDMA.Filter = v; return nil }, unset: "All",
+	name: "NCCL_IB_HCA", parse: func(c *Config, v string) bool { c.RDMA.Filter = v; return true }, unset: "All",
 	accepts: "names of RDMA devices",
 	help:    "Chooses [RDMA ports](rdma.md#ports-and-addresses)",
 }, {
