@@ -13,7 +13,7 @@ import (
 
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/child"
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/launch"
-	"github.com/hetlink/hetlink/core/inspect"
+	"github.com/hetlink/hetlink/internal/config"
 )
 
 const routesHelp = `
@@ -33,7 +33,7 @@ func routed(c *cobra.Command, use func(variables []launch.Variable, command []st
 	c.Flags().StringVar(&r.UCX, "ucx", "", "the job's version of UCX, such as 1.16, if it is not the one that is found")
 	c.Long += "\n" + routesHelp
 	c.RunE = func(_ *cobra.Command, command []string) (err error) {
-		if _, err = inspect.Load(); err != nil { // now, and not when the job first needs it
+		if _, err = config.Load(); err != nil { // now, and not when the job first needs it
 			return err
 		}
 		if r.Tree, err = child.Tree(); err != nil {

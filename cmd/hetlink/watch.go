@@ -11,7 +11,7 @@ import (
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/child"
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/doctor"
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/status"
-	"github.com/hetlink/hetlink/core/inspect"
+	"github.com/hetlink/hetlink/internal/config"
 )
 
 func doctorCommand() *cobra.Command {
@@ -53,20 +53,20 @@ func statusCommand() *cobra.Command {
 		Long: "Show each of your ranks on this host with its island, peers, lanes and rates. For a call that stands still,\n" +
 			"name the ranks that it waits for, on any host. Set HETLINK_DIR as the job does.",
 		RunE: func(*cobra.Command, []string) error {
-			settings, err := inspect.Load()
+			settings, err := config.Load()
 			if err != nil {
 				return err
 			}
 			if interval <= 0 {
 				return errors.New("--interval must be a time above zero, such as 1s")
 			}
-			s, err := status.Watch(settings.Dir(), interval)
+			s, err := status.Watch(settings.Dir, interval)
 			switch {
 			case err != nil:
 			case asJSON:
 				err = printJSON(s)
 			case len(s.Processes)+len(s.Silent) == 0:
-				fmt.Printf("No process of yours uses hetlink in %s. One shows from its first communicator or connection on.\n", settings.Dir())
+				fmt.Printf("No process of yours uses hetlink in %s. One shows from its first communicator or connection on.\n", settings.Dir)
 			default:
 				fmt.Println(s.Text())
 			}

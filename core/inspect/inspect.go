@@ -6,10 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/cuda"
+	"github.com/hetlink/hetlink/core/internal/gpu/hip"
+	"github.com/hetlink/hetlink/core/internal/gpu/ze"
 	"github.com/hetlink/hetlink/core/internal/lane/all"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/netif"
@@ -17,35 +20,9 @@ import (
 	"github.com/hetlink/hetlink/internal/config"
 )
 
-// Settings are the process's.
-type Settings struct{ cfg config.Config }
-
-// Load reads them. The error names one that is not valid.
-func Load() (Settings, error) {
-	cfg, err := config.Load()
-	return Settings{cfg}, err
-}
-
-// Unknown maps each variable that looks like a setting, and is none, to the nearest that is.
-func Unknown() map[string]string { return config.Unknown() }
-
-// Dir returns where Unix sockets live.
-func (s Settings) Dir() string { return s.cfg.Dir }
-
-// Allows reports whether a lane may be used.
-func (s Settings) Allows(lane string) bool {
-	return slices.Contains(s.cfg.Lanes, lane) && (lane != "rdma" || (!s.cfg.RDMA.Off && !s.cfg.Encrypt))
-}
-
-// CheckKey reads the key file, if there is one.
-func (s Settings) CheckKey() error {
-	_, err := s.cfg.Key()
-	return err
-}
-
-// CheckDir says why Dir cannot be used.
-func (s Settings) CheckDir() error {
-	dir, err := filepath.Abs(s.cfg.Dir)
+// CheckDir says why HETLINK_DIR cannot be used.
+func CheckDir(cfg config.Config) error {
+	dir, err := filepath.Abs(cfg.Dir)
 	if err != nil {
 		return err
 	}
@@ -56,12 +33,12 @@ func (s Settings) CheckDir() error {
 	if err := unix.Access(existing+"/", unix.W_OK|unix.X_OK); err != nil {
 		return fmt.Errorf("no socket can be made in HETLINK_DIR=%s: %w", dir, err)
 	}
-	return sockdir.Check(dir, s.cfg.PrivateDir)
+	return sockdir.Check(dir, cfg.PrivateDir)
 }
 
 // Interfaces names those most likely to carry TCP to other hosts.
-func (s Settings) Interfaces() (names []string, err error) {
-	nics, err := netif.Preferred(s.cfg.Interfaces)
+func Interfaces(cfg config.Config) (names []string, err error) {
+	nics, err := netif.Preferred(cfg.Interfaces)
 	for _, nic := range nics {
 		names = append(names, nic.Name)
 	}
@@ -69,8 +46,8 @@ func (s Settings) Interfaces() (names []string, err error) {
 }
 
 // RDMAPorts names those that would be used. A machine without RDMA has none, and no error.
-func (s Settings) RDMAPorts() (names []string, err error) {
-	ports, err := all.Ports(s.cfg)
+func RDMAPorts(cfg config.Config) (names []string, err error) {
+	ports, err := all.Ports(cfg)
 	for _, p := range ports {
 		names = append(names, p.Name)
 	}
@@ -85,3 +62,19 @@ func Sent() map[string]uint64 {
 	}
 	return sent
 }
+
+// GPU is one with its memory.
+type GPU = gpu.GPU
+
+// Granule is the size that an allocation must be a multiple of.
+const Granule = gpu.Granule
+
+// Driver is a vendor's. Count starts it, and At opens one of the GPUs that it has counted.
+type Driver struct {
+	Vendor string
+	Count  func() (int32, error)
+	At     func(ordinal int32) (GPU, error)
+}
+
+// Drivers has one for each vendor.
+var Drivers = []Driver{{"NVIDIA", cuda.Count, cuda.At}, {"AMD", hip.Count, hip.At}, {"Intel", ze.Count, ze.At}}

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/inspect"
+	"github.com/hetlink/hetlink/internal/config"
 	"github.com/hetlink/hetlink/internal/topology"
 )
 
@@ -58,28 +59,32 @@ func (r *Report) checkSocketBuffers(proc string) {
 	}
 }
 
+func allows(cfg config.Config, lane string) bool {
+	return slices.Contains(cfg.Lanes, lane) && (lane != "rdma" || (!cfg.RDMA.Off && !cfg.Encrypt))
+}
+
 // checkSettings reports whether a rank could start with them.
-func (r *Report) checkSettings(s inspect.Settings, err error) (usable bool) {
-	unknown := inspect.Unknown()
+func (r *Report) checkSettings(cfg config.Config, err error) (usable bool) {
+	unknown := config.Unknown()
 	for _, name := range slices.Sorted(maps.Keys(unknown)) {
 		a := misspeltSetting
 		a.fix = "Rename it, perhaps to " + unknown[name] + ", or unset it."
 		r.add(a, "%s is not a setting", name)
 	}
 	if err == nil {
-		err = s.CheckKey()
+		_, err = cfg.Key()
 	}
-	if err == nil && s.Allows("tcp") {
-		_, err = s.Interfaces()
+	if err == nil && allows(cfg, "tcp") {
+		_, err = inspect.Interfaces(cfg)
 	}
-	if err == nil && !s.Allows("tcp") && !s.Allows("rdma") {
-		err = s.CheckDir()
+	if err == nil && !allows(cfg, "tcp") && !allows(cfg, "rdma") {
+		err = inspect.CheckDir(cfg)
 	}
 	if err != nil {
 		r.add(badSetting, "%v", err)
 		return false
 	}
-	if err := s.CheckDir(); err != nil {
+	if err := inspect.CheckDir(cfg); err != nil {
 		r.add(unusableFolder, "%v", err)
 	} else {
 		r.ok(badSetting.topic, "all are valid")

@@ -11,6 +11,7 @@ import (
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/bench"
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/child"
 	"github.com/hetlink/hetlink/core/inspect"
+	"github.com/hetlink/hetlink/internal/config"
 )
 
 const probeBytes = 1 << 20
@@ -26,26 +27,26 @@ var (
 		"Use a driver with dma-buf or load nvidia-peermem, and heed any findings on ACS, the IOMMU and the BAR. `HETLINK_LOG=info hetlink bench --max 1M` gives the cause."}
 )
 
-func (r *Report) probeLanes(s inspect.Settings, gpus []int) {
+func (r *Report) probeLanes(cfg config.Config, gpus []int) {
 	onHost, across := len(gpus) == 0, ""
 	for _, lane := range []string{"ipc", "shm", "rdma", "tcp"} {
 		var over []string
 		var err error
 		switch {
-		case !s.Allows(lane):
+		case !allows(cfg, lane):
 			r.add(laneLeftOut, "%s: the settings leave it out", lane)
 			continue
 		case lane == "ipc" && onHost:
 			r.ok("lanes", "ipc: not needed without a GPU")
 			continue
 		case lane == "tcp":
-			over, _ = s.Interfaces() // the settings have passed
+			over, _ = inspect.Interfaces(cfg) // the settings have passed
 			if slices.Equal(over, []string{"lo"}) {
 				r.add(onlyLoopback, "tcp: the only interface is lo")
 				over = nil
 			}
 		case lane == "rdma":
-			if over, err = s.RDMAPorts(); len(over) == 0 {
+			if over, err = inspect.RDMAPorts(cfg); len(over) == 0 {
 				r.lacksRDMA(err)
 				continue
 			}
