@@ -9,46 +9,46 @@ import (
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 
-	"github.com/hetlink/hetlink/internal/nvidia"
+	"github.com/hetlink/hetlink/internal/topology"
 )
 
-func survey() (m nvidia.Machine, err error) {
+func survey() (gpus []topology.GPU, err error) {
 	switch result := nvml.Init(); result {
 	case nvml.SUCCESS:
 	case nvml.ERROR_LIBRARY_NOT_FOUND, nvml.ERROR_DRIVER_NOT_LOADED:
-		return m, nil
+		return nil, nil
 	default:
-		return m, result
+		return nil, result
 	}
-	m.Driver, _ = nvml.SystemGetDriverVersion()
+	version, _ := nvml.SystemGetDriverVersion()
 	count, result := nvml.DeviceGetCount()
 	if result != nvml.SUCCESS {
-		return m, result
+		return nil, result
 	}
 	for i := range count {
 		device, result := nvml.DeviceGetHandleByIndex(i)
 		if result == nvml.ERROR_NO_PERMISSION { // another job's
 			continue
 		} else if result != nvml.SUCCESS {
-			return m, fmt.Errorf("GPU %d: %w", i, result)
+			return nil, fmt.Errorf("GPU %d: %w", i, result)
 		}
-		var g nvidia.GPU
+		g := topology.GPU{Vendor: "NVIDIA", Driver: "nvidia " + version}
 		if pci, result := device.GetPciInfo(); result == nvml.SUCCESS {
 			g.Address = fmt.Sprintf("%04x:%02x:%02x.0", pci.Domain, pci.Bus, pci.Device)
 		}
 		g.Name, _ = device.GetName()
 		memory, _ := device.GetMemoryInfo()
 		bar, _ := device.GetBAR1MemoryInfo()
-		g.Memory, g.BAR1 = memory.Total, bar.Bar1Total
-		m.GPUs = append(m.GPUs, g)
+		g.Memory, g.BAR = memory.Total, bar.Bar1Total
+		gpus = append(gpus, g)
 	}
-	return m, nil
+	return gpus, nil
 }
 
 func main() {
-	m, err := survey()
+	gpus, err := survey()
 	if err == nil {
-		err = json.NewEncoder(os.Stdout).Encode(m)
+		err = json.NewEncoder(os.Stdout).Encode(gpus)
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, err)

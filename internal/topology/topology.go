@@ -78,6 +78,16 @@ func (p Place) Switches() (folders []string) {
 	return folders
 }
 
+// GPU describes one, from sysfs or from hetlink-nvml. A size that is unknown is 0.
+type GPU struct {
+	Address string `json:"address"` // on PCI, as sysfs has it
+	Vendor  string `json:"vendor"`
+	Name    string `json:"name"`
+	Driver  string `json:"driver,omitempty"`
+	Memory  uint64 `json:"memory_bytes,omitempty"`
+	BAR     uint64 `json:"bar_bytes,omitempty"`
+}
+
 // NIC is a port that a GPU may use.
 type NIC struct {
 	Place

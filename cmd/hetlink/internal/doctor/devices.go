@@ -11,7 +11,6 @@ import (
 
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/child"
 	"github.com/hetlink/hetlink/core/inspect"
-	"github.com/hetlink/hetlink/internal/nvidia"
 	"github.com/hetlink/hetlink/internal/topology"
 )
 
@@ -20,12 +19,7 @@ const CountCommand = "count-gpus"
 
 // GPU is one on PCI, or one that only NVML knows.
 type GPU struct {
-	Address string `json:"address"`
-	Vendor  string `json:"vendor"`
-	Name    string `json:"name"`
-	Driver  string `json:"driver,omitempty"`
-	Memory  uint64 `json:"memory_bytes,omitempty"`
-	BAR     uint64 `json:"bar_bytes,omitempty"`
+	topology.GPU
 	// Paths has what lies between it and each NIC, and Nearest the RDMA NICs that it would use.
 	Paths   map[string]string `json:"paths,omitempty"`
 	Nearest []string          `json:"nearest,omitempty"`
@@ -73,7 +67,7 @@ func (r *Report) readDevices(sysfs string) {
 	devices := filepath.Join(sysfs, "bus/pci/devices")
 	for _, address := range names(devices) {
 		folder := filepath.Join(devices, address)
-		g := GPU{Address: address, Vendor: topology.GPUVendor(folder), Paths: map[string]string{}}
+		g := GPU{GPU: topology.GPU{Address: address, Vendor: topology.GPUVendor(folder)}, Paths: map[string]string{}}
 		if g.Vendor == "" {
 			continue
 		}
@@ -117,17 +111,17 @@ var (
 
 // askNVML also finds the GPUs of a sandbox whose sysfs has none.
 func (r *Report) askNVML() {
-	var m nvidia.Machine
-	if err := child.Ask(&m, []string{"LD_BIND_NOW="}, filepath.Join(r.Tree, "libexec/hetlink-nvml")); err != nil {
+	var all []topology.GPU
+	if err := child.Ask(&all, []string{"LD_BIND_NOW="}, filepath.Join(r.Tree, "libexec/hetlink-nvml")); err != nil {
 		r.add(brokenNVML, "NVML: %v", err)
 	}
-	for _, known := range m.GPUs {
-		i := slices.IndexFunc(r.GPUs, func(g GPU) bool { return g.Address == known.Address })
-		if i < 0 {
-			i, r.GPUs = len(r.GPUs), append(r.GPUs, GPU{Address: known.Address, Vendor: "NVIDIA"})
+	for _, known := range all {
+		if i := slices.IndexFunc(r.GPUs, func(g GPU) bool { return g.Address == known.Address }); i >= 0 {
+			known.BAR = max(known.BAR, r.GPUs[i].BAR)
+			r.GPUs[i].GPU = known
+		} else {
+			r.GPUs = append(r.GPUs, GPU{GPU: known})
 		}
-		g := &r.GPUs[i]
-		g.Name, g.Driver, g.Memory, g.BAR = known.Name, "nvidia "+m.Driver, known.Memory, max(g.BAR, known.BAR1)
 	}
 }
 
