@@ -58,17 +58,7 @@ func benchCommand() *cobra.Command {
 }
 
 func sweep(job bench.Job, asJSON bool) error {
-	var table bench.Table
-	job.Invite = func(word string) {
-		fmt.Fprintf(os.Stderr, "On the other machine, run:\n\n  hetlink bench --join=%s\n\n", word)
-	}
-	job.Joined = func(r *bench.Result) { fmt.Print(table.Head(r)) }
-	job.Row = func(row bench.Row, _, _ int) { fmt.Print(table.Row(row)) }
-	if asJSON {
-		job.Joined, job.Row = nil, func(row bench.Row, done, total int) {
-			say("%d of %d: %s of %d bytes", done, total, row.Operation, row.Size)
-		}
-	}
+	job.Table, job.Progress = !asJSON, asJSON
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	result, err := job.Run(ctx)
@@ -77,7 +67,7 @@ func sweep(job bench.Job, asJSON bool) error {
 	case asJSON:
 		err = errors.Join(err, printJSON(result))
 	default:
-		fmt.Print(table.Foot(result))
+		fmt.Print(result.Foot())
 	}
 	return err
 }

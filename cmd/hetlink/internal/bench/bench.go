@@ -24,12 +24,9 @@ type Job struct {
 	Host     bool    // leave GPUs out
 	FirstGPU int     // among all vendors', in the order of inspect.Drivers
 	Env      []string
-	Log      io.Writer // for the ranks' standard error
-
-	// Each may be nil.
-	Invite func(word string)
-	Joined func(*Result)
-	Row    func(row Row, done, total int)
+	Log      io.Writer // for the invitation, and the ranks' standard error
+	Table    bool      // print it on standard output, as the rows come
+	Progress bool      // count the rows in the Log
 }
 
 // Result is a sweep as one machine saw it. Its rows cover all ranks, and the rest only that machine's.
@@ -128,19 +125,21 @@ func (j Job) Run(ctx context.Context) (*Result, error) {
 
 func (j *Job) note(r *Result, e event) {
 	switch {
-	case e.ID != nil && j.Pair && j.Invite != nil:
-		j.Invite(invitation(*e.ID, j.Sweep))
+	case e.ID != nil && j.Pair:
+		_, _ = fmt.Fprintf(j.Log, "On the other machine, run:\n\n  hetlink bench --join=%s\n\n", invitation(*e.ID, j.Sweep))
 	case e.Rank != nil:
 		r.Ranks = append(r.Ranks, *e.Rank)
 		slices.SortFunc(r.Ranks, func(a, b Rank) int { return a.Rank - b.Rank })
-		if len(r.Ranks) == j.Ranks && j.Joined != nil {
-			j.Joined(r)
+		if len(r.Ranks) == j.Ranks && j.Table {
+			fmt.Print(r.head())
 		}
 	case e.Row != nil:
 		r.Rows = append(r.Rows, *e.Row)
 		r.Wrong += e.Row.OutOfPlace.Wrong + cmp.Or(e.Row.InPlace, new(Timing)).Wrong
-		if j.Row != nil {
-			j.Row(*e.Row, len(r.Rows), len(j.Operations)*len(j.sizes()))
+		if j.Table {
+			fmt.Print(r.lastRow())
+		} else if j.Progress {
+			_, _ = fmt.Fprintf(j.Log, "hetlink: %d of %d: %s of %d bytes\n", len(r.Rows), len(j.Operations)*len(j.sizes()), e.Row.Operation, e.Row.Size)
 		}
 	}
 	for lane, sent := range e.Sent {

@@ -27,7 +27,7 @@ func TestEveryOperationCountsWrongElements(t *testing.T) {
 func TestWrongElementsAreReported(t *testing.T) {
 	var r Result
 	new(Job).note(&r, event{Row: &Row{OutOfPlace: &Timing{Wrong: 2}, InPlace: &Timing{Wrong: 3}}})
-	require.Contains(t, Table{}.Foot(&r), ": 5 FAILED")
+	require.Contains(t, r.Foot(), ": 5 FAILED")
 }
 
 func TestSizesAsPeopleTypeThem(t *testing.T) {

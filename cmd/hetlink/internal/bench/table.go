@@ -9,11 +9,8 @@ import (
 	"github.com/dustin/go-humanize"
 )
 
-// Table renders a sweep in the columns of nccl-tests. All else is a comment.
-type Table struct{ operation string }
-
-// Head says where the ranks run.
-func (Table) Head(r *Result) string {
+// head starts a table in the columns of nccl-tests, in which all else is a comment. It says where the ranks run.
+func (r *Result) head() string {
 	text := fmt.Sprintf("# %d ranks, of which these are here:\n", r.Size)
 	taken, shared := map[string]bool{}, false
 	for _, rank := range r.Ranks {
@@ -30,12 +27,12 @@ func (Table) Head(r *Result) string {
 	return text
 }
 
-// Row starts with the headings if its operation is a new one.
-func (t *Table) Row(row Row) string {
+// lastRow starts with the headings if its operation is a new one.
+func (r *Result) lastRow() string {
 	const left, right = "%12v  %12v  %8v  %6v  %6v", "  %9v  %7v  %7v  %6v"
 	var b strings.Builder
-	if row.Operation != t.operation {
-		t.operation = row.Operation
+	row, earlier := r.Rows[len(r.Rows)-1], r.Rows[:len(r.Rows)-1]
+	if len(earlier) == 0 || earlier[len(earlier)-1].Operation != row.Operation {
 		fmt.Fprintf(&b, "#\n# %-64s%-37s%s\n", row.Operation, "out-of-place", "in-place")
 		fmt.Fprintf(&b, "#"+strings.Replace(left, "12", "11", 1)+right+right+"\n",
 			"size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#wrong", "time", "algbw", "busbw", "#wrong")
@@ -60,7 +57,7 @@ func (t *Table) Row(row Row) string {
 }
 
 // Foot says which lanes carried the bytes, and whether all were right.
-func (Table) Foot(r *Result) string {
+func (r *Result) Foot() string {
 	var lanes []string
 	for _, lane := range slices.Sorted(maps.Keys(r.Sent)) {
 		if r.Sent[lane] > 0 {
