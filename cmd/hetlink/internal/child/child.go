@@ -19,16 +19,10 @@ import (
 const Patience = 60 * time.Second
 
 // Self is this program. Without /proc, Tree has failed before it is needed.
-var Self, _ = os.Executable()
+var Self, errNoSelf = os.Executable()
 
-// Tree returns the folder that holds bin and lib.
-func Tree() (string, error) {
-	path, err := os.Executable()
-	if err == nil {
-		path, err = filepath.EvalSymlinks(path)
-	}
-	return filepath.Dir(filepath.Dir(path)), err
-}
+// Tree returns the folder that holds bin and lib. The kernel has followed any links to Self.
+func Tree() (string, error) { return filepath.Dir(filepath.Dir(Self)), errNoSelf }
 
 // Command returns one that does not outlive ctx or this process.
 func Command(ctx context.Context, program string, args ...string) *exec.Cmd {

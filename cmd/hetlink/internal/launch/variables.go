@@ -2,11 +2,14 @@ package launch
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"al.essio.dev/pkg/shellescape"
 )
 
 func (p *Plan) fail(format string, args ...any) { p.err = cmp.Or(p.err, fmt.Errorf(format, args...)) }
@@ -78,4 +81,27 @@ func (p *Plan) choose(name string) {
 	if others, found := strings.CutPrefix(p.get(name), "hetlink,"); found {
 		p.warn("%s also names %s, which may be used in hetlink's place; unset it to rule that out", name, others)
 	}
+}
+
+// Formats are the names that Format takes.
+const Formats = "sh, slurm, mpirun, kubernetes"
+
+// Format writes the variables down for a shell or a launcher.
+func Format(format string, variables []Variable) (string, error) {
+	var lines []string
+	separator := "\n"
+	for _, v := range variables {
+		switch strings.ToLower(format) {
+		case "sh", "slurm": // srun passes the environment on, and its --export cannot hold a comma
+			lines = append(lines, "export "+v.Name+"="+shellescape.Quote(v.Value))
+		case "mpirun":
+			lines, separator = append(lines, "-x "+shellescape.Quote(v.Name+"="+v.Value)), " "
+		case "kubernetes":
+			quoted, _ := json.Marshal(strings.ReplaceAll(v.Value, "$", "$$")) // or it would expand $(NAME)
+			lines = append(lines, fmt.Sprintf("- name: %s\n  value: %s", v.Name, quoted))
+		default:
+			return "", fmt.Errorf("there is no format %q: choose from %s", format, Formats)
+		}
+	}
+	return strings.Join(lines, separator) + "\n", nil
 }

@@ -61,29 +61,19 @@ type process struct {
 
 var errStranger = errors.New("it is another user's")
 
-func (p *process) dial(ctx context.Context) (net.Conn, error) {
-	conn, err := new(net.Dialer).DialContext(ctx, "unix", p.path)
-	if err != nil {
-		return nil, err
-	}
-	var peer *unix.Ucred
-	raw, _ := conn.(*net.UnixConn).SyscallConn()
-	_ = raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	if err != nil || int(peer.Uid) != os.Geteuid() {
-		return nil, errors.Join(errStranger, conn.Close())
-	}
-	p.pid = int(peer.Pid)
-	return conn, nil
-}
-
 func (p *process) ask(key string, patience time.Duration) (r report.Process, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	conn, err := p.dial(ctx)
+	conn, err := net.DialTimeout("unix", p.path, patience)
 	if err != nil {
 		return r, err
 	}
 	defer func() { _ = conn.Close() }()
+	var peer *unix.Ucred
+	raw, _ := conn.(*net.UnixConn).SyscallConn()
+	_ = raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err != nil || int(peer.Uid) != os.Geteuid() {
+		return r, errStranger
+	}
+	p.pid = int(peer.Pid)
 	client := http.Client{Timeout: patience, Transport: &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil }}}
 	response, err := client.Get("http://process" + report.Path + "?" + report.Ask + "=" + key)
 	if os.IsTimeout(err) {
