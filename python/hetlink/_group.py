@@ -1,7 +1,7 @@
 """The process group: PyTorch's collectives, checked and put on a line."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,16 @@ def _require(condition: object, message: str) -> None:
 def _only(items: Sequence[Any]) -> Any:
     _require(len(items) == 1, f"a rank has one tensor in this call, not {len(items)}")
     return items[0]
+
+
+def _each(method: Callable[..., None], *lists: Sequence[Any]) -> Operation:
+    """Calls a method of Calls with the first item of each list, then with the second, and so on."""
+
+    def operation(calls: Calls) -> None:
+        for arguments in zip(*lists, strict=True):
+            method(calls, *arguments)
+
+    return operation
 
 
 class Group(dist.ProcessGroup):  # type: ignore[misc]
@@ -84,12 +94,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         opts = opts or dist.AllreduceOptions()
         reductions = [Reduction(opts.reduceOp, x.dtype) for x in tensors]
-
-        def operation(calls: Calls) -> None:
-            for x, how in zip(tensors, reductions, strict=True):
-                calls.all_reduce(x, how)
-
-        return self._submit(operation, tensors, [], opts)
+        return self._submit(_each(Calls.all_reduce, tensors, reductions), tensors, [], opts)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         x = _only(tensors)
@@ -103,11 +108,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         for parts, x in zip(outputs, inputs, strict=True):
             self._require_parts(parts, x)
-
-        def operation(calls: Calls) -> None:
-            for parts, x in zip(outputs, inputs, strict=True):
-                calls.all_gather_list(parts, x)
-
+        operation = _each(Calls.all_gather_list, outputs, inputs)
         return self._submit(operation, [x for parts in outputs for x in parts], inputs, opts)
 
     def allgather_coalesced(
@@ -120,12 +121,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Work:
         for whole, x in zip(outputs, inputs, strict=True):
             self._require_whole(whole, x)
-
-        def operation(calls: Calls) -> None:
-            for whole, x in zip(outputs, inputs, strict=True):
-                calls.all_gather(whole, x)
-
-        return self._submit(operation, outputs, inputs, opts)
+        return self._submit(_each(Calls.all_gather, outputs, inputs), outputs, inputs, opts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
@@ -140,11 +136,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         for out, whole in zip(outputs, inputs, strict=True):
             self._require_whole(whole, out)
         reductions = [Reduction(opts.reduceOp, x.dtype) for x in outputs]
-
-        def operation(calls: Calls) -> None:
-            for arguments in zip(outputs, inputs, reductions, strict=True):
-                calls.reduce_scatter(*arguments)
-
+        operation = _each(Calls.reduce_scatter, outputs, inputs, reductions)
         return self._submit(operation, outputs, inputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> Work:
