@@ -12,11 +12,9 @@ import (
 )
 
 // Level is the least severe level that is written.
-var Level = func() *slog.LevelVar {
-	level := new(slog.LevelVar)
-	level.Set(slog.LevelWarn)
-	return level
-}()
+var Level = new(slog.LevelVar)
+
+func init() { Level.Set(slog.LevelWarn) }
 
 // Log writes to standard error.
 var Log = slog.New(slog.NewTextHandler(stderr{}, &slog.HandlerOptions{Level: Level})).With("hetlink", os.Getpid())

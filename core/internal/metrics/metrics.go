@@ -44,12 +44,9 @@ var (
 	Lanes = []*Traffic{IPC, SHM, RDMA, TCP} // fastest first
 )
 
-// Reason is why a preferred path was not used.
-type Reason uint8
-
-// The reasons.
+// The reasons why a preferred path was not used. They index Fallbacks.
 const (
-	LaneUnavailable Reason = iota
+	LaneUnavailable = iota
 	PeerNotLocal
 	FewerConnections
 	NoRail

@@ -9,10 +9,14 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/netip"
 	"os"
+	"path"
 	"path/filepath"
+	"runtime"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -98,3 +102,75 @@ func serve(socket *sys.Socket, admits func(*sys.Socket) bool, mux *http.ServeMux
 	server.SetKeepAlivesEnabled(false)
 	go func() { _ = server.Serve(listener{socket, admits, make(chan struct{}, maxClients)}) }()
 }
+
+// countGarbage answers with the allocations that it has recorded, by stack, and records until the next question if asked with ?on.
+// Tests ask, since no data path may allocate.
+func countGarbage(w http.ResponseWriter, r *http.Request) {
+	g := report.Garbage{Allocations: map[string]int64{}}
+	runtime.MemProfileRate = 0
+	runtime.GC() // which brings the profile up to date
+	records := make([]runtime.MemProfileRecord, 1<<14)
+	count, _ := runtime.MemProfile(records, true)
+	for _, record := range records[:min(count, len(records))] {
+		stack, frames := "", runtime.CallersFrames(record.Stack())
+		for frame, more := frames.Next(); more; frame, more = frames.Next() {
+			stack += path.Base(frame.Function) + " "
+		}
+		g.Allocations[stack] += record.AllocObjects
+	}
+	for _, t := range metrics.Lanes {
+		g.Bytes += t.Sent.Load() + t.Received.Load()
+	}
+	if _ = json.NewEncoder(w).Encode(g); r.URL.Query().Has("on") {
+		runtime.MemProfileRate = 1
+	}
+}
+
+// maxClients bounds the descriptors that those who watch can take from the job.
+const maxClients = 8
+
+// listener gives net/http sockets that no forked child keeps.
+type listener struct {
+	socket *sys.Socket
+	admits func(*sys.Socket) bool
+	room   chan struct{}
+}
+
+func (l listener) Accept() (net.Conn, error) {
+	for {
+		l.room <- struct{}{}
+		socket, err := l.socket.Accept()
+		switch {
+		case err == nil && l.admits(socket):
+			return conn{socket, sync.OnceFunc(func() { <-l.room })}, nil
+		case err == nil:
+			socket.Close()
+		case errors.Is(err, os.ErrClosed):
+			return nil, net.ErrClosed
+		default: // descriptors may come back
+			time.Sleep(time.Second)
+		}
+		<-l.room
+	}
+}
+
+func (l listener) Close() error {
+	l.socket.Close()
+	return nil
+}
+
+func (listener) Addr() net.Addr { return new(net.UnixAddr) }
+
+type conn struct {
+	*sys.Socket
+	leave func()
+}
+
+func (c conn) Close() error {
+	c.Socket.Close()
+	c.leave()
+	return nil
+}
+
+func (conn) LocalAddr() net.Addr  { return new(net.UnixAddr) }
+func (conn) RemoteAddr() net.Addr { return new(net.UnixAddr) }

@@ -1,11 +1,10 @@
-// Package netif owns which of the host's network interfaces hetlink uses, and in what order. It calls wire.
+// Package netif owns which of the host's network interfaces hetlink uses, and in what order. It calls topology and wire.
 package netif
 
 import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/topology"
 )
 
 // NIC is an interface that is up and has an address.
@@ -128,8 +128,7 @@ var sysfs = "/sys/class/net"
 // Hardware returns the interface's device in sysfs and its speed in Mbit/s, as far as it has them.
 func (n NIC) Hardware() (path string, speed int) {
 	path, _ = filepath.EvalSymlinks(filepath.Join(sysfs, n.Name, "device"))
-	text, _ := os.ReadFile(filepath.Join(sysfs, n.Name, "speed"))
-	speed, _ = strconv.Atoi(strings.TrimSpace(string(text)))
+	speed, _ = strconv.Atoi(topology.Read(sysfs, n.Name, "speed"))
 	return path, max(speed, 0)
 }
 
