@@ -134,11 +134,3 @@ func Random() (b [16]byte) {
 	_, _ = rand.Read(b[:]) // never fails
 	return b
 }
-
-// signal leaves one wake-up on a channel of capacity one.
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}

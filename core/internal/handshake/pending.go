@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/hetlink/hetlink/core/internal/lane"
 )
 
 // How long a handshake keeps its place in a full backlog. A peer says hello at once,
@@ -22,7 +24,7 @@ var errEvicted = errors.New("it proved nothing while others waited")
 // backlog bounds the connections of one listening socket that have proved nothing yet.
 type backlog struct {
 	room int
-	left chan struct{}
+	left lane.Bell
 
 	mu                  sync.Mutex
 	strangers, expected list.List // oldest first
@@ -81,7 +83,7 @@ func (g *pending) leave() {
 	defer y.mu.Unlock()
 	y.strangers.Remove(g.place)
 	y.expected.Remove(g.place)
-	signal(y.left)
+	y.left.Ring()
 }
 
 // makeRoom evicts a handshake of a full backlog, or returns how long its grace still lasts.

@@ -65,7 +65,7 @@ func (h *Host) race(ctx context.Context, ln lane.Dialable, addrs []unix.Sockaddr
 	hope, despair := context.WithCancelCause(ctx)
 	defer despair(nil)
 	isLocal := !slices.ContainsFunc(addrs, func(addr unix.Sockaddr) bool { return h.IsForeign(sys.IP(addr)) })
-	results, stumbled := make(chan Attempt), make(chan struct{}, 1)
+	results, stumbled := make(chan Attempt), lane.NewBell()
 	var failures []string
 	var absent bool
 	for pending := 0; pending > 0 || len(addrs) > 0; {
@@ -114,7 +114,7 @@ func (h *Host) race(ctx context.Context, ln lane.Dialable, addrs []unix.Sockaddr
 }
 
 // persist repeats an attempt for as long as it may pass, and there is hope.
-func persist(hope context.Context, stumbled chan struct{}, try func() Attempt) Attempt {
+func persist(hope context.Context, stumbled lane.Bell, try func() Attempt) Attempt {
 	var furthest Attempt // which says most about the cause
 	for pause := RetryEvery; ; pause = min(2*pause, headStart) {
 		rested := time.After(pause)
@@ -128,7 +128,7 @@ func persist(hope context.Context, stumbled chan struct{}, try func() Attempt) A
 		if !MayPass(a.Err) || (a.Greeted && a.Lane.Info().Local) { // the peer could not take the memory
 			return a
 		}
-		signal(stumbled)
+		stumbled.Ring()
 		select {
 		case <-hope.Done():
 			return furthest

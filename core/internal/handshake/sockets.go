@@ -62,7 +62,7 @@ const starvedFor = time.Second
 
 // serve has one of so many shares of the room for pending handshakes.
 func (h *Host) serve(ln lane.Dialable, listener *sys.Socket, shares int) {
-	waiting := &backlog{room: max(pendingRoom()/shares, 2), left: make(chan struct{}, 1)}
+	waiting := &backlog{room: max(pendingRoom()/shares, 2), left: lane.NewBell()}
 	for failing := time.Duration(0); ; {
 		socket, err := listener.Accept()
 		switch {

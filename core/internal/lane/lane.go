@@ -89,3 +89,17 @@ type Progress struct {
 	Pending   bool   // there are more
 	Awaiting  bool   // and the peer's host owes an answer
 }
+
+// Bell keeps one wake-up for a goroutine that receives from it.
+type Bell chan struct{}
+
+// NewBell returns one that has not rung.
+func NewBell() Bell { return make(Bell, 1) }
+
+// Ring never blocks.
+func (b Bell) Ring() {
+	select {
+	case b <- struct{}{}:
+	default:
+	}
+}

@@ -24,7 +24,7 @@ type Channel struct {
 	opened  chan struct{}    // the acceptor has proved the secret
 	done    chan struct{}    // it has ended and all requests are complete
 	told    chan struct{}    // the peer knows that it has ended
-	drained chan struct{}    // the last send completed
+	drained lane.Bell        // the last send completed
 	sides   chan *sys.Socket // for SideSocket
 
 	// Guarded by the link's mu.

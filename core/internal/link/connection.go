@@ -52,9 +52,9 @@ type connection struct {
 	remote   lane.Remote // likewise
 	rail     lane.Placer // likewise
 	info     *lane.Info
-	work     chan struct{} // wakes the writer
-	handback chan struct{} // wakes the reader: a poller has stopped
-	polled   atomic.Bool   // as the link's, if this is not the primary
+	work     lane.Bell   // wakes the writer
+	handback lane.Bell   // wakes the reader: a poller has stopped
+	polled   atomic.Bool // as the link's, if this is not the primary
 	dead     atomic.Bool
 	heard    atomic.Bool // bytes came since the last heartbeat
 
@@ -125,8 +125,8 @@ func (s *connection) stop(cause error) {
 	} else {
 		s.conn.Close()
 	}
-	signal(s.work)
-	signal(l.reconnect.short)
+	s.work.Ring()
+	l.reconnect.short.Ring()
 }
 
 // leavePath hands what a stopped connection has learnt to its path and its link. The caller holds all three locks.

@@ -35,7 +35,7 @@ func (cs *connections) current() *lane.Info {
 func (cs *connections) install(id uint32, number uint8, conn lane.Conn, origin netip.Addr) {
 	l := cs.link
 	p := l.paths.at(number)
-	s := &connection{link: l, id: id, path: p, conn: conn, origin: origin, info: &l.info, work: make(chan struct{}, 1), handback: make(chan struct{}, 1), idle: true, owesBeat: true}
+	s := &connection{link: l, id: id, path: p, conn: conn, origin: origin, info: &l.info, work: lane.NewBell(), handback: lane.NewBell(), idle: true, owesBeat: true}
 	s.lender, _ = conn.(lane.Lender)
 	s.remote, _ = conn.(lane.Remote)
 	if s.rail, _ = conn.(lane.Placer); s.rail != nil {
@@ -62,7 +62,7 @@ func (cs *connections) regroup() {
 	cs.fast = 0
 	for _, s := range slices.Backward(cs.live) {
 		primary, s.owesAck, s.bulky = s, true, false // the last one may have gone down with the old primary
-		if signal(s.work); s.rail != nil {
+		if s.work.Ring(); s.rail != nil {
 			cs.fast++
 		}
 	}

@@ -56,7 +56,7 @@ func (n *presence) newLink(ln lane.Dialable, g handshake.Greeting) *link {
 	}
 	l.conns = connections{link: l, byID: map[uint32]*connection{}}
 	l.channels = channelTable{link: l, byID: map[uint32]*Channel{}}
-	l.reconnect = reconnector{link: l, short: make(chan struct{}, 1), railTried: make(chan struct{})}
+	l.reconnect = reconnector{link: l, short: lane.NewBell(), railTried: make(chan struct{})}
 	// Beat for the less patient side, but not as fast as it may ask.
 	l.liveness = liveness{link: l, beat: max(min(n.host.Timeout, g.PeerTimeout)/beatsPerTimeout, 10*time.Millisecond)}
 	l.paths.link, l.striper.link, l.poller.link = l, l, l

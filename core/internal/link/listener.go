@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/handshake"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -14,7 +15,7 @@ import (
 type Listener struct {
 	node    *Node
 	secret  wire.Key
-	arrived chan struct{}
+	arrived lane.Bell
 	wake    func(*Listener) // of a lazy one
 	unbind  func()          // of one with a socket
 
@@ -45,7 +46,7 @@ func (n *Node) ListenAt(at netip.AddrPort, secret wire.Key) (*Listener, error) {
 }
 
 func (n *Node) register(ls *Listener) *Listener {
-	ls.node, ls.arrived = n, make(chan struct{}, 1)
+	ls.node, ls.arrived = n, lane.NewBell()
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.listeners[ls.secret.ID()] = ls
@@ -87,7 +88,7 @@ func (ls *Listener) starve(cause error) {
 
 // announce is for a caller that holds mu.
 func (ls *Listener) announce() {
-	if signal(ls.arrived); ls.wake != nil && !ls.woken {
+	if ls.arrived.Ring(); ls.wake != nil && !ls.woken {
 		ls.woken = true
 		ls.wake(ls)
 	}
@@ -147,7 +148,7 @@ func (ls *Listener) CloseWith(reason error) {
 	backlog := ls.backlog
 	ls.backlog, ls.closed = nil, true
 	ls.mu.Unlock()
-	signal(ls.arrived)
+	ls.arrived.Ring()
 	for _, c := range backlog {
 		c.Abort(reason)
 	}

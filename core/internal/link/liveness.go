@@ -59,7 +59,7 @@ func (lv *liveness) silence() error {
 func (lv *liveness) beatAll() {
 	for _, s := range lv.link.conns.live {
 		s.owesBeat = true
-		signal(s.work)
+		s.work.Ring()
 	}
 }
 

@@ -170,11 +170,3 @@ func (n *Node) Close() {
 		n.closing.Do(n.fabric.Close)
 	}
 }
-
-// signal leaves one wake-up on a channel of capacity one.
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/hetlink/hetlink/core/internal/handshake"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/sys"
 )
@@ -28,7 +29,7 @@ func (t *channelTable) add(id uint32, siblings int) *Channel {
 	for i := range family {
 		family[i] = &Channel{
 			link: t.link, id: id + 2*uint32(i), family: family, opened: make(chan struct{}), done: make(chan struct{}), told: make(chan struct{}),
-			drained: make(chan struct{}, 1), sides: make(chan *sys.Socket),
+			drained: lane.NewBell(), sides: make(chan *sys.Socket),
 		}
 		t.byID[family[i].id] = family[i]
 	}

@@ -66,7 +66,7 @@ func (ps *pathSet) onGreet(payload []byte) (err error) {
 	if err != nil || !l.dialer || l.info.Local || l.reconnect.peer.node == 0 {
 		return err
 	}
-	signal(l.reconnect.short)
+	l.reconnect.short.Ring()
 	isFirst := func(addr unix.Sockaddr) bool { return sys.Name(addr) == sys.Name(l.reconnect.addr) }
 	for _, address := range ps.card {
 		addrs := l.lane.Addrs(address)

@@ -91,7 +91,7 @@ func (s *connection) handOver() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	s.idle = false
-	signal(s.work)
+	s.work.Ring()
 	if l.striper.bulk.Len() > 0 {
 		l.striper.wakeBulk()
 	}
@@ -130,11 +130,11 @@ func (po *poller) remind() {
 // rest gives the connections back to their goroutines.
 func (po *poller) rest() {
 	if primary := po.link.conns.primary.Load(); po.polled.Swap(false) && primary != nil {
-		signal(primary.handback)
+		primary.handback.Ring()
 	}
 	for _, s := range po.polledOthers() {
 		if s.polled.Swap(false) {
-			signal(s.handback)
+			s.handback.Ring()
 		}
 	}
 	po.flush()

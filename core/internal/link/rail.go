@@ -93,7 +93,7 @@ func (r *reconnector) redialRail(p *path) {
 		r.backOffRail(p, a)
 	}
 	r.firstRail.Do(func() { close(r.railTried) })
-	signal(r.short)
+	r.short.Ring()
 }
 
 var errDismissed = errors.New("a nearer rail is back")
@@ -124,7 +124,7 @@ func (r *reconnector) backOffRail(p *path, a handshake.Attempt) {
 	}
 	pause := min(retryEvery<<min(p.failures, 11), longest)
 	if p.failures, p.due = p.failures+1, time.Now().Add(pause); p.failures <= eagerTries {
-		time.AfterFunc(pause, func() { signal(r.short) })
+		time.AfterFunc(pause, func() { r.short.Ring() })
 	}
 	if !isTCPs && !handshake.MayPass(a.Err) && r.link.ctx.Err() == nil {
 		r.link.reportRail(p, a.Err)

@@ -32,7 +32,7 @@ type reconnector struct {
 	link      *link
 	peer      target
 	addr      unix.Sockaddr // that answered first
-	short     chan struct{} // there are fewer connections than it wants
+	short     lane.Bell     // there are fewer connections than it wants
 	railTried chan struct{}
 	firstRail sync.Once // closes that
 	reserved  []uint32  // ids of connections that are being dialed
@@ -43,7 +43,7 @@ type reconnector struct {
 func (r *reconnector) widen() {
 	if r.link.dialer && !r.wide {
 		r.wide = true
-		signal(r.short)
+		r.short.Ring()
 	}
 }
 
@@ -139,7 +139,7 @@ func (r *reconnector) redial(p *path) {
 	isFirstFailure := a.Err != nil && p.failures == 0 && len(l.conns.live) > 0
 	if a.Err == nil {
 		p.proven, p.failures, p.refusing = addr, 0, time.Time{}
-		signal(r.short)
+		r.short.Ring()
 	} else {
 		r.backOff(p, a)
 	}
@@ -198,6 +198,6 @@ func (r *reconnector) backOff(p *path, a handshake.Attempt) {
 	}
 	p.failures, p.due = p.failures+1, time.Now().Add(pause)
 	if len(l.conns.live) == 0 || p.failures <= len(p.addrs) { // after that, only traffic brings it up again
-		time.AfterFunc(pause, func() { signal(r.short) })
+		time.AfterFunc(pause, func() { r.short.Ring() })
 	}
 }

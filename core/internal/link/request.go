@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -32,7 +33,7 @@ type Request struct {
 	Watched bool
 
 	done atomic.Bool
-	wake chan struct{}
+	wake lane.Bell
 
 	// Guarded by the link's mu until done.
 	channel        *Channel
@@ -51,7 +52,7 @@ type Request struct {
 
 func (r *Request) reset(c *Channel, buf []byte) {
 	if r.wake == nil {
-		r.wake = make(chan struct{}, 1)
+		r.wake = lane.NewBell()
 	}
 	r.channel, r.buf, r.err, r.advertised = c, buf, nil, false
 	r.size, r.tag, r.claimed, r.moved, r.begun, r.whole = 0, 0, 0, 0, false, false
@@ -102,7 +103,7 @@ func (r *Request) complete(err error) {
 	}
 	wake := r.wake
 	r.done.Store(true)
-	signal(wake)
+	wake.Ring()
 }
 
 // Done reports whether the request is complete and its buffer free.

@@ -96,6 +96,6 @@ func (c *Channel) delivered(f *frame, on *metrics.Traffic) {
 		r.complete(nil)
 	}
 	if c.endIfDeserted(); c.sends.Len()+c.eagerOut == 0 {
-		signal(c.drained)
+		c.drained.Ring()
 	}
 }

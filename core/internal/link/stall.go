@@ -48,7 +48,7 @@ func (lv *liveness) check() {
 		lv.checker.Reset(lv.checkEvery())
 	}
 	if l.dialer && l.reconnect.needy() != nil { // so an idle link dials nothing
-		signal(l.reconnect.short)
+		l.reconnect.short.Ring()
 	}
 }
 

@@ -90,7 +90,7 @@ func (st *striper) wakeBulk() {
 		st.turn = (st.turn + 1) % len(connections)
 		if s := connections[st.turn]; s.idle && s.mayCut() {
 			s.idle = false
-			signal(s.work)
+			s.work.Ring()
 			return
 		}
 	}

@@ -187,7 +187,7 @@ func (s *connection) push() {
 		s.writing.Unlock()
 	}
 	if more {
-		signal(s.work)
+		s.work.Ring()
 	}
 }
 

@@ -53,7 +53,7 @@ type Conn struct {
 	peerDomain         uint32
 	socket             *sys.Socket
 	ended              atomic.Pointer[error] // the socket has
-	readable, writable chan struct{}
+	readable, writable lane.Bell
 
 	mu             sync.Mutex
 	pair           *verbs.Pair // nil once halted
@@ -76,7 +76,7 @@ type unread struct {
 }
 
 func newConn(p *Peer, socket *sys.Socket) *Conn {
-	return &Conn{peer: p, socket: socket, readable: make(chan struct{}, 1), writable: make(chan struct{}, 1)}
+	return &Conn{peer: p, socket: socket, readable: lane.NewBell(), writable: lane.NewBell()}
 }
 
 func (s *Conn) slot(n int) []byte { return s.slots.Bytes[n*wire.SendSize:][:wire.SendSize] }
@@ -86,12 +86,8 @@ func (s *Conn) offer(slot int) {
 }
 
 func (s *Conn) ring() {
-	for _, bell := range [2]chan struct{}{s.readable, s.writable} {
-		select {
-		case bell <- struct{}{}:
-		default:
-		}
-	}
+	s.readable.Ring()
+	s.writable.Ring()
 }
 
 // post adds to the batch. The caller holds mu.
@@ -249,7 +245,7 @@ func (s *Conn) UntilWritten(try func(uintptr) bool) error { return s.until(s.wri
 
 // until sleeps only if nothing has completed from before try until the queue is armed. Whoever
 // takes a later completion, its event rings both bells.
-func (s *Conn) until(bell chan struct{}, try func(uintptr) bool) error {
+func (s *Conn) until(bell lane.Bell, try func(uintptr) bool) error {
 	look := func(arm bool) (completions uint64, failed error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()

@@ -153,7 +153,7 @@ func (s *Conn) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
 }
 
 // await moves one byte. The socket's deadline ends the wait.
-func (s *Conn) await(bell chan struct{}, try func(a, b []byte) (int, error)) (err error) {
+func (s *Conn) await(bell lane.Bell, try func(a, b []byte) (int, error)) (err error) {
 	waitErr := s.until(bell, func(uintptr) bool {
 		var n int
 		n, err = try([]byte{0}, nil)

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/internal/sys"
 )
@@ -32,7 +33,7 @@ type queue struct {
 	mine, peers *atomic.Uint64 // bytes moved by this end and by the other
 	asleep      *atomic.Uint64 // this end wants the bell
 	peerAsleep  *atomic.Uint64
-	bell        chan struct{}
+	bell        lane.Bell
 }
 
 func newQueue(segment *mem.Segment, direction int, writer bool) queue {
@@ -44,7 +45,7 @@ func newQueue(segment *mem.Segment, direction int, writer bool) queue {
 		data: segment.Bytes[dataOffset+direction*queueSize:][:queueSize],
 		mine: segment.Word(mine), asleep: segment.Word(mine + 64),
 		peers: segment.Word(peers), peerAsleep: segment.Word(peers + 64),
-		bell: make(chan struct{}, 1),
+		bell: lane.NewBell(),
 	}
 }
 
@@ -121,12 +122,8 @@ func (s *conn) answerBell() {
 		if _, err := s.socket.Read(buf); err != nil {
 			s.ended.Store(true)
 		}
-		for _, q := range [2]*queue{&s.in, &s.out} {
-			select {
-			case q.bell <- struct{}{}:
-			default:
-			}
-		}
+		s.in.bell.Ring()
+		s.out.bell.Ring()
 	}
 }
 
