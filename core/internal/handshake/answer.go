@@ -43,23 +43,17 @@ func (h *Host) authenticate(ln lane.Dialable, socket *sys.Socket, p *pending) (m
 	if err != nil {
 		return met, nil, err
 	}
-	reply := wire.Reply{MinVersion: wire.Version, MaxVersion: wire.Version, Features: h.features, TimeoutMillis: h.timeoutMillis(), Nonce: Random()}
 	key, admit := h.owner.Lookup(ln, hello)
-	switch key = h.strengthen(key); {
-	case hello.Node != h.ID && hello.Node != 0:
-		reply.Verdict = wire.WrongNode
-	case hello.MinVersion > wire.Version || hello.MaxVersion < wire.Version:
-		reply.Verdict = wire.WrongVersion
-		h.explainRefusal(socket, otherVersions(hello.MinVersion, hello.MaxVersion))
-	case admit == nil:
-		reply.Verdict = wire.UnknownKey
-	default:
-		reply.Verdict = h.vet(hello, key, socket)
+	key = h.strengthen(key)
+	verdict, mismatch := h.vet(hello, key, admit != nil)
+	if mismatch != nil { // the dialer has proved nothing, so it may neither end the job nor fill its log
+		h.disagreed.Do(func() { logging.Log.Warn("refused a peer", "peer", socket.PeerName(), "cause", mismatch) })
 	}
+	reply := wire.Reply{MinVersion: wire.Version, MaxVersion: wire.Version, Verdict: verdict, Features: h.features, TimeoutMillis: h.timeoutMillis(), Nonce: Random()}
 	out := reply.Append(nil)
-	if reply.Verdict != wire.Welcome {
+	if verdict != wire.Welcome {
 		_, _ = socket.Write(out) // a courtesy
-		return met, nil, fmt.Errorf("refused with verdict %d", reply.Verdict)
+		return met, nil, fmt.Errorf("refused with verdict %d", verdict)
 	}
 	p.expect(hello.Nonce)
 	met = Greeting{key, append(transcript, out...), millis(hello.TimeoutMillis), socket.PeerName(), hello.Features}
@@ -67,4 +61,23 @@ func (h *Host) authenticate(ln lane.Dialable, socket *sys.Socket, p *pending) (m
 		err = expectProof(socket, key.Prove(wire.LabelDialer, met.transcript))
 	}
 	return met, admit, err
+}
+
+// vet checks that a dialer has the same version and guards, and the key that it names. Its error is a mismatch that the user should hear of.
+func (h *Host) vet(hello wire.Hello, key wire.Key, isKnown bool) (wire.Verdict, error) {
+	switch guards := h.agree(hello.Features); {
+	case hello.Node != h.ID && hello.Node != 0:
+		return wire.WrongNode, nil
+	case hello.MinVersion > wire.Version || hello.MaxVersion < wire.Version:
+		return wire.WrongVersion, otherVersions(hello.MinVersion, hello.MaxVersion)
+	case !isKnown:
+		return wire.UnknownKey, nil
+	case guards != nil:
+		return wire.WrongGuards, guards
+	case vouches(hello, key):
+		return wire.Welcome, nil
+	case h.keyFile == nil:
+		return wire.UnknownKey, nil
+	}
+	return wire.WrongKey, errOtherKey
 }

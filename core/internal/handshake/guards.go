@@ -6,8 +6,6 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
-	"github.com/hetlink/hetlink/internal/logging"
-	"github.com/hetlink/hetlink/internal/sys"
 )
 
 // Guards are the settings that strengthen a link: a key file, and TLS. They are part of
@@ -40,24 +38,4 @@ func (h *Host) agree(theirs uint64) error {
 func vouches(hello wire.Hello, key wire.Key) bool {
 	vouched := key.Vouch(hello.Nonce)
 	return hmac.Equal(vouched[:], hello.Nonce[:])
-}
-
-// vet checks that a dialer has the same guards, and the key that it names.
-func (h *Host) vet(hello wire.Hello, key wire.Key, socket *sys.Socket) wire.Verdict {
-	switch err := h.agree(hello.Features); {
-	case err != nil:
-		h.explainRefusal(socket, err)
-		return wire.WrongGuards
-	case vouches(hello, key):
-		return wire.Welcome
-	case h.keyFile == nil:
-		return wire.UnknownKey
-	}
-	h.explainRefusal(socket, errOtherKey)
-	return wire.WrongKey
-}
-
-// explainRefusal warns once. The dialer has proved nothing, so it may neither end the job nor fill its log.
-func (h *Host) explainRefusal(socket *sys.Socket, cause error) {
-	h.disagreed.Do(func() { logging.Log.Warn("refused a peer", "peer", socket.PeerName(), "cause", cause) })
 }

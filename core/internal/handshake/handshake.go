@@ -1,6 +1,7 @@
 package handshake
 
 import (
+	"cmp"
 	"crypto/hmac"
 	"errors"
 	"fmt"
@@ -22,7 +23,6 @@ var ErrNoProof = errors.New("the other side does not know the secret")
 var (
 	errWrongNode = errors.New("another process answers there")
 	errOtherKey  = fault.Usage.Errorf("the peer's HETLINK_KEY_FILE holds another key")
-	errStarved   = errors.New("the peer has too many open files; raise its ulimit -n")
 )
 
 // Greeting is the outcome of a handshake.
@@ -53,11 +53,8 @@ func (h *Host) Greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (Greeti
 		return Greeting{}, err
 	}
 	reply, err := wire.ParseReply(raw)
-	if err == nil && (reply.Verdict == wire.Welcome || reply.Verdict == wire.WrongGuards) {
-		err = h.agree(reply.Features)
-	}
 	if err == nil {
-		err = refusal(reply)
+		err = h.refusal(reply)
 	}
 	if err != nil {
 		return Greeting{}, err
@@ -78,10 +75,14 @@ func otherVersions(lowest, highest uint16) error {
 	return fault.Usage.Errorf("the peer speaks wire %s, and this process version %d; every rank needs the same release of hetlink", theirs, wire.Version)
 }
 
-func refusal(reply wire.Reply) error {
+// refusal returns why a reply is no welcome, or nil.
+func (h *Host) refusal(reply wire.Reply) error {
+	unexplained := fmt.Errorf("the peer refused the connection with verdict %d", reply.Verdict)
 	switch reply.Verdict {
 	case wire.Welcome:
-		return nil
+		return h.agree(reply.Features)
+	case wire.WrongGuards:
+		return cmp.Or(h.agree(reply.Features), unexplained)
 	case wire.WrongVersion:
 		return otherVersions(reply.MinVersion, reply.MaxVersion)
 	case wire.WrongNode:
@@ -91,9 +92,9 @@ func refusal(reply wire.Reply) error {
 	case wire.WrongKey:
 		return errOtherKey
 	case wire.NoDescriptors:
-		return errStarved
+		return errors.New("the peer has too many open files; raise its ulimit -n")
 	}
-	return fmt.Errorf("the peer refused the connection with verdict %d", reply.Verdict)
+	return unexplained
 }
 
 // LinkKey returns the key of a link that starts with this handshake.

@@ -36,7 +36,7 @@ type Host struct {
 	keyFile   []byte
 	owner     Owner
 	cancel    context.CancelCauseFunc
-	disagreed sync.Once // see explainRefusal
+	disagreed sync.Once // warns of a dialer with other settings
 
 	self        atomic.Pointer[whereabouts]
 	relistening sync.Mutex
