@@ -35,13 +35,6 @@ func (n *presence) Lookup(ln lane.Dialable, hello wire.Hello) (wire.Key, handsha
 	}
 }
 
-// Starved implements handshake.Owner.
-func (n *presence) Starved(keyID uint64, cause error) {
-	if ls := n.listener(keyID); ls != nil {
-		ls.starve(cause)
-	}
-}
-
 // admit puts a socket that the peer has dialed to use.
 func (l *link) admit(ctx context.Context, hello wire.Hello, socket *sys.Socket, met handshake.Greeting) (err error) {
 	var conn lane.Conn
@@ -70,7 +63,7 @@ func (l *link) admit(ctx context.Context, hello wire.Hello, socket *sys.Socket, 
 		l.node.mu.Unlock()
 		l.start(conn, origin)
 	case hello.Purpose == wire.NewConnection:
-		_ = l.conns.add(hello.Number, hello.Path, conn, origin) // or else the dialer comes again
+		l.conns.add(hello.Number, hello.Path, conn, origin)
 	}
 	return err
 }

@@ -154,7 +154,11 @@ func (c *Channel) Cut() {
 func (c *Channel) Close(ctx context.Context) error {
 	defer c.BeginClose()()
 	c.drain(ctx)
-	c.awaitPeer(ctx)
+	select {
+	case <-c.told:
+	case <-c.link.ctx.Done():
+	case <-ctx.Done():
+	}
 	if c.undelivered {
 		return c.err
 	}
@@ -213,8 +217,7 @@ func (c *Channel) Leave(failing bool) {
 	}
 	ctx, cancel := awake.WithTimeout(context.Background(), lastWords, context.DeadlineExceeded)
 	defer cancel()
-	c.drain(ctx)
-	c.awaitPeer(ctx)
+	_ = c.Close(ctx) // nobody is left to tell
 }
 
 // drain ends the channel once its sends have arrived, or when ctx ends.
@@ -228,14 +231,6 @@ func (c *Channel) drain(ctx context.Context) {
 		}
 	}
 	<-c.done
-}
-
-func (c *Channel) awaitPeer(ctx context.Context) {
-	select {
-	case <-c.told:
-	case <-c.link.ctx.Done():
-	case <-ctx.Done():
-	}
 }
 
 func (c *Channel) endIfDrained() (ended bool) {

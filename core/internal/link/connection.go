@@ -106,8 +106,8 @@ func (s *connection) stop(cause error) {
 	l.conns.regroup()
 	l.frames.control(wire.Header{Kind: wire.Retire, Channel: s.id, Seq: s.received}, nil, nil)
 	// These cannot wait for the replay: two connections may each hold the other's.
-	for i := range s.unacked.Len() {
-		if f := s.unacked.At(i); f.Kind == wire.Retire {
+	for _, f := range s.unacked.Items() {
+		if f.Kind == wire.Retire {
 			l.frames.control(f.Header, nil, nil)
 		}
 	}
@@ -133,8 +133,8 @@ func (s *connection) stop(cause error) {
 func (s *connection) leavePath(cause error) {
 	l, p := s.link, s.path
 	p.connections, p.broken, l.liveness.heard = p.connections-1, p.broken+1, l.liveness.heard || s.heard.Load()
-	for i := range s.unacked.Len() {
-		if f := s.unacked.At(i); f.gauged {
+	for _, f := range s.unacked.Items() {
+		if f.gauged {
 			f.gauged, p.flight = false, p.flight-float64(f.Length)
 		}
 	}
@@ -157,12 +157,10 @@ func (s *connection) leavePath(cause error) {
 // revoke breaks the connection if the kernel may still read a buffer of the channel's,
 // or with nil of any. The caller holds all three locks.
 func (s *connection) revoke(c *Channel) {
-	for i := 0; i < s.unacked.Len() && !s.stopped; i++ {
-		if f := s.unacked.At(i); f.lent && (c == nil || f.channel == c) {
-			s.lender.Revoke()
-			s.lose(errRevoked)
-			return
-		}
+	isOnLoan := func(f *frame) bool { return f.lent && (c == nil || f.channel == c) }
+	if !s.stopped && slices.ContainsFunc(s.unacked.Items(), isOnLoan) {
+		s.lender.Revoke()
+		s.lose(errRevoked)
 	}
 }
 

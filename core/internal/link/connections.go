@@ -81,23 +81,18 @@ func (cs *connections) regroup() {
 	l.poller.others.Store(&others)
 }
 
-// add installs a further connection, or drops it if its id has been given up.
-func (cs *connections) add(id uint32, number uint8, conn lane.Conn, origin netip.Addr) (err error) {
+// add installs a further connection, or drops it if its id has been given up. The dialer then comes again.
+func (cs *connections) add(id uint32, number uint8, conn lane.Conn, origin netip.Addr) {
 	l := cs.link
 	l.mu.Lock()
 	defer l.unlock()
-	if l.ctx == nil || l.ctx.Err() != nil || id <= cs.lastConnection || len(cs.live) >= maxConnections || !l.paths.has(number) {
-		err = errRetired
-	} else {
-		err = cs.skip(id - 1)
-	}
-	if err != nil {
+	refused := l.ctx == nil || l.ctx.Err() != nil || id <= cs.lastConnection || len(cs.live) >= maxConnections || !l.paths.has(number)
+	if refused || cs.skip(id-1) != nil {
 		drop(conn)
-		return err
+		return
 	}
 	cs.lastConnection = id
 	cs.install(id, number, conn, origin)
-	return nil
 }
 
 // skip gives up the ids through last. The peer may have used them.

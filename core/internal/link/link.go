@@ -3,9 +3,7 @@ package link
 import (
 	"context"
 	"errors"
-	"maps"
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
@@ -118,7 +116,7 @@ func (l *link) dismantle() {
 	if l.liveness.checker.Stop(); len(l.channels.byID) > 0 && errors.Is(context.Cause(l.ctx), ErrLost) {
 		metrics.Lost.Add(1)
 	}
-	for _, c := range slices.Collect(maps.Values(l.channels.byID)) {
+	for _, c := range l.channels.byID {
 		c.end(context.Cause(l.ctx), nil)
 	}
 	l.frames.urgent = fifo.Queue[*frame]{} // or a last write would close them as if all were well

@@ -77,10 +77,11 @@ func (ls *Listener) offer(c *Channel) bool {
 	return true
 }
 
-func (ls *Listener) starve(cause error) {
-	ls.mu.Lock()
-	defer ls.mu.Unlock()
-	if ls.wake != nil {
+// Starved implements handshake.Owner.
+func (n *presence) Starved(keyID uint64, cause error) {
+	if ls := n.listener(keyID); ls != nil && ls.wake != nil {
+		ls.mu.Lock()
+		defer ls.mu.Unlock()
 		ls.trouble = cause
 		ls.announce()
 	}

@@ -62,21 +62,15 @@ func (t *channelTable) open(ctx context.Context, secret wire.Key, siblings int) 
 	select {
 	case <-c.opened:
 		return c, nil
-	case <-c.done:
-		return c.ifEverOpened()
 	case <-ctx.Done():
 		c.Abort(context.Cause(ctx))
 		return nil, context.Cause(ctx)
+	case <-c.done:
 	}
-}
-
-// ifEverOpened tells a refusal from a channel that opened and has ended since.
-func (c *Channel) ifEverOpened() (*Channel, error) {
-	var refusal *wire.Reason
 	switch err := c.Err(); {
-	case c.proof == nil:
+	case c.proof == nil: // it opened, and has ended since
 		return c, nil
-	case errors.As(err, &refusal):
+	case errors.As(err, new(*wire.Reason)):
 		return nil, ErrNotListening
 	default:
 		return nil, err

@@ -55,13 +55,9 @@ func (lv *liveness) becomeOrphan(cause error) {
 	}
 }
 
-// weigh draws its conclusion from an attempt to reach the peer that gave no connection. The caller holds mu.
+// weigh draws its conclusion from an attempt to reach the peer that gave an orphan no connection. The caller holds mu.
 func (lv *liveness) weigh(a handshake.Attempt) {
-	l := lv.link
-	o := lv.orphan
-	if o == nil {
-		return
-	}
+	l, o := lv.link, lv.orphan
 	switch o.trouble = a.Err; {
 	case errors.Is(a.Err, ErrNotListening):
 		l.lost(errGivenUp)

@@ -118,7 +118,7 @@ func (r *reconnector) dialConnection(p *path, addr unix.Sockaddr, patience time.
 		return wire.Hello{Purpose: wire.NewConnection, Path: p.number, Node: r.peer.node, Number: id}
 	}, open)
 	if a.Err == nil {
-		_ = l.conns.add(id, p.number, a.Conn, sys.IP(addr)) // or else it is dialed again
+		l.conns.add(id, p.number, a.Conn, sys.IP(addr))
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
