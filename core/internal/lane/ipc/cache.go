@@ -30,7 +30,7 @@ type entry struct {
 const retryAfter = time.Second
 
 // register returns the part of a buffer that lies in its first allocation, which the importer then has.
-func (e *Exporter) register(address, size uint64) (wire.Span, error) {
+func (e *exporter) register(address, size uint64) (wire.Span, error) {
 	a, err := e.Own.Allocation(address)
 	if err == nil && address-a.Base >= a.Size {
 		err = fmt.Errorf("the driver puts %#x in the %d bytes at %#x", address, a.Size, a.Base)
@@ -56,7 +56,7 @@ func (e *Exporter) register(address, size uint64) (wire.Span, error) {
 	return wire.Span{Number: known.number, Offset: address - a.Base, Length: min(size, a.Base+a.Size-address)}, known.refused
 }
 
-func (e *Exporter) export(a gpu.Allocation, number uint64) error {
+func (e *exporter) export(a gpu.Allocation, number uint64) error {
 	h, done, err := e.Own.Export(a)
 	if err != nil {
 		return err
@@ -65,13 +65,13 @@ func (e *Exporter) export(a gpu.Allocation, number uint64) error {
 	return e.order(wire.Order{Kind: wire.Import, Spans: []wire.Span{{Number: number, Length: h.Size}}, Handle: h.Bytes}, h.FD)
 }
 
-func (e *Exporter) freed(a gpu.Allocation, _ *entry) bool {
+func (e *exporter) freed(a gpu.Allocation, _ *entry) bool {
 	now, err := e.Own.Allocation(a.Base)
 	return err != nil || now != a
 }
 
 // makeRoom drops what has been freed, and the entry that was used longest ago if that is not enough.
-func (e *Exporter) makeRoom() {
+func (e *exporter) makeRoom() {
 	if e.forget(false, e.freed); len(e.entries) < wire.MaxImports {
 		return
 	}
@@ -84,9 +84,9 @@ func (e *Exporter) makeRoom() {
 
 // sweepOthers reports whether another idle path had freed memory. CUDA refuses
 // to map an address again while the importing process has it from before.
-func (e *Exporter) sweepOthers() (found bool) {
+func (e *exporter) sweepOthers() (found bool) {
 	for key := range exporters.Range {
-		if other := key.(*Exporter); other != e && other.mu.TryLock() {
+		if other := key.(*exporter); other != e && other.mu.TryLock() {
 			before := len(other.entries)
 			other.forget(false, other.freed)
 			found = found || len(other.entries) < before
@@ -96,7 +96,7 @@ func (e *Exporter) sweepOthers() (found bool) {
 	return found
 }
 
-func (e *Exporter) forget(patient bool, goes func(gpu.Allocation, *entry) bool) {
+func (e *exporter) forget(patient bool, goes func(gpu.Allocation, *entry) bool) {
 	o := wire.Order{Kind: wire.Forget, Patient: patient}
 	for a, known := range e.entries {
 		if !goes(a, known) {
@@ -112,7 +112,7 @@ func (e *Exporter) forget(patient bool, goes func(gpu.Allocation, *entry) bool) 
 }
 
 // expireLater drops the entries that go unused for a third of the time-out. The caller holds mu.
-func (e *Exporter) expireLater() {
+func (e *exporter) expireLater() {
 	if e.expiring || len(e.entries) == 0 {
 		return
 	}
@@ -127,7 +127,7 @@ func (e *Exporter) expireLater() {
 	})
 }
 
-var exporters sync.Map // of *Exporter
+var exporters sync.Map // of *exporter
 
 // Deregister returns once no peer has mapped any allocation that overlaps the
 // buffer. It waits for a silent peer for at most the time-out.
@@ -135,7 +135,7 @@ func (Lane) Deregister(address, size uint64) {
 	var asking sync.WaitGroup
 	for key := range exporters.Range {
 		asking.Go(func() {
-			e := key.(*Exporter)
+			e := key.(*exporter)
 			e.mu.Lock()
 			defer e.mu.Unlock()
 			e.forget(true, func(a gpu.Allocation, _ *entry) bool {

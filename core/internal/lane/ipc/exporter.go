@@ -21,8 +21,8 @@ const batch = wire.MaxImports / 4
 
 var errHungUp = errors.New("the path is closed")
 
-// Exporter is the end of a path that owns the memory.
-type Exporter struct {
+// exporter is the end of a path that owns the memory.
+type exporter struct {
 	end
 	cache
 	limit  awake.Timer // of an order
@@ -31,14 +31,14 @@ type Exporter struct {
 
 // Exporter implements lane.Mapper.
 func (l Lane) Exporter(socket *sys.Socket, pair lane.Pair) lane.Exporter {
-	e := &Exporter{end: end{Pair: pair, socket: socket, timeout: l.Timeout}, cache: cache{entries: map[gpu.Allocation]*entry{}}}
+	e := &exporter{end: end{Pair: pair, socket: socket, timeout: l.Timeout}, cache: cache{entries: map[gpu.Allocation]*entry{}}}
 	e.limit.Due = socket.Close
 	exporters.Store(e, nil)
 	return e
 }
 
 // order returns the importer's answer. The caller holds mu.
-func (e *Exporter) order(o wire.Order, fd int) error {
+func (e *exporter) order(o wire.Order, fd int) error {
 	if e.broken != nil {
 		return e.broken
 	}
@@ -67,7 +67,7 @@ func (e *Exporter) order(o wire.Order, fd int) error {
 }
 
 // within runs f with mu, and breaks the path if ctx ends meanwhile.
-func (e *Exporter) within(ctx context.Context, f func() error) error {
+func (e *exporter) within(ctx context.Context, f func() error) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	stop := context.AfterFunc(ctx, e.socket.Close)
@@ -79,9 +79,9 @@ func (e *Exporter) within(ctx context.Context, f func() error) error {
 
 // Verify has the other GPU read random bytes from this one and write them back.
 // They are checked here, since a writer may see its own writes when nobody else does.
-func (e *Exporter) Verify(ctx context.Context) error { return e.within(ctx, e.verify) }
+func (e *exporter) Verify(ctx context.Context) error { return e.within(ctx, e.verify) }
 
-func (e *Exporter) verify() error {
+func (e *exporter) verify() error {
 	host, err := gpu.NewPinned(e.Own, 2*probeSize)
 	if err != nil {
 		return err
@@ -109,22 +109,19 @@ func (e *Exporter) verify() error {
 	return nil
 }
 
-// Lend allocates memory that lasts until Close. The importer finds it by the span.
-func (e *Exporter) Lend(ctx context.Context, size uint64) (address uint64, span wire.Span, err error) {
+func (e *exporter) Lend(ctx context.Context, size uint64) (address uint64, span wire.Span, err error) {
 	err = e.within(ctx, func() (err error) { address, span, err = e.lendNew(size); return err })
 	return address, span, err
 }
 
-func (e *Exporter) lendNew(size uint64) (address uint64, span wire.Span, err error) {
+func (e *exporter) lendNew(size uint64) (address uint64, span wire.Span, err error) {
 	if address, err = e.alloc((size + gpu.Granule - 1) / gpu.Granule * gpu.Granule); err == nil {
 		span, err = e.register(address, size)
 	}
 	return address, span, err
 }
 
-// Push has the importer copy a buffer to the receive that it expects. It
-// returns how many bytes have arrived, and why if that is not all. HangUp interrupts it.
-func (e *Exporter) Push(address, size uint64) (pushed uint64, err error) {
+func (e *exporter) Push(address, size uint64) (pushed uint64, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	defer e.expireLater()
@@ -149,8 +146,7 @@ func (e *Exporter) Push(address, size uint64) (pushed uint64, err error) {
 	return pushed, nil
 }
 
-// HangUp ends the importer's Serve, and leaves what was lent as it is.
-func (e *Exporter) HangUp() {
+func (e *exporter) HangUp() {
 	e.socket.Close()
 	exporters.Delete(e)
 	e.mu.Lock()
@@ -159,8 +155,7 @@ func (e *Exporter) HangUp() {
 	clear(e.entries)
 }
 
-// Close hangs up and frees what the exporter allocated.
-func (e *Exporter) Close() {
+func (e *exporter) Close() {
 	e.HangUp()
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -11,8 +11,8 @@ import (
 	"github.com/hetlink/hetlink/internal/sys"
 )
 
-// Importer is the end of a path that maps the other's memory.
-type Importer struct {
+// importer is the end of a path that maps the other's memory.
+type importer struct {
 	end
 	giveUp func(error) // as for gpu.Copy, when a pull is overdue
 
@@ -33,11 +33,10 @@ type mapping struct {
 
 // Importer implements lane.Mapper.
 func (l Lane) Importer(socket *sys.Socket, pair lane.Pair, giveUp func(error)) lane.Importer {
-	return &Importer{end: end{Pair: pair, socket: socket, timeout: l.Timeout}, giveUp: giveUp, imports: map[uint64]mapping{}}
+	return &importer{end: end{Pair: pair, socket: socket, timeout: l.Timeout}, giveUp: giveUp, imports: map[uint64]mapping{}}
 }
 
-// Serve obeys orders until the exporter hangs up or ctx ends.
-func (im *Importer) Serve(ctx context.Context) {
+func (im *importer) Serve(ctx context.Context) {
 	defer im.socket.Close()
 	_ = im.socket.Within(ctx, func() error { // the exporter reports a path that breaks
 		for {
@@ -48,7 +47,7 @@ func (im *Importer) Serve(ctx context.Context) {
 	})
 }
 
-func (im *Importer) answer() error {
+func (im *importer) answer() error {
 	record, err := im.read()
 	if err != nil {
 		return err
@@ -73,7 +72,7 @@ func (im *Importer) answer() error {
 	return im.write(im.blank())
 }
 
-func (im *Importer) obey(o wire.Order, fd int) error {
+func (im *importer) obey(o wire.Order, fd int) error {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	defer func() {
@@ -98,7 +97,7 @@ func (im *Importer) obey(o wire.Order, fd int) error {
 	return fmt.Errorf("there is no order of kind %d", o.Kind)
 }
 
-func (im *Importer) locate(s wire.Span) (uint64, error) {
+func (im *importer) locate(s wire.Span) (uint64, error) {
 	m := im.imports[s.Number]
 	if s.Length == 0 || s.Offset > m.size || s.Length > m.size-s.Offset {
 		return 0, fmt.Errorf("import %d has no %d bytes at offset %d", s.Number, s.Length, s.Offset)
@@ -107,13 +106,13 @@ func (im *Importer) locate(s wire.Span) (uint64, error) {
 }
 
 // Locate returns the address of memory that was lent. It is good until Close if Serve has ended.
-func (im *Importer) Locate(s wire.Span) (uint64, error) {
+func (im *importer) Locate(s wire.Span) (uint64, error) {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	return im.locate(s)
 }
 
-func (im *Importer) echo(s wire.Span) error {
+func (im *importer) echo(s wire.Span) error {
 	length := min(s.Length, probeSize)
 	s.Length = 2 * length
 	theirs, err := im.locate(s)
@@ -129,7 +128,7 @@ func (im *Importer) echo(s wire.Span) error {
 	return err
 }
 
-func (im *Importer) pull(spans []wire.Span) error {
+func (im *importer) pull(spans []wire.Span) error {
 	for _, s := range spans {
 		theirs, err := im.locate(s)
 		if err != nil {
@@ -149,29 +148,27 @@ func (im *Importer) pull(spans []wire.Span) error {
 	return nil
 }
 
-func (im *Importer) overdue(err error) {
+func (im *importer) overdue(err error) {
 	if im.failed = err; im.giveUp != nil {
 		im.giveUp(err)
 	}
 }
 
-// Expect lets the exporter fill a buffer, until Finish.
-func (im *Importer) Expect(address, size uint64) {
+func (im *importer) Expect(address, size uint64) {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	im.address, im.size, im.pulled = address, size, 0
 }
 
 // Finish takes the buffer back, and returns how much of it is filled. It waits for a copy that is running.
-func (im *Importer) Finish() (pulled uint64, err error) {
+func (im *importer) Finish() (pulled uint64, err error) {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	pulled, im.size, im.pulled = im.pulled, 0, 0
 	return pulled, im.failed
 }
 
-// Close releases every import. Serve must have ended.
-func (im *Importer) Close() {
+func (im *importer) Close() {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	for _, m := range im.imports {

@@ -19,12 +19,12 @@ import (
 var hung sync.Map
 
 // stillHung asks again, because the copy may only have stood behind a long kernel.
-func (im *Importer) stillHung() error {
+func (im *importer) stillHung() error {
 	value, found := hung.Load(im.Pair)
 	if !found || im.endless != nil {
 		return im.endless
 	}
-	other := value.(*Importer)
+	other := value.(*importer)
 	if !other.mu.TryLock() {
 		return gpu.ErrEndless
 	}
@@ -41,7 +41,7 @@ func (im *Importer) stillHung() error {
 	return nil
 }
 
-func (im *Importer) open(number uint64, h gpu.Handle) error {
+func (im *importer) open(number uint64, h gpu.Handle) error {
 	if err := im.stillHung(); err != nil {
 		return err
 	}
@@ -67,7 +67,7 @@ func (im *Importer) open(number uint64, h gpu.Handle) error {
 }
 
 // importWithin gives up on a driver call that blocks, and undoes it if it returns after all.
-func (im *Importer) importWithin(h gpu.Handle) (uint64, func(), error) {
+func (im *importer) importWithin(h gpu.Handle) (uint64, func(), error) {
 	if im.blocked != nil {
 		return 0, nil, im.blocked
 	}
@@ -115,7 +115,7 @@ func awaitUnmaps(limit time.Duration) {
 	}
 }
 
-func (im *Importer) forget(spans []wire.Span) {
+func (im *importer) forget(spans []wire.Span) {
 	var gone []mapping
 	for _, s := range spans {
 		if m, found := im.imports[s.Number]; found && im.endless == nil {

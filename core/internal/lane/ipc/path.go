@@ -2,7 +2,7 @@
 // another process's GPU, of the same vendor and on the same host. Unlike the
 // other lanes it carries no frames. It calls awake, gpu, sys and wire.
 //
-// A path joins an Exporter, which owns the memory, to an Importer over a Unix
+// A path joins an exporter, which owns the memory, to an importer over a Unix
 // socket. Descriptors travel on that, so no process id is used. The exporter gives orders one at a time, and the importer answers each.
 package ipc
 

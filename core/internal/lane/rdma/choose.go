@@ -85,8 +85,7 @@ func pairings(own []verbs.GID, theirs []wire.GID) (all []pairing) {
 	return all
 }
 
-// ChoosePorts implements lane.Peer.
-func (p *Peer) ChoosePorts(own, theirs wire.NICs, rail, turn int, class uint8) (_ lane.Opener, err error) {
+func (p *peer) ChoosePorts(own, theirs wire.NICs, rail, turn int, class uint8) (_ lane.Opener, err error) {
 	offer := wire.Offer{Wanted: theirs, Spare: rail == wire.MaxRails, Port: uint16(rail), Turn: uint8(turn), Traffic: class}
 	ports, index := p.lane.ports(own, offer.Spare), rail
 	if offer.Spare {

@@ -39,15 +39,14 @@ const (
 
 var errOverrun = errors.New("the peer ignored its credit")
 
-// Conn is a lane.Conn and a lane.Remote on one queue pair. Its bytes travel
+// conn is a lane.Conn and a lane.Remote on one queue pair. Its bytes travel
 // as sends, which are read only after their completion, and which follow any
 // writes before them. So a notice cannot overtake its data.
 //
 // Each send says how many of the peer's have been read, which is the peer's credit.
-type Conn struct {
-	Port string
-
-	peer               *Peer
+type conn struct {
+	port               string
+	peer               *peer
 	domain             *domain
 	aimed              verbs.Work // the writer's
 	peerDomain         uint32
@@ -75,23 +74,23 @@ type unread struct {
 	bytes []byte
 }
 
-func newConn(p *Peer, socket *sys.Socket) *Conn {
-	return &Conn{peer: p, socket: socket, readable: lane.NewBell(), writable: lane.NewBell()}
+func newConn(p *peer, socket *sys.Socket) *conn {
+	return &conn{peer: p, socket: socket, readable: lane.NewBell(), writable: lane.NewBell()}
 }
 
-func (s *Conn) slot(n int) []byte { return s.slots.Bytes[n*wire.SendSize:][:wire.SendSize] }
+func (s *conn) slot(n int) []byte { return s.slots.Bytes[n*wire.SendSize:][:wire.SendSize] }
 
-func (s *Conn) offer(slot int) {
+func (s *conn) offer(slot int) {
 	s.pair.Receive(uint64(slot), s.slots.span(slot*wire.SendSize, wire.SendSize))
 }
 
-func (s *Conn) ring() {
+func (s *conn) ring() {
 	s.readable.Ring()
 	s.writable.Ring()
 }
 
 // post adds to the batch. The caller holds mu.
-func (s *Conn) post(w verbs.Work) {
+func (s *conn) post(w verbs.Work) {
 	s.posted++
 	if w.ID = isSent | uint64(s.posted); w.Opcode == verbs.Write {
 		w.ID, w.Signaled, s.placed = w.ID|uint64(w.Span.Length)<<32, true, s.placed+w.Span.Length
@@ -105,20 +104,20 @@ func (s *Conn) post(w verbs.Work) {
 }
 
 // step posts the batch and takes all completions. The caller holds mu.
-func (s *Conn) step(arm bool) {
+func (s *conn) step(arm bool) {
 	for more := true; more && s.failed == nil; arm = false {
 		var done []verbs.Completion
 		done, more, s.failed = s.pair.Step(arm)
 		for i := 0; i < len(done) && s.failed == nil; i++ {
 			s.completions++
 			if err := s.complete(&done[i]); err != nil {
-				s.failed = fmt.Errorf("%s: %w", s.Port, err)
+				s.failed = fmt.Errorf("%s: %w", s.port, err)
 			}
 		}
 	}
 }
 
-func (s *Conn) complete(c *verbs.Completion) error {
+func (s *conn) complete(c *verbs.Completion) error {
 	if err := c.Err(); err != nil {
 		return err
 	}
@@ -139,17 +138,16 @@ func (s *Conn) complete(c *verbs.Completion) error {
 }
 
 // hasRoom keeps enough of the send queue for the credit that a reader may have to give.
-func (s *Conn) hasRoom() bool { return s.posted-s.reaped < verbs.SendDepth/2 }
+func (s *conn) hasRoom() bool { return s.posted-s.reaped < verbs.SendDepth/2 }
 
-func (s *Conn) gone() error {
+func (s *conn) gone() error {
 	if err := s.ended.Load(); err != nil {
 		return *err
 	}
 	return nil
 }
 
-// TryRead implements lane.Conn.
-func (s *Conn) TryRead(a, b []byte) (n int, _ error) {
+func (s *conn) TryRead(a, b []byte) (n int, _ error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.read == s.arrived {
@@ -178,8 +176,7 @@ func (s *Conn) TryRead(a, b []byte) (n int, _ error) {
 	return n, nil
 }
 
-// TryWrite implements lane.Conn.
-func (s *Conn) TryWrite(a, b []byte) (n int, _ error) {
+func (s *conn) TryWrite(a, b []byte) (n int, _ error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	mayWrite := func() bool { return s.failed == nil && s.sent-s.credit < wire.SendWindow && s.hasRoom() }
@@ -204,10 +201,9 @@ func (s *Conn) TryWrite(a, b []byte) (n int, _ error) {
 	return n, nil
 }
 
-// Aim implements lane.Placer.
-func (s *Conn) Aim(from lane.Registration, part []byte, address uint64, keys wire.Keys) bool {
+func (s *conn) Aim(from lane.Registration, part []byte, address uint64, keys wire.Keys) bool {
 	key, ok := keys.Of(s.peerDomain)
-	for _, held := range from.(*Region).registrations() {
+	for _, held := range from.(*region).registrations() {
 		if ok && held.domain == s.domain {
 			s.aimed = verbs.Work{Opcode: verbs.Write, Span: verbs.Span{Address: gpu.AddressOf(part), Length: uint32(len(part)), Key: held.Local}, Address: address, Key: key}
 			return true
@@ -216,11 +212,9 @@ func (s *Conn) Aim(from lane.Registration, part []byte, address uint64, keys wir
 	return false
 }
 
-// IsUnanswered implements lane.Placer.
-func (*Conn) IsUnanswered(err error) bool { return errors.Is(err, verbs.ErrUnanswered) }
+func (*conn) IsUnanswered(err error) bool { return errors.Is(err, verbs.ErrUnanswered) }
 
-// TryPlace implements lane.Placer.
-func (s *Conn) TryPlace() (bool, error) {
+func (s *conn) TryPlace() (bool, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	mayPlace := func() bool { return s.placed < mostPlaced && s.hasRoom() }
@@ -234,18 +228,15 @@ func (s *Conn) TryPlace() (bool, error) {
 	return true, nil
 }
 
-// Flush returns once a GPU can see all that this connection has placed in its region.
-func (s *Conn) Flush(r lane.Registration) error { return r.(*Region).direct.flush(s.domain.nic) }
+func (s *conn) Flush(r lane.Registration) error { return r.(*region).direct.flush(s.domain.nic) }
 
-// UntilRead implements lane.Conn.
-func (s *Conn) UntilRead(try func(uintptr) bool) error { return s.until(s.readable, try) }
+func (s *conn) UntilRead(try func(uintptr) bool) error { return s.until(s.readable, try) }
 
-// UntilWritten implements lane.Conn.
-func (s *Conn) UntilWritten(try func(uintptr) bool) error { return s.until(s.writable, try) }
+func (s *conn) UntilWritten(try func(uintptr) bool) error { return s.until(s.writable, try) }
 
 // until sleeps only if nothing has completed from before try until the queue is armed. Whoever
 // takes a later completion, its event rings both bells.
-func (s *Conn) until(bell lane.Bell, try func(uintptr) bool) error {
+func (s *conn) until(bell lane.Bell, try func(uintptr) bool) error {
 	look := func(arm bool) (completions uint64, failed error) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -269,22 +260,19 @@ func (s *Conn) until(bell lane.Bell, try func(uintptr) bool) error {
 }
 
 // Mute has nothing to do: only a sleeper arms the queue.
-func (*Conn) Mute(bool) {}
+func (*conn) Mute(bool) {}
 
 // Progress shows nothing pending: the NIC itself gives up on a dead path.
-func (*Conn) Progress() lane.Progress { return lane.Progress{} }
+func (*conn) Progress() lane.Progress { return lane.Progress{} }
 
-// Reset implements lane.Remote.
-func (s *Conn) Reset() {
+func (s *conn) Reset() {
 	s.socket.Reset()
 	s.Halt(false)
 }
 
-// Connected implements lane.Remote.
-func (s *Conn) Connected() bool { return s.socket.Connected() }
+func (s *conn) Connected() bool { return s.socket.Connected() }
 
-// Halt returns once the NIC touches no more memory for this connection. It may first give what was written some time to leave.
-func (s *Conn) Halt(drain bool) {
+func (s *conn) Halt(drain bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.pair == nil {
@@ -303,7 +291,7 @@ func (s *Conn) Halt(drain bool) {
 	s.ring()
 }
 
-func (s *Conn) free() {
+func (s *conn) free() {
 	s.Halt(false)
 	s.probeMemory.Close()
 	s.slots.close()
@@ -312,8 +300,7 @@ func (s *Conn) free() {
 	}
 }
 
-// Close implements lane.Conn.
-func (s *Conn) Close() {
+func (s *conn) Close() {
 	s.Halt(true)
 	s.socket.Close()
 	s.free()

@@ -181,7 +181,7 @@ func (d *direct) copy(address uint64, to, from []byte) error {
 }
 
 // admit gives a new region its dma-buf, and checks that some NIC takes it.
-func (d *direct) admit(r *Region, given *gpu.DMABuf) (err error) {
+func (d *direct) admit(r *region, given *gpu.DMABuf) (err error) {
 	if err := d.unusable(); err != nil {
 		return err
 	}
@@ -205,7 +205,7 @@ func (d *direct) admit(r *Region, given *gpu.DMABuf) (err error) {
 }
 
 // register uses only a way that has been proved.
-func (d *direct) register(n *nic, in verbs.Domain, r *Region, access verbs.Access) (memory verbs.Memory, err error) {
+func (d *direct) register(n *nic, in verbs.Domain, r *region, access verbs.Access) (memory verbs.Memory, err error) {
 	p := d.proofs[n]
 	err = cmp.Or(p.cause, errors.New("it has no dma-buf"))
 	if p.dmaBuf && r.DMABuf != nil {
@@ -225,7 +225,7 @@ func (d *direct) flush(n *nic) error {
 	return d.lane.loop(n, d.probe, p.probe.Remote, nil, nil)
 }
 
-func (r *Region) homeKey(n *nic) (uint32, error) {
+func (r *region) homeKey(n *nic) (uint32, error) {
 	if memory, known := r.looped[n]; known {
 		return memory.Remote, nil
 	}
@@ -236,13 +236,11 @@ func (r *Region) homeKey(n *nic) (uint32, error) {
 	return memory.Remote, err
 }
 
-// Store copies to part of a GPU's region, from its start upwards.
-func (r *Region) Store(part, from []byte) error { return r.move(gpu.AddressOf(part), nil, from) }
+func (r *region) Store(part, from []byte) error { return r.move(gpu.AddressOf(part), nil, from) }
 
-// Fetch copies part of a GPU's region to the host.
-func (r *Region) Fetch(to, part []byte) error { return r.move(gpu.AddressOf(part), to, nil) }
+func (r *region) Fetch(to, part []byte) error { return r.move(gpu.AddressOf(part), to, nil) }
 
-func (r *Region) move(address uint64, to, from []byte) (err error) {
+func (r *region) move(address uint64, to, from []byte) (err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for ; len(to)+len(from) > 0 && err == nil; address += bounceSize {
@@ -255,7 +253,7 @@ func (r *Region) move(address uint64, to, from []byte) (err error) {
 
 var lastResort sync.Once
 
-func (r *Region) movePiece(address uint64, to, from []byte) error {
+func (r *region) movePiece(address uint64, to, from []byte) error {
 	d := r.direct
 	if r.looped == nil {
 		return fault.Usage.Errorf("a GPU's buffer was released while in use")

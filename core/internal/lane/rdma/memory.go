@@ -59,15 +59,15 @@ func (p pinned) close() {
 	}
 }
 
-// Peer holds the connections to one peer and the regions that they may use. It has
+// peer holds the connections to one peer and the regions that they may use. It has
 // a protection domain of its own on each NIC, so no other peer's key opens them.
-type Peer struct {
+type peer struct {
 	lane *Lane
 
 	mu      sync.Mutex
 	domains []*domain
 	lastID  uint32
-	regions []*Region
+	regions []*region
 }
 
 // domain lives as long as it has connections.
@@ -80,9 +80,9 @@ type domain struct {
 }
 
 // NewPeer returns a peer without connections, which holds nothing.
-func (l *Lane) NewPeer() lane.Peer { return &Peer{lane: l} }
+func (l *Lane) NewPeer() lane.Peer { return &peer{lane: l} }
 
-func (p *Peer) enter(n *nic) (*domain, error) {
+func (p *peer) enter(n *nic) (*domain, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	i := slices.IndexFunc(p.domains, func(d *domain) bool { return d.nic == n })
@@ -99,7 +99,7 @@ func (p *Peer) enter(n *nic) (*domain, error) {
 }
 
 // furnish registers the regions, once a connection has shown the domain to be of use.
-func (p *Peer) furnish(d *domain) {
+func (p *peer) furnish(d *domain) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !d.furnished {
@@ -110,7 +110,7 @@ func (p *Peer) furnish(d *domain) {
 	}
 }
 
-func (p *Peer) leave(d *domain) {
+func (p *peer) leave(d *domain) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if d.connections--; d.connections > 0 {
@@ -123,10 +123,10 @@ func (p *Peer) leave(d *domain) {
 	d.Close()
 }
 
-// Region is a buffer that RDMA reads or writes in place, on the NICs that take it.
-type Region struct {
+// region is a buffer that RDMA reads or writes in place, on the NICs that take it.
+type region struct {
 	lane.Buffer
-	peer   *Peer
+	peer   *peer
 	held   atomic.Pointer[[]registration] // changed under the peer's mu
 	direct *direct                        // for a GPU
 
@@ -140,9 +140,9 @@ type registration struct {
 }
 
 // Register implements lane.Fabric.
-func (l *Lane) Register(peer lane.Peer, b lane.Buffer) (lane.Registration, error) {
-	p, _ := peer.(*Peer)
-	r := &Region{Buffer: b, peer: p}
+func (l *Lane) Register(to lane.Peer, b lane.Buffer) (lane.Registration, error) {
+	p, _ := to.(*peer)
+	r := &region{Buffer: b, peer: p}
 	if r.DMABuf = nil; b.GPU != nil {
 		r.direct = l.directTo(b.GPU)
 		if err := r.direct.admit(r, b.DMABuf); err != nil {
@@ -164,7 +164,7 @@ func (l *Lane) Register(peer lane.Peer, b lane.Buffer) (lane.Registration, error
 	return r, nil
 }
 
-func (r *Region) registrations() []registration {
+func (r *region) registrations() []registration {
 	if held := r.held.Load(); held != nil {
 		return *held
 	}
@@ -173,7 +173,7 @@ func (r *Region) registrations() []registration {
 
 var unpinned sync.Once
 
-func (r *Region) offerTo(d *domain) {
+func (r *region) offerTo(d *domain) {
 	var access verbs.Access
 	if r.Receives {
 		access = verbs.LocalWrite | verbs.RemoteWrite
@@ -197,7 +197,7 @@ func (r *Region) offerTo(d *domain) {
 }
 
 // deregister leaves one domain, or with nil all.
-func (r *Region) deregister(d *domain) {
+func (r *region) deregister(d *domain) {
 	var kept []registration
 	for _, held := range r.registrations() {
 		if d == nil || held.domain == d {
@@ -209,26 +209,23 @@ func (r *Region) deregister(d *domain) {
 	r.held.Store(&kept)
 }
 
-// Keys appends what the peer needs to write to the region.
-func (r *Region) Keys(keys wire.Keys) wire.Keys {
+func (r *region) Keys(keys wire.Keys) wire.Keys {
 	for _, held := range r.registrations() {
 		keys = keys.Add(held.domain.id, held.Remote)
 	}
 	return keys
 }
 
-// Withdraw returns once no connection can touch the region. A write that is under way breaks its connection.
-func (r *Region) Withdraw() {
+func (r *region) Withdraw() {
 	if p := r.peer; p != nil {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.regions = slices.DeleteFunc(p.regions, func(other *Region) bool { return other == r })
+		p.regions = slices.DeleteFunc(p.regions, func(other *region) bool { return other == r })
 		r.deregister(nil)
 	}
 }
 
-// Close withdraws the region and lets go of its memory.
-func (r *Region) Close() {
+func (r *region) Close() {
 	r.Withdraw()
 	r.mu.Lock()
 	defer r.mu.Unlock()

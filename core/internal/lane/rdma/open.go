@@ -39,7 +39,7 @@ func hear(socket *sys.Socket) (o wire.Offer, err error) {
 	return wire.ParseOffer(message)
 }
 
-func (p *Peer) dial(socket *sys.Socket, session wire.Key, port *Port, state verbs.Port, own wire.Offer) (lane.Conn, error) {
+func (p *peer) dial(socket *sys.Socket, session wire.Key, port *Port, state verbs.Port, own wire.Offer) (lane.Conn, error) {
 	s := newConn(p, socket)
 	return s.open(session, true, func() (theirs wire.Offer, err error) {
 		if err = s.prepare(port, state, &own); err != nil {
@@ -61,8 +61,7 @@ func (p *Peer) dial(socket *sys.Socket, session wire.Key, port *Port, state verb
 	})
 }
 
-// Accept implements lane.Peer.
-func (p *Peer) Accept(socket *sys.Socket, session wire.Key) (lane.Conn, error) {
+func (p *peer) Accept(socket *sys.Socket, session wire.Key) (lane.Conn, error) {
 	s := newConn(p, socket)
 	return s.open(session, false, func() (theirs wire.Offer, err error) {
 		if theirs, err = hear(socket); err != nil {
@@ -83,7 +82,7 @@ func (p *Peer) Accept(socket *sys.Socket, session wire.Key) (lane.Conn, error) {
 	})
 }
 
-func (s *Conn) open(session wire.Key, dialer bool, meet func() (wire.Offer, error)) (lane.Conn, error) {
+func (s *conn) open(session wire.Key, dialer bool, meet func() (wire.Offer, error)) (lane.Conn, error) {
 	theirs, err := meet()
 	if err == nil {
 		s.peerDomain = theirs.Domain
@@ -102,8 +101,8 @@ func (s *Conn) open(session wire.Key, dialer bool, meet func() (wire.Offer, erro
 }
 
 // prepare makes the queue pair and its memory, and enters them in the offer.
-func (s *Conn) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) {
-	s.Port = port.Name
+func (s *conn) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) {
+	s.port = port.Name
 	if s.domain, err = s.peer.enter(port.nic); err != nil {
 		return err
 	}
@@ -127,7 +126,7 @@ func (s *Conn) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) 
 }
 
 // probe writes full packets each way, and a send after them. The dialer's last send tells the acceptor that its own have passed.
-func (s *Conn) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
+func (s *conn) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
 	pattern := s.slot(probeOut)
 	_, _ = rand.NewChaCha8([32]byte(session.Prove(wire.LabelProbe, nil))).Read(pattern) // never fails
 	for turn := range 3 {
@@ -146,14 +145,14 @@ func (s *Conn) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
 			err = s.await(s.writable, s.TryWrite)
 		}
 		if err != nil {
-			return fmt.Errorf("the probe on %s failed: %w", s.Port, err)
+			return fmt.Errorf("the probe on %s failed: %w", s.port, err)
 		}
 	}
 	return nil
 }
 
 // await moves one byte. The socket's deadline ends the wait.
-func (s *Conn) await(bell lane.Bell, try func(a, b []byte) (int, error)) (err error) {
+func (s *conn) await(bell lane.Bell, try func(a, b []byte) (int, error)) (err error) {
 	waitErr := s.until(bell, func(uintptr) bool {
 		var n int
 		n, err = try([]byte{0}, nil)
@@ -163,7 +162,7 @@ func (s *Conn) await(bell lane.Bell, try func(a, b []byte) (int, error)) (err er
 }
 
 // watch learns of the peer's exit long before the NIC would.
-func (s *Conn) watch() {
+func (s *conn) watch() {
 	_, err := hear(s.socket)
 	if err == nil {
 		err = wire.ErrMalformed
