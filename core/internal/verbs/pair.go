@@ -58,7 +58,6 @@ type Pair struct {
 
 	device   *Device
 	port     uint8
-	bell     uintptr
 	inline   uint32
 	step     C.hl_step
 	sending  int
@@ -78,19 +77,18 @@ func (d Domain) NewPair(port uint8, access Access, bell func()) (_ *Pair, err er
 		post_send: C.word(context.postSend), post_receive: C.word(context.postReceive), notify: C.word(context.notify), poll: C.word(context.poll),
 		completions: C.word(driver.Ptr(&p.done)), room: C.int(len(p.done)),
 	}
-	d.mu.Lock()
-	d.lastBell++
-	p.bell, d.bells[d.lastBell] = d.lastBell, bell
-	d.mu.Unlock()
 	defer func() {
 		if err != nil {
 			p.Close()
 		}
 	}()
-	queue, err := createQueue.Make(d.context, SendDepth+ReceiveDepth, p.bell, d.channel, 0)
+	queue, err := createQueue.Make(d.context, SendDepth+ReceiveDepth, 0, d.channel, 0)
 	if p.step.queue = C.word(queue); err != nil {
 		return nil, err
 	}
+	d.mu.Lock()
+	d.bells[queue] = bell
+	d.mu.Unlock()
 	var pair uintptr
 	for _, room := range []uint32{220, 64, 0} { // no call tells how much a NIC takes inline
 		request := &pairRequest{
@@ -220,9 +218,9 @@ func (p *Pair) Close() {
 		destroyPair.Status(uintptr(p.step.pair))
 	}
 	if p.step.queue != 0 {
+		p.device.mu.Lock()
+		delete(p.device.bells, uintptr(p.step.queue)) // before another queue can get its address
+		p.device.mu.Unlock()
 		destroyQueue.Status(uintptr(p.step.queue))
 	}
-	p.device.mu.Lock()
-	defer p.device.mu.Unlock()
-	delete(p.device.bells, p.bell)
 }

@@ -60,9 +60,8 @@ type Device struct {
 	events           *os.File
 	listening        sync.WaitGroup
 
-	mu       sync.Mutex
-	bells    map[uintptr]func() // by the number that a completion queue was given
-	lastBell uintptr
+	mu    sync.Mutex
+	bells map[uintptr]func() // by completion queue
 }
 
 // Open opens the InfiniBand and RoCE devices that want accepts. The error tells of those that refused.
@@ -76,9 +75,6 @@ func Open(want func(name string) bool) (devices []*Device, err error) {
 		return nil, ErrAbsent
 	}
 	defer freeDevices.Status(list)
-	if count == 0 {
-		return nil, ErrAbsent
-	}
 	for _, handle := range unsafe.Slice(at[uintptr](list), count) {
 		head := at[deviceHead](handle)
 		d := &Device{Name: unix.ByteSliceToString(head.name[:]), Sysfs: unix.ByteSliceToString(head.sysfs[:]), bells: map[uintptr]func(){}}
@@ -132,12 +128,12 @@ func (d *Device) descriptors() []int {
 // listen rings the bell of each armed queue that has had a completion.
 func (d *Device) listen() {
 	raw, _ := d.events.SyscallConn() // fails only for a nil file
-	event := new(struct{ queue, number uintptr })
+	event := new(struct{ queue, unused uintptr })
 	_ = raw.Read(func(uintptr) bool {
-		for getEvent.Status(d.channel, driver.Ptr(&event.queue), driver.Ptr(&event.number)) == 0 {
+		for getEvent.Status(d.channel, driver.Ptr(&event.queue), driver.Ptr(&event.unused)) == 0 {
 			ackEvents.Status(event.queue, 1)
 			d.mu.Lock()
-			bell := d.bells[event.number]
+			bell := d.bells[event.queue]
 			if d.mu.Unlock(); bell != nil {
 				bell()
 			}

@@ -98,7 +98,7 @@ func (p *peer) ChoosePorts(own, theirs wire.NICs, rail, turn int, class uint8) (
 	port := ports[index%len(ports)]
 	state, err := p.lane.state(port)
 	return func(socket *sys.Socket, session wire.Key) (lane.Conn, error) {
-		return p.dial(socket, session, port, state, offer)
+		return p.open(socket, session, true, func(s *conn) (wire.Offer, error) { return s.propose(port, state, offer) })
 	}, err
 }
 

@@ -74,10 +74,6 @@ type unread struct {
 	bytes []byte
 }
 
-func newConn(p *peer, socket *sys.Socket) *conn {
-	return &conn{peer: p, socket: socket, readable: lane.NewBell(), writable: lane.NewBell()}
-}
-
 func (s *conn) slot(n int) []byte { return s.slots.Bytes[n*wire.SendSize:][:wire.SendSize] }
 
 func (s *conn) offer(slot int) {

@@ -28,14 +28,14 @@ var errDamaged = errors.New("a probe came back damaged, as it does where ACS, an
 
 // direct is one GPU, as the NICs see it.
 type direct struct {
-	lane    *Lane
-	gpu     gpu.GPU
-	proving sync.Once
-	proofs  map[*nic]proof
-	proven  []*nic // nearest first
-	refusal error  // of the nearest, if none is
-	probe   uint64 // kept, because flushes read it
-	free    func()
+	lane     *Lane
+	gpu      gpu.GPU
+	proving  sync.Once
+	proofs   map[*nic]proof
+	proven   []*nic // nearest first
+	unusable error  // if none is
+	probe    uint64 // kept, because flushes read it
+	free     func()
 
 	mu     sync.Mutex // for copies by the driver
 	stage  gpu.Pinned
@@ -53,14 +53,7 @@ type proof struct {
 // Prove probes a GPU, the first time, and reports whether any NIC reaches it by dma-buf. It fails if none does in any way.
 func (l *Lane) Prove(g gpu.GPU) (dmaBuf bool, err error) {
 	d := l.directTo(g)
-	return slices.ContainsFunc(d.proven, func(n *nic) bool { return d.proofs[n].dmaBuf }), d.unusable()
-}
-
-func (d *direct) unusable() error {
-	if len(d.proven) == 0 {
-		return fault.Device.Errorf("GPUDirect RDMA does not work on %w", d.refusal)
-	}
-	return nil
+	return slices.ContainsFunc(d.proven, func(n *nic) bool { return d.proofs[n].dmaBuf }), d.unusable
 }
 
 func (l *Lane) directTo(g gpu.GPU) *direct {
@@ -77,6 +70,7 @@ func (l *Lane) directTo(g gpu.GPU) *direct {
 
 func (d *direct) proveAll() {
 	unready := d.prepare()
+	var nearest error
 	for _, p := range d.lane.ports(d.lane.Near(d.gpu), true) {
 		if _, tried := d.proofs[p.nic]; tried {
 			continue
@@ -89,13 +83,16 @@ func (d *direct) proveAll() {
 			d.proven = append(d.proven, p.nic)
 			continue
 		}
-		d.refusal = cmp.Or(d.refusal, fmt.Errorf("%s: %w", p.nic.Name, found.cause))
+		nearest = cmp.Or(nearest, fmt.Errorf("%s: %w", p.nic.Name, found.cause))
 		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
 		log := logging.Log.Info
 		if errors.Is(found.cause, errDamaged) && len(d.proofs) == 1 {
 			log = logging.Log.Warn
 		}
 		log("GPUDirect RDMA is off; staging through pinned memory", "gpu", d.gpu.Info().Ordinal, "nic", p.nic.Name, "cause", found.cause)
+	}
+	if len(d.proven) == 0 {
+		d.unusable = fault.Device.Errorf("GPUDirect RDMA does not work on %w", nearest)
 	}
 }
 
@@ -182,8 +179,8 @@ func (d *direct) copy(address uint64, to, from []byte) error {
 
 // admit gives a new region its dma-buf, and checks that some NIC takes it.
 func (d *direct) admit(r *region, given *gpu.DMABuf) (err error) {
-	if err := d.unusable(); err != nil {
-		return err
+	if d.unusable != nil {
+		return d.unusable
 	}
 	var shared gpu.DMABuf
 	var unshared error

@@ -39,51 +39,52 @@ func hear(socket *sys.Socket) (o wire.Offer, err error) {
 	return wire.ParseOffer(message)
 }
 
-func (p *peer) dial(socket *sys.Socket, session wire.Key, port *Port, state verbs.Port, own wire.Offer) (lane.Conn, error) {
-	s := newConn(p, socket)
-	return s.open(session, true, func() (theirs wire.Offer, err error) {
-		if err = s.prepare(port, state, &own); err != nil {
-			return theirs, err
-		}
-		for _, g := range state.GIDs {
-			own.GIDs = append(own.GIDs, describe(g))
-		}
-		if err = say(socket, saysOffer, own.Append(nil)); err == nil {
-			theirs, err = hear(socket)
-		}
-		if err == nil && int(theirs.Chosen) >= len(own.GIDs) {
-			err = wire.ErrMalformed
-		}
-		if err != nil {
-			return theirs, err
-		}
-		return theirs, s.pair.Connect(p.lane.route(own, theirs, state.GIDs[theirs.Chosen], theirs.GIDs[0]))
-	})
+// propose is the dialer's half of the exchange of offers.
+func (s *conn) propose(port *Port, state verbs.Port, own wire.Offer) (theirs wire.Offer, err error) {
+	if err = s.prepare(port, state, &own); err != nil {
+		return theirs, err
+	}
+	for _, g := range state.GIDs {
+		own.GIDs = append(own.GIDs, describe(g))
+	}
+	if err = say(s.socket, saysOffer, own.Append(nil)); err == nil {
+		theirs, err = hear(s.socket)
+	}
+	if err == nil && int(theirs.Chosen) >= len(own.GIDs) {
+		err = wire.ErrMalformed
+	}
+	if err != nil {
+		return theirs, err
+	}
+	return theirs, s.pair.Connect(s.peer.lane.route(own, theirs, state.GIDs[theirs.Chosen], theirs.GIDs[0]))
+}
+
+// respond is the acceptor's half.
+func (s *conn) respond() (theirs wire.Offer, err error) {
+	if theirs, err = hear(s.socket); err != nil {
+		return theirs, err
+	}
+	port, state, chosen, err := s.peer.lane.answer(theirs)
+	own := wire.Offer{GIDs: []wire.GID{describe(chosen.own)}, Chosen: uint8(chosen.theirs), Traffic: theirs.Traffic}
+	if err == nil {
+		err = s.prepare(port, state, &own)
+	}
+	if err == nil {
+		err = s.pair.Connect(s.peer.lane.route(own, theirs, chosen.own, theirs.GIDs[chosen.theirs]))
+	}
+	if err != nil {
+		return theirs, err
+	}
+	return theirs, say(s.socket, saysOffer, own.Append(nil))
 }
 
 func (p *peer) Accept(socket *sys.Socket, session wire.Key) (lane.Conn, error) {
-	s := newConn(p, socket)
-	return s.open(session, false, func() (theirs wire.Offer, err error) {
-		if theirs, err = hear(socket); err != nil {
-			return theirs, err
-		}
-		port, state, chosen, err := p.lane.answer(theirs)
-		own := wire.Offer{GIDs: []wire.GID{describe(chosen.own)}, Chosen: uint8(chosen.theirs), Traffic: theirs.Traffic}
-		if err == nil {
-			err = s.prepare(port, state, &own)
-		}
-		if err == nil {
-			err = s.pair.Connect(p.lane.route(own, theirs, chosen.own, theirs.GIDs[chosen.theirs]))
-		}
-		if err != nil {
-			return theirs, err
-		}
-		return theirs, say(socket, saysOffer, own.Append(nil))
-	})
+	return p.open(socket, session, false, (*conn).respond)
 }
 
-func (s *conn) open(session wire.Key, dialer bool, meet func() (wire.Offer, error)) (lane.Conn, error) {
-	theirs, err := meet()
+func (p *peer) open(socket *sys.Socket, session wire.Key, dialer bool, meet func(*conn) (wire.Offer, error)) (lane.Conn, error) {
+	s := &conn{peer: p, socket: socket, readable: lane.NewBell(), writable: lane.NewBell()}
+	theirs, err := meet(s)
 	if err == nil {
 		s.peerDomain = theirs.Domain
 		go s.watch()

@@ -140,27 +140,23 @@ func matches(filter, name string, port uint8) bool {
 	})
 }
 
-func (l *Lane) mask(choose func([]topology.NIC) []int) (nics wire.NICs) {
+// Near returns the ports for a GPU, or with nil for the host.
+func (l *Lane) Near(g gpu.GPU) wire.NICs {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.near[g] != 0 {
+		return l.near[g]
+	}
 	var all []topology.NIC
 	for _, p := range l.all {
 		all = append(all, p.NIC)
 	}
-	for _, i := range choose(all) {
-		nics |= 1 << i
+	chosen := topology.Fastest(all)
+	if g != nil {
+		chosen = topology.Nearest(filepath.Join(l.nics[0].Sysfs, "../../.."), g.BusAddress(), all)
 	}
-	return nics
-}
-
-// Near returns the ports for a GPU, or with nil for the host.
-func (l *Lane) Near(g gpu.GPU) wire.NICs {
-	if g == nil {
-		return l.mask(topology.Fastest)
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.near[g] == 0 {
-		sysfs := filepath.Join(l.nics[0].Sysfs, "../../..")
-		l.near[g] = l.mask(func(all []topology.NIC) []int { return topology.Nearest(sysfs, g.BusAddress(), all) })
+	for _, i := range chosen {
+		l.near[g] |= 1 << i
 	}
 	return l.near[g]
 }
