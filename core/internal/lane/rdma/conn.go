@@ -39,7 +39,7 @@ const (
 
 var errOverrun = errors.New("the peer ignored its credit")
 
-// conn is a lane.Conn and a lane.Remote on one queue pair. Its bytes travel
+// conn is a lane.Conn, a lane.Remote and a lane.Placer on one queue pair. Its bytes travel
 // as sends, which are read only after their completion, and which follow any
 // writes before them. So a notice cannot overtake its data.
 //
