@@ -1,10 +1,12 @@
 package handshake
 
 import (
+	"cmp"
 	"crypto/hmac"
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/lane"
@@ -22,7 +24,6 @@ var ErrNoProof = errors.New("the other side does not know the secret")
 var (
 	errWrongNode = errors.New("another process answers there")
 	errOtherKey  = fault.Usage.Errorf("the peer's HETLINK_KEY_FILE holds another key")
-	errStarved   = errors.New("the peer has too many open files; raise its ulimit -n")
 )
 
 // Greeting is the outcome of a handshake.
@@ -53,11 +54,8 @@ func (h *Host) Greet(socket *sys.Socket, key wire.Key, hello wire.Hello) (Greeti
 		return Greeting{}, err
 	}
 	reply, err := wire.ParseReply(raw)
-	if err == nil && (reply.Verdict == wire.Welcome || reply.Verdict == wire.WrongGuards) {
-		err = h.agree(reply.Features)
-	}
 	if err == nil {
-		err = refusal(reply)
+		err = h.refusal(reply)
 	}
 	if err != nil {
 		return Greeting{}, err
@@ -78,10 +76,14 @@ func otherVersions(lowest, highest uint16) error {
 	return fault.Usage.Errorf("the peer speaks wire %s, and this process version %d; every rank needs the same release of hetlink", theirs, wire.Version)
 }
 
-func refusal(reply wire.Reply) error {
+// refusal returns why a reply is no welcome, or nil.
+func (h *Host) refusal(reply wire.Reply) error {
+	unexplained := fmt.Errorf("the peer refused the connection with verdict %d", reply.Verdict)
 	switch reply.Verdict {
 	case wire.Welcome:
-		return nil
+		return h.agree(reply.Features)
+	case wire.WrongGuards:
+		return cmp.Or(h.agree(reply.Features), unexplained)
 	case wire.WrongVersion:
 		return otherVersions(reply.MinVersion, reply.MaxVersion)
 	case wire.WrongNode:
@@ -91,9 +93,9 @@ func refusal(reply wire.Reply) error {
 	case wire.WrongKey:
 		return errOtherKey
 	case wire.NoDescriptors:
-		return errStarved
+		return errors.New("the peer has too many open files; raise its ulimit -n")
 	}
-	return fmt.Errorf("the peer refused the connection with verdict %d", reply.Verdict)
+	return unexplained
 }
 
 // LinkKey returns the key of a link that starts with this handshake.
@@ -125,4 +127,36 @@ func Discard(socket *sys.Socket, conn lane.Conn) {
 	} else {
 		socket.Close()
 	}
+}
+
+// Guards are the settings that strengthen a link: a key file, and TLS. They are part of
+// what both sides prove, and a side that has one never goes without it.
+
+func (h *Host) strengthen(key wire.Key) wire.Key {
+	if h.keyFile == nil {
+		return key
+	}
+	return key.Derive(wire.LabelKeyFile, h.keyFile)
+}
+
+// agree names the guards that only one side has.
+func (h *Host) agree(theirs uint64) error {
+	var differences []string
+	for i, name := range []string{"HETLINK_KEY_FILE", "HETLINK_ENCRYPT"} {
+		switch bit := uint64(1) << i; {
+		case h.features&bit > theirs&bit:
+			differences = append(differences, "this process has "+name+" and the peer has not")
+		case h.features&bit < theirs&bit:
+			differences = append(differences, "the peer has "+name+" and this process has not")
+		}
+	}
+	if differences == nil {
+		return nil
+	}
+	return fault.Usage.Errorf("%s; every rank needs the same", strings.Join(differences, ", and "))
+}
+
+func vouches(hello wire.Hello, key wire.Key) bool {
+	vouched := key.Vouch(hello.Nonce)
+	return hmac.Equal(vouched[:], hello.Nonce[:])
 }

@@ -36,7 +36,7 @@ type Host struct {
 	keyFile   []byte
 	owner     Owner
 	cancel    context.CancelCauseFunc
-	disagreed sync.Once // see explainRefusal
+	disagreed sync.Once // warns of a dialer with other settings
 
 	self        atomic.Pointer[whereabouts]
 	relistening sync.Mutex
@@ -133,12 +133,4 @@ func (h *Host) Close() {
 func Random() (b [16]byte) {
 	_, _ = rand.Read(b[:]) // never fails
 	return b
-}
-
-// signal leaves one wake-up on a channel of capacity one.
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }

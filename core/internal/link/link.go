@@ -3,9 +3,7 @@ package link
 import (
 	"context"
 	"errors"
-	"maps"
 	"net/netip"
-	"slices"
 	"sync"
 	"time"
 
@@ -56,7 +54,7 @@ func (n *presence) newLink(ln lane.Dialable, g handshake.Greeting) *link {
 	}
 	l.conns = connections{link: l, byID: map[uint32]*connection{}}
 	l.channels = channelTable{link: l, byID: map[uint32]*Channel{}}
-	l.reconnect = reconnector{link: l, short: make(chan struct{}, 1), railTried: make(chan struct{})}
+	l.reconnect = reconnector{link: l, short: lane.NewBell(), railTried: make(chan struct{})}
 	// Beat for the less patient side, but not as fast as it may ask.
 	l.liveness = liveness{link: l, beat: max(min(n.host.Timeout, g.PeerTimeout)/beatsPerTimeout, 10*time.Millisecond)}
 	l.paths.link, l.striper.link, l.poller.link = l, l, l
@@ -118,7 +116,7 @@ func (l *link) dismantle() {
 	if l.liveness.checker.Stop(); len(l.channels.byID) > 0 && errors.Is(context.Cause(l.ctx), ErrLost) {
 		metrics.Lost.Add(1)
 	}
-	for _, c := range slices.Collect(maps.Values(l.channels.byID)) {
+	for _, c := range l.channels.byID {
 		c.end(context.Cause(l.ctx), nil)
 	}
 	l.frames.urgent = fifo.Queue[*frame]{} // or a last write would close them as if all were well

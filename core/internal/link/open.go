@@ -7,6 +7,7 @@ import (
 	"fmt"
 
 	"github.com/hetlink/hetlink/core/internal/handshake"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/sys"
 )
@@ -28,7 +29,7 @@ func (t *channelTable) add(id uint32, siblings int) *Channel {
 	for i := range family {
 		family[i] = &Channel{
 			link: t.link, id: id + 2*uint32(i), family: family, opened: make(chan struct{}), done: make(chan struct{}), told: make(chan struct{}),
-			drained: make(chan struct{}, 1), sides: make(chan *sys.Socket),
+			drained: lane.NewBell(), sides: make(chan *sys.Socket),
 		}
 		t.byID[family[i].id] = family[i]
 	}
@@ -61,21 +62,15 @@ func (t *channelTable) open(ctx context.Context, secret wire.Key, siblings int) 
 	select {
 	case <-c.opened:
 		return c, nil
-	case <-c.done:
-		return c.ifEverOpened()
 	case <-ctx.Done():
 		c.Abort(context.Cause(ctx))
 		return nil, context.Cause(ctx)
+	case <-c.done:
 	}
-}
-
-// ifEverOpened tells a refusal from a channel that opened and has ended since.
-func (c *Channel) ifEverOpened() (*Channel, error) {
-	var refusal *wire.Reason
 	switch err := c.Err(); {
-	case c.proof == nil:
+	case c.proof == nil: // it opened, and has ended since
 		return c, nil
-	case errors.As(err, &refusal):
+	case errors.As(err, new(*wire.Reason)):
 		return nil, ErrNotListening
 	default:
 		return nil, err

@@ -39,52 +39,52 @@ func hear(socket *sys.Socket) (o wire.Offer, err error) {
 	return wire.ParseOffer(message)
 }
 
-func (p *Peer) dial(socket *sys.Socket, session wire.Key, port *Port, state verbs.Port, own wire.Offer) (lane.Conn, error) {
-	s := newConn(p, socket)
-	return s.open(session, true, func() (theirs wire.Offer, err error) {
-		if err = s.prepare(port, state, &own); err != nil {
-			return theirs, err
-		}
-		for _, g := range state.GIDs {
-			own.GIDs = append(own.GIDs, describe(g))
-		}
-		if err = say(socket, saysOffer, own.Append(nil)); err == nil {
-			theirs, err = hear(socket)
-		}
-		if err == nil && int(theirs.Chosen) >= len(own.GIDs) {
-			err = wire.ErrMalformed
-		}
-		if err != nil {
-			return theirs, err
-		}
-		return theirs, s.pair.Connect(p.lane.route(own, theirs, state.GIDs[theirs.Chosen], theirs.GIDs[0]))
-	})
+// propose is the dialer's half of the exchange of offers.
+func (s *conn) propose(port *Port, state verbs.Port, own wire.Offer) (theirs wire.Offer, err error) {
+	if err = s.prepare(port, state, &own); err != nil {
+		return theirs, err
+	}
+	for _, g := range state.GIDs {
+		own.GIDs = append(own.GIDs, describe(g))
+	}
+	if err = say(s.socket, saysOffer, own.Append(nil)); err == nil {
+		theirs, err = hear(s.socket)
+	}
+	if err == nil && int(theirs.Chosen) >= len(own.GIDs) {
+		err = wire.ErrMalformed
+	}
+	if err != nil {
+		return theirs, err
+	}
+	return theirs, s.pair.Connect(s.peer.lane.route(own, theirs, state.GIDs[theirs.Chosen], theirs.GIDs[0]))
 }
 
-// Accept implements lane.Peer.
-func (p *Peer) Accept(socket *sys.Socket, session wire.Key) (lane.Conn, error) {
-	s := newConn(p, socket)
-	return s.open(session, false, func() (theirs wire.Offer, err error) {
-		if theirs, err = hear(socket); err != nil {
-			return theirs, err
-		}
-		port, state, chosen, err := p.lane.answer(theirs)
-		own := wire.Offer{GIDs: []wire.GID{describe(chosen.own)}, Chosen: uint8(chosen.theirs), Traffic: theirs.Traffic}
-		if err == nil {
-			err = s.prepare(port, state, &own)
-		}
-		if err == nil {
-			err = s.pair.Connect(p.lane.route(own, theirs, chosen.own, theirs.GIDs[chosen.theirs]))
-		}
-		if err != nil {
-			return theirs, err
-		}
-		return theirs, say(socket, saysOffer, own.Append(nil))
-	})
+// respond is the acceptor's half.
+func (s *conn) respond() (theirs wire.Offer, err error) {
+	if theirs, err = hear(s.socket); err != nil {
+		return theirs, err
+	}
+	port, state, chosen, err := s.peer.lane.answer(theirs)
+	own := wire.Offer{GIDs: []wire.GID{describe(chosen.own)}, Chosen: uint8(chosen.theirs), Traffic: theirs.Traffic}
+	if err == nil {
+		err = s.prepare(port, state, &own)
+	}
+	if err == nil {
+		err = s.pair.Connect(s.peer.lane.route(own, theirs, chosen.own, theirs.GIDs[chosen.theirs]))
+	}
+	if err != nil {
+		return theirs, err
+	}
+	return theirs, say(s.socket, saysOffer, own.Append(nil))
 }
 
-func (s *Conn) open(session wire.Key, dialer bool, meet func() (wire.Offer, error)) (lane.Conn, error) {
-	theirs, err := meet()
+func (p *peer) Accept(socket *sys.Socket, session wire.Key) (lane.Conn, error) {
+	return p.open(socket, session, false, (*conn).respond)
+}
+
+func (p *peer) open(socket *sys.Socket, session wire.Key, dialer bool, meet func(*conn) (wire.Offer, error)) (lane.Conn, error) {
+	s := &conn{peer: p, socket: socket, readable: lane.NewBell(), writable: lane.NewBell()}
+	theirs, err := meet(s)
 	if err == nil {
 		s.peerDomain = theirs.Domain
 		go s.watch()
@@ -102,8 +102,8 @@ func (s *Conn) open(session wire.Key, dialer bool, meet func() (wire.Offer, erro
 }
 
 // prepare makes the queue pair and its memory, and enters them in the offer.
-func (s *Conn) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) {
-	s.Port = port.Name
+func (s *conn) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) {
+	s.port = port.Name
 	if s.domain, err = s.peer.enter(port.nic); err != nil {
 		return err
 	}
@@ -127,7 +127,7 @@ func (s *Conn) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) 
 }
 
 // probe writes full packets each way, and a send after them. The dialer's last send tells the acceptor that its own have passed.
-func (s *Conn) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
+func (s *conn) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
 	pattern := s.slot(probeOut)
 	_, _ = rand.NewChaCha8([32]byte(session.Prove(wire.LabelProbe, nil))).Read(pattern) // never fails
 	for turn := range 3 {
@@ -146,14 +146,14 @@ func (s *Conn) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
 			err = s.await(s.writable, s.TryWrite)
 		}
 		if err != nil {
-			return fmt.Errorf("the probe on %s failed: %w", s.Port, err)
+			return fmt.Errorf("the probe on %s failed: %w", s.port, err)
 		}
 	}
 	return nil
 }
 
 // await moves one byte. The socket's deadline ends the wait.
-func (s *Conn) await(bell chan struct{}, try func(a, b []byte) (int, error)) (err error) {
+func (s *conn) await(bell lane.Bell, try func(a, b []byte) (int, error)) (err error) {
 	waitErr := s.until(bell, func(uintptr) bool {
 		var n int
 		n, err = try([]byte{0}, nil)
@@ -163,7 +163,7 @@ func (s *Conn) await(bell chan struct{}, try func(a, b []byte) (int, error)) (er
 }
 
 // watch learns of the peer's exit long before the NIC would.
-func (s *Conn) watch() {
+func (s *conn) watch() {
 	_, err := hear(s.socket)
 	if err == nil {
 		err = wire.ErrMalformed

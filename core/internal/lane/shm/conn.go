@@ -6,7 +6,9 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"unsafe"
 
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/internal/sys"
 )
@@ -32,7 +34,7 @@ type queue struct {
 	mine, peers *atomic.Uint64 // bytes moved by this end and by the other
 	asleep      *atomic.Uint64 // this end wants the bell
 	peerAsleep  *atomic.Uint64
-	bell        chan struct{}
+	bell        lane.Bell
 }
 
 func newQueue(segment *mem.Segment, direction int, writer bool) queue {
@@ -44,7 +46,7 @@ func newQueue(segment *mem.Segment, direction int, writer bool) queue {
 		data: segment.Bytes[dataOffset+direction*queueSize:][:queueSize],
 		mine: segment.Word(mine), asleep: segment.Word(mine + 64),
 		peers: segment.Word(peers), peerAsleep: segment.Word(peers + 64),
-		bell: make(chan struct{}, 1),
+		bell: lane.NewBell(),
 	}
 }
 
@@ -121,12 +123,8 @@ func (s *conn) answerBell() {
 		if _, err := s.socket.Read(buf); err != nil {
 			s.ended.Store(true)
 		}
-		for _, q := range [2]*queue{&s.in, &s.out} {
-			select {
-			case q.bell <- struct{}{}:
-			default:
-			}
-		}
+		s.in.bell.Ring()
+		s.out.bell.Ring()
 	}
 }
 
@@ -163,4 +161,24 @@ func (s *conn) Close() {
 	defer s.mapping.Unlock()
 	s.segment.Close()
 	s.segment = nil
+}
+
+const (
+	cacheLine = 64
+	stride    = 2 * cacheLine
+	// Up to this many bytes are probably read next by the same core.
+	keepCached = 64 << 10
+)
+
+// copyOut takes bytes from a queue. A long destination is written past the cache:
+// its old lines need not be fetched, and a GPU reads it without asking this core.
+func copyOut(dst, src []byte) {
+	if len(dst) <= keepCached || len(src) < cacheLine+stride {
+		copy(dst, src)
+		return
+	}
+	head := copy(dst[:-uintptr(unsafe.Pointer(&dst[0]))%cacheLine], src)
+	body := (len(src) - head) / stride * stride
+	copyPastCache(&dst[head], &src[head], body)
+	copy(dst[head+body:], src[head+body:])
 }
