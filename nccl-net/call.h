@@ -2,6 +2,7 @@
 #ifndef HETLINK_NET_CALL_H
 #define HETLINK_NET_CALL_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -38,12 +39,11 @@ struct hl_device {
 };
 
 enum hl_net_verb {
+    // As far as connect, these take turns.
     HL_NET_INIT,
     HL_NET_FINALIZE,
     HL_NET_DEVICES,
     HL_NET_DESCRIBE,
-    HL_NET_MAY_MERGE,
-    HL_NET_HAS_DMABUF,
     HL_NET_MERGE,
     HL_NET_LISTEN,
     HL_NET_CONNECT,
@@ -76,6 +76,7 @@ struct hl_net_call {
     int version;        // of the plugin interface
     int hosts, ranks, protocols;
     float *costs;       // for each algorithm and protocol
+    bool *may_merge, *has_dmabuf;
     void *out;
     char *message; // HL_ERROR_SIZE bytes, empty unless there is something for NCCL's log
 };

@@ -6,7 +6,6 @@ import "C"
 import (
 	"context"
 	"fmt"
-	"sync"
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core/endpoint"
@@ -17,12 +16,8 @@ var _ [C.HL_NET_HANDLE_SIZE]byte = endpoint.Handle{}
 
 var listeners cabi.Handles[endpoint.Listener]
 
-func listen(c *call) error {
-	name, err := devices.nextInterface(int(c.device), false)
-	if err != nil {
-		return err
-	}
-	ls, err := endpoint.Listen(endpoint.Options{Interface: name})
+func (d *device) listen(c *call) error {
+	ls, err := endpoint.Listen(endpoint.Options{Interface: d.nextInterface(&d.listens)})
 	if err == nil {
 		*(*endpoint.Handle)(c.handle), *(*uintptr)(c.out) = ls.Handle(), listeners.Add(ls)
 	}
@@ -50,19 +45,30 @@ func useListener(c *call) error {
 type dial struct {
 	owner  uintptr // the context, if the version has them
 	cancel context.CancelFunc
-	done   chan struct{}
 	end    *endpoint.Endpoint
-	err    error
+	result chan error
 }
 
 // Keyed by the handle's bytes, since NCCL may move them between calls.
-var dials = struct {
-	sync.Mutex
-	pending map[endpoint.Handle]*dial
-}{pending: map[endpoint.Handle]*dial{}}
+var dials = map[endpoint.Handle]*dial{}
 
-func connect(c *call) error {
-	*(*uintptr)(c.out) = 0
+func startDial(owner uintptr, to endpoint.Handle, options endpoint.Options) *dial {
+	ctx, cancel := context.WithCancel(context.Background())
+	d := &dial{owner, cancel, endpoint.New(), make(chan error, 1)}
+	go func() {
+		defer cancel()
+		d.result <- cabi.Guard(func() error {
+			address, err := to.Address()
+			if err != nil {
+				return err
+			}
+			return d.end.Dial(ctx, address, options)
+		})
+	}()
+	return d
+}
+
+func (d *device) connect(c *call) error {
 	to, class := *(*endpoint.Handle)(c.handle), int(c.traffic_class)
 	if comm := communicators.Get(uintptr(c.context)); comm != nil {
 		class = comm.trafficClass
@@ -70,52 +76,29 @@ func connect(c *call) error {
 	if class < -1 || class > 255 {
 		return cabi.Invalid("traffic class %d is not one of 0 to 255", class)
 	}
-	if err := devices.with(int(c.device), func(*device) {}); err != nil {
-		return err
-	}
-
-	dials.Lock()
-	defer dials.Unlock()
-	d := dials.pending[to]
-	if d == nil {
-		options := endpoint.Options{Plain: true, TrafficClass: uint8(max(class, 0))}
-		options.Interface, _ = devices.nextInterface(int(c.device), true) // it exists
-		ctx, cancel := context.WithCancel(context.Background())
-		d = &dial{owner: uintptr(c.context), cancel: cancel, end: endpoint.New(), done: make(chan struct{})}
-		dials.pending[to] = d
-		go func() {
-			defer close(d.done)
-			defer cancel()
-			defer cabi.Recover(&d.err)
-			var address endpoint.Address
-			if address, d.err = to.Address(); d.err == nil {
-				d.err = d.end.Dial(ctx, address, options)
-			}
-		}()
+	if dials[to] == nil {
+		options := endpoint.Options{Interface: d.nextInterface(&d.dials), Plain: true, TrafficClass: uint8(max(class, 0))}
+		dials[to] = startDial(uintptr(c.context), to, options)
 	}
 	select {
-	case <-d.done:
+	case err := <-dials[to].result:
+		defer delete(dials, to)
+		if err != nil {
+			return fmt.Errorf("cannot connect: %w", err)
+		}
+		establish(c, dials[to].end, true)
 	default:
-		return nil
 	}
-	delete(dials.pending, to)
-	if d.err != nil {
-		return fmt.Errorf("cannot connect: %w", d.err)
-	}
-	establish(c, d.end, true)
 	return nil
 }
 
 // abandonDials ends the connects of a communicator that was aborted half-way.
 func abandonDials(owner uintptr) {
-	dials.Lock()
-	defer dials.Unlock()
-	for to, d := range dials.pending {
-		if d.owner != owner {
-			continue
+	for to, d := range dials {
+		if d.owner == owner {
+			delete(dials, to)
+			d.cancel()
+			go d.end.Abort(context.Canceled)
 		}
-		delete(dials.pending, to)
-		d.cancel()
-		go d.end.Abort(context.Canceled)
 	}
 }

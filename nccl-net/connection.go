@@ -53,13 +53,14 @@ var connections cabi.Handles[connection]
 type request struct {
 	slot    *C.struct_hl_slot
 	parts   []*endpoint.Message // one for each message, made as needed
-	waiting atomic.Int32 // parts that have yet to complete. It also shows the race detector the order that C's state gives
+	waiting atomic.Int32        // parts that have yet to complete. It also shows the race detector the order that C's state gives
 	buffers [maxGroup][]byte
 	tags    [maxGroup]C.int
 }
 
 func establish(c *call, end *endpoint.Endpoint, sending bool) {
-	conn := &connection{Channel: end.Messages(), end: end, sending: sending, shared: (*C.struct_hl_connection)(C.calloc(1, C.sizeof_struct_hl_connection))}
+	conn := &connection{Channel: end.Messages(), end: end, sending: sending, regions: map[uintptr]region{}}
+	conn.shared = (*C.struct_hl_connection)(C.calloc(1, C.sizeof_struct_hl_connection))
 	conn.shared.handle = C.uintptr_t(connections.Add(conn))
 	*(**C.struct_hl_connection)(c.out) = conn.shared
 	say(c, "%s on lane %s", conn, conn.Lane().Name)

@@ -7,7 +7,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"sync"
+	"sync/atomic"
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core/endpoint"
@@ -58,9 +58,9 @@ type device struct {
 }
 
 type deviceList struct {
-	sync.Mutex
 	list     []*device // the physical ones, then the virtual ones
 	physical int
+	pointers atomic.Int32 // the kinds that any of them takes
 	// visible is how many NCCL has heard of since it last loaded the plugin.
 	// It takes all that it finds then for physical, though we never unload.
 	visible int
@@ -78,8 +78,6 @@ func newDevice(interfaces []string, pciPath *C.char, speed C.int, members []C.in
 
 // start notes an init, and returns the physical devices' names.
 func (l *deviceList) start(interfaces []endpoint.Interface, counted bool) string {
-	l.Lock()
-	defer l.Unlock()
 	if l.list == nil {
 		for i, nic := range interfaces {
 			var path *C.char
@@ -89,6 +87,7 @@ func (l *deviceList) start(interfaces []endpoint.Interface, counted bool) string
 			d := newDevice([]string{nic.Name}, path, C.int(reportedSpeed(nic)), []C.int{C.int(i)})
 			d.props.pointers, d.rdma = pointersOf(nic), nic.RDMA
 			l.list = append(l.list, d)
+			l.pointers.Or(int32(d.props.pointers))
 		}
 		l.physical = len(l.list)
 	}
@@ -105,54 +104,20 @@ func (l *deviceList) start(interfaces []endpoint.Interface, counted bool) string
 	return strings.Join(names, ", ")
 }
 
-func (l *deviceList) stop() {
-	l.Lock()
-	defer l.Unlock()
-	l.users--
-}
+// has reports whether any device takes a kind of pointer. It needs no lock.
+func (l *deviceList) has(kind int32) bool { return l.pointers.Load()&kind != 0 }
 
-func (l *deviceList) count() int {
-	l.Lock()
-	defer l.Unlock()
-	return l.visible
-}
-
-// has reports whether any device takes a kind of pointer.
-func (l *deviceList) has(kind C.int) bool {
-	l.Lock()
-	defer l.Unlock()
-	return slices.ContainsFunc(l.list, func(d *device) bool { return d.props.pointers&kind != 0 })
-}
-
-func (l *deviceList) with(index int, f func(*device)) error {
-	l.Lock()
-	defer l.Unlock()
-	if index < 0 || index >= len(l.list) {
-		return cabi.Invalid("there is no device %d; there are %d", index, l.visible)
+func (d *device) describe(tuned bool, out *C.struct_hl_device) {
+	if *out = d.props; tuned && out.speed == virtualSpeed {
+		out.speed = tunedSpeed
 	}
-	f(l.list[index])
-	return nil
 }
 
-func (l *deviceList) describe(index int, tuned bool, out *C.struct_hl_device) error {
-	return l.with(index, func(d *device) {
-		if *out = d.props; tuned && out.speed == virtualSpeed {
-			out.speed = tunedSpeed
-		}
-	})
-}
-
-// nextInterface spreads a virtual device's connections over its members.
-func (l *deviceList) nextInterface(index int, dialing bool) (name string, err error) {
-	err = l.with(index, func(d *device) {
-		turn := &d.listens
-		if dialing {
-			turn = &d.dials
-		}
-		name = d.interfaces[*turn%len(d.interfaces)]
-		*turn++
-	})
-	return name, err
+// nextInterface spreads a virtual device's listens, or its dials, over its members.
+func (d *device) nextInterface(turn *int) string {
+	name := d.interfaces[*turn%len(d.interfaces)]
+	*turn++
+	return name
 }
 
 var pciAddress = regexp.MustCompile(`/[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$`)
@@ -163,15 +128,11 @@ func (d *device) onPCI() bool { return pciAddress.MatchString(C.GoString(d.props
 // mayMerge reports whether to offer virtual devices. NCCL would merge any two
 // that are not on PCI, and before 2.26 it takes a refusal for a failure.
 func (l *deviceList) mayMerge() bool {
-	l.Lock()
-	defer l.Unlock()
 	return len(slices.DeleteFunc(slices.Clone(l.list[:l.physical]), (*device).onPCI)) < 2
 }
 
 // merge returns the index of a new virtual device.
 func (l *deviceList) merge(members []int32) (int, error) {
-	l.Lock()
-	defer l.Unlock()
 	var interfaces []string
 	var indices []C.int
 	var speed C.int

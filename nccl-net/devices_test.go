@@ -23,13 +23,12 @@ func TestVirtualDevices(t *testing.T) {
 	}
 	merged, err := l.merge([]int32{1, 0})
 	require.NoError(t, err)
-	require.Equal(t, []int{4, 5}, []int{merged, l.count()})
+	require.Equal(t, []int{4, 5}, []int{merged, l.visible})
 	for i, speed := range []int{25_000, 39_000, 4_000, 4_000, 39_000} {
 		require.EqualValues(t, speed, l.list[i].props.speed, "device %d", i)
 	}
 	for _, want := range []string{"port1", "port0", "port1"} {
-		name, err := l.nextInterface(merged, false)
-		require.NoError(t, err)
-		require.Equal(t, want, name)
+		d := l.list[merged]
+		require.Equal(t, want, d.nextInterface(&d.listens))
 	}
 }

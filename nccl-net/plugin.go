@@ -9,6 +9,7 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"sync"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
@@ -41,37 +42,14 @@ func say(c *call, format string, args ...any) {
 
 func dispatch(c *call) (err error) {
 	defer cabi.Recover(&err)
+	if c.verb <= C.HL_NET_CONNECT {
+		return setUp(c)
+	}
 	switch c.verb {
-	case C.HL_NET_INIT:
-		return initialize(c)
-	case C.HL_NET_FINALIZE:
-		return finalize(uintptr(c.context))
-	case C.HL_NET_DEVICES:
-		*(*C.int)(c.out) = C.int(devices.count())
-		return nil
-	case C.HL_NET_DESCRIBE:
-		return devices.describe(int(c.device), c.version >= tunedFrom, (*C.struct_hl_device)(c.out))
-	case C.HL_NET_MAY_MERGE:
-		*(*bool)(c.out) = devices.mayMerge()
-		return nil
-	case C.HL_NET_HAS_DMABUF:
-		*(*bool)(c.out) = devices.has(dmaBufPointer)
-		return nil
-	case C.HL_NET_MERGE:
-		if c.count < 1 || c.count > C.HL_NET_MERGED {
-			return cabi.Invalid("a virtual device has 1 to %d members, not %d", C.HL_NET_MERGED, c.count)
-		}
-		index, err := devices.merge(unsafe.Slice((*int32)(c.numbers), c.count))
-		*(*C.int)(c.out) = C.int(index)
-		return err
 	case C.HL_NET_TUNE:
 		costs := unsafe.Slice((*float32)(c.costs), c.count*c.protocols)
 		*(*C.int)(c.out) = C.int(tune(int(c.hosts), int(c.ranks), uint64(*c.sizes), costTable{costs, int(c.protocols)}))
 		return nil
-	case C.HL_NET_LISTEN:
-		return listen(c)
-	case C.HL_NET_CONNECT:
-		return connect(c)
 	case C.HL_NET_ACCEPT, C.HL_NET_CLOSE_LISTENER:
 		return useListener(c)
 	}
@@ -99,6 +77,42 @@ func dispatch(c *call) (err error) {
 	return nil
 }
 
+// settingUp guards devices and dials. No call that moves data takes it.
+var settingUp sync.Mutex
+
+func setUp(c *call) error {
+	settingUp.Lock()
+	defer settingUp.Unlock()
+	switch c.verb {
+	case C.HL_NET_INIT:
+		return initialize(c)
+	case C.HL_NET_FINALIZE:
+		return finalize(uintptr(c.context))
+	case C.HL_NET_DEVICES:
+		*(*C.int)(c.out) = C.int(devices.visible)
+		return nil
+	case C.HL_NET_MERGE:
+		if c.count < 1 || c.count > C.HL_NET_MERGED {
+			return cabi.Invalid("a virtual device has 1 to %d members, not %d", C.HL_NET_MERGED, c.count)
+		}
+		index, err := devices.merge(unsafe.Slice((*int32)(c.numbers), c.count))
+		*(*C.int)(c.out) = C.int(index)
+		return err
+	case C.HL_NET_CONNECT:
+		*(*uintptr)(c.out) = 0
+	}
+	switch {
+	case c.device < 0 || int(c.device) >= len(devices.list):
+		return cabi.Invalid("there is no device %d; there are %d", c.device, devices.visible)
+	case c.verb == C.HL_NET_LISTEN:
+		return devices.list[c.device].listen(c)
+	case c.verb == C.HL_NET_CONNECT:
+		return devices.list[c.device].connect(c)
+	}
+	devices.list[c.device].describe(c.version >= tunedFrom, (*C.struct_hl_device)(c.out))
+	return nil
+}
+
 // communicator is what init returns from version 11 on.
 type communicator struct{ trafficClass int }
 
@@ -110,6 +124,7 @@ func initialize(c *call) error {
 		return err
 	}
 	say(c, "using %s", devices.start(interfaces, c.out != nil))
+	*c.may_merge, *c.has_dmabuf = C.bool(devices.mayMerge()), C.bool(devices.has(dmaBufPointer))
 	if c.out != nil {
 		*(*uintptr)(c.out) = communicators.Add(&communicator{int(c.traffic_class)})
 	}
@@ -120,11 +135,10 @@ func finalize(context uintptr) error {
 	if context == 0 {
 		return nil // NCCL 2.28 finalizes after an init that failed
 	}
-	if communicators.Get(context) == nil {
+	if !communicators.Remove(context) {
 		return cabi.Invalid("%#x is not a context that init returned", context)
 	}
-	communicators.Remove(context)
 	abandonDials(context)
-	devices.stop()
+	devices.users--
 	return nil
 }

@@ -51,9 +51,6 @@ func (conn *connection) enroll(c *call) (err error) {
 	}
 	conn.mu.Lock()
 	defer conn.mu.Unlock()
-	if conn.regions == nil {
-		conn.regions = map[uintptr]region{}
-	}
 	conn.lastRegion++
 	conn.regions[conn.lastRegion], *(*uintptr)(c.out) = r, conn.lastRegion
 	return nil

@@ -13,35 +13,30 @@ static net_logger logger;
 
 // NCCL's logger must run on NCCL's threads. It shows warnings only under
 // NCCL_DEBUG, and some releases then hang on the error, so say it ourselves.
-static void say(int code, const char *message) {
+int hl_net_say(int code, const char *message) {
     const char *debug = getenv("NCCL_DEBUG");
     net_logger log = __atomic_load_n(&logger, __ATOMIC_RELAXED);
     if (log && code == NCCL_SUCCESS) log(NET_LOG_INFO, NET_LOG_INIT | NET_LOG_NET, __FILE__, __LINE__, "NET/hetlink: %s", message);
-    if (code == NCCL_SUCCESS) return;
+    if (code == NCCL_SUCCESS) return code;
     if (log) log(NET_LOG_WARN, ~0ul, __FILE__, __LINE__, "NET/hetlink: %s", message);
     if (!log || !debug || (strcasecmp(debug, "warn") != 0 && strcasecmp(debug, "info") != 0 && strcasecmp(debug, "trace") != 0))
         fprintf(stderr, "hetlink: %s\n", message);
-}
-
-int hl_net_refuse(int code, const char *message) {
-    say(code, message);
     return code;
 }
 
 int hl_net_go(struct hl_net_call call) {
     const char *cause;
     __typeof__(hetlink_private_net) *entry = hl_load(HL_NET_ENTRY, &cause);
-    if (!entry) return hl_net_refuse(NCCL_SYSTEM_ERROR, cause);
+    if (!entry) return hl_net_say(NCCL_SYSTEM_ERROR, cause);
     char message[HL_ERROR_SIZE];
     message[0] = '\0', call.message = message;
     int code = entry(&call);
-    if (message[0]) say(code, message);
-    return code;
+    return message[0] ? hl_net_say(code, message) : code;
 }
 
-int hl_net_init(net_logger log, int traffic_class, void **context) {
+int hl_net_init(net_logger log, int traffic_class, void **context, bool *may_merge, bool *has_dmabuf) {
     __atomic_store_n(&logger, log, __ATOMIC_RELAXED);
-    int code = TO_GO(HL_NET_INIT, .traffic_class = traffic_class, .out = context);
+    int code = TO_GO(HL_NET_INIT, .traffic_class = traffic_class, .out = context, .may_merge = may_merge, .has_dmabuf = has_dmabuf);
     // When its last communicator ends, NCCL 2.28 forgets which plugin it was
     // told to use and asks for the default name. This loads an empty library
     // that has that name and depends on us, so the request leads back here.
@@ -64,7 +59,7 @@ int hl_net_test(void *request, int *done, int *sizes) {
         if (code != NCCL_SUCCESS || state == HL_SLOT_BUSY) return code;
     }
     if (state == HL_SLOT_FAILED) return TO_GO(HL_NET_FAILURE, .connection = connection);
-    if (state != HL_SLOT_DONE) return hl_net_refuse(NCCL_INVALID_USAGE, "test was called on a request that is already done");
+    if (state != HL_SLOT_DONE) return hl_net_say(NCCL_INVALID_USAGE, "test was called on a request that is already done");
     if (sizes) memcpy(sizes, slot->sizes, slot->count * sizeof *sizes);
     __atomic_store_n(&slot->state, HL_SLOT_FREE, __ATOMIC_RELEASE);
     *done = 1;

@@ -6,9 +6,9 @@
 #include "../call.h"
 #include "abi.h"
 
-int hl_net_init(net_logger log, int traffic_class, void **context);
+int hl_net_init(net_logger log, int traffic_class, void **context, bool *may_merge, bool *has_dmabuf);
 int hl_net_go(struct hl_net_call call);
-int hl_net_refuse(int code, const char *message);
+int hl_net_say(int code, const char *message); // returns the code
 int hl_net_test(void *request, int *done, int *sizes);
 
 #define TO_GO(...) hl_net_go((struct hl_net_call){.verb = __VA_ARGS__})

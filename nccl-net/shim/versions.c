@@ -1,33 +1,11 @@
 // ncclNetPlugin_v6 to _v12. Each adapter is named for the first version that has its signature.
-#include <stdbool.h>
-
 #include "plugin.h"
-
-EXPORT extern struct net_v6 ncclNetPlugin_v6;
-EXPORT extern struct net_v7 ncclNetPlugin_v7;
-EXPORT extern struct net_v8 ncclNetPlugin_v8;
-EXPORT extern struct net_v9 ncclNetPlugin_v9;
-EXPORT extern struct net_v10 ncclNetPlugin_v10;
-EXPORT extern struct net_v11 ncclNetPlugin_v11;
-EXPORT extern struct net_v12 ncclNetPlugin_v12;
 
 static int enroll_dmabuf_v6(void *comm, void *data, size_t size, int pointer_type, uint64_t offset, int fd, void **region) {
     return TO_GO(HL_NET_ENROLL, .connection = comm, .buffers = &data, .sizes = &size, .pointer_type = pointer_type, .offset = offset, .dmabuf = fd, .out = region);
 }
 
-// NCCL looks for the optional entries only after init.
-static int init_v11(void **context, uint64_t comm_id, struct net_config *config, net_logger log, void *profiler) {
-    bool may_merge = true, has_dmabuf = false;
-    int code = hl_net_init(log, config ? config->traffic_class : NET_NO_CLASS, context);
-    if (code == NCCL_SUCCESS) code = TO_GO(HL_NET_MAY_MERGE, .out = &may_merge);
-    if (!may_merge) ncclNetPlugin_v9.merge = ncclNetPlugin_v10.merge = ncclNetPlugin_v11.merge = NULL, ncclNetPlugin_v12.merge = NULL;
-    if (code == NCCL_SUCCESS) code = TO_GO(HL_NET_HAS_DMABUF, .out = &has_dmabuf);
-    if (has_dmabuf)
-        ncclNetPlugin_v6.enroll_dmabuf = ncclNetPlugin_v7.enroll_dmabuf = ncclNetPlugin_v8.enroll_dmabuf = ncclNetPlugin_v9.enroll_dmabuf =
-            ncclNetPlugin_v10.enroll_dmabuf = ncclNetPlugin_v11.enroll_dmabuf = ncclNetPlugin_v12.enroll_dmabuf = enroll_dmabuf_v6;
-    return code;
-}
-
+static int init_v11(void **context, uint64_t comm_id, struct net_config *config, net_logger log, void *profiler);
 static int init_v10(net_logger log, void *profiler) { return init_v11(NULL, 0, NULL, log, profiler); }
 static int init_v6(net_logger log) { return init_v10(log, NULL); }
 
@@ -63,7 +41,7 @@ static int merge_v12(int *device, struct net_members8 *of) {
 }
 
 static int merge_v9(int *device, struct net_members4 *of) {
-    if (of->count > 4) return hl_net_refuse(NCCL_INVALID_ARGUMENT, "this version merges at most 4 devices");
+    if (of->count > 4) return hl_net_say(NCCL_INVALID_ARGUMENT, "this version merges at most 4 devices");
     return TO_GO(HL_NET_MERGE, .count = of->count, .numbers = of->devices, .out = device);
 }
 
@@ -147,3 +125,14 @@ PLUGIN(9, 6, 6, 7, 7, 8, 9, .merge = merge_v9);
 PLUGIN(10, 10, 6, 10, 7, 8, 10, .merge = merge_v9);
 PLUGIN(11, 11, 11, 11, 7, 8, 10, .merge = merge_v9, .finalize = finalize_v11);
 PLUGIN(12, 11, 11, 11, 7, 8, 10, .merge = merge_v12, .finalize = finalize_v11);
+
+// NCCL looks for the optional entries only after init.
+static int init_v11(void **context, uint64_t comm_id, struct net_config *config, net_logger log, void *profiler) {
+    bool may_merge = true, has_dmabuf = false;
+    int code = hl_net_init(log, config ? config->traffic_class : NET_NO_CLASS, context, &may_merge, &has_dmabuf);
+    if (!may_merge) ncclNetPlugin_v9.merge = ncclNetPlugin_v10.merge = ncclNetPlugin_v11.merge = NULL, ncclNetPlugin_v12.merge = NULL;
+    if (has_dmabuf)
+        ncclNetPlugin_v6.enroll_dmabuf = ncclNetPlugin_v7.enroll_dmabuf = ncclNetPlugin_v8.enroll_dmabuf = ncclNetPlugin_v9.enroll_dmabuf =
+            ncclNetPlugin_v10.enroll_dmabuf = ncclNetPlugin_v11.enroll_dmabuf = ncclNetPlugin_v12.enroll_dmabuf = enroll_dmabuf_v6;
+    return code;
+}
