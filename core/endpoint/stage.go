@@ -32,23 +32,14 @@ type stageKey struct {
 	size int
 }
 
-// stages are made on first use, so an endpoint pins only what its messages need.
-type stages struct {
-	timeout time.Duration
-	giveUp  func(error)
-	made    map[stageKey]*stage
-}
-
-func (all *stages) get(g gpu.GPU, size int) (s *stage, err error) {
+// stage makes one on first use, so an endpoint pins only what its messages need.
+func (w *worker) stage(g gpu.GPU, size int) (s *stage, err error) {
 	key := stageKey{g, size}
-	if s = all.made[key]; s != nil {
+	if s = w.stages[key]; s != nil {
 		return s, s.broken
 	}
-	if all.made == nil {
-		all.made = map[stageKey]*stage{}
-	}
-	s = &stage{registered: map[bool]bool{}, timeout: all.timeout, giveUp: all.giveUp}
-	all.made[key] = s
+	s = &stage{registered: map[bool]bool{}, timeout: w.node.Timeout(), giveUp: w.Fail}
+	w.stages[key] = s
 	if s.Pinned, err = gpu.NewPinned(g, size); err == nil {
 		s.copier, err = g.NewCopier()
 	}
@@ -85,16 +76,19 @@ func (s *stage) probe(g gpu.GPU) error {
 	return err
 }
 
-func (s *stage) copy(dst, src, size uint64) error {
+func (s *stage) copy(dst, src uint64, size int) error {
+	if s == nil {
+		return nil
+	}
 	if s.broken == nil {
-		s.broken = gpu.Copy(s.copier, dst, src, size, s.timeout, s.giveUp)
+		s.broken = gpu.Copy(s.copier, dst, src, uint64(size), s.timeout, s.giveUp)
 	}
 	return s.broken
 }
 
-// free belongs inside gpu.Release.
-func (all *stages) free() {
-	for _, s := range all.made {
+// freeStages belongs inside gpu.Release.
+func (w *worker) freeStages() {
+	for _, s := range w.stages {
 		if errors.Is(s.broken, gpu.ErrEndless) {
 			continue
 		}
@@ -110,29 +104,18 @@ func (all *stages) free() {
 
 // piece is part of a message, and its slot if the message is staged.
 type piece struct {
+	bytes         []byte // where the link finds or leaves it
 	stage         *stage
-	slot          uint64 // an offset in the stage
-	address, size uint64
+	slot, address uint64 // as the GPU sees them
 }
 
-// bytes returns where the link finds or leaves the piece.
-func (p piece) bytes() []byte {
-	if p.stage == nil {
-		return gpu.BytesAt(p.address, p.size)
+// piece takes its slot as an offset. Without a stage, a piece stays in place and needs no copy.
+func (s *stage) piece(slot, address, size uint64) piece {
+	if s == nil {
+		return piece{bytes: gpu.BytesAt(address, size)}
 	}
-	return p.stage.Bytes[p.slot:][:p.size]
+	return piece{s.Bytes[slot:][:size], s, s.Address + slot, address}
 }
 
-func (p piece) fetch() error {
-	if p.stage == nil {
-		return nil
-	}
-	return p.stage.copy(p.stage.Address+p.slot, p.address, p.size)
-}
-
-func (p piece) store() error {
-	if p.stage == nil {
-		return nil
-	}
-	return p.stage.copy(p.address, p.stage.Address+p.slot, p.size)
-}
+func (p piece) fetch() error { return p.stage.copy(p.slot, p.address, len(p.bytes)) }
+func (p piece) store() error { return p.stage.copy(p.address, p.slot, len(p.bytes)) }

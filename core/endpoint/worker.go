@@ -42,7 +42,7 @@ type worker struct {
 	*channels
 	channel *Channel
 	pieces  *[slots]link.Request
-	stages  stages
+	stages  map[stageKey]*stage
 	sharing sharing
 }
 
@@ -65,7 +65,7 @@ func (w *worker) drain() {
 	if w.channel == nil {
 		w.channels = w.Endpoint.channels.Load()
 		w.channel, w.pieces = w.devices[w.side], new([slots]link.Request)
-		w.stages = stages{timeout: w.node.Timeout(), giveUp: w.Fail}
+		w.stages = map[stageKey]*stage{}
 	}
 	for w.jobs.Len() > 0 {
 		j := w.jobs.At(0)
@@ -100,17 +100,18 @@ func (w *worker) do(t task) (err error) {
 	return w.pipeline(t, shared)
 }
 
-func (w *worker) copyShort(t task) (err error) {
-	p := piece{address: t.buffer.Address, size: uint64(len(t.short))}
-	if p.stage, err = w.stages.get(t.buffer.GPU, wire.MaxInline); err != nil {
+func (w *worker) copyShort(t task) error {
+	s, err := w.stage(t.buffer.GPU, wire.MaxInline)
+	if err != nil {
 		return err
 	}
+	p := s.piece(0, t.buffer.Address, uint64(len(t.short)))
 	if !t.sends {
-		copy(p.bytes(), t.short)
+		copy(p.bytes, t.short)
 		return p.store()
 	}
 	if err = p.fetch(); err == nil {
-		copy(t.short, p.bytes())
+		copy(t.short, p.bytes)
 	}
 	return err
 }
@@ -145,21 +146,21 @@ func (w *worker) pipeline(t task, from uint64) (err error) {
 	if release := w.direct(t, from); release != nil {
 		defer release()
 	} else if b.GPU != nil && count > 0 {
-		if s, err = w.stages.get(b.GPU, slots*wire.PieceSize); err != nil {
+		if s, err = w.stage(b.GPU, slots*wire.PieceSize); err != nil {
 			return err
 		}
 		s.register(w.channel, !t.sends)
 	}
 	cut := func(n uint64) (*link.Request, piece) {
 		offset := from + n*wire.PieceSize
-		return &w.pieces[n%slots], piece{s, n % slots * wire.PieceSize, b.Address + offset, min(wire.PieceSize, b.Size-offset)}
+		return &w.pieces[n%slots], s.piece(n%slots*wire.PieceSize, b.Address+offset, min(wire.PieceSize, b.Size-offset))
 	}
 	for started, ended := uint64(0), uint64(0); ended < count; ended++ {
 		for ; started < min(count, ended+slots) && err == nil; started++ {
 			if r, p := cut(started); !t.sends {
-				err = w.channel.Receive(r, p.bytes())
+				err = w.channel.Receive(r, p.bytes)
 			} else if err = p.fetch(); err == nil {
-				err = w.channel.Send(r, p.bytes(), wire.TagPayload)
+				err = w.channel.Send(r, p.bytes, wire.TagPayload)
 			}
 		}
 		r, p := cut(ended)
@@ -168,7 +169,7 @@ func (w *worker) pipeline(t task, from uint64) (err error) {
 		}
 		switch {
 		case err != nil || t.sends:
-		case r.Tag() != wire.TagPayload || uint64(r.Size()) != p.size:
+		case r.Tag() != wire.TagPayload || r.Size() != len(p.bytes):
 			err = errMalformed
 		default:
 			err = p.store()
@@ -185,7 +186,7 @@ func (w *worker) pipeline(t task, from uint64) (err error) {
 // free follows the end of the channels and of every job.
 func (w *worker) free() {
 	w.sharing.running.Wait()
-	if w.stages.made != nil {
-		gpu.Release(w.stages.free)
+	if len(w.stages) > 0 {
+		gpu.Release(w.freeStages)
 	}
 }
