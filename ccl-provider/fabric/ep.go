@@ -39,7 +39,9 @@ type ep struct {
 	table    *table
 	bindings [2]binding // for receives and for sends
 	matcher
-	transfers
+
+	spare endpoint.Spares[transfer]
+	ended endpoint.Inbox[*transfer] // on any thread. They wait for the program's next read
 
 	to       map[*peer]*outbound
 	outbound []*outbound
@@ -76,7 +78,7 @@ func (e *ep) bind(to any, flags uint64) {
 }
 
 func (e *ep) bindingOf(op *operation) binding {
-	return e.bindings[bitIf[uint32](op.flags&flagSend != 0, 1)]
+	return e.bindings[bitIf(op.flags&flagSend != 0, 1)]
 }
 
 func (e *ep) post(op operation, number uint64) (err error) {
@@ -143,16 +145,16 @@ func (e *ep) progress() (busy bool) {
 	e.greet()
 	for _, out := range e.outbound {
 		out.progress()
-		busy = busy || out.headers.end.IsMoving()
+		busy = busy || out.end.IsMoving()
 	}
 	e.inbound = slices.DeleteFunc(e.inbound, func(in *inbound) bool {
-		if in.headers.end.IsMoving() {
+		if in.end.IsMoving() {
 			busy = true
-			in.headers.end.Messages().Help()
+			in.end.Messages().Help()
 		}
 		return in.progress()
 	})
-	e.settle(e)
+	e.ended.Drain(e.settle)
 	return busy
 }
 
@@ -194,13 +196,13 @@ func (e *ep) close() {
 	var closing sync.WaitGroup
 	for _, out := range e.outbound {
 		closing.Go(func() {
-			if err := hangUp(out.headers.end); err != nil && out.headers.requests.Len() > 0 {
-				logging.Report(out.headers.end.Blame(err))
+			if err := hangUp(out.end); err != nil && out.envelopes.Len() > 0 {
+				logging.Report(out.end.Blame(err))
 			}
 		})
 	}
 	for _, in := range e.inbound {
-		closing.Go(func() { _ = hangUp(in.headers.end) }) // it has sent nothing
+		closing.Go(func() { _ = hangUp(in.end) }) // it has sent nothing
 	}
 	closing.Wait()
 }

@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"cmp"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -114,7 +115,7 @@ func (e *ep) take(op operation, msg *message) {
 func (msg *message) completion(op operation) completion {
 	c := completion{operation: op, source: msg.from.peer.number}
 	c.size, c.tag, c.data = min(op.size, msg.size), msg.tag, msg.data
-	c.flags = op.flags&^flagData | bitIf[uint64](msg.bits&bitData != 0, flagData)
+	c.flags = op.flags&^flagData | bitIf(msg.bits&bitData != 0, flagData)
 	if msg.size > op.size {
 		c.overflow, c.err = msg.size-op.size, errTruncated
 	}
@@ -127,16 +128,12 @@ func (e *ep) deliver(op operation, msg *message) {
 		op.buffer, op.size, op.memory, wanted = 0, msg.size, endpoint.Buffer{}, 0
 	}
 	c := msg.completion(op)
-	switch {
-	case msg.offered:
+	if msg.offered {
 		msg.from.take(msg.header, wanted, c)
 		return
-	case op.memory.GPU != nil:
-		if err := endpoint.Store(op.buffer, msg.bytes[:wanted]); err != nil {
-			c.err, msg.bytes = err, nil // the GPU may yet read them
-		}
-	default:
-		copy(cabi.BytesAt(op.buffer, wanted), msg.bytes)
+	}
+	if err := op.memory.Store(msg.bytes[:wanted]); err != nil {
+		c.err, msg.bytes = err, nil // the GPU may yet read them
 	}
 	e.complete(c)
 }
@@ -146,4 +143,29 @@ func (e *ep) cancel(context uintptr) {
 	if i := slices.IndexFunc(e.posted.Items(), func(op operation) bool { return op.context == context }); i >= 0 {
 		e.fail(e.posted.Take(i), unix.ECANCELED)
 	}
+}
+
+// transfer is the payload of a long message, which is offered or taken.
+type transfer struct {
+	endpoint.Request
+	end    *endpoint.Endpoint
+	result completion
+	offers *int // that count it, if it is one
+}
+
+func (e *ep) newTransfer(end *endpoint.Endpoint, result completion) *transfer {
+	t := e.spare.Get()
+	if t.end == nil {
+		endpoint.OnDone(&t.Request, func() { e.ended.Add(t) })
+	}
+	t.end, t.result, t.offers = end, result, nil
+	return t
+}
+
+func (e *ep) settle(t *transfer) {
+	if t.result.err = cmp.Or(t.end.Blame(t.Err()), t.result.err); t.offers != nil {
+		*t.offers--
+	}
+	e.complete(t.result)
+	e.spare.Put(t)
 }

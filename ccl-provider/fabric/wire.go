@@ -47,8 +47,7 @@ func parseHeader(b []byte) (h header, rest []byte, err error) {
 	return header{le.Uint64(b), le.Uint64(b[8:]), le.Uint64(b[16:]), le.Uint64(b[24:]), le.Uint64(b[32:])}, b[headerSize:], nil
 }
 
-// bitIf returns the bit if the condition holds.
-func bitIf[T uint32 | uint64](condition bool, bit T) T {
+func bitIf(condition bool, bit uint64) uint64 {
 	if condition {
 		return bit
 	}

@@ -4,7 +4,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -30,13 +29,62 @@ func (a *actor) stir() {
 	}
 }
 
+// Inbox takes items from any goroutine, for one at a time to drain. It stops allocating once it has grown.
+type Inbox[T any] struct {
+	due atomic.Bool
+
+	mu           sync.Mutex
+	items, spare []T
+}
+
+// Add may be called with any lock held, and from Drain's function.
+func (in *Inbox[T]) Add(item T) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.items = append(in.items, item)
+	in.due.Store(true)
+}
+
+// IsDue reports whether any item waits.
+func (in *Inbox[T]) IsDue() bool { return in.due.Load() }
+
+// Drain hands over the items that were added before the call, in their order. It takes no lock if there are none.
+func (in *Inbox[T]) Drain(take func(T)) {
+	if !in.IsDue() {
+		return
+	}
+	in.mu.Lock()
+	items := in.items
+	in.items, in.spare = in.spare[:0], items
+	in.due.Store(false)
+	in.mu.Unlock()
+	for _, item := range items {
+		take(item)
+	}
+	clear(items)
+}
+
+// Spares keeps objects that have served, for one goroutine at a time. Unlike a sync.Pool it never loses one.
+type Spares[T any] []*T
+
+// Get returns the object that was Put last, as it was then, or a new one.
+func (s *Spares[T]) Get() (object *T) {
+	last := len(*s) - 1
+	if last < 0 {
+		return new(T)
+	}
+	object, *s = (*s)[last], (*s)[:last]
+	return object
+}
+
+// Put takes an object that nothing else uses.
+func (s *Spares[T]) Put(object *T) { *s = append(*s, object) }
+
 // queue is an actor with requests that end in their order.
 type queue struct {
 	actor
 	count atomic.Int32 // requests that have not ended
-
-	entering sync.Mutex
-	inbox    []*Request
+	inbox Inbox[*Request]
 
 	// The step's own.
 	requests fifo.Queue[*Request]
@@ -44,22 +92,11 @@ type queue struct {
 }
 
 func (q *queue) push(r *Request) {
-	q.entering.Lock()
-	q.inbox = append(q.inbox, r)
-	q.entering.Unlock()
+	q.inbox.Add(r)
 	q.stir()
 }
 
-// collect takes what has been pushed.
-func (q *queue) collect() {
-	q.entering.Lock()
-	defer q.entering.Unlock()
-	for _, r := range q.inbox {
-		q.requests.Push(r)
-	}
-	clear(q.inbox)
-	q.inbox = q.inbox[:0]
-}
+func (q *queue) collect() { q.inbox.Drain(q.requests.Push) }
 
 func (q *queue) pop() *Request {
 	q.started--
@@ -67,33 +104,38 @@ func (q *queue) pop() *Request {
 	return q.requests.Pop()
 }
 
-// slot is a send or a receive on one of the channels, which a request may have no need of.
-type slot struct {
-	link.Request
+// Slot is a Message whose refusal counts as its failure. One that has not been posted is done.
+type Slot struct {
+	Message
 	posted  bool
 	refused error
 }
 
-func (s *slot) clear() { s.posted, s.refused = false, nil }
+func (s *Slot) clear() { s.posted, s.refused = false, nil }
 
-func (s *slot) send(a *actor, on *Channel, bytes []byte, tag uint64, eager bool) {
-	s.Then, s.Eager = a.poke, eager
-	s.refused = on.Send(&s.Request, bytes, tag)
+// Send reports whether the channel took it. Only if so is then called, which may be nil.
+func (s *Slot) Send(on *Channel, bytes []byte, tag uint64, eager bool, then func()) bool {
+	s.Eager, s.Then = eager, then
+	s.refused = on.Send(&s.Message, bytes, tag)
 	s.posted = s.refused == nil
+	return s.posted
 }
 
-func (s *slot) receive(a *actor, on *Channel, bytes []byte) {
-	s.Then = a.poke
-	s.refused = on.Receive(&s.Request, bytes)
+// Receive is the same for a receive.
+func (s *Slot) Receive(on *Channel, bytes []byte, then func()) bool {
+	s.Then = then
+	s.refused = on.Receive(&s.Message, bytes)
 	s.posted = s.refused == nil
+	return s.posted
 }
 
-func (s *slot) over() bool { return !s.posted || s.Done() }
+// Done reports whether the channel has let go of it.
+func (s *Slot) Done() bool { return !s.posted || s.Message.Done() }
 
-// err returns a failure as soon as it is known.
-func (s *slot) err() error {
-	if s.posted && s.Done() {
-		return s.Err()
+// Err returns a failure as soon as it is known.
+func (s *Slot) Err() error {
+	if s.posted && s.Message.Done() {
+		return s.Message.Err()
 	}
 	return s.refused
 }

@@ -58,7 +58,7 @@ type Channel = link.Channel
 type Message = link.Request
 
 // Endpoint is one end of a connection between two processes. Any goroutine may call its methods.
-// Its requests may be posted before Dial has returned, and then wait.
+// Its requests, other than Send and Receive, may be posted before Dial has returned, and then wait.
 type Endpoint struct {
 	channels atomic.Pointer[channels] // nil until it is connected
 
@@ -87,7 +87,7 @@ func New() *Endpoint {
 	e.sender.init(e, e.sender.step)
 	e.receiver.init(e, e.receiver.step)
 	e.initiator.init(e, e.initiator.step)
-	e.responder.init(e)
+	e.responder.init(e, e.responder.step)
 	e.initiator.worker.init(e, 0)
 	e.responder.worker.init(e, 1)
 	return e
@@ -151,13 +151,11 @@ func (e *Endpoint) attach(node *link.Node, channel *Channel, side int) error {
 	if e.mu.Unlock(); failure != nil {
 		channel.Fail(failure)
 	}
-	e.stirAll()
+	e.stirWaiting()
 	return failure
 }
 
-func (e *Endpoint) stirAll() {
-	e.sender.stir()
-	e.receiver.stir()
+func (e *Endpoint) stirWaiting() {
 	e.initiator.stir()
 	e.responder.stir()
 }
@@ -217,7 +215,7 @@ func (e *Endpoint) Fail(reason error) {
 		e.failure = reason
 	}
 	if e.mu.Unlock(); c == nil {
-		e.stirAll()
+		e.stirWaiting()
 		return
 	}
 	for _, part := range c.messages.Family() {
@@ -271,7 +269,8 @@ func (e *Endpoint) Close(ctx context.Context) (err error) {
 	defer cancel()
 	err = c.Close(ctx)
 	eachSibling(c, func(part *Channel) { _ = part.Close(ctx) }) // each request has its own answer
-	return cmp.Or(e.sender.undelivered(), err)
+	e.busy.Wait()
+	return cmp.Or(e.sender.undelivered, err)
 }
 
 func eachSibling(c *Channel, f func(*Channel)) {

@@ -257,6 +257,23 @@ func TestRegisteredMemoryIsOpenOnlyWhereItIsServed(t *testing.T) {
 	})
 }
 
+func TestPlainEndpointRefusesMessagesAndTellsItsPeer(t *testing.T) {
+	withPair(t, func(p *pair) {
+		ls, err := Listen(Options{node: p.nodes[1]})
+		require.NoError(t, err)
+		defer ls.Close()
+		plain := New()
+		defer plain.Abort(link.ErrClosed)
+		require.NoError(t, plain.Dial(t.Context(), ls.Address(), Options{Plain: true, node: p.nodes[0]}))
+		accepted, err := ls.Accept(t.Context())
+		require.NoError(t, err)
+		defer accepted.Abort(link.ErrClosed)
+		require.ErrorIs(t, accepted.Receive(new(Request), Buffer{}), wire.ErrMalformed)
+		_, _, err = plain.Messages().Hear(t.Context(), 0)
+		require.ErrorContains(t, err, wire.ErrMalformed.Error())
+	})
+}
+
 // The test plays the sender.
 func TestPeerCannotReachBeyondTheReceiveOrItsOwnMemory(t *testing.T) {
 	for cause, span := range map[string]wire.Span{

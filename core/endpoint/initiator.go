@@ -24,9 +24,7 @@ func (e *Endpoint) Put(r *Request, b Buffer, to Remote, copied bool) error {
 	if r.extra(0); !copied && (b.GPU != nil || b.Size > MaxShort) {
 		return e.request(r, wire.TagPut, b, to)
 	}
-	if extra := r.extra(int(b.Size)); b.GPU == nil {
-		copy(extra, b.bytes())
-	} else if err := Fetch(extra, uintptr(b.Address)); err != nil {
+	if err := b.Fetch(r.extra(int(b.Size))); err != nil {
 		return err
 	}
 	return e.request(r, wire.TagShortPut, b, to)
@@ -108,14 +106,14 @@ func (in *initiator) post(c *channels, r *Request) {
 	onGPU := a.ViaDevices(r.tag)
 	a.Shares = onGPU && a.Vendor == wire.VendorOfKey(a.Key) && c.mayShare()
 	if !onGPU || puts { // or the payload is answer enough
-		r.answer.receive(&in.actor, on, r.answerRoom())
+		r.answer.Receive(on, r.answerRoom(), in.poke)
 	}
 	a.Append(r.room[:0])
-	switch r.header.send(&in.actor, on, r.room, r.tag, true); {
+	switch r.header.Send(on, r.room, r.tag, true, in.poke); {
 	case onGPU:
 		in.worker.add(&r.job, task{buffer: r.buffer, sends: puts, shares: a.Shares}, &in.actor)
 	case puts:
-		r.payload.send(&in.actor, on, r.buffer.bytes(), wire.TagPayload, true)
+		r.payload.Send(on, r.buffer.bytes(), wire.TagPayload, true, in.poke)
 	}
 }
 

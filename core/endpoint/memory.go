@@ -97,14 +97,22 @@ func Copy(dst, src uintptr, size uint64) error {
 	return err
 }
 
-// Fetch is Copy to bytes of Go's.
-func Fetch(to []byte, from uintptr) error {
+// Fetch copies the start of the buffer to bytes of Go's.
+func (b Buffer) Fetch(to []byte) error {
+	if b.GPU == nil {
+		copy(to, b.bytes())
+		return nil
+	}
 	defer runtime.KeepAlive(to)
-	return Copy(uintptr(gpu.AddressOf(to)), from, uint64(len(to)))
+	return Copy(uintptr(gpu.AddressOf(to)), uintptr(b.Address), uint64(len(to)))
 }
 
-// Store is Copy from bytes of Go's.
-func Store(to uintptr, from []byte) error {
+// Store is the reverse of Fetch.
+func (b Buffer) Store(from []byte) error {
+	if b.GPU == nil {
+		copy(b.bytes(), from)
+		return nil
+	}
 	defer runtime.KeepAlive(from)
-	return Copy(to, uintptr(gpu.AddressOf(from)), uint64(len(from)))
+	return Copy(uintptr(b.Address), uintptr(gpu.AddressOf(from)), uint64(len(from)))
 }

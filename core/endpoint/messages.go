@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"sync"
-	"sync/atomic"
 
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -41,13 +40,16 @@ func (e *Endpoint) Receive(r *Request, b Buffer) error {
 
 // enter counts a message in, unless it is refused.
 func (q *queue) enter(r *Request, b Buffer) (err error) {
-	if q.count.Add(1) > wire.Window {
+	switch {
+	case q.count.Add(1) > wire.Window:
 		err = link.ErrWindow
-	} else if c := q.Messages(); c != nil {
-		err = c.Err()
-	}
-	if err == nil {
-		err = r.begin(q.Endpoint, b)
+	case q.IsPlain():
+		err = errMalformed
+		q.Fail(err)
+	default:
+		if err = q.Messages().Err(); err == nil {
+			err = r.begin(q.Endpoint, b)
+		}
 	}
 	if err != nil {
 		q.count.Add(-1)
@@ -57,12 +59,11 @@ func (q *queue) enter(r *Request, b Buffer) (err error) {
 
 // explain words a message's error for this side: the peer's own trouble is a remote one here.
 func (e *Endpoint) explain(err error) error {
-	c := e.Messages()
-	if err == nil || c == nil { // before reason is allocated
-		return err
+	if err == nil { // before reason is allocated
+		return nil
 	}
 	var reason *wire.Reason
-	switch {
+	switch c := e.Messages(); {
 	case errors.As(err, &reason) && reason.Kind != fault.Usage:
 		return fault.Remote.Errorf("%s ended the channel: %s", c.Peer(), reason.Text)
 	case errors.Is(err, link.ErrLost):
@@ -74,28 +75,20 @@ func (e *Endpoint) explain(err error) error {
 // messageOutcome is outcome for a message.
 func (r *Request) messageOutcome() (over bool, err error) {
 	if r.accessing.Load() || r.job.running.Load() {
-		return false, r.message.err()
+		return false, r.message.Err()
 	}
-	return r.message.over(), cmp.Or(r.job.err, r.message.err(), r.accessErr)
+	return r.message.Done(), cmp.Or(r.job.err, r.message.Err(), r.accessErr)
 }
 
 // sender sends a short message whole, and offers a long one.
 type sender struct {
 	queue
-	sending sync.WaitGroup
-	failure atomic.Pointer[error]
-}
-
-func (s *sender) undelivered() error {
-	if err := s.failure.Load(); err != nil {
-		return *err
-	}
-	return nil
+	sending     sync.WaitGroup
+	undelivered error // the first failure
 }
 
 func (s *sender) step() {
-	c, refused := s.ready()
-	for s.collect(); s.started < s.requests.Len() && (c != nil || refused != nil) && s.start(c, refused, s.requests.At(s.started)); {
+	for s.collect(); s.started < s.requests.Len() && s.start(s.requests.At(s.started)); {
 		s.started++
 	}
 	for s.started > 0 {
@@ -103,34 +96,29 @@ func (s *sender) step() {
 		if s.trouble(err); !over {
 			return
 		}
-		if err != nil {
-			explained := s.explain(err)
-			err = explained
-			s.failure.CompareAndSwap(nil, &explained)
-		}
+		err = s.explain(err)
+		s.undelivered = cmp.Or(s.undelivered, err)
 		s.pop().complete(err)
 		s.sending.Done()
 	}
 }
 
 // start reports false while the message waits for its GPU, and so do those behind it.
-func (s *sender) start(c *channels, refused error, r *Request) bool {
-	switch b := r.buffer; {
-	case refused != nil:
-		r.message.refused = refused
+func (s *sender) start(r *Request) bool {
+	switch b, on := r.buffer, s.Messages(); {
 	case b.Size > wire.MaxInline:
 		r.parent = &s.actor
 		r.accessing.Store(true)
-		r.message.send(&s.actor, c.messages, s.responder.offer(r).Append(r.ticket[:0]), wire.TagTicket, false)
+		r.message.Send(on, s.responder.offer(r).Append(r.ticket[:0]), wire.TagTicket, false, s.poke)
 	case b.GPU == nil:
-		r.message.send(&s.actor, c.messages, b.bytes(), wire.TagInline, false)
+		r.message.Send(on, b.bytes(), wire.TagInline, false, s.poke)
 	case r.bounce == nil:
 		s.responder.worker.add(&r.job, task{buffer: b, sends: true, short: r.borrow(b.Size)}, &s.actor)
 		return false
 	case r.job.running.Load():
 		return false
 	case r.job.err == nil:
-		r.message.send(&s.actor, c.messages, r.bounce[:b.Size], wire.TagInline, false)
+		r.message.Send(on, r.bounce[:b.Size], wire.TagInline, false, s.poke)
 	default:
 		s.trouble(r.job.err) // before a later message takes its place
 	}
@@ -158,15 +146,11 @@ func (r *Request) choose(tag uint64) ([]byte, error) {
 }
 
 func (in *receiver) step() {
-	c, refused := in.ready()
-	for in.collect(); in.started < in.requests.Len() && (c != nil || refused != nil); in.started++ {
-		r := in.requests.At(in.started)
-		if r.message.Choose, r.message.refused = r.onTag, refused; refused == nil {
-			r.message.receive(&in.actor, c.messages, nil)
-		}
+	for in.collect(); in.started < in.requests.Len(); in.started++ {
+		in.requests.At(in.started).message.Receive(in.Messages(), nil, in.poke)
 	}
-	for ; in.arrived < in.started && in.requests.At(in.arrived).message.over(); in.arrived++ {
-		if r := in.requests.At(in.arrived); r.message.err() == nil {
+	for ; in.arrived < in.started && in.requests.At(in.arrived).message.Done(); in.arrived++ {
+		if r := in.requests.At(in.arrived); r.message.Err() == nil {
 			in.trouble(in.fetch(r))
 		}
 	}

@@ -16,18 +16,17 @@ type Request struct {
 	onDone   func()
 
 	// As a message, which the sender or the receiver owns.
-	message slot
+	message Slot
 	ticket  [wire.TicketSize]byte
 	bounce  *[wire.MaxInline]byte
-	onTag   func(uint64) ([]byte, error) // choose, bound once
-	parent  *actor                       // waits for the access
+	parent  *actor // waits for the access
 
 	// As an access, which the initiator or the responder owns until it has ended.
 	tag                     uint64
 	access                  wire.Access
 	room                    []byte // for its header
 	word                    [8]byte
-	header, payload, answer slot
+	header, payload, answer Slot
 	region                  *region
 	accessErr               error
 	accessing               atomic.Bool
@@ -49,7 +48,7 @@ func (r *Request) begin(e *Endpoint, b Buffer) error {
 		return err
 	}
 	if r.wake == nil {
-		r.wake, r.onTag = make(chan struct{}, 1), r.choose
+		r.wake, r.message.Choose = make(chan struct{}, 1), r.choose
 	}
 	r.endpoint, r.buffer, r.size, r.err, r.parent = e, b, b.Size, nil, nil
 	r.message.clear()
@@ -70,8 +69,8 @@ func (r *Request) outcome() (over bool, err error) {
 	if over = !r.job.running.Load(); over {
 		err = r.job.err
 	}
-	over = over && r.header.over() && r.payload.over() && r.answer.over()
-	return over, cmp.Or(err, r.answer.err(), r.payload.err(), r.header.err())
+	over = over && r.header.Done() && r.payload.Done() && r.answer.Done()
+	return over, cmp.Or(err, r.answer.Err(), r.payload.Err(), r.header.Err())
 }
 
 // endAccess hands the request to the message that it is part of, or else to its owner.

@@ -43,14 +43,12 @@ type responder struct {
 
 	// The step's own.
 	room    []byte
-	header  slot
+	header  Slot
 	current *Request // has a put's payload, or anything on a GPU. The next header waits for it
 	answers fifo.Queue[*Request]
-	spare   []*Request
+	spare   Spares[Request]
 	drained bool
 }
-
-func (rs *responder) init(e *Endpoint) { rs.actor.init(e, rs.step) }
 
 // start is for a caller that the endpoint has admitted.
 func (rs *responder) start(notify func(error)) {
@@ -116,9 +114,9 @@ func (rs *responder) end(cause error) {
 func (rs *responder) serve(on *Channel, ended bool) error {
 	for {
 		// An answer's failure ends nothing: an initiator that has gone may have left puts that still count.
-		for rs.answers.Len() > 0 && rs.answers.At(0).answer.over() {
+		for rs.answers.Len() > 0 && rs.answers.At(0).answer.Done() {
 			r := rs.answers.Pop()
-			rs.finish(r, r.answer.err())
+			rs.finish(r, r.answer.Err())
 		}
 		if r := rs.current; r != nil {
 			over, err := r.outcome()
@@ -142,16 +140,16 @@ func (rs *responder) serve(on *Channel, ended bool) error {
 			rs.room = make([]byte, wire.AccessSize)
 		case rs.room == nil:
 			rs.room = make([]byte, wire.AccessSize+MaxShort)
-		case !rs.header.over():
+		case !rs.header.Done():
 			return nil
-		case rs.header.err() != nil:
-			return rs.header.err()
+		case rs.header.Err() != nil:
+			return rs.header.Err()
 		default:
 			if err := rs.handle(on); err != nil {
 				return err
 			}
 		}
-		rs.header.receive(&rs.actor, on, rs.room)
+		rs.header.Receive(on, rs.room, rs.poke)
 	}
 }
 
@@ -185,7 +183,7 @@ func (rs *responder) handle(on *Channel) error {
 		rs.worker.add(&r.job, task{buffer: b, sends: tag != wire.TagPut, shares: a.Shares}, &rs.actor)
 	case tag == wire.TagPut:
 		rs.current = r
-		r.payload.receive(&rs.actor, on, b.bytes())
+		r.payload.Receive(on, b.bytes(), rs.poke)
 	default:
 		rs.answer(on, r, b.bytes())
 	}
@@ -210,11 +208,7 @@ func (rs *responder) claim(tag uint64, a wire.Access) (r *Request, b Buffer, err
 	if err != nil {
 		return nil, b, logged(err)
 	}
-	if last := len(rs.spare) - 1; last >= 0 {
-		r, rs.spare = rs.spare[last], rs.spare[:last]
-	} else {
-		r = new(Request)
-	}
+	r = rs.spare.Get()
 	r.clearAccess()
 	r.region = held
 	return r, Buffer{held.GPU, a.Address, a.Size}, nil
@@ -232,7 +226,7 @@ func (rs *responder) answer(on *Channel, r *Request, bytes []byte) {
 		r.region.letGo(rs.Endpoint)
 		r.region = nil
 	}
-	r.answer.send(&rs.actor, on, bytes, wire.TagDone, r.tag != wire.TagTake)
+	r.answer.Send(on, bytes, wire.TagDone, r.tag != wire.TagTake, rs.poke)
 	rs.answers.Push(r)
 }
 
@@ -242,6 +236,7 @@ func (rs *responder) finish(r *Request, err error) {
 		return
 	}
 	r.region.letGo(rs.Endpoint)
-	r.region, rs.spare = nil, append(rs.spare, r)
+	r.region = nil
+	rs.spare.Put(r)
 	rs.notify(nil)
 }
