@@ -1,7 +1,6 @@
 package ucxtl
 
 import (
-	"context"
 	"errors"
 	"sync/atomic"
 
@@ -25,95 +24,55 @@ type operation struct {
 
 // initiator runs an ep's puts and gets on an endpoint of their own, so that cancelling them harms no other ep.
 type initiator struct {
-	line
-	ep             *ep
+	line                  // which has no endpoint until the first
+	poke           func() // stir, bound once
 	operations     fifo.Queue[*operation]
-	spare          []*operation
+	spare          endpoint.Spares[operation]
 	started, ended uint64
-	closed         bool
-}
-
-func (in *initiator) counts() (started, ended uint64) {
-	if in == nil {
-		return 0, 0
-	}
-	return in.started, in.ended
-}
-
-func newInitiator(e *ep) *initiator {
-	in := &initiator{ep: e}
-	in.end, in.step, in.readyList = endpoint.New(), in.progress, &e.iface.forWorker
-	e.iface.background(func() error {
-		_ = e.iface.dial(in.end, e.peer.name, false) // its requests say why
-		in.stir()
-		return nil
-	})
-	return in
 }
 
 // access starts an operation, whose callback follows once it has ended.
-func (e *ep) access(buffer uintptr, size uint64, then callback, start func(*endpoint.Endpoint, *endpoint.Request, endpoint.Buffer) error) error {
+func (e *ep) access(buffer uintptr, size uint64, then callback, start func(*endpoint.Request, endpoint.Buffer) error) error {
 	b, err := locate(buffer, size)
 	if err != nil {
 		return err
 	}
-	if e.initiator == nil {
-		e.initiator = newInitiator(e)
+	if e.end == nil {
+		e.end, e.step, e.poke, e.readyList = endpoint.New(), e.progress, e.stir, &e.iface.forWorker
+		e.iface.background(func() {
+			_ = e.iface.dial(e.end, e.peer.name, false) // its requests say why
+			e.stir()
+		})
 	}
-	var op *operation
-	in := e.initiator
-	if last := len(in.spare) - 1; last >= 0 {
-		op, in.spare = in.spare[last], in.spare[:last]
-	} else {
-		op = new(operation)
-		endpoint.OnDone(&op.Request, in.stir)
-	}
+	op := e.spare.Get()
+	endpoint.OnDone(&op.Request, e.poke)
 	op.buffer, op.size, op.then = buffer, size, then
-	if err := start(in.end, &op.Request, b); err != nil {
+	if err := start(&op.Request, b); err != nil {
 		return err
 	}
-	in.operations.Push(op)
-	in.started, in.payloads = in.started+1, in.payloads+1
-	e.iface.hot.touch(&in.line)
+	e.operations.Push(op)
+	e.started, e.payloads = e.started+1, e.payloads+1
+	e.iface.hot.touch(&e.line)
 	e.refresh()
 	return nil
 }
 
-func (in *initiator) progress() {
-	e := in.ep
-	if in.closed {
+func (e *ep) progress() {
+	if e.destroyed {
 		return
 	}
-	for e.iface.hot.touch(&in.line); in.operations.Len() > 0 && in.operations.At(0).Done(); {
-		op := in.operations.Pop()
+	for e.iface.hot.touch(&e.line); e.operations.Len() > 0 && e.operations.At(0).Done(); {
+		op := e.operations.Pop()
 		err := op.Err()
 		if err != nil {
-			e.fail(blame(in.end, err))
+			e.fail(blame(e.end, err))
 			err = e.failure
 		}
-		in.spare, in.ended, in.payloads = append(in.spare, op), in.ended+1, in.payloads-1
+		e.ended, e.payloads = e.ended+1, e.payloads-1
 		e.iface.done(e, op.then, op.buffer, op.size, err)
+		e.spare.Put(op)
 	}
 	e.refresh()
-}
-
-// close returns what waits, without the lock, until the operations have let go of their buffers.
-func (in *initiator) close() (released func()) {
-	i, left := in.ep.iface, in.operations.Items()
-	in.closed = true
-	if i.hot.drop(&in.line); len(left) == 0 {
-		i.background(func() error {
-			_ = in.end.Close(context.Background()) // every operation has been answered
-			return nil
-		})
-		return func() {}
-	}
-	return func() {
-		in.end.Abort(errCanceled)
-		for _, op := range left {
-			dropGet(op.then, op.buffer)
-		}
-	}
 }
 
 // target is where one of a peer's eps puts and gets. The endpoint serves those whether the worker progresses or not.
@@ -124,11 +83,11 @@ type target struct {
 
 func (i *iface) serve(end *endpoint.Endpoint) {
 	t := new(target)
-	t.end, t.readyList, i.targets[t] = end, &i.forAnyone, struct{}{}
+	t.end, t.readyList, i.targets[t] = end, &i.forAnyone, true
 	t.step = func() {
-		if cause := t.served.Load(); cause != nil {
+		if cause := t.served.Load(); i.targets[t] && cause != nil {
 			i.endTarget(t, *cause)
-		} else if _, open := i.targets[t]; open {
+		} else if i.targets[t] {
 			i.hot.touch(&t.line)
 		}
 	}
@@ -144,16 +103,10 @@ func (i *iface) serve(end *endpoint.Endpoint) {
 }
 
 func (i *iface) endTarget(t *target, cause error) {
-	if _, open := i.targets[t]; !open {
-		return
-	}
 	if errors.Is(cause, core.ErrDevice) {
 		logging.Report(cause)
 	}
 	delete(i.targets, t)
 	i.hot.drop(&t.line)
-	i.background(func() error {
-		t.end.Abort(cause)
-		return nil
-	})
+	i.background(func() { t.end.Abort(cause) })
 }

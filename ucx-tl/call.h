@@ -19,7 +19,6 @@ enum {
 enum {
     HL_UCS_OK,
     HL_UCS_INPROGRESS,
-    HL_UCS_ERR_NO_RESOURCE = -2,
     HL_UCS_ERR_IO_ERROR = -3,
     HL_UCS_ERR_INVALID_PARAM = -5,
     HL_UCS_ERR_BUSY = -15,

@@ -3,10 +3,27 @@ package ucxtl
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
+	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/core/endpoint"
+)
+
+// The tags of the messages on a connection. docs/wire-format.md has their layouts.
+const (
+	tagHello    = 40 // the dialer's name
+	tagMoved    = 48 // the last on a connection that its dialer gives up
+	tagResumes  = 49 // and before its messages on the one that it goes on with
+	tagQuestion = 50 // has the worker had the messages so far?
+	tagHeard    = 51 // the answer, once it has
+	tagMessage  = 64 // plus its id
+)
+
+var (
+	errMoved    = fmt.Errorf("%w: the peer gave up its connection for one that is gone", core.ErrRemote)
+	errProtocol = fmt.Errorf("%w: a peer of the UCX transport broke its protocol", core.ErrRemote)
 )
 
 // slots is how many messages a peer may send before the worker progresses, besides those that its link keeps aside.
@@ -79,12 +96,12 @@ func (c *connection) progress() {
 	i := c.peer.iface
 	for !c.ended && c.next < c.reposts {
 		p, room := c.slot(c.next)
-		if !p.over() || (p.err() == nil && p.Tag() == tagResumes && c.awaitsMove()) {
+		if !p.over() || (p.Err() == nil && p.Tag() == tagResumes && c.awaitsMove()) {
 			break
 		}
 		switch c.next++; {
-		case p.err() != nil:
-			c.finish(c.end.Blame(p.err()))
+		case p.Err() != nil:
+			c.finish(c.end.Blame(p.Err()))
 		case p.Tag() == tagMoved:
 			c.peer.hasMoved = true
 			c.finish(errMoved)
@@ -141,7 +158,7 @@ const lastRoom = 500 * time.Millisecond
 
 func (c *connection) free() {
 	held, waits := c.held, c.held != nil || (c.marker != nil && !c.marker.over())
-	c.peer.iface.background(func() error {
+	c.peer.iface.background(func() {
 		defer release(held)
 		defer release(c.room)
 		ctx, cancel := context.WithCancel(context.Background())
@@ -150,6 +167,5 @@ func (c *connection) free() {
 			defer time.AfterFunc(lastRoom, cancel).Stop()
 		}
 		_ = c.end.Close(ctx) // a flush is what tells of a loss
-		return nil
 	})
 }

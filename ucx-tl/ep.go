@@ -1,6 +1,7 @@
 package ucxtl
 
 import (
+	"context"
 	"errors"
 	"slices"
 
@@ -15,12 +16,13 @@ type ep struct {
 	gate   *gate
 	handle uintptr
 
-	initiator *initiator // from its first put or get on
-	sent      uint64     // the peer's number for its last active message
+	initiator
+	sent      uint64 // the peer's number for its last active message
 	fenced    bool
 	flushes   []flush
 	untold    int // completions that the shim has yet to be handed
 	failure   error
+	destroyed bool
 }
 
 // flush waits for so many puts and gets in all, and for the active messages up to a number.
@@ -52,14 +54,13 @@ func (e *ep) knock() {
 
 // refresh follows whatever may have changed what the endpoint can do.
 func (e *ep) refresh() {
-	started, ended := e.initiator.counts()
-	for len(e.flushes) > 0 && e.flushes[0].operations <= ended && e.hasArrived(e.flushes[0].message) {
+	for len(e.flushes) > 0 && e.flushes[0].operations <= e.ended && e.hasArrived(e.flushes[0].message) {
 		e.iface.done(e, e.flushes[0].then, 0, 0, e.failure)
 		e.flushes = slices.Delete(e.flushes, 0, 1)
 	}
-	switch e.fenced = e.fenced && ended < started; {
+	switch e.fenced = e.fenced && e.ended < e.started; {
 	case e.failure != nil:
-	case e.peer.canSend() && !e.fenced && started-ended < window:
+	case e.peer.canSend() && !e.fenced && e.started-e.ended < window:
 		*e.gate = gateOpen
 	case *e.gate == gateOpen:
 		*e.gate = gateShut
@@ -77,8 +78,7 @@ func (e *ep) fence() {
 }
 
 func (e *ep) isFlushed() bool {
-	started, ended := e.initiator.counts()
-	return e.hasArrived(e.sent) && started == ended && e.untold == 0
+	return e.hasArrived(e.sent) && e.started == e.ended && e.untold == 0
 }
 
 // flush is told if the shim has a completion of the endpoint's that it has yet to call.
@@ -90,8 +90,7 @@ func (e *ep) flush(then callback, cancel, behind bool) status {
 		return bitIf(!cancel, statusOf(e.failure))
 	}
 	if then != (callback{}) {
-		started, _ := e.initiator.counts()
-		e.flushes = append(e.flushes, flush{then, started, e.sent})
+		e.flushes = append(e.flushes, flush{then, e.started, e.sent})
 	}
 	e.refresh()
 	return inProgress
@@ -113,8 +112,8 @@ func (e *ep) stop(cause error) {
 		if e.failure = cause; *e.gate >= 0 {
 			*e.gate = gateWaiting
 		}
-		if e.initiator != nil {
-			e.initiator.end.Fail(cause)
+		if e.end != nil {
+			e.end.Fail(cause)
 		}
 		e.refresh()
 	}
@@ -123,16 +122,21 @@ func (e *ep) stop(cause error) {
 // destroy returns once no buffer of the endpoint's is in use. It takes the lock itself.
 func (e *ep) destroy() {
 	endpoints.Remove(e.handle)
-	i, p, released := e.iface, e.peer, func() {}
+	i, p := e.iface, e.peer
 	i.locked(func() {
-		e.failure, e.flushes = errCanceled, nil
+		e.failure, e.flushes, e.destroyed = errCanceled, nil, true
 		delete(i.eps, e)
 		p.eps = slices.DeleteFunc(p.eps, func(other *ep) bool { return other == e })
 		p.forget()
 		i.discard(func(v *event) bool { return v.ep == e })
-		if e.initiator != nil {
-			released = e.initiator.close()
-		}
+		i.hot.drop(&e.line)
 	})
-	released()
+	if e.operations.Len() > 0 {
+		e.end.Abort(errCanceled)
+	} else if e.end != nil {
+		i.background(func() { _ = e.end.Close(context.Background()) }) // every operation has been answered
+	}
+	for _, op := range e.operations.Items() {
+		dropGet(op.then, op.buffer)
+	}
 }

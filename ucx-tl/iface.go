@@ -38,7 +38,7 @@ type iface struct {
 	name        endpoint.Name
 	peers       map[endpoint.Name]*peer
 	connections map[*connection]struct{}
-	targets     map[*target]struct{}
+	targets     map[*target]bool
 	eps         map[*ep]struct{}
 	hot         hotLines
 	events
@@ -56,7 +56,7 @@ type iface struct {
 
 func openInterface(device string, p *port) (i *iface, err error) {
 	i = &iface{
-		port: p, connections: map[*connection]struct{}{}, peers: map[endpoint.Name]*peer{}, targets: map[*target]struct{}{}, eps: map[*ep]struct{}{},
+		port: p, connections: map[*connection]struct{}{}, peers: map[endpoint.Name]*peer{}, targets: map[*target]bool{}, eps: map[*ep]struct{}{},
 		wake: make(chan struct{}, 1), handback: make(chan struct{}, 1),
 	}
 	if i.listener, err = endpoint.Listen(endpoint.Options{Interface: device}); err != nil {
@@ -80,11 +80,10 @@ func signal(c chan struct{}) {
 	}
 }
 
-// background runs work that close waits for. Its error is only logged.
-func (i *iface) background(work func() error) {
+// background runs work that close waits for. Its panic is only logged.
+func (i *iface) background(work func()) {
 	i.running.Go(func() {
-		err := cabi.Guard(work)
-		if err != nil {
+		if err := cabi.Guard(func() error { work(); return nil }); err != nil {
 			logging.Report(err)
 		}
 	})
@@ -96,17 +95,16 @@ func (i *iface) locked(f func()) {
 	f()
 }
 
-func (i *iface) accept() error {
+func (i *iface) accept() {
 	for {
 		end, _ := i.listener.Accept(i.ctx) // it fails only when the interface closes
 		if end == nil {
-			return nil
+			return
 		}
-		i.background(func() error {
+		i.background(func() {
 			if err := i.greet(end); err != nil {
 				end.Abort(err)
 			}
-			return nil
 		})
 	}
 }
@@ -141,25 +139,6 @@ func (i *iface) dial(end *endpoint.Endpoint, to endpoint.Name, plain bool) error
 	return end.Dial(i.ctx, address, endpoint.Options{Plain: plain})
 }
 
-// connectTo dials a peer in the background, for active messages.
-func (i *iface) connectTo(p *peer) {
-	i.background(func() error {
-		end := endpoint.New()
-		err := i.dial(end, p.name, true)
-		if err == nil {
-			_ = end.Messages().Send(&endpoint.Message{Eager: true}, i.name[:], tagHello) // the channel keeps its error
-		}
-		i.Lock()
-		defer i.Unlock()
-		if i.ctx.Err() == nil {
-			p.answered(end, blame(end, err))
-		} else {
-			end.Abort(errClosed)
-		}
-		return nil
-	})
-}
-
 // blame words an endpoint's error, which may be that of its dial.
 func blame(end *endpoint.Endpoint, err error) error {
 	if err != nil && end.Messages() == nil {
@@ -168,13 +147,13 @@ func blame(end *endpoint.Endpoint, err error) error {
 	return end.Blame(err)
 }
 
-func (i *iface) engine() error {
+func (i *iface) engine() {
 	nap := time.NewTimer(workerGrace)
 	defer nap.Stop()
 	for {
 		select {
 		case <-i.ctx.Done():
-			return nil
+			return
 		case <-i.wake:
 		}
 		for i.polled.Swap(false) {
@@ -205,7 +184,7 @@ func (i *iface) progress() int {
 func (i *iface) arm() bool {
 	var count [8]byte
 	_, _ = unix.Read(int(i.port.bell), count[:]) // it is empty unless it has rung
-	if i.armed.Store(true); i.accesses.Load() > 0 || i.forWorker.due.Load() || i.isBusy() {
+	if i.armed.Store(true); i.accesses.Load() > 0 || i.forWorker.IsDue() || i.isBusy() {
 		i.accesses.Add(-min(i.accesses.Load(), 1))
 		i.armed.Store(false)
 		return false

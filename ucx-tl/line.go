@@ -3,7 +3,6 @@ package ucxtl
 import (
 	"runtime"
 	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/hetlink/hetlink/core/endpoint"
@@ -25,61 +24,38 @@ type line struct {
 // stir has the line's step run soon. Anybody may call it, with any lock.
 func (l *line) stir() {
 	if !l.stirred.Swap(true) {
-		l.readyList.add(l)
+		l.readyList.Add(l)
+		l.readyList.call()
 	}
 }
 
 // readyList is the lines whose steps are due, so that progress costs the same with any number of peers.
 type readyList struct {
+	endpoint.Inbox[*line]
 	call func() // tells whoever runs it
-	due  atomic.Bool
-
-	mu           sync.Mutex
-	lines, spare []*line
-}
-
-func (a *readyList) add(l *line) {
-	a.mu.Lock()
-	a.lines = append(a.lines, l)
-	a.due.Store(true)
-	a.mu.Unlock()
-	a.call()
 }
 
 func (a *readyList) run() {
-	if !a.due.Load() {
-		return
-	}
-	a.mu.Lock()
-	lines := a.lines
-	a.lines, a.spare = a.spare[:0], lines
-	a.due.Store(false)
-	a.mu.Unlock()
-	for i, l := range lines {
-		lines[i] = nil
+	a.Drain(func(l *line) {
 		l.stirred.Store(false)
 		l.step()
-	}
+	})
 }
 
 // request is a send or a receive on a line.
 type request struct {
-	endpoint.Message
+	endpoint.Slot
 	ended   atomic.Bool
 	quiet   atomic.Bool // its end needs no step
-	refused error
-	markers *line // is stirred too, by any but an active message
+	markers *line       // is stirred too, by any but an active message
 }
 
-// post starts it. A request keeps to one line.
-func (p *request) post(l *line, start func(*endpoint.Message) error) {
+// begin comes before each post. A request keeps to one line.
+func (p *request) begin(l *line) {
 	if p.OnDone == nil {
 		p.OnDone = func(*endpoint.Message) { p.end(l) }
 	}
 	p.ended.Store(false)
-	if p.refused = start(&p.Message); p.refused != nil {
-		p.end(l)
-	}
 }
 
 func (p *request) end(l *line) {
@@ -94,16 +70,19 @@ func (p *request) end(l *line) {
 
 // send spares the line a step if the request ends at once, and reports whether it did.
 func (p *request) send(l *line, bytes []byte, tag uint64) bool {
-	p.Eager = true
 	p.quiet.Store(true)
-	if p.post(l, func(r *endpoint.Message) error { return l.end.Messages().Send(r, bytes, tag) }); !p.ended.Load() {
+	if p.begin(l); !p.Send(l.end.Messages(), bytes, tag, true, nil) {
+		p.end(l)
+	} else if !p.ended.Load() {
 		p.quiet.Store(false)
 	}
 	return p.over()
 }
 
 func (p *request) receive(l *line, bytes []byte) {
-	p.post(l, func(r *endpoint.Message) error { return l.end.Messages().Receive(r, bytes) })
+	if p.begin(l); !p.Receive(l.end.Messages(), bytes, nil) {
+		p.end(l)
+	}
 }
 
 // over reports whether the request has ended and may be used again.
@@ -111,17 +90,10 @@ func (p *request) over() bool {
 	if !p.ended.Load() {
 		return false
 	}
-	for p.refused == nil && !p.Done() { // the link is just leaving its callback
+	for !p.Done() { // the link is just leaving its callback
 		runtime.Gosched()
 	}
 	return true
-}
-
-func (p *request) err() error {
-	if p.refused != nil {
-		return p.refused
-	}
-	return p.Err()
 }
 
 const (

@@ -106,13 +106,16 @@ func ofProcess(call *C.struct_hl_uct_call) (status, error) {
 		if !endpoint.HasDriver() {
 			return C.HL_NO_DRIVER, nil
 		}
-		device, err := deviceAt(uintptr(call.buffer))
+		device, err := core.DeviceAt(uintptr(call.buffer))
+		if device.Ordinal() >= 0 {
+			cabi.UsesGPU()
+		}
 		return vendors[device.Vendor()], err
 	case C.HL_UCT_COPY:
 		return ok, endpoint.Copy(uintptr(call.address), uintptr(call.buffer), uint64(call.size))
 	case C.HL_UCT_REACH:
 		reachable, local := nameAt(call.name).Reach()
-		return bitIf[status](reachable, C.HL_REACHABLE) | bitIf[status](local, C.HL_LOCAL), nil
+		return bitIf(reachable, C.HL_REACHABLE) | bitIf(local, C.HL_LOCAL), nil
 	case C.HL_UCT_LIST_DEVICES:
 		return listDevices((*[C.HL_UCT_DEVICES]C.struct_hl_uct_device)(call.out))
 	case C.HL_UCT_OPEN:
@@ -138,9 +141,9 @@ func (i *iface) dispatch(call *C.struct_hl_uct_call) (status, error) {
 		i.port.peers = C.int(len(i.peers))
 		return status(i.progress()), nil
 	case C.HL_UCT_ARM:
-		return bitIf[status](!i.arm(), busy), nil
+		return bitIf(!i.arm(), busy), nil
 	case C.HL_UCT_IS_FLUSHED:
-		return bitIf[status](!i.isFlushed(), inProgress), nil
+		return bitIf(!i.isFlushed(), inProgress), nil
 	case C.HL_UCT_FENCE_ALL:
 		for e := range i.eps {
 			e.fence()
@@ -180,24 +183,16 @@ func (e *ep) dispatch(call *C.struct_hl_uct_call) (status, error) {
 // translate starts a put, a get or an atomic. One that is copied, or has no result, is done as far as its caller can tell.
 func (e *ep) translate(call *C.struct_hl_uct_call) (status, error) {
 	at, copied := endpoint.Remote{Key: uint64(call.key), Address: uint64(call.address)}, call.verb == C.HL_UCT_PUT_COPIED
-	err := e.access(uintptr(call.buffer), uint64(call.size), call.callback, func(end *endpoint.Endpoint, r *endpoint.Request, b endpoint.Buffer) error {
+	err := e.access(uintptr(call.buffer), uint64(call.size), call.callback, func(r *endpoint.Request, b endpoint.Buffer) error {
 		switch call.verb {
 		case C.HL_UCT_ATOMIC:
-			return end.Atomic(r, b, at, endpoint.Change{Kind: uint64(call.id), Operand: uint64(call.operand), Expected: uint64(call.expected)})
+			return e.end.Atomic(r, b, at, endpoint.Change{Kind: uint64(call.id), Operand: uint64(call.operand), Expected: uint64(call.expected)})
 		case C.HL_UCT_GET:
-			return end.Get(r, b, at)
+			return e.end.Get(r, b, at)
 		}
-		return end.Put(r, b, at, copied)
+		return e.end.Put(r, b, at, copied)
 	})
-	return bitIf[status](!copied && (call.verb != C.HL_UCT_ATOMIC || call.buffer != 0), inProgress), err
-}
-
-func deviceAt(address uintptr) (core.Device, error) {
-	device, err := core.DeviceAt(address)
-	if device.Ordinal() >= 0 {
-		cabi.UsesGPU()
-	}
-	return device, err
+	return bitIf(!copied && (call.verb != C.HL_UCT_ATOMIC || call.buffer != 0), inProgress), err
 }
 
 func locate(address uintptr, size uint64) (endpoint.Buffer, error) {
@@ -213,7 +208,7 @@ func allocate(size int) []byte { return unsafe.Slice((*byte)(C.malloc(C.size_t(s
 
 func release(b []byte) { C.free(unsafe.Pointer(unsafe.SliceData(b))) }
 
-func bitIf[T status | uint64](condition bool, bit T) T {
+func bitIf(condition bool, bit status) status {
 	if condition {
 		return bit
 	}

@@ -24,15 +24,13 @@ void hl_complete(uct_completion_t *completion, ucs_status_t status) {
     if (--completion->count == 0) completion->func(completion);
 }
 
-#if SINCE(14)
-#define CAPABILITIES(a) (a)
-typedef struct domain_attributes attributes;
-#else
+#if !SINCE(14)
 #define CAPABILITIES(a) (&(a)->cap)
 typedef uct_md_attr_t attributes;
-#endif
+#else
+#define CAPABILITIES(a) (a)
+typedef struct domain_attributes attributes;
 
-#if SINCE(14)
 // A UCP that was built with assertions, as Debian's and Ubuntu's are, ends the process
 // unless it may cache every registration. Only the text of that assertion gives it away.
 static int insists_on_caching(struct dl_phdr_info *library, size_t size, void *unused) {
