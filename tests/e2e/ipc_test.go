@@ -257,9 +257,11 @@ func (j *job) churn(kind harness.Kind, buffers int) {
 	first, second := j.add(kind), j.add(kind)
 	run := func(count int) {
 		a, b := j.connect(first, second)
-		sent := a.Send(harness.Here, "churn", "send", a.channel, a.Stream, count, size)
-		require.EqualValues(j, count, j.ok(b.Send(harness.Here, "churn", "receive", b.channel, b.Stream, count, size)))
-		j.ok(sent)
+		for batch := min(count, 1000); count > 0; count -= batch { // or a busy machine would look like a hang
+			sent := a.Send(harness.Here, "churn", "send", a.channel, a.Stream, batch, size)
+			require.EqualValues(j, batch, j.ok(b.Send(harness.Here, "churn", "receive", b.channel, b.Stream, batch, size)))
+			j.ok(sent)
+		}
 		require.Less(j, j.metric(second, imports), uint64(10))
 		j.hangUp(a, b)
 	}
