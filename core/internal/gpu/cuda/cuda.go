@@ -23,6 +23,7 @@ const (
 var (
 	library driver.Library
 	loaded  = driver.Watch{Names: []string{soname}}
+	calls   = driver.NewCalls(&library, wire.CUDA)
 
 	cuInit            = library.Func("cuInit", "i")
 	cuGetErrorName    = library.Func("cuGetErrorName", "ip")
@@ -35,39 +36,6 @@ var (
 	cuCtxPush         = library.Func("cuCtxPushCurrent_v2", "p")
 	cuCtxPop          = library.Func("cuCtxPopCurrent_v2", "p")
 	cuPointerProperty = library.Func("cuPointerGetAttribute", "pil")
-
-	calls = driver.Calls{
-		HostRegister:        library.Func("cuMemHostRegister_v2", "pli"),
-		HostDevicePointer:   library.Func("cuMemHostGetDevicePointer_v2", "ppi"),
-		HostUnregister:      library.Func("cuMemHostUnregister", "p"),
-		HostAlloc:           library.Func("cuMemHostAlloc", "pli"),
-		HostFree:            library.Func("cuMemFreeHost", "p"),
-		AddressRange:        library.Func("cuMemGetAddressRange_v2", "ppl"),
-		PointerAttribute:    cuPointerProperty,
-		StreamQuery:         library.Func("cuStreamQuery", "p"),
-		Malloc:              library.Func("cuMemAlloc_v2", "pl"),
-		Free:                library.Func("cuMemFree_v2", "l"),
-		MemsetAsync:         library.Func("cuMemsetD8Async", "lilp"),
-		StreamCreate:        library.Func("cuStreamCreate", "pi"),
-		StreamDestroy:       library.Func("cuStreamDestroy_v2", "p"),
-		StreamWaitEvent:     library.Func("cuStreamWaitEvent", "ppi"),
-		EventCreate:         library.Func("cuEventCreate", "pi"),
-		EventDestroy:        library.Func("cuEventDestroy_v2", "p"),
-		EventRecord:         library.Func("cuEventRecord", "pp"),
-		EventQuery:          library.Func("cuEventQuery", "p"),
-		ModuleLoad:          library.Func("cuModuleLoadData", "pp"),
-		ModuleFunction:      library.Func("cuModuleGetFunction", "ppp"),
-		Launch:              library.Func("cuLaunchKernel", "piiiiiiippp"),
-		IsCapturing:         library.Func("cuStreamIsCapturing", "pp"),
-		BusID:               library.Optional("cuDeviceGetPCIBusId", "pii"),
-		ExchangeCaptureMode: library.Optional("cuThreadExchangeStreamCaptureMode", "p"),
-		CaptureInfo:         library.Optional("cuStreamGetCaptureInfo_v2", "pppppp"),
-		AddWait:             library.Optional("cuGraphAddEventWaitNode", "ppplp"),
-		AddRecord:           library.Optional("cuGraphAddEventRecordNode", "ppplp"),
-		UpdateDependencies:  library.Optional("cuStreamUpdateCaptureDependencies", "ppli"),
-		ObjectCreate:        library.Optional("cuUserObjectCreate", "pppii"),
-		RetainObject:        library.Optional("cuGraphRetainUserObject", "ppii"),
-	}
 )
 
 func init() {
@@ -164,7 +132,7 @@ func device(ctx context) (gpu.GPU, error) {
 	}
 	var ordinal int32
 	info := gpu.Info{Vendor: wire.CUDA, SeesPeers: true}
-	if err := driver.NewDevice(&calls, ctx, info).With(func() error {
+	if err := driver.NewDevice(calls, ctx, info).With(func() error {
 		if err := cuCtxGetDevice.Call(driver.Ptr(&ordinal)); err != nil {
 			return err
 		}
@@ -173,7 +141,7 @@ func device(ctx context) (gpu.GPU, error) {
 		return nil, err
 	}
 	info.Ordinal = int(ordinal)
-	state.devices[key] = driver.NewDevice(&calls, ctx, info)
+	state.devices[key] = driver.NewDevice(calls, ctx, info)
 	return state.devices[key], nil
 }
 

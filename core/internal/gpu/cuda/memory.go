@@ -20,12 +20,6 @@ var (
 	cuPointerProperties = library.Func("cuPointerGetAttributes", "ippl")
 	cuMemcpyAsync       = library.Func("cuMemcpyAsync", "lllp")
 	cuRangeHandle       = library.Optional("cuMemGetHandleForAddressRange", "pllil")
-
-	legacy = driver.IPCCalls{
-		Get:   library.Optional("cuIpcGetMemHandle", "pl"),
-		Open:  library.Optional("cuIpcOpenMemHandle_v2", "phi"),
-		Close: library.Optional("cuIpcCloseMemHandle", "l"),
-	}
 )
 
 // IsLoaded reports whether the process has the vendor's library.
@@ -75,7 +69,7 @@ func (context) Copy(dst, src, size uint64, stream uintptr) error {
 func (context) Export(base uint64, h *gpu.Handle) (func(), error) {
 	var physical uintptr
 	if driver.Missing(cuMemRetain, cuMemRelease) != nil || cuMemRetain.Status(driver.Ptr(&physical), uintptr(base)) != 0 {
-		return legacy.Export(base, h)
+		return calls.ExportIPC(base, h)
 	}
 	defer cuMemRelease.Status(physical)
 	fd, err := exportVirtual(physical)
@@ -85,7 +79,7 @@ func (context) Export(base uint64, h *gpu.Handle) (func(), error) {
 
 func (context) Import(h gpu.Handle) (uint64, func(), error) {
 	if h.FD < 0 {
-		return legacy.Import(h, driver.LazyPeerAccess)
+		return calls.ImportIPC(h, driver.LazyPeerAccess)
 	}
 	var physical uintptr
 	if err := canRelease(); err != nil {

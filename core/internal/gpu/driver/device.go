@@ -12,35 +12,6 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 )
 
-// Constants that have the same value in CUDA and HIP.
-const (
-	RegisterPortable   = 1
-	RegisterMapped     = 2
-	StreamNonBlocking  = 1
-	EventDisableTiming = 2
-	CaptureModeRelaxed = 2
-	NotReady           = 600
-	AttributeBufferID  = 7
-	LazyPeerAccess     = 1
-)
-
-// Calls are the functions that have the same shape in CUDA and HIP.
-type Calls struct {
-	HostRegister, HostDevicePointer, HostUnregister *Func
-	HostAlloc, HostFree                             *Func
-	AddressRange, PointerAttribute                  *Func
-	Malloc, Free, MemsetAsync                       *Func
-	StreamCreate, StreamDestroy, StreamWaitEvent    *Func
-	EventCreate, EventDestroy, EventRecord          *Func
-	EventQuery, StreamQuery                         *Func
-	ModuleLoad, ModuleFunction, Launch              *Func
-	BusID                                           *Func
-	IsCapturing, ExchangeCaptureMode                *Func
-
-	// Capturing needs these, and an old driver may lack some.
-	CaptureInfo, AddWait, AddRecord, UpdateDependencies, ObjectCreate, RetainObject *Func
-}
-
 // Vendor is what differs between CUDA and HIP, for one GPU.
 type Vendor interface {
 	// Enter makes the GPU current on this thread, until Leave is given its result.

@@ -19,13 +19,6 @@ import (
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
-// Flags for graphs, which have the same value in CUDA and HIP.
-const (
-	SetDependencies  = 1
-	NoDestructorSync = 1
-	MoveReference    = 1
-)
-
 type graphs struct {
 	live    *atomic.Int64 // graphs that hold a launch; on the C heap
 	current uint64        // id of the last capture

@@ -88,20 +88,17 @@ func (d *Device) DMABuf(address, size uint64) (shared gpu.DMABuf, err error) {
 	return shared, err
 }
 
-// IPCCalls share a whole allocation by a handle that needs no descriptor.
-type IPCCalls struct{ Get, Open, Close *Func }
-
-// Export is Vendor.Export.
-func (c IPCCalls) Export(base uint64, h *gpu.Handle) (func(), error) {
-	return func() {}, c.Get.Call(Ptr(&h.Bytes), uintptr(base))
+// ExportIPC is Vendor.Export for a whole allocation, by a handle that needs no descriptor.
+func (c *Calls) ExportIPC(base uint64, h *gpu.Handle) (func(), error) {
+	return func() {}, c.IPCGet.Call(Ptr(&h.Bytes), uintptr(base))
 }
 
-// Import is Vendor.Import.
-func (c IPCCalls) Import(h gpu.Handle, flags uintptr) (address uint64, unmap func(), err error) {
-	if err = Missing(c.Close); err == nil {
-		err = c.Open.CallWith(&h.Bytes, Ptr(&address), flags)
+// ImportIPC is Vendor.Import for such a handle.
+func (c *Calls) ImportIPC(h gpu.Handle, flags uintptr) (address uint64, unmap func(), err error) {
+	if err = Missing(c.IPCClose); err == nil {
+		err = c.IPCOpen.CallWith(&h.Bytes, Ptr(&address), flags)
 	}
-	return address, func() { _ = c.Close.Call(uintptr(address)) }, err // as for undo
+	return address, func() { _ = c.IPCClose.Call(uintptr(address)) }, err // as for undo
 }
 
 type copier struct {

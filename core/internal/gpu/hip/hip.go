@@ -34,6 +34,7 @@ type pointerAttributes struct {
 var (
 	library driver.Library
 	loaded  = driver.Watch{Names: sonames("libamdhip64")}
+	calls   = driver.NewCalls(&library, wire.ROCm)
 
 	hipGetErrorName   = library.Func("hipGetErrorName", "i")
 	hipGetLastError   = library.Func("hipGetLastError", "")
@@ -45,39 +46,6 @@ var (
 	hipProperties5    = library.Func("hipGetDeviceProperties", "pi")
 	hipProperties6    = library.Optional("hipGetDevicePropertiesR0600", "pi")
 	hipPointerInfo    = library.Func("hipPointerGetAttributes", "pp")
-
-	calls = driver.Calls{
-		HostRegister:        library.Func("hipHostRegister", "pli"),
-		HostDevicePointer:   library.Func("hipHostGetDevicePointer", "ppi"),
-		HostUnregister:      library.Func("hipHostUnregister", "p"),
-		HostAlloc:           library.Func("hipHostMalloc", "pli"),
-		HostFree:            library.Func("hipHostFree", "p"),
-		AddressRange:        library.Func("hipMemGetAddressRange", "ppp"),
-		PointerAttribute:    library.Optional("hipPointerGetAttribute", "pip"),
-		StreamQuery:         library.Func("hipStreamQuery", "p"),
-		Malloc:              library.Func("hipMalloc", "pl"),
-		Free:                library.Func("hipFree", "p"),
-		MemsetAsync:         library.Func("hipMemsetAsync", "pilp"),
-		StreamCreate:        library.Func("hipStreamCreateWithFlags", "pi"),
-		StreamDestroy:       library.Func("hipStreamDestroy", "p"),
-		StreamWaitEvent:     library.Func("hipStreamWaitEvent", "ppi"),
-		EventCreate:         library.Func("hipEventCreateWithFlags", "pi"),
-		EventDestroy:        library.Func("hipEventDestroy", "p"),
-		EventRecord:         library.Func("hipEventRecord", "pp"),
-		EventQuery:          library.Func("hipEventQuery", "p"),
-		ModuleLoad:          library.Func("hipModuleLoadData", "pp"),
-		ModuleFunction:      library.Func("hipModuleGetFunction", "ppp"),
-		Launch:              library.Func("hipModuleLaunchKernel", "piiiiiiippp"),
-		IsCapturing:         library.Func("hipStreamIsCapturing", "pp"),
-		BusID:               library.Optional("hipDeviceGetPCIBusId", "pii"),
-		ExchangeCaptureMode: library.Optional("hipThreadExchangeStreamCaptureMode", "p"),
-		CaptureInfo:         library.Optional("hipStreamGetCaptureInfo_v2", "pppppp"),
-		AddWait:             library.Optional("hipGraphAddEventWaitNode", "ppplp"),
-		AddRecord:           library.Optional("hipGraphAddEventRecordNode", "ppplp"),
-		UpdateDependencies:  library.Optional("hipStreamUpdateCaptureDependencies", "ppli"),
-		ObjectCreate:        library.Optional("hipUserObjectCreate", "pppii"),
-		RetainObject:        library.Optional("hipGraphRetainUserObject", "ppii"),
-	}
 )
 
 func init() {
@@ -150,7 +118,7 @@ func describe(ordinal int32) (*driver.Device, error) {
 	arch := unix.ByteSliceToString(properties[offset:][:archSize])
 	info.FNUZ = strings.HasPrefix(arch, "gfx94")
 	info.SeesPeers = info.FNUZ || strings.HasPrefix(arch, "gfx90a") || strings.HasPrefix(arch, "gfx95")
-	return driver.NewDevice(&calls, device{ordinal, arch}, info), nil
+	return driver.NewDevice(calls, device{ordinal, arch}, info), nil
 }
 
 type device struct {

@@ -21,12 +21,6 @@ const (
 var (
 	hipMallocWithFlags = library.Func("hipExtMallocWithFlags", "pli")
 	hipMemcpyAsync     = library.Func("hipMemcpyAsync", "pplip")
-
-	ipc = driver.IPCCalls{
-		Get:   library.Optional("hipIpcGetMemHandle", "pp"),
-		Open:  library.Optional("hipIpcOpenMemHandle", "phi"),
-		Close: library.Optional("hipIpcCloseMemHandle", "p"),
-	}
 )
 
 // HIP has no call for a dma-buf before ROCm 7, but the runtime beneath it has from 5.6 on.
@@ -75,7 +69,7 @@ func (device) Copy(dst, src, size uint64, stream uintptr) error {
 	return hipMemcpyAsync.Call(uintptr(dst), uintptr(src), uintptr(size), copyDefault, stream)
 }
 
-func (device) Export(base uint64, h *gpu.Handle) (func(), error) { return ipc.Export(base, h) }
+func (device) Export(base uint64, h *gpu.Handle) (func(), error) { return calls.ExportIPC(base, h) }
 
 // Import hides the exporter's process id if it equals ours, as it may in
 // another PID namespace. HIP would refuse the handle as this process's own.
@@ -83,9 +77,9 @@ func (device) Import(h gpu.Handle) (uint64, func(), error) {
 	if owner := h.Bytes[ownerOffset:][:4]; int(binary.LittleEndian.Uint32(owner)) == os.Getpid() {
 		clear(owner)
 	}
-	address, unmap, err := ipc.Import(h, driver.LazyPeerAccess)
+	address, unmap, err := calls.ImportIPC(h, driver.LazyPeerAccess)
 	if err != nil && !hipProperties6.Exists() {
-		return ipc.Import(h, oldLazyPeerAccess)
+		return calls.ImportIPC(h, oldLazyPeerAccess)
 	}
 	return address, unmap, err
 }
