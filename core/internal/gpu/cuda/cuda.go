@@ -4,7 +4,6 @@ package cuda
 
 import (
 	"runtime"
-	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
@@ -46,11 +45,10 @@ func init() {
 	}
 }
 
-var state = struct {
-	sync.Mutex
-	primaries map[int32]context
-	devices   map[[2]uint64]*driver.Device // by context and its id, which a reset changes
-}{primaries: map[int32]context{}, devices: map[[2]uint64]*driver.Device{}}
+var (
+	primaries driver.Cache[int32, context]
+	devices   driver.Cache[[2]uint64, gpu.GPU] // by context and its id, which a reset changes
+)
 
 // Current returns the GPU whose context is current on this thread, or nil.
 func Current() (gpu.GPU, error) {
@@ -95,54 +93,41 @@ func Count() (count int32, err error) {
 
 // At returns a GPU in its primary context, which it retains for good.
 func At(ordinal int32) (gpu.GPU, error) {
-	ctx, err := primary(ordinal)
+	ctx, err := primaries.Get(ordinal, retainPrimary)
 	if err != nil {
 		return nil, err
 	}
 	return device(ctx)
 }
 
-func primary(ordinal int32) (context, error) {
-	state.Lock()
-	defer state.Unlock()
-	if ctx := state.primaries[ordinal]; ctx != 0 {
-		return ctx, nil
-	}
+func retainPrimary(ordinal int32) (ctx context, err error) {
 	var handle int32
-	var ctx context
-	err := cuDeviceGet.Call(driver.Ptr(&handle), uintptr(ordinal))
-	if err == nil {
+	if err = cuDeviceGet.Call(driver.Ptr(&handle), uintptr(ordinal)); err == nil {
 		err = cuPrimaryRetain.Call(driver.Ptr(&ctx), uintptr(handle))
 	}
-	state.primaries[ordinal] = ctx
 	return ctx, err
 }
 
 func device(ctx context) (gpu.GPU, error) {
-	state.Lock()
-	defer state.Unlock()
 	id := driver.Borrow()
 	defer id.Return()
 	if cuCtxGetID.Exists() {
 		cuCtxGetID.Status(uintptr(ctx), driver.Ptr(id))
 	}
-	key := [2]uint64{uint64(ctx), id[0]}
-	if d := state.devices[key]; d != nil {
-		return d, nil
-	}
-	var ordinal int32
-	info := gpu.Info{Vendor: wire.CUDA, SeesPeers: true}
-	if err := driver.NewDevice(calls, ctx, info).With(func() error {
-		if err := cuCtxGetDevice.Call(driver.Ptr(&ordinal)); err != nil {
-			return err
+	return devices.Get([2]uint64{uint64(ctx), id[0]}, func([2]uint64) (gpu.GPU, error) {
+		var ordinal int32
+		info := gpu.Info{Vendor: wire.CUDA, SeesPeers: true}
+		if err := driver.NewDevice(calls, ctx, info).With(func() error {
+			if err := cuCtxGetDevice.Call(driver.Ptr(&ordinal)); err != nil {
+				return err
+			}
+			return cuDeviceGetUUID.Call(driver.Ptr(&info.UUID), uintptr(ordinal))
+		}); err != nil {
+			return nil, err
 		}
-		return cuDeviceGetUUID.Call(driver.Ptr(&info.UUID), uintptr(ordinal))
-	}); err != nil {
-		return nil, err
-	}
-	info.Ordinal = int(ordinal)
-	state.devices[key] = driver.NewDevice(calls, ctx, info)
-	return state.devices[key], nil
+		info.Ordinal = int(ordinal)
+		return driver.NewDevice(calls, ctx, info), nil
+	})
 }
 
 // context is a CUcontext.

@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 )
 
 // Vendor is what differs between CUDA and HIP, for one GPU.
@@ -54,14 +53,37 @@ func As[T any](s *Scratch) *T {
 	panic("a Scratch is too small")
 }
 
+// Cache keeps what a driver has made, for good. A failure is not kept, so the next caller tries again.
+type Cache[K comparable, V any] struct {
+	mu   sync.Mutex
+	made map[K]V
+}
+
+// Get returns the key's value, which it has create make if there is none.
+func (c *Cache[K, V]) Get(key K, create func(K) (V, error)) (V, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if value, found := c.made[key]; found {
+		return value, nil
+	}
+	if c.made == nil {
+		c.made = map[K]V{}
+	}
+	value, err := create(key)
+	if err == nil {
+		c.made[key] = value
+	}
+	return value, err
+}
+
 // Device is a GPU. There is one for each context, so the kernel loads once.
 type Device struct {
-	calls  *Calls
-	vendor Vendor
-	info   gpu.Info
+	calls   *Calls
+	vendor  Vendor
+	info    gpu.Info
+	kernels Cache[string, uintptr] // by name
 
 	mu     sync.Mutex
-	kernel uintptr
 	closed []*queue // but a graph still refers to them
 }
 
@@ -127,22 +149,17 @@ func (d *Device) call(f *Func, args ...uintptr) error {
 	return d.aside(func() error { return f.Call(args...) })
 }
 
-func (d *Device) loadKernel() (uintptr, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.kernel != 0 {
-		return d.kernel, nil
-	}
+func (d *Device) loadKernel(name string) (function uintptr, err error) {
 	code, err := d.vendor.Code()
 	if err != nil {
 		return 0, err
 	}
 	image, _ := CString(code) // never freed: a driver may load from it lazily
-	name, free := CString(kernel.Name)
+	symbol, free := CString(name)
 	defer free()
 	var module uintptr
 	if err = d.calls.ModuleLoad.Call(Ptr(&module), image); err == nil {
-		err = d.calls.ModuleFunction.Call(Ptr(&d.kernel), module, name)
+		err = d.calls.ModuleFunction.Call(Ptr(&function), module, symbol)
 	}
-	return d.kernel, err
+	return function, err
 }

@@ -44,7 +44,7 @@ func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
 func (q *queue) open() error {
 	c := q.calls
 	for _, step := range []func() error{
-		func() (err error) { q.function, err = q.loadKernel(); return err },
+		func() (err error) { q.function, err = q.kernels.Get(kernel.Name, q.loadKernel); return err },
 		func() error { return c.StreamCreate.Call(Ptr(&q.own), StreamNonBlocking) },
 		func() error { return c.StreamCreate.Call(Ptr(&q.graphs.side), StreamNonBlocking) },
 		func() error { return c.EventCreate.Call(Ptr(&q.fork), EventDisableTiming) },
@@ -178,20 +178,16 @@ func (q *queue) Close(unused func()) {
 // reap releases the closed queues whose graphs are gone. It waits for the next
 // Open, because graphs often go while the process exits and the driver with it.
 func (d *Device) reap() {
-	var gone []*queue
+	var releasing sync.WaitGroup
 	d.mu.Lock()
 	d.closed = slices.DeleteFunc(d.closed, func(q *queue) bool {
-		if q.Replayable() {
-			return false
+		gone := !q.Replayable()
+		if gone {
+			releasing.Go(func() { gpu.Release(q.release) })
 		}
-		gone = append(gone, q)
-		return true
+		return gone
 	})
 	d.mu.Unlock()
-	var releasing sync.WaitGroup
-	for _, q := range gone {
-		releasing.Go(func() { gpu.Release(q.release) })
-	}
 	releasing.Wait()
 }
 

@@ -5,7 +5,6 @@ package hip
 import (
 	"slices"
 	"strings"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -35,6 +34,7 @@ var (
 	library driver.Library
 	loaded  = driver.Watch{Names: sonames("libamdhip64")}
 	calls   = driver.NewCalls(&library, wire.ROCm)
+	devices driver.Cache[int32, gpu.GPU]
 
 	hipGetErrorName   = library.Func("hipGetErrorName", "i")
 	hipGetLastError   = library.Func("hipGetLastError", "")
@@ -52,11 +52,6 @@ func init() {
 	library.Explain = func(code int32) string { return hipGetErrorName.Text(uintptr(code)) }
 	library.Forget = hipGetLastError // or the host would take our error for its own
 }
-
-var state = struct {
-	sync.Mutex
-	devices map[int32]*driver.Device
-}{devices: map[int32]*driver.Device{}}
 
 // sonames returns the names that a ROCm library may have, newest first.
 func sonames(base string) []string {
@@ -89,20 +84,9 @@ func Count() (count int32, err error) {
 }
 
 // At returns a GPU, once Count, Current or Find has found one.
-func At(ordinal int32) (gpu.GPU, error) {
-	state.Lock()
-	defer state.Unlock()
-	if state.devices[ordinal] == nil {
-		d, err := describe(ordinal)
-		if err != nil {
-			return nil, err
-		}
-		state.devices[ordinal] = d
-	}
-	return state.devices[ordinal], nil
-}
+func At(ordinal int32) (gpu.GPU, error) { return devices.Get(ordinal, describe) }
 
-func describe(ordinal int32) (*driver.Device, error) {
+func describe(ordinal int32) (gpu.GPU, error) {
 	query, offset := hipProperties6, archOffset6
 	if !query.Exists() {
 		query, offset = hipProperties5, archOffset5

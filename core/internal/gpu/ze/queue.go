@@ -48,31 +48,22 @@ func (d *device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	return q, nil
 }
 
-func (d *device) loadModule() (uintptr, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.module != 0 {
-		return d.module, nil
-	}
+func (d *device) buildModule(options string) (module uintptr, err error) {
 	code := kernel.SPIRV
 	if !d.doubles {
 		code = kernel.SPIRVWithoutDoubles
 	}
-	flags, free := driver.CString(buildFlags)
+	flags, free := driver.CString(options)
 	defer free()
 	descriptor := &moduleDescriptor{head: head{stype: typeModule}, size: uintptr(len(code)), code: driver.Ptr(&code[0]), buildFlags: flags}
 	defer runtime.KeepAlive(descriptor)
-	var module uintptr
-	err := zeModuleCreate.Call(d.context, d.handle, driver.Ptr(descriptor), driver.Ptr(&module), 0)
-	if err == nil {
-		d.module = module
-	}
-	return d.module, err
+	err = zeModuleCreate.Call(d.context, d.handle, driver.Ptr(descriptor), driver.Ptr(&module), 0)
+	return module, err
 }
 
 // createKernel gives the queue a kernel of its own, since a kernel holds its arguments.
 func (q *queue) createKernel() error {
-	module, err := q.loadModule()
+	module, err := q.modules.Get(buildFlags, q.buildModule)
 	if err != nil {
 		return err
 	}

@@ -36,11 +36,9 @@ type device struct {
 	number           int // its place in state.devices, from 1
 	info             gpu.Info
 	doubles          bool
-	pins             bool   // it can map memory that it did not allocate
-	computes, copies uint32 // queue groups
-
-	mu     sync.Mutex
-	module uintptr
+	pins             bool                          // it can map memory that it did not allocate
+	computes, copies uint32                        // queue groups
+	modules          driver.Cache[string, uintptr] // by their build flags
 }
 
 // Choose makes a GPU the calling thread's current one, which Level Zero itself
