@@ -45,31 +45,34 @@ skip:
 	pick    Y0, Y1, Y3;     \
 	merge   Y2, Y3, Y0
 
-#define ARGUMENTS \
-	MOVQ dst+0(FP), DI; \
-	MOVQ src+8(FP), SI; \
-	MOVQ vectors+16(FP), CX
-
-#define ADVANCE(written, read) \
+#define ADVANCE(loop, written, read) \
 	ADDQ $written, DI; \
 	ADDQ $read, SI;    \
 	NEXT(loop)
 
-#define SCALE(broadcast, multiply) \
-	ARGUMENTS;              \
-	MOVQ      by+24(FP), AX; \
-	broadcast (AX), Y1;     \
+#define SCALE(loop, broadcast, multiply) \
+	broadcast (DX), Y1;     \
 loop:                           \
 	multiply  (SI), Y1, Y0; \
 	VMOVDQU   Y0, (DI);     \
-	ADVANCE(32, 32)
+	ADVANCE(loop, 32, 32)
 
-TEXT ·combineAVX2(SB), NOSPLIT, $0-40
+#define CASE(name, label) \
+	CMPQ AX, name; \
+	JEQ  label
+
+TEXT ·runAVX2(SB), NOSPLIT, $0-40
 	MOVQ routine+0(FP), AX
 	MOVQ dst+8(FP), DI
 	MOVQ x+16(FP), SI
 	MOVQ y+24(FP), DX
 	MOVQ vectors+32(FP), CX
+	CASE($const_scaleF32, scaleF32)
+	CASE($const_scaleF64, scaleF64)
+	CASE($const_widenF16, widenF16)
+	CASE($const_narrowF16, narrowF16)
+	CASE($const_widenBF16, widenBF16)
+	CASE($const_narrowBF16, narrowBF16)
 	XORQ BX, BX
 	ROUTINE($const_addF32, a0, b0, PLAIN(VADDPS))
 	ROUTINE($const_mulF32, a1, b1, PLAIN(VMULPS))
@@ -97,44 +100,34 @@ done:
 	VZEROUPPER
 	RET
 
-TEXT ·scaleF32AVX2(SB), NOSPLIT, $0-32
-	SCALE(VBROADCASTSS, VMULPS)
+scaleF32:
+	SCALE(a20, VBROADCASTSS, VMULPS)
 
-TEXT ·scaleF64AVX2(SB), NOSPLIT, $0-32
-	SCALE(VBROADCASTSD, VMULPD)
+scaleF64:
+	SCALE(a21, VBROADCASTSD, VMULPD)
 
-TEXT ·widenF16AVX2(SB), NOSPLIT, $0-24
-	ARGUMENTS
-
-loop:
+widenF16:
 	VCVTPH2PS (SI), Y0
 	VMOVDQU   Y0, (DI)
-	ADVANCE(32, 16)
+	ADVANCE(widenF16, 32, 16)
 
-TEXT ·narrowF16AVX2(SB), NOSPLIT, $0-24
-	ARGUMENTS
-
-loop:
+narrowF16:
 	VMOVDQU   (SI), Y0
 	VCVTPS2PH $0, Y0, (DI)
-	ADVANCE(16, 32)
+	ADVANCE(narrowF16, 16, 32)
 
-TEXT ·widenBF16AVX2(SB), NOSPLIT, $0-24
-	ARGUMENTS
-
-loop:
+widenBF16:
 	VPMOVZXWD (SI), Y0
 	VPSLLD    $16, Y0, Y0
 	VMOVDQU   Y0, (DI)
-	ADVANCE(32, 16)
+	ADVANCE(widenBF16, 32, 16)
 
 // Adding 0x7fff and the lowest bit that stays rounds to nearest, ties to even.
-TEXT ·narrowBF16AVX2(SB), NOSPLIT, $0-24
-	ARGUMENTS
+narrowBF16:
 	VPCMPEQD Y4, Y4, Y4
 	VPSRLD   $17, Y4, Y4 // 0x7fff, which is also the NaN
 
-loop:
+round:
 	VMOVDQU      (SI), Y0
 	VCMPPS       $3, Y0, Y0, Y2
 	VPSLLD       $15, Y0, Y1
@@ -146,4 +139,4 @@ loop:
 	VEXTRACTI128 $1, Y0, X1
 	VPACKUSDW    X1, X0, X0
 	VMOVDQU      X0, (DI)
-	ADVANCE(16, 32)
+	ADVANCE(round, 16, 32)

@@ -41,7 +41,8 @@ func widenAll(e *work.Element, dst []float32, src []byte) {
 		return
 	}
 	codes := view[uint16](src)
-	for i := widenVectors(e, dst, codes); i < len(codes); i++ {
+	routine, _ := conversionsOf(e)
+	for i := inVectors(routine, dst, codes, nil); i < len(codes); i++ {
 		dst[i] = widen(e, uint32(codes[i]))
 	}
 }
@@ -54,7 +55,8 @@ func narrowAll(e *work.Element, dst []byte, src []float32) {
 		return
 	}
 	codes := view[uint16](dst)
-	for i := narrowVectors(e, codes, src); i < len(codes); i++ {
+	_, routine := conversionsOf(e)
+	for i := inVectors(routine, codes, src, nil); i < len(codes); i++ {
 		codes[i] = uint16(narrow(e, src[i]))
 	}
 }

@@ -8,35 +8,23 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-type integer interface {
-	int8 | uint8 | int32 | uint32 | int64 | uint64
+type number interface {
+	int8 | uint8 | int32 | uint32 | int64 | uint64 | float32 | float64
 }
 
-type float interface{ float32 | float64 }
+// reducers are by class, and then for elements of under 32 bits, of 32 and of 64.
+var reducers = [...][3]func(p *work.Reduction, does uint32, dst, taken, own []byte){
+	work.Signed:   {reduceAs[int8], reduceAs[int32], reduceAs[int64]},
+	work.Unsigned: {reduceAs[uint8], reduceAs[uint32], reduceAs[uint64]},
+	work.Single:   {1: reduceAs[float32]},
+	work.Double:   {2: reduceAs[float64]},
+	work.Narrow:   {reduceNarrow},
+}
 
 // reduce combines a chunk, if there is one, with this rank's own elements. It
 // returns dst, which may be own.
 func reduce(p *work.Reduction, does uint32, dst, taken, own []byte) []byte {
-	f := reduceNarrow
-	switch e := p.Element; [2]uint32{e.Class, e.Bits} {
-	case [2]uint32{work.Signed, 8}:
-		f = reduceIntegers[int8]
-	case [2]uint32{work.Unsigned, 8}:
-		f = reduceIntegers[uint8]
-	case [2]uint32{work.Signed, 32}:
-		f = reduceIntegers[int32]
-	case [2]uint32{work.Unsigned, 32}:
-		f = reduceIntegers[uint32]
-	case [2]uint32{work.Signed, 64}:
-		f = reduceIntegers[int64]
-	case [2]uint32{work.Unsigned, 64}:
-		f = reduceIntegers[uint64]
-	case [2]uint32{work.Single, 32}:
-		f = reduceFloats[float32]
-	case [2]uint32{work.Double, 64}:
-		f = reduceFloats[float64]
-	}
-	f(p, does, dst, taken, own)
+	reducers[p.Element.Class][p.Element.Bits/32](p, does, dst, taken, own)
 	return dst
 }
 
@@ -45,10 +33,10 @@ func view[T, From any](b []From) []T {
 }
 
 // scaleOf returns the scale, whose low bytes hold it.
-func scaleOf[T integer | float](p *work.Reduction) T { return *(*T)(unsafe.Pointer(&p.Scale)) }
+func scaleOf[T number](p *work.Reduction) T { return *(*T)(unsafe.Pointer(&p.Scale)) }
 
 // extreme prefers a number to a NaN, and puts -0 below +0.
-func extreme[T integer | float](op wire.Op, x, y T) T {
+func extreme[T number](op wire.Op, x, y T) T {
 	switch {
 	case math.IsNaN(float64(x)):
 		return y
@@ -60,8 +48,12 @@ func extreme[T integer | float](op wire.Op, x, y T) T {
 	return min(x, y)
 }
 
-func combine[T integer | float](op wire.Op, dst, taken, own []T) {
-	done := combineVectors(op, dst, taken, own)
+func combine[T number](op wire.Op, dst, taken, own []T) {
+	if op >= wire.Avg {
+		op = wire.Sum
+	}
+	routines, _ := routinesOf[T]()
+	done := inVectors(routines[op], dst, taken, start(own[:len(taken)]))
 	dst, taken, own = dst[done:len(taken)], taken[done:], own[done:len(taken)]
 	switch op {
 	case wire.Prod:
@@ -79,23 +71,24 @@ func combine[T integer | float](op wire.Op, dst, taken, own []T) {
 	}
 }
 
-func scale[T integer | float](dst, src []T, by T) {
-	for i := scaleVectors(dst, src, by); i < len(src); i++ {
+func scale[T number](dst, src []T, by T) {
+	_, routine := routinesOf[T]()
+	for i := inVectors(routine, dst, src, unsafe.Pointer(&by)); i < len(src); i++ {
 		dst[i] = src[i] * by
 	}
 }
 
-// reduceIntegers averages by dividing last, as NCCL does.
-func reduceIntegers[T integer](p *work.Reduction, does uint32, dst, taken, own []byte) {
+// reduceAs averages as NCCL does: integers by dividing last, and floats by scaling first, so the sum cannot overflow.
+func reduceAs[T number](p *work.Reduction, does uint32, dst, taken, own []byte) {
 	op, result, mine := wire.Op(p.Op), view[T](dst), view[T](own)
-	if op == wire.PreMulSum {
+	if p.Scales() {
 		scale(result, mine, scaleOf[T](p))
 		mine = result
 	} else if taken == nil {
 		copy(result, mine)
 	}
 	combine(op, result, view[T](taken), mine)
-	if op != wire.Avg || does&work.Finish == 0 {
+	if op != wire.Avg || p.Scales() || does&work.Finish == 0 {
 		return
 	}
 	for i, sum := range result {
@@ -106,14 +99,4 @@ func reduceIntegers[T integer](p *work.Reduction, does uint32, dst, taken, own [
 			result[i] = T(uint64(sum) / uint64(p.Ranks))
 		}
 	}
-}
-
-// reduceFloats averages by scaling first, as NCCL does, so the sum cannot overflow.
-func reduceFloats[T float](p *work.Reduction, _ uint32, dst, taken, own []byte) {
-	op, result, mine := wire.Op(p.Op), view[T](dst), view[T](own)
-	if op >= wire.Avg {
-		scale(result, mine, scaleOf[T](p))
-		mine = result
-	}
-	combine(op, result, view[T](taken), mine)
 }

@@ -9,15 +9,12 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// Each function here does the whole vectors at the start of its slices with
-// AVX2, if it can, and returns how many elements that was.
-
 const vectorSize = 32
 
 // Every CPU with AVX2 has F16C too.
 var hasAVX2 = cpu.X86.HasAVX2
 
-// The routines of avx2_amd64.s. Each takes a count above 0.
+// The routines of avx2_amd64.s. Each takes a count above 0. To scale, y is one factor, and conversions ignore it.
 const (
 	addF32 = iota
 	mulF32
@@ -39,80 +36,53 @@ const (
 	maxU32
 	minU32
 	addI64
+	scaleF32
+	scaleF64
+	widenF16
+	narrowF16
+	widenBF16
+	narrowBF16
 	none
 )
 
-func vectorsIn[T any](s []T) (vectors, elements int) {
-	if !hasAVX2 {
-		return 0, 0
+// inVectors has a routine do the whole vectors at the start of x, if it can, and returns how many elements that was.
+func inVectors[To, From any](routine int, dst []To, x []From, y unsafe.Pointer) (done int) {
+	each := vectorSize / int(max(unsafe.Sizeof(dst[0]), unsafe.Sizeof(x[0])))
+	if !hasAVX2 || routine == none || len(x) < each {
+		return 0
 	}
-	each := vectorSize / int(unsafe.Sizeof(s[0]))
-	return len(s) / each, len(s) / each * each
+	done = len(x) / each * each
+	runAVX2(routine, start(dst[:done]), start(x), y, done/each)
+	return done
 }
 
 func start[T any](s []T) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(s)) }
 
-func combineVectors[T integer | float](op wire.Op, dst, x, y []T) int {
-	routines := [...]int{addI64, none, none, none} // by wire.Op
+// routinesOf returns those that combine a type, by wire.Op, and the one that scales it.
+func routinesOf[T number]() (combining [wire.Avg]int, scaling int) {
 	switch any(T(0)).(type) {
 	case float32:
-		routines = [...]int{addF32, mulF32, maxF32, minF32}
+		return [...]int{addF32, mulF32, maxF32, minF32}, scaleF32
 	case float64:
-		routines = [...]int{addF64, mulF64, maxF64, minF64}
+		return [...]int{addF64, mulF64, maxF64, minF64}, scaleF64
 	case int8:
-		routines = [...]int{addI8, none, maxI8, minI8}
+		return [...]int{addI8, none, maxI8, minI8}, none
 	case uint8:
-		routines = [...]int{addI8, none, maxU8, minU8}
+		return [...]int{addI8, none, maxU8, minU8}, none
 	case int32:
-		routines = [...]int{addI32, mulI32, maxI32, minI32}
+		return [...]int{addI32, mulI32, maxI32, minI32}, none
 	case uint32:
-		routines = [...]int{addI32, mulI32, maxU32, minU32}
+		return [...]int{addI32, mulI32, maxU32, minU32}, none
 	}
-	if op >= wire.Avg {
-		op = wire.Sum
-	}
-	vectors, done := vectorsIn(x)
-	if vectors == 0 || routines[op] == none {
-		return 0
-	}
-	combineAVX2(routines[op], start(dst[:done]), start(x), start(y[:done]), vectors)
-	return done
-}
-
-func scaleVectors[T integer | float](dst, src []T, by T) int {
-	vectors, done := vectorsIn(src)
-	if vectors == 0 {
-		return 0
-	}
-	switch any(T(0)).(type) {
-	case float32:
-		scaleF32AVX2(start(dst[:done]), start(src), vectors, unsafe.Pointer(&by))
-	case float64:
-		scaleF64AVX2(start(dst[:done]), start(src), vectors, unsafe.Pointer(&by))
-	default:
-		return 0
-	}
-	return done
+	return [...]int{addI64, none, none, none}, none
 }
 
 var float16 = work.ElementOf(wire.Float16)
 
-func widenVectors(e *work.Element, dst []float32, src []uint16) int {
-	vectors, done := vectorsIn(dst[:len(src)])
-	if vectors > 0 && *e == float16 {
-		widenF16AVX2(&dst[0], &src[0], vectors)
-	} else if vectors > 0 {
-		widenBF16AVX2(&dst[0], &src[0], vectors)
+// conversionsOf returns the routines for a float of 16 bits.
+func conversionsOf(e *work.Element) (widening, narrowing int) {
+	if *e == float16 {
+		return widenF16, narrowF16
 	}
-	return done
-}
-
-func narrowVectors(e *work.Element, dst []uint16, src []float32) int {
-	vectors, done := vectorsIn(src[:len(dst)])
-	if vectors > 0 && *e == float16 {
-		narrowF16AVX2(&dst[0], &src[0], vectors)
-	} else if vectors > 0 {
-		narrowBF16AVX2(&dst[0], &src[0], vectors)
-	}
-	return done
+	return widenBF16, narrowBF16
 }
