@@ -1,6 +1,7 @@
 package ze
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
@@ -173,8 +174,5 @@ var errorNames = map[int32]string{
 }
 
 func explain(code int32) string {
-	if name, known := errorNames[code]; known {
-		return name
-	}
-	return fmt.Sprintf("ze_result_t %#x", code)
+	return cmp.Or(errorNames[code], fmt.Sprintf("ze_result_t %#x", code))
 }

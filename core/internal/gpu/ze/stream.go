@@ -26,15 +26,10 @@ func (d *device) newStream(group uint32) (*stream, error) {
 
 // event returns an event that is not signalled.
 func (s *stream) event() (event uintptr, err error) {
-	last := len(s.spare) - 1
-	if last < 0 {
-		return s.newEvent()
+	if last := len(s.spare) - 1; last >= 0 {
+		event, s.spare = s.spare[last], s.spare[:last]
+		return event, nil
 	}
-	event, s.spare = s.spare[last], s.spare[:last]
-	return event, nil
-}
-
-func (s *stream) newEvent() (event uintptr, err error) {
 	index := len(s.events) % eventsPerPool
 	ofPool, ofEvent := describe(typeEventPool, hostVisible, eventsPerPool), describe(typeEvent, uint32(index), scopeHost, scopeHost)
 	defer runtime.KeepAlive(ofPool)

@@ -56,14 +56,13 @@ func Choose(context, handle uintptr) error {
 	}
 	state.Lock()
 	defer state.Unlock()
-	d, err := deviceOf(context, handle)
-	if err != nil {
+	if _, err := deviceOf(context, handle); err != nil {
 		return err
 	}
 	if !slices.Contains(state.contexts, context) {
 		state.contexts = append(state.contexts, context)
 	}
-	*C.hl_ze_current() = C.int(d.number)
+	*C.hl_ze_current() = C.int(known(context, handle).number)
 	return nil
 }
 
@@ -102,11 +101,7 @@ func Find(address uint64) (gpu.GPU, error) {
 	if context == 0 {
 		return nil, nil
 	}
-	d, err := deviceOf(context, owner)
-	if err != nil {
-		return nil, err
-	}
-	return d, nil
+	return deviceOf(context, owner)
 }
 
 // Count starts Level Zero, if it is there, and returns how many GPUs it sees. It is for a program that brings no context.
@@ -132,11 +127,7 @@ func At(ordinal int32) (gpu.GPU, error) {
 	if len(contexts) == 0 {
 		return nil, fault.Device.Errorf("Level Zero gives no context")
 	}
-	d, err := deviceOf(contexts[0], firstDriversGPUs()[ordinal])
-	if err != nil {
-		return nil, err
-	}
-	return d, nil
+	return deviceOf(contexts[0], firstDriversGPUs()[ordinal])
 }
 
 // ownContexts has none until the program has initialised Level Zero.
@@ -177,7 +168,7 @@ func known(context, handle uintptr) *device {
 	return nil
 }
 
-func deviceOf(context, handle uintptr) (*device, error) {
+func deviceOf(context, handle uintptr) (gpu.GPU, error) {
 	if d := known(context, handle); d != nil {
 		return d, nil
 	}
