@@ -22,8 +22,8 @@ func (c *communicator) derive(call *C.struct_hl_call) error {
 	if err != nil {
 		return err
 	}
-	if in.parent, in.member, in.library = &c.Communicator, c.Member, c.library; in.config == nil {
-		in.config = c.config
+	if in.parent, in.member, in.library.vendor = &c.Communicator, c.Member, c.library.vendor; in.library.config == nil {
+		in.library.config = c.library.config
 	}
 	in.offerLibrary()
 	if call.verb == C.HL_GROW {

@@ -40,7 +40,6 @@ type initCall struct {
 	member     core.Member
 	meet       func(context.Context) (core.Child, error)
 	parent     *calls.Communicator // of a split or a shrink
-	config     []byte
 	background bool
 	encrypted  bool
 	library    library
@@ -58,11 +57,11 @@ func newInit(call *C.struct_hl_call) (*initCall, error) {
 		if head.magic != configMagic || head.size < uint64(unsafe.Offsetof(head.blocking)+4) || head.size > maxConfig {
 			return nil, cabi.Invalid("the ncclConfig_t was not set up with NCCL_CONFIG_INITIALIZER")
 		}
-		in.config, in.background = C.GoBytes(call.config, C.int(head.size)), head.blocking == 0 && call.verb == C.HL_INIT
+		in.library.config, in.background = C.GoBytes(call.config, C.int(head.size)), head.blocking == 0 && call.verb == C.HL_INIT
 	}
 	// The vendor may get the config after its owner has freed the names. The copies stay for good.
 	for _, offset := range configNames {
-		if field := in.config[min(offset, len(in.config)):]; len(field) >= 8 && binary.LittleEndian.Uint64(field) != 0 {
+		if field := in.library.config[min(offset, len(in.library.config)):]; len(field) >= 8 && binary.LittleEndian.Uint64(field) != 0 {
 			name := C.strdup((*C.char)(unsafe.Add(nil, binary.LittleEndian.Uint64(field))))
 			binary.LittleEndian.PutUint64(field, uint64(uintptr(unsafe.Pointer(name))))
 		}
@@ -78,7 +77,7 @@ func initRank(call *C.struct_hl_call) error {
 	if call.id == nil {
 		return cabi.Invalid("the pointer to the unique id is NULL")
 	}
-	in.library, in.member = library{call.vendor}, core.Member{Rank: int(call.rank), Size: int(call.nranks)}
+	in.library.vendor, in.member = call.vendor, core.Member{Rank: int(call.rank), Size: int(call.nranks)}
 	if in.member.Device, err = cabi.CurrentDevice(); err != nil {
 		return err
 	}
@@ -88,7 +87,7 @@ func initRank(call *C.struct_hl_call) error {
 
 func (in *initCall) offerLibrary() {
 	if in.library.serves(in.member.Device) {
-		in.member.Library = islandLibrary{in.library, in.config}
+		in.member.Library = in.library
 	}
 }
 
@@ -146,7 +145,7 @@ func (in *initCall) join(ctx context.Context) error {
 	}
 	if joined.Communicator != nil {
 		*in.out = communicators.Add(&communicator{
-			Communicator: calls.Communicator{Communicator: joined.Communicator, API: api, Member: in.member}, library: in.library, config: in.config,
+			Communicator: calls.Communicator{Communicator: joined.Communicator, API: api, Member: in.member}, library: in.library,
 		})
 	}
 	return err

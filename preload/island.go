@@ -20,12 +20,6 @@ import (
 	"github.com/hetlink/hetlink/internal/logging"
 )
 
-// islandLibrary is a library with the settings for the islands that it makes.
-type islandLibrary struct {
-	library
-	config []byte
-}
-
 // island is the vendor's communicator inside one of ours.
 type island struct {
 	library
@@ -44,16 +38,15 @@ type words struct {
 
 func addressOf[T any](p *T) uintptr { return uintptr(unsafe.Pointer(p)) }
 
-func (l islandLibrary) Join(id []byte, rank, size int) (vendorccl.Island, error) {
-	i := &island{library: l.library, words: (*words)(C.calloc(1, C.size_t(unsafe.Sizeof(words{}))))}
+func (l library) Join(id []byte, rank, size int) (vendorccl.Island, error) {
+	i := &island{library: l, words: (*words)(C.calloc(1, C.size_t(unsafe.Sizeof(words{}))))}
 	// A call that does not block takes a thread of its own.
-	own := slices.Clone(l.config)
-	if own != nil {
-		(*configHead)(unsafe.Pointer(&own[0])).blocking = 1
+	if l.config = slices.Clone(l.config); l.config != nil {
+		(*configHead)(unsafe.Pointer(&l.config[0])).blocking = 1
 	}
 	_, show := config.HideCommID()
 	defer show()
-	return i, i.await(l.init(unsafe.Pointer(&i.comm), id, rank, size, own))
+	return i, i.await(l.init(unsafe.Pointer(&i.comm), id, rank, size))
 }
 
 // await makes a call block although NCCL_COMM_BLOCKING says otherwise, or it would launch out of order with ours.

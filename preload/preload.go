@@ -20,8 +20,7 @@ import (
 // communicator is what an ncclComm_t of ours stands for.
 type communicator struct {
 	calls.Communicator
-	library library
-	config  []byte                  // for its children
+	library library                 // for its children
 	growing atomic.Pointer[core.ID] // from ncclCommGetUniqueId, until it is used
 }
 

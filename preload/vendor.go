@@ -15,8 +15,8 @@ import "C"
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"unsafe"
@@ -26,27 +26,21 @@ import (
 	"github.com/hetlink/hetlink/internal/config"
 )
 
-// library is NCCL or RCCL, if the process has one.
-type library struct{ vendor *C.struct_hl_vendor }
-
-func (l library) kind() (name, vendor string) {
-	if l.vendor.is_rccl != 0 {
-		return "RCCL", "rocm"
-	}
-	return "NCCL", "cuda"
+// library is NCCL or RCCL, if the process has one, and the ncclConfig_t for the communicators that it makes.
+type library struct {
+	vendor *C.struct_hl_vendor
+	config []byte
 }
 
+// kinds are by is_rccl.
+var kinds = [...]struct{ name, vendor string }{{"NCCL", "cuda"}, {"RCCL", "rocm"}}
+
 func (l library) serves(d core.Device) bool {
-	if l.vendor == nil {
-		return false
-	}
-	_, vendor := l.kind()
-	return vendor == d.Vendor()
+	return l.vendor != nil && kinds[l.vendor.is_rccl].vendor == d.Vendor()
 }
 
 func (l library) Name() string {
-	name, _ := l.kind()
-	return fmt.Sprint(name, " ", l.vendor.version)
+	return fmt.Sprint(kinds[l.vendor.is_rccl].name, " ", l.vendor.version)
 }
 
 // functions has what was found in the library, of which a process has one.
@@ -105,33 +99,27 @@ func (l library) check(function string, code C.int) error {
 }
 
 // init makes one of the library's communicators, on the current GPU.
-func (l library) init(out unsafe.Pointer, vendorID []byte, rank, size int, config []byte) error {
+func (l library) init(out unsafe.Pointer, vendorID []byte, rank, size int) error {
 	var id core.ID
 	copy(id[:], vendorID)
-	settings := unsafe.Pointer(unsafe.SliceData(config))
+	settings := unsafe.Pointer(unsafe.SliceData(l.config))
 	return l.check("ncclCommInitRank", C.vendor_init(l.vendor, (*unsafe.Pointer)(out), C.int(size), (*C.nccl_id)(unsafe.Pointer(&id)), C.int(rank), settings))
 }
 
 // joinVendors makes the communicators that are the vendor's, in a group of its own if there are several.
-func joinVendors(inits []*initCall) (err error) {
-	var direct []*initCall
+func joinVendors(inits []*initCall) error {
+	inits = slices.DeleteFunc(inits, func(in *initCall) bool { return in.vendorID == nil })
+	switch len(inits) {
+	case 0:
+		return nil
+	case 1:
+		return inits[0].joinVendor()
+	}
+	err := inits[0].library.call("ncclGroupStart")
 	for _, in := range inits {
-		if in.vendorID != nil {
-			direct = append(direct, in)
-		}
+		err = cmp.Or(err, begun(in.joinVendor()))
 	}
-	if len(direct) > 1 {
-		err = direct[0].library.call("ncclGroupStart")
-	}
-	for _, in := range direct {
-		if failed := in.joinVendor(); len(direct) == 1 || !errors.Is(failed, errInProgress) {
-			err = cmp.Or(err, failed)
-		}
-	}
-	if len(direct) > 1 {
-		err = cmp.Or(err, direct[0].library.call("ncclGroupEnd"))
-	}
-	return err
+	return cmp.Or(err, inits[0].library.call("ncclGroupEnd"))
 }
 
 func (in *initCall) joinVendor() (err error) {
@@ -140,7 +128,7 @@ func (in *initCall) joinVendor() (err error) {
 		defer show()
 	}
 	useErr := in.member.Device.Use(func() {
-		err = in.library.init(unsafe.Pointer(in.out), in.vendorID, in.member.Rank, in.member.Size, in.config)
+		err = in.library.init(unsafe.Pointer(in.out), in.vendorID, in.member.Rank, in.member.Size)
 	})
 	if *in.out != 0 {
 		givenOut.Store(*in.out, nil)
