@@ -23,7 +23,7 @@ enum {
     HL_SPLIT,
     HL_SHRINK,
     HL_GROW,
-    HL_REVOKE,
+    HL_REVOKE, // from here they end a communicator
     HL_FINALIZE,
     HL_DESTROY,
     HL_ABORT,

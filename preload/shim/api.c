@@ -40,7 +40,7 @@ bool hl_is_communicator(void *word) {
     return known;
 }
 
-int ncclGetVersion(int *version) {
+API(int, ncclGetVersion, (int *version)) {
     TRY_VENDOR(ncclGetVersion, (version));
     if (!version) return hl_refuse(NCCL_INVALID_ARGUMENT, "%s: the pointer for the result is NULL", __func__);
     *version = OWN_VERSION;
@@ -48,7 +48,7 @@ int ncclGetVersion(int *version) {
 }
 
 // An id is made before the ranks' vendors are known, so it is always ours.
-int ncclGetUniqueId(nccl_id *id) {
+API(int, ncclGetUniqueId, (nccl_id *id)) {
     if (!hl_in_vendor) return TO_GO(HL_GET_ID, .out = id);
     RETURN_VENDOR(ncclGetUniqueId, (id), NULL);
 }
@@ -56,23 +56,23 @@ int ncclGetUniqueId(nccl_id *id) {
 #define INIT(ids, settings) \
     TO_GO(HL_INIT, .out = comm, .nranks = nranks, .id = ids, .rank = rank, .config = settings, .vendor = hl_vendor())
 
-int ncclCommInitRank(void **comm, int nranks, nccl_id id, int rank) {
+API(int, ncclCommInitRank, (void **comm, int nranks, nccl_id id, int rank)) {
     if (!hl_in_vendor) return INIT(&id, NULL);
     RETURN_VENDOR(ncclCommInitRank, (comm, nranks, id, rank), NULL);
 }
 
-int ncclCommInitRankConfig(void **comm, int nranks, nccl_id id, int rank, void *config) {
+API(int, ncclCommInitRankConfig, (void **comm, int nranks, nccl_id id, int rank, void *config)) {
     if (!hl_in_vendor) return INIT(&id, config);
     RETURN_VENDOR(ncclCommInitRankConfig, (comm, nranks, id, rank, config), NULL);
 }
 
 // Every rank has all the ids, so they can meet at the first.
-EXPORT int ncclCommInitRankScalable(void **comm, int nranks, int rank, int count, nccl_id *ids, void *config) {
+API(int, ncclCommInitRankScalable, (void **comm, int nranks, int rank, int count, nccl_id *ids, void *config)) {
     if (!hl_in_vendor) return INIT(count > 0 ? ids : NULL, config);
     RETURN_VENDOR(ncclCommInitRankScalable, (comm, nranks, rank, count, ids, config), NULL);
 }
 
-EXPORT int ncclCommInitAll(void **comms, int count, const int *devices) {
+API(int, ncclCommInitAll, (void **comms, int count, const int *devices)) {
     TRY_VENDOR(ncclCommInitAll, (comms, count, devices));
     return TO_GO(HL_INIT_ALL, .out = comms, .nranks = count, .devices = devices);
 }
@@ -80,7 +80,7 @@ EXPORT int ncclCommInitAll(void **comms, int count, const int *devices) {
 static int vendor_group_start(void) { RETURN_VENDOR(ncclGroupStart, (), NULL); }
 static int vendor_group_end(void) { RETURN_VENDOR(ncclGroupEnd, (), NULL); }
 
-int ncclGroupStart(void) {
+API(int, ncclGroupStart, (void)) {
     if (hl_in_vendor) return vendor_group_start();
     group.depth++;
     if (!hl_vendor()) return NCCL_SUCCESS;
@@ -88,7 +88,7 @@ int ncclGroupStart(void) {
     return vendor_group_start();
 }
 
-int ncclGroupEnd(void) {
+API(int, ncclGroupEnd, (void)) {
     if (hl_in_vendor) return vendor_group_end();
     if (group.depth == 0) return hl_refuse(NCCL_INVALID_USAGE, "%s: there was no ncclGroupStart", __func__);
     int theirs = NCCL_SUCCESS, ours = NCCL_SUCCESS;
@@ -98,7 +98,7 @@ int ncclGroupEnd(void) {
 }
 
 // It ends the group too, so the depths must follow.
-EXPORT int ncclGroupSimulateEnd(void *estimate) {
+API(int, ncclGroupSimulateEnd, (void *estimate)) {
     if (!hl_in_vendor) {
         if (group.deferred || group.vendor_depth == 0) return hl_not_built(__func__);
         group.depth--, group.vendor_depth--;
@@ -106,14 +106,14 @@ EXPORT int ncclGroupSimulateEnd(void *estimate) {
     RETURN_VENDOR(ncclGroupSimulateEnd, (estimate), NULL);
 }
 
-// Defines a function of a communicator, whose arguments for Go come last.
-#define ROUTED(name, params, args, verb, ...)                                         \
-    EXPORT int name params {                                                          \
-        SETTLE(#name, verb, ((struct hl_call){__VA_ARGS__}).out)                       \
-        if (is_ours(comm)) return TO_GO(verb, __VA_ARGS__, .comm = (uintptr_t)comm); \
-        RETURN_VENDOR(name, args, comm);                                              \
-    }                                                                                 \
-    PROFILED(name)
+// Defines a function of a communicator, whose arguments for Go come last. NCCL lets those that end one be called with NULL.
+#define ROUTED(name, params, args, what, ...)                                        \
+    API(int, name, params) {                                                         \
+        SETTLE(#name, what, ((struct hl_call){.verb = what, __VA_ARGS__}).out)       \
+        if (is_ours(comm)) return TO_GO(what, .comm = (uintptr_t)comm, __VA_ARGS__); \
+        if (!comm && (int)what >= HL_REVOKE) return NCCL_SUCCESS;                    \
+        RETURN_VENDOR(name, args, comm);                                             \
+    }
 
 // Defines a collective, and its form with a configuration as the last argument.
 #define LIST(...) __VA_ARGS__
@@ -175,24 +175,13 @@ ROUTED(ncclCommCount, (void *comm, int *out), (comm, out), HL_COUNT, .out = out)
 ROUTED(ncclCommUserRank, (void *comm, int *out), (comm, out), HL_USER_RANK, .out = out)
 ROUTED(ncclCommCuDevice, (void *comm, int *out), (comm, out), HL_DEVICE, .out = out)
 ROUTED(ncclCommGetAsyncError, (void *comm, int *out), (comm, out), HL_ASYNC_ERROR, .out = out)
-
-// NCCL lets these be called with NULL.
-#define ENDING(name, params, args, verb, ...)                                        \
-    EXPORT int name params {                                                         \
-        SETTLE(#name, verb, NULL)                                                    \
-        if (is_ours(comm)) return TO_GO(verb, .comm = (uintptr_t)comm, __VA_ARGS__); \
-        if (!comm) return NCCL_SUCCESS;                                              \
-        RETURN_VENDOR(name, args, comm);                                             \
-    }                                                                                \
-    PROFILED(name)
-
-ENDING(ncclCommFinalize, (void *comm), (comm), HL_FINALIZE)
-ENDING(ncclCommDestroy, (void *comm), (comm), HL_DESTROY)
-ENDING(ncclCommAbort, (void *comm), (comm), HL_ABORT)
-ENDING(ncclCommRevoke, (void *comm, int flags), (comm, flags), HL_REVOKE, .op = flags)
+ROUTED(ncclCommFinalize, (void *comm), (comm), HL_FINALIZE)
+ROUTED(ncclCommDestroy, (void *comm), (comm), HL_DESTROY)
+ROUTED(ncclCommAbort, (void *comm), (comm), HL_ABORT)
+ROUTED(ncclCommRevoke, (void *comm, int flags), (comm, flags), HL_REVOKE, .op = flags)
 
 // A new rank has no communicator, and joins whoever made the id.
-EXPORT int ncclCommGrow(void *comm, int nranks, const nccl_id *id, int rank, void **out, void *config) {
+API(int, ncclCommGrow, (void *comm, int nranks, const nccl_id *id, int rank, void **out, void *config)) {
     SETTLE(__func__, HL_GROW, out)
     bool joins_ours = !comm && !hl_in_vendor && (!id || memcmp(id, "hetlink", 8) == 0 || !hl_vendor());
     if (joins_ours || is_ours(comm))
@@ -207,28 +196,16 @@ struct encryption {
     int mode;
 };
 
-static int vendor_set_encryption(const struct encryption *config);
-
-// hetlink has its own, and must not carry in the clear what a program wants encrypted.
-EXPORT int ncclSetEncryption(const struct encryption *config) {
-    int result = vendor_set_encryption(config);
-    if (result == NCCL_SUCCESS) __atomic_store_n(&encrypted, config && config->mode != 0, __ATOMIC_RELAXED);
-    return result;
-}
+EXPORT int ncclSetEncryption(const struct encryption *config);
 
 static int vendor_set_encryption(const struct encryption *config) {
     if (!hl_vendor()) return NCCL_SUCCESS;
     RETURN_VENDOR(ncclSetEncryption, (config), NULL);
 }
 
-PROFILED(ncclGetVersion)
-PROFILED(ncclGetUniqueId)
-PROFILED(ncclCommInitRank)
-PROFILED(ncclCommInitRankConfig)
-PROFILED(ncclCommInitRankScalable)
-PROFILED(ncclCommInitAll)
-PROFILED(ncclGroupStart)
-PROFILED(ncclGroupEnd)
-PROFILED(ncclGroupSimulateEnd)
-PROFILED(ncclCommGrow)
-PROFILED(ncclSetEncryption)
+// hetlink has its own, and must not carry in the clear what a program wants encrypted.
+API(int, ncclSetEncryption, (const struct encryption *config)) {
+    int result = vendor_set_encryption(config);
+    if (result == NCCL_SUCCESS) __atomic_store_n(&encrypted, config && config->mode != 0, __ATOMIC_RELAXED);
+    return result;
+}

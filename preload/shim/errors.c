@@ -4,7 +4,7 @@ int hl_not_built(const char *name) {
     return hl_refuse(NCCL_INVALID_USAGE, "%s: hetlink does not offer this call without NCCL or RCCL behind it, so not across islands", name);
 }
 
-EXPORT const char *ncclGetLastError(void *comm) {
+API(const char *, ncclGetLastError, (void *comm)) {
     static void *cache;
     const char *copy = hl_get_error();
     if (is_cell(comm)) comm = in_cell(comm);
@@ -12,7 +12,7 @@ EXPORT const char *ncclGetLastError(void *comm) {
     return own ? own(comm) : copy;
 }
 
-EXPORT const char *ncclGetErrorString(int result) {
+API(const char *, ncclGetErrorString, (int result)) {
     static const char *const meanings[] = {
         [NCCL_SUCCESS] = "no error",
         [NCCL_DEVICE_ERROR] = "a GPU driver call failed",
@@ -29,6 +29,3 @@ EXPORT const char *ncclGetErrorString(int result) {
     if (own) return own(result);
     return result >= NCCL_SUCCESS && result <= NCCL_TIMEOUT ? meanings[result] : "unknown result code";
 }
-
-PROFILED(ncclGetLastError)
-PROFILED(ncclGetErrorString)

@@ -2,39 +2,33 @@
 // takes a communicator is here, because the vendor would crash on one of ours. screen.c sees to the unknown ones.
 #include "shim.h"
 
-#define FORWARD(name, params, args)                   \
-    EXPORT int name params {                          \
-        SETTLE(#name, HL_COUNT, NULL)                 \
+#define FORWARD(name, params, args)                    \
+    API(int, name, params) {                           \
+        SETTLE(#name, HL_COUNT, NULL)                  \
         if (is_ours(comm)) return hl_not_built(#name); \
-        RETURN_VENDOR(name, args, comm);              \
-    }                                                 \
-    PROFILED(name)
+        RETURN_VENDOR(name, args, comm);               \
+    }
 
 #define FORWARD_ALWAYS(name, params, args) \
-    EXPORT int name params {               \
+    API(int, name, params) {               \
         TRY_VENDOR(name, args);            \
         return hl_not_built(#name);        \
-    }                                      \
-    PROFILED(name)
+    }
 
 // Only the width of each argument matters here: a pointer or size, or an int.
 typedef uintptr_t P;
 
-#define SHAPE_POINTER(name) FORWARD(name, (void *comm, P a), (comm, a))
-#define SHAPE_POINTERS(name) FORWARD(name, (void *comm, P a, P b), (comm, a, b))
-#define SHAPE_FLAGS(name) FORWARD(name, (void *comm, int a), (comm, a))
-
 FORWARD_ALWAYS(ncclMemAlloc, (P a, P b), (a, b))
 FORWARD_ALWAYS(ncclMemFree, (P a), (a))
 
-SHAPE_FLAGS(ncclCommSuspend)
+FORWARD(ncclCommSuspend, (void *comm, int a), (comm, a))
 FORWARD(ncclCommResume, (void *comm), (comm))
 FORWARD(ncclCommMemStats, (void *comm, int a, P b), (comm, a, b))
-SHAPE_POINTER(ncclCommQueryProperties)
+FORWARD(ncclCommQueryProperties, (void *comm, P a), (comm, a))
 
 FORWARD(ncclCommWindowRegister, (void *comm, P a, P b, P c, int d), (comm, a, b, c, d))
-SHAPE_POINTER(ncclCommWindowDeregister)
-SHAPE_POINTERS(ncclWinGetUserPtr)
+FORWARD(ncclCommWindowDeregister, (void *comm, P a), (comm, a))
+FORWARD(ncclWinGetUserPtr, (void *comm, P a, P b), (comm, a, b))
 FORWARD(ncclPutSignal, (P a, P b, int c, int d, P e, P f, int g, int h, int i, void *comm, P j), (a, b, c, d, e, f, g, h, i, comm, j))
 FORWARD(ncclSignal, (int a, int b, int c, int d, void *comm, P e), (a, b, c, d, comm, e))
 FORWARD(ncclWaitSignal, (int a, P b, void *comm, P c), (a, b, comm, c))
@@ -57,8 +51,8 @@ typedef struct {
         return own ? own args : (hl_not_built(#name), nothing);                             \
     }
 
-SHAPE_POINTERS(ncclDevCommCreate)
-SHAPE_POINTER(ncclDevCommDestroy)
+FORWARD(ncclDevCommCreate, (void *comm, P a, P b), (comm, a, b))
+FORWARD(ncclDevCommDestroy, (void *comm, P a), (comm, a))
 FORWARD(ncclGinBarrierCreateRequirement, (void *comm, team a, int b, P c, P d), (comm, a, b, c, d))
 FORWARD_VALUE(team, ncclTeamWorld, (void *comm), (comm), (team){0})
 FORWARD_VALUE(team, ncclTeamLsa, (void *comm), (comm), (team){0})

@@ -8,8 +8,10 @@
 #include "../../cabi/loader/loader.h"
 #include "../call.h"
 
-// NCCL has every function under a second name, which profilers call.
-#define PROFILED(name) EXPORT extern __typeof__(name) p##name __attribute__((alias(#name)));
+// Starts the definition of an export. NCCL has every function under a second name, which profilers call.
+#define API(type, name, params)                               \
+    EXPORT type p##name params __attribute__((alias(#name))); \
+    EXPORT type name params
 
 // Ours are odd; the vendor's are real pointers.
 static inline bool is_ours(const void *comm) { return (uintptr_t)comm & 1; }
@@ -72,7 +74,6 @@ int hl_left_vendor(int result);
 bool hl_is_communicator(void *word); // that Go has given out
 int hl_settle(const char *name, void *cell, int verb, void *out);
 EXPORT int ncclGetVersion(int *version);
-EXPORT int ncclGetUniqueId(nccl_id *id);
 EXPORT int ncclCommInitRank(void **comm, int nranks, nccl_id id, int rank);
 EXPORT int ncclCommInitRankConfig(void **comm, int nranks, nccl_id id, int rank, void *config);
 EXPORT int ncclGroupStart(void);
