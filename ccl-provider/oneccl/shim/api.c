@@ -1,4 +1,10 @@
 // The functions of oneapi/ccl.h.
+#define _GNU_SOURCE
+#include <link.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
 #include "shim.h"
 
 // The API that this follows.
@@ -21,6 +27,19 @@ static int in_go(const char *name, struct hl_ccl_call *call) {
     return result;
 }
 
+static int is_pytorch(struct dl_phdr_info *info, size_t size, void *unused) {
+    return strncmp(basename(info->dlpi_name), "libtorch", 8) == 0;
+}
+
+// This is C because one of the errors is that Go cannot be loaded. Handlers at
+// exit are skipped, since they would wait for the other threads' work.
+int hl_noticed(int code) {
+    if (code == CCL_SUCCESS || !dl_iterate_phdr(is_pytorch, NULL)) return code;
+    fprintf(stderr, "hetlink: ending the process, because PyTorch ignores oneCCL's errors and would go on with wrong data: %s\n", hl_get_error());
+    in_go(__func__, &(struct hl_ccl_call){.verb = HL_CCL_LEAVE});
+    _exit(1);
+}
+
 static int to_go(const char *name, void *queue, struct hl_ccl_call call) {
     int result = hl_sycl_wait(name, queue) ?: in_go(name, &call);
     bool harmless = call.aborted || (call.verb >= HL_DESTROY_OP && call.verb <= HL_CCL_LEAVE);
@@ -29,8 +48,6 @@ static int to_go(const char *name, void *queue, struct hl_ccl_call call) {
 
 #define TO_GO(...) to_go(__func__, NULL, (struct hl_ccl_call){__VA_ARGS__})
 #define AT(pointer) ((uintptr_t)(pointer))
-
-void hl_say_goodbye(void) { TO_GO(HL_CCL_LEAVE, .out = NULL); }
 
 static int no_result(const char *name) { return hl_refuse(CCL_INVALID_ARGUMENT, "%s: a pointer for a result is NULL", name); }
 
@@ -126,3 +143,28 @@ REFUSED(onecclCommWindowRegister)
 REFUSED(onecclCommWindowDeregister)
 REFUSED(onecclDevCommCreate)
 REFUSED(onecclDevCommDestroy)
+
+EXPORT const char *onecclGetLastError(void *comm) { return hl_get_error(); }
+
+EXPORT const char *onecclGetErrorString(int code) {
+    static const char *const meanings[] = {
+        [CCL_SUCCESS] = "no error",
+        [CCL_ERROR] = "an error",
+        [CCL_SYSTEM_ERROR] = "a system call or another rank failed",
+        [CCL_INTERNAL_ERROR] = "internal error",
+        [CCL_INVALID_ARGUMENT] = "invalid argument",
+        [CCL_INVALID_USAGE] = "invalid usage",
+        [CCL_IN_PROGRESS] = "still in progress",
+        [CCL_GPU_FAILURE] = "a GPU driver call failed",
+        [CCL_CPU_FAILURE] = "a CPU failed",
+        [CCL_NO_HOST_MEMORY] = "out of host memory",
+        [CCL_NO_GPU_MEMORY] = "out of GPU memory",
+        [CCL_PLUGIN_EXCEPTION] = "a plugin threw an exception",
+        [CCL_NOT_IMPLEMENTED] = "not offered",
+    };
+    return code >= CCL_SUCCESS && code <= CCL_NOT_IMPLEMENTED ? meanings[code] : "unknown result code";
+}
+
+// They would read oneCCL's settings for its log. hetlink has HETLINK_LOG.
+EXPORT void onecclDebugInit(void) {}
+EXPORT void onecclResetDebugInit(void) {}

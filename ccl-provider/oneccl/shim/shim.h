@@ -9,10 +9,6 @@ typedef struct {
     unsigned char bytes[4096];
 } ccl_id;
 
-// errors.c
-// Returns the code, unless it is an error that the program would ignore: that ends the process.
-int hl_noticed(int code);
-
 // sycl.c. Each returns an onecclResult_t, or lets SYCL's exception pass.
 int hl_sycl_wait(const char *name, void *queue);
 int hl_sycl_choose(uint32_t index);
@@ -22,7 +18,8 @@ struct hl_ccl_device hl_sycl_chosen(void);
 uintptr_t hl_handle_of(void *comm);
 
 // api.c
-void hl_say_goodbye(void);
+// Returns the code, unless it is an error that the program would ignore: that ends the process.
+int hl_noticed(int code);
 EXPORT int onecclGetUniqueId(ccl_id *id);
 EXPORT int onecclSetDevice(uint32_t index);
 EXPORT int onecclGroupStart(void);
