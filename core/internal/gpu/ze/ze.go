@@ -62,7 +62,7 @@ func Choose(context, handle uintptr) error {
 	if !slices.Contains(state.contexts, context) {
 		state.contexts = append(state.contexts, context)
 	}
-	*C.hl_ze_current() = C.int(known(context, handle).number)
+	*C.hl_ze_current() = C.int(numberOf(context, handle))
 	return nil
 }
 
@@ -94,7 +94,7 @@ func Find(address uint64) (gpu.GPU, error) {
 	for _, candidate := range contexts {
 		p, handle, err := inspect(candidate, address)
 		// Intel's driver answers in any context, so one that has this GPU is preferred.
-		if err == nil && p.kind == memoryDevice && (context == 0 || known(candidate, handle) != nil) {
+		if err == nil && p.kind == memoryDevice && (context == 0 || numberOf(candidate, handle) > 0) {
 			context, owner = candidate, handle
 		}
 	}
@@ -159,18 +159,14 @@ func list[T any](blank T, f *driver.Func, of ...uintptr) []T {
 	return all[:count]
 }
 
-func known(context, handle uintptr) *device {
-	for _, d := range state.devices {
-		if d.context == context && d.handle == handle {
-			return d
-		}
-	}
-	return nil
+// numberOf returns a device's number, or 0 if it is not known yet.
+func numberOf(context, handle uintptr) int {
+	return 1 + slices.IndexFunc(state.devices, func(d *device) bool { return d.context == context && d.handle == handle })
 }
 
 func deviceOf(context, handle uintptr) (gpu.GPU, error) {
-	if d := known(context, handle); d != nil {
-		return d, nil
+	if number := numberOf(context, handle); number > 0 {
+		return state.devices[number-1], nil
 	}
 	properties := deviceProperties{head: head{stype: typeDeviceProperties}}
 	module := moduleProperties{head: head{stype: typeModuleProperties}}
