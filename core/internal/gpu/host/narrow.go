@@ -10,54 +10,40 @@ import (
 // block elements of each operand stay in the first cache as float32.
 const block = 1024
 
-func reduceNarrow(p *work.Reduction, _ uint32, dst, taken, own []byte) {
+func reduceNarrow[T uint8 | uint16](p *work.Reduction, _ uint32, dst, taken, own []byte) {
 	var xs, ys [block]float32
-	e, op, size := &p.Element, wire.Op(p.Op), int(p.Element.Bits/8)
-	for at := 0; at < len(own); at += block * size {
-		end := min(at+block*size, len(own))
-		x, y := xs[:(end-at)/size], ys[:(end-at)/size]
-		widenAll(e, y, own[at:end])
+	e, op, result, mine := &p.Element, wire.Op(p.Op), view[T](dst), view[T](own)
+	for at := 0; at < len(mine); at += block {
+		end := min(at+block, len(mine))
+		x, y := xs[:end-at], ys[:end-at]
+		widenAll(e, y, mine[at:end])
 		switch op {
 		case wire.Avg:
 			scale(y, y, scaleOf[float32](p))
 		case wire.PreMulSum: // the product is rounded to the type, as in NCCL
 			scale(y, y, widen(e, uint32(p.Scale)))
-			narrowAll(e, dst[at:end], y)
-			widenAll(e, y, dst[at:end])
+			narrowAll(e, result[at:end], y)
+			widenAll(e, y, result[at:end])
 		}
 		if taken != nil {
-			widenAll(e, x, taken[at:end])
+			widenAll(e, x, view[T](taken)[at:end])
 			combine(op, y, x, y)
 		}
-		narrowAll(e, dst[at:end], y)
+		narrowAll(e, result[at:end], y)
 	}
 }
 
-func widenAll(e *work.Element, dst []float32, src []byte) {
-	if e.Bits == 8 {
-		for i, code := range src {
-			dst[i] = widen(e, uint32(code))
-		}
-		return
-	}
-	codes := view[uint16](src)
+func widenAll[T uint8 | uint16](e *work.Element, dst []float32, codes []T) {
 	routine, _ := conversionsOf(e)
 	for i := inVectors(routine, dst, codes, nil); i < len(codes); i++ {
 		dst[i] = widen(e, uint32(codes[i]))
 	}
 }
 
-func narrowAll(e *work.Element, dst []byte, src []float32) {
-	if e.Bits == 8 {
-		for i, f := range src {
-			dst[i] = byte(narrow(e, f))
-		}
-		return
-	}
-	codes := view[uint16](dst)
+func narrowAll[T uint8 | uint16](e *work.Element, codes []T, src []float32) {
 	_, routine := conversionsOf(e)
 	for i := inVectors(routine, codes, src, nil); i < len(codes); i++ {
-		codes[i] = uint16(narrow(e, src[i]))
+		codes[i] = T(narrow(e, src[i]))
 	}
 }
 

@@ -12,19 +12,19 @@ type number interface {
 	int8 | uint8 | int32 | uint32 | int64 | uint64 | float32 | float64
 }
 
-// reducers are by class, and then for elements of under 32 bits, of 32 and of 64.
-var reducers = [...][3]func(p *work.Reduction, does uint32, dst, taken, own []byte){
-	work.Signed:   {reduceAs[int8], reduceAs[int32], reduceAs[int64]},
-	work.Unsigned: {reduceAs[uint8], reduceAs[uint32], reduceAs[uint64]},
-	work.Single:   {1: reduceAs[float32]},
-	work.Double:   {2: reduceAs[float64]},
-	work.Narrow:   {reduceNarrow},
+// reducers are by an element's class and its size in bytes.
+var reducers = [...][9]func(p *work.Reduction, does uint32, dst, taken, own []byte){
+	work.Signed:   {1: reduceAs[int8], 4: reduceAs[int32], 8: reduceAs[int64]},
+	work.Unsigned: {1: reduceAs[uint8], 4: reduceAs[uint32], 8: reduceAs[uint64]},
+	work.Single:   {4: reduceAs[float32]},
+	work.Double:   {8: reduceAs[float64]},
+	work.Narrow:   {1: reduceNarrow[uint8], 2: reduceNarrow[uint16]},
 }
 
 // reduce combines a chunk, if there is one, with this rank's own elements. It
 // returns dst, which may be own.
 func reduce(p *work.Reduction, does uint32, dst, taken, own []byte) []byte {
-	reducers[p.Element.Class][p.Element.Bits/32](p, does, dst, taken, own)
+	reducers[p.Element.Class][p.Element.Bits/8](p, does, dst, taken, own)
 	return dst
 }
 

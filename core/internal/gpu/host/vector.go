@@ -79,9 +79,12 @@ func routinesOf[T number]() (combining [wire.Avg]int, scaling int) {
 
 var float16 = work.ElementOf(wire.Float16)
 
-// conversionsOf returns the routines for a float of 16 bits.
+// conversionsOf returns the routines for a narrow float.
 func conversionsOf(e *work.Element) (widening, narrowing int) {
-	if *e == float16 {
+	switch {
+	case e.Bits == 8:
+		return none, none
+	case *e == float16:
 		return widenF16, narrowF16
 	}
 	return widenBF16, narrowBF16
