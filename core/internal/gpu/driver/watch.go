@@ -18,32 +18,25 @@ static unsigned long long hl_loads(void) {
 */
 import "C"
 
-import "sync"
+import "sync/atomic"
 
 // Watch finds a library that the process has loaded by itself. Looking for one
 // searches the disk, so it looks again only after something has been loaded.
 type Watch struct {
 	Names []string
 
-	mu     sync.Mutex
-	loads  C.ulonglong
-	handle Handle
+	loads  atomic.Uint64 // set after handle
+	handle atomic.Pointer[byte]
 }
 
 // Handle returns the first of the libraries that the process has, or nil.
 func (w *Watch) Handle() Handle {
-	w.mu.Lock()
-	handle, seen := w.handle, w.loads
-	w.mu.Unlock()
-	if handle != nil {
-		return handle
+	if w.handle.Load() == nil {
+		// Under no lock: a library's constructor may call us with the loader's held.
+		if loads := uint64(C.hl_loads()); loads != w.loads.Load() {
+			w.handle.CompareAndSwap(nil, (*byte)(open(w.Names, C.RTLD_LAZY|C.RTLD_NOLOAD)))
+			w.loads.Store(loads)
+		}
 	}
-	// Not under the lock: a library's constructor may call us with the loader's held.
-	if loads := C.hl_loads(); loads != seen {
-		handle = open(w.Names, C.RTLD_LAZY|C.RTLD_NOLOAD)
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		w.handle, w.loads = handle, loads
-	}
-	return handle
+	return Handle(w.handle.Load())
 }
