@@ -5,7 +5,6 @@ package hip
 import (
 	"slices"
 	"strings"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -34,6 +33,8 @@ type pointerAttributes struct {
 var (
 	library driver.Library
 	loaded  = driver.Watch{Names: sonames("libamdhip64")}
+	calls   = driver.NewCalls(&library, wire.ROCm)
+	devices driver.Cache[int32, gpu.GPU]
 
 	hipGetErrorName   = library.Func("hipGetErrorName", "i")
 	hipGetLastError   = library.Func("hipGetLastError", "")
@@ -45,50 +46,12 @@ var (
 	hipProperties5    = library.Func("hipGetDeviceProperties", "pi")
 	hipProperties6    = library.Optional("hipGetDevicePropertiesR0600", "pi")
 	hipPointerInfo    = library.Func("hipPointerGetAttributes", "pp")
-
-	calls = driver.Calls{
-		HostRegister:        library.Func("hipHostRegister", "pli"),
-		HostDevicePointer:   library.Func("hipHostGetDevicePointer", "ppi"),
-		HostUnregister:      library.Func("hipHostUnregister", "p"),
-		HostAlloc:           library.Func("hipHostMalloc", "pli"),
-		HostFree:            library.Func("hipHostFree", "p"),
-		AddressRange:        library.Func("hipMemGetAddressRange", "ppp"),
-		PointerAttribute:    library.Optional("hipPointerGetAttribute", "pip"),
-		StreamQuery:         library.Func("hipStreamQuery", "p"),
-		Malloc:              library.Func("hipMalloc", "pl"),
-		Free:                library.Func("hipFree", "p"),
-		MemsetAsync:         library.Func("hipMemsetAsync", "pilp"),
-		StreamCreate:        library.Func("hipStreamCreateWithFlags", "pi"),
-		StreamDestroy:       library.Func("hipStreamDestroy", "p"),
-		StreamWaitEvent:     library.Func("hipStreamWaitEvent", "ppi"),
-		EventCreate:         library.Func("hipEventCreateWithFlags", "pi"),
-		EventDestroy:        library.Func("hipEventDestroy", "p"),
-		EventRecord:         library.Func("hipEventRecord", "pp"),
-		EventQuery:          library.Func("hipEventQuery", "p"),
-		ModuleLoad:          library.Func("hipModuleLoadData", "pp"),
-		ModuleFunction:      library.Func("hipModuleGetFunction", "ppp"),
-		Launch:              library.Func("hipModuleLaunchKernel", "piiiiiiippp"),
-		IsCapturing:         library.Func("hipStreamIsCapturing", "pp"),
-		BusID:               library.Optional("hipDeviceGetPCIBusId", "pii"),
-		ExchangeCaptureMode: library.Optional("hipThreadExchangeStreamCaptureMode", "p"),
-		CaptureInfo:         library.Optional("hipStreamGetCaptureInfo_v2", "pppppp"),
-		AddWait:             library.Optional("hipGraphAddEventWaitNode", "ppplp"),
-		AddRecord:           library.Optional("hipGraphAddEventRecordNode", "ppplp"),
-		UpdateDependencies:  library.Optional("hipStreamUpdateCaptureDependencies", "ppli"),
-		ObjectCreate:        library.Optional("hipUserObjectCreate", "pppii"),
-		RetainObject:        library.Optional("hipGraphRetainUserObject", "ppii"),
-	}
 )
 
 func init() {
 	library.Explain = func(code int32) string { return hipGetErrorName.Text(uintptr(code)) }
 	library.Forget = hipGetLastError // or the host would take our error for its own
 }
-
-var state = struct {
-	sync.Mutex
-	devices map[int32]*driver.Device
-}{devices: map[int32]*driver.Device{}}
 
 // sonames returns the names that a ROCm library may have, newest first.
 func sonames(base string) []string {
@@ -121,20 +84,9 @@ func Count() (count int32, err error) {
 }
 
 // At returns a GPU, once Count, Current or Find has found one.
-func At(ordinal int32) (gpu.GPU, error) {
-	state.Lock()
-	defer state.Unlock()
-	if state.devices[ordinal] == nil {
-		d, err := describe(ordinal)
-		if err != nil {
-			return nil, err
-		}
-		state.devices[ordinal] = d
-	}
-	return state.devices[ordinal], nil
-}
+func At(ordinal int32) (gpu.GPU, error) { return devices.Get(ordinal, describe) }
 
-func describe(ordinal int32) (*driver.Device, error) {
+func describe(ordinal int32) (gpu.GPU, error) {
 	query, offset := hipProperties6, archOffset6
 	if !query.Exists() {
 		query, offset = hipProperties5, archOffset5
@@ -150,7 +102,7 @@ func describe(ordinal int32) (*driver.Device, error) {
 	arch := unix.ByteSliceToString(properties[offset:][:archSize])
 	info.FNUZ = strings.HasPrefix(arch, "gfx94")
 	info.SeesPeers = info.FNUZ || strings.HasPrefix(arch, "gfx90a") || strings.HasPrefix(arch, "gfx95")
-	return driver.NewDevice(&calls, device{ordinal, arch}, info), nil
+	return driver.NewDevice(calls, device{ordinal, arch}, info), nil
 }
 
 type device struct {

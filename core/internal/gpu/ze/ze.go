@@ -36,11 +36,9 @@ type device struct {
 	number           int // its place in state.devices, from 1
 	info             gpu.Info
 	doubles          bool
-	pins             bool   // it can map memory that it did not allocate
-	computes, copies uint32 // queue groups
-
-	mu     sync.Mutex
-	module uintptr
+	pins             bool                          // it can map memory that it did not allocate
+	computes, copies uint32                        // queue groups
+	modules          driver.Cache[string, uintptr] // by their build flags
 }
 
 // Choose makes a GPU the calling thread's current one, which Level Zero itself
@@ -58,14 +56,13 @@ func Choose(context, handle uintptr) error {
 	}
 	state.Lock()
 	defer state.Unlock()
-	d, err := deviceOf(context, handle)
-	if err != nil {
+	if _, err := deviceOf(context, handle); err != nil {
 		return err
 	}
 	if !slices.Contains(state.contexts, context) {
 		state.contexts = append(state.contexts, context)
 	}
-	*C.hl_ze_current() = C.int(d.number)
+	*C.hl_ze_current() = C.int(numberOf(context, handle))
 	return nil
 }
 
@@ -97,18 +94,14 @@ func Find(address uint64) (gpu.GPU, error) {
 	for _, candidate := range contexts {
 		p, handle, err := inspect(candidate, address)
 		// Intel's driver answers in any context, so one that has this GPU is preferred.
-		if err == nil && p.kind == memoryDevice && (context == 0 || known(candidate, handle) != nil) {
+		if err == nil && p.kind == memoryDevice && (context == 0 || numberOf(candidate, handle) > 0) {
 			context, owner = candidate, handle
 		}
 	}
 	if context == 0 {
 		return nil, nil
 	}
-	d, err := deviceOf(context, owner)
-	if err != nil {
-		return nil, err
-	}
-	return d, nil
+	return deviceOf(context, owner)
 }
 
 // Count starts Level Zero, if it is there, and returns how many GPUs it sees. It is for a program that brings no context.
@@ -134,11 +127,7 @@ func At(ordinal int32) (gpu.GPU, error) {
 	if len(contexts) == 0 {
 		return nil, fault.Device.Errorf("Level Zero gives no context")
 	}
-	d, err := deviceOf(contexts[0], firstDriversGPUs()[ordinal])
-	if err != nil {
-		return nil, err
-	}
-	return d, nil
+	return deviceOf(contexts[0], firstDriversGPUs()[ordinal])
 }
 
 // ownContexts has none until the program has initialised Level Zero.
@@ -170,18 +159,14 @@ func list[T any](blank T, f *driver.Func, of ...uintptr) []T {
 	return all[:count]
 }
 
-func known(context, handle uintptr) *device {
-	for _, d := range state.devices {
-		if d.context == context && d.handle == handle {
-			return d
-		}
-	}
-	return nil
+// numberOf returns a device's number, or 0 if it is not known yet.
+func numberOf(context, handle uintptr) int {
+	return 1 + slices.IndexFunc(state.devices, func(d *device) bool { return d.context == context && d.handle == handle })
 }
 
-func deviceOf(context, handle uintptr) (*device, error) {
-	if d := known(context, handle); d != nil {
-		return d, nil
+func deviceOf(context, handle uintptr) (gpu.GPU, error) {
+	if number := numberOf(context, handle); number > 0 {
+		return state.devices[number-1], nil
 	}
 	properties := deviceProperties{head: head{stype: typeDeviceProperties}}
 	module := moduleProperties{head: head{stype: typeModuleProperties}}
