@@ -6,7 +6,6 @@ import "C"
 import (
 	"context"
 	"errors"
-	"fmt"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core"
@@ -64,12 +63,8 @@ func hlgo_api(call *C.struct_hl_api_call) C.int {
 	return C.HETLINK_ERROR_SYSTEM
 }
 
-func badArgument(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", core.ErrArgument, fmt.Sprintf(format, args...))
-}
-
 func (c *apiCall) notA(what string) error {
-	return badArgument("%#x is not a %s, or has ended", c.handle, what)
+	return Invalid("%#x is not a %s, or has ended", c.handle, what)
 }
 
 // on gives f the object behind the call's handle.
@@ -94,7 +89,7 @@ func ending[T any](handles *Handles[T], what string, f func(*T) error) func(*api
 // giving puts a handle for the new object where the caller wants it.
 func giving[T any](c *apiCall, handles *Handles[T], create func() (*T, error)) error {
 	if c.out == nil {
-		return badArgument("the pointer for the handle is NULL")
+		return Invalid("the pointer for the handle is NULL")
 	}
 	*c.out = 0
 	object, err := create()

@@ -21,7 +21,7 @@ var (
 	spareRequests Spares[request]
 
 	errAborted   = fmt.Errorf("%w: the channel was aborted", core.ErrRemote)
-	errNoAddress = badArgument("the pointer to the address is NULL")
+	errNoAddress = Invalid("the pointer to the address is NULL")
 )
 
 // request is used again once its handle has ended, unless another thread still waits for it.

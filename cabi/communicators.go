@@ -13,7 +13,7 @@ import (
 var (
 	communicators Handles[core.Communicator]
 
-	errNoID = badArgument("the pointer to the id is NULL")
+	errNoID = Invalid("the pointer to the id is NULL")
 )
 
 // TransferLists are room for the transfers of one call.
@@ -44,10 +44,10 @@ func join(c *apiCall) error {
 // collective relies on hetlink.h having the core's codes.
 func collective(c *apiCall, comm *core.Communicator) error {
 	if c._type < 0 || c._type > C.HETLINK_FLOAT8_E5M2_FNUZ {
-		return badArgument("%d is not a hetlink_type", c._type)
+		return Invalid("%d is not a hetlink_type", c._type)
 	}
 	if c.op < 0 || c.op > C.HETLINK_AVERAGE {
-		return badArgument("%d is not a hetlink_op", c.op)
+		return Invalid("%d is not a hetlink_op", c.op)
 	}
 	call := core.Call{Send: uintptr(c.buffer), Receive: uintptr(c.receive), Count: uint64(c.size), Type: core.Type(c._type), Stream: uintptr(c.stream)}
 	switch c.verb {
@@ -67,7 +67,7 @@ func collective(c *apiCall, comm *core.Communicator) error {
 func exchange(c *apiCall, comm *core.Communicator) error {
 	const most = 1 << 24
 	if (c.token == nil && c.size > 0) || c.size > most {
-		return badArgument("the array of transfers is NULL, or has more than %d", most)
+		return Invalid("the array of transfers is NULL, or has more than %d", most)
 	}
 	list := TransferLists.Get()
 	defer TransferLists.Put(list)

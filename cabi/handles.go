@@ -1,6 +1,9 @@
 package cabi
 
-import "sync/atomic"
+import (
+	"sync"
+	"sync/atomic"
+)
 
 // Handles gives C opaque values for Go objects. A handle is odd, so it is never
 // a vendor's pointer, and is never used again, so a stale one finds nothing.
@@ -86,3 +89,17 @@ func (h *Handles[T]) Remove(handle uintptr) bool {
 	t.used.Add(-1)
 	return true
 }
+
+// Spares keeps objects that have served, so that a call need not allocate. Go frees those that go unused.
+type Spares[T any] struct{ pool sync.Pool }
+
+// Get returns an object as Put was given it, or a new one.
+func (s *Spares[T]) Get() *T {
+	if object, ok := s.pool.Get().(*T); ok {
+		return object
+	}
+	return new(T)
+}
+
+// Put takes an object that nothing else uses.
+func (s *Spares[T]) Put(object *T) { s.pool.Put(object) }

@@ -9,6 +9,7 @@ import (
 	"fmt"
 
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // coded is an error with its NCCL code already chosen.
@@ -23,9 +24,7 @@ func WithCode(code int, format string, args ...any) error {
 }
 
 // Invalid returns an error for a bad argument.
-func Invalid(format string, args ...any) error {
-	return WithCode(C.NCCL_INVALID_ARGUMENT, format, args...)
-}
+func Invalid(format string, args ...any) error { return fault.Argument.Errorf(format, args...) }
 
 var codes = map[error]int{
 	core.ErrArgument:    C.NCCL_INVALID_ARGUMENT,

@@ -6,7 +6,6 @@ import (
 	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
-	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Address leads to a listener. It holds a secret: whoever has it can connect.
@@ -43,7 +42,7 @@ func (ls *Listener) Close() { ls.ls.Close() }
 func Dial(ctx context.Context, to Address) (*Channel, error) {
 	address, err := wire.AnyHandle.Parse(to)
 	if err != nil {
-		return nil, fault.Argument.Errorf("%w", err)
+		return nil, err
 	}
 	e := endpoint.New()
 	if err := e.Dial(ctx, address, endpoint.Options{NearGPU: true}); err != nil {

@@ -70,7 +70,7 @@ type Communicator struct{ c *comm.Communicator }
 func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []byte, err error) {
 	root, err := wire.ParseID(id)
 	if err != nil {
-		return nil, nil, fault.Argument.Errorf("%w", err)
+		return nil, nil, err
 	}
 	node, cfg, err := process.Start()
 	if err != nil {
@@ -80,19 +80,8 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	if root.IsPlace() && cfg.KeyFile == "" {
 		return nil, nil, errNoKey
 	}
-	joined, libraryID, err := comm.Join(ctx, node, root, self)
-	return adopt(joined, libraryID), libraryID, err
-}
-
-func adopt(joined *comm.Communicator, libraryID []byte) *Communicator {
-	if libraryID != nil {
-		process.Forwarded.Add(1)
-	}
-	if joined == nil {
-		return nil
-	}
-	process.Track(joined, joined.Exit)
-	return &Communicator{joined}
+	child, err := newChild(comm.Join(ctx, node, root, self))
+	return child.Communicator, child.LibraryID, err
 }
 
 // NoColor puts a rank in none of the communicators of a Split.
@@ -107,7 +96,14 @@ type Child struct {
 }
 
 func newChild(c comm.Child, err error) (Child, error) {
-	return Child{adopt(c.Communicator, c.VendorID), c.VendorID, c.Rank, c.Size}, err
+	child := Child{nil, c.VendorID, c.Rank, c.Size}
+	if c.Communicator != nil {
+		process.Track(c.Communicator, c.Communicator.Exit)
+		child.Communicator = &Communicator{c.Communicator}
+	} else if c.VendorID != nil {
+		process.Forwarded.Add(1)
+	}
+	return child, err
 }
 
 // Split makes a communicator of the ranks of each colour, in the order of their keys. Every rank calls it.
@@ -130,7 +126,7 @@ func (c *Communicator) Grow(size int, id *ID, library vendorccl.Library) (Child,
 	if id != nil {
 		var err error
 		if root, err = wire.ParseID(*id); err != nil {
-			return Child{}, fault.Argument.Errorf("%w", err)
+			return Child{}, err
 		}
 	}
 	return newChild(c.c.Grow(size, root, library))

@@ -7,7 +7,6 @@ import (
 	"github.com/hetlink/hetlink/core/internal/netif"
 	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
-	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // Address leads to a listener. It holds a secret: whoever has it can connect.
@@ -73,14 +72,7 @@ type Handle [wire.IDSize]byte
 func (ls *Listener) Handle() Handle { return wire.HostHandle.Make(ls.address) }
 
 // Address returns what to dial, unless the handle is damaged.
-func (h Handle) Address() (Address, error) { return parsed(wire.HostHandle.Parse(h)) }
-
-func parsed(a Address, err error) (Address, error) {
-	if err != nil {
-		return a, fault.Argument.Errorf("%w", err)
-	}
-	return a, nil
-}
+func (h Handle) Address() (Address, error) { return wire.HostHandle.Parse(h) }
 
 // Name is an address for where a Handle is too long. It has room for fewer of the host's IP addresses.
 type Name [wire.NameSize]byte
@@ -95,7 +87,7 @@ func (ls *Listener) LocalName() Name {
 }
 
 // Address returns what to dial, unless the name is damaged.
-func (n Name) Address() (Address, error) { return parsed(wire.ParseName(n)) }
+func (n Name) Address() (Address, error) { return wire.ParseName(n) }
 
 // ShortName is a Name for where even that is a byte too long.
 type ShortName [wire.NameSize - 1]byte

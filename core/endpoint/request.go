@@ -5,6 +5,7 @@ import (
 	"context"
 	"sync/atomic"
 
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -36,7 +37,7 @@ type Request struct {
 	size     uint64
 	err      error
 	finished atomic.Bool
-	wake     chan struct{}
+	wake     lane.Bell
 }
 
 // OnDone has f called each time that a request is done, on any thread. It must be quick, and must take no lock that is held around a call to an endpoint.
@@ -48,7 +49,7 @@ func (r *Request) begin(e *Endpoint, b Buffer) error {
 		return err
 	}
 	if r.wake == nil {
-		r.wake, r.message.Choose = make(chan struct{}, 1), r.choose
+		r.wake, r.message.Choose = lane.NewBell(), r.choose
 	}
 	r.endpoint, r.buffer, r.size, r.err, r.parent = e, b, b.Size, nil, nil
 	r.message.clear()
@@ -94,17 +95,10 @@ func (r *Request) complete(err error) {
 		r.size = 0
 	}
 	r.finished.Store(true)
-	if signal(wake); onDone != nil {
+	if wake.Ring(); onDone != nil {
 		onDone()
 	}
 	e.busy.Done()
-}
-
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }
 
 // Done reports whether the request is complete and its buffer free.
@@ -143,6 +137,6 @@ func (r *Request) Wait(ctx context.Context) error {
 			return context.Cause(ctx)
 		}
 	}
-	signal(r.wake) // for any other waiter
+	r.wake.Ring() // for any other waiter
 	return r.err
 }

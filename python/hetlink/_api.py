@@ -1,16 +1,13 @@
 """hetlink.h through ctypes. The library is loaded at the first call."""
 
-import contextlib
 import ctypes
 import functools
 import os
-import signal
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
-from . import _room
-
 ID_SIZE = 128
+LOADER = "libhetlink-python.so"
 
 # By hetlink_type and hetlink_op, under PyTorch's names.
 TYPES = (
@@ -44,25 +41,15 @@ class Transfer(ctypes.Structure):
     _fields_ = (("buffer", c_void_p), ("size", c_size_t), ("peer", c_int), ("sends", c_int))
 
 
-def _open() -> ctypes.CDLL:
-    # A process has room for only one Go runtime, and another tree's may have come first.
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL("libhetlink.so", os.RTLD_NOLOAD)
-    if lack := _room.lack():
-        raise Error(f"cannot start: {lack}")
-    package = Path(__file__).resolve().parent
-    in_wheel = package / "libhetlink.so"
-    return ctypes.CDLL(str(in_wheel if in_wheel.exists() else package.parents[1] / "libhetlink.so"))
-
-
 @functools.cache
 def _library() -> ctypes.CDLL:
-    # Go's threads inherit this mask, which keeps the program's signals off them.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        library = _open()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    package = Path(__file__).resolve().parent
+    folder = package if (package / LOADER).exists() else package.parents[1]  # a wheel, or a tree
+    load = ctypes.CDLL(str(folder / LOADER)).hetlink_private_load
+    load.restype = c_char_p
+    if cause := load():
+        raise Error(cause.decode(errors="replace"))
+    library = ctypes.CDLL("libhetlink.so", os.RTLD_NOLOAD)
     library.hetlink_last_error.restype = c_char_p
     for name, arguments in _SIGNATURES.items():
         getattr(library, f"hetlink_{name}").argtypes = arguments

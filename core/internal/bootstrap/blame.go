@@ -19,9 +19,6 @@ type Members []wire.Member
 // Name describes a rank.
 func (m Members) Name(rank int) string { return nameOf(m[rank]) }
 
-// Own words an error that is a rank's own.
-func (m Members) Own(rank int, err error) error { return ownedBy(m[rank], err) }
-
 // Blame words the error that ended a channel to a rank.
 func (m Members) Blame(rank int, err error) error { return blame(m.Name(rank), err) }
 

@@ -47,7 +47,7 @@ func newPeers(node *link.Node, listener *link.Listener, members Members, rank in
 }
 
 // Ours words an error of this rank's.
-func (p *Peers) Ours(err error) error { return p.Own(p.rank, err) }
+func (p *Peers) Ours(err error) error { return ownedBy(p.Members[p.rank], err) }
 
 func (p *Peers) dial(ctx context.Context, rank int) (*link.Channel, error) {
 	channel, err := p.Node.DialWith(ctx, p.Members[rank].Address, link.DialOptions{Ask: func() { p.askToDial(rank, p.rank) }})

@@ -17,7 +17,6 @@ import (
 	"github.com/hetlink/hetlink/core/internal/connector"
 	"github.com/hetlink/hetlink/core/internal/exec"
 	"github.com/hetlink/hetlink/core/internal/gpu"
-	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -51,20 +50,13 @@ func (c *Communicator) Collective(call sched.Call, stream uintptr) error {
 	if err != nil {
 		return err
 	}
-	c.calling.Lock()
-	defer c.calling.Unlock()
-	c.journal.begin(kinds[call.Kind], collective.Signature, c.executor.Serial())
+	c.beginCall(collective.Signature)
 	defer c.endCall()
 	collective.Signature = c.audit.propose(collective.Signature)
 	if c.streamless != nil {
 		return c.streamless.collective(collective)
 	}
 	return c.run(collective, gpu.Stream{Handle: stream})
-}
-
-var kinds = [...]metrics.Call{
-	wire.Broadcast: metrics.Broadcast, wire.AllGather: metrics.AllGather,
-	wire.AllReduce: metrics.AllReduce, wire.ReduceScatter: metrics.ReduceScatter, wire.Reduce: metrics.Reduce,
 }
 
 // run is for a caller that holds calling.
@@ -81,7 +73,14 @@ func (c *Communicator) execute(stream gpu.Stream, others []uintptr) error {
 	return c.executor.Execute(&c.schedule, stream, others)
 }
 
+// beginCall takes the lock, which endCall gives up. A call that is made of transfers has no signature.
+func (c *Communicator) beginCall(signature wire.Signature) {
+	c.calling.Lock()
+	c.journal.begin(signature, c.executor.Serial())
+}
+
 func (c *Communicator) endCall() {
+	defer c.calling.Unlock()
 	c.audit.withdraw()
 	c.journal.end(c.executor.Serial(), c.status)
 }

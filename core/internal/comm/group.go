@@ -12,7 +12,6 @@ import (
 	"github.com/hetlink/hetlink/core/internal/exec"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
-	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
@@ -21,9 +20,7 @@ import (
 // Connect makes the connectors that the transfers lack. That waits for each such
 // peer to make its matching call, as it does in NCCL.
 func (c *Communicator) Connect(transfers []sched.Transfer) error {
-	c.calling.Lock()
-	defer c.calling.Unlock()
-	c.journal.begin(metrics.Exchange, 0, c.executor.Serial())
+	c.beginCall(0)
 	defer c.endCall()
 	if err := c.group.Sort(c.topology, transfers); err != nil {
 		return err
@@ -34,9 +31,7 @@ func (c *Communicator) Connect(transfers []sched.Transfer) error {
 
 // Exchange runs transfers together, ordered with every one of the streams. The pattern is the collective that they make up, if any.
 func (c *Communicator) Exchange(pattern wire.Signature, transfers []sched.Transfer, streams []uintptr) error {
-	c.calling.Lock()
-	defer c.calling.Unlock()
-	c.journal.begin(metrics.Exchange, 0, c.executor.Serial())
+	c.beginCall(0)
 	defer c.endCall()
 	if c.streamless != nil {
 		return c.streamless.exchange(pattern, transfers)

@@ -50,24 +50,32 @@ func (s Self) member(node *link.Node) (m wire.Member, err error) {
 	return m, nil
 }
 
-// Join waits for all ranks. It returns a communicator or, if the ranks form one
-// island, the id with which they join the vendor's own. Either every rank succeeds or none does.
-func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (c *Communicator, vendorID []byte, err error) {
+// Child is a rank's part in a new communicator. It has one of ours or, if the ranks form one
+// island, the id with which they join the vendor's own. A rank without a colour has neither.
+type Child struct {
+	Communicator *Communicator
+	VendorID     []byte
+	Rank, Size   int
+}
+
+// Join waits for all ranks. Either every rank succeeds or none does.
+func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (Child, error) {
+	child := Child{Rank: self.Rank, Size: self.Size}
 	member, err := self.member(node)
 	if err != nil {
-		return nil, nil, err
+		return child, err
 	}
 	if err = bootstrap.Join(ctx, node.Near(self.Device), root, member, func(j *bootstrap.Joining) (err error) {
 		if j.OneIsland {
-			vendorID, err = self.shareID(ctx, j, self.Rank == 0)
+			child.VendorID, err = self.shareID(ctx, j, self.Rank == 0)
 		} else {
-			c, err = build(ctx, j, self)
+			child.Communicator, err = build(ctx, j, self)
 		}
 		return err
 	}); err == nil {
 		metrics.Rank.CompareAndSwap(0, int64(1+self.Rank))
 	}
-	return c, vendorID, err
+	return child, err
 }
 
 func (s Self) shareID(ctx context.Context, j *bootstrap.Joining, makesIt bool) (id []byte, err error) {

@@ -39,7 +39,6 @@ type regrouping struct {
 }
 
 type entry struct {
-	kind      metrics.Call
 	signature wire.Signature
 	number    uint64 // 0 for an exchange
 	serial    uint64 // of its last launch
@@ -47,11 +46,11 @@ type entry struct {
 }
 
 // begin enters a call that follows the launch with a serial.
-func (j *journal) begin(kind metrics.Call, signature wire.Signature, serial uint64) {
+func (j *journal) begin(signature wire.Signature, serial uint64) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.making = entry{kind: kind, signature: signature, serial: serial, since: metrics.Now()}
-	if kind != metrics.Exchange {
+	j.making = entry{signature: signature, serial: serial, since: metrics.Now()}
+	if !signature.IsTransfer() {
 		j.collectives++
 		j.making.number = j.collectives
 	}
@@ -66,7 +65,7 @@ func (j *journal) end(serial uint64, status *exec.Status) {
 	case serial != e.serial:
 		e.serial = serial
 		j.launched.Push(e)
-		metrics.Calls[e.kind].Add(1)
+		metrics.Calls[e.signature.Kind()].Add(1)
 		j.retire(status.Done.Load()) // which a call that was refused may have outlived
 	case e.number > 0:
 		j.collectives--

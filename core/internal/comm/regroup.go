@@ -11,14 +11,6 @@ import (
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
-// Child is a rank's part in a communicator that was made from another. It is
-// what Join returns, or neither for a rank without a colour.
-type Child struct {
-	Communicator *Communicator
-	VendorID     []byte
-	Rank, Size   int
-}
-
 // Split makes a communicator of the ranks of each colour, in the order of their keys. Every rank calls it.
 func (c *Communicator) Split(color, key int32, library vendorccl.Library) (Child, error) {
 	if color < bootstrap.NoColor {
@@ -97,8 +89,7 @@ func (c *Communicator) regroup(r bootstrap.Regroup, wish wire.Visit, library ven
 	err = r.Run(wish, func(ctx context.Context, seat wire.Seat) (err error) {
 		self := c.self
 		self.Rank, self.Size, self.Library = int(seat.Rank), int(seat.Size), library
-		child = Child{Rank: self.Rank, Size: self.Size}
-		child.Communicator, child.VendorID, err = Join(ctx, c.peers.Node, seat.Root, self)
+		child, err = Join(ctx, c.peers.Node, seat.Root, self)
 		return err
 	})
 	return child, err

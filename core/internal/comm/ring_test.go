@@ -49,7 +49,8 @@ func eachRank(t *testing.T, test func(t *testing.T, c *Communicator)) {
 			defer running.Wait()
 			for rank, node := range nodes {
 				running.Go(func() {
-					c, _, err := Join(t.Context(), node, root, Self{Rank: rank, Size: ranks, Device: host.Device{}})
+					joined, err := Join(t.Context(), node, root, Self{Rank: rank, Size: ranks, Device: host.Device{}})
+					c := joined.Communicator
 					if !assert.NoError(t, err) {
 						return
 					}

@@ -60,7 +60,8 @@ func crowd(t testing.TB, size int) (joining, reducing time.Duration, each usage)
 		return time.Since(start)
 	}
 	joining = all(func(rank int) (err error) {
-		comms[rank], _, err = Join(t.Context(), nodes[rank], root, Self{Rank: rank, Size: size, Device: host.Device{}})
+		joined, err := Join(t.Context(), nodes[rank], root, Self{Rank: rank, Size: size, Device: host.Device{}})
+		comms[rank] = joined.Communicator
 		return err
 	})
 	reducing = all(func(rank int) error { return sum(t, comms[rank], 4099) })

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // Traffic counts the payload bytes of one lane, without headers or repeats, and how long they took.
@@ -62,20 +64,11 @@ var reasonNames = [...]string{
 	"lane_unavailable", "peer_not_local", "fewer_streams", "no_rail", "no_ipc", "no_shared_ring", "no_pinning", "no_zero_copy", "no_registration", "no_gpudirect",
 }
 
-// Call is a kind of call on a communicator.
-type Call uint8
-
-// The kinds.
-const (
-	AllReduce Call = iota
-	ReduceScatter
-	Reduce
-	AllGather
-	Broadcast
-	Exchange
-)
-
-var callNames = [...]string{"all_reduce", "reduce_scatter", "reduce", "all_gather", "broadcast", "exchange"}
+// callNames are by kind. Every call that is made of transfers counts as the first.
+var callNames = [...]string{
+	wire.Transfer: "exchange", wire.Broadcast: "broadcast", wire.AllGather: "all_gather",
+	wire.AllReduce: "all_reduce", wire.ReduceScatter: "reduce_scatter", wire.Reduce: "reduce",
+}
 
 // The process's other counters.
 var (

@@ -56,7 +56,9 @@ func take(oldestCall time.Duration) (s sample) {
 		s.counter("hetlink_ipc_cache_lookups_total", "Times a GPU allocation was looked for among those that a peer has mapped.", count, "result", result)
 	}
 	for i, name := range callNames {
-		s.counter("hetlink_collectives_total", "Calls on communicators that span islands.", &Calls[i], "collective", name)
+		if name != "" {
+			s.counter("hetlink_collectives_total", "Calls on communicators that span islands.", &Calls[i], "collective", name)
+		}
 	}
 	for i, name := range reasonNames {
 		s.counter("hetlink_fallbacks_total", "Times a preferred path failed and another was used.", &Fallbacks[i], "reason", name)

@@ -2,9 +2,10 @@ package wire
 
 import (
 	"bytes"
-	"errors"
 	"hash/crc32"
 	"net/netip"
+
+	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // MaxAddress is the room that UCX gives an address: 63 bytes and 31.
@@ -125,11 +126,11 @@ const idChecksum = IDSize - 4
 
 // What parsing finds in place of a good id or handle of hetlink's.
 var (
-	ErrVendorID       = errors.New("the unique id was made by NCCL or RCCL, not by hetlink; start the rank that made it with `hetlink run` too")
-	ErrDamagedID      = errors.New("the unique id is damaged, or did not come from ncclGetUniqueId")
-	ErrForeignHandle  = errors.New("the handle was not made by hetlink; every rank must use the same net plugin")
-	ErrDamagedHandle  = errors.New("the handle is damaged")
-	ErrDamagedAddress = errors.New("the address is damaged, or is not a listener's")
+	ErrVendorID       = fault.Argument.Errorf("the unique id was made by NCCL or RCCL, not by hetlink; start the rank that made it with `hetlink run` too")
+	ErrDamagedID      = fault.Argument.Errorf("the unique id is damaged, or did not come from ncclGetUniqueId")
+	ErrForeignHandle  = fault.Argument.Errorf("the handle was not made by hetlink; every rank must use the same net plugin")
+	ErrDamagedHandle  = fault.Argument.Errorf("the handle is damaged")
+	ErrDamagedAddress = fault.Argument.Errorf("the address is damaged, or is not a listener's")
 )
 
 func seal(magic string, a Address) (sealed [IDSize]byte) {
