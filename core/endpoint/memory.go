@@ -61,8 +61,8 @@ func Check(address uintptr, size uint64, write bool) (b Buffer, err error) {
 // HasDriver reports whether the process has loaded any vendor's driver. That changes only when it loads a library.
 func HasDriver() bool { return process.HasDriver() }
 
-// idleCopiers has a channel of them for each GPU, so that threads copy side by side.
-var idleCopiers sync.Map
+// idleSpaces has a channel of them for each GPU, so that threads copy side by side.
+var idleSpaces sync.Map
 
 // Copy copies between the host's memory and a GPU's or the host's, and waits. It is for short messages.
 func Copy(dst, src uintptr, size uint64) error {
@@ -77,21 +77,19 @@ func Copy(dst, src uintptr, size uint64) error {
 		copy(to.bytes(), from.bytes())
 		return nil
 	}
-	known, found := idleCopiers.Load(g)
+	known, found := idleSpaces.Load(g)
 	if !found {
-		known, _ = idleCopiers.LoadOrStore(g, make(chan gpu.Copier, 1024)) // more than there are threads
+		known, _ = idleSpaces.LoadOrStore(g, make(chan *gpu.Workspace, 1024)) // more than there are threads
 	}
-	var copier gpu.Copier
+	var space *gpu.Workspace
 	select {
-	case copier = <-known.(chan gpu.Copier):
+	case space = <-known.(chan *gpu.Workspace):
 	default:
-		if copier, err = g.NewCopier(); err != nil {
-			return err
-		}
+		space = &gpu.Workspace{GPU: g}
 	}
-	err = gpu.Copy(copier, to.Address, from.Address, size, node.Timeout(), nil)
+	err = space.Copy(to.Address, from.Address, size, node.Timeout(), nil)
 	select {
-	case known.(chan gpu.Copier) <- copier:
+	case known.(chan *gpu.Workspace) <- space:
 	default:
 	}
 	return err

@@ -3,7 +3,6 @@ package endpoint
 import (
 	"bytes"
 	"crypto/rand"
-	"errors"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -19,10 +18,9 @@ const (
 // stage is pinned memory through which one worker meets one GPU.
 type stage struct {
 	gpu.Pinned
-	copier     gpu.Copier
+	space      gpu.Workspace
 	timeout    time.Duration
 	giveUp     func(error)
-	freeProbe  func()
 	registered map[bool]bool // for receives and for sends
 	broken     error         // for good, since a probe may still be running
 }
@@ -38,12 +36,9 @@ func (w *worker) stage(g gpu.GPU, size int) (s *stage, err error) {
 	if s = w.stages[key]; s != nil {
 		return s, s.broken
 	}
-	s = &stage{registered: map[bool]bool{}, timeout: w.node.Timeout(), giveUp: w.Fail}
-	w.stages[key] = s
-	if s.Pinned, err = gpu.NewPinned(g, size); err == nil {
-		s.copier, err = g.NewCopier()
-	}
-	if err == nil {
+	s = &stage{space: gpu.Workspace{GPU: g}, registered: map[bool]bool{}, timeout: w.node.Timeout(), giveUp: w.Fail}
+	w.stages[key], w.spaces = s, append(w.spaces, &s.space)
+	if s.Pinned, err = s.space.Stage(size); err == nil {
 		err = s.probe(g)
 	}
 	s.broken = err
@@ -60,15 +55,13 @@ func (s *stage) register(c *Channel, receives bool) {
 
 // probe takes random bytes to the GPU and back, because drivers pin memory that their GPU then cannot see.
 func (s *stage) probe(g gpu.GPU) error {
-	via, free, err := g.Alloc(probeSize)
-	if err == nil {
-		s.freeProbe = free
-	} else {
+	via, err := s.space.Alloc(probeSize)
+	if err != nil {
 		via = s.Address + 2*probeSize // a full GPU must still be able to send
 	}
 	_, _ = rand.Read(s.Bytes[:probeSize]) // never fails
-	if err = gpu.Probe(s.copier, via, s.Address, probeSize, s.timeout); err == nil {
-		err = gpu.Probe(s.copier, s.Address+probeSize, via, probeSize, s.timeout)
+	if err = s.space.Probe(via, s.Address, probeSize, s.timeout); err == nil {
+		err = s.space.Probe(s.Address+probeSize, via, probeSize, s.timeout)
 	}
 	if err == nil && !bytes.Equal(s.Bytes[:probeSize], s.Bytes[probeSize:2*probeSize]) {
 		return fault.Device.Errorf("%v GPU %d does not see pinned host memory: a probe came back damaged", g.Info().Vendor, g.Info().Ordinal)
@@ -81,25 +74,9 @@ func (s *stage) copy(dst, src uint64, size int) error {
 		return nil
 	}
 	if s.broken == nil {
-		s.broken = gpu.Copy(s.copier, dst, src, uint64(size), s.timeout, s.giveUp)
+		s.broken = s.space.Copy(dst, src, uint64(size), s.timeout, s.giveUp)
 	}
 	return s.broken
-}
-
-// freeStages belongs inside gpu.Release.
-func (w *worker) freeStages() {
-	for _, s := range w.stages {
-		if errors.Is(s.broken, gpu.ErrEndless) {
-			continue
-		}
-		if s.copier != nil {
-			s.copier.Close()
-		}
-		if s.freeProbe != nil {
-			s.freeProbe()
-		}
-		s.Close()
-	}
 }
 
 // piece is part of a message, and its slot if the message is staged.

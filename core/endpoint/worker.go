@@ -43,6 +43,7 @@ type worker struct {
 	channel *Channel
 	pieces  *[slots]link.Request
 	stages  map[stageKey]*stage
+	spaces  []*gpu.Workspace // of those
 	sharing sharing
 }
 
@@ -187,6 +188,6 @@ func (w *worker) pipeline(t task, from uint64) (err error) {
 func (w *worker) free() {
 	w.sharing.running.Wait()
 	if len(w.stages) > 0 {
-		gpu.Release(w.freeStages)
+		gpu.Vacate(w.spaces...)
 	}
 }

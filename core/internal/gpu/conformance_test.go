@@ -47,10 +47,10 @@ type bench struct {
 	*testing.T
 	backend
 	gpu.Wiring
-	Out    gpu.FIFO
-	queue  gpu.Queue
-	copier gpu.Copier // nil if the device has no memory of its own
-	stage  gpu.Pinned
+	Out   gpu.FIFO
+	queue gpu.Queue
+	space *gpu.Workspace // nil if the device has no memory of its own
+	stage gpu.Pinned
 
 	src, dst, scalar uint64
 	chunks, launches uint64
@@ -75,8 +75,8 @@ func newBench(t *testing.T, back backend) *bench {
 		}
 	}
 	if g, ok := b.Device.(gpu.GPU); ok {
-		b.copier = must(g.NewCopier())(t)
-		t.Cleanup(b.copier.Close)
+		b.space = &gpu.Workspace{GPU: g}
+		t.Cleanup(func() { gpu.Vacate(b.space) })
 	}
 	b.src, b.dst, b.scalar = b.alloc(), b.alloc(), b.alloc()
 	b.queue = must(b.Open(b.Wiring))(t)
@@ -111,10 +111,10 @@ func (b *bench) alloc() uint64 {
 }
 
 func (b *bench) copy(dst, src uint64, size int) {
-	if b.copier == nil {
+	if b.space == nil {
 		copy(gpu.BytesAt(dst, uint64(size)), gpu.BytesAt(src, uint64(size)))
 	} else {
-		require.NoError(b, gpu.Probe(b.copier, dst, src, uint64(size), patience))
+		require.NoError(b, b.space.Probe(dst, src, uint64(size), patience))
 	}
 }
 

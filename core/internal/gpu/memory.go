@@ -1,14 +1,10 @@
 package gpu
 
 import (
-	"cmp"
 	"sync/atomic"
 	"time"
 	"unsafe"
 
-	"github.com/hetlink/hetlink/core/internal/spin"
-	"github.com/hetlink/hetlink/internal/awake"
-	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/logging"
 )
 
@@ -56,60 +52,6 @@ type Handle struct {
 	Bytes [64]byte
 	FD    int // -1 if it needs none
 	Size  uint64
-}
-
-// Copier runs one copy at a time, between any memory that its GPU can use.
-type Copier interface {
-	Start(dst, src, size uint64) error
-	Done() (bool, error)
-	Close()
-}
-
-// ErrEndless means that a Probe is still running. No driver can cancel one, so
-// its copier and its buffers must be left alone for good.
-var ErrEndless = fault.Device.Errorf("a copy on the GPU did not end")
-
-// Probe copies between buffers of hetlink's own, and waits for at most the limit.
-func Probe(c Copier, dst, src, size uint64, limit time.Duration) error {
-	if err := c.Start(dst, src, size); err != nil {
-		return err
-	}
-	if ended, err := await(c, limit); ended {
-		return err
-	}
-	return fault.Device.Errorf("%w within %v", ErrEndless, limit)
-}
-
-// Copy copies and waits for as long as that takes, since nobody may have the buffers back sooner. At the limit
-// it calls giveUp, unless that is nil, so that others need not wait too. It then ends with that error.
-func Copy(c Copier, dst, src, size uint64, limit time.Duration, giveUp func(error)) error {
-	if err := c.Start(dst, src, size); err != nil {
-		return err
-	}
-	var overdue error
-	for wait := limit; ; wait, limit = limit, 2*limit {
-		if ended, err := await(c, wait); ended {
-			return cmp.Or(overdue, err)
-		}
-		logging.Log.Warn("still waiting for a copy on the GPU, which no driver can cancel", "bytes", size, "after", limit)
-		if overdue == nil && giveUp != nil {
-			overdue = fault.Device.Errorf("a copy on the GPU did not end within %v", limit)
-			giveUp(overdue)
-		}
-	}
-}
-
-// await reports whether the copy ended within the limit, well or not.
-func await(c Copier, limit time.Duration) (ended bool, err error) {
-	var backoff spin.Backoff
-	defer backoff.Reset()
-	for watch, late := new(awake.Stopwatch), false; !late; backoff.Pause() {
-		if done, err := c.Done(); done || err != nil {
-			return true, err
-		}
-		late = watch.Elapsed() > limit
-	}
-	return false, nil
 }
 
 // AddressOf returns the address of memory outside Go's heap.

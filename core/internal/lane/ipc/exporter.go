@@ -31,7 +31,7 @@ type exporter struct {
 
 // Exporter implements lane.Mapper.
 func (l Lane) Exporter(socket *sys.Socket, pair lane.Pair) lane.Exporter {
-	e := &exporter{end: end{Pair: pair, socket: socket, timeout: l.Timeout}, cache: cache{entries: map[gpu.Allocation]*entry{}}}
+	e := &exporter{end: end{Pair: pair, socket: socket, timeout: l.Timeout, space: gpu.Workspace{GPU: pair.Own}}, cache: cache{entries: map[gpu.Allocation]*entry{}}}
 	e.limit.Due = socket.Close
 	exporters.Store(e, nil)
 	return e
@@ -82,25 +82,24 @@ func (e *exporter) within(ctx context.Context, f func() error) error {
 func (e *exporter) Verify(ctx context.Context) error { return e.within(ctx, e.verify) }
 
 func (e *exporter) verify() error {
-	host, err := gpu.NewPinned(e.Own, 2*probeSize)
+	host, err := e.space.Stage(2 * probeSize)
 	if err != nil {
 		return err
 	}
-	e.held = append(e.held, host.Close)
 	address, span, err := e.lendNew(2 * probeSize)
 	if err != nil {
 		return err
 	}
 	// Only now, or a copy that was taken at the import would pass.
 	_, _ = rand.Read(host.Bytes) // never fails
-	if err := e.probeCopy(address, host.Address, 2*probeSize); err != nil {
+	if err := e.space.Probe(address, host.Address, 2*probeSize, e.probeLimit()); err != nil {
 		return err
 	}
 	span.Length = probeSize
 	if err := e.order(wire.Order{Kind: wire.Echo, Spans: []wire.Span{span}}, -1); err != nil {
 		return err
 	}
-	if err := e.probeCopy(host.Address+probeSize, address+probeSize, probeSize); err != nil {
+	if err := e.space.Probe(host.Address+probeSize, address+probeSize, probeSize, e.probeLimit()); err != nil {
 		return err
 	}
 	if !bytes.Equal(host.Bytes[:probeSize], host.Bytes[probeSize:]) {
@@ -115,7 +114,7 @@ func (e *exporter) Lend(ctx context.Context, size uint64) (address uint64, span 
 }
 
 func (e *exporter) lendNew(size uint64) (address uint64, span wire.Span, err error) {
-	if address, err = e.alloc((size + gpu.Granule - 1) / gpu.Granule * gpu.Granule); err == nil {
+	if address, err = e.space.Alloc((size + gpu.Granule - 1) / gpu.Granule * gpu.Granule); err == nil {
 		span, err = e.register(address, size)
 	}
 	return address, span, err
@@ -159,5 +158,5 @@ func (e *exporter) Close() {
 	e.HangUp()
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.release()
+	gpu.Vacate(&e.space)
 }

@@ -33,7 +33,7 @@ type mapping struct {
 
 // Importer implements lane.Mapper.
 func (l Lane) Importer(socket *sys.Socket, pair lane.Pair, giveUp func(error)) lane.Importer {
-	return &importer{end: end{Pair: pair, socket: socket, timeout: l.Timeout}, giveUp: giveUp, imports: map[uint64]mapping{}}
+	return &importer{end: end{Pair: pair, socket: socket, timeout: l.Timeout, space: gpu.Workspace{GPU: pair.Own}}, giveUp: giveUp, imports: map[uint64]mapping{}}
 }
 
 func (im *importer) Serve(ctx context.Context) {
@@ -76,7 +76,7 @@ func (im *importer) obey(o wire.Order, fd int) error {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	defer func() {
-		if im.endless != nil {
+		if im.space.Endless != nil {
 			hung.Store(im.Pair, im)
 		}
 	}()
@@ -117,13 +117,13 @@ func (im *importer) echo(s wire.Span) error {
 	s.Length = 2 * length
 	theirs, err := im.locate(s)
 	if err == nil && im.scratch == 0 {
-		im.scratch, err = im.alloc(probeSize)
+		im.scratch, err = im.space.Alloc(probeSize)
 	}
 	if err == nil {
-		err = im.probeCopy(im.scratch, theirs, length)
+		err = im.space.Probe(im.scratch, theirs, length, im.probeLimit())
 	}
 	if err == nil {
-		err = im.probeCopy(theirs+length, im.scratch, length)
+		err = im.space.Probe(theirs+length, im.scratch, length, im.probeLimit())
 	}
 	return err
 }
@@ -137,10 +137,7 @@ func (im *importer) pull(spans []wire.Span) error {
 		if s.Length > im.size-im.pulled {
 			return errors.New("no receive has room for the bytes")
 		}
-		if err := im.ready(); err != nil {
-			return err
-		}
-		if err := gpu.Copy(im.copier, im.address+im.pulled, theirs, s.Length, im.timeout, im.overdue); err != nil {
+		if err := im.space.Copy(im.address+im.pulled, theirs, s.Length, im.timeout, im.overdue); err != nil {
 			return err
 		}
 		im.pulled += s.Length
@@ -172,10 +169,10 @@ func (im *importer) Close() {
 	im.mu.Lock()
 	defer im.mu.Unlock()
 	for _, m := range im.imports {
-		im.held = append(im.held, m.unmap)
+		im.space.Hold(m.unmap)
 	}
 	clear(im.imports)
 	im.closed = true
 	awaitUnmaps(briefWait)
-	im.release()
+	gpu.Vacate(&im.space)
 }

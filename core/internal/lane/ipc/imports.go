@@ -21,20 +21,20 @@ var hung sync.Map
 // stillHung asks again, because the copy may only have stood behind a long kernel.
 func (im *importer) stillHung() error {
 	value, found := hung.Load(im.Pair)
-	if !found || im.endless != nil {
-		return im.endless
+	if !found || im.space.Endless != nil {
+		return im.space.Endless
 	}
 	other := value.(*importer)
 	if !other.mu.TryLock() {
 		return gpu.ErrEndless
 	}
 	defer other.mu.Unlock()
-	if other.endless != nil {
-		if done, _ := other.copier.Done(); !done {
-			return other.endless
+	if other.space.Endless != nil {
+		if err := other.space.Recheck(); err != nil {
+			return err
 		}
-		if other.endless = nil; other.closed {
-			other.release()
+		if other.closed {
+			gpu.Vacate(&other.space)
 		}
 	}
 	hung.CompareAndDelete(im.Pair, other)
@@ -118,7 +118,7 @@ func awaitUnmaps(limit time.Duration) {
 func (im *importer) forget(spans []wire.Span) {
 	var gone []mapping
 	for _, s := range spans {
-		if m, found := im.imports[s.Number]; found && im.endless == nil {
+		if m, found := im.imports[s.Number]; found && im.space.Endless == nil {
 			gone = append(gone, m)
 			delete(im.imports, s.Number)
 		}

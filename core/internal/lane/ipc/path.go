@@ -8,7 +8,6 @@ package ipc
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -56,57 +55,12 @@ type end struct {
 	record []byte
 	spans  []wire.Span
 
-	mu     sync.Mutex // held throughout an order
-	copier gpu.Copier
-	// Freeing waits for the whole GPU, so even the probe's buffers stay until Close.
-	held    []func()
-	endless error // a probe is still running, so nothing may be given back
+	mu    sync.Mutex // held throughout an order
+	space gpu.Workspace
 }
 
 // probeLimit leaves the exporter time to hear why a probe failed.
 func (e *end) probeLimit() time.Duration { return e.timeout / 4 }
-
-func (e *end) alloc(size uint64) (uint64, error) {
-	address, free, err := e.Own.Alloc(size)
-	if err == nil {
-		e.held = append(e.held, free)
-	}
-	return address, err
-}
-
-// ready makes the copier.
-func (e *end) ready() (err error) {
-	if e.endless != nil || e.copier != nil {
-		return e.endless
-	}
-	if e.copier, err = e.Own.NewCopier(); err == nil {
-		e.held = append(e.held, e.copier.Close)
-	}
-	return err
-}
-
-func (e *end) probeCopy(dst, src, size uint64) error {
-	err := e.ready()
-	if err != nil {
-		return err
-	}
-	if err = gpu.Probe(e.copier, dst, src, size, e.probeLimit()); errors.Is(err, gpu.ErrEndless) {
-		e.endless = err
-	}
-	return err
-}
-
-// release gives back what is held. The caller holds mu.
-func (e *end) release() {
-	if held := e.held; e.endless == nil {
-		e.held = nil
-		gpu.Release(func() {
-			for _, undo := range slices.Backward(held) {
-				undo()
-			}
-		})
-	}
-}
 
 // lengthSize bytes come before each record.
 const lengthSize = 2

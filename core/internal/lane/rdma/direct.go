@@ -29,17 +29,15 @@ var errDamaged = errors.New("a probe came back damaged, as it does where ACS, an
 // direct is one GPU, as the NICs see it.
 type direct struct {
 	lane     *Lane
-	gpu      gpu.GPU
 	proving  sync.Once
 	proofs   map[*nic]proof
 	proven   []*nic // nearest first
 	unusable error  // if none is
 	probe    uint64 // kept, because flushes read it
-	free     func()
 
 	mu     sync.Mutex // for copies by the driver
 	stage  gpu.Pinned
-	copier gpu.Copier
+	space  gpu.Workspace
 	broken error // for good, since a copy may still be running
 }
 
@@ -60,7 +58,7 @@ func (l *Lane) directTo(g gpu.GPU) *direct {
 	l.mu.Lock()
 	d := l.gpus[g]
 	if d == nil {
-		d = &direct{lane: l, gpu: g, proofs: map[*nic]proof{}}
+		d = &direct{lane: l, space: gpu.Workspace{GPU: g}, proofs: map[*nic]proof{}}
 		l.gpus[g] = d
 	}
 	l.mu.Unlock()
@@ -71,7 +69,7 @@ func (l *Lane) directTo(g gpu.GPU) *direct {
 func (d *direct) proveAll() {
 	unready := d.prepare()
 	var nearest error
-	for _, p := range d.lane.ports(d.lane.Near(d.gpu), true) {
+	for _, p := range d.lane.ports(d.lane.Near(d.space.GPU), true) {
 		if _, tried := d.proofs[p.nic]; tried {
 			continue
 		}
@@ -89,7 +87,7 @@ func (d *direct) proveAll() {
 		if errors.Is(found.cause, errDamaged) && len(d.proofs) == 1 {
 			log = logging.Log.Warn
 		}
-		log("GPUDirect RDMA is off; staging through pinned memory", "gpu", d.gpu.Info().Ordinal, "nic", p.nic.Name, "cause", found.cause)
+		log("GPUDirect RDMA is off; staging through pinned memory", "gpu", d.space.GPU.Info().Ordinal, "nic", p.nic.Name, "cause", found.cause)
 	}
 	if len(d.proven) == 0 {
 		d.unusable = fault.Device.Errorf("GPUDirect RDMA does not work on %w", nearest)
@@ -97,16 +95,11 @@ func (d *direct) proveAll() {
 }
 
 func (d *direct) prepare() (err error) {
-	if d.stage, err = gpu.NewPinned(d.gpu, bounceSize); err != nil {
+	if d.stage, err = d.space.Stage(bounceSize); err != nil {
 		return err
 	}
-	if d.copier, err = d.gpu.NewCopier(); err != nil {
-		return err
-	}
-	room, free, err := d.gpu.Alloc(2 * probeSize)
-	if err == nil {
-		d.probe, d.free = (room+probeSize-1)&^(probeSize-1), free
-	}
+	room, err := d.space.Alloc(2 * probeSize)
+	d.probe = (room + probeSize - 1) &^ (probeSize - 1)
 	return err
 }
 
@@ -127,7 +120,7 @@ func (d *direct) prove(n *nic) (p proof) {
 		}
 		return explain(err)
 	}
-	shared, byDMABuf := d.gpu.DMABuf(d.probe, probeSize)
+	shared, byDMABuf := d.space.GPU.DMABuf(d.probe, probeSize)
 	if byDMABuf == nil {
 		byDMABuf = try(home.RegisterDMABuf(shared.FD, shared.Offset, d.probe, probeSize, homeAccess))
 		sys.CloseOwned(shared.FD)
@@ -169,9 +162,9 @@ func (d *direct) copy(address uint64, to, from []byte) error {
 		dst, src, size = src, dst, copy(d.stage.Bytes, from)
 	}
 	if address == d.probe {
-		d.broken = gpu.Probe(d.copier, dst, src, uint64(size), d.lane.Timeout)
+		d.broken = d.space.Probe(dst, src, uint64(size), d.lane.Timeout)
 	} else {
-		d.broken = gpu.Copy(d.copier, dst, src, uint64(size), d.lane.Timeout, nil)
+		d.broken = d.space.Copy(dst, src, uint64(size), d.lane.Timeout, nil)
 	}
 	copy(to, d.stage.Bytes)
 	return d.broken
@@ -188,7 +181,7 @@ func (d *direct) admit(r *region, given *gpu.DMABuf) (err error) {
 		shared.Offset = given.Offset
 		shared.FD, unshared = sys.DupOwned(given.FD)
 	} else {
-		shared, unshared = d.gpu.DMABuf(r.Address, r.Size)
+		shared, unshared = d.space.GPU.DMABuf(r.Address, r.Size)
 	}
 	if r.looped = map[*nic]verbs.Memory{}; unshared == nil {
 		r.DMABuf = &shared
@@ -274,16 +267,5 @@ func (d *direct) close() {
 	for _, p := range d.proofs {
 		p.probe.Close()
 	}
-	if errors.Is(d.broken, gpu.ErrEndless) {
-		return
-	}
-	gpu.Release(func() {
-		if d.free != nil {
-			d.free()
-		}
-		if d.copier != nil {
-			d.copier.Close()
-		}
-		d.stage.Close()
-	})
+	gpu.Vacate(&d.space)
 }

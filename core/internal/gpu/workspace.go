@@ -1,0 +1,132 @@
+package gpu
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/hetlink/hetlink/core/internal/spin"
+	"github.com/hetlink/hetlink/internal/awake"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/logging"
+)
+
+// Copier runs one copy at a time, between any memory that its GPU can use.
+type Copier interface {
+	Start(dst, src, size uint64) error
+	Done() (bool, error)
+	Close()
+}
+
+// ErrEndless means that a Probe is still running.
+var ErrEndless = fault.Device.Errorf("a copy on the GPU did not end")
+
+// Workspace copies on a GPU for one owner, and holds what that owner has taken from it. Freeing
+// waits for the whole GPU, so all of it stays until Vacate. One goroutine at a time may use it.
+type Workspace struct {
+	GPU GPU
+	// Endless is set while a Probe has not ended. No driver can cancel one, so nothing may be given back.
+	Endless error
+
+	copier Copier
+	held   []func()
+}
+
+// Hold leaves the undoing of something to Vacate.
+func (w *Workspace) Hold(undo func()) { w.held = append(w.held, undo) }
+
+// Alloc returns the GPU's memory.
+func (w *Workspace) Alloc(size uint64) (uint64, error) {
+	address, free, err := w.GPU.Alloc(size)
+	if err == nil {
+		w.Hold(free)
+	}
+	return address, err
+}
+
+// Stage returns pinned memory.
+func (w *Workspace) Stage(size int) (Pinned, error) {
+	p, err := NewPinned(w.GPU, size)
+	w.Hold(p.Close)
+	return p, err
+}
+
+func (w *Workspace) start(dst, src, size uint64) (err error) {
+	if w.Endless != nil {
+		return w.Endless
+	}
+	if w.copier == nil {
+		if w.copier, err = w.GPU.NewCopier(); err != nil {
+			return err
+		}
+		w.Hold(w.copier.Close)
+	}
+	return w.copier.Start(dst, src, size)
+}
+
+// Probe copies between buffers of hetlink's own, and waits for at most the limit.
+func (w *Workspace) Probe(dst, src, size uint64, limit time.Duration) error {
+	if err := w.start(dst, src, size); err != nil {
+		return err
+	}
+	if ended, err := await(w.copier, limit); ended {
+		return err
+	}
+	w.Endless = fault.Device.Errorf("%w within %v", ErrEndless, limit)
+	return w.Endless
+}
+
+// Recheck clears Endless if the copy has ended after all, and returns it.
+func (w *Workspace) Recheck() error {
+	if done, _ := w.copier.Done(); done {
+		w.Endless = nil
+	}
+	return w.Endless
+}
+
+// Copy copies and waits for as long as that takes, since nobody may have the buffers back sooner. At the limit
+// it calls giveUp, unless that is nil, so that others need not wait too. It then ends with that error.
+func (w *Workspace) Copy(dst, src, size uint64, limit time.Duration, giveUp func(error)) error {
+	if err := w.start(dst, src, size); err != nil {
+		return err
+	}
+	var overdue error
+	for wait := limit; ; wait, limit = limit, 2*limit {
+		if ended, err := await(w.copier, wait); ended {
+			return cmp.Or(overdue, err)
+		}
+		logging.Log.Warn("still waiting for a copy on the GPU, which no driver can cancel", "bytes", size, "after", limit)
+		if overdue == nil && giveUp != nil {
+			overdue = fault.Device.Errorf("a copy on the GPU did not end within %v", limit)
+			giveUp(overdue)
+		}
+	}
+}
+
+// Vacate gives back what workspaces hold, in one Release.
+func Vacate(all ...*Workspace) {
+	var held []func()
+	for _, w := range all {
+		if w.Endless == nil {
+			held, w.held = append(held, w.held...), nil
+		}
+	}
+	Release(func() {
+		for _, undo := range slices.Backward(held) {
+			undo()
+		}
+	})
+}
+
+// await reports whether the copy ended within the limit, well or not.
+func await(c Copier, limit time.Duration) (ended bool, err error) {
+	var backoff spin.Backoff
+	defer backoff.Reset()
+	for watch, late := new(awake.Stopwatch), false; !late; backoff.Pause() {
+		if done, err := c.Done(); done || err != nil {
+			return true, err
+		}
+		late = watch.Elapsed() > limit
+	}
+	return false, nil
+}
