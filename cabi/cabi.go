@@ -79,8 +79,8 @@ func BytesAt[A uintptr | uint64](address A, size uint64) []byte {
 	return unsafe.Slice((*byte)(unsafe.Add(nil, address)), size)
 }
 
-// logged is Guard for an entry that has no way to return an error.
-func logged(work func()) {
+// Logged is Guard for an entry that has no way to return an error.
+func Logged(work func()) {
 	if err := Guard(func() error { work(); return nil }); err != nil {
 		logging.Report(err)
 	}
@@ -108,11 +108,11 @@ func growStack(frames, never int) byte {
 }
 
 //export hlgo_exit
-func hlgo_exit(status C.int) { logged(func() { core.Exit(status != 0) }) }
+func hlgo_exit(status C.int) { Logged(func() { core.Exit(status != 0) }) }
 
 //export hlgo_metrics
 func hlgo_metrics(buffer *C.char, size C.size_t) (length C.size_t) {
-	logged(func() {
+	Logged(func() {
 		text := core.Metrics()
 		length = C.size_t(len(text))
 		CopyString(unsafe.Pointer(buffer), int(min(size, length+1)), text)

@@ -41,12 +41,10 @@ var errNoKey = fault.Argument.Errorf("NCCL_COMM_ID needs HETLINK_KEY_FILE on eve
 
 // NewSharedID is NewID, but under NCCL_COMM_ID it returns the same id in every process, whose ranks then meet at that address.
 func NewSharedID() (ID, error) {
-	node, cfg, err := process.Start()
+	_, cfg, err := process.Start()
 	switch {
-	case err != nil:
-		return ID{}, err
-	case cfg.CommID == "":
-		return bootstrap.NewID(node), nil
+	case err != nil || cfg.CommID == "":
+		return NewID()
 	case cfg.KeyFile == "":
 		return ID{}, errNoKey
 	}

@@ -18,7 +18,6 @@ import (
 	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/internal/awake"
-	"github.com/hetlink/hetlink/internal/logging"
 )
 
 const (
@@ -47,7 +46,7 @@ type iface struct {
 	forWorker, forAnyone readyList
 	polled, armed        atomic.Bool
 	accesses             atomic.Int32 // puts and gets that have yet to wake the worker
-	wake, handback       chan struct{}
+	wake, handback       endpoint.Bell
 
 	ctx     context.Context
 	stop    context.CancelFunc
@@ -57,7 +56,7 @@ type iface struct {
 func openInterface(device string, p *port) (i *iface, err error) {
 	i = &iface{
 		port: p, connections: map[*connection]struct{}{}, peers: map[endpoint.Name]*peer{}, targets: map[*target]bool{}, eps: map[*ep]struct{}{},
-		wake: make(chan struct{}, 1), handback: make(chan struct{}, 1),
+		wake: make(endpoint.Bell, 1), handback: make(endpoint.Bell, 1),
 	}
 	if i.listener, err = endpoint.Listen(endpoint.Options{Interface: device}); err != nil {
 		return nil, err
@@ -66,27 +65,16 @@ func openInterface(device string, p *port) (i *iface, err error) {
 		i.name = i.listener.LocalName()
 	}
 	*(*endpoint.ShortName)(unsafe.Pointer(&p.name)) = i.name.Short()
-	i.forWorker.call, i.forAnyone.call = i.ring, func() { signal(i.wake) }
+	i.forWorker.call, i.forAnyone.call = i.ring, func() { i.wake.Ring() }
 	i.ctx, i.stop = context.WithCancel(context.Background())
 	i.background(i.accept)
 	i.background(i.engine)
 	return i, nil
 }
 
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
 // background runs work that close waits for. Its panic is only logged.
 func (i *iface) background(work func()) {
-	i.running.Go(func() {
-		if err := cabi.Guard(func() error { work(); return nil }); err != nil {
-			logging.Report(err)
-		}
-	})
+	i.running.Go(func() { cabi.Logged(work) })
 }
 
 func (i *iface) locked(f func()) {
@@ -190,7 +178,7 @@ func (i *iface) arm() bool {
 		return false
 	}
 	i.polled.Store(false)
-	signal(i.handback)
+	i.handback.Ring()
 	i.hot.rest()
 	return true
 }

@@ -23,6 +23,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -56,6 +57,9 @@ type Channel = link.Channel
 
 // Message is a send or a receive on a Channel.
 type Message = link.Request
+
+// Bell wakes a goroutine that receives from it. It has room for one.
+type Bell = lane.Bell
 
 // Endpoint is one end of a connection between two processes. Any goroutine may call its methods.
 // Its requests, other than Send and Receive, may be posted before Dial has returned, and then wait.

@@ -14,10 +14,9 @@ type Address = wire.Address
 
 // Listener takes the endpoints that are dialed to its address.
 type Listener struct {
-	node      *link.Node
-	inner     *link.Listener
-	address   Address
-	accepting chan struct{} // has the one goroutine that may wait on inner
+	node    *link.Node
+	inner   *link.Listener
+	address Address
 }
 
 // Listen returns a listener with a new secret.
@@ -26,7 +25,7 @@ func Listen(o Options) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	ls := &Listener{node: node, inner: node.Listen(), accepting: make(chan struct{}, 1)}
+	ls := &Listener{node: node, inner: node.Listen()}
 	if ls.address = ls.inner.Address(); o.Interface != "" {
 		ls.address = netif.Prefer(ls.address, o.Interface)
 	}
@@ -38,15 +37,6 @@ func (ls *Listener) Address() Address { return ls.address }
 
 // Accept waits for the next endpoint. One that is there is returned even if ctx has ended.
 func (ls *Listener) Accept(ctx context.Context) (*Endpoint, error) {
-	if e := ls.TryAccept(); e != nil {
-		return e, nil
-	}
-	select {
-	case ls.accepting <- struct{}{}:
-		defer func() { <-ls.accepting }()
-	case <-ctx.Done():
-		return nil, context.Cause(ctx)
-	}
 	channel, err := ls.inner.Accept(ctx)
 	return ls.adopt(channel), err
 }

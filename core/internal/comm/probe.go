@@ -41,11 +41,7 @@ func (p prober) ring() error {
 	tokens, all := p.c.status.Scratch()
 	t, members := p.c.topology, p.c.peers.Members
 	binary.LittleEndian.PutUint64(tokens[t.Rank*tokenSize:], token(members[t.Rank]))
-	call, err := t.Check(sched.Call{Kind: wire.AllGather, Src: all + uint64(t.Rank*tokenSize), Dst: all, Count: 1, Type: wire.Uint64})
-	if err == nil {
-		p.c.schedule.OnRing(t, call)
-		err = p.await(p.c.execute(gpu.Stream{Own: true}, nil))
-	}
+	err := p.run(sched.Call{Kind: wire.AllGather, Src: all + uint64(t.Rank*tokenSize), Dst: all, Count: 1, Type: wire.Uint64, OnRing: true})
 	for rank := 0; rank < t.Size && err == nil; rank++ {
 		if binary.LittleEndian.Uint64(tokens[rank*tokenSize:]) != token(members[rank]) {
 			err = p.damaged(members.Name(rank))
@@ -64,10 +60,7 @@ func (p prober) islands() error {
 	for i, own := uint64(0), token(members[t.Rank]); i < words; i++ {
 		binary.LittleEndian.PutUint64(tokens[i*tokenSize:], own*(2*i+1))
 	}
-	call, err := t.Check(sched.Call{Kind: wire.AllReduce, Src: all, Dst: all, Count: words, Type: wire.Uint64, Op: wire.Sum})
-	if err == nil {
-		err = p.await(p.c.run(call, gpu.Stream{Own: true}))
-	}
+	err := p.run(sched.Call{Kind: wire.AllReduce, Src: all, Dst: all, Count: words, Type: wire.Uint64, Op: wire.Sum})
 	for i := uint64(0); i < words && err == nil; i++ {
 		if binary.LittleEndian.Uint64(tokens[i*tokenSize:]) != sum*(2*i+1) {
 			err = p.damaged("the other islands")
@@ -76,8 +69,12 @@ func (p prober) islands() error {
 	return err
 }
 
-// await waits for a call, unless it was refused.
-func (p prober) await(err error) error {
+// run returns when a call has ended.
+func (p prober) run(call sched.Call) error {
+	collective, err := p.c.topology.Check(call)
+	if err == nil {
+		err = p.c.run(collective, gpu.Stream{Own: true})
+	}
 	var backoff spin.Backoff
 	defer backoff.Reset()
 	for ; err == nil && p.c.executor.Pending(); backoff.Pause() {

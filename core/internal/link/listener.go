@@ -95,10 +95,11 @@ func (ls *Listener) announce() {
 	}
 }
 
-// Accept waits for the next channel. One goroutine may call it at a time.
+// Accept waits for the next channel. One that is there is returned even if ctx has ended.
 func (ls *Listener) Accept(ctx context.Context) (*Channel, error) {
 	for {
 		if c, err := ls.take(); c != nil || err != nil {
+			ls.arrived.Ring() // for any other caller
 			return c, err
 		}
 		select {

@@ -48,7 +48,7 @@ func (t *Topology) Needs() (all Needs) {
 // Collective replaces the schedule by that of the first algorithm that suits the call.
 func (s *Schedule) Collective(t *Topology, c Collective) error {
 	for i := range algorithms {
-		if s.try(&algorithms[i], t, c) {
+		if (!c.OnRing || i == len(algorithms)-1) && s.try(&algorithms[i], t, c) {
 			break
 		}
 	}
@@ -57,9 +57,6 @@ func (s *Schedule) Collective(t *Topology, c Collective) error {
 	}
 	return nil
 }
-
-// OnRing is Collective for a call that must take the ring.
-func (s *Schedule) OnRing(t *Topology, c Collective) { s.try(&ringAlgorithm, t, c) }
 
 func (s *Schedule) try(a *algorithm, t *Topology, c Collective) bool {
 	s.reset()

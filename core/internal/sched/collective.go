@@ -14,6 +14,7 @@ type Call struct {
 	Type     wire.Type
 	Op       wire.Op
 	Root     int
+	OnRing   bool // no other algorithm may take it
 	// For wire.PreMulSum: the bits of one element, or else its address.
 	Scalar, ScalarAt uint64
 }
@@ -24,6 +25,7 @@ type Collective struct {
 	Kind             wire.Collective
 	Type             wire.Type
 	Root             int
+	OnRing           bool
 	Src, Dst         uint64
 	SrcStart, SrcLen uint64
 	DstStart, DstLen uint64
@@ -44,7 +46,7 @@ func (c *Collective) blocks() bool { return c.Kind == wire.AllGather || c.Kind =
 
 // Check refuses a call whose arguments are wrong whatever the other ranks do.
 func (t *Topology) Check(call Call) (Collective, error) {
-	c, blocks := Collective{Kind: call.Kind, Type: call.Type, Root: call.Root, Src: call.Src, Dst: call.Dst}, uint64(1)
+	c, blocks := Collective{Kind: call.Kind, Type: call.Type, Root: call.Root, OnRing: call.OnRing, Src: call.Src, Dst: call.Dst}, uint64(1)
 	if c.blocks() {
 		blocks = uint64(t.Size)
 	}
@@ -103,8 +105,8 @@ func (c *Collective) checkBuffers(rank int) error {
 
 func (c *Collective) inPlace() bool { return c.Src-c.SrcStart == c.Dst-c.DstStart }
 
-// onRing returns a Ring for the call that has no steps.
-func (c *Collective) onRing(t *Topology) work.Ring {
+// emptyRing returns a Ring for the call that has no steps.
+func (c *Collective) emptyRing(t *Topology) work.Ring {
 	r := work.Ring{SrcStart: c.SrcStart, DstStart: c.DstStart, Rounds: 1, Width: 1, Segments: uint32(t.Size)}
 	if c.rooted() {
 		r.Segments = 1
@@ -115,7 +117,7 @@ func (c *Collective) onRing(t *Topology) work.Ring {
 // addNotice starts an algorithm that does not use the ring. It passes the call's signature to the next rank, and goes on only once the
 // previous rank has made the same call: a library whose ranks disagree hangs or mixes up their bytes. The queue checks the buffers too.
 func (s *Schedule) addNotice(t *Topology, c *Collective) {
-	r := c.onRing(t)
+	r := c.emptyRing(t)
 	r.Hasty, r.Notices = 1, work.GiveNotice|work.TakeNotice
 	s.addRing(t, c, r)
 }

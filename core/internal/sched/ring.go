@@ -8,9 +8,7 @@ import (
 )
 
 // The ring algorithm takes one launch, in which each rank takes chunks from the previous rank and gives chunks to the next.
-var ringAlgorithm = algorithm{name: "ring", order: math.MaxInt32, build: buildRing}
-
-func init() { register(ringAlgorithm) }
+func init() { register(algorithm{name: "ring", order: math.MaxInt32, build: buildRing}) }
 
 // RingPlane joins neighbours in the ring of all ranks.
 var RingPlane = newPlane(1, planeTraits{geometry: func(t *Topology) wire.Geometry { return t.Geometry }})
@@ -24,7 +22,7 @@ type phase struct {
 }
 
 func buildRing(s *Schedule, t *Topology, c Collective) bool {
-	r := c.onRing(t)
+	r := c.emptyRing(t)
 	r.Total, r.Segment, r.First = c.Total, c.Total/uint64(r.Segments), uint32(t.Rank)%r.Segments
 	own := uint32(store) // of this rank's own part, where that is only copied
 	if c.inPlace() || c.Dst == 0 {

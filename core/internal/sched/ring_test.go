@@ -101,7 +101,7 @@ func ringOf(t require.TestingT, topology *Topology, call Call) ring {
 	c, err := topology.Check(call)
 	require.NoError(t, err)
 	var s Schedule
-	s.OnRing(topology, c)
+	s.try(named("ring"), topology, c)
 	require.Len(t, s.Steps, 1)
 	return ring{s.Steps[0].Ring, s.Steps[0].Transfers[work.ToNext].Size, s.Steps[0].Transfers[work.FromPrev].Size}
 }
