@@ -58,7 +58,7 @@ var (
 	aside = regexp.MustCompile(strings.Join([]string{
 		`^(runtime\.\S+ |time\.goFunc )*$`, `runtime\.(acquireSudog|malg|allgadd|typeAssert|\(\*timers\)\.addHeap) `, // Go's own caches
 		`http\.`, `monitor\.`, // the question
-		`handshake\.`, `reconnector\)`, `liveness\)\.enquire`, `rdma\.\(\*Conn\)\.watch`, `verbs\.\(\*Device\)\.listen`, // connections that come and go
+		`handshake\.`, `reconnector\)`, `liveness\)\.enquire`, `rdma\.\(\*conn\)\.watch`, `verbs\.\(\*Device\)\.listen`, // connections that come and go
 		`^(runtime\.\S+ |time\.\S+ )*link\.\(\*connection\)\.(reader|writer) `,
 	}, "|"))
 	// A queue or a pool allocates while it grows, and so does a pooled object at its first use. None does so in every round.

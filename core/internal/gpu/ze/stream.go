@@ -25,11 +25,13 @@ func (d *device) newStream(group uint32) (*stream, error) {
 }
 
 // event returns an event that is not signalled.
-func (s *stream) event() (event uintptr, err error) {
+func (s *stream) event() (_ uintptr, err error) {
 	if last := len(s.spare) - 1; last >= 0 {
-		event, s.spare = s.spare[last], s.spare[:last]
+		event := s.spare[last]
+		s.spare = s.spare[:last]
 		return event, nil
 	}
+	var event uintptr // only here, since the driver's pointer to it costs an allocation
 	index := len(s.events) % eventsPerPool
 	ofPool, ofEvent := describe(typeEventPool, hostVisible, eventsPerPool), describe(typeEvent, uint32(index), scopeHost, scopeHost)
 	defer runtime.KeepAlive(ofPool)
