@@ -27,7 +27,7 @@ size_t hetlink_metrics(char *buffer, size_t size) {
 HL_ADAPT(go, hlgo_api)
 
 static hetlink_status to_go(const char *name, struct hl_api_call call) {
-    struct hl_entry entry = {go, &call, HETLINK_ERROR_USAGE, call.verb == HL_JOIN};
+    struct hl_entry entry = {go, &call, HETLINK_ERROR_USAGE, call.verb == HL_JOIN || call.verb == HL_GROUP_JOIN || call.verb == HL_GROUP_USE_GPU};
     call.name = name, call.error = last_error;
     if (!hl_enter(&entry)) snprintf(last_error, sizeof last_error, "%s: %s", name, HL_FORKED_MESSAGE);
     return entry.result;
@@ -72,36 +72,58 @@ hetlink_status hetlink_join(const hetlink_id *id, int rank, int ranks, hetlink_c
     return TO_GO(HL_JOIN, .token = id, .rank = rank, .ranks = ranks, .out = communicator);
 }
 
-#define DATA .handle = communicator, .buffer = AT(send), .receive = AT(receive), .size = count, .type = type, .stream = AT(stream)
+#define CALL(...) TO_GO(HL_CALL, .handle = communicator, .token = &(hetlink_call){__VA_ARGS__}, .stream = AT(stream))
+#define DATA .send = send, .receive = receive, .count = count, .type = type
 
 hetlink_status hetlink_all_reduce(hetlink_communicator communicator, const void *send, void *receive, size_t count,
                                   hetlink_type type, hetlink_op op, void *stream) {
-    return TO_GO(HL_API_ALL_REDUCE, DATA, .op = op);
+    return CALL(HETLINK_ALL_REDUCE, DATA, .op = op);
 }
 
 hetlink_status hetlink_all_gather(hetlink_communicator communicator, const void *send, void *receive, size_t count,
                                   hetlink_type type, void *stream) {
-    return TO_GO(HL_API_ALL_GATHER, DATA);
+    return CALL(HETLINK_ALL_GATHER, DATA);
 }
 
 hetlink_status hetlink_broadcast(hetlink_communicator communicator, const void *send, void *receive, size_t count,
                                  hetlink_type type, int root, void *stream) {
-    return TO_GO(HL_API_BROADCAST, DATA, .rank = root);
+    return CALL(HETLINK_BROADCAST, DATA, .root = root);
 }
 
 hetlink_status hetlink_reduce(hetlink_communicator communicator, const void *send, void *receive, size_t count, hetlink_type type,
                               hetlink_op op, int root, void *stream) {
-    return TO_GO(HL_API_REDUCE, DATA, .op = op, .rank = root);
+    return CALL(HETLINK_REDUCE, DATA, .op = op, .root = root);
 }
 
 hetlink_status hetlink_reduce_scatter(hetlink_communicator communicator, const void *send, void *receive, size_t count,
                                       hetlink_type type, hetlink_op op, void *stream) {
-    return TO_GO(HL_API_REDUCE_SCATTER, DATA, .op = op);
+    return CALL(HETLINK_REDUCE_SCATTER, DATA, .op = op);
 }
 
 hetlink_status hetlink_exchange(hetlink_communicator communicator, const hetlink_transfer *transfers, size_t count, void *stream) {
-    return TO_GO(HL_API_EXCHANGE, .handle = communicator, .token = transfers, .size = count, .stream = AT(stream));
+    return CALL(HETLINK_EXCHANGE, .send = transfers, .count = count);
 }
+
+hetlink_status hetlink_group_join(const hetlink_id *id, int rank, int ranks, int timeout_ms, hetlink_group *group) {
+    return TO_GO(HL_GROUP_JOIN, .token = id, .rank = rank, .ranks = ranks, .timeout = timeout_ms, .out = group);
+}
+
+hetlink_status hetlink_group_start(hetlink_group group, const hetlink_call *calls, size_t count, void *stream, int timeout_ms,
+                                   hetlink_request *request) {
+    return TO_GO(HL_GROUP_START, .handle = group, .token = calls, .size = count, .stream = AT(stream), .timeout = timeout_ms, .out = request);
+}
+
+hetlink_status hetlink_group_send(hetlink_group group, const void *buffer, size_t size, int peer, uint64_t tag, hetlink_request *request) {
+    return TO_GO(HL_GROUP_SEND, .handle = group, .buffer = AT(buffer), .size = size, .rank = peer, .tag = tag, .out = request);
+}
+
+hetlink_status hetlink_group_receive(hetlink_group group, void *buffer, size_t size, int *peer, uint64_t tag, hetlink_request *request) {
+    return TO_GO(HL_GROUP_RECEIVE, .handle = group, .buffer = AT(buffer), .size = size, .peer = peer, .tag = tag, .out = request);
+}
+
+hetlink_status hetlink_group_abort(hetlink_group group, const char *cause) { return TO_GO(HL_GROUP_ABORT, .handle = group, .token = cause); }
+
+hetlink_status hetlink_group_close(hetlink_group group, int timeout_ms) { return TO_GO(HL_GROUP_CLOSE, .handle = group, .timeout = timeout_ms); }
 
 #define OF_HANDLE(name, verb) \
     hetlink_status name(uint64_t handle) { return TO_GO(verb, .handle = handle); }
@@ -112,3 +134,5 @@ OF_HANDLE(hetlink_channel_abort, HL_CHANNEL_ABORT)
 OF_HANDLE(hetlink_communicator_status, HL_COMMUNICATOR_STATUS)
 OF_HANDLE(hetlink_communicator_close, HL_COMMUNICATOR_CLOSE)
 OF_HANDLE(hetlink_communicator_abort, HL_COMMUNICATOR_ABORT)
+OF_HANDLE(hetlink_group_use_gpu, HL_GROUP_USE_GPU)
+OF_HANDLE(hetlink_group_status, HL_GROUP_STATUS)

@@ -19,24 +19,29 @@ enum hl_api_verb {
     HL_DEREGISTER,
     HL_NEW_ID,
     HL_JOIN,
-    HL_API_ALL_REDUCE,
-    HL_API_ALL_GATHER,
-    HL_API_BROADCAST,
-    HL_API_REDUCE,
-    HL_API_REDUCE_SCATTER,
-    HL_API_EXCHANGE,
+    HL_CALL,
     HL_COMMUNICATOR_STATUS,
     HL_COMMUNICATOR_CLOSE,
     HL_COMMUNICATOR_ABORT,
+    HL_GROUP_JOIN,
+    HL_GROUP_USE_GPU,
+    HL_GROUP_START,
+    HL_GROUP_SEND,
+    HL_GROUP_RECEIVE,
+    HL_GROUP_STATUS,
+    HL_GROUP_ABORT,
+    HL_GROUP_CLOSE,
     HL_API_VERBS,
 };
 
 struct hl_api_call {
     enum hl_api_verb verb;
-    uintptr_t handle, buffer, receive, stream, context, device;
+    uintptr_t handle, buffer, stream, context, device;
     size_t size;
-    int type, op, rank, ranks, timeout;
-    const void *token; // an address, an id or transfers
+    int rank, ranks, timeout;
+    int *peer;
+    uint64_t tag;
+    const void *token; // an address, an id, calls or a cause
     uint64_t *out;
     const char *name;
     char *error;

@@ -42,7 +42,7 @@ size_t hetlink_metrics(char *buffer, size_t size);
 hetlink_status hetlink_use_level_zero(void *context, void *device);
 
 /* A handle is never 0, and one that has ended is refused. */
-typedef uint64_t hetlink_listener, hetlink_channel, hetlink_request, hetlink_communicator;
+typedef uint64_t hetlink_listener, hetlink_channel, hetlink_request, hetlink_communicator, hetlink_group;
 
 /* Each holds a secret: whoever has it can connect. Pass it by any means. */
 typedef struct { unsigned char bytes[128]; } hetlink_address;
@@ -146,6 +146,56 @@ hetlink_status hetlink_communicator_status(hetlink_communicator communicator);
  * flight; abort releases them with undefined results, and needs no peer. */
 hetlink_status hetlink_communicator_close(hetlink_communicator communicator);
 hetlink_status hetlink_communicator_abort(hetlink_communicator communicator);
+
+/* A group is ranks whose calls do not block, as a framework's process group has
+ * them. Each call gives a request for hetlink_wait. The ranks meet at once, so that
+ * each knows if another is lost, and make a communicator at their first collective. */
+
+/* Waits for all ranks. */
+hetlink_status hetlink_group_join(const hetlink_id *id, int rank, int ranks, int timeout_ms, hetlink_group *group);
+/* Runs the group's collectives on the calling thread's current GPU, and not on the host. It comes before the first. */
+hetlink_status hetlink_group_use_gpu(hetlink_group group);
+
+typedef enum {
+    HETLINK_ALL_REDUCE = 0,
+    HETLINK_ALL_GATHER = 1,
+    HETLINK_BROADCAST = 2,
+    HETLINK_REDUCE = 3,
+    HETLINK_REDUCE_SCATTER = 4,
+    HETLINK_EXCHANGE = 5
+} hetlink_kind;
+
+/* The arguments of the function of that name. For an exchange, send is the array of transfers. */
+typedef struct {
+    hetlink_kind kind;
+    hetlink_type type;
+    hetlink_op op;
+    int root;
+    const void *send;
+    void *receive;
+    size_t count;
+} hetlink_call;
+
+/* Starts calls, after all earlier ones. A GPU puts them on the stream, and the first
+ * time waits for all ranks. If they take longer than the time-out once it is their turn,
+ * the group fails. The request may be NULL. A GPU keeps the buffers of one that fails until the group is aborted. */
+hetlink_status hetlink_group_start(hetlink_group group, const hetlink_call *calls, size_t count, void *stream, int timeout_ms,
+                                   hetlink_request *request);
+
+/* These are as on a channel, but a receive takes the peer's oldest send with its
+ * tag, and any number may be in flight. None waits for another, or for a collective.
+ * With HETLINK_ANY_RANK in *peer, the wait that ends the request leaves the sender there. */
+#define HETLINK_ANY_RANK (-1)
+hetlink_status hetlink_group_send(hetlink_group group, const void *buffer, size_t size, int peer, uint64_t tag, hetlink_request *request);
+hetlink_status hetlink_group_receive(hetlink_group group, void *buffer, size_t size, int *peer, uint64_t tag, hetlink_request *request);
+
+/* Returns the error for which a GPU's streams wait, if any. */
+hetlink_status hetlink_group_status(hetlink_group group);
+/* Ends every request with the cause, and tells the other ranks. It needs no peer, and the group must still be closed. */
+hetlink_status hetlink_group_abort(hetlink_group group, const char *cause);
+/* Waits for the collectives and the sends, and ends the handle. Receives without a match
+ * end at once. It fails only if a GPU's streams have gone on without their results. */
+hetlink_status hetlink_group_close(hetlink_group group, int timeout_ms);
 
 #ifdef __cplusplus
 }

@@ -68,6 +68,10 @@ type Communicator struct{ c *comm.Communicator }
 // Join waits until every rank has joined with the same id. If all of them fit
 // one Library, it returns no communicator but an id of that library's.
 func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []byte, err error) {
+	return join(ctx, id, comm.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), Library: m.Library, Streamless: m.Streamless})
+}
+
+func join(ctx context.Context, id ID, self comm.Self) (c *Communicator, libraryID []byte, err error) {
 	root, err := wire.ParseID(id)
 	if err != nil {
 		return nil, nil, err
@@ -76,7 +80,7 @@ func Join(ctx context.Context, id ID, m Member) (c *Communicator, libraryID []by
 	if err != nil {
 		return nil, nil, err
 	}
-	self := comm.Self{Rank: m.Rank, Size: m.Size, Device: m.Device.backend(), Island: cfg.Island, HostID: cfg.Host, Library: m.Library, Streamless: m.Streamless}
+	self.Island, self.HostID = cfg.Island, cfg.Host
 	if root.IsPlace() && cfg.KeyFile == "" {
 		return nil, nil, errNoKey
 	}

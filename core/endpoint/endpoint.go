@@ -125,7 +125,7 @@ func (o Options) start() (node *link.Node, err error) {
 func (e *Endpoint) Dial(ctx context.Context, to Address, o Options) error {
 	options := link.DialOptions{Class: o.TrafficClass}
 	if !o.Plain {
-		options.Siblings = parts - 1
+		options.Siblings = Siblings
 	}
 	var channel *Channel
 	node, err := o.start()
@@ -137,6 +137,19 @@ func (e *Endpoint) Dial(ctx context.Context, to Address, o Options) error {
 		return err
 	}
 	return e.attach(node, channel, 0)
+}
+
+// Siblings are opened with the first channel of an endpoint that is not plain.
+const Siblings = parts - 1
+
+// Over returns the endpoint of a channel that has been dialed or accepted.
+func Over(node *link.Node, channel *Channel, accepted bool) *Endpoint {
+	e, side := New(), 0
+	if accepted {
+		side = 1
+	}
+	_ = e.attach(node, channel, side) // nobody can have failed it yet
+	return e
 }
 
 // attach takes the side as 0 for the dialer and 1 for the acceptor.

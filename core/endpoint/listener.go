@@ -44,12 +44,11 @@ func (ls *Listener) Accept(ctx context.Context) (*Endpoint, error) {
 // TryAccept returns an endpoint that a peer has dialed, or nil.
 func (ls *Listener) TryAccept() *Endpoint { return ls.adopt(ls.inner.TryAccept()) }
 
-func (ls *Listener) adopt(channel *Channel) (e *Endpoint) {
-	if channel != nil {
-		e = New()
-		_ = e.attach(ls.node, channel, 1) // nobody can have failed it yet
+func (ls *Listener) adopt(channel *Channel) *Endpoint {
+	if channel == nil {
+		return nil
 	}
-	return e
+	return Over(ls.node, channel, true)
 }
 
 // Close refuses further endpoints, and those that were not yet accepted.

@@ -17,19 +17,21 @@ TYPES = (
 OPS = ("SUM", "PRODUCT", "MAX", "MIN", "AVG")
 BYTE = TYPES.index("uint8")
 
-_DATA = (c_uint64, c_void_p, c_void_p, c_size_t, c_int)
+# By hetlink_kind.
+ALL_REDUCE, ALL_GATHER, BROADCAST, REDUCE, REDUCE_SCATTER, EXCHANGE = range(6)
+ANY_RANK = PENDING = -1
+
 _SIGNATURES = {
     "new_id": (c_char_p,),
-    "join": (c_char_p, c_int, c_int, c_void_p),
-    "all_reduce": (*_DATA, c_int, c_void_p),
-    "reduce_scatter": (*_DATA, c_int, c_void_p),
-    "reduce": (*_DATA, c_int, c_int, c_void_p),
-    "all_gather": (*_DATA, c_void_p),
-    "broadcast": (*_DATA, c_int, c_void_p),
-    "exchange": (c_uint64, c_void_p, c_size_t, c_void_p),
-    "communicator_status": (c_uint64,),
-    "communicator_close": (c_uint64,),
-    "communicator_abort": (c_uint64,),
+    "wait": (c_uint64, c_int, c_void_p),
+    "group_join": (c_char_p, c_int, c_int, c_int, c_void_p),
+    "group_use_gpu": (c_uint64,),
+    "group_start": (c_uint64, c_void_p, c_size_t, c_void_p, c_int, c_void_p),
+    "group_send": (c_uint64, c_void_p, c_size_t, c_int, c_uint64, c_void_p),
+    "group_receive": (c_uint64, c_void_p, c_size_t, c_void_p, c_uint64, c_void_p),
+    "group_status": (c_uint64,),
+    "group_abort": (c_uint64, c_char_p),
+    "group_close": (c_uint64, c_int),
 }
 
 
@@ -39,6 +41,15 @@ class Error(RuntimeError):
 
 class Transfer(ctypes.Structure):
     _fields_ = (("buffer", c_void_p), ("size", c_size_t), ("peer", c_int), ("sends", c_int))
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int) for name in ("kind", "type", "op", "root")),
+        ("send", c_void_p),
+        ("receive", c_void_p),
+        ("count", c_size_t),
+    )
 
 
 @functools.cache
@@ -56,10 +67,20 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def call(name: str, *arguments: object) -> None:
+def call(name: str, *arguments: object) -> bool:
+    """Returns false if the time ran out."""
     library = _library()
-    if getattr(library, f"hetlink_{name}")(*arguments):
+    status = getattr(library, f"hetlink_{name}")(*arguments)
+    if status > 0:
         raise Error(library.hetlink_last_error().decode(errors="replace"))
+    return bool(status != PENDING)
+
+
+def make(name: str, *arguments: object) -> int:
+    """Calls a function that gives a handle."""
+    handle = c_uint64()
+    call(name, *arguments, ctypes.byref(handle))
+    return handle.value
 
 
 def new_id() -> bytes:
@@ -68,7 +89,6 @@ def new_id() -> bytes:
     return buffer.raw
 
 
-def join(unique_id: bytes, rank: int, size: int) -> int:
-    handle = c_uint64()
-    call("join", unique_id, rank, size, ctypes.byref(handle))
-    return handle.value
+def milliseconds(seconds: float) -> int:
+    """Returns a timeout_ms. What does not fit one is for ever."""
+    return round(seconds * 1000) if seconds < 2_000_000 else -1

@@ -1,7 +1,8 @@
-"""Turns tensors into calls on a communicator."""
+"""Turns tensors into calls of hetlink.h, and into what is left to do once those have ended."""
 
+import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,105 +26,122 @@ class Reduction:
     """One of PyTorch's operations on one type, which is refused before any rank is involved."""
 
     def __init__(self, op: Any, dtype: torch.dtype) -> None:
-        name = op.op.name
+        name = getattr(op, "op", op).name
         self.fold, self.factor = _BITWISE.get(name), None
         if name == "PREMUL_SUM":
             name, self.factor = "SUM", op.__getstate__()[1]
+        self.words = 1  # in an element
         if dtype == torch.bool:
-            name, dtype = _LOGICAL.get(name, f"{name} of bool"), torch.uint8
-        known = not dtype.is_floating_point if self.fold else dtype in _TYPES and name in _api.OPS
-        if not known:
+            name, dtype = _LOGICAL.get(name, name if self.fold else f"{name} of bool"), torch.uint8
+        elif dtype.is_complex and name in ("SUM", "AVG"):
+            dtype, self.words = dtype.to_real(), 2
+        whole = not (dtype.is_floating_point or dtype.is_complex)
+        if not (whole if self.fold else dtype in _TYPES and name in _api.OPS):
             raise ValueError(f"hetlink cannot reduce {dtype} with {name}")
-        self.codes = () if self.fold else (_TYPES[dtype], _api.OPS.index(name))
+        self.name = name
+        self.codes = (0, 0) if self.fold else (_TYPES[dtype], _api.OPS.index(name))
 
 
 class Calls:
-    """What one operation may do. It stages tensors that the device cannot use as they lie."""
+    """One operation. It stages tensors that the device cannot use as they lie."""
 
-    def __init__(self, handle: int, rank: int, size: int, device: torch.device, stream: int):
-        self._handle, self._rank, self._size = handle, rank, size
-        self._device, self._stream = device, stream
-        self._staged: list[tuple[Tensor, Tensor]] = []
+    def __init__(self, rank: int, size: int, device: torch.device):
+        self._rank, self._size, self._device = rank, size, device
+        self._calls: list[_api.Call] = []
+        self._lists: list[object] = []  # that the calls point to
+        self.buffers: list[Tensor] = []
+        self.sequels: list[Callable[[], object]] = []
 
-    def _call(self, name: str, *arguments: object) -> None:
-        words = (x.data_ptr() if isinstance(x, Tensor) else x for x in arguments)
-        _api.call(name, self._handle, *words, self._stream)
-
-    def _read(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device).resolve_conj().resolve_neg().contiguous()
-
-    def _update(self, tensor: Tensor) -> Tensor:
-        usable = self._read(tensor)
-        if usable is not tensor:
-            self._staged.append((tensor, usable))
-        return usable
-
-    def _empty(self, like: Tensor) -> Tensor:
-        return torch.empty((self._size, *like.shape), dtype=like.dtype, device=self._device)
-
-    def _scaled(self, tensor: Tensor, how: Reduction) -> Tensor:
-        return tensor if how.factor is None else self._read(tensor * how.factor)
-
-    def _folded(self, tensor: Tensor, how: Reduction) -> Tensor:
-        assert how.fold
-        parts = self._empty(tensor)
-        self.all_gather(parts, tensor)
-        return functools.reduce(how.fold, parts)
+    def array(self) -> tuple[object, int]:
+        return (_api.Call * len(self._calls))(*self._calls), len(self._calls)
 
     def finish(self) -> None:
-        for tensor, staged in self._staged:
-            tensor.copy_(staged)
+        if self.sequels:
+            with torch.inference_mode():  # which alone may write any kind of tensor
+                for sequel in self.sequels:
+                    sequel()
+
+    def _copy(self, x: Tensor, to: Tensor, kind: int, root: int = 0) -> None:
+        count, code = _elements(x)
+        self._add(x, to, count, kind, code, 0, root)
+
+    def _reduce(self, x: Tensor, to: Tensor, kind: int, how: Reduction, root: int = 0) -> None:
+        x = x if how.factor is None else self.read(x * how.factor)
+        self._add(x, to, to.numel() * how.words, kind, *how.codes, root)
+
+    def _add(self, x: Tensor, to: Tensor, count: int, *codes: int) -> None:
+        self.buffers += (x, to)
+        self._calls.append(_api.Call(*codes, x.data_ptr(), to.data_ptr(), count))
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device).resolve_conj().resolve_neg().contiguous()
+
+    def update(self, tensor: Tensor) -> Tensor:
+        usable = self.read(tensor)
+        if usable is not tensor:
+            self.sequels.append(lambda: tensor.copy_(usable))
+        return usable
+
+    def _gathered(self, tensor: Tensor) -> Tensor:
+        whole = torch.empty((self._size, *tensor.shape), dtype=tensor.dtype, device=self._device)
+        self.all_gather(whole, tensor)
+        return whole
+
+    def _fold(self, tensor: Tensor, how: Reduction, then: Callable[[Tensor], object]) -> None:
+        parts, fold = self._gathered(tensor), how.fold
+        assert fold
+        self.sequels.append(lambda: then(functools.reduce(fold, parts)))
 
     def all_reduce(self, tensor: Tensor, how: Reduction) -> None:
-        x = self._update(tensor)
         if how.fold:
-            x.copy_(self._folded(x, how))
+            self._fold(tensor, how, tensor.copy_)
         else:
-            self._call("all_reduce", self._scaled(x, how), x, x.numel(), *how.codes)
+            x = self.update(tensor)
+            self._reduce(x, x, _api.ALL_REDUCE, how)
 
-    def reduce(self, tensor: Tensor, how: Reduction, root: int) -> None:
-        x = self._update(tensor)
+    def reduce(self, tensor: Tensor, how: Reduction, root: int, to: Tensor | None = None) -> None:
+        to = tensor if to is None else to
         if how.fold:
-            result = self._folded(x, how)
-            x.copy_(result if root == self._rank else x)
+            self._fold(
+                tensor, how, lambda result: root != self._rank or to.copy_(result.view_as(to))
+            )
         else:
-            self._call("reduce", self._scaled(x, how), x, x.numel(), *how.codes, root)
+            out = self.update(to) if root == self._rank else self.read(tensor)
+            self._reduce(out if to is tensor else self.read(tensor), out, _api.REDUCE, how, root)
 
     def reduce_scatter(self, output: Tensor, whole: Tensor, how: Reduction) -> None:
-        out, x = self._update(output), self._read(whole)
         if how.fold:
-            out.copy_(self._folded(x, how).view(self._size, *out.shape)[self._rank])
+            shape = (self._size, *output.shape)
+            self._fold(whole, how, lambda result: output.copy_(result.view(shape)[self._rank]))
         else:
-            self._call("reduce_scatter", self._scaled(x, how), out, out.numel(), *how.codes)
+            self._reduce(self.read(whole), self.update(output), _api.REDUCE_SCATTER, how)
 
     def reduce_scatter_list(self, output: Tensor, parts: Sequence[Tensor], how: Reduction) -> None:
         if all(part.numel() == output.numel() for part in parts):
             self.reduce_scatter(output, torch.cat([part.flatten() for part in parts]), how)
             return
         for root, part in enumerate(parts):
-            mine = root == self._rank
-            self.reduce(output.copy_(part.view_as(output)) if mine else part.clone(), how, root)
+            self.reduce(part, how, root, output if root == self._rank else None)
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        x = self._read(tensor) if root == self._rank else self._update(tensor)
-        self._call("broadcast", x, x, *_elements(x), root)
+        x = self.read(tensor) if root == self._rank else self.update(tensor)
+        self._copy(x, x, _api.BROADCAST, root)
 
     def all_gather(self, whole: Tensor, tensor: Tensor) -> None:
-        x = self._read(tensor)
-        self._call("all_gather", x, self._update(whole), *_elements(x))
+        self._copy(self.read(tensor), self.update(whole), _api.ALL_GATHER)
 
     def all_gather_list(self, parts: Sequence[Tensor], tensor: Tensor) -> None:
-        if any(part.shape != tensor.shape for part in parts):
+        if any(part.numel() != tensor.numel() for part in parts):
             self.exchange([tensor] * self._size, parts)
             return
-        whole = self._empty(tensor)
-        self.all_gather(whole, tensor)
-        self._staged.extend(zip(parts, whole, strict=True))
+        pairs = list(zip(parts, self._gathered(tensor), strict=True))
+        self.sequels.append(lambda: [part.copy_(x.view_as(part)) for part, x in pairs])
 
     def gather(self, parts: Sequence[Tensor], tensor: Tensor, root: int) -> None:
         """Sends and receives name no root, so one element first shows that all mean the same."""
         token = self._token(tensor)
-        self._call("reduce", token, token, *_elements(token), _api.OPS.index("MAX"), root)
+        count, code = _elements(token)
+        self._add(token, token, count, _api.REDUCE, code, _api.OPS.index("MAX"), root)
         self.exchange([*[None] * root, tensor], parts)
 
     def scatter(self, tensor: Tensor, parts: Sequence[Tensor], root: int) -> None:
@@ -137,7 +155,28 @@ class Calls:
 
     def exchange(self, sends: Sequence[Tensor | None], receives: Sequence[Tensor | None]) -> None:
         """Each sequence has a place for every rank."""
-        buffers = [(self._read(x), peer, 1) for peer, x in enumerate(sends) if x is not None]
-        buffers += [(self._update(x), peer, 0) for peer, x in enumerate(receives) if x is not None]
+        buffers = [(self.read(x), peer, 1) for peer, x in enumerate(sends) if x is not None]
+        buffers += [(self.update(x), peer, 0) for peer, x in enumerate(receives) if x is not None]
         transfers = (_api.Transfer(x.data_ptr(), x.nbytes, peer, way) for x, peer, way in buffers)
-        self._call("exchange", (_api.Transfer * len(buffers))(*transfers), len(buffers))
+        array = (_api.Transfer * len(buffers))(*transfers)
+        self._lists.append(array)
+        self.buffers += (x for x, _, _ in buffers)
+        self._calls.append(
+            _api.Call(_api.EXCHANGE, 0, 0, 0, ctypes.addressof(array), 0, len(array))
+        )
+
+    def sum_sparse(self, outputs: Sequence[Tensor], own: Tensor, counts: list[int]) -> None:
+        """Each rank's own is coalesced, and has so many entries. All add them up in one order."""
+        indices, values = columns = [
+            x.new_empty((sum(counts), *x.shape[1:]), device=self._device)
+            for x in (own.indices().T, own.values())
+        ]
+        for x, column in zip((own.indices().T, own.values()), columns, strict=True):
+            self.exchange([self.read(x)] * self._size, column.split(counts))
+
+        def add_up() -> None:
+            total = torch.sparse_coo_tensor(indices.T, values, own.shape, check_invariants=True)
+            for output in outputs:
+                output.copy_(total.coalesce())
+
+        self.sequels.append(add_up)

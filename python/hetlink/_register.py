@@ -3,10 +3,13 @@
 import functools
 import os
 import re
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
 NAME = "hetlink"
+
+_name = ContextVar("name", default=NAME)  # of the group that is being made
 
 
 def register() -> None:
@@ -25,9 +28,11 @@ def _names(text: str) -> set[str]:
 
 
 def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    from . import _patches
     from ._group import Group
 
-    return Group(store, rank, size, timeout.total_seconds())
+    _patches.apply()
+    return Group(store, rank, size, timeout, _name.get())
 
 
 def _replace(c10d: Any, replaced: set[str]) -> None:
@@ -36,7 +41,17 @@ def _replace(c10d: Any, replaced: set[str]) -> None:
 
     @functools.wraps(make)
     def choose(size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any) -> Any:
-        chosen = NAME if _names(backend) & replaced else backend
-        return make(size, rank, ranks, chosen, *args, **kwargs)
+        if not _names(backend) & replaced:
+            return make(size, rank, ranks, backend, *args, **kwargs)
+        # Programs ask for Gloo's name before they use what only it has, or keep data on the CPU.
+        name = "gloo" if _names(backend) - {"cpu", "cuda"} == {"gloo"} else NAME
+        token = _name.set(name)
+        try:
+            group, store = make(size, rank, ranks, NAME, *args, **kwargs)
+        finally:
+            _name.reset(token)
+        if group in c10d._world.pg_map:
+            c10d._world.pg_map[group] = name, store
+        return group, store
 
     c10d._new_process_group_helper = choose

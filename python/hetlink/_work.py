@@ -1,72 +1,214 @@
-"""An operation that is under way."""
+"""Operations that are under way, as PyTorch's Work."""
 
+import contextlib
+import ctypes
+import math
 import threading
-import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import _api
 from ._api import Error
+from ._calls import Calls
+
+if TYPE_CHECKING:
+    from ._ranks import Ranks
+
+SLICE = 0.1  # seconds, after which a wait lets Python take its signals
 
 
-class Work(dist.Work):  # type: ignore[misc]
-    """It settles when a host rank has the result, or when a GPU's stream has the operation."""
+class _Thread(threading.local):
+    in_callback = False
 
-    def __init__(self, results: list[Tensor], limit: float, abort: Callable[[Error], None]):
+
+_thread = _Thread()
+
+
+class Base(dist.Work):  # type: ignore[misc]
+    """What is the same however an operation ends."""
+
+    error: Exception | None = None
+
+    def __init__(self, results: list[Tensor]):
         super().__init__()
-        self.limit, self.deadline = limit, time.monotonic() + limit
-        self.event: Any = None  # follows the operation on a GPU
-        self.settled = threading.Event()
-        self._results, self._abort = results, abort
-        self._error: Exception | None = None
-        self._claim = threading.Lock()
-        gpus = {x.device for x in results if x.is_cuda}
-        self._future = torch.futures.Future(devices=list(gpus))
-
-    def settle(self, error: Exception | None = None) -> None:
-        """Only the first call counts. On a GPU, the operation's stream must be current."""
-        if self._claim.acquire(blocking=False):
-            self._error = error
-            self.settled.set()
-            self._future.set_result(self._results)
-
-    def is_completed(self) -> bool:
-        return self.settled.is_set() and (self.event is None or bool(self.event.query()))
+        self._results = results
 
     def is_success(self) -> bool:
-        return self._error is None
+        return self.error is None
 
     def exception(self) -> Exception | None:
-        return self._error
+        return self.error
 
     def result(self) -> list[Tensor]:
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error
         return self._results
 
+    def at_end(self, note: Callable[[], None]) -> None:
+        """Is for the profiler. A GPU has a timeline of its own."""
+        note()
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+    def get_future_result(self) -> Any:
+        """Gives a WorkResult: 0 for success, or 2 for a failed communicator."""
+        return self.get_future().then(lambda _: 2 * bool(self.error))
+
+
+class OnStream(Base):
+    """An operation that a GPU's stream has. That stream must be current."""
+
+    def __init__(self, results: list[Tensor], event: Any):
+        super().__init__(results)
+        self._event = event
+        self._future = torch.futures.Future(devices=[event.device])
+        self._future.set_result(results)
+
+    def is_completed(self) -> bool:
+        return bool(self._event.query())
+
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self.settled.wait(timeout.total_seconds() if timeout else None):
-            self._abort(Error(f"a wait timed out after {timeout}"))
-            self.settled.wait()
-        self.result()
-        if self.event:
-            self.event.wait(torch.cuda.current_stream(self.event.device))
+        self._event.wait(torch.cuda.current_stream(self._event.device))
         return True
 
     def get_future(self) -> Any:
-        # Only an error that a callback raises is one to PyTorch's C++, such as DDP's.
-        return self._future.then(lambda _: self.result())
+        return self._future
 
 
-class Works(dist.Work):  # type: ignore[misc]
+class Request(Base):
+    """An operation that the host waits for. Whoever sees it end does what was left."""
+
+    def __init__(self, ranks: "Ranks", handle: int, calls: Calls, results: list[Tensor]):
+        super().__init__(results)
+        self.calls: Calls | None = calls  # until it has ended
+        self._ranks, self._handle, self._size = ranks, handle, ctypes.c_size_t()
+        self._asking, self._publishing = threading.Lock(), threading.Lock()
+        self._futures: tuple[Any, Any] | None = None
+        self._published = False
+        self._observer: threading.Thread | None = None
+
+    def settle(self, seconds: float) -> bool:
+        """Reports whether the operation has ended within the time."""
+        while self.calls and not self._ask(min(seconds, SLICE)):
+            if (seconds := seconds - SLICE) <= 0:
+                return False
+        return True
+
+    def _ask(self, seconds: float) -> bool:
+        if not self._asking.acquire(timeout=seconds):
+            return False
+        try:
+            size, limit = ctypes.byref(self._size), _api.milliseconds(seconds)
+            if self.calls and _api.call("wait", self._handle, limit, size):
+                self._finish(self.calls, self._size.value)
+                self.calls = None
+        except Exception as error:
+            self._ranks.keep(self.calls)
+            self.error, self.calls = error, None
+        finally:
+            self._asking.release()
+        return self.calls is None
+
+    def _finish(self, calls: Calls, size: int) -> None:
+        self._ranks.finish(calls)
+
+    def is_completed(self) -> bool:
+        return self.settle(0)
+
+    def at_end(self, note: Callable[[], None]) -> None:
+        def observe() -> None:
+            self.settle(math.inf)
+            note()
+
+        self._observer = threading.Thread(target=observe, name="hetlink", daemon=True)
+        self._observer.start()
+
+    def _limit(self) -> float:
+        return math.inf  # the core keeps a collective's
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._await(timeout.total_seconds() if timeout else self._limit())
+        self.result()
+        return True
+
+    def _await(self, limit: float) -> None:
+        if not self.settle(limit):
+            self._ranks.abort(f"a wait timed out after {limit:g} s")
+            self.settle(math.inf)
+        self._ranks.catch_up()
+        if self._observer:
+            self._observer.join()
+        if self._futures:
+            self._publish(*self._futures)
+
+    def _publish(self, inner: Any, outer: Any) -> None:
+        """Returns once the future is done, which PyTorch's C++ takes for granted after a wait."""
+        with self._publishing:
+            first, self._published = not self._published, True
+        if first:
+            before, _thread.in_callback = _thread.in_callback, True
+            inner.set_result(None)
+            _thread.in_callback = before
+        elif not outer.done():
+            with contextlib.suppress(RuntimeError):
+                outer.wait()
+
+    def get_future(self) -> Any:
+        with self._publishing:
+            fresh = self._futures is None
+            if self._futures is None:
+                inner = torch.futures.Future(
+                    devices=list({x.device for x in self._results if x.is_cuda})
+                )
+                # Only an error that a callback raises is one to PyTorch's C++, such as DDP's.
+                self._futures = inner, inner.then(lambda _: self.result())
+        # A callback may wait for the future, on the thread that would complete it.
+        if fresh and (_thread.in_callback or self.is_completed()):
+            self._await(self._limit())
+        elif fresh:
+            self._later(lambda: self._await(self._limit()))
+        return self._futures[1]
+
+    def _later(self, job: Callable[[], None]) -> None:
+        self._ranks.later(job)
+
+
+class Message(Request):
+    """A send or a receive."""
+
+    peer: ctypes.c_int
+    expected: int  # bytes
+
+    def _finish(self, calls: Calls, size: int) -> None:
+        if size != self.expected:
+            raise Error(f"rank {self.peer.value} sent {size} bytes to a receive of {self.expected}")
+        calls.finish()
+
+    def _limit(self) -> float:
+        return self._ranks.timeout
+
+    def _later(self, job: Callable[[], None]) -> None:
+        threading.Thread(target=job, name="hetlink", daemon=True).start()  # it ends in no order
+
+    def _source_rank(self) -> int:
+        return self.peer.value
+
+    source_rank = _source_rank
+
+
+class Several(Base):
     """Those that were submitted in one block."""
 
-    def __init__(self, works: list[Work]):
-        super().__init__()
+    def __init__(self, works: list[Base]):
+        super().__init__([x for work in works for x in work._results])
         self._works = works
 
     def is_completed(self) -> bool:
@@ -74,3 +216,7 @@ class Works(dist.Work):  # type: ignore[misc]
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return all(work.wait(timeout) for work in self._works)
+
+    def get_future(self) -> Any:
+        futures = torch.futures.collect_all([work.get_future() for work in self._works])
+        return futures.then(lambda done: [x for future in done.value() for x in future.value()])

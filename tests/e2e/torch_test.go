@@ -1,8 +1,10 @@
 package e2e
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -12,20 +14,56 @@ import (
 	"github.com/hetlink/hetlink/tests/harness"
 )
 
-// torchrun runs a script of tests/torch on stock PyTorch.
-func torchrun(t testing.TB, ranks int, script string, env ...string) string {
+// python runs stock PyTorch's, in tests/torch.
+func python(t testing.TB, env []string, args ...string) *exec.Cmd {
 	t.Helper()
 	env = append([]string{"PYTHONPATH=" + built("dist/lib/python"), "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "PYTHONDONTWRITEBYTECODE=1"}, env...)
-	args := strings.Fields(fmt.Sprintf("-m torch.distributed.run --nproc-per-node %d --master-addr 127.0.0.1 --master-port %s %s", ranks, freePort(t), script))
 	cmd := program(t, "torch", harness.Dep("torch/bin/python"), env, args...)
 	cmd.Dir = filepath.Join(harness.Root(), "tests/torch")
-	return output(t, cmd)
+	return cmd
+}
+
+func torchrun(t testing.TB, ranks int, script string, env ...string) string {
+	t.Helper()
+	args := strings.Fields(fmt.Sprintf("-m torch.distributed.run --nproc-per-node %d --master-addr 127.0.0.1 --master-port %s %s", ranks, freePort(t), script))
+	return output(t, python(t, env, args...))
 }
 
 // The test of the wheel does the same over shared memory.
 func TestTorchBackendMatchesGloo(t *testing.T) {
 	t.Parallel()
 	require.Equal(t, 3, strings.Count(torchrun(t, 3, "collectives.py", harness.Lanes("tcp")), "matches"))
+}
+
+func TestTorchBackendRunsRandomProgramsLikeGloo(t *testing.T) {
+	t.Parallel()
+	programs := map[bool]string{false: "40", true: "1000"}[thorough]
+	require.Equal(t, 3, strings.Count(torchrun(t, 3, "programs.py "+programs), "matches"))
+}
+
+func TestTorchBackendHasTheWholeInterface(t *testing.T) {
+	t.Parallel()
+	require.Equal(t, 3, strings.Count(torchrun(t, 3, "interface.py", "HETLINK_TORCH_REPLACES=gloo"), "passed"))
+}
+
+func TestTorchBackendTrainsOnAfterAKill(t *testing.T) {
+	t.Parallel()
+	for _, how := range []string{"destroy", "shrink"} { // without torchrun, which would end the survivors
+		var ranks [3]*exec.Cmd
+		var printed [3]bytes.Buffer
+		folder := t.TempDir()
+		for i := range ranks {
+			ranks[i] = python(t, []string{fmt.Sprint("RANK=", i)}, "survivors.py", how, folder)
+			ranks[i].Stdout, ranks[i].Stderr = &printed[i], &printed[i]
+			require.NoError(t, ranks[i].Start())
+		}
+		require.ErrorContains(t, ranks[2].Wait(), "killed", printed[2].String())
+		for i, rank := range ranks[:2] {
+			require.NoError(t, rank.Wait(), printed[i].String())
+			require.Contains(t, printed[i].String(), "trained among 2")
+		}
+	}
+	require.Equal(t, 3, strings.Count(torchrun(t, 3, "--max-restarts 1 survivors.py restart "+t.TempDir()), "trained among 3"))
 }
 
 type training struct {

@@ -134,12 +134,13 @@ def refusals():
     for call, message in (
         (lambda: dist.all_reduce(x, ReduceOp.BAND), "cannot reduce torch.float32 with BAND"),
         (lambda: dist.all_reduce(x.to(torch.int16)), "cannot reduce torch.int16"),
-        (lambda: dist.all_reduce(x.to_sparse()), "must be dense"),
+        (lambda: dist.broadcast(x.to_sparse(), 0), "must be dense"),
+        (lambda: dist.all_reduce(x.to_sparse(), ReduceOp.MAX), "can only be summed"),
         (lambda: dist.all_gather_into_tensor(x, x), "are not 3 times 6"),
         (lambda: dist.all_gather([x], x), "the list has 1 of 3"),
         (lambda: dist.all_to_all_single(x[:4], x[:4]), "4 rows cannot be split"),
         (lambda: dist.broadcast(x, group_src=3), "root 3 is not one of 3 ranks"),
-        (lambda: dist.recv(x), "must name its source"),
+        (lambda: dist.recv(x, group_src=3), "there is no rank 3"),
     ):
         try:
             call()

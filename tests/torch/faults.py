@@ -30,17 +30,18 @@ def without_room():
     def used(name):
         return int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
+    def alone():
+        dist.init_process_group("hetlink", store=dist.HashStore(), rank=0, world_size=1)
+
     for kind, value, message in (
         (resource.RLIMIT_NOFILE, lambda: len(os.listdir("/proc/self/fd")) + 3, "ulimit -n"),
         (resource.RLIMIT_AS, lambda: used("VmSize") + (600 << 20), "ulimit -v"),
         (resource.RLIMIT_DATA, lambda: used("VmData") + (100 << 20), "ulimit -d"),
     ):
-        dist.init_process_group("hetlink", store=dist.HashStore(), rank=0, world_size=1)
         before = resource.getrlimit(kind)
         resource.setrlimit(kind, (value(), before[1]))
-        fails(lambda: dist.all_reduce(torch.ones(3)), f"cannot start: .* raise {message}")
+        fails(alone, f"cannot start: .* raise {message}")
         resource.setrlimit(kind, before)
-        dist.destroy_process_group()
 
 
 def main():
@@ -55,17 +56,20 @@ def main():
     group = dist.new_group()
     fails(lambda: dist.all_reduce(x[: 2 + rank], group=group), "different calls.*of [23] float32")
 
-    unjoined, joined = (dist.new_group(timeout=timedelta(seconds=n)) for n in (0.5, 3))
-    waited = dist.new_group()
+    unjoined, joined, waited = (dist.new_group() for _ in range(3))
     for group in (joined, waited):
         dist.barrier(group)
+    for group, seconds in ((unjoined, 0.5), (joined, 1)):
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
     if rank == 0:
-        fails(lambda: dist.all_reduce(x, group=unjoined), r"timed out after 0.5 s")
+        fails(lambda: dist.all_reduce(x, group=unjoined), "its timeout of 500ms")
         future = dist.all_reduce(x, group=joined, async_op=True).get_future()
-        fails(future.wait, "timed out after 3 s", RuntimeError)
-        fails(lambda: dist.barrier(joined), "timed out")
+        fails(future.wait, "its timeout of 1s", RuntimeError)
+        fails(lambda: dist.barrier(joined), "its timeout")
         work = dist.all_reduce(x, group=waited, async_op=True)
         fails(lambda: work.wait(timedelta(seconds=0.2)), "a wait timed out")
+        lonely = (dist.HashStore(), 0, 2, timedelta(seconds=0.2))
+        fails(lambda: hetlink._register._create(*lonely), "rank 1 has not made the group")
     dist.barrier()
 
     model = DistributedDataParallel(torch.nn.Linear(3, 3))

@@ -6,12 +6,11 @@ import time
 import torch
 import torch.distributed as dist
 
-dist.init_process_group("hetlink")
-x = torch.ones(1)
-if dist.get_rank() == 0:
+if os.environ["RANK"] == "0":
     time.sleep(0.5)  # so that rank 1 finds the old id first
 elif os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     time.sleep(2)
     os._exit(1)
-dist.all_reduce(x)
+dist.init_process_group("hetlink")
+dist.all_reduce(x := torch.ones(1))
 print("sum", x.item())

@@ -69,7 +69,7 @@ func (p *Peers) keep(channel *link.Channel, progress func(int) wire.Progress) er
 			return context.Cause(life)
 		}
 		fallthrough
-	case wire.TagConnector, wire.TagSplit, wire.TagRegroup, wire.TagGrow:
+	case wire.TagConnector, wire.TagMessages, wire.TagSplit, wire.TagRegroup, wire.TagGrow:
 		box = p.box(tag, int(v.Rank))
 	case wire.TagProgress:
 		return channel.Tell(p.present, tag, progress(int(v.Rank)).Append(nil))

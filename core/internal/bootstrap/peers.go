@@ -49,8 +49,8 @@ func newPeers(node *link.Node, listener *link.Listener, members Members, rank in
 // Ours words an error of this rank's.
 func (p *Peers) Ours(err error) error { return ownedBy(p.Members[p.rank], err) }
 
-func (p *Peers) dial(ctx context.Context, rank int) (*link.Channel, error) {
-	channel, err := p.Node.DialWith(ctx, p.Members[rank].Address, link.DialOptions{Ask: func() { p.askToDial(rank, p.rank) }})
+func (p *Peers) dial(ctx context.Context, rank, siblings int) (*link.Channel, error) {
+	channel, err := p.Node.DialWith(ctx, p.Members[rank].Address, link.DialOptions{Siblings: siblings, Ask: func() { p.askToDial(rank, p.rank) }})
 	switch {
 	case ctx.Err() != nil && err != nil:
 		return nil, context.Cause(ctx)
@@ -87,8 +87,17 @@ func (p *Peers) HearDialMe(message []byte) {
 
 // Visit opens a channel to a rank, which takes it with Await.
 func (p *Peers) Visit(ctx context.Context, rank int, tag uint64, v wire.Visit) (*link.Channel, error) {
+	return p.visit(ctx, rank, tag, v, 0)
+}
+
+// VisitWith is Visit for a channel with siblings.
+func (p *Peers) VisitWith(ctx context.Context, rank int, tag uint64, siblings int) (*link.Channel, error) {
+	return p.visit(ctx, rank, tag, wire.Visit{}, siblings)
+}
+
+func (p *Peers) visit(ctx context.Context, rank int, tag uint64, v wire.Visit, siblings int) (*link.Channel, error) {
 	v.Rank = uint32(p.rank)
-	channel, err := p.dial(ctx, rank)
+	channel, err := p.dial(ctx, rank, siblings)
 	if err != nil {
 		return nil, err
 	}

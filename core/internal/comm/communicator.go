@@ -87,3 +87,34 @@ func (c *Communicator) endCall() {
 
 // Err returns the communicator's sticky error, or nil while it is healthy.
 func (c *Communicator) Err() error { return c.health.poll() }
+
+// Fail makes an error that names this rank sticky, and tells the others. It releases the calls of a host rank, but no stream.
+func (c *Communicator) Fail(err error) {
+	if !c.health.hasLeft() {
+		_ = c.health.fail(err)
+	}
+}
+
+// Peers returns the way to the other ranks.
+func (c *Communicator) Peers() *bootstrap.Peers { return c.peers }
+
+// Serial returns that of the last launch outside a graph.
+func (c *Communicator) Serial() uint64 { return c.executor.Serial() }
+
+// HasEnded reports whether the launch with a serial has, or else why it will not.
+func (c *Communicator) HasEnded(serial uint64) (ended bool, err error) {
+	h := c.health
+	if !h.unlessLeft(func() { ended = c.status.Done.Load() >= serial }) {
+		return false, h.diagnose()
+	}
+	if ended {
+		return true, h.cutShort()
+	}
+	return false, h.poll()
+}
+
+// IsBusy reports whether a launch has yet to end, or a graph may start one.
+func (c *Communicator) IsBusy() (busy bool) {
+	c.health.unlessLeft(func() { _, busy = c.executor.Activity() })
+	return busy
+}

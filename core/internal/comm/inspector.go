@@ -24,6 +24,7 @@ type Inspector struct {
 	journal *journal
 	status  *exec.Status
 	dues    *exec.Dues
+	light   bool
 }
 
 // Key is the same on every rank.
@@ -61,7 +62,10 @@ func (in *Inspector) Report(ctx context.Context, key string) (r report.Communica
 	if r, open = in.describe(); open && r.Key == key && r.Call != nil && r.Call.Number > 0 {
 		r.Behind, _ = in.findBehind(ctx, r.Call.Number)
 	}
-	return r, open
+	if in.light && r.Call != nil {
+		r.Call.What = "its first collective"
+	}
+	return r, open && (!in.light || r.Call != nil)
 }
 
 func (in *Inspector) member(rank int) report.Member {

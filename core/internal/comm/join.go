@@ -25,6 +25,7 @@ type Self struct {
 	HostID     string            // overrides the host
 	Library    vendorccl.Library // the vendor's, if the caller has one
 	Streamless bool
+	Light      bool // it only has the ranks meet, and so needs no FIFOs to speak of; see Equip
 }
 
 func (s Self) member(node *link.Node) (m wire.Member, err error) {
@@ -43,6 +44,9 @@ func (s Self) member(node *link.Node) (m wire.Member, err error) {
 	}
 	if node.Mapper() != nil {
 		m.Features |= wire.FeatureIPC
+	}
+	if s.Light {
+		m.Features |= wire.FeatureLight
 	}
 	if info.SeesPeers {
 		m.Features |= wire.FeaturePeerFIFOs
@@ -98,7 +102,7 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 	c.health = &health{peers: j.Peers, topology: t, connectors: connectors, status: status, island: vendorccl.NewHandle(self.Device)}
 	c.audit = newAudit(c.health)
 	c.health.ownCalls = c.audit.latest
-	c.Inspector = &Inspector{health: c.health, journal: c.journal, status: status}
+	c.Inspector = &Inspector{health: c.health, journal: c.journal, status: status, light: self.Light}
 	if g, isGPU := self.Device.(gpu.GPU); isGPU && self.Streamless {
 		c.streamless = &streamless{c: c, staging: exec.Staging{GPU: g}}
 	}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
+	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/core/vendorccl"
 	"github.com/hetlink/hetlink/internal/fault"
@@ -23,7 +24,22 @@ func (c *Communicator) Split(color, key int32, library vendorccl.Library) (Child
 	if c.health.revoked.Load() {
 		tag = wire.TagRegroup
 	}
-	return c.regroup(c.among(tag, nil), wire.Visit{Color: color, Key: key}, library)
+	return c.regroup(c.among(tag, nil), wire.Visit{Color: color, Key: key}, c.self.with(library))
+}
+
+// Equip makes a communicator of a light one's ranks, for collectives on a device. Every rank calls it.
+func (c *Communicator) Equip(device gpu.Device) (Child, error) {
+	if err := c.Err(); err != nil {
+		return Child{}, err
+	}
+	self := c.self
+	self.Device, self.Light = device, false
+	return c.regroup(c.among(wire.TagSplit, nil), wire.Visit{Key: int32(self.Rank)}, self)
+}
+
+func (s Self) with(library vendorccl.Library) Self {
+	s.Library = library
+	return s
 }
 
 // Grow makes a communicator of so many ranks, in which these keep their places. Every rank calls it,
@@ -35,7 +51,7 @@ func (c *Communicator) Grow(size int, root wire.Address, library vendorccl.Libra
 	if err := c.health.diagnose(); err != nil {
 		return Child{}, err
 	}
-	return c.regroup(c.among(wire.TagGrow, nil), wire.Visit{Key: int32(size), Root: root}, library)
+	return c.regroup(c.among(wire.TagGrow, nil), wire.Visit{Key: int32(size), Root: root}, c.self.with(library))
 }
 
 // Shrink makes a communicator of all ranks but some, which need not be alive.
@@ -51,10 +67,9 @@ func (c *Communicator) Shrink(excluded []int, abort bool, library vendorccl.Libr
 		c.interrupt("aborted the communicator")
 		c.health.release()
 	}
-	r, busy := c.among(wire.TagShrink, excluded), false
-	child, err := c.regroup(r, wire.Visit{Color: r.ShrinkColor()}, library)
-	c.health.unlessLeft(func() { _, busy = c.executor.Activity() })
-	if err == nil && (abort || !busy) { // or a stream would be left waiting
+	r := c.among(wire.TagShrink, excluded)
+	child, err := c.regroup(r, wire.Visit{Color: r.ShrinkColor()}, c.self.with(library))
+	if err == nil && (abort || !c.IsBusy()) { // or a stream would be left waiting
 		c.health.forgive(abort)
 	}
 	return child, err
@@ -72,7 +87,7 @@ func (c *Communicator) among(tag uint64, excluded []int) bootstrap.Regroup {
 	return r
 }
 
-func (c *Communicator) regroup(r bootstrap.Regroup, wish wire.Visit, library vendorccl.Library) (child Child, err error) {
+func (c *Communicator) regroup(r bootstrap.Regroup, wish wire.Visit, self Self) (child Child, err error) {
 	ctx, stop := context.WithCancel(c.peers.Alive)
 	defer stop()
 	if r.Awaiting(r.Ranks[0]); r.Tag == wire.TagSplit || r.Tag == wire.TagGrow {
@@ -87,8 +102,7 @@ func (c *Communicator) regroup(r bootstrap.Regroup, wish wire.Visit, library ven
 		}()
 	}
 	err = r.Run(wish, func(ctx context.Context, seat wire.Seat) (err error) {
-		self := c.self
-		self.Rank, self.Size, self.Library = int(seat.Rank), int(seat.Size), library
+		self.Rank, self.Size = int(seat.Rank), int(seat.Size)
 		child, err = Join(ctx, c.peers.Node, seat.Root, self)
 		return err
 	})

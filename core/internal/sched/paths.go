@@ -76,6 +76,8 @@ func ChooseSizes(members []wire.Member, local bool) wire.Sizes {
 	switch ipc := !slices.ContainsFunc(members, func(m wire.Member) bool {
 		return m.Features&wire.FeatureIPC == 0 || m.Vendor != first.Vendor || m.Vendor == wire.Host || m.Machine != first.Machine
 	}); {
+	case first.Features&wire.FeatureLight != 0:
+		s.Geometry, s.Small, s.Stride = wire.Geometry{Slots: 4, SlotSize: 4 << 10}, 8<<10, 8<<10
 	case ipc: // a slot for each of the kernel's blocks at every step
 		s.Slots, s.SlotSize = 64, 256<<10
 	case local: // as fast, and the pipeline fills sooner

@@ -25,6 +25,7 @@ func (v Vendor) String() string { return nameOf(v, "host", "cuda", "rocm", "xpu"
 const (
 	FeatureIPC       = 1 << iota // it may use the IPC lane
 	FeaturePeerFIFOs             // another GPU may write a FIFO that lies in its own
+	FeatureLight                 // it will make no collective on this communicator
 )
 
 // Member is what a rank tells the root, and the root tells every rank.

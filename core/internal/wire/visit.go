@@ -11,6 +11,7 @@ const (
 	TagGrow    = 33 // as TagSplit; the visit may bring the address of the new root
 	TagPlace   = 13 // the answer to those four: a Seat
 
+	TagMessages = 28 // the channel and its siblings are an endpoint, for tagged messages to you
 	TagProgress = 29 // how many calls have you made? The answer has this tag too
 
 	TagConnector = 64 // plus a plane's number, below 64: make the connector from me on that plane

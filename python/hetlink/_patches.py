@@ -1,0 +1,67 @@
+"""Where PyTorch takes for granted that a backend is written in C++."""
+
+import functools
+import inspect
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._dynamo import eval_frame
+from torch.distributed import distributed_c10d as c10d
+
+from ._group import Group
+from ._work import Base, OnStream, Request, Several
+
+_forward_works: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _around(owner: Any, wrapper: Any) -> None:
+    """Has the wrapper called in place of its namesake, which it gets first."""
+    if original := getattr(owner, wrapper.__name__, None):
+
+        @functools.wraps(original)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            return wrapper(original, *arguments, **keywords)
+
+        setattr(owner, wrapper.__name__, call)
+
+
+def _set_forward_pass_work_handle(original: Any, reducer: Any, work: Any, *rest: Any) -> None:
+    """DDP's reducer holds only a work's C++ half, which is useless once the other is collected."""
+    _forward_works[reducer] = work
+    original(reducer, work, *rest)
+
+
+def _create_shrunk_process_group(
+    original: Any, group: Any, ranks: Any, facts: Any, *rest: Any, **more: Any
+) -> Any:
+    if not isinstance(group, Group):
+        return original(group, ranks, facts, *rest, **more)
+    group.setGroupName(facts["new_group_name"])
+    group.setGroupDesc(f"{facts['original_group_name']}:shrunk")
+    return group
+
+
+def _set_pg_timeout(original: Any, timeout: timedelta, group: Any = None) -> None:
+    if isinstance(ours := group or c10d._get_default_group(), Group):
+        ours.set_timeout(timeout)
+    else:
+        original(timeout, group)
+
+
+def _hide_from_dynamo(*classes: type) -> None:
+    """It would compile these methods when PyTorch's C++ calls them, and cannot."""
+    skip = eval_frame._FrameAction.SKIP
+    for method in (x for cls in classes for x in vars(cls).values() if inspect.isfunction(x)):
+        eval_frame.set_code_exec_strategy(
+            method.__code__, eval_frame._FrameExecStrategy(skip, skip)
+        )
+
+
+@functools.cache
+def apply() -> None:
+    _hide_from_dynamo(Group, Base, OnStream, Request, Several)
+    _around(dist.Reducer, _set_forward_pass_work_handle)
+    _around(c10d, _create_shrunk_process_group)
+    _around(c10d, _set_pg_timeout)

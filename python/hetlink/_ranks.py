@@ -1,0 +1,247 @@
+"""A group of hetlink.h, and how its calls meet PyTorch's streams, tensors and threads."""
+
+import atexit
+import ctypes
+import math
+import os
+import queue
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _api
+from ._api import Error
+from ._calls import Calls
+from ._meeting import share_id
+from ._work import Base, Message, OnStream, Request
+
+WATCH_EVERY, AT_EXIT = 0.1, 2  # seconds
+HOST = torch.device("cpu")
+
+Operation = Callable[[Calls], None]
+Extents = list[tuple[int, int]]
+
+
+def _extents(tensors: Sequence[Tensor]) -> Extents:
+    def end(x: Tensor) -> int:
+        last = sum((length - 1) * step for length, step in zip(x.shape, x.stride(), strict=True))
+        return int(x.data_ptr() + (last + 1) * x.element_size())
+
+    return [(x.data_ptr(), end(x)) for x in tensors if x.layout == torch.strided and x.numel()]
+
+
+def _overlap(these: Extents, those: Extents) -> bool:
+    return any(start < stop and begin < end for start, end in these for begin, stop in those)
+
+
+class Ranks:
+    def __init__(self, store: Any, rank: int, size: int, timeout: float, on_host: bool):
+        self.timeout = timeout
+        self.named_device: torch.device | None = None
+        self._rank, self._size = rank, size
+        self._device = HOST if on_host or not torch.cuda.is_available() else None
+        self._stream: Any = None
+        self._last: OnStream | None = None
+        self._captured = False  # so a replay may be waiting at any time
+        self._order = threading.RLock()  # held while an operation starts
+        # Not yet seen to have ended, with the tensors that they were given.
+        self._collectives: deque[tuple[Request, Sequence[Tensor], bool]] = deque()
+        self._messages: list[Message] = []
+        self._kept: list[object] = []
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: dict[object, threading.Thread] = {}
+        self._closed = threading.Event()
+        unique_id = share_id(store, rank, size, timeout)
+        self._handle = _api.make("group_join", unique_id, rank, size, _api.milliseconds(timeout))
+        atexit.register(self._exit)
+
+    def _run(self, target: Callable[[], None]) -> None:
+        """Starts a thread, the first time."""
+        thread = threading.Thread(target=target, name="hetlink", daemon=True)
+        if self._threads.setdefault(target, thread) is thread:
+            thread.start()
+
+    def _use_gpu(self, tensors: Sequence[Tensor]) -> torch.device:
+        """A rank that sees a CUDA or ROCm GPU uses it. An XPU's tensors go through the host."""
+        device = next((x.device for x in tensors if x.is_cuda), self.named_device)
+        device = device or torch.device("cuda", torch.cuda.current_device())
+        # Of high priority, because PyTorch deals out a few streams of each in turn.
+        self._stream = torch.cuda.Stream(device, -1)
+        with torch.cuda.stream(self._stream):
+            self._stream.record_event()  # which gives this thread the GPU's context
+            _api.call("group_use_gpu", self._handle)
+        self._run(self._watch)
+        return device
+
+    def _record(self, operation: Operation, device: torch.device) -> Calls:
+        calls = Calls(self._rank, self._size, device)
+        with torch.no_grad():
+            operation(calls)
+        return calls
+
+    def submit(
+        self, operation: Operation, outputs: list[Tensor], inputs: list[Tensor], limit: float
+    ) -> Base:
+        tensors, time = [*outputs, *inputs], _api.milliseconds(limit)
+        with self._order:
+            if self._closed.is_set():
+                raise Error("the group has been destroyed")
+            self.catch_up()
+            device = self._device = self._device or self._use_gpu(tensors)
+            if not self._stream:
+                calls = self._record(operation, device)
+                staged = self._is_staged(calls, tensors)
+                if self._await_earlier(tensors, staged) and staged:
+                    calls = self._record(operation, device)
+                handle = _api.make("group_start", self._handle, *calls.array(), 0, time)
+            else:
+                self._await_earlier(tensors, True)
+                self._stream.wait_stream(torch.cuda.current_stream(device))
+                with torch.cuda.stream(self._stream):
+                    calls, staged = self._record(operation, device), True
+                    start = (self._handle, *calls.array(), self._stream.cuda_stream, time)
+                    if all(x.device == device for x in tensors):
+                        _api.call("group_start", *start, None)
+                        return self._follow(calls, outputs, tensors)
+                    handle = _api.make("group_start", *start)
+            work = Request(self, handle, calls, outputs)
+            self._collectives.append((work, tensors, staged))
+            return work
+
+    def _follow(self, calls: Calls, outputs: list[Tensor], tensors: list[Tensor]) -> OnStream:
+        calls.finish()
+        for x in tensors:
+            for part in (x._indices(), x._values()) if x.is_sparse else (x,):
+                part.record_stream(self._stream)
+        work = OnStream(outputs, self._stream.record_event())
+        if torch.cuda.is_current_stream_capturing():
+            self._captured = True
+        else:
+            self._last = work
+        return work
+
+    @staticmethod
+    def _is_staged(calls: Calls, tensors: Sequence[Tensor]) -> bool:
+        given = set(map(id, tensors))
+        return bool(calls.sequels) or not given.issuperset(map(id, calls.buffers))
+
+    def _await_earlier(self, tensors: Sequence[Tensor], staged: bool) -> bool:
+        """The core keeps its calls in order, but the copies before and after them are made here."""
+        earlier = [(work, theirs) for work, theirs, copies in self._copy() if staged or copies]
+        ours = _extents(tensors) if earlier else []
+        for work, theirs in reversed(earlier):
+            if _overlap(ours, _extents(theirs)):
+                work.settle(math.inf)
+                self.catch_up()
+                return True
+        return False
+
+    def _copy(self) -> list[tuple[Request, Sequence[Tensor], bool]]:
+        return list(self._collectives.copy())
+
+    def catch_up(self) -> None:
+        """Finishes the collectives that have ended, since a program may wait for the last alone."""
+        for entry in self._copy():
+            if not entry[0].settle(0):
+                break
+        with self._order:
+            while self._collectives and not self._collectives[0][0].calls:
+                self._collectives.popleft()
+
+    def finish(self, calls: Calls) -> None:
+        calls.finish()
+        if self._stream and calls.sequels:  # before another stream gets the staging memory
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def keep(self, calls: Calls | None) -> None:
+        """A GPU may use the buffers of a failed operation until the group ends."""
+        if self._stream:
+            self._kept.append(calls)
+
+    def transfer(self, tensor: Tensor, peer: int, tag: int, sends: bool) -> Message:
+        """The core reaches a CUDA or ROCm tensor where it lies."""
+        calls = Calls(self._rank, self._size, tensor.device if tensor.is_cuda else HOST)
+        with self._order, torch.no_grad():
+            self._await_earlier([tensor], True)
+            x = calls.read(tensor) if sends else calls.update(tensor)
+            calls.buffers.append(x)
+            if x.is_cuda:
+                torch.cuda.current_stream(x.device).synchronize()
+            word = ctypes.c_int(peer)
+            name, whom = ("group_send", peer) if sends else ("group_receive", ctypes.byref(word))
+            handle = _api.make(name, self._handle, x.data_ptr(), x.nbytes, whom, tag % (1 << 64))
+            work = Message(self, handle, calls, [tensor])
+            work.peer, work.expected = word, x.nbytes
+            if len(self._messages) & (len(self._messages) - 1) == 0:  # each time that they double
+                self._messages = [x for x in self._messages if not x.is_completed()]
+            self._messages.append(work)
+        return work
+
+    def later(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+        self._run(self._serve)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # and with it the tensors
+
+    def _watch(self) -> None:
+        while not self._closed.wait(WATCH_EVERY):
+            try:
+                _api.call("group_status", self._handle)
+            except Error as error:
+                if not self._closed.is_set():
+                    self._end_if_harmed(str(error))
+
+    def _end_if_harmed(self, cause: str) -> None:
+        """An operation that a stream has cannot raise, and would leave half a result."""
+        if self._captured or (self._last and not self._last.is_completed()):
+            print(f"hetlink: {cause}; ending the process", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def abort(self, cause: str, fatal: bool = True) -> None:
+        if fatal:
+            self._end_if_harmed(cause)
+        self._last, self._captured = None, False
+        if not self._closed.is_set():
+            _api.call("group_abort", self._handle, cause.encode())
+
+    def close(self, limit: float) -> None:
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        atexit.unregister(self._exit)
+        try:
+            _api.call("group_close", self._handle, _api.milliseconds(limit))
+        except Error as error:
+            if self._last:
+                raise Error(f"a GPU went on without a result: {error}") from None
+        finally:
+            for work in self._pending():
+                work.settle(math.inf)
+            self._collectives.clear()
+            self._messages, self._kept = [], []
+            self._stop()
+
+    def _pending(self) -> list[Request]:
+        return [*(work for work, _, _ in self._copy()), *self._messages]
+
+    def _stop(self) -> None:
+        """A thread that is inside PyTorch when Python ends would crash the process."""
+        self._closed.set()
+        self._jobs.put(None)
+        for thread in set(self._threads.values()) - {threading.current_thread()}:
+            thread.join(AT_EXIT)
+
+    def _exit(self) -> None:
+        """Python is about to free the tensors. The core itself waits for a GPU's streams."""
+        if all(work.is_completed() for work in self._pending()):
+            self._stop()
+        else:
+            self.close(AT_EXIT)
