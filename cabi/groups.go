@@ -86,6 +86,9 @@ func start(c *apiCall, g *core.Group) error {
 func givingTask(c *apiCall, sender *C.int, begin func() (*core.Task, error)) error {
 	return giving(c, &tasks, func() (*task, error) {
 		t, err := begin()
+		if err == nil && t.OnGPU {
+			UsesGPU()
+		}
 		return &task{t, sender}, err
 	})
 }

@@ -26,6 +26,8 @@ type Task struct {
 	// Of a message, once it is done.
 	Peer int
 	Size uint64
+	// OnGPU is known from the start of a message.
+	OnGPU bool
 }
 
 func newTask() *Task { return &Task{done: make(chan struct{})} }
@@ -214,7 +216,7 @@ func post(to func(tagged.Message) error, buffer uintptr, size uint64, written bo
 	if m.Buffer, err = endpoint.Check(buffer, size, written); err != nil {
 		return nil, err
 	}
-	m.Done = t.end
+	m.Done, t.OnGPU = t.end, m.GPU != nil
 	return t, to(m)
 }
 

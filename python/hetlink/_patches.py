@@ -6,13 +6,17 @@ import weakref
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import _register_work, _resolve_process_group
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
 
 from ._group import Group
 from ._work import Base, OnStream, Request, Several
 
+_library = torch.library.Library("_c10d_functional", "IMPL")
 _forward_works: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -50,6 +54,38 @@ def _set_pg_timeout(original: Any, timeout: timedelta, group: Any = None) -> Non
         original(timeout, group)
 
 
+def all_gather_into_tensor_out(group: Group, x: Tensor, size: int, *, out: Tensor) -> Tensor:
+    _register_work(out, group.all_gather_single(out, x))
+    return out
+
+
+def batch_p2p_ops(group: Group, *lists: list[Any]) -> list[Tensor]:
+    results = []
+    for op, peer, tag, x in zip(*lists, strict=True):
+        sends = op == "isend"
+        results.append(x.new_empty(0) if sends else x)
+        _register_work(results[-1], (group.send if sends else group.recv)([x], peer, tag))
+    return results
+
+
+def _take_over(ours: Any) -> None:
+    """These functional collectives look for a backend inside the group, their last argument."""
+    if not hasattr(torch.ops._c10d_functional, ours.__name__):
+        return
+    op = getattr(torch.ops._c10d_functional, ours.__name__).default
+
+    def kernel(original: Any, keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        *data, name = arguments
+        group = _resolve_process_group(name) if isinstance(name, str) else name
+        if isinstance(group, Group):
+            return ours(group, *data, **keywords)
+        return original.call_boxed(keys, *arguments, **keywords)
+
+    for key in ("CPU", "CUDA", "XPU"):
+        chooser = functools.partial(kernel, torch.library.get_kernel(op, key))
+        _library.impl(op, chooser, key, with_keyset=True)
+
+
 def _hide_from_dynamo(*classes: type) -> None:
     """It would compile these methods when PyTorch's C++ calls them, and cannot."""
     skip = eval_frame._FrameAction.SKIP
@@ -62,6 +98,8 @@ def _hide_from_dynamo(*classes: type) -> None:
 @functools.cache
 def apply() -> None:
     _hide_from_dynamo(Group, Base, OnStream, Request, Several)
+    _take_over(all_gather_into_tensor_out)
+    _take_over(batch_p2p_ops)
     _around(dist.Reducer, _set_forward_pass_work_handle)
     _around(c10d, _create_shrunk_process_group)
     _around(c10d, _set_pg_timeout)

@@ -51,7 +51,8 @@ class Ranks:
         self._order = threading.RLock()  # held while an operation starts
         # Not yet seen to have ended, with the tensors that they were given.
         self._collectives: deque[tuple[Request, Sequence[Tensor], bool]] = deque()
-        self._messages: list[Message] = []
+        self._messages: set[Request] = set()
+        self._look_at = 1  # so many of those
         self._kept: list[object] = []
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: dict[object, threading.Thread] = {}
@@ -158,13 +159,15 @@ class Ranks:
         if self._stream and calls.sequels:  # before another stream gets the staging memory
             torch.cuda.current_stream(self._device).synchronize()
 
-    def keep(self, calls: Calls | None) -> None:
-        """A GPU may use the buffers of a failed operation until the group ends."""
-        if self._stream:
-            self._kept.append(calls)
+    def forget(self, work: Request) -> None:
+        self._messages.discard(work)
+        if work.error and self._stream:  # which may use the buffers until the group ends
+            self._kept.append(work.calls)
 
     def transfer(self, tensor: Tensor, peer: int, tag: int, sends: bool) -> Message:
         """The core reaches a CUDA or ROCm tensor where it lies."""
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise ValueError("hetlink: a graph cannot capture a send or a receive")
         calls = Calls(self._rank, self._size, tensor.device if tensor.is_cuda else HOST)
         with self._order, torch.no_grad():
             self._await_earlier([tensor], True)
@@ -177,9 +180,9 @@ class Ranks:
             handle = _api.make(name, self._handle, x.data_ptr(), x.nbytes, whom, tag % (1 << 64))
             work = Message(self, handle, calls, [tensor])
             work.peer, work.expected = word, x.nbytes
-            if len(self._messages) & (len(self._messages) - 1) == 0:  # each time that they double
-                self._messages = [x for x in self._messages if not x.is_completed()]
-            self._messages.append(work)
+            if len(self._messages) >= self._look_at:  # for those that nobody waits for
+                self._look_at = 2 * sum(not x.is_completed() for x in self._messages.copy()) + 1
+            self._messages.add(work)
         return work
 
     def later(self, job: Callable[[], None]) -> None:
@@ -226,11 +229,11 @@ class Ranks:
             for work in self._pending():
                 work.settle(math.inf)
             self._collectives.clear()
-            self._messages, self._kept = [], []
+            self._kept.clear()
             self._stop()
 
     def _pending(self) -> list[Request]:
-        return [*(work for work, _, _ in self._copy()), *self._messages]
+        return [*(work for work, _, _ in self._copy()), *self._messages.copy()]
 
     def _stop(self) -> None:
         """A thread that is inside PyTorch when Python ends would crash the process."""

@@ -89,7 +89,7 @@ class Request(Base):
     def __init__(self, ranks: "Ranks", handle: int, calls: Calls, results: list[Tensor]):
         super().__init__(results)
         self.calls: Calls | None = calls  # until it has ended
-        self._ranks, self._handle, self._size = ranks, handle, ctypes.c_size_t()
+        self._ranks, self._handle = ranks, handle
         self._asking, self._publishing = threading.Lock(), threading.Lock()
         self._futures: tuple[Any, Any] | None = None
         self._published = False
@@ -106,16 +106,22 @@ class Request(Base):
         if not self._asking.acquire(timeout=seconds):
             return False
         try:
-            size, limit = ctypes.byref(self._size), _api.milliseconds(seconds)
-            if self.calls and _api.call("wait", self._handle, limit, size):
-                self._finish(self.calls, self._size.value)
+            if self.calls and self._has_ended(self.calls, seconds):
+                self._ranks.forget(self)
                 self.calls = None
-        except Exception as error:
-            self._ranks.keep(self.calls)
-            self.error, self.calls = error, None
         finally:
             self._asking.release()
         return self.calls is None
+
+    def _has_ended(self, calls: Calls, seconds: float) -> bool:
+        size = ctypes.c_size_t()
+        try:
+            if not _api.call("wait", self._handle, _api.milliseconds(seconds), ctypes.byref(size)):
+                return False
+            self._finish(calls, size.value)
+        except Exception as error:
+            self.error = error
+        return True
 
     def _finish(self, calls: Calls, size: int) -> None:
         self._ranks.finish(calls)

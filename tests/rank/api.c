@@ -24,6 +24,28 @@ int do_join(struct request *r) {
     return API(join, (hetlink_id *)&id, number(r, 1), number(r, 0), &r->value);
 }
 
+// meet <ranks> <rank> <id> <timeout>
+int do_meet(struct request *r) {
+    token id = token_in(r, 2);
+    return API(group_join, (hetlink_id *)&id, number(r, 1), number(r, 0), number(r, 3), &r->value);
+}
+
+// start_sum <group> <buffer> <count of int32> <stream> <timeout> <1 for a request>
+int do_start_sum(struct request *r) {
+    hetlink_call sum = {HETLINK_ALL_REDUCE, HETLINK_INT32, HETLINK_SUM, 0, (void *)number(r, 1), (void *)number(r, 1), number(r, 2)};
+    return API(group_start, number(r, 0), &sum, 1, (void *)number(r, 3), number(r, 4), number(r, 5) ? &r->value : NULL);
+}
+
+static int sender;
+
+// receive_from <group> <buffer> <size> <peer> <tag>
+int do_receive_from(struct request *r) {
+    sender = number(r, 3);
+    return API(group_receive, number(r, 0), (void *)number(r, 1), number(r, 2), &sender, number(r, 4), &r->value);
+}
+
+int do_sender(struct request *r) { return r->value = sender, 0; }
+
 int do_listen(struct request *r) {
     token address;
     return API(listen, &r->value, (hetlink_address *)&address) ?: (answer_token(r, &address), 0);

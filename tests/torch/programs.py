@@ -227,7 +227,16 @@ class Step:
 
     def functionals(self):
         x, whole = self.tensor(2).contiguous(), self.tensor(self.size).contiguous()
+        ops, name = torch.ops._c10d_functional, self.g.group_name
+        gathered, got = torch.cat([x] * self.size), torch.zeros_like(x)
+        peers = [(self.rank + 1) % self.size, (self.rank - 1) % self.size]
+        ops.all_gather_into_tensor_out(x, self.size, name, out=gathered)
+        tags = [16 * self.rng.getrandbits(20)] * 2
+        for y in (gathered, *ops.batch_p2p_ops(["isend", "irecv"], peers, tags, [x, got], name)):
+            ops.wait_tensor(y)
         return [], [
+            gathered,
+            got,
             functional.all_reduce(x, "max", self.g) + 0,
             functional.broadcast(x, self.root, self.g) + 0,
             functional.all_gather_tensor(x, 0, self.g) + 0,
