@@ -53,7 +53,7 @@ dist/share/hetlink/%: build/%
 
 # -Bsymbolic: a shim's calls to its own exports must not reach a vendor's.
 # nodelete: what it has loaded, Go included, outlives any dlclose.
-shim = $(wildcard $(1)/shim/* $(1)/*.h cabi/loader/* cabi/*.h cabi/calls/*.h) internal/release/release.go
+shim = $(wildcard $(1)/shim/* $(1)/*.h cabi/loader/* cabi/*.h cabi/calls/*.h cabi/nccl/*.h) internal/release/release.go
 SHIM_CC = $(CC) $(WARNINGS) $(CFLAGS) -shared -fPIC -fvisibility=hidden -DRELEASE_SYMBOL='"$(RELEASE_SYMBOL)"' -o $@ $(filter %.c,$^) \
 	-Wl,-soname,$(@F),-Bsymbolic,-z,nodelete,-z,defs -ldl -pthread
 

@@ -3,7 +3,7 @@
 #define HETLINK_API_H
 
 #include "hetlink.h"
-#include "nccl_result.h"
+#include "nccl/result.h"
 
 enum hl_api_verb {
     HL_USE_LEVEL_ZERO,

@@ -14,7 +14,7 @@
 #include <time.h>
 
 #include "_cgo_export.h"
-#include "nccl_result.h"
+#include "nccl/result.h"
 #include "stack.h"
 
 static bool forked;

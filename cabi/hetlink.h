@@ -153,7 +153,8 @@ hetlink_status hetlink_communicator_abort(hetlink_communicator communicator);
 
 /* Waits for all ranks. */
 hetlink_status hetlink_group_join(const hetlink_id *id, int rank, int ranks, int timeout_ms, hetlink_group *group);
-/* Runs the group's collectives on the calling thread's current GPU, and not on the host. It comes before the first. */
+/* Runs the group's collectives on the calling thread's current GPU, and not on the host. It comes before the first.
+ * If the process has loaded NCCL or RCCL by then, that works among the ranks of its vendor. */
 hetlink_status hetlink_group_use_gpu(hetlink_group group);
 
 typedef enum {

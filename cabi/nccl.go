@@ -1,27 +1,16 @@
 package cabi
 
-// #include "nccl_result.h"
+// #include "nccl/result.h"
 import "C"
 
 import (
 	"cmp"
 	"errors"
-	"fmt"
 
+	"github.com/hetlink/hetlink/cabi/nccl"
 	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/internal/fault"
 )
-
-// coded is an error with its NCCL code already chosen.
-type coded struct {
-	error
-	code int
-}
-
-// WithCode returns an error for which NCCLCode gives this code.
-func WithCode(code int, format string, args ...any) error {
-	return coded{fmt.Errorf(format, args...), code}
-}
 
 // Invalid returns an error for a bad argument.
 func Invalid(format string, args ...any) error { return fault.Argument.Errorf(format, args...) }
@@ -36,7 +25,7 @@ var codes = map[error]int{
 
 // NCCLCode returns the ncclResult_t of an error.
 func NCCLCode(err error) int {
-	var chosen coded
+	var chosen nccl.Error
 	errors.As(err, &chosen)
-	return cmp.Or(chosen.code, codes[core.Kind(err)], C.NCCL_SYSTEM_ERROR)
+	return cmp.Or(chosen.Code, codes[core.Kind(err)], C.NCCL_SYSTEM_ERROR)
 }

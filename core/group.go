@@ -11,6 +11,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/comm"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/tagged"
+	"github.com/hetlink/hetlink/core/vendorccl"
 	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/fifo"
@@ -67,6 +68,7 @@ type Group struct {
 
 	starting sync.Mutex // keeps a GPU's calls in the order of their jobs
 	device   Device
+	library  vendorccl.Library
 	begun    bool
 
 	mu      sync.Mutex
@@ -94,13 +96,14 @@ func Meet(ctx context.Context, id ID, rank, size int) (*Group, error) {
 }
 
 // Use chooses the device for collectives, before the first. Otherwise it is the host.
-func (g *Group) Use(d Device) error {
+// The library, if any, works among the ranks of an island, even if that is all of them.
+func (g *Group) Use(d Device, library vendorccl.Library) error {
 	g.starting.Lock()
 	defer g.starting.Unlock()
 	if g.begun {
 		return fault.Usage.Errorf("a group keeps the device of its first collective")
 	}
-	g.device = d
+	g.device, g.library = d, library
 	return nil
 }
 
@@ -145,7 +148,7 @@ func (g *Group) failure() error {
 
 func (g *Group) make(calls func(*Communicator) error) error {
 	if g.working.Load() == nil {
-		child, err := newChild(g.met.c.Equip(g.device.backend()))
+		child, err := newChild(g.met.c.Equip(g.device.backend(), g.library))
 		if err != nil {
 			return err
 		}

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "../cabi/nccl_result.h"
+#include "../cabi/nccl/result.h"
 
 enum {
     HL_NET_HANDLE_SIZE = 128,

@@ -3,10 +3,7 @@
 #define HETLINK_CALL_H
 
 #include "../cabi/calls/request.h"
-
-typedef struct {
-    unsigned char bytes[128];
-} nccl_id;
+#include "../cabi/nccl/vendor.h"
 
 // These follow those of request.h.
 enum {
@@ -35,18 +32,6 @@ enum { HL_CELL = 2 };
 // The top bits of every handle and cell, which no pointer or size has, though other data may. It is cabi.Mark.
 enum { HL_MARK = 0x4854, HL_MARK_AT = 48 };
 #define HL_CELL_ADDRESS ((UINT64_C(1) << HL_MARK_AT) - 4)
-
-struct hl_words {
-    uintptr_t at[8];
-};
-
-// The vendor's library.
-struct hl_vendor {
-    int is_rccl, version;
-    int (*init)(void **comm, int nranks, const nccl_id *id, int rank, void *config);
-    void *(*symbol)(const char *name);
-    int (*invoke)(void *function, struct hl_words arguments);
-};
 
 struct hl_call {
     HL_REQUEST

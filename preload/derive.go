@@ -22,10 +22,8 @@ func (c *communicator) derive(call *C.struct_hl_call) error {
 	if err != nil {
 		return err
 	}
-	if in.parent, in.member, in.library.vendor = &c.Communicator, c.Member, c.library.vendor; in.library.config == nil {
-		in.library.config = c.library.config
-	}
-	in.offerLibrary()
+	in.parent, in.member = &c.Communicator, c.Member
+	in.offer(c.library)
 	if call.verb == C.HL_GROW {
 		return c.grow(call, in)
 	}

@@ -14,17 +14,11 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
+	"github.com/hetlink/hetlink/cabi/nccl"
 	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/internal/config"
 	"github.com/hetlink/hetlink/internal/logging"
 )
-
-// configHead starts every ncclConfig_t.
-type configHead struct {
-	size     uint64
-	magic, _ uint32
-	blocking int32
-}
 
 const (
 	configMagic = 0xcafebeef
@@ -42,7 +36,7 @@ type initCall struct {
 	parent     *calls.Communicator // of a split or a shrink
 	background bool
 	encrypted  bool
-	library    library
+	library    nccl.Library
 	vendorID   []byte // set if the vendor's library is to make the communicator
 	vendorsOwn bool   // and the program brought that id
 }
@@ -53,15 +47,15 @@ func newInit(call *C.struct_hl_call) (*initCall, error) {
 	}
 	in := &initCall{out: (*uintptr)(call.out), encrypted: call.encrypted != 0}
 	*in.out = 0
-	if head := (*configHead)(call.config); head != nil {
-		if head.magic != configMagic || head.size < uint64(unsafe.Offsetof(head.blocking)+4) || head.size > maxConfig {
+	if head := (*nccl.ConfigHead)(call.config); head != nil {
+		if head.Magic != configMagic || head.Size < uint64(unsafe.Offsetof(head.Blocking)+4) || head.Size > maxConfig {
 			return nil, cabi.Invalid("the ncclConfig_t was not set up with NCCL_CONFIG_INITIALIZER")
 		}
-		in.library.config, in.background = C.GoBytes(call.config, C.int(head.size)), head.blocking == 0 && call.verb == C.HL_INIT
+		in.library.Config, in.background = C.GoBytes(call.config, C.int(head.Size)), head.Blocking == 0 && call.verb == C.HL_INIT
 	}
 	// The vendor may get the config after its owner has freed the names. The copies stay for good.
 	for _, offset := range configNames {
-		if field := in.library.config[min(offset, len(in.library.config)):]; len(field) >= 8 && binary.LittleEndian.Uint64(field) != 0 {
+		if field := in.library.Config[min(offset, len(in.library.Config)):]; len(field) >= 8 && binary.LittleEndian.Uint64(field) != 0 {
 			name := C.strdup((*C.char)(unsafe.Add(nil, binary.LittleEndian.Uint64(field))))
 			binary.LittleEndian.PutUint64(field, uint64(uintptr(unsafe.Pointer(name))))
 		}
@@ -77,18 +71,20 @@ func initRank(call *C.struct_hl_call) error {
 	if call.id == nil {
 		return cabi.Invalid("the pointer to the unique id is NULL")
 	}
-	in.library.vendor, in.member = call.vendor, core.Member{Rank: int(call.rank), Size: int(call.nranks)}
+	in.member = core.Member{Rank: int(call.rank), Size: int(call.nranks)}
 	if in.member.Device, err = cabi.CurrentDevice(); err != nil {
 		return err
 	}
-	in.offerLibrary()
+	in.offer(nccl.At(unsafe.Pointer(call.vendor)))
 	return submitInits(call, in.with(*(*core.ID)(unsafe.Pointer(call.id))))
 }
 
-func (in *initCall) offerLibrary() {
-	if in.library.serves(in.member.Device) {
-		in.member.Library = in.library
+// offer keeps the call's own config, if it has one.
+func (in *initCall) offer(library nccl.Library) {
+	if in.library.Config != nil {
+		library.Config = in.library.Config
 	}
+	in.library, in.member.Library = library, library.For(in.member.Device)
 }
 
 var bypassed = sync.OnceFunc(func() {

@@ -15,25 +15,23 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
+	"github.com/hetlink/hetlink/cabi/nccl"
 	"github.com/hetlink/hetlink/core"
 )
 
 // communicator is what an ncclComm_t of ours stands for.
 type communicator struct {
 	calls.Communicator
-	library library                 // for its children
+	library nccl.Library            // for its children
 	growing atomic.Pointer[core.ID] // from ncclCommGetUniqueId, until it is used
 }
 
 var (
-	api = calls.API{Prefix: "nccl", Types: len(calls.Types)}
+	api = calls.API{Prefix: "nccl", Types: len(nccl.Types)}
 
 	communicators cabi.Handles[communicator]
 	givenOut      sync.Map // cells, and the vendor's handles
 )
-
-// errInProgress is a non-blocking vendor call's success.
-var errInProgress = errors.New("in progress")
 
 //export hlgo_nccl
 func hlgo_nccl(call *C.struct_hl_call) C.int { return report(call, dispatch(call)) }
@@ -45,7 +43,7 @@ func report(call *C.struct_hl_call, err error) C.int {
 	switch {
 	case err == nil:
 		return C.NCCL_SUCCESS
-	case errors.Is(err, errInProgress):
+	case errors.Is(err, nccl.ErrInProgress):
 		return C.NCCL_IN_PROGRESS
 	}
 	return C.int(request(call).Report(err))
@@ -137,7 +135,7 @@ func (g *group) end() error {
 	inits := g.inits
 	g.inits = nil
 	made := runInits(inits)
-	return cmp.Or(begun(made), g.Run(), made) // an init that is in progress must hide no error
+	return cmp.Or(nccl.Begun(made), g.Run(), made) // an init that is in progress must hide no error
 }
 
 // collectiveConfig is ncclCollConfig_t. What it leaves out only tunes NCCL's kernels.

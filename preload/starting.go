@@ -13,6 +13,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/cabi/nccl"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -46,13 +47,13 @@ func (in *initCall) start() error {
 		if s.err = in.join(ctx); s.err == nil && in.vendorID != nil {
 			s.err = in.joinVendor()
 		}
-		if s.err == nil || errors.Is(s.err, errInProgress) {
+		if s.err == nil || errors.Is(s.err, nccl.ErrInProgress) {
 			s.err = nil
 			cell.Store(*in.out)
 			starts.Delete(handle)
 		}
 	}()
-	return errInProgress
+	return nccl.ErrInProgress
 }
 
 // settle takes a call on a cell that is still empty. If it is full afterwards, the shim makes the call.

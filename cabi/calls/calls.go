@@ -1,5 +1,5 @@
-// Package calls owns what NCCL's API and oneCCL's have in common: their codes
-// for types and reductions, the calls that both have alike, and groups. It calls cabi and core.
+// Package calls owns what NCCL's API and oneCCL's have in common: the calls that both
+// have alike, and groups. Both use nccl's codes for types and reductions. It calls cabi and core.
 package calls
 
 // #include "request.h"
@@ -10,17 +10,9 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/cabi/nccl"
 	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/internal/logging"
-)
-
-// By the codes of both APIs.
-var (
-	Types = []core.Type{
-		core.Int8, core.Uint8, core.Int32, core.Uint32, core.Int64, core.Uint64,
-		core.Float16, core.Float32, core.Float64, core.BFloat16, core.Float8E4M3, core.Float8E5M2,
-	}
-	Ops = []core.Op{core.Sum, core.Prod, core.Max, core.Min, core.Avg}
 )
 
 // The same FP8 codes mean other types on some AMD GPUs.
@@ -29,7 +21,7 @@ var fnuz = map[core.Type]core.Type{core.Float8E4M3: core.Float8E4M3FNUZ, core.Fl
 // API is what tells the two apart.
 type API struct {
 	Prefix string // of its names
-	Types  int    // how many of Types it has
+	Types  int    // how many of nccl.Types it has
 	Packed bool   // the shares of its uneven all-to-all lie end to end, and need no offsets
 }
 
@@ -101,8 +93,8 @@ func (c *Communicator) elementType(code C.int) (core.Type, error) {
 	if code < 0 || int(code) >= c.API.Types {
 		return 0, cabi.Invalid("%d is not an %sDataType_t", code, c.API.Prefix)
 	}
-	if other, differs := fnuz[Types[code]]; differs && c.Member.Device.FNUZ() {
+	if other, differs := fnuz[nccl.Types[code]]; differs && c.Member.Device.FNUZ() {
 		return other, nil
 	}
-	return Types[code], nil
+	return nccl.Types[code], nil
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/cabi/nccl"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -21,8 +22,8 @@ type collective struct {
 func (c *Communicator) collective(r *Request, t core.Type, g *Group) error {
 	call := core.Call{Send: uintptr(r.send), Receive: uintptr(r.receive), Count: uint64(r.count), Type: t, Stream: uintptr(r.stream)}
 	k := collective{Call: call, verb: r.verb, root: int(r.root)}
-	if r.op >= 0 && int(r.op) < len(Ops) {
-		k.op = Ops[r.op]
+	if r.op >= 0 && int(r.op) < len(nccl.Ops) {
+		k.op = nccl.Ops[r.op]
 	} else if made, err := c.findOp(int(r.op), false); err != nil {
 		return err
 	} else if made.element != t {

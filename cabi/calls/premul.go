@@ -6,13 +6,8 @@ import (
 	"sync"
 
 	"github.com/hetlink/hetlink/cabi"
+	"github.com/hetlink/hetlink/cabi/nccl"
 	"github.com/hetlink/hetlink/core"
-)
-
-// Where the scalar of a pre-multiplied sum is.
-const (
-	ScalarOnDevice = iota
-	ScalarOnHost
 )
 
 type preMulSum struct {
@@ -39,9 +34,9 @@ func (c *Communicator) createOp(r *Request) error {
 	}
 	op := &preMulSum{element: t}
 	switch residence {
-	case ScalarOnDevice:
+	case nccl.ScalarOnDevice:
 		op.scalarAt = scalar
-	case ScalarOnHost:
+	case nccl.ScalarOnHost:
 		var bits [8]byte
 		copy(bits[:], cabi.BytesAt(scalar, uint64(t.Size())))
 		op.scalar = binary.LittleEndian.Uint64(bits[:])
@@ -55,7 +50,7 @@ func (c *Communicator) createOp(r *Request) error {
 	if free < 0 {
 		free, u.made = len(u.made), append(u.made, nil)
 	}
-	u.made[free], *out = op, int32(len(Ops)+free)
+	u.made[free], *out = op, int32(len(nccl.Ops)+free)
 	return nil
 }
 
@@ -63,7 +58,7 @@ func (c *Communicator) findOp(code int, forget bool) (*preMulSum, error) {
 	u := &c.userOps
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	i := code - len(Ops)
+	i := code - len(nccl.Ops)
 	if i < 0 || i >= len(u.made) || u.made[i] == nil {
 		return nil, cabi.Invalid("%d is not an %sRedOp_t that this communicator has made", code, c.API.Prefix)
 	}

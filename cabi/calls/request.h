@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "../nccl_result.h"
+#include "../nccl/result.h"
 
 enum {
     HL_ALL_REDUCE,

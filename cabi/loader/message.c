@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "../nccl_result.h"
+#include "../nccl/result.h"
 
 static char last_error[HL_ERROR_SIZE];
 static bool busy;

@@ -18,6 +18,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
+	"github.com/hetlink/hetlink/cabi/nccl"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -36,7 +37,7 @@ type group struct {
 }
 
 var (
-	api = calls.API{Prefix: "oneccl", Types: slices.Index(calls.Types, core.BFloat16) + 1, Packed: true}
+	api = calls.API{Prefix: "oneccl", Types: slices.Index(nccl.Types, core.BFloat16) + 1, Packed: true}
 
 	communicators cabi.Handles[communicator]
 	groups        calls.Groups[group]
@@ -131,7 +132,7 @@ func (c *communicator) tellDevice(out *C.int) error {
 	case out == nil:
 		return calls.ErrNoResult
 	case c.Member.Device.Ordinal() < 0:
-		return cabi.WithCode(C.NCCL_INVALID_USAGE, "the communicator has no GPU, because onecclSetDevice did not come before it")
+		return nccl.Errorf(C.NCCL_INVALID_USAGE, "the communicator has no GPU, because onecclSetDevice did not come before it")
 	}
 	*out = C.int(c.device)
 	return nil

@@ -1,5 +1,5 @@
 // Package vendorccl owns the communicator of NCCL or RCCL that works inside an island: joining it,
-// calling it, and ending it while other threads may be in it. The preload implements its
+// calling it, and ending it while other threads may be in it. cabi/nccl implements its
 // interfaces, which is why it is not internal; it is no part of the API. It calls gpu and sched.
 package vendorccl
 
@@ -49,6 +49,7 @@ type Part = sched.Part
 
 // The verbs of a Part.
 const (
+	AllReduce     = sched.AllReduce
 	Reduce        = sched.Reduce
 	ReduceScatter = sched.ReduceScatter
 	Broadcast     = sched.Broadcast

@@ -54,7 +54,7 @@ API(int, ncclGetUniqueId, (nccl_id *id)) {
 }
 
 #define INIT(ids, settings) \
-    TO_GO(HL_INIT, .out = comm, .nranks = nranks, .id = ids, .rank = rank, .config = settings, .vendor = hl_vendor())
+    TO_GO(HL_INIT, .out = comm, .nranks = nranks, .id = ids, .rank = rank, .config = settings, .vendor = hetlink_private_vendor())
 
 API(int, ncclCommInitRank, (void **comm, int nranks, nccl_id id, int rank)) {
     if (!hl_in_vendor) return INIT(&id, NULL);
@@ -83,7 +83,7 @@ static int vendor_group_end(void) { RETURN_VENDOR(ncclGroupEnd, (), NULL); }
 API(int, ncclGroupStart, (void)) {
     if (hl_in_vendor) return vendor_group_start();
     group.depth++;
-    if (!hl_vendor()) return NCCL_SUCCESS;
+    if (!hetlink_private_vendor()) return NCCL_SUCCESS;
     group.vendor_depth++;
     return vendor_group_start();
 }
@@ -183,10 +183,10 @@ ROUTED(ncclCommRevoke, (void *comm, int flags), (comm, flags), HL_REVOKE, .op = 
 // A new rank has no communicator, and joins whoever made the id.
 API(int, ncclCommGrow, (void *comm, int nranks, const nccl_id *id, int rank, void **out, void *config)) {
     SETTLE(__func__, HL_GROW, out)
-    bool joins_ours = !comm && !hl_in_vendor && (!id || memcmp(id, "hetlink", 8) == 0 || !hl_vendor());
+    bool joins_ours = !comm && !hl_in_vendor && (!id || memcmp(id, "hetlink", 8) == 0 || !hetlink_private_vendor());
     if (joins_ours || is_ours(comm))
         return TO_GO(comm ? HL_GROW : HL_INIT, .comm = (uintptr_t)comm, .out = out, .nranks = nranks, .id = id, .rank = rank, .config = config,
-                     .vendor = hl_vendor());
+                     .vendor = hetlink_private_vendor());
     RETURN_VENDOR(ncclCommGrow, (comm, nranks, id, rank, out, config), comm);
 }
 
@@ -199,7 +199,7 @@ struct encryption {
 EXPORT int ncclSetEncryption(const struct encryption *config);
 
 static int vendor_set_encryption(const struct encryption *config) {
-    if (!hl_vendor()) return NCCL_SUCCESS;
+    if (!hetlink_private_vendor()) return NCCL_SUCCESS;
     RETURN_VENDOR(ncclSetEncryption, (config), NULL);
 }
 

@@ -33,7 +33,6 @@ static inline void *in_cell(void *cell) { return __atomic_load_n((void **)((uint
 int hl_not_built(const char *name);
 
 // vendor.c
-const struct hl_vendor *hl_vendor(void);                // NULL if none is loaded
 void *hl_vendor_symbol(const char *name, void **cache); // NULL if there is none
 int hl_no_vendor(const char *name, const void *comm);
 bool hl_adopt_vendor(void *address); // reports whether that lies in the vendor's library

@@ -1,49 +1,24 @@
-// Finds the NCCL or RCCL that the host has loaded. Python loads it locally, so
-// RTLD_NEXT would not.
+// Finds the NCCL or RCCL that the host has loaded, and leads Go's calls to it past our own exports.
 #define _GNU_SOURCE
-#include <dlfcn.h>
-#include <limits.h>
-#include <link.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <string.h>
 
+#include "../../cabi/nccl/search.h"
 #include "shim.h"
 
 __thread int hl_in_vendor;
 
 static void *library;
 
-struct search {
-    int skip;
-    char path[PATH_MAX];
-};
-
-// Wheels may rename the file to libnccl-<hash>.so.2.
-static int next_candidate(struct dl_phdr_info *info, size_t size, void *data) {
-    (void)size;
-    struct search *search = data;
-    const char *name = basename(info->dlpi_name);
-    if ((strncmp(name, "libnccl", 7) != 0 && strncmp(name, "librccl", 7) != 0) || search->skip-- > 0) return 0;
-    snprintf(search->path, sizeof search->path, "%s", info->dlpi_name);
-    return 1;
-}
-
 static bool is_self(void *address) { return hl_is_same_object(address, &library); }
+
+static bool is_library(void *handle) {
+    void *function = hl_dlsym(handle, "ncclCommInitRank");
+    return function && !is_self(function);
+}
 
 static void *find_library(void) {
     void *found = __atomic_load_n(&library, __ATOMIC_ACQUIRE);
-    for (int skip = 0; !found; skip++) {
-        struct search search;
-        search.skip = skip;
-        if (!dl_iterate_phdr(next_candidate, &search)) return NULL;
-        void *handle = dlopen(search.path, RTLD_LAZY | RTLD_NOLOAD);
-        void *function = handle ? hl_dlsym(handle, "ncclCommInitRank") : NULL;
-        if (function && !is_self(function))
-            __atomic_store_n(&library, found = handle, __ATOMIC_RELEASE);
-        else if (handle)
-            dlclose(handle);
-    }
+    if (!found && (found = search_library(is_library))) __atomic_store_n(&library, found, __ATOMIC_RELEASE);
     return found;
 }
 
@@ -92,11 +67,7 @@ int hl_left_vendor(int result) {
 
 static void *symbol(const char *name) { return hl_dlsym(library, name); }
 
-// The caller clears up after a call, so one signature fits all that take only words.
-static int invoke(void *function, struct hl_words w) {
-    int (*f)(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t) = function;
-    return FROM_INSIDE(f(w.at[0], w.at[1], w.at[2], w.at[3], w.at[4], w.at[5], w.at[6], w.at[7]));
-}
+static int invoke(void *function, struct hl_words w) { return FROM_INSIDE(hl_invoke(function, w)); }
 
 static int init(void **comm, int nranks, const nccl_id *id, int rank, void *config) {
     return FROM_INSIDE(config ? ncclCommInitRankConfig(comm, nranks, *id, rank, config) : ncclCommInitRank(comm, nranks, *id, rank));
@@ -105,12 +76,11 @@ static int init(void **comm, int nranks, const nccl_id *id, int rank, void *conf
 static struct hl_vendor vendor = {.init = init, .symbol = symbol, .invoke = invoke};
 
 static void describe(void) {
-    Dl_info info;
-    vendor.is_rccl = dladdr(hl_dlsym(library, "ncclCommInitRank"), &info) && strncmp(basename(info.dli_fname), "librccl", 7) == 0;
+    vendor.is_rccl = is_in_rccl(hl_dlsym(library, "ncclCommInitRank"));
     ncclGetVersion(&vendor.version);
 }
 
-const struct hl_vendor *hl_vendor(void) {
+EXPORT const struct hl_vendor *hetlink_private_vendor(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!find_library()) return NULL;
     pthread_once(&once, describe);

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -16,7 +17,17 @@ const (
 	noLimit, anyRank = -1, -1
 )
 
-// meet makes a hetlink_group of new processes, and leaves its handle in each Comm.
+// hetlink_kind.
+const (
+	allReduceKind = iota
+	allGatherKind
+	broadcastKind
+	reduceKind
+	reduceScatterKind
+	exchangeKind
+)
+
+// meet makes a hetlink_group of the job's ranks and some new ones, and leaves its handle in each Comm.
 func (j *job) meet(kinds ...harness.Kind) *job {
 	for _, kind := range kinds {
 		j.add(kind)
@@ -34,7 +45,7 @@ func (j *job) meet(kinds ...harness.Kind) *job {
 }
 
 func startSum(r *harness.Rank, at uint64, count, limit, awaited int) harness.Pending {
-	return r.Send(harness.Here, "start_sum", r.Comm, at, count, r.Stream, limit, awaited)
+	return r.Send(harness.Here, "start", r.Comm, r.Stream, limit, awaited, allReduceKind, sum, 0, at, at, count)
 }
 
 func ends(r *harness.Rank, request uint64) harness.Pending {
@@ -108,6 +119,108 @@ func TestGroupsRunCallsAndMessagesInAnyMemory(t *testing.T) {
 		j.carried(lane, 9<<20)
 		j.closeGroups()
 	})
+}
+
+// everyKind gives each rank a block for every rank, whose elements are its own number from 1, plus 10 times the block's.
+func (j *job) everyKind(count int) {
+	n := len(j.ranks)
+	blocks := func(value func(block int) int) (all []byte) {
+		for block := range n {
+			all = append(all, repeated(count, value(block))...)
+		}
+		return all
+	}
+	total, root := n*(n+1)/2, n-1
+	for _, c := range []struct {
+		kind, op, root int
+		want           func(rank int) []byte
+	}{
+		{allReduceKind, sum, 0, func(int) []byte { return repeated(count, total) }},
+		{allReduceKind, avg, 0, func(int) []byte { return repeated(count, total/n) }},
+		{allGatherKind, sum, 0, func(int) []byte { return blocks(func(b int) int { return b + 1 }) }},
+		{broadcastKind, sum, root, func(int) []byte { return repeated(count, n) }},
+		{reduceKind, sum, root, func(rank int) []byte { return repeated(count, total*(rank/root)) }},
+		{reduceScatterKind, sum, 0, func(rank int) []byte { return repeated(count, total+10*n*rank) }},
+		{exchangeKind, sum, n, func(rank int) []byte { return blocks(func(b int) int { return b + 1 + 10*rank }) }},
+	} {
+		var from, to []uint64
+		var started []harness.Pending
+		for i, r := range j.ranks {
+			from = append(from, j.upload(r, blocks(func(b int) int { return i + 1 + 10*b })))
+			to = append(to, j.upload(r, make([]byte, 4*count*n)))
+		}
+		for i, r := range j.ranks {
+			started = append(started, r.Send(harness.Here, "start", r.Comm, r.Stream, noLimit, 1, c.kind, c.op, c.root, from[i], to[i], count))
+		}
+		for i, r := range j.ranks {
+			j.ok(ends(r, j.ok(started[i])))
+			j.holds(r, to[i], c.want(i), c.kind)
+		}
+	}
+}
+
+func TestGroupsUseTheLibraryInsideIslands(t *testing.T) {
+	t.Parallel()
+	for _, letters := range []string{"ccc", "rr", "crchr"} {
+		for name, env := range map[string][]string{"preloaded": nil, "alone": {"LD_PRELOAD="}} {
+			t.Run(letters+" "+name, func(t *testing.T) {
+				j := newJob(t, env...).addIslands(letters).meet()
+				j.everyKind(3)
+				j.everyKind(70_001)
+				sent := j.sentBy(func() { j.sumTwice(1 << 18) })
+				for i, r := range j.ranks {
+					if size := strings.Count(letters, letters[i:i+1]); r.Kind != harness.Host {
+						require.EqualValues(j, size, j.ok(r.Call("simLatestRanks", "out")))
+						require.Greater(j, j.ok(r.Call("simLatestBytes", "out")), uint64(1<<20))
+						require.Equal(j, size == len(letters), sent[i] < 1<<10, "hetlink carried %d bytes", sent[i])
+					}
+				}
+				for _, r := range j.ranks {
+					if j.ok(r.API("group_close", r.Comm, noLimit)); r.Kind != harness.Host {
+						j.holdsNothing(r)
+						require.Zero(j, j.ok(r.Call("simLive", "out")))
+					}
+					require.NoError(j, r.Finish())
+					require.Empty(j, r.Log())
+				}
+			})
+		}
+	}
+}
+
+// The library by itself would hang, or mix up their bytes.
+func TestGroupOfOneIslandNamesCallsThatDisagreeAndLostRanks(t *testing.T) {
+	for name, cause := range map[string]string{"disagrees": "different calls.*1001 int32", "dies": "rank 2"} {
+		t.Run(name, func(t *testing.T) {
+			j := newJob(t).addIslands("ccc").meet()
+			j.sumTwice(1000)
+			live := j.ranks
+			if name == "dies" {
+				live = live[:2]
+			}
+			var started []harness.Pending
+			for i, r := range live {
+				started = append(started, startSum(r, j.upload(r, repeated(1001, 1)), 1000+i/2, noLimit, 1))
+			}
+			for i, r := range live {
+				reply := started[i].Wait()
+				if name == "dies" && i == 0 {
+					j.ranks[2].Kill()
+				}
+				if reply.Code == 0 {
+					reply = ends(r, reply.Value).Wait()
+				}
+				require.NotZero(j, reply.Code)
+				require.Regexp(j, cause, reply.Text)
+			}
+			for _, r := range live {
+				j.ok(r.API("group_abort", r.Comm, 0))
+				j.ok(r.Send(harness.Here, "sync", r.Stream))
+				j.ok(r.API("group_close", r.Comm, noLimit))
+				j.holdsNothing(r)
+			}
+		})
+	}
 }
 
 func TestReceiveFromAnyRankEndsOnlyWithTheLastOther(t *testing.T) {

@@ -30,10 +30,17 @@ int do_meet(struct request *r) {
     return API(group_join, (hetlink_id *)&id, number(r, 1), number(r, 0), number(r, 3), &r->value);
 }
 
-// start_sum <group> <buffer> <count of int32> <stream> <timeout> <1 for a request>
-int do_start_sum(struct request *r) {
-    hetlink_call sum = {HETLINK_ALL_REDUCE, HETLINK_INT32, HETLINK_SUM, 0, (void *)number(r, 1), (void *)number(r, 1), number(r, 2)};
-    return API(group_start, number(r, 0), &sum, 1, (void *)number(r, 3), number(r, 4), number(r, 5) ? &r->value : NULL);
+// start <group> <stream> <timeout> <1 for a request> <kind> <op> <root> <send> <receive> <count of int32>
+// An exchange is an all-to-all, and has the number of ranks for a root.
+int do_start(struct request *r) {
+    hetlink_call call = {number(r, 4), HETLINK_INT32, number(r, 5), number(r, 6), (void *)number(r, 7), (void *)number(r, 8), number(r, 9)};
+    hetlink_transfer transfers[16];
+    if (call.kind == HETLINK_EXCHANGE) {
+        for (int i = 0; i < 2 * call.root; i++)
+            transfers[i] = (hetlink_transfer){(int32_t *)(i % 2 ? call.send : call.receive) + i / 2 * call.count, 4 * call.count, i / 2, i % 2};
+        call = (hetlink_call){.kind = HETLINK_EXCHANGE, .send = transfers, .count = 2 * call.root};
+    }
+    return API(group_start, number(r, 0), &call, 1, (void *)number(r, 1), number(r, 2), number(r, 3) ? &r->value : NULL);
 }
 
 static int sender;

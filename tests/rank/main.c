@@ -210,7 +210,7 @@ static const struct {
     COMMAND(tick),  COMMAND(count), COMMAND(device),    COMMAND(library), COMMAND(comm),   COMMAND(alloc), COMMAND(free),
     COMMAND(put),   COMMAND(get),   COMMAND(stream),    COMMAND(sync),   COMMAND(query),   COMMAND(exit),  COMMAND(vanish),
     COMMAND(handle), COMMAND(tidy), COMMAND(map), COMMAND(unmap), COMMAND(fault), COMMAND(words), COMMAND(word_at), COMMAND(driver), COMMAND(time_calls),
-    COMMAND(meet), COMMAND(start_sum), COMMAND(receive_from), COMMAND(sender),
+    COMMAND(meet), COMMAND(start), COMMAND(receive_from), COMMAND(sender),
     COMMAND(api), COMMAND(api_id), COMMAND(join), COMMAND(listen), COMMAND(dial), COMMAND(churn), COMMAND(time_sends), COMMAND(time_copies),
     COMMAND(ccl_id), COMMAND(ccl_init), COMMAND(ccl_device), COMMAND(copy), COMMAND(fill), COMMAND(check),
     COMMAND(growing_id), COMMAND(token), COMMAND(no_signal_stack), COMMAND(block),

@@ -49,7 +49,7 @@ int do_api(struct request *r);
 int do_api_id(struct request *r);
 int do_join(struct request *r);
 int do_meet(struct request *r);
-int do_start_sum(struct request *r);
+int do_start(struct request *r);
 int do_receive_from(struct request *r);
 int do_sender(struct request *r);
 int do_listen(struct request *r);

@@ -26,6 +26,7 @@ type Self struct {
 	Library    vendorccl.Library // the vendor's, if the caller has one
 	Streamless bool
 	Light      bool // it only has the ranks meet, and so needs no FIFOs to speak of; see Equip
+	Stays      bool // even ranks that are one island get a communicator of ours
 }
 
 func (s Self) member(node *link.Node) (m wire.Member, err error) {
@@ -47,6 +48,9 @@ func (s Self) member(node *link.Node) (m wire.Member, err error) {
 	}
 	if s.Light {
 		m.Features |= wire.FeatureLight
+	}
+	if s.Stays {
+		m.Features |= wire.FeatureStays
 	}
 	if info.SeesPeers {
 		m.Features |= wire.FeaturePeerFIFOs

@@ -28,12 +28,12 @@ func (c *Communicator) Split(color, key int32, library vendorccl.Library) (Child
 }
 
 // Equip makes a communicator of a light one's ranks, for collectives on a device. Every rank calls it.
-func (c *Communicator) Equip(device gpu.Device) (Child, error) {
+func (c *Communicator) Equip(device gpu.Device, library vendorccl.Library) (Child, error) {
 	if err := c.Err(); err != nil {
 		return Child{}, err
 	}
-	self := c.self
-	self.Device, self.Light = device, false
+	self := c.self.with(library)
+	self.Device, self.Light, self.Stays = device, false, true
 	return c.regroup(c.among(wire.TagSplit, nil), wire.Visit{Key: int32(self.Rank)}, self)
 }
 

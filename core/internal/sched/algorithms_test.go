@@ -167,6 +167,12 @@ func runInside(mates []*actor) bool {
 		}
 		for root, owner := range mates {
 			offset := uint64(root) * p.Bytes
+			if p.Verb == AllReduce {
+				if offset = 0; root > 0 {
+					copy(owner.at(part(root).Receive, p.Bytes), mates[0].at(part(0).Receive, p.Bytes))
+					continue
+				}
+			}
 			if p.Verb == Reduce || p.Verb == Broadcast {
 				if offset = 0; root != p.Peer {
 					continue
@@ -393,7 +399,7 @@ func TestEveryAlgorithmMatchesTheReferenceInAnyIslands(t *testing.T) {
 				require.NoError(t, flag.Set("rapid.seed", fmt.Sprint(seed+uint64(round)<<32)))
 				rapid.Check(t, func(t *rapid.T) {
 					c := drawTrial(t)
-					if len(c.islands) == 1 || !c.cast(t, &by) { // the vendor or another algorithm has it
+					if len(slices.Concat(c.islands...)) == 1 || !c.cast(t, &by) { // another algorithm has it
 						return
 					}
 					// Each byte enters or leaves each other island once, and both if it is reduced and delivered.
@@ -404,7 +410,7 @@ func TestEveryAlgorithmMatchesTheReferenceInAnyIslands(t *testing.T) {
 					if crossed := c.run(t); by.name == "hierarchical" || by.name == "star" {
 						require.Equal(t, least, crossed)
 					}
-					if by.name == "hierarchical" {
+					if by.name == "hierarchical" || by.name == "inside" {
 						require.False(t, slices.ContainsFunc(c.actors, func(a *actor) bool { return a.kept > 0 }), "the library carries all bytes inside an island")
 					}
 					if played++; slices.ContainsFunc(c.actors, func(a *actor) bool { return a.libraryWorkedAlong }) {

@@ -41,6 +41,9 @@ func (c *Collective) rooted() bool  { return c.Kind == wire.Broadcast || c.Kind 
 // delivers reports whether every rank gets the whole buffer.
 func (c *Collective) delivers() bool { return c.Kind != wire.Reduce && c.Kind != wire.ReduceScatter }
 
+// reducesFP8 is what few libraries and GPUs do.
+func (c *Collective) reducesFP8() bool { return c.Element.Class == work.Narrow && c.Element.Bits == 8 }
+
 // blocks reports whether each rank has a block of its own in the buffer.
 func (c *Collective) blocks() bool { return c.Kind == wire.AllGather || c.Kind == wire.ReduceScatter }
 

@@ -42,7 +42,7 @@ var slicePlane = newPlane(2, planeTraits{geometry: func(t *Topology) wire.Geomet
 }})
 
 func hierarchicalNeeds(t *Topology) Needs {
-	if t.OnlyRing() {
+	if t.OnlyRing() || t.isOneIsland() {
 		return Needs{}
 	}
 	n := Needs{Paths: slices.Concat(treePaths(t), barrierPaths(t)), Scratch: 3 * stageRoom(t), Probe: 8} // three stages are under way at once
@@ -74,7 +74,7 @@ func partners(t *Topology, island int) iter.Seq2[int, int] {
 }
 
 func buildHierarchical(s *Schedule, t *Topology, c Collective) bool {
-	if t.OnlyRing() || c.Total == 0 {
+	if t.OnlyRing() || t.isOneIsland() || c.Total == 0 {
 		return false
 	}
 	h := hierarchical{Topology: t, Collective: c, out: s, hub: t.islandOf(c.Root), length: c.Total}
@@ -96,8 +96,8 @@ func buildHierarchical(s *Schedule, t *Topology, c Collective) bool {
 func (h *hierarchical) cutStages() bool {
 	limit, unit := uint64(h.Stride)*uint64(h.narrowest), h.even
 	switch {
-	case h.HasLibraries() && h.Element.Class == work.Narrow && h.Element.Bits == 8:
-		return false // few libraries and GPUs reduce FP8
+	case h.HasLibraries() && h.reducesFP8():
+		return false
 	case h.blocks():
 		h.length, limit, unit = h.Total/uint64(h.Size), limit/uint64(h.Size), vector
 	case h.Total <= uint64(h.Small):

@@ -49,7 +49,8 @@ type Verb uint8
 
 // The verbs.
 const (
-	Reduce Verb = iota
+	AllReduce Verb = iota
+	Reduce
 	ReduceScatter
 	Broadcast
 	AllGather

@@ -74,6 +74,8 @@ func (t *Topology) OnlyRing() bool { return t.islands == nil }
 // HasLibraries reports whether any island has several ranks.
 func (t *Topology) HasLibraries() bool { return t.widest > 1 }
 
+func (t *Topology) isOneIsland() bool { return t.HasLibraries() && len(t.islands) == 1 }
+
 // Islands returns their number. Where there is only the ring, each rank counts as one.
 func (t *Topology) Islands() int { return cmp.Or(len(t.islands), t.Size) }
 
@@ -157,9 +159,10 @@ func FirstMates(members []wire.Member) []int {
 	return first
 }
 
-// OneIsland reports whether the vendor's library can take the whole communicator.
+// OneIsland reports whether the vendor's library is to take the whole communicator.
 func OneIsland(members []wire.Member) bool {
-	return len(findIslands(members)) == 1 && hasLibrary(members[0])
+	stays := func(m wire.Member) bool { return m.Features&wire.FeatureStays != 0 }
+	return len(findIslands(members)) == 1 && hasLibrary(members[0]) && !slices.ContainsFunc(members, stays)
 }
 
 // shareAProcess reports whether one thread may drive several ranks, in which

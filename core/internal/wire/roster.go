@@ -26,6 +26,7 @@ const (
 	FeatureIPC       = 1 << iota // it may use the IPC lane
 	FeaturePeerFIFOs             // another GPU may write a FIFO that lies in its own
 	FeatureLight                 // it will make no collective on this communicator
+	FeatureStays                 // it wants a communicator of ours even if the ranks are one island
 )
 
 // Member is what a rank tells the root, and the root tells every rank.

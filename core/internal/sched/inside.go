@@ -1,0 +1,39 @@
+package sched
+
+import "github.com/hetlink/hetlink/core/internal/wire"
+
+// The inside algorithm is for ranks that are all one island, and yet have a communicator of ours.
+// The library makes the whole call, between the notice that compares it and the barrier that vouches for it.
+func init() { register(algorithm{name: "inside", order: 1, build: buildInside, needs: insideNeeds}) }
+
+var verbs = map[wire.Collective]Verb{
+	wire.AllReduce: AllReduce, wire.Reduce: Reduce, wire.ReduceScatter: ReduceScatter, wire.Broadcast: Broadcast, wire.AllGather: AllGather,
+}
+
+func insideNeeds(t *Topology) Needs {
+	if !t.isOneIsland() {
+		return Needs{}
+	}
+	return Needs{Paths: barrierPaths(t), Probe: uint64(t.RoundTrip) + vector}
+}
+
+func buildInside(s *Schedule, t *Topology, c Collective) bool {
+	divides := wire.Op(c.Op) == wire.Avg && !c.Scales() // which a library is never asked to
+	if !t.isOneIsland() || c.Total == 0 || c.reducesFP8() || divides {
+		return false
+	}
+	s.addNotice(t, &c)
+	part := Part{Verb: verbs[c.Kind], Send: c.Src, Receive: c.Dst, Bytes: c.Total, Peer: c.Root}
+	switch {
+	case c.blocks():
+		part.Bytes /= uint64(t.Size)
+	case c.Kind == wire.Broadcast && c.Src == 0:
+		part.Send = c.Dst
+	case c.Kind == wire.Broadcast && c.Dst == 0:
+		part.Receive = c.Src
+	}
+	s.parts = append(s.parts, part)
+	s.addParts()
+	s.addBarrier(t)
+	return true
+}
