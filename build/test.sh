@@ -14,7 +14,7 @@ mapfile -t packages < <("$go" list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.Im
 sample='MessagesKeepTheirOrder|AbortAndCloseNeedNoPeer|Split|InitThatDoesNotBlock|CallsFromOtherThreads|LanesMixInOneCommunicator'
 sample+='|OnlyWhatMustCrossesBetweenIslands|RankKilledInsideAnIslandIsNamedOnAll|AbortReleasesACallWithoutAnyPeer|OneCCLManagesCommunicators'
 sample+='|NetFlagsNeverOvertakeTheirData|ProviderPassesGPUBuffersByIPC|ProviderNamesALostPeer|UCXCarriesMixedVendors|UCXTargetNeedsNoProgress'
-sample+='|SimulatedGPUDirectForEveryVendor|StatusNamesTheRankThatIsMissing'
+sample+='|SimulatedGPUDirectForEveryVendor|StatusNamesTheRankThatIsMissing|ShortSendsEndBeforeTheirReceivesAndOutliveTheSender|GroupOfOneIslandNamesCallsThatDisagreeAndLostRanks'
 
 # The detector cannot see from a test into the processes that it starts, so those load a library that has it built in.
 under_the_detector() {

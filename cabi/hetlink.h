@@ -185,6 +185,7 @@ hetlink_status hetlink_group_start(hetlink_group group, const hetlink_call *call
 
 /* These are as on a channel, but a receive takes the peer's oldest send with its
  * tag, and any number may be in flight. None waits for another, or for a collective.
+ * Once a rank has posted a receive from a peer, up to 4 MiB of that peer's sends end without one.
  * With HETLINK_ANY_RANK in *peer, the wait that ends the request leaves the sender there. */
 #define HETLINK_ANY_RANK (-1)
 hetlink_status hetlink_group_send(hetlink_group group, const void *buffer, size_t size, int peer, uint64_t tag, hetlink_request *request);

@@ -203,7 +203,7 @@ func (g *Group) drain() {
 // AnyRank is the peer of a receive that takes a message from whichever rank comes first.
 const AnyRank = tagged.Any
 
-// Send starts to send a buffer in any memory, as on a Channel. It is done once a Receive of the peer's with the same tag has it.
+// Send starts to send a buffer in any memory, as on a Channel. It is done once the peer has it, for a Receive with the same tag.
 // Messages with one tag keep their order. None waits for another, or for a collective.
 func (g *Group) Send(buffer uintptr, size uint64, peer int, tag uint64) (*Task, error) {
 	return post(g.messages.Send, buffer, size, false, tagged.Message{Peer: peer, Tag: tag})

@@ -106,15 +106,33 @@ func (w *worker) copyShort(t task) error {
 	if err != nil {
 		return err
 	}
-	p := s.piece(0, t.buffer.Address, uint64(len(t.short)))
-	if !t.sends {
-		copy(p.bytes, t.short)
-		return p.store()
-	}
-	if err = p.fetch(); err == nil {
-		copy(t.short, p.bytes)
+	for at := 0; at < len(t.short) && err == nil; at += wire.MaxInline {
+		p := s.piece(0, t.buffer.Address+uint64(at), uint64(min(len(t.short)-at, wire.MaxInline)))
+		if !t.sends {
+			copy(p.bytes, t.short[at:])
+			err = p.store()
+		} else if err = p.fetch(); err == nil {
+			copy(t.short[at:], p.bytes)
+		}
 	}
 	return err
+}
+
+// Store copies a payload that was taken before its buffer was known, and waits. It needs no peer.
+func (e *Endpoint) Store(b Buffer, payload []byte) error {
+	if b.GPU == nil || len(payload) == 0 {
+		copy(b.bytes(), payload)
+		return nil
+	}
+	if err := e.admit(); err != nil {
+		return err
+	}
+	defer e.busy.Done()
+	j, then, done := new(job), new(actor), make(chan struct{})
+	then.init(e, func() { close(done) })
+	e.initiator.worker.add(j, task{buffer: b, short: payload}, then)
+	<-done
+	return j.err
 }
 
 // await needs no limit: a link's request ends with its channel.

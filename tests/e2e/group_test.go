@@ -223,6 +223,46 @@ func TestGroupOfOneIslandNamesCallsThatDisagreeAndLostRanks(t *testing.T) {
 	}
 }
 
+// Programs for NCCL rely on its buffers in this way.
+func TestShortSendsEndBeforeTheirReceivesAndOutliveTheSender(t *testing.T) {
+	t.Parallel()
+	for _, kind := range []harness.Kind{harness.Host, harness.SimCUDA} {
+		j := newJob(t).meet(kind, kind)
+		r, sender := j.ranks[0], j.ranks[1]
+		send := func(size, tag int) uint64 {
+			return j.ok(sender.API("group_send", sender.Comm, j.upload(sender, noise(size+1, tag)), size, 0, tag, "out"))
+		}
+		receive := func(size, tag int) {
+			at := j.upload(r, make([]byte, size+1))
+			require.EqualValues(j, size, j.ok(ends(r, j.ok(r.Send(harness.Here, "receive_from", r.Comm, at, size+1, 1, tag)))))
+			j.holds(r, at, append(noise(size+1, tag)[:size], 0), size)
+		}
+		first := send(1, 0)
+		receive(1, 0)
+		j.ok(ends(sender, first))
+		sizes := []int{0, 7, 3<<20 + 1}
+		for round := range 2 { // the room comes back
+			for tag, size := range sizes {
+				j.ok(ends(sender, send(size, tag)))
+			}
+			require.Equal(j, groupPending, sender.API("wait", send(1<<20, 9), 200, 0).Wait().Code, "it keeps more than 4 MiB")
+			if round == 0 {
+				receive(1<<20, 9)
+			} else {
+				j.ok(ends(sender, send(1, 9)))
+				sender.Kill()
+				j.eventually(func() bool { return r.Send(harness.Here, "receive_from", r.Comm, 0, 0, 1, 99).Wait().Code != 0 }, "the loss is not seen")
+				j.refused(r.Send(harness.Here, "receive_from", r.Comm, j.upload(r, noise(8, 0)), 8, 1, 9), groupRemote, "rank 1")
+			}
+			for tag, size := range sizes {
+				receive(size, tag)
+			}
+		}
+		j.ok(r.API("group_close", r.Comm, noLimit))
+		j.holdsNothing(r)
+	}
+}
+
 func TestReceiveFromAnyRankEndsOnlyWithTheLastOther(t *testing.T) {
 	j := newJob(t).meet(hosts(3)...)
 	r, at := j.ranks[0], j.upload(j.ranks[0], make([]byte, 8))

@@ -3,6 +3,7 @@ package tagged
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/core/internal/link"
@@ -13,7 +14,7 @@ import (
 // queues are what has yet to match under one tag, oldest first.
 type queues struct {
 	posted  []Message
-	arrived []offer
+	arrived []*offer
 }
 
 // offer is a peer's send.
@@ -21,9 +22,13 @@ type offer struct {
 	endpoint.Ticket
 	peer int
 	end  *endpoint.Endpoint
+
+	overdue *time.Timer
+	matched bool
+	early   *early
 }
 
-func (m Message) takes(o offer) bool { return m.Peer == o.peer || m.Peer == Any }
+func (m Message) takes(o *offer) bool { return m.Peer == o.peer || m.Peer == Any }
 
 // edit keeps only the tags that have something waiting. The caller holds mu.
 func (t *Table) edit(tag uint64, f func(*queues)) {
@@ -37,7 +42,7 @@ func (t *Table) edit(tag uint64, f func(*queues)) {
 }
 
 // Receive returns at once. It takes the peer's oldest send with the tag, which may be shorter than the buffer.
-func (t *Table) Receive(m Message) error {
+func (t *Table) Receive(m Message) (err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if err := t.refusal(m.Peer, Any); err != nil {
@@ -49,18 +54,15 @@ func (t *Table) Receive(m Message) error {
 	for peer := 0; m.Peer == Any && peer < len(t.peers.Members); peer++ {
 		t.listenTo(peer)
 	}
-	if err := t.silence(m); err != nil {
-		return err
-	}
 	t.edit(m.Tag, func(q *queues) {
 		if i := slices.IndexFunc(q.arrived, m.takes); i >= 0 {
 			t.take(m, q.arrived[i])
 			q.arrived = slices.Delete(q.arrived, i, i+1)
-		} else {
+		} else if err = t.silence(m); err == nil {
 			q.posted = append(q.posted, m)
 		}
 	})
-	return nil
+	return err
 }
 
 // silence returns why no rank that could send the message ever will. The caller holds mu.
@@ -96,7 +98,11 @@ func (t *Table) listenTo(peer int) {
 		t.sources[peer] = t.blame(t.receiving, peer, err)
 		for tag := range t.byTag {
 			t.edit(tag, func(q *queues) {
-				q.arrived = slices.DeleteFunc(q.arrived, func(o offer) bool { return o.peer == peer })
+				gap := false // after which no message may take an earlier one's place
+				q.arrived = slices.DeleteFunc(q.arrived, func(o *offer) bool {
+					gap = gap || (o.peer == peer && o.early == nil)
+					return gap && o.peer == peer
+				})
 			})
 		}
 		t.failReceives(t.silence)
@@ -111,7 +117,7 @@ func (t *Table) hear(peer int, end *endpoint.Endpoint) error {
 		if err != nil {
 			return err
 		}
-		o := offer{peer: peer, end: end}
+		o := &offer{peer: peer, end: end}
 		if o.Ticket, err = wire.ParseTicket(raw); err != nil {
 			end.Fail(err)
 			return err
@@ -123,6 +129,7 @@ func (t *Table) hear(peer int, end *endpoint.Endpoint) error {
 				q.posted = slices.Delete(q.posted, i, i+1)
 			} else {
 				q.arrived = append(q.arrived, o)
+				t.keepLater(o)
 			}
 		})
 		t.mu.Unlock()
@@ -130,23 +137,38 @@ func (t *Table) hear(peer int, end *endpoint.Endpoint) error {
 }
 
 // take is for a caller that holds mu.
-func (t *Table) take(m Message, o offer) {
+func (t *Table) take(m Message, o *offer) {
+	if o.matched = true; o.early != nil {
+		t.kept[o.peer] -= o.room()
+	} else if o.overdue != nil {
+		o.overdue.Stop()
+	}
 	if o.Size > m.Size {
 		err := fault.Usage.Errorf("%s sends %d bytes with tag %d, but %s receives %d", t.peers.Name(o.peer), o.Size, m.Tag, t.peers.Name(t.rank), m.Size)
 		o.end.Fail(err)
 		m.Done(o.peer, 0, err)
 		return
 	}
+	m.Size = o.Size
+	done := func(err error) { m.Done(o.peer, o.Size, t.blame(t.sending, o.peer, err)) }
+	if o.early != nil {
+		t.handOver(o, m.Buffer, done)
+	} else {
+		t.fetch(o, m.Buffer, done)
+	}
+}
+
+// fetch is for a caller that holds mu.
+func (t *Table) fetch(o *offer, to endpoint.Buffer, done func(error)) {
 	r := new(endpoint.Request)
-	done := func(err error) {
-		m.Done(o.peer, o.Size, t.blame(t.sending, o.peer, err))
+	end := func(err error) {
+		done(err)
 		t.takes.Done()
 	}
-	endpoint.OnDone(r, func() { done(r.Err()) })
+	endpoint.OnDone(r, func() { end(r.Err()) })
 	t.takes.Add(1)
-	m.Size = o.Size
-	if err := o.end.Take(r, m.Buffer, o.Ticket); err != nil {
-		done(err)
+	if err := o.end.Take(r, to, o.Ticket); err != nil {
+		end(err)
 	}
 }
 

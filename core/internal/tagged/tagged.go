@@ -2,7 +2,7 @@
 // all calls. None waits for another, or for a collective. It calls endpoint, bootstrap and wire.
 //
 // Each direction that is used has an endpoint. A send offers its buffer there, and passes the ticket in a
-// message with its tag. The receiver takes the payload once a receive matches, so it keeps no early bytes.
+// message with its tag. The receiver takes the payload once a receive matches, or sooner if it is short and no receive comes.
 package tagged
 
 import (
@@ -41,15 +41,17 @@ type Table struct {
 	dials, takes, sends        sync.WaitGroup
 	running                    sync.WaitGroup
 
-	mu      sync.Mutex
-	out     map[int]*outbound
-	sources map[int]error // those that are listened to, and why each will send no more
-	byTag   map[uint64]*queues
+	mu        sync.Mutex
+	out       map[int]*outbound
+	sources   map[int]error // those that are listened to, and why each will send no more
+	byTag     map[uint64]*queues
+	kept      map[int]uint64 // of each source's earlyRoom
+	unclaimed map[*early]bool
 }
 
 // NewTable returns one that holds nothing until its first message.
 func NewTable(peers *bootstrap.Peers, rank int) *Table {
-	t := &Table{peers: peers, rank: rank, out: map[int]*outbound{}, sources: map[int]error{}, byTag: map[uint64]*queues{}}
+	t := &Table{peers: peers, rank: rank, out: map[int]*outbound{}, sources: map[int]error{}, byTag: map[uint64]*queues{}, kept: map[int]uint64{}, unclaimed: map[*early]bool{}}
 	t.sending, t.stopSending = context.WithCancelCause(context.Background())
 	t.receiving, t.stopReceiving = context.WithCancelCause(t.sending)
 	return t
@@ -70,7 +72,7 @@ type outbound struct {
 	broken error
 }
 
-// Send returns at once. The message is done when a receive has it.
+// Send returns at once. The message is done when the peer has it.
 func (t *Table) Send(m Message) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -170,6 +172,12 @@ func (t *Table) Close() {
 	t.takes.Wait()
 	t.stop(t.stopSending, errClosed)
 	t.running.Wait()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for e := range t.unclaimed {
+		e.Close()
+	}
+	clear(t.unclaimed)
 }
 
 // Abort ends every message with the cause, and tells the peers. It returns once no buffer is in use.
