@@ -230,10 +230,14 @@ class Step:
         ops, name = torch.ops._c10d_functional, self.g.group_name
         gathered, got = torch.cat([x] * self.size), torch.zeros_like(x)
         peers = [(self.rank + 1) % self.size, (self.rank - 1) % self.size]
-        ops.all_gather_into_tensor_out(x, self.size, name, out=gathered)
-        tags = [16 * self.rng.getrandbits(20)] * 2
-        for y in (gathered, *ops.batch_p2p_ops(["isend", "irecv"], peers, tags, [x, got], name)):
-            ops.wait_tensor(y)
+        ops.wait_tensor(ops.all_gather_into_tensor_out(x, self.size, name, out=gathered))
+        tag = 16 * self.rng.getrandbits(20)
+        if self.awkward:
+            for y in ops.batch_p2p_ops(["isend", "irecv"], peers, [tag, tag], [x, got], name):
+                ops.wait_tensor(y)
+        else:  # on Gloo that operator may hang
+            for work in (self.g.send([x], peers[0], tag), self.g.recv([got], peers[1], tag)):
+                work.wait()
         return [], [
             gathered,
             got,
