@@ -36,6 +36,8 @@ class Reduction:
         elif dtype.is_complex and name in ("SUM", "AVG"):
             dtype, self.words = dtype.to_real(), 2
         whole = not (dtype.is_floating_point or dtype.is_complex)
+        if whole and self.factor is not None:
+            name = "PREMUL_SUM"
         if not (whole if self.fold else dtype in _TYPES and name in _api.OPS):
             raise ValueError(f"hetlink cannot reduce {dtype} with {name}")
         self.name = name
@@ -46,7 +48,7 @@ class Calls:
     """One operation. It stages tensors that the device cannot use as they lie."""
 
     def __init__(self, rank: int, size: int, device: torch.device):
-        self._rank, self._size, self._device = rank, size, device
+        self._rank, self._size, self.device = rank, size, device
         self._calls: list[_api.Call] = []
         self._lists: list[object] = []  # that the calls point to
         self.buffers: list[Tensor] = []
@@ -66,7 +68,9 @@ class Calls:
         self._add(x, to, count, kind, code, 0, root)
 
     def _reduce(self, x: Tensor, to: Tensor, kind: int, how: Reduction, root: int = 0) -> None:
-        x = x if how.factor is None else self.read(x * how.factor)
+        if (factor := how.factor) is not None:
+            factor = factor.to(x.device) if isinstance(factor, Tensor) else factor
+            x = self.read((x * factor).to(x.dtype))  # a factor's own type may be wider
         self._add(x, to, to.numel() * how.words, kind, *how.codes, root)
 
     def _add(self, x: Tensor, to: Tensor, count: int, *codes: int) -> None:
@@ -74,7 +78,7 @@ class Calls:
         self._calls.append(_api.Call(*codes, x.data_ptr(), to.data_ptr(), count))
 
     def read(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device).resolve_conj().resolve_neg().contiguous()
+        return tensor.to(self.device).resolve_conj().resolve_neg().contiguous()
 
     def update(self, tensor: Tensor) -> Tensor:
         usable = self.read(tensor)
@@ -83,7 +87,7 @@ class Calls:
         return usable
 
     def _gathered(self, tensor: Tensor) -> Tensor:
-        whole = torch.empty((self._size, *tensor.shape), dtype=tensor.dtype, device=self._device)
+        whole = torch.empty((self._size, *tensor.shape), dtype=tensor.dtype, device=self.device)
         self.all_gather(whole, tensor)
         return whole
 
@@ -151,7 +155,7 @@ class Calls:
     def _token(self, like: Tensor) -> Tensor:
         """Its length tells a call of no elements, which sends nothing, from any other."""
         dtype = like.dtype if like.dtype in _TYPES and like.element_size() > 1 else torch.uint8
-        return torch.zeros(1 if like.numel() else 2, dtype=dtype, device=self._device)
+        return torch.zeros(1 if like.numel() else 2, dtype=dtype, device=self.device)
 
     def exchange(self, sends: Sequence[Tensor | None], receives: Sequence[Tensor | None]) -> None:
         """Each sequence has a place for every rank."""
@@ -168,7 +172,7 @@ class Calls:
     def sum_sparse(self, outputs: Sequence[Tensor], own: Tensor, counts: list[int]) -> None:
         """Each rank's own is coalesced, and has so many entries. All add them up in one order."""
         indices, values = columns = [
-            x.new_empty((sum(counts), *x.shape[1:]), device=self._device)
+            x.new_empty((sum(counts), *x.shape[1:]), device=self.device)
             for x in (own.indices().T, own.values())
         ]
         for x, column in zip((own.indices().T, own.values()), columns, strict=True):

@@ -1,6 +1,7 @@
 """A group of hetlink.h, and how its calls meet PyTorch's streams, tensors and threads."""
 
 import atexit
+import contextlib
 import ctypes
 import math
 import os
@@ -9,7 +10,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +40,15 @@ def _overlap(these: Extents, those: Extents) -> bool:
     return any(start < stop and begin < end for start, end in these for begin, stop in those)
 
 
+class Pending(NamedTuple):
+    """A collective that has not been seen to end."""
+
+    work: Request
+    outputs: Sequence[Tensor]
+    inputs: Sequence[Tensor]
+    staged: bool
+
+
 class Ranks:
     def __init__(self, store: Any, rank: int, size: int, timeout: float, on_host: bool):
         self.timeout = timeout
@@ -46,26 +56,37 @@ class Ranks:
         self._rank, self._size = rank, size
         self._device = HOST if on_host or not torch.cuda.is_available() else None
         self._stream: Any = None
-        self._last: OnStream | None = None
+        self._last: Any = None  # the event after the last operation that nobody on the host awaits
         self._captured = False  # so a replay may be waiting at any time
+        self._enqueuing = threading.Lock()  # held until those two show an operation
         self._order = threading.RLock()  # held while an operation starts
-        # Not yet seen to have ended, with the tensors that they were given.
-        self._collectives: deque[tuple[Request, Sequence[Tensor], bool]] = deque()
+        self._collectives: deque[Pending] = deque()
         self._messages: set[Request] = set()
         self._look_at = 1  # so many of those
         self._kept: list[object] = []
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._threads: dict[object, threading.Thread] = {}
+        self._starting = threading.Lock()  # of those
         self._closed = threading.Event()
         unique_id = share_id(store, rank, size, timeout)
         self._handle = _api.make("group_join", unique_id, rank, size, _api.milliseconds(timeout))
         atexit.register(self._exit)
 
-    def _run(self, target: Callable[[], None]) -> None:
-        """Starts a thread, the first time."""
-        thread = threading.Thread(target=target, name="hetlink", daemon=True)
-        if self._threads.setdefault(target, thread) is thread:
-            thread.start()
+    def run(self, target: Callable[[], None]) -> threading.Thread:
+        """Starts a thread for the target, unless it has one."""
+
+        def whole() -> None:
+            try:
+                target()
+            finally:
+                del self._threads[target]
+
+        with self._starting:
+            if not (thread := self._threads.get(target)):
+                thread = threading.Thread(target=whole, name="hetlink", daemon=True)
+                self._threads[target] = thread
+                thread.start()
+        return thread
 
     def _use_gpu(self, tensors: Sequence[Tensor]) -> torch.device:
         """A rank that sees a CUDA or ROCm GPU uses it. An XPU's tensors go through the host."""
@@ -76,7 +97,7 @@ class Ranks:
         with torch.cuda.stream(self._stream):
             self._stream.record_event()  # which gives this thread the GPU's context
             _api.call("group_use_gpu", self._handle)
-        self._run(self._watch)
+        self.run(self._watch)
         return device
 
     def _record(self, operation: Operation, device: torch.device) -> Calls:
@@ -92,72 +113,90 @@ class Ranks:
         with self._order:
             if self._closed.is_set():
                 raise Error("the group has been destroyed")
+            if self._device != HOST and torch.cuda.is_current_stream_capturing():
+                return self._capture(operation, outputs, tensors, time)
             self.catch_up()
             device = self._device = self._device or self._use_gpu(tensors)
             if not self._stream:
                 calls = self._record(operation, device)
                 staged = self._is_staged(calls, tensors)
-                if self._await_earlier(tensors, staged) and staged:
+                if self._await_earlier(outputs, inputs, staged) and staged:
                     calls = self._record(operation, device)
                 handle = _api.make("group_start", self._handle, *calls.array(), 0, time)
             else:
-                self._await_earlier(tensors, True)
-                self._stream.wait_stream(torch.cuda.current_stream(device))
-                with torch.cuda.stream(self._stream):
-                    calls, staged = self._record(operation, device), True
-                    start = (self._handle, *calls.array(), self._stream.cuda_stream, time)
-                    if all(x.device == device for x in tensors):
-                        _api.call("group_start", *start, None)
-                        return self._follow(calls, outputs, tensors)
-                    handle = _api.make("group_start", *start)
+                self._await_earlier(outputs, inputs, staged := True)
+                if all(x.device == device for x in tensors):
+                    return self._enqueue(operation, outputs, tensors, time)
+                with self._on_own_stream():
+                    calls, stream = self._record(operation, device), self._stream.cuda_stream
+                    handle = _api.make("group_start", self._handle, *calls.array(), stream, time)
             work = Request(self, handle, calls, outputs)
-            self._collectives.append((work, tensors, staged))
+            self._collectives.append(Pending(work, outputs, inputs, staged))
             return work
 
-    def _follow(self, calls: Calls, outputs: list[Tensor], tensors: list[Tensor]) -> OnStream:
-        calls.finish()
-        for x in tensors:
-            for part in (x._indices(), x._values()) if x.is_sparse else (x,):
-                part.record_stream(self._stream)
-        work = OnStream(outputs, self._stream.record_event())
-        if torch.cuda.is_current_stream_capturing():
-            self._captured = True
-        else:
-            self._last = work
-        return work
+    def _on_own_stream(self) -> Any:
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        return torch.cuda.stream(self._stream)
+
+    def _capture(
+        self, operation: Operation, outputs: list[Tensor], tensors: list[Tensor], time: int
+    ) -> OnStream:
+        if not self._stream:
+            raise ValueError(
+                "hetlink: a group must make one collective before a graph captures any"
+            )
+        if any(x.device != self._device or x.is_sparse for x in tensors):
+            raise ValueError("hetlink: a graph captures only dense tensors on the group's GPU")
+        self._captured = True
+        return self._enqueue(operation, outputs, tensors, time)
+
+    def _enqueue(
+        self, operation: Operation, outputs: list[Tensor], tensors: list[Tensor], time: int
+    ) -> OnStream:
+        stream = self._stream
+        with self._on_own_stream():
+            calls = self._record(operation, stream.device)
+            with self._enqueuing:
+                _api.call(
+                    "group_start", self._handle, *calls.array(), stream.cuda_stream, time, None
+                )
+                event = stream.record_event()
+                if not torch.cuda.is_current_stream_capturing():
+                    self._last = event
+            calls.finish()
+            for x in tensors:
+                for part in (x._indices(), x._values()) if x.is_sparse else (x,):
+                    part.record_stream(stream)
+            return OnStream(outputs, stream.record_event() if calls.sequels else event)
 
     @staticmethod
     def _is_staged(calls: Calls, tensors: Sequence[Tensor]) -> bool:
         given = set(map(id, tensors))
         return bool(calls.sequels) or not given.issuperset(map(id, calls.buffers))
 
-    def _await_earlier(self, tensors: Sequence[Tensor], staged: bool) -> bool:
+    def _await_earlier(self, outputs: list[Tensor], inputs: list[Tensor], staged: bool) -> bool:
         """The core keeps its calls in order, but the copies before and after them are made here."""
-        earlier = [(work, theirs) for work, theirs, copies in self._copy() if staged or copies]
-        ours = _extents(tensors) if earlier else []
-        for work, theirs in reversed(earlier):
-            if _overlap(ours, _extents(theirs)):
-                work.settle(math.inf)
+        earlier = [x for x in self._collectives.copy() if staged or x.staged]
+        written, read = (_extents(outputs), _extents(inputs)) if earlier else ([], [])
+        for x in reversed(earlier):
+            if _overlap(written + read, _extents(x.outputs)) or _overlap(
+                written, _extents(x.inputs)
+            ):
+                x.work.settle(math.inf)
                 self.catch_up()
                 return True
         return False
 
-    def _copy(self) -> list[tuple[Request, Sequence[Tensor], bool]]:
-        return list(self._collectives.copy())
-
     def catch_up(self) -> None:
         """Finishes the collectives that have ended, since a program may wait for the last alone."""
-        for entry in self._copy():
-            if not entry[0].settle(0):
+        works = [x.work for x in self._collectives.copy()]
+        ended = max((i for i, work in enumerate(works) if not work.calls), default=0)
+        for i, work in enumerate(works):
+            if not work.settle(math.inf if i < ended else 0):  # another thread may be finishing it
                 break
         with self._order:
-            while self._collectives and not self._collectives[0][0].calls:
+            while self._collectives and not self._collectives[0].work.calls:
                 self._collectives.popleft()
-
-    def finish(self, calls: Calls) -> None:
-        calls.finish()
-        if self._stream and calls.sequels:  # before another stream gets the staging memory
-            torch.cuda.current_stream(self._device).synchronize()
 
     def forget(self, work: Request) -> None:
         self._messages.discard(work)
@@ -170,7 +209,7 @@ class Ranks:
             raise ValueError("hetlink: a graph cannot capture a send or a receive")
         calls = Calls(self._rank, self._size, tensor.device if tensor.is_cuda else HOST)
         with self._order, torch.no_grad():
-            self._await_earlier([tensor], True)
+            self._await_earlier([] if sends else [tensor], [tensor], True)
             x = calls.read(tensor) if sends else calls.update(tensor)
             calls.buffers.append(x)
             if x.is_cuda:
@@ -187,7 +226,7 @@ class Ranks:
 
     def later(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
-        self._run(self._serve)
+        self.run(self._serve)
 
     def _serve(self) -> None:
         while job := self._jobs.get():
@@ -195,16 +234,22 @@ class Ranks:
             del job  # and with it the tensors
 
     def _watch(self) -> None:
+        """A failure leaves the stream waiting, and with it whoever synchronizes the GPU."""
         while not self._closed.wait(WATCH_EVERY):
             try:
                 _api.call("group_status", self._handle)
             except Error as error:
                 if not self._closed.is_set():
-                    self._end_if_harmed(str(error))
+                    self._end_if_harmed(str(error))  # in case a full queue holds up a launch
+                    with self._enqueuing, contextlib.suppress(Error):  # if it has just been closed
+                        self.abort(str(error))
+
+    def _is_exposed(self) -> bool:
+        """An operation that a stream has cannot raise, and a failure would leave half a result."""
+        return self._captured or bool(self._last and not self._last.query())
 
     def _end_if_harmed(self, cause: str) -> None:
-        """An operation that a stream has cannot raise, and would leave half a result."""
-        if self._captured or (self._last and not self._last.is_completed()):
+        if self._is_exposed():
             print(f"hetlink: {cause}; ending the process", file=sys.stderr, flush=True)
             os._exit(1)
 
@@ -219,32 +264,35 @@ class Ranks:
         if self._closed.is_set():
             return
         self._closed.set()
-        atexit.unregister(self._exit)
+        exposed = self._is_exposed()
         try:
             _api.call("group_close", self._handle, _api.milliseconds(limit))
         except Error as error:
-            if self._last:
+            if exposed:
                 raise Error(f"a GPU went on without a result: {error}") from None
         finally:
             for work in self._pending():
                 work.settle(math.inf)
             self._collectives.clear()
             self._kept.clear()
-            self._stop()
+            self._stop(AT_EXIT)  # not for ever, since a callback may be waiting for the caller
+            if not self._threads:
+                atexit.unregister(self._exit)
 
     def _pending(self) -> list[Request]:
-        return [*(work for work, _, _ in self._copy()), *self._messages.copy()]
+        return [*(x.work for x in self._collectives.copy()), *self._messages.copy()]
 
-    def _stop(self) -> None:
+    def _stop(self, limit: float | None) -> None:
         """A thread that is inside PyTorch when Python ends would crash the process."""
         self._closed.set()
         self._jobs.put(None)
-        for thread in set(self._threads.values()) - {threading.current_thread()}:
-            thread.join(AT_EXIT)
+        with self._starting:
+            threads = set(self._threads.copy().values())
+        for thread in threads - {threading.current_thread()}:
+            thread.join(limit)
 
     def _exit(self) -> None:
         """Python is about to free the tensors. The core itself waits for a GPU's streams."""
-        if all(work.is_completed() for work in self._pending()):
-            self._stop()
-        else:
+        if not all(work.is_completed() for work in self._pending()):
             self.close(AT_EXIT)
+        self._stop(None)

@@ -39,15 +39,18 @@ class Base(dist.Work):  # type: ignore[misc]
         self._results = results
 
     def is_success(self) -> bool:
-        return self.error is None
+        return self.exception() is None
 
     def exception(self) -> Exception | None:
         return self.error
 
     def result(self) -> list[Tensor]:
-        if self.error:
-            raise self.error
+        if error := self.exception():
+            raise error
         return self._results
+
+    def _new_future(self) -> Any:
+        return torch.futures.Future(devices=list({x.device for x in self._results if x.is_cuda}))
 
     def at_end(self, note: Callable[[], None]) -> None:
         """Is for the profiler. A GPU has a timeline of its own."""
@@ -60,7 +63,7 @@ class Base(dist.Work):  # type: ignore[misc]
 
     def get_future_result(self) -> Any:
         """Gives a WorkResult: 0 for success, or 2 for a failed communicator."""
-        return self.get_future().then(lambda _: 2 * bool(self.error))
+        return self.get_future().then(lambda _: 2 * (not self.is_success()))
 
 
 class OnStream(Base):
@@ -114,17 +117,24 @@ class Request(Base):
         return self.calls is None
 
     def _has_ended(self, calls: Calls, seconds: float) -> bool:
+        """What a signal's handler raises meanwhile ends nothing: the core still has the buffers."""
         size = ctypes.c_size_t()
         try:
             if not _api.call("wait", self._handle, _api.milliseconds(seconds), ctypes.byref(size)):
                 return False
+        except Error as error:
+            self.error = error
+            return True
+        try:
             self._finish(calls, size.value)
         except Exception as error:
             self.error = error
         return True
 
     def _finish(self, calls: Calls, size: int) -> None:
-        self._ranks.finish(calls)
+        calls.finish()
+        if calls.sequels and calls.device.type == "cuda":  # the waiter's stream may be another
+            torch.cuda.current_stream(calls.device).synchronize()
 
     def is_completed(self) -> bool:
         return self.settle(0)
@@ -134,8 +144,7 @@ class Request(Base):
             self.settle(math.inf)
             note()
 
-        self._observer = threading.Thread(target=observe, name="hetlink", daemon=True)
-        self._observer.start()
+        self._observer = self._ranks.run(observe)
 
     def _limit(self) -> float:
         return math.inf  # the core keeps a collective's
@@ -171,9 +180,7 @@ class Request(Base):
         with self._publishing:
             fresh = self._futures is None
             if self._futures is None:
-                inner = torch.futures.Future(
-                    devices=list({x.device for x in self._results if x.is_cuda})
-                )
+                inner = self._new_future()
                 # Only an error that a callback raises is one to PyTorch's C++, such as DDP's.
                 self._futures = inner, inner.then(lambda _: self.result())
         # A callback may wait for the future, on the thread that would complete it.
@@ -196,13 +203,13 @@ class Message(Request):
     def _finish(self, calls: Calls, size: int) -> None:
         if size != self.expected:
             raise Error(f"rank {self.peer.value} sent {size} bytes to a receive of {self.expected}")
-        calls.finish()
+        super()._finish(calls, size)
 
     def _limit(self) -> float:
         return self._ranks.timeout
 
     def _later(self, job: Callable[[], None]) -> None:
-        threading.Thread(target=job, name="hetlink", daemon=True).start()  # it ends in no order
+        self._ranks.run(job)  # it ends in no order
 
     def _source_rank(self) -> int:
         return self.peer.value
@@ -224,5 +231,11 @@ class Several(Base):
         return all(work.wait(timeout) for work in self._works)
 
     def get_future(self) -> Any:
-        futures = torch.futures.collect_all([work.get_future() for work in self._works])
-        return futures.then(lambda done: [x for future in done.value() for x in future.value()])
+        """Only a future that knows the devices orders their streams, and only in a wait."""
+        inner, futures = self._new_future(), [work.get_future() for work in self._works]
+        outer = inner.then(lambda _: [x for future in futures for x in future.wait()])
+        torch.futures.collect_all(futures).add_done_callback(lambda _: inner.set_result(None))
+        return outer
+
+    def exception(self) -> Exception | None:
+        return next(filter(None, (work.exception() for work in self._works)), None)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import time
 from datetime import timedelta
 
@@ -60,6 +61,62 @@ def chains_keep_their_order():
     for _ in range(200):
         future = (work := dist.all_reduce(x.zero_(), async_op=True)).get_future()
         assert work.wait() and future.done()
+
+
+def waiting_for_the_last_is_enough():
+    for _ in range(8):
+        parts = [torch.zeros(1 << 20) for _ in range(3)]
+        dist.all_gather(parts, torch.ones(1 << 20), async_op=True).get_future()
+        dist.barrier()
+        assert parts[-1][-1] == 1
+
+
+def readers_do_not_wait_for_each_other():
+    x, lists = torch.tensor(RANK), [[torch.tensor(9) for _ in range(3)] for _ in range(2)]
+    if RANK == 1:
+        dist.recv(torch.tensor(9), 0)
+    works = [dist.all_gather(parts, x, async_op=True) for parts in lists]
+    if RANK == 0:
+        dist.send(x, 1)
+    assert all(work.wait() for work in works) and lists == [[0, 1, 2]] * 2
+
+
+def a_signal_ends_no_receive():
+    def ring(*_):
+        raise TimeoutError("rung")
+
+    work = dist.irecv(x := torch.zeros(1), PREVIOUS)
+    signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    fails(work.wait, "rung", TimeoutError)
+    assert not work.is_completed()
+    dist.barrier()
+    dist.send(torch.ones(1), NEXT)
+    assert work.wait() and x == 1
+
+
+def factors_keep_the_type():
+    half = dist._make_nccl_premul_sum(torch.tensor([0.5]))
+    dist.all_reduce(x := torch.full((4,), 4, dtype=torch.bfloat16), half)
+    assert x.tolist() == [6] * 4
+    fails(lambda: dist.all_reduce(x.long(), half), "int64 with PREMUL_SUM", ValueError)
+
+
+def a_block_has_one_future():
+    world, cpu = dist.group.WORLD, torch.device("cpu")
+    world._start_coalescing(cpu)
+    for value in (1, 2):
+        world.allreduce(torch.tensor(value))
+    assert world._end_coalescing(cpu).get_future().wait() == [3, 6]
+
+
+def leave_a_callback_running():
+    def linger(_):
+        for _ in range(300):  # longer than destroying waits
+            time.sleep(0.01 + 0 * torch.ones(1).item())
+        os.write(1, b"passed\n")
+
+    dist.irecv(torch.zeros(1), RANK, tag=77).get_future().then(linger)
 
 
 def uneven_inputs():
@@ -126,10 +183,15 @@ def main():
     dist.init_process_group("gloo")  # whose time-out is half an hour
     for check in (describes_itself, messages, chains_keep_their_order, uneven_inputs, children):
         check()
+    waiting_for_the_last_is_enough()
+    readers_do_not_wait_for_each_other()
+    a_signal_ends_no_receive()
+    factors_keep_the_type()
+    a_block_has_one_future()
     endings()
     killed_before_first_use()
+    leave_a_callback_running()
     dist.destroy_process_group()
-    os.write(1, b"passed\n")
 
 
 if __name__ == "__main__":
