@@ -30,6 +30,11 @@ def _require(condition: object, message: str) -> None:
         raise ValueError(f"hetlink: {message}")
 
 
+def require_ranks(ranks: Sequence[int], size: int) -> None:
+    valid = 0 < len(ranks) == len(set(ranks) & set(range(size)))
+    _require(valid, f"{list(ranks)} are not distinct ranks among {size}")
+
+
 def _only(items: Sequence[Any]) -> Any:
     _require(len(items) == 1, f"a rank has one tensor in this call, not {len(items)}")
     return items[0]
@@ -70,7 +75,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._store, self._rank, self._size, self._backend = store, rank, size, name
         self._name = self._description = ""
         self._block: list[Base] | None = None
-        self._sequence = 0
+        self._sequence = self.splits = 0
         self._ranks = Ranks(store, rank, size, timeout.total_seconds(), name == "gloo")
 
     def _start(self, title: str, inputs: Tensors, start: Callable[[], Base]) -> Base:
@@ -340,8 +345,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         group_desc: str | None = None,
         device_types: object = None,
     ) -> "Group | None":
-        valid = 0 < len(ranks) == len(set(ranks) & set(range(self._size)))
-        _require(valid, f"{list(ranks)} are not distinct ranks among {self._size}")
+        require_ranks(ranks, self._size)
         if self._rank not in ranks:
             return None
         name = group_name or f"{self._name}:split:{sorted(ranks)}"

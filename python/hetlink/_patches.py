@@ -3,6 +3,7 @@
 import functools
 import inspect
 import weakref
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
@@ -13,11 +14,12 @@ from torch._C._distributed_c10d import _register_work, _resolve_process_group
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
 
-from ._group import Group
+from ._group import Group, require_ranks
 from ._work import Base, OnStream, Request, Several
 
 _library = torch.library.Library("_c10d_functional", "IMPL")
 _forward_works: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_split_name = ContextVar("split_name", default="")  # of the group that is being made
 
 
 def _around(owner: Any, wrapper: Any) -> None:
@@ -52,6 +54,39 @@ def _set_pg_timeout(original: Any, timeout: timedelta, group: Any = None) -> Non
         ours.set_timeout(timeout)
     else:
         original(timeout, group)
+
+
+def split_group(
+    original: Any,
+    parent_pg: Any = None,
+    split_ranks: list[list[int]] | None = None,
+    timeout: timedelta | None = None,
+    pg_options: Any = None,
+    group_desc: str | None = None,
+    *rest: Any,
+    **more: Any,
+) -> Any:
+    """It wants a bound device, with which DeviceMesh would take another path on GPU ranks."""
+    parent = parent_pg or c10d._get_default_group()
+    if not isinstance(parent, Group) or not split_ranks:
+        return original(parent_pg, split_ranks, timeout, pg_options, group_desc, *rest, **more)
+    require_ranks([rank for part in split_ranks for rank in part], parent.size())
+    parent.splits += 1
+    own = next((part for part in split_ranks if parent.rank() in part), None)
+    if own is None:
+        return None
+    ranks = [dist.get_global_rank(parent, rank) for rank in own]
+    token = _split_name.set(f"{parent.group_name}:split:{parent.splits}:{min(own)}")
+    try:
+        backend = dist.get_backend(parent)
+        return dist.new_group(ranks, timeout, backend, None, True, group_desc)
+    finally:
+        _split_name.reset(token)
+
+
+def _process_group_name(original: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Its own depends on how many groups a rank is in, and ranks meet under the name."""
+    return _split_name.get() or original(*arguments, **keywords)
 
 
 def all_gather_into_tensor_out(group: Group, x: Tensor, size: int, *, out: Tensor) -> Tensor:
@@ -103,3 +138,6 @@ def apply() -> None:
     _around(dist.Reducer, _set_forward_pass_work_handle)
     _around(c10d, _create_shrunk_process_group)
     _around(c10d, _set_pg_timeout)
+    _around(c10d, _process_group_name)
+    _around(c10d, split_group)
+    dist.split_group = c10d.split_group

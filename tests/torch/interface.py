@@ -144,6 +144,20 @@ def children():
     merged.shutdown()
 
 
+def splits():
+    """Rank 1 is left out at first, and so is in fewer groups than the others."""
+    pair = dist.split_group(split_ranks=[[2, 0]])
+    assert (pair is None) == (RANK == 1)
+    if pair:
+        alone = dist.split_group(pair, [[0], [1]])
+        assert dist.get_process_group_ranks(alone) == [RANK]
+    part = dist.split_group(split_ranks=[[0], [1, 2]])
+    dist.all_reduce(x := torch.tensor(RANK + 1), group=part)
+    assert x == (5 if RANK else 1)
+    dist.destroy_process_group(part)
+    fails(lambda: dist.split_group(split_ranks=[[0, 1], [1]]), "not distinct", ValueError)
+
+
 def endings():
     pending, aborted, hasty, monitored = (dist.new_group() for _ in range(4))
     receive = dist.irecv(torch.zeros(1), PREVIOUS, pending)
@@ -188,6 +202,7 @@ def main():
     a_signal_ends_no_receive()
     factors_keep_the_type()
     a_block_has_one_future()
+    splits()
     endings()
     killed_before_first_use()
     leave_a_callback_running()
