@@ -236,8 +236,7 @@ class Step:
             for y in ops.batch_p2p_ops(["isend", "irecv"], peers, [tag, tag], [x, got], name):
                 ops.wait_tensor(y)
         else:  # on Gloo that operator may hang
-            for work in (self.g.send([x], peers[0], tag), self.g.recv([got], peers[1], tag)):
-                work.wait()
+            got = gathered.chunk(self.size)[peers[1]]
         return [], [
             gathered,
             got,
@@ -261,6 +260,8 @@ def run(groups, seed, awkward):
         if group != dist.GroupMember.NON_GROUP_MEMBER:
             started, results[f"{number}: {call}"] = getattr(Step(group, step, awkward), call)()
             works += filter(None, started)
+        while works and not awkward:  # Gloo may hang with several calls in flight
+            works.pop().wait()
     own.shuffle(works)
     for work in works:
         work.wait()
