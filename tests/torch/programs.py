@@ -230,12 +230,13 @@ class Step:
         ops, name = torch.ops._c10d_functional, self.g.group_name
         gathered, got = torch.cat([x] * self.size), torch.zeros_like(x)
         peers = [(self.rank + 1) % self.size, (self.rank - 1) % self.size]
-        ops.wait_tensor(ops.all_gather_into_tensor_out(x, self.size, name, out=gathered))
         tag = 16 * self.rng.getrandbits(20)
         if self.awkward:
+            ops.wait_tensor(ops.all_gather_into_tensor_out(x, self.size, name, out=gathered))
             for y in ops.batch_p2p_ops(["isend", "irecv"], peers, [tag, tag], [x, got], name):
                 ops.wait_tensor(y)
-        else:  # on Gloo that operator may hang
+        else:  # on Gloo those operators may hang
+            dist.all_gather_single(gathered, x, self.g)
             got = gathered.chunk(self.size)[peers[1]]
         return [], [
             gathered,
