@@ -61,17 +61,15 @@ dist/lib/libhetlink-preload.so: $(call shim,preload)
 	@mkdir -p $(@D)
 	$(SHIM_CC)
 
-dist/lib/libhetlink-python.so: $(call shim,python)
-	@mkdir -p $(@D)
-	$(SHIM_CC)
-
 # The adapters' signatures are NCCL's, whether they need each argument or not.
 dist/lib/lib%-net-hetlink.so: $(call shim,nccl-net)
 	@mkdir -p $(@D)
 	$(SHIM_CC) -Wno-unused-parameter -DDEFAULT_PLUGIN='"lib$*-net.so"'
 
-# SYCL's exceptions pass through it.
+# SYCL's exceptions pass through these.
+dist/lib/libhetlink-python.so: $(call shim,python)
 dist/lib/libhetlink-ccl.so: $(call shim,ccl-provider/oneccl)
+dist/lib/libhetlink-python.so dist/lib/libhetlink-ccl.so: $(wildcard cabi/sycl/*)
 	@mkdir -p $(@D)
 	$(SHIM_CC) -Wno-unused-parameter -fexceptions
 

@@ -57,7 +57,7 @@ type Member struct {
 	// Library is the vendor's collective library, which does the work among the ranks
 	// that it can take. Only hetlink's own front ends have one; others leave it nil.
 	Library vendorccl.Library
-	// Streamless makes a GPU's calls ignore their stream and take the host's memory
+	// Streamless lets a GPU's calls have 0 for a stream, and then take the host's memory
 	// as well. Their results are there after Wait. It needs a nil Library.
 	Streamless bool
 }
@@ -234,6 +234,9 @@ func (c *Communicator) Key() uint64 { return c.c.Key() }
 
 // Err returns the sticky error, or nil. Streams keep waiting until Abort.
 func (c *Communicator) Err() error { return c.c.Err() }
+
+// Busy reports whether the GPU has yet to end a call, or a graph may start one.
+func (c *Communicator) Busy() bool { return c.c.IsBusy() }
 
 // Wait returns when the calls of a Streamless member have ended, and for any other at once.
 func (c *Communicator) Wait() error { return c.c.Wait() }

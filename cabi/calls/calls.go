@@ -62,7 +62,7 @@ func (c *Communicator) Submit(r *Request, g *Group) error {
 	default:
 		err = c.transfer(r, t, g)
 	}
-	if g != nil {
+	if g != nil || r.stream != 0 {
 		return err
 	}
 	return cmp.Or(err, c.Wait())

@@ -94,6 +94,10 @@ func (b *batch) add(pattern core.Pattern, transfers []core.Transfer, stream uint
 	}
 }
 
+func (b *batch) lacksStream() bool {
+	return slices.Contains(b.streams, 0) || slices.ContainsFunc(b.collectives, func(k collective) bool { return k.Stream == 0 })
+}
+
 func (b *batch) runCollectives() (err error) {
 	if b.overtaken { // a rank that does not group them has another order, so they count as spelled out
 		b.plain, err = true, b.comm.Exchange(nil, b.streams...)
@@ -129,7 +133,7 @@ func (g *Group) Run() (err error) {
 			g.blocking.add(b.runAll)
 			continue
 		}
-		if b.comm.Member.Streamless {
+		if b.comm.Member.Streamless && b.lacksStream() {
 			g.blocking.add(b.wait)
 		}
 		if err = cmp.Or(b.runCollectives(), err); len(b.transfers) > 0 {

@@ -65,3 +65,5 @@ void *hl_load(const char *symbol, const char **error) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return __atomic_load_n(&entry, __ATOMIC_ACQUIRE);
 }
+
+void *hl_loaded(const char *symbol) { return __atomic_load_n(&entry, __ATOMIC_ACQUIRE) ? dlsym(loaded(), symbol) : NULL; }

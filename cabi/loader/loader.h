@@ -7,6 +7,9 @@
 // Returns the front end's one entry point in libhetlink.so, or NULL with the cause in *error.
 void *hl_load(const char *symbol, const char **error);
 
+// Returns a further one, or NULL if that has not been loaded.
+void *hl_loaded(const char *symbol);
+
 // Opens a library by its path from the shim's folder.
 void *hl_open_beside(const char *name);
 

@@ -78,7 +78,7 @@ func making(call *C.struct_hl_ccl_call, parent *calls.Communicator, member core.
 	join := func() error {
 		child, err := meet()
 		if member.Rank, member.Size = child.Rank, child.Size; child.Communicator != nil {
-			*out = communicators.Add(&communicator{Communicator: calls.Communicator{Communicator: child.Communicator, API: api, Member: member}, device: device})
+			*out = communicators.Add(newCommunicator(child.Communicator, member, device))
 		}
 		return err
 	}

@@ -2,9 +2,8 @@
 // as a plugin, and does all the talking to SYCL, whose exceptions must not meet
 // Go's frames. It calls cabi and core.
 //
-// Every call blocks: the shim waits for the caller's queue, and the collective
-// has ended when it returns. SYCL keeps part of a queue's order to itself (copies on other
-// engines, host tasks), so work that was put on the queue's command list could overtake that.
+// The shim gives each call a core.List in place of its queue. A call on the memory of that list's GPU
+// goes there and returns at once. Any other waits for the list, and has ended when it returns.
 package oneccl
 
 // #include "call.h"
@@ -12,6 +11,7 @@ import "C"
 
 import (
 	"cmp"
+	"context"
 	"slices"
 	"sync/atomic"
 	"unsafe"
@@ -27,6 +27,17 @@ type communicator struct {
 	calls.Communicator
 	device  int // SYCL's index
 	aborted atomic.Bool
+
+	launched chan struct{} // wakes watch
+	ended    context.Context
+	end      context.CancelFunc
+}
+
+func newCommunicator(made *core.Communicator, member core.Member, device int) *communicator {
+	c := &communicator{Communicator: calls.Communicator{Communicator: made, API: api, Member: member}, device: device, launched: make(chan struct{}, 1)}
+	c.ended, c.end = context.WithCancel(context.Background())
+	go c.watch()
+	return c
 }
 
 // group is the calls that one thread has deferred until onecclGroupEnd.
@@ -74,6 +85,9 @@ func dispatch(call *C.struct_hl_ccl_call) (err error) {
 		return groups.End(request(call), func(g *group) error {
 			defer func() {
 				noteAborts(call, g.used...)
+				for _, c := range g.used {
+					c.expect()
+				}
 				g.used = slices.Delete(g.used, 0, len(g.used))
 			}()
 			return cmp.Or(g.joins.Run(), g.Run())
@@ -85,7 +99,7 @@ func dispatch(call *C.struct_hl_ccl_call) (err error) {
 	}
 	defer noteAborts(call, comm)
 	if call.verb < C.HL_CREATE_OP {
-		return comm.submit(request(call))
+		return comm.submit(call)
 	}
 	return comm.manage(call)
 }
@@ -97,9 +111,16 @@ func noteAborts(call *C.struct_hl_ccl_call, used ...*communicator) {
 }
 
 // submit takes a call that moves data.
-func (c *communicator) submit(r *calls.Request) error {
+func (c *communicator) submit(call *C.struct_hl_ccl_call) error {
+	stream, err := c.streamFor(uintptr(call.stream), uintptr(call.send), uintptr(call.receive))
+	if err != nil {
+		return err
+	}
+	call.stream = C.uintptr_t(stream)
+	r := request(call)
 	g := groups.Of(r)
 	if g == nil {
+		defer c.expect()
 		return c.Submit(r, nil)
 	}
 	g.used = append(g.used, c)
@@ -115,12 +136,17 @@ func (c *communicator) manage(call *C.struct_hl_ccl_call) error {
 	case C.HL_CCL_ASYNC_ERROR:
 		return c.Err()
 	case C.HL_CCL_FINALIZE:
-		return c.Flush()
+		err := c.Flush()
+		c.notice(err)
+		return err
 	case C.HL_CCL_DESTROY:
 		defer communicators.Remove(uintptr(call.comm))
+		c.notice(c.Finalize()) // before Close lets the queue go on
+		c.end()
 		return c.Close()
 	case C.HL_CCL_ABORT: // the handle stays, for a thread that was about to call
 		c.aborted.Store(true)
+		c.end()
 		c.Abort()
 		return nil
 	}

@@ -26,7 +26,7 @@ func TestFrozenPeerIsLostThroughEveryFrontEnd(t *testing.T) {
 			require.Regexp(j, "(?s)"+peer+lost+".*the callback had: Connection reset", ucx22.run(j, "killed", j.options.Env...))
 		},
 		"oneCCL": func(j *job, lost string) {
-			_, call := j.waitingXPU(harness.Preloaded, false)
+			_, call := j.waitingXPU(harness.Preloaded, false, false)
 			j.ranks[1].Signal(syscall.SIGSTOP)
 			j.refused(call, cclSystemError, `rank 1 \(cuda, on .*\) was `+lost)
 		},

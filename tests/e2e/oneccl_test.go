@@ -215,13 +215,19 @@ func TestOneCCLFollowsWhatTheQueueHolds(t *testing.T) {
 	source, sent, taken := j.upload(xpu, data), j.upload(xpu, make([]byte, 4096)), j.upload(host, make([]byte, 4096))
 	j.ok(xpu.Send(harness.Here, "fault", "stall"))
 	j.ok(xpu.Send(harness.Here, "copy", sent, source, 4096, xpu.Stream))
-	call := xpu.Send(harness.Background, "call", "onecclBroadcast", sent, sent, 4096, uint8s.Code, 0, xpu.Comm, xpu.Stream)
+	j.ok(xpu.Call("onecclBroadcast", sent, sent, 4096, uint8s.Code, 0, xpu.Comm, xpu.Stream))
 	other := host.Call("ncclBroadcast", taken, taken, 4096, uint8s.Code, 0, host.Comm, 0)
 	require.Never(t, func() bool { return len(other) > 0 }, 300*time.Millisecond, 10*time.Millisecond, "it overtook the copy")
 	j.ok(xpu.Send(harness.Here, "fault", "none"))
-	j.ok(call)
 	j.ok(other)
 	j.holds(host, taken, data, "a broadcast behind a late copy")
+}
+
+func syclOnSimulatedGPU() []string {
+	return []string{
+		"ONEAPI_DEVICE_SELECTOR=level_zero:1", "UR_L0_USE_IMMEDIATE_COMMANDLISTS=1",
+		"LD_LIBRARY_PATH=" + harness.Dep(harness.SimXPUNewLoader.Loader), "ZE_ENABLE_ALT_DRIVERS=" + harness.Sim("libze_sim.so"),
+	}
 }
 
 func TestOneCCLFollowsARealSYCLQueue(t *testing.T) {
@@ -229,11 +235,8 @@ func TestOneCCLFollowsARealSYCLQueue(t *testing.T) {
 		env    []string
 		joined string
 	}{
-		"on the CPU": {[]string{"ONEAPI_DEVICE_SELECTOR=opencl:cpu", "OCL_ICD_VENDORS=" + harness.Dep("sycl/etc/OpenCL/vendors")}, "vendor=host from=shm"},
-		"on a simulated GPU": {[]string{
-			"ONEAPI_DEVICE_SELECTOR=level_zero:1", "UR_L0_USE_IMMEDIATE_COMMANDLISTS=1",
-			"LD_LIBRARY_PATH=" + harness.Dep(harness.SimXPUNewLoader.Loader), "ZE_ENABLE_ALT_DRIVERS=" + harness.Sim("libze_sim.so"),
-		}, "vendor=xpu from=ipc"},
+		"on the CPU":         {[]string{"ONEAPI_DEVICE_SELECTOR=opencl:cpu", "OCL_ICD_VENDORS=" + harness.Dep("sycl/etc/OpenCL/vendors")}, "vendor=host from=shm"},
+		"on a simulated GPU": {syclOnSimulatedGPU(), "vendor=xpu from=ipc"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			out, err := program(t, "sycl", filepath.Join(harness.Root(), "out/sycl"), append(c.env, "HETLINK_LOG=info")).CombinedOutput()
@@ -279,21 +282,28 @@ func TestOneCCLPluginRefusesAnUnknownLayout(t *testing.T) {
 	}
 }
 
-// waitingXPU returns a rank that is in an all-reduce which the other has not joined.
-func (j *job) waitingXPU(route harness.OneCCL, withPyTorch bool) (*harness.Rank, harness.Pending) {
+// waitingXPU returns a rank that is in an all-reduce which the other has not joined. With a queue the call
+// has returned, and the queue holds it.
+func (j *job) waitingXPU(route harness.OneCCL, withPyTorch, withQueue bool) (*harness.Rank, harness.Pending) {
 	r := j.join(harness.SimXPU.On(route), harness.SimCUDA).ranks[0]
 	if withPyTorch {
 		j.ok(r.Send(harness.Here, "library", harness.Sim("libtorch_xpu.so")))
 	}
 	at := j.upload(r, noise(4096, 1))
-	call := r.Send(harness.Background, "call", "onecclAllReduce", at, at, 1024, int32s.Code, sum, r.Comm, r.Stream)
-	require.Never(j, func() bool { return len(call) > 0 }, 100*time.Millisecond, 10*time.Millisecond)
-	return r, call
+	var waiting harness.Pending
+	if withQueue {
+		j.ok(r.Call("onecclAllReduce", at, at, 1024, int32s.Code, sum, r.Comm, r.Stream))
+		waiting = r.Send(harness.Background, "sync", r.Stream)
+	} else {
+		waiting = r.Send(harness.Background, "call", "onecclAllReduce", at, at, 1024, int32s.Code, sum, r.Comm, 0)
+	}
+	require.Never(j, func() bool { return len(waiting) > 0 }, 100*time.Millisecond, 10*time.Millisecond)
+	return r, waiting
 }
 
 func TestOneCCLCallFailsWhenAPeerDies(t *testing.T) {
 	eachLane(t, func(j *job, _ string) {
-		r, call := j.waitingXPU(harness.Preloaded, false)
+		r, call := j.waitingXPU(harness.Preloaded, false, false)
 		j.ranks[1].Kill()
 		j.refused(call, cclSystemError, lostRank(1))
 		j.refused(r.Call("onecclCommGetAsyncError", r.Comm), cclSystemError, lostRank(1))
@@ -304,13 +314,25 @@ func TestOneCCLCallFailsWhenAPeerDies(t *testing.T) {
 	})
 }
 
+func TestOneCCLQueueWaitsForAnAbortWhenAPeerDies(t *testing.T) {
+	j := newJob(t)
+	r, queue := j.waitingXPU(harness.Preloaded, false, true)
+	j.ranks[1].Kill()
+	j.refused(r.Call("onecclBroadcast", j.hostMemory(r), 0, 1, 0, 0, r.Comm, r.Stream), cclSystemError, lostRank(1))
+	j.refused(r.Call("onecclCommGetAsyncError", r.Comm), cclSystemError, lostRank(1))
+	require.Empty(t, queue, "it went on without a result")
+	j.ok(r.Call("onecclCommAbort", r.Comm))
+	j.ok(queue)
+	require.NoError(t, r.Finish())
+}
+
 func TestOneCCLErrorEndsAProcessWithPyTorch(t *testing.T) {
 	ended := func(j *job, r *harness.Rank, call harness.Pending, cause string) {
 		j.refused(call, harness.Exited, "exit status 1")
 		require.Regexp(j, "ending the process, because PyTorch ignores .*"+cause, r.Log())
 	}
 	eachRoute(t, func(j *job, route harness.OneCCL) {
-		r, call := j.waitingXPU(route, true)
+		r, call := j.waitingXPU(route, true, route.SYCL == 8)
 		other := j.ranks[1]
 		at := j.upload(other, noise(4096, 1))
 		theirs := other.Call("ncclAllReduce", at, at, 1024, float32s.Code, sum, other.Comm, other.Stream)
@@ -330,7 +352,13 @@ func TestOneCCLErrorEndsAProcessWithPyTorch(t *testing.T) {
 	ended(j, r, r.Send(harness.Thread, "call", "onecclAllReduce", 0, 0, 0, 0, sum, r.Comm, r.Stream), "SYCL threw")
 
 	j = newJob(t)
-	r, call := j.waitingXPU(harness.Preloaded, true)
+	r, call := j.waitingXPU(harness.Preloaded, true, true)
+	j.ranks[1].Kill()
+	ended(j, r, r.Call("onecclCommDestroy", r.Comm), lostRank(1))
+	j.refused(call, harness.Exited, "")
+
+	j = newJob(t)
+	r, call = j.waitingXPU(harness.Preloaded, true, false)
 	j.ok(r.Call("onecclCommAbort", r.Comm))
 	j.refused(call, cclSystemError, "aborted the communicator")
 	j.refused(r.Call("onecclBroadcast", j.hostMemory(r), 0, 1, 0, 0, r.Comm, 0), cclSystemError, "aborted the communicator")

@@ -43,6 +43,7 @@ struct queue {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct stream {
+    void *self, *no_owners; // as in a std::shared_ptr, so that the simulated SYCL can take it for a queue
     struct queue *queue;
     struct graph *capture;
     int gpu;
@@ -122,7 +123,7 @@ void *sim_stream_create(int gpu) {
     struct stream *s = &streams[SIM_GPUS];
     while (s->open || (s->queue && s->queue->done < s->queue->added))
         if (++s == streams + STREAMS) abort();
-    s->gpu = gpu, s->open = true;
+    s->self = s, s->gpu = gpu, s->open = true;
     pthread_mutex_unlock(&lock);
     return s;
 }

@@ -63,6 +63,10 @@ ze_result_t zeDeviceGetCommandQueueGroupProperties(ze_device_handle_t device, ui
     return CHECKED(sim_ze_gpu(device) >= 0, SIM_OK);
 }
 
+ze_result_t zeCommandListGetDeviceHandle(ze_command_list_handle_t list, ze_device_handle_t *device) {
+    return CHECKED(sim_stream_gpu(list) >= 0, SET(device, (void *)&devices[sim_stream_gpu(list)]));
+}
+
 ze_result_t zeContextCreate(ze_driver_handle_t handle, const ze_context_desc_t *desc, ze_context_handle_t *context) {
     return CHECKED((void *)handle == &driver && desc->flags == 0, SET(context, calloc(1, sizeof driver)));
 }

@@ -37,6 +37,7 @@ enum { ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE = 1, ZE_COMMAND_QUEUE_GROUP_
 
 // Newer than the header.
 ze_result_t zeMemPutIpcHandle(ze_context_handle_t context, ze_ipc_mem_handle_t handle);
+ze_result_t zeCommandListGetDeviceHandle(ze_command_list_handle_t list, ze_device_handle_t *device);
 
 static inline ze_result_t result_of(int code) {
     return code == SIM_OK          ? ZE_RESULT_SUCCESS

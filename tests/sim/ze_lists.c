@@ -12,11 +12,11 @@ enum { MAX_STREAMS = 1024 };
 
 struct pool {
     uint32_t count;
-    bool made[];
+    bool visible, made[];
 };
 
 struct event {
-    bool *made, armed;
+    bool *made, armed, visible;
     void *signalled, *awaited; // the points after its operation, and after the last that waits for it
 };
 
@@ -83,9 +83,9 @@ ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list, ze_ke
 
 ze_result_t zeEventPoolCreate(ze_context_handle_t context, const ze_event_pool_desc_t *desc, uint32_t count, ze_device_handle_t *devices,
                               ze_event_pool_handle_t *out) {
-    if (!context || !(desc->flags & ZE_EVENT_POOL_FLAG_HOST_VISIBLE) || (count && sim_ze_gpu(*devices) < 0)) return result_of(SIM_INVALID);
+    if (!context || (count && sim_ze_gpu(*devices) < 0)) return result_of(SIM_INVALID);
     struct pool *pool = calloc(1, sizeof *pool + desc->count);
-    pool->count = desc->count;
+    pool->count = desc->count, pool->visible = desc->flags & ZE_EVENT_POOL_FLAG_HOST_VISIBLE;
     return result_of(SET(out, (void *)pool));
 }
 
@@ -99,13 +99,13 @@ ze_result_t zeEventCreate(ze_event_pool_handle_t handle, const ze_event_desc_t *
     struct pool *pool = (struct pool *)handle;
     if (desc->index >= pool->count || pool->made[desc->index]) return result_of(SIM_INVALID);
     struct event *e = malloc(sizeof *e);
-    *e = (struct event){&pool->made[desc->index], false, sim_event_create(), sim_event_create()};
+    *e = (struct event){&pool->made[desc->index], false, pool->visible, sim_event_create(), sim_event_create()};
     return *e->made = true, result_of(SET(out, (void *)e));
 }
 
 ze_result_t zeEventQueryStatus(ze_event_handle_t handle) {
     struct event *e = LIVE(event, handle, made);
-    return result_of(e->armed ? sim_event_query(e->signalled) : SIM_NOT_READY);
+    return CHECKED(e->visible, e->armed ? sim_event_query(e->signalled) : SIM_NOT_READY);
 }
 
 ze_result_t zeEventHostReset(ze_event_handle_t handle) {

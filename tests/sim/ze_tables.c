@@ -23,6 +23,7 @@ static ze_result_t await_event(ze_event_handle_t event, uint64_t nanoseconds) {
     return result;
 }
 
+static ze_result_t await_list(ze_command_list_handle_t list) { return result_of(sim_stream_sync(sim_stream_gpu(list), list)); }
 static ze_result_t append_wait(ze_command_list_handle_t list, uint32_t count, ze_event_handle_t *events) { return zeCommandListAppendBarrier(list, NULL, count, events); }
 static ze_result_t append_signal(ze_command_list_handle_t list, ze_event_handle_t event) { return zeCommandListAppendBarrier(list, event, 0, NULL); }
 static ze_result_t nothing_to_do(void) { return ZE_RESULT_SUCCESS; }
@@ -40,21 +41,28 @@ TABLE(Device, ze_device_dditable_t, F(Device, Get), F(Device, GetProperties), F(
       F(Device, PciGetPropertiesExt), .pfnGetSubDevices = sub_devices, .pfnGetMemoryAccessProperties = memory_access,
       .pfnGetImageProperties = (void *)nothing_to_do, .pfnGetComputeProperties = (void *)nothing_to_do)
 TABLE(Context, ze_context_dditable_t, F(Context, Create), .pfnMakeMemoryResident = (void *)nothing_to_do, .pfnDestroy = (void *)nothing_to_do)
-TABLE(CommandList, ze_command_list_dditable_t, F(CommandList, CreateImmediate), F(CommandList, Destroy), F(CommandList, AppendBarrier),
-      F(CommandList, AppendMemoryCopy), F(CommandList, AppendMemoryFill), F(CommandList, AppendLaunchKernel),
-      .pfnAppendWaitOnEvents = append_wait, .pfnAppendSignalEvent = append_signal)
 TABLE(EventPool, ze_event_pool_dditable_t, F(EventPool, Create), F(EventPool, Destroy))
 TABLE(Event, ze_event_dditable_t, F(Event, Create), F(Event, Destroy), F(Event, QueryStatus), F(Event, HostReset), .pfnHostSynchronize = await_event)
 TABLE(Module, ze_module_dditable_t, F(Module, Create))
 TABLE(Kernel, ze_kernel_dditable_t, F(Kernel, Create), F(Kernel, Destroy), F(Kernel, SuggestGroupSize), F(Kernel, SetGroupSize),
       F(Kernel, SetIndirectAccess), F(Kernel, SetArgumentValue))
 
+// In these two, the entry that is newer than the header is the first after those that it has.
+
+ze_result_t zeGetCommandListProcAddrTable(ze_api_version_t version, ze_command_list_dditable_t *table) {
+    *table = (ze_command_list_dditable_t){
+        F(CommandList, CreateImmediate),  F(CommandList, Destroy),            F(CommandList, AppendBarrier),        F(CommandList, AppendMemoryCopy),
+        F(CommandList, AppendMemoryFill), F(CommandList, AppendLaunchKernel), .pfnAppendWaitOnEvents = append_wait, .pfnAppendSignalEvent = append_signal,
+    };
+    if (version >= ZE_MAKE_VERSION(1, 6)) *(void **)(table + 1) = (void *)await_list;
+    return ZE_RESULT_SUCCESS;
+}
+
 ze_result_t zeGetMemProcAddrTable(ze_api_version_t version, ze_mem_dditable_t *table) {
     *table = (ze_mem_dditable_t){
         F(Mem, AllocDevice),     F(Mem, AllocHost),    F(Mem, Free),          F(Mem, GetAllocProperties),
         F(Mem, GetAddressRange), F(Mem, GetIpcHandle), F(Mem, OpenIpcHandle), F(Mem, CloseIpcHandle),
     };
-    // It is the first entry after those that the header has.
     if (version >= ZE_MAKE_VERSION(1, 6)) *(void **)(table + 1) = (void *)zeMemPutIpcHandle;
     return ZE_RESULT_SUCCESS;
 }

@@ -17,6 +17,8 @@ int onecclGetUniqueId(Id *);
 int onecclSetDevice(uint32_t);
 int onecclCommInitRank(void **, size_t, Id, int);
 int onecclAllReduce(void *, void *, size_t, int, int, void *, void *);
+int onecclGroupStart();
+int onecclGroupEnd();
 int onecclCommDestroy(void *);
 }
 
@@ -41,6 +43,31 @@ static void reduce(sycl::queue &queue, void *comm, int rank, int round) {
     sycl::free(buffer, queue);
 }
 
+// Rank 1 makes its calls only once rank 0's have returned. Copies on the queue lie before and after each.
+static void run_ahead(sycl::queue &queue, void *comm, int rank, const int *signal) {
+    enum { ROUNDS = 8 };
+    std::vector<std::vector<int>> data;
+    for (int round = 1; round <= ROUNDS; round++) data.emplace_back(COUNT, (rank + 1) * round);
+    int *buffer = sycl::malloc_device<int>(COUNT, queue);
+    char token = 0;
+    MUST(rank == 0 || read(signal[0], &token, 1) == 1);
+    for (int round = 0; round < ROUNDS; round++) {
+        queue.copy(data[round].data(), buffer, COUNT);
+        MUST(round % 2 || onecclGroupStart() == 0);
+        {
+            sycl::queue gone_before_the_group_ends = queue;
+            MUST(onecclAllReduce(buffer, buffer, COUNT, INT32, SUM, comm, &gone_before_the_group_ends) == 0);
+        }
+        MUST(round % 2 || onecclGroupEnd() == 0);
+        queue.copy(buffer, data[round].data(), COUNT);
+        if (!queue.is_in_order()) queue.ext_oneapi_submit_barrier();
+    }
+    MUST(rank == 1 || write(signal[1], &token, 1) == 1);
+    queue.wait();
+    for (int round = 0; round < ROUNDS; round++) MUST(std::count(data[round].begin(), data[round].end(), 3 * (round + 1)) == COUNT);
+    sycl::free(buffer, queue);
+}
+
 int main() {
     int ends[2], status;
     MUST(pipe(ends) == 0);
@@ -49,10 +76,12 @@ int main() {
     MUST(rank == 0 ? onecclGetUniqueId(&id) == 0 && write(ends[1], &id, sizeof id) == sizeof id : read(ends[0], &id, sizeof id) == sizeof id);
 
     sycl::queue in_order{sycl::property::queue::in_order{}}, any_order;
-    MUST(onecclSetDevice(0) == (in_order.get_backend() == sycl::backend::ext_oneapi_level_zero ? 0 : INVALID_ARGUMENT));
+    bool on_gpu = in_order.get_backend() == sycl::backend::ext_oneapi_level_zero;
+    MUST(onecclSetDevice(0) == (on_gpu ? 0 : INVALID_ARGUMENT));
     void *comm;
     MUST(onecclCommInitRank(&comm, 2, id, rank) == 0);
     for (int round = 1; round <= 6; round++) reduce(round % 2 ? in_order : any_order, comm, rank, round);
+    for (int turn = 0; turn < 4 && on_gpu; turn++) run_ahead(turn % 2 ? in_order : any_order, comm, rank, ends);
     MUST(onecclCommDestroy(comm) == 0);
     MUST(rank == 1 || (wait(&status) > 0 && status == 0));
     printf("rank %d is right\n", rank);

@@ -1,10 +1,9 @@
 // The functions of oneapi/ccl.h.
 #define _GNU_SOURCE
-#include <link.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
+#include "../pytorch.h"
 #include "shim.h"
 
 // The API that this follows.
@@ -27,21 +26,32 @@ static int in_go(const char *name, struct hl_ccl_call *call) {
     return result;
 }
 
-static int is_pytorch(struct dl_phdr_info *info, size_t size, void *unused) {
-    return strncmp(basename(info->dlpi_name), "libtorch", 8) == 0;
-}
-
 // This is C because one of the errors is that Go cannot be loaded. Handlers at
 // exit are skipped, since they would wait for the other threads' work.
 int hl_noticed(int code) {
-    if (code == CCL_SUCCESS || !dl_iterate_phdr(is_pytorch, NULL)) return code;
-    fprintf(stderr, "hetlink: ending the process, because PyTorch ignores oneCCL's errors and would go on with wrong data: %s\n", hl_get_error());
+    if (code == CCL_SUCCESS || !hl_has_pytorch()) return code;
+    fprintf(stderr, HL_IGNORED "%s\n", hl_get_error());
     in_go(__func__, &(struct hl_ccl_call){.verb = HL_CCL_LEAVE});
     _exit(1);
 }
 
+// oneCCL turns a plugin's exception into a code, which PyTorch ignores like any other.
+void on_throw(const char **unfinished) {
+    if (*unfinished) hl_noticed(hl_refuse(CCL_PLUGIN_EXCEPTION, "%s: SYCL threw an exception", *unfinished));
+}
+
+static int in_order(const char *name, void *queue, struct hl_ccl_call *call) {
+    struct hl_list list = {0};
+    const char *cause = queue ? hl_sycl_enter(queue, &list) : NULL;
+    call->stream = list.handle;
+    int result = cause ? hl_refuse(CCL_INVALID_USAGE, "%s: %s", name, cause) : in_go(name, call);
+    if (group.depth == 0 && (cause = hl_sycl_leave()) && !result) return hl_refuse(CCL_GPU_FAILURE, "%s: %s", name, cause);
+    return result;
+}
+
 static int to_go(const char *name, void *queue, struct hl_ccl_call call) {
-    int result = hl_sycl_wait(name, queue) ?: in_go(name, &call);
+    int result;
+    MAY_THROW(name, result = in_order(name, queue, &call));
     bool harmless = call.aborted || (call.verb >= HL_DESTROY_OP && call.verb <= HL_CCL_LEAVE);
     return harmless ? result : hl_noticed(result);
 }
@@ -94,7 +104,7 @@ int onecclGroupStart(void) { return group.depth++, CCL_SUCCESS; }
 
 int onecclGroupEnd(void) {
     if (group.depth == 0) return hl_refuse(CCL_INVALID_USAGE, "%s: there was no onecclGroupStart", __func__);
-    return --group.depth == 0 && group.deferred ? TO_GO(HL_CCL_GROUP_END, .out = NULL) : CCL_SUCCESS;
+    return --group.depth == 0 && (group.deferred || hl_sycl_is_entered()) ? TO_GO(HL_CCL_GROUP_END, .out = NULL) : CCL_SUCCESS;
 }
 
 // Defines a call that moves data. Its parameters before the communicator come first, and what Go gets of them last.

@@ -3,14 +3,14 @@
 #define HETLINK_CCL_SHIM_H
 
 #include "../../../cabi/loader/loader.h"
+#include "../../../cabi/sycl/sycl.h"
 #include "../call.h"
 
 typedef struct {
     unsigned char bytes[4096];
 } ccl_id;
 
-// sycl.c. Each returns an onecclResult_t, or lets SYCL's exception pass.
-int hl_sycl_wait(const char *name, void *queue);
+// devices.c. Each lets SYCL's exception pass.
 int hl_sycl_choose(uint32_t index);
 struct hl_ccl_device hl_sycl_chosen(void);
 
@@ -20,6 +20,7 @@ uintptr_t hl_handle_of(void *comm);
 // api.c
 // Returns the code, unless it is an error that the program would ignore: that ends the process.
 int hl_noticed(int code);
+void on_throw(const char **unfinished);
 EXPORT int onecclGetUniqueId(ccl_id *id);
 EXPORT int onecclSetDevice(uint32_t index);
 EXPORT int onecclGroupStart(void);

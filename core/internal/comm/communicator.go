@@ -53,7 +53,7 @@ func (c *Communicator) Collective(call sched.Call, stream uintptr) error {
 	c.beginCall(collective.Signature)
 	defer c.endCall()
 	collective.Signature = c.audit.propose(collective.Signature)
-	if c.streamless != nil {
+	if c.streamless != nil && stream == 0 {
 		return c.streamless.collective(collective)
 	}
 	return c.run(collective, gpu.Stream{Handle: stream})

@@ -33,8 +33,8 @@ func (c *Communicator) Connect(transfers []sched.Transfer) error {
 func (c *Communicator) Exchange(pattern wire.Signature, transfers []sched.Transfer, streams []uintptr) error {
 	c.beginCall(0)
 	defer c.endCall()
-	if c.streamless != nil {
-		return c.streamless.exchange(pattern, transfers)
+	if c.streamless != nil && slices.Contains(streams, 0) {
+		return c.streamless.exchange(pattern, transfers, streams)
 	}
 	return c.exchangeOn(gpu.Stream{Handle: streams[0]}, streams[1:], pattern, transfers)
 }

@@ -1,6 +1,7 @@
 package comm
 
 import (
+	"slices"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/exec"
@@ -23,6 +24,7 @@ type streamless struct {
 	call      sched.Collective
 	transfers []sched.Transfer
 	arguments []exec.Argument
+	others    []uintptr // streams
 }
 
 func (s *streamless) launch(submit func(gpu.Stream) error) error {
@@ -46,7 +48,7 @@ func (s *streamless) collective(call sched.Collective) error {
 	return s.launch(func(own gpu.Stream) error { return s.c.run(s.call, own) })
 }
 
-func (s *streamless) exchange(pattern wire.Signature, transfers []sched.Transfer) error {
+func (s *streamless) exchange(pattern wire.Signature, transfers []sched.Transfer, streams []uintptr) error {
 	if err := s.c.group.Check(s.c.topology, transfers); err != nil { // the copies of receives would not overlap
 		return err
 	}
@@ -54,7 +56,8 @@ func (s *streamless) exchange(pattern wire.Signature, transfers []sched.Transfer
 	for i, t := range s.transfers {
 		s.arguments = append(s.arguments, exec.Argument{Address: &s.transfers[i].Address, Size: t.Bytes, Written: !t.Sends})
 	}
-	return s.launch(func(own gpu.Stream) error { return s.c.exchangeOn(own, nil, pattern, s.transfers) })
+	s.others = slices.DeleteFunc(append(s.others[:0], streams...), func(stream uintptr) bool { return stream == 0 })
+	return s.launch(func(own gpu.Stream) error { return s.c.exchangeOn(own, s.others, pattern, s.transfers) })
 }
 
 // Wait ends a streamless rank's calls. It has no time limit, since a peer may be slow. Before

@@ -91,12 +91,16 @@ func (c *copier) Start(dst, src, size uint64) (err error) {
 }
 
 func (c *copier) Done() (bool, error) {
-	code := zeEventQuery.Status(c.ended)
-	if code == 0 {
-		return true, c.recycle(c.ended)
+	if done, err := isSignalled(c.ended); !done {
+		return false, err
 	}
-	if code == notReady {
-		return false, nil
+	return true, c.recycle(c.ended)
+}
+
+func isSignalled(event uintptr) (bool, error) {
+	code := zeEventQuery.Status(event)
+	if code == 0 || code == notReady {
+		return code == 0, nil
 	}
 	return false, zeEventQuery.Failure(code)
 }

@@ -48,22 +48,30 @@ func Choose(context, handle uintptr) error {
 		*C.hl_ze_current() = 0
 		return nil
 	}
+	d, err := adopt(context, handle)
+	if err == nil {
+		*C.hl_ze_current() = C.int(d.number)
+	}
+	return err
+}
+
+// adopt returns a GPU in one of the program's contexts, in which Find looks from then on.
+func adopt(context, handle uintptr) (*device, error) {
 	if context == 0 || handle == 0 {
-		return fault.Argument.Errorf("the Level Zero context or device is NULL")
+		return nil, fault.Argument.Errorf("the Level Zero context or device is NULL")
 	}
 	if ok, err := library.Ready(loaded.Handle()); !ok {
-		return cmp.Or(err, fault.Usage.Errorf("this process has not loaded %s", loaded.Names[0]))
+		return nil, cmp.Or(err, fault.Usage.Errorf("this process has not loaded %s", loaded.Names[0]))
 	}
 	state.Lock()
 	defer state.Unlock()
 	if _, err := deviceOf(context, handle); err != nil {
-		return err
+		return nil, err
 	}
 	if !slices.Contains(state.contexts, context) {
 		state.contexts = append(state.contexts, context)
 	}
-	*C.hl_ze_current() = C.int(numberOf(context, handle))
-	return nil
+	return state.devices[numberOf(context, handle)-1], nil
 }
 
 // Current returns the GPU that this thread has chosen, or nil.
