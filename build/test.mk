@@ -12,7 +12,8 @@ SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-s
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	out/sim/nvml/libnvidia-ml.so.1 out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
 	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) $(if $(wildcard .deps/sycl/.pin),out/sycl) \
-	$(if $(wildcard .deps/ucx-1.13/.pin),out/ucx) out/libreport.so $(if $(wildcard .deps/verbs/.pin),out/sim/verbs/libibverbs.so.1) \
+	$(if $(wildcard .deps/ucx-1.13/.pin),out/ucx) $(if $(and $(wildcard .deps/sycl/.pin),$(wildcard .deps/torch/.pin)),out/libtorch_device.so) \
+	out/libreport.so $(if $(wildcard .deps/verbs/.pin),out/sim/verbs/libibverbs.so.1) \
 	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libbound.so out/sim/libtorch_xpu.so out/sim/libucp_asserting.so \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
@@ -90,6 +91,10 @@ out/libreport.so: tests/ucx/report.c
 out/sycl: tests/sycl/queue.cpp dist/lib/libhetlink-ccl.so
 	$(CXX) -std=c++17 $(filter -W%,$(WARNINGS)) -DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING -isystem .deps/sycl/include -o $@ $< \
 		-Ldist/lib -lhetlink-ccl -L.deps/sycl/lib -lsycl -Wl,-rpath,$(CURDIR)/.deps/sycl/lib:$(CURDIR)/dist/lib
+
+out/libtorch_device.so: tests/sycl/torch_device.cpp
+	$(CXX) -std=c++20 $(filter -W%,$(WARNINGS)) -DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING -shared -fPIC -s -o $@ $< \
+		$(foreach dep,sycl torch,-isystem .deps/$(dep)/include -L.deps/$(dep)/lib -Wl,-rpath,$(CURDIR)/.deps/$(dep)/lib) -lsycl -ltorch_cpu -lc10
 
 out/demo: $(GO_SOURCES)
 	$(NEED_GO)
@@ -181,7 +186,7 @@ bench-cpu:
 	$(GO) test ./tests/e2e -v -timeout 1h -run - -bench 'Provider|TorchBackend|UCX|Encryption|Growth|Idle' -benchtime 1x
 
 # One at a time, even under -j, or they would measure each other.
-BENCHMARKS := bench-all-reduce bench-tail bench-collectives bench-training bench-transports bench-growth
+BENCHMARKS := bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-transports bench-growth
 .PHONY: $(BENCHMARKS)
 bench:
 	@$(MAKE) --no-print-directory -j1 bench-host $(BENCHMARKS)
@@ -189,7 +194,7 @@ bench:
 bench-all-reduce: gpu-kit
 	$(PYTHON) tests/gpu/bench.py
 
-bench-tail bench-collectives bench-training: bench-%: gpu-kit
+bench-tail bench-collectives bench-training bench-backend: bench-%: gpu-kit
 	$(PYTHON) tests/gpu/bench_$*.py
 
 .PHONY: bench-against

@@ -1,8 +1,10 @@
 """hetlink.h through ctypes. The library is loaded at the first call."""
 
+import contextlib
 import ctypes
 import functools
 import os
+from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
@@ -22,6 +24,7 @@ ALL_REDUCE, ALL_GATHER, BROADCAST, REDUCE, REDUCE_SCATTER, EXCHANGE = range(6)
 ANY_RANK = PENDING = -1
 
 _SIGNATURES = {
+    "use_level_zero": (c_void_p, c_void_p),
     "new_id": (c_char_p,),
     "wait": (c_uint64, c_int, c_void_p),
     "group_join": (c_char_p, c_int, c_int, c_int, c_void_p),
@@ -52,14 +55,27 @@ class Call(ctypes.Structure):
     )
 
 
+class CommandList(ctypes.Structure):
+    _fields_ = tuple((name, c_void_p) for name in ("context", "device", "stream", "handle"))
+
+
 @functools.cache
-def _library() -> ctypes.CDLL:
+def _shim() -> ctypes.CDLL:
     package = Path(__file__).resolve().parent
     folder = package if (package / LOADER).exists() else package.parents[1]  # a wheel, or a tree
-    load = ctypes.CDLL(str(folder / LOADER)).hetlink_private_load
-    load.restype = c_char_p
-    if cause := load():
+    return ctypes.CDLL(str(folder / LOADER))
+
+
+def _call_shim(name: str, *arguments: object) -> None:
+    function = getattr(_shim(), f"hetlink_private_{name}")
+    function.restype = c_char_p
+    if cause := function(*arguments):
         raise Error(cause.decode(errors="replace"))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    _call_shim("load")
     library = ctypes.CDLL("libhetlink.so", os.RTLD_NOLOAD)
     library.hetlink_last_error.restype = c_char_p
     for name, arguments in _SIGNATURES.items():
@@ -81,6 +97,17 @@ def make(name: str, *arguments: object) -> int:
     handle = c_uint64()
     call(name, *arguments, ctypes.byref(handle))
     return handle.value
+
+
+@contextlib.contextmanager
+def command_list(sycl_queue: int) -> Iterator[CommandList]:
+    """Gives a list that runs after all that a queue holds, and before what it gets next."""
+    beside = CommandList()
+    try:
+        _call_shim("enter", c_void_p(sycl_queue), ctypes.byref(beside))
+        yield beside
+    finally:
+        _call_shim("leave")
 
 
 def new_id() -> bytes:

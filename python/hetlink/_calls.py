@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +42,12 @@ class Reduction:
             raise ValueError(f"hetlink cannot reduce {dtype} with {name}")
         self.name = name
         self.codes = (0, 0) if self.fold else (_TYPES[dtype], _api.OPS.index(name))
+
+
+class Transfer(NamedTuple):
+    tensor: Tensor
+    peer: int
+    sends: bool
 
 
 class Calls:
@@ -159,10 +165,16 @@ class Calls:
 
     def exchange(self, sends: Sequence[Tensor | None], receives: Sequence[Tensor | None]) -> None:
         """Each sequence has a place for every rank."""
-        buffers = [(self.read(x), peer, 1) for peer, x in enumerate(sends) if x is not None]
-        buffers += [(self.update(x), peer, 0) for peer, x in enumerate(receives) if x is not None]
-        transfers = (_api.Transfer(x.data_ptr(), x.nbytes, peer, way) for x, peer, way in buffers)
-        array = (_api.Transfer * len(buffers))(*transfers)
+        places = [(x, peer, True) for peer, x in enumerate(sends)]
+        places += [(x, peer, False) for peer, x in enumerate(receives)]
+        self.transfer([Transfer(x, peer, way) for x, peer, way in places if x is not None])
+
+    def transfer(self, transfers: Sequence[Transfer]) -> None:
+        buffers = [
+            ((self.read if way else self.update)(x), peer, way) for x, peer, way in transfers
+        ]
+        fields = (_api.Transfer(x.data_ptr(), x.nbytes, peer, way) for x, peer, way in buffers)
+        array = (_api.Transfer * len(buffers))(*fields)
         self._lists.append(array)
         self.buffers += (x for x, _, _ in buffers)
         self._calls.append(
@@ -184,3 +196,6 @@ class Calls:
                 output.copy_(total.coalesce())
 
         self.sequels.append(add_up)
+
+
+Operation = Callable[[Calls], None]

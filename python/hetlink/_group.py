@@ -11,10 +11,12 @@ import torch._C._distributed_c10d as c10d
 import torch.distributed as dist
 from torch import Tensor
 
+from . import _devices
 from ._api import ANY_RANK, Error
-from ._calls import Calls, Reduction
+from ._calls import Calls, Operation, Reduction, Transfer
+from ._devices import HOST
 from ._forms import collective
-from ._ranks import HOST, Operation, Ranks
+from ._ranks import Ranks
 from ._register import NAME
 from ._work import Base, Message, Several
 
@@ -280,7 +282,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any) -> Base:
         """On a GPU rank too, a tensor on the host has its result only once all ranks have come."""
         if opts.device_ids:
-            self._ranks.named_device = torch.device("cuda", opts.device_ids[0])
+            self._ranks.named_index = opts.device_ids[0]
         token = torch.zeros(1, dtype=torch.float32, device=HOST)
         how = Reduction(dist.ReduceOp.SUM, token.dtype)
         return self._submit("barrier", lambda c: c.all_reduce(token, how), [], [token], opts)
@@ -290,10 +292,10 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     ) -> None:
         """Rank 0 hears from each rank, and so can name those that are late."""
         limit = self._ranks.timeout if timeout is None else timeout.total_seconds()
-        deadline = time.monotonic() + limit
+        deadline, nothing = time.monotonic() + limit, torch.empty(0, device=HOST)
 
         def post(peer: int, sends: bool) -> Message:
-            return self._ranks.transfer(torch.empty(0, device=HOST), peer, BARRIER_TAG, sends)
+            return self._ranks.transfer(Transfer(nothing, peer, sends), BARRIER_TAG)
 
         if self._rank != 0:
             for work in (post(0, True), post(0, False)):
@@ -316,7 +318,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         x = _only(tensors)
         _require(x.layout == torch.strided, "tensors must be dense")
         _require(title == "recvAnySource" or 0 <= peer < self._size, f"there is no rank {peer}")
-        start = functools.partial(self._ranks.transfer, x, peer, tag, title == "send")
+        how = self._ranks.capture if _devices.is_capturing(x.device) else self._ranks.transfer
+        start = functools.partial(how, Transfer(x, peer, title == "send"), tag)
         return self._start(title, tensors, start)
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Base:
@@ -333,7 +336,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         store, place = dist.PrefixStore(name, self._store), list(ranks).index(self._rank)
         timeout = timeout or timedelta(seconds=self._ranks.timeout)
         child = Group(store, place, len(ranks), timeout, self._backend)
-        child._ranks.named_device = self._ranks.named_device
+        child._ranks.named_index = self._ranks.named_index
         return child
 
     def split_group(
@@ -391,13 +394,12 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        gpus = (kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_available())
-        return [HOST, *map(torch.device, gpus)]
+        return [HOST, *map(torch.device, _devices.kinds())]
 
     def _get_backend(self, device: torch.device) -> "Group":
         """This is the only way in which init_process_group's device_id reaches a group."""
-        if device.type == "cuda" and device.index is not None:
-            self._ranks.named_device = device
+        if _devices.is_gpu(device) and device.index is not None:
+            self._ranks.named_index = device.index
         return self
 
     def _get_backend_name(self) -> str:

@@ -15,7 +15,7 @@ from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
 
 from ._group import Group, require_ranks
-from ._work import Base, OnStream, Request, Several
+from ._work import Base, Deferred, OnStream, Request, Several
 
 _library = torch.library.Library("_c10d_functional", "IMPL")
 _forward_works: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -132,7 +132,7 @@ def _hide_from_dynamo(*classes: type) -> None:
 
 @functools.cache
 def apply() -> None:
-    _hide_from_dynamo(Group, Base, OnStream, Request, Several)
+    _hide_from_dynamo(Group, Base, Deferred, OnStream, Request, Several)
     _take_over(all_gather_into_tensor_out)
     _take_over(batch_p2p_ops)
     _around(dist.Reducer, _set_forward_pass_work_handle)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _api
+from . import _api, _devices
 from ._api import Error
 from ._calls import Calls
 
@@ -50,7 +50,8 @@ class Base(dist.Work):  # type: ignore[misc]
         return self._results
 
     def _new_future(self) -> Any:
-        return torch.futures.Future(devices=list({x.device for x in self._results if x.is_cuda}))
+        gpus = {x.device for x in self._results if _devices.is_gpu(x.device)}
+        return torch.futures.Future(devices=list(gpus))
 
     def at_end(self, note: Callable[[], None]) -> None:
         """Is for the profiler. A GPU has a timeline of its own."""
@@ -67,23 +68,50 @@ class Base(dist.Work):  # type: ignore[misc]
 
 
 class OnStream(Base):
-    """An operation that a GPU's stream has. That stream must be current."""
+    """An operation that a GPU's stream has."""
 
-    def __init__(self, results: list[Tensor], event: Any):
+    def __init__(self, results: list[Tensor], event: Any, stream: Any):
         super().__init__(results)
-        self._event = event
-        self._future = torch.futures.Future(devices=[event.device])
-        self._future.set_result(results)
+        self._event, self._device = event, stream.device
+        self._future = torch.futures.Future(devices=[self._device])
+        with _devices.module(self._device).stream(stream):
+            self._future.set_result(results)
 
     def is_completed(self) -> bool:
         return bool(self._event.query())
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._event.wait(torch.cuda.current_stream(self._event.device))
+        self._event.wait(_devices.current_stream(self._device))
         return True
 
     def get_future(self) -> Any:
         return self._future
+
+
+class Deferred(Base):
+    """A send or a receive that a graph is capturing."""
+
+    launched: OnStream | None = None
+
+    def __init__(self, results: list[Tensor], launch: Callable[[], None]):
+        super().__init__(results)
+        self._launch = launch
+
+    def _work(self) -> OnStream:
+        if not self.launched:
+            self._launch()
+        if not self.launched:
+            raise Error("the capture of this send or receive has failed")
+        return self.launched
+
+    def is_completed(self) -> bool:
+        return self._work().is_completed()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return self._work().wait()
+
+    def get_future(self) -> Any:
+        return self._work().get_future()
 
 
 class Request(Base):
@@ -133,8 +161,8 @@ class Request(Base):
 
     def _finish(self, calls: Calls, size: int) -> None:
         calls.finish()
-        if calls.sequels and calls.device.type == "cuda":  # the waiter's stream may be another
-            torch.cuda.current_stream(calls.device).synchronize()
+        if calls.sequels and _devices.is_gpu(calls.device):  # the waiter's stream may be another
+            _devices.current_stream(calls.device).synchronize()
 
     def is_completed(self) -> bool:
         return self.settle(0)
@@ -144,7 +172,7 @@ class Request(Base):
             self.settle(math.inf)
             note()
 
-        self._observer = self._ranks.run(observe)
+        self._observer = self._ranks.threads.run(observe)
 
     def _limit(self) -> float:
         return math.inf  # the core keeps a collective's
@@ -191,7 +219,7 @@ class Request(Base):
         return self._futures[1]
 
     def _later(self, job: Callable[[], None]) -> None:
-        self._ranks.later(job)
+        self._ranks.threads.later(job)
 
 
 class Message(Request):
@@ -209,7 +237,7 @@ class Message(Request):
         return self._ranks.timeout
 
     def _later(self, job: Callable[[], None]) -> None:
-        self._ranks.run(job)  # it ends in no order
+        self._ranks.threads.run(job)  # it ends in no order
 
     def _source_rank(self) -> int:
         return self.peer.value

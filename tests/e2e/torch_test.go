@@ -46,6 +46,12 @@ func TestTorchBackendHasTheWholeInterface(t *testing.T) {
 	require.Equal(t, 3, strings.Count(torchrun(t, 3, "interface.py", "HETLINK_TORCH_REPLACES=gloo"), "passed"))
 }
 
+func TestTorchBackendKeepsXPUTensorsOnTheGPU(t *testing.T) {
+	t.Parallel()
+	env := append(syclOnSimulatedGPU(), "HETLINK_TORCH_REPLACES=nccl,xccl")
+	require.Equal(t, 3, strings.Count(torchrun(t, 3, "xpu.py", env...), "stayed on the GPU"))
+}
+
 func TestTorchBackendTrainsOnAfterAKill(t *testing.T) {
 	t.Parallel()
 	for _, how := range []string{"destroy", "shrink"} { // without torchrun, which would end the survivors
