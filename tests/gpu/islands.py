@@ -19,11 +19,14 @@ def sent():
 def main():
     dist.init_process_group("nccl", device_id=0)
     mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
-    results = {}
+    mixed, inside, results = dist.new_group([0, 2, 3]), dist.new_group([0, 1]), {}
+    for group in (None, mixed, inside):  # the backend sends its probes at the first collective
+        if group != dist.GroupMember.NON_GROUP_MEMBER:
+            dist.all_reduce(torch.ones(1, device="cuda"), group=group)
     for name, workload in {
         "ddp": workloads.ddp,
-        "ddp on a mixed group": partial(workloads.ddp, dist.new_group([0, 2, 3])),
-        "ddp inside an island": partial(workloads.ddp, dist.new_group([0, 1])),
+        "ddp on a mixed group": partial(workloads.ddp, mixed),
+        "ddp inside an island": partial(workloads.ddp, inside),
         "fsdp": partial(workloads.fsdp, mesh),
         "tensor parallel": partial(workloads.tensor_parallel, mesh),
         "pipeline": workloads.pipeline,

@@ -17,6 +17,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 LIB = HERE.parents[1] / "dist" / "lib"
 OUT = HERE.parents[1] / "out"
+ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
 Env = Callable[[int], dict[str, str]]
 Result = dict[str, Any]  # what one rank printed, its metrics and its log
@@ -57,6 +58,12 @@ def islands(letters: str, lane: str, **settings: str) -> Env:
     """The preload, with real NCCL among the ranks that have the same letter."""
     inside, across = nccl_socket(), hetlink(lane, **settings)
     return lambda rank: {**inside(rank), **across(rank), "HETLINK_ISLAND": letters[rank]}
+
+
+def backend(letters: str, lane: str, **settings: str) -> Env:
+    """The same islands under the PyTorch backend, in place of the preload."""
+    own = {"LD_PRELOAD": "", "PYTHONPATH": str(LIB / "python"), "HETLINK_TORCH_REPLACES": "nccl"}
+    return islands(letters, lane, **own, **settings)
 
 
 def routed(route: str, lane: str) -> Env:

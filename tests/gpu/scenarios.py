@@ -1,4 +1,4 @@
-"""What one rank does in each test of test_pytorch.py, other than training."""
+"""What one rank does in each test of test_pytorch.py and test_backend.py, other than training."""
 
 import json
 import os
@@ -105,6 +105,59 @@ def every_collective():
         for work in dist.batch_isend_irecv([send, receive]):
             work.wait()
         assert torch.equal(out[:count], parts[RANK - 1])
+    return {}
+
+
+def trade(own, taken):
+    """With every other rank, and the receives first."""
+    others = [rank for rank in range(SIZE) if rank != RANK]
+    ops = [dist.P2POp(dist.irecv, taken[rank], rank) for rank in others]
+    for work in dist.batch_isend_irecv(ops + [dist.P2POp(dist.isend, own, r) for r in others]):
+        work.wait()
+    taken[RANK].copy_(own)
+
+
+def receives_first():
+    taken = torch.zeros(SIZE, 1 << 20, device="cuda")
+    trade(pattern(1 << 20, RANK + 1), taken)
+    assert torch.equal(taken, torch.stack([pattern(1 << 20, r + 1) for r in range(SIZE)]))
+    check_sum()
+    return {}
+
+
+def captured_transfers():
+    check_sum()
+    count, captured = 3_000_017, torch.cuda.CUDAGraph()
+    own, taken = torch.zeros(count, device="cuda"), torch.zeros(count, SIZE, device="cuda").T
+    with torch.cuda.graph(captured):
+        trade(own * 2, taken)
+        total = taken.sum(0)
+    for turn in range(1, 6):
+        own.copy_(pattern(count, turn * (RANK + 1)))
+        captured.replay()
+        assert torch.equal(total, pattern(count, 2 * turn * EVERYONE)), f"replay {turn}"
+        check_sum()
+    return {}
+
+
+def beyond_nccl():
+    """What only the backend has."""
+    on_host, sparse = pattern(1_000_003, RANK + 1).cpu(), pattern(9, RANK + 1).to_sparse()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        check_sum()
+        dist.all_reduce(on_host)
+    assert sum(event.name == "hetlink:all_reduce" for event in profile.events()) == 2
+    assert torch.equal(on_host, pattern(len(on_host), EVERYONE).cpu())
+    dist.all_reduce(sparse)
+    assert torch.equal(sparse.to_dense(), pattern(9, EVERYONE))
+    tagged = [pattern(1021, tag * (RANK == 0)) for tag in (1, 2)]
+    if RANK == 0:
+        works = [dist.isend(tagged[i], 1, tag=i) for i in (0, 1)]
+    else:
+        works = [dist.irecv(tagged[i], tag=i) for i in (1, 0)]
+    for work in works:
+        work.wait()
+    assert all(torch.equal(x, pattern(1021, tag)) for tag, x in enumerate(tagged, 1))
     return {}
 
 

@@ -27,15 +27,24 @@ class SharedGPU(unittest.TestCase):
         self.assertAlmostEqual(crossed, expected, delta=SLACK)
 
     def test_workloads_match_one_device(self):
+        self.check_workloads(launch.islands, self.cases)
+
+    def test_workloads_on_the_backend(self):
+        self.check_workloads(launch.backend, (("aabb", "tcp"), ("aaba", "shm")))
+
+    def check_workloads(self, route, cases):
         command = ["islands.py", str(self.replays)]
-        jobs = {case: (command, 4, launch.islands(*case)) for case in self.cases}
+        jobs = {case: (command, 4, route(*case)) for case in cases}
         for (letters, lane), results in launch.run_all(jobs):
             with self.subTest(letters, lane=lane):
                 results = results()
                 for name in results[0]["workloads"]:
                     with self.subTest(name):
                         ranks = [result["workloads"][name] for result in results]
-                        self.assert_only_what_must_crossed(letters, name, ranks)
+                        # The backend's sends have tags, so they never go through NCCL.
+                        tagged = route is launch.backend and name == "pipeline"
+                        islands = "abcd" if tagged else letters
+                        self.assert_only_what_must_crossed(islands, name, ranks)
                 launch.assert_carried(results, lane, 10_000_000)
 
     def test_library_opens_by_path(self):

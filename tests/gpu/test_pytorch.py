@@ -7,11 +7,10 @@ import unittest
 from typing import ClassVar
 
 import launch
-from launch import assert_carried, run_all
+from launch import ONE_QUEUE, assert_carried, run_all
 
 LANES = ("shm", "tcp")
 ALL_LANES = ("ipc", *LANES)
-ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
 
 class SharedGPU(unittest.TestCase):

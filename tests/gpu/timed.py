@@ -51,7 +51,7 @@ def main() -> None:
     dist.init_process_group(backend)
     torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
     measured = {size: measure(int(size), int(calls)) for size in sizes}
-    queued = measure(8, 500, waits=False)["mean"]
+    queued = statistics.median(measure(8, 500, waits=False)["mean"] for _ in range(9))
     pinned = launch.metrics().get("hetlink_pinned_bytes", 0)
     print(json.dumps({"sizes": measured, "queued": queued, "pinned": pinned}))
     dist.destroy_process_group()
