@@ -88,7 +88,7 @@ out/ucx: tests/ucx/main.c tests/ucx/side.c tests/ucx/side.h $(wildcard tests/ran
 out/libreport.so: tests/ucx/report.c
 	$(SIM_CC) $< -ldl
 
-out/sycl: tests/sycl/queue.cpp dist/lib/libhetlink-ccl.so
+out/sycl: tests/sycl/queue.cpp cabi/sycl/values.h dist/lib/libhetlink-ccl.so
 	$(CXX) -std=c++17 $(filter -W%,$(WARNINGS)) -DSYCL_DISABLE_FSYCL_SYCLHPP_WARNING -isystem .deps/sycl/include -o $@ $< \
 		-Ldist/lib -lhetlink-ccl -L.deps/sycl/lib -lsycl -Wl,-rpath,$(CURDIR)/.deps/sycl/lib:$(CURDIR)/dist/lib
 

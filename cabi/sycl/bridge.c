@@ -12,8 +12,6 @@
 #include "../loader/loader.h"
 #include "sycl.h"
 
-enum { COMPLETE = 2 }; // an info::event_command_status
-
 // An event that Level Zero may still use. SYCL would give it to other work as soon as it is dropped.
 struct held {
     struct object event;
@@ -56,7 +54,7 @@ static void reap(struct bridge *b) {
         uintptr_t mark = h->mark;
         next = h->next;
         if (!mark) continue;
-        if (sycl.status(&h->event) != COMPLETE) return;
+        if (sycl.status(&h->event) != HL_SYCL_COMPLETE) return;
         while (b->oldest != next) {
             struct held *passed = b->oldest;
             b->oldest = passed->next;
@@ -96,7 +94,7 @@ const char *hl_sycl_enter(void *queue, struct hl_list *list) {
     const char *cause = hl_sycl_bind();
     if (cause) return cause;
     if (sycl.is_recording(queue)) return "the queue is recording a graph, which cannot hold hetlink's calls";
-    if (sycl.queue_backend(queue) != SYCL_LEVEL_ZERO) return sycl.wait_for_queue(queue, &nowhere), NULL;
+    if (sycl.queue_backend(queue) != HL_SYCL_LEVEL_ZERO) return sycl.wait_for_queue(queue, &nowhere), NULL;
     struct bridge *b = entered;
     while (b && b->queue.impl != *(void **)queue) b = b->next_entered;
     if (!b && (cause = claim(queue, &b))) return cause;
@@ -115,7 +113,7 @@ static const char *rejoin(struct bridge *b) {
     const char *cause = done && passed ? in_go(HL_LIST_MARK, b, &mark) : no_memory;
     if (cause) return cause;
     __attribute__((cleanup(hl_sycl_drop))) struct object context = sycl.queue_context(&b->queue);
-    done->event = sycl.make_event(mark, &context, true, SYCL_LEVEL_ZERO);
+    done->event = sycl.make_event(mark, &context, true, HL_SYCL_LEVEL_ZERO);
     char *first = (char *)&done->event, *end = (char *)done->event.spare;
     passed->event = sycl.barrier_after(&b->queue, &(struct vector){first, end, end}, &nowhere);
     passed->mark = mark;

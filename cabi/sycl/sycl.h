@@ -7,8 +7,7 @@
 #include <stddef.h>
 
 #include "list.h"
-
-enum { SYCL_LEVEL_ZERO = 2 }; // a sycl::backend
+#include "values.h"
 
 // Each is too long for registers, and so is returned as a C++ object is.
 struct vector {

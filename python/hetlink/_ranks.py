@@ -92,7 +92,7 @@ class Ranks:
             device = self._gpu_for(tensors) if self._gpus else HOST
             if _devices.is_capturing(device):
                 stream = self._capturing(tensors)
-                Stream.launch_batches()
+                stream.launch_batches()
                 return stream.enqueue(operation, outputs, tensors, time)
             self.catch_up()
             if device == HOST:

@@ -18,8 +18,8 @@ Recorder = Callable[[Operation, torch.device], Calls]
 class Stream:
     """The group's lock guards it, but for is_exposed and forgive."""
 
-    # Those with captured transfers that wait for a batch, by a key that all their ranks share.
-    _batching: ClassVar[dict[bytes, "Stream"]] = {}
+    # For each GPU, those with captured transfers to launch, by a key that all their ranks share.
+    _batching_on: ClassVar[dict[torch.device, dict[bytes, "Stream"]]] = {}
 
     def __init__(self, group: int, key: bytes, device: torch.device, record: Recorder):
         self.device, self._group, self._key, self._record = device, group, key, record
@@ -30,7 +30,7 @@ class Stream:
         self._captured = False  # so a replay may be waiting at any time
         self.enqueuing = threading.Lock()  # held until those two show an operation
         self._batch: list[tuple[Transfer, Deferred]] = []
-        self._batch_time = 0
+        self._batch_time, self._batching = 0, self._batching_on.setdefault(device, {})
         with _devices.chosen(device):
             _api.call("group_use_gpu", group)
 
@@ -81,7 +81,9 @@ class Stream:
         """Captured transfers run together, at the next wait or collective, so in any order."""
         self._forget_abandoned()
         self._follow_caller()
-        work = Deferred([transfer.tensor], Stream.launch_batches)
+        with self._module.stream(self._stream):  # work that fails a capture which never waits
+            torch.zeros(1, device=self.device)
+        work = Deferred([transfer.tensor], self.launch_batches)
         self._batch.append((transfer, work))
         self._batching[self._key], self._batch_time = self, time
         return work
@@ -91,11 +93,10 @@ class Stream:
             if not _devices.is_capturing(self.device):
                 self._batch.clear()
 
-    @classmethod
-    def launch_batches(cls) -> None:
-        """In one order on all ranks, since a pair's first transfer waits for the peer's."""
-        for key in sorted(cls._batching):
-            cls._batching.pop(key)._launch_batch()
+    def launch_batches(self) -> None:
+        """Takes all this GPU's groups in one order, since a first transfer waits for its peer."""
+        while self._batching:
+            self._batching.pop(min(self._batching))._launch_batch()
 
     def _launch_batch(self) -> None:
         self._forget_abandoned()

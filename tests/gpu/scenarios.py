@@ -140,6 +140,13 @@ def captured_transfers():
     return {}
 
 
+def capture_without_a_wait():
+    check_sum()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        dist.isend(torch.ones(1, device="cuda"), 1 - RANK)
+    return {}
+
+
 def beyond_nccl():
     """What only the backend has."""
     on_host, sparse = pattern(1_000_003, RANK + 1).cpu(), pattern(9, RANK + 1).to_sparse()

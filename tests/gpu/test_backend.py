@@ -37,3 +37,7 @@ class Backend(unittest.TestCase):
         named = r"(?s)ended with \[1, -9\].*rank 1 \(cuda.* was lost.*ending the process"
         with self.assertRaisesRegex(RuntimeError, named):
             launch.run(["scenarios.py", "killed"], 2, backend("ab", "tcp"))
+
+    def test_captured_send_is_not_lost_for_want_of_a_wait(self):
+        with self.assertRaisesRegex(RuntimeError, "unjoined"):
+            launch.run(["scenarios.py", "capture_without_a_wait"], 2, backend("ab", "shm"))

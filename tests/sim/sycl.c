@@ -33,6 +33,7 @@ struct owners {
 };
 
 enum { OPENCL = 1, LEVEL_ZERO = 2 };
+enum { COMPLETE = 0, SUBMITTED = 2 };
 
 static W platforms[] = {OPENCL, 1, LEVEL_ZERO, 1}, devices[2 * 16];
 
@@ -127,11 +128,11 @@ struct object make_event(W event, void *context, char keeps, char backend) {
 }
 
 W native_event(W *event) { return *event; }
-int status(W *event) { return ZE("zeEventQueryStatus", *event) ? 0 : 2; }
+int status(W *event) { return ZE("zeEventQueryStatus", *event) ? SUBMITTED : COMPLETE; }
 int references(void) { return 1; }
 
 void wait_for_event(W *event) {
-    while (!status(event)) sched_yield();
+    while (status(event) != COMPLETE) sched_yield();
 }
 
 W allocate(size_t size, W *device) {

@@ -27,6 +27,8 @@ struct kernel {
     uint64_t arguments[2][256];
 };
 
+long sim_ze_events; // that exist, for a test to read
+
 // The lists that may run kernels.
 static void *computing[MAX_STREAMS];
 
@@ -100,6 +102,7 @@ ze_result_t zeEventCreate(ze_event_pool_handle_t handle, const ze_event_desc_t *
     if (desc->index >= pool->count || pool->made[desc->index]) return result_of(SIM_INVALID);
     struct event *e = malloc(sizeof *e);
     *e = (struct event){&pool->made[desc->index], false, pool->visible, sim_event_create(), sim_event_create()};
+    __atomic_add_fetch(&sim_ze_events, 1, __ATOMIC_RELAXED);
     return *e->made = true, result_of(SET(out, (void *)e));
 }
 
@@ -118,6 +121,7 @@ ze_result_t zeEventDestroy(ze_event_handle_t handle) {
     struct event *e = LIVE(event, handle, made);
     zeEventHostReset(handle);
     *e->made = false, e->made = NULL;
+    __atomic_sub_fetch(&sim_ze_events, 1, __ATOMIC_RELAXED);
     return free(e->signalled), free(e->awaited), ZE_RESULT_SUCCESS;
 }
 

@@ -1,5 +1,6 @@
 // Two ranks of oneCCL's C API on a real SYCL runtime's default device. Each input
 // is written late by work on the queue, and each result is read by work on it.
+#include <dlfcn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -7,6 +8,12 @@
 #include <cstdio>
 #include <sycl/sycl.hpp>
 #include <vector>
+
+#include "../../cabi/sycl/values.h"
+
+static_assert(HL_SYCL_LEVEL_ZERO == int(sycl::backend::ext_oneapi_level_zero));
+static_assert(HL_SYCL_ALL_DEVICES == int(sycl::info::device_type::all));
+static_assert(HL_SYCL_COMPLETE == int(sycl::info::event_command_status::complete));
 
 struct Id {
     char bytes[4096];
@@ -80,8 +87,12 @@ int main() {
     MUST(onecclSetDevice(0) == (on_gpu ? 0 : INVALID_ARGUMENT));
     void *comm;
     MUST(onecclCommInitRank(&comm, 2, id, rank) == 0);
+    if (on_gpu) {
+        auto *events = static_cast<long *>(dlsym(dlopen(getenv("ZE_ENABLE_ALT_DRIVERS"), RTLD_NOW), "sim_ze_events"));
+        for (int turn = 0; turn < 40; turn++) run_ahead(turn % 2 ? any_order : in_order, comm, rank, ends);
+        MUST(*events > 0 && *events < 320); // which is one for each call
+    }
     for (int round = 1; round <= 6; round++) reduce(round % 2 ? in_order : any_order, comm, rank, round);
-    for (int turn = 0; turn < 4 && on_gpu; turn++) run_ahead(turn % 2 ? in_order : any_order, comm, rank, ends);
     MUST(onecclCommDestroy(comm) == 0);
     MUST(rank == 1 || (wait(&status) > 0 && status == 0));
     printf("rank %d is right\n", rank);

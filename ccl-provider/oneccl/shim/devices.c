@@ -3,8 +3,6 @@
 
 #include "shim.h"
 
-enum { ALL_DEVICES = 2 }; // an info::device_type
-
 // The GPUs as oneCCL and PyTorch number them. These objects stay for good, as their handles must.
 static struct {
     char *first;
@@ -22,8 +20,8 @@ static size_t size_of(void (*construct)(void *)) {
 static void find_gpus(void) {
     struct vector platforms = sycl.platforms();
     for (char *platform = platforms.begin; platform < platforms.end && gpus.count == 0; platform += size_of(sycl.new_platform)) {
-        if (sycl.platform_backend(platform) != SYCL_LEVEL_ZERO) continue;
-        struct vector devices = sycl.devices(platform, ALL_DEVICES);
+        if (sycl.platform_backend(platform) != HL_SYCL_LEVEL_ZERO) continue;
+        struct vector devices = sycl.devices(platform, HL_SYCL_ALL_DEVICES);
         gpus.first = devices.begin, gpus.stride = size_of(sycl.new_device), gpus.context = sycl.platform_context(platform);
         gpus.count = (devices.end - devices.begin) / gpus.stride;
     }

@@ -19,6 +19,7 @@ import (
 type streamless struct {
 	c       *Communicator
 	staging exec.Staging
+	awaited bool // a call without a stream has been launched since the last wait
 
 	// Room for one call.
 	call      sched.Collective
@@ -37,6 +38,7 @@ func (s *streamless) launch(submit func(gpu.Stream) error) error {
 	}
 	if err == nil {
 		s.staging.Keep()
+		s.awaited = true
 	}
 	return err
 }
@@ -61,7 +63,7 @@ func (s *streamless) exchange(pattern wire.Signature, transfers []sched.Transfer
 }
 
 // Wait ends a streamless rank's calls. It has no time limit, since a peer may be slow. Before
-// it returns an error it stops the GPU, so that the caller's buffers are the caller's again.
+// it returns an error it stops any call that had no stream, so that the caller's buffers are the caller's again.
 func (c *Communicator) Wait() error {
 	if c.streamless == nil {
 		return nil
@@ -78,7 +80,8 @@ func (s *streamless) wait() (err error) {
 	h, e := s.c.health, s.c.executor
 	var backoff spin.Backoff
 	defer backoff.Reset()
-	for ; err == nil; backoff.Pause() {
+	awaited := s.awaited
+	for s.awaited = false; err == nil; backoff.Pause() {
 		switch idle := e.Idle(); {
 		case !e.Pending() && idle:
 			if err = h.cutShort(); err == nil {
@@ -95,6 +98,9 @@ func (s *streamless) wait() (err error) {
 		default:
 			err = h.trouble()
 		}
+	}
+	if !awaited {
+		return err
 	}
 	h.release()
 	defer awake.Remind(h.peers.Node.Timeout(), func(waited time.Duration) {
