@@ -90,11 +90,17 @@ func (h *Handles[T]) Remove(handle uintptr) bool {
 	return true
 }
 
-// Spares keeps objects that have served, so that a call need not allocate. Go frees those that go unused.
-type Spares[T any] struct{ pool sync.Pool }
+// Spares keeps objects that have served, so that a call need not allocate. Go frees all but one of those that go unused.
+type Spares[T any] struct {
+	last atomic.Pointer[T] // or a caller that moves among processors would grow one on each
+	pool sync.Pool
+}
 
 // Get returns an object as Put was given it, or a new one.
 func (s *Spares[T]) Get() *T {
+	if object := s.last.Swap(nil); object != nil {
+		return object
+	}
 	if object, ok := s.pool.Get().(*T); ok {
 		return object
 	}
@@ -102,4 +108,8 @@ func (s *Spares[T]) Get() *T {
 }
 
 // Put takes an object that nothing else uses.
-func (s *Spares[T]) Put(object *T) { s.pool.Put(object) }
+func (s *Spares[T]) Put(object *T) {
+	if !s.last.CompareAndSwap(nil, object) {
+		s.pool.Put(object)
+	}
+}

@@ -102,12 +102,12 @@ class Calls:
         assert fold
         self.sequels.append(lambda: then(functools.reduce(fold, parts)))
 
-    def all_reduce(self, tensor: Tensor, how: Reduction) -> None:
+    def all_reduce(self, output: Tensor, tensor: Tensor, how: Reduction) -> None:
         if how.fold:
-            self._fold(tensor, how, tensor.copy_)
+            self._fold(tensor, how, output.copy_)
         else:
-            x = self.update(tensor)
-            self._reduce(x, x, _api.ALL_REDUCE, how)
+            out = self.update(output)
+            self._reduce(out if output is tensor else self.read(tensor), out, _api.ALL_REDUCE, how)
 
     def reduce(self, tensor: Tensor, how: Reduction, root: int, to: Tensor | None = None) -> None:
         to = tensor if to is None else to

@@ -15,6 +15,7 @@ from . import _devices
 from ._api import ANY_RANK, Error
 from ._calls import Calls, Operation, Reduction, Transfer
 from ._devices import HOST
+from ._extents import apart
 from ._forms import collective
 from ._ranks import Ranks
 from ._register import NAME
@@ -48,12 +49,14 @@ def _require_alike(tensors: Tensors) -> None:
     _require(len(kinds) == 1, "the tensors differ in type, shape or layout")
 
 
-def _each(method: Callable[..., None], *lists: Sequence[Any]) -> Operation:
+def _each(
+    method: Callable[..., None], outputs: Tensors, inputs: Tensors, *lists: Sequence[Any]
+) -> Operation:
     """Calls a method of Calls with the first item of each list, then with the second, and so on."""
-    _require(len(set(map(len, lists))) == 1, "the lists differ in length")
+    _require(len(outputs) == len(inputs), "the lists differ in length")
 
     def operation(calls: Calls) -> None:
-        for arguments in zip(*lists, strict=True):
+        for arguments in zip(outputs, apart(outputs, inputs), *lists, strict=True):
             method(calls, *arguments)
 
     return operation
@@ -85,7 +88,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             name = f"{self._backend}:{title}"
             span = torch.autograd._record_function_with_args_enter(name, *inputs)
             work = start()
-            work.at_end(functools.partial(torch.autograd._record_function_with_args_exit, span))
+            work.end_span(span)
         else:
             work = start()
         self._sequence += 1
@@ -138,7 +141,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
         def operation(calls: Calls) -> None:
             own = functools.reduce(local or torch.add, tensors)
-            calls.all_reduce(own, how)
+            calls.all_reduce(own, own, how)
             _share(calls, own, tensors)
 
         return self._submit("all_reduce", operation, tensors, [], opts)
@@ -159,7 +162,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Base:
         _require(tensors, "the list of tensors is empty")
         reductions = [Reduction(opts.reduceOp, x.dtype) for x in tensors]
-        operation = _each(Calls.all_reduce, tensors, reductions)
+        operation = _each(Calls.all_reduce, tensors, tensors, reductions)
         return self._submit("all_reduce", operation, tensors, [], opts)
 
     @collective(c10d.ReduceOptions, (1,), "root", "op")
@@ -182,8 +185,16 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
     @collective(c10d.AllgatherOptions, (2, 1))
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Base:
-        _only(inputs)
-        return self._gather_lists(outputs, inputs, opts)
+        if len(inputs) == 1:
+            return self._gather_lists(outputs, inputs, opts)
+        # Gloo takes several tensors from one rank, and gives each list all of them.
+        _require(len(outputs) == len(inputs), "the lists differ in length")
+        _require(
+            {len(x) for x in outputs} == {self._size * len(inputs)}, "a list has the wrong length"
+        )
+        _require_alike([*inputs, *(x for y in outputs for x in y)])
+        lists = [parts[i :: len(inputs)] for parts in outputs for i in range(len(inputs))]
+        return self._gather_lists(lists, inputs * len(outputs), opts)
 
     @collective(c10d.AllgatherOptions, (2, 1))
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Base:
@@ -191,9 +202,15 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         return self._gather_lists([list(x) for x in zip(*outputs, strict=True)], inputs, opts)
 
     def _gather_lists(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Base:
-        operation = _each(Calls.all_gather_list, outputs, inputs)
-        for parts, x in zip(outputs, inputs, strict=True):
+        _require(len(outputs) == len(inputs), "the lists differ in length")
+        pairs = list(zip(outputs, inputs, strict=True))
+        for parts, x in pairs:
             self._require_own(parts, x)
+
+        def operation(calls: Calls) -> None:
+            for parts, x in pairs:
+                calls.all_gather_list(parts, x)
+
         return self._submit("all_gather", operation, [x for y in outputs for x in y], inputs, opts)
 
     @collective(c10d.AllgatherOptions, (1, 1))
@@ -285,7 +302,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             self._ranks.named_index = opts.device_ids[0]
         token = torch.zeros(1, dtype=torch.float32, device=HOST)
         how = Reduction(dist.ReduceOp.SUM, token.dtype)
-        return self._submit("barrier", lambda c: c.all_reduce(token, how), [], [token], opts)
+        operation = _each(Calls.all_reduce, [token], [token], [how])
+        return self._submit("barrier", operation, [], [token], opts)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False

@@ -14,6 +14,7 @@ from torch._C._distributed_c10d import _register_work, _resolve_process_group
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
 
+from . import _dispatch
 from ._group import Group, require_ranks
 from ._work import Base, Deferred, OnStream, Request, Several
 
@@ -132,6 +133,8 @@ def _hide_from_dynamo(*classes: type) -> None:
 
 @functools.cache
 def apply() -> None:
+    _hide_from_dynamo(Group)  # before its methods are wrapped, and after
+    _dispatch.apply()
     _hide_from_dynamo(Group, Base, Deferred, OnStream, Request, Several)
     _take_over(all_gather_into_tensor_out)
     _take_over(batch_p2p_ops)

@@ -18,26 +18,13 @@ from . import _api, _devices
 from ._api import Error
 from ._calls import Calls, Operation, Transfer
 from ._devices import HOST
+from ._extents import extents, overlap
 from ._meeting import share_id
 from ._stream import Stream
 from ._threads import Threads
 from ._work import Base, Message, Request
 
 WATCH_EVERY, AT_EXIT = 0.1, 2  # seconds
-
-Extents = list[tuple[int, int]]
-
-
-def _extents(tensors: Sequence[Tensor]) -> Extents:
-    def end(x: Tensor) -> int:
-        last = sum((length - 1) * step for length, step in zip(x.shape, x.stride(), strict=True))
-        return int(x.data_ptr() + (last + 1) * x.element_size())
-
-    return [(x.data_ptr(), end(x)) for x in tensors if x.layout == torch.strided and x.numel()]
-
-
-def _overlap(these: Extents, those: Extents) -> bool:
-    return any(start < stop and begin < end for start, end in these for begin, stop in those)
 
 
 class Pending(NamedTuple):
@@ -127,11 +114,9 @@ class Ranks:
     def _await_earlier(self, outputs: list[Tensor], inputs: list[Tensor], staged: bool) -> bool:
         """The core keeps its calls in order, but the copies before and after them are made here."""
         earlier = [x for x in self._collectives.copy() if staged or x.staged]
-        written, read = (_extents(outputs), _extents(inputs)) if earlier else ([], [])
+        written, read = (extents(outputs), extents(inputs)) if earlier else ([], [])
         for x in reversed(earlier):
-            if _overlap(written + read, _extents(x.outputs)) or _overlap(
-                written, _extents(x.inputs)
-            ):
+            if overlap(written + read, extents(x.outputs)) or overlap(written, extents(x.inputs)):
                 x.work.settle(math.inf)
                 self.catch_up()
                 return True

@@ -53,9 +53,9 @@ class Base(dist.Work):  # type: ignore[misc]
         gpus = {x.device for x in self._results if _devices.is_gpu(x.device)}
         return torch.futures.Future(devices=list(gpus))
 
-    def at_end(self, note: Callable[[], None]) -> None:
+    def end_span(self, span: Any) -> None:
         """Is for the profiler. A GPU has a timeline of its own."""
-        note()
+        torch.autograd._record_function_with_args_exit(span)
 
     def synchronize(self) -> None:
         self.wait()
@@ -167,10 +167,13 @@ class Request(Base):
     def is_completed(self) -> bool:
         return self.settle(0)
 
-    def at_end(self, note: Callable[[], None]) -> None:
+    def end_span(self, span: Any) -> None:
+        ended = torch.futures.Future()  # which brings this thread's profiler to the other
+        torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(span, ended)
+
         def observe() -> None:
             self.settle(math.inf)
-            note()
+            ended.set_result(None)
 
         self._observer = self._ranks.threads.run(observe)
 

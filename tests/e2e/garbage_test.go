@@ -56,7 +56,7 @@ func (j *job) garbage(record bool) []report.Garbage {
 var (
 	// These stacks are no part of a data path.
 	aside = regexp.MustCompile(strings.Join([]string{
-		`^(runtime\.\S+ |time\.goFunc )*$`, `runtime\.(acquireSudog|malg|allgadd|typeAssert|\(\*timers\)\.addHeap) `, // Go's own caches
+		`^(runtime\.\S+ |time\.goFunc )*$`, `runtime\.(acquireSudog|allocm|malg|allgadd|typeAssert|\(\*timers\)\.addHeap) `, // Go's own caches
 		`http\.`, `monitor\.`, // the question
 		`handshake\.`, `reconnector\)`, `liveness\)\.enquire`, `rdma\.\(\*conn\)\.watch`, `verbs\.\(\*Device\)\.listen`, // connections that come and go
 		`^(runtime\.\S+ |time\.\S+ )*link\.\(\*connection\)\.(reader|writer) `,

@@ -9,8 +9,10 @@ from datetime import timedelta
 import hetlink
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from faults import fails
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 RANK = int(os.environ["RANK"])
 NEXT, PREVIOUS = (RANK + 1) % 3, (RANK - 1) % 3
@@ -132,6 +134,51 @@ def uneven_inputs():
                 assert model.module.weight.grad == 1
 
 
+def modes_and_subclasses_see_the_calls():
+    seen = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+            seen.append(str(op))
+            return op(*arguments, **keywords or {})
+
+    own, scaled, whole, traded = torch.tensor([RANK + 1.0]), torch.ones(1), *torch.zeros(2, 3)
+    with Watching():
+        dist.all_gather_into_tensor(whole, own)
+        dist.all_to_all_single(traded, whole, [1, 1, 1], [1, 1, 1])
+        dist.all_reduce(scaled, dist._make_nccl_premul_sum(2.0))
+        sending = dist.isend(own, NEXT, tag=5)
+        assert dist.recv(torch.zeros(1), tag=5) == PREVIOUS
+        sending.wait()
+        dist.reduce(own, 1, dist.ReduceOp.MAX)
+    names = [name.split(".")[1] for name in seen if name.startswith("c10d.")]
+    assert names == [
+        *("_allgather_base_", "alltoall_base_", "allreduce_", "send", "recv_any_source_", "reduce_")
+    ]
+    assert (whole.tolist(), traded.tolist(), scaled) == ([1, 2, 3], [RANK + 1] * 3, 6)
+    assert RANK != 1 or own == 3
+    pending = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
+    dist.all_reduce(pending)
+    assert type(pending) is not torch.Tensor and pending.tolist() == [9, 9]
+
+
+def tensors_that_share_memory():
+    x, whole = torch.full((3,), RANK + 1), torch.zeros(9)
+    dist.group.WORLD.allreduce_coalesced([x, x, x[1:]]).wait()
+    assert x.tolist() == [6] * 3
+    whole[:3] = RANK + 1
+    dist.group.WORLD.allgather_into_tensor_coalesced(
+        [whole[:3], whole[3:6]], whole[1:3].split(1)
+    ).wait()
+    assert whole[:6].tolist() == [1, 2, 3] * 2
+
+
+def several_tensors_from_a_rank():
+    outputs = [list(torch.zeros(6, 1)) for _ in range(2)]
+    dist.group.WORLD.allgather(outputs, [torch.tensor([2.0 * RANK + i]) for i in (0, 1)]).wait()
+    assert [torch.cat(parts).tolist() for parts in outputs] == [list(range(6))] * 2
+
+
 def children():
     child = dist.group.WORLD.split_group([0, 2] if RANK != 1 else [1], group_name=f"of {RANK % 2}")
     child.allreduce(x := torch.tensor(RANK + 1)).wait()
@@ -201,6 +248,9 @@ def main():
     readers_do_not_wait_for_each_other()
     a_signal_ends_no_receive()
     factors_keep_the_type()
+    modes_and_subclasses_see_the_calls()
+    tensors_that_share_memory()
+    several_tensors_from_a_rank()
     a_block_has_one_future()
     splits()
     endings()

@@ -231,7 +231,7 @@ class Step:
         gathered, got = torch.cat([x] * self.size), torch.zeros_like(x)
         peers = [(self.rank + 1) % self.size, (self.rank - 1) % self.size]
         tag = 16 * self.rng.getrandbits(20)
-        if self.awkward:
+        if self.awkward and hasattr(ops, "batch_p2p_ops"):  # which is newer than 2.11
             ops.wait_tensor(ops.all_gather_into_tensor_out(x, self.size, name, out=gathered))
             for y in ops.batch_p2p_ops(["isend", "irecv"], peers, [tag, tag], [x, got], name):
                 ops.wait_tensor(y)

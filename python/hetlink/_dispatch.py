@@ -1,0 +1,129 @@
+"""Lets dispatch modes and tensor subclasses see a group's calls, as they see other backends'.
+
+Only a group in C++ calls the operators of torch.ops.c10d. So such a call goes to a twin of that
+kind, and comes back to the group from below the modes and subclasses.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import DispatchKey
+
+from ._group import Group
+from ._work import Base, Several
+
+# Each operator, and the method that does its work.
+_METHODS: dict[str, Callable[..., Base]] = {
+    "allreduce_": Group.allreduce,
+    "allreduce_coalesced_": Group.allreduce_coalesced,
+    "reduce_": Group.reduce,
+    "broadcast_": Group.broadcast,
+    "allgather_": Group.allgather,
+    "allgather_coalesced_": Group.allgather_coalesced,
+    "_allgather_base_": Group.all_gather_single,
+    "allgather_into_tensor_coalesced_": Group.all_gather_single,
+    "reduce_scatter_": Group.reduce_scatter,
+    "_reduce_scatter_base_": Group.reduce_scatter_single,
+    "reduce_scatter_tensor_coalesced_": Group.reduce_scatter_single,
+    "gather_": Group.gather,
+    "gather_into_tensor_": Group.gather_single,
+    "scatter_": Group.scatter,
+    "alltoall_": Group.alltoall,
+    "alltoall_base_": Group.all_to_all_single,
+    "send": Group.send,
+    "recv_": Group.recv,
+    "recv_any_source_": Group.recv_anysource,
+}
+_library = torch.library.Library("c10d", "IMPL")
+_BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+
+
+class Call(NamedTuple):
+    group: Group
+    twin: Any
+    reduction: Any  # as it was given, since an operator's copy does not show a factor
+    works: list[Base]
+
+
+class Options(types.SimpleNamespace):
+    """What an operator's arguments say, under the names of PyTorch's options."""
+
+
+_call: ContextVar[Call | None] = ContextVar("call", default=None)
+
+
+def _has_subclass(values: Iterable[Any]) -> bool:
+    for x in values:
+        if isinstance(x, Tensor):
+            if type(x) is not Tensor and torch._C._dispatch_keys(x).has(DispatchKey.Python):
+                return True
+        elif isinstance(x, list | tuple) and _has_subclass(x):
+            return True
+    return False
+
+
+def _options(named: dict[str, Any], given: Any) -> Options:
+    options = Options(rootRank=named.get("root_rank", 0), rootTensor=named.get("root_tensor", 0))
+    options.timeout = timedelta(milliseconds=named.get("timeout", -1))
+    if "reduce_op" in named:
+        kind = dist.ReduceOp.RedOpType(named["reduce_op"].op())
+        options.reduceOp = given if kind == getattr(given, "op", None) else kind
+    return options
+
+
+def _kernel(op: Any, method: Callable[..., Base], keys: Any, *arguments: Any) -> Any:
+    names = [argument.name for argument in op._schema.arguments]
+    at, call = names.index("process_group"), _call.get()
+    if not call or dist.ProcessGroup.unbox(arguments[at]) is not call.twin:
+        return op.redispatch(keys & _BELOW, *arguments)
+    named = dict(zip(names[at + 1 :], arguments[at + 1 :], strict=False))
+    if "tag" in named:
+        rest = list(named.values())
+    else:
+        rest = [sizes for name, sizes in named.items() if name.endswith("split_sizes")]
+        rest.append(_options(named, call.reduction))
+    call.works.append(method(call.group, *arguments[:at], *rest))
+    boxed = call.works[-1].boxed()
+    return boxed if len(op._schema.returns) == 1 else (arguments[0], boxed)
+
+
+@functools.cache
+def _register_kernels() -> None:
+    """Not before it is needed, since other backends' calls then pass through Python too."""
+    for name, method in _METHODS.items():
+        if op := getattr(torch.ops.c10d, name, None):
+            kernel = functools.partial(_kernel, op.default, method)
+            _library.impl(op.default, kernel, "BackendSelect", with_keyset=True)
+
+
+def _visible(name: str, method: Callable[..., Base]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(group: Group, *arguments: Any, **keywords: Any) -> Any:
+        values = (*arguments, *keywords.values())
+        if not (torch._C._len_torch_dispatch_stack() or _has_subclass(values)):
+            return method(group, *arguments, **keywords)
+        _register_kernels()
+        reductions = (getattr(x, "reduceOp", x) for x in values)
+        given = next((x for x in reductions if type(x) is dist.ReduceOp), None)
+        ours = Call(group, dist.ProcessGroup(group.rank(), group.size()), given, [])
+        token = _call.set(ours)
+        try:
+            theirs = getattr(ours.twin, name)(*arguments, **keywords)
+        finally:
+            _call.reset(token)
+        return Several(ours.works) if len(ours.works) > 1 else next(iter(ours.works), theirs)
+
+    return call
+
+
+def apply() -> None:
+    for name, method in list(vars(Group).items()):
+        if method in _METHODS.values() and hasattr(dist.ProcessGroup, name):
+            setattr(Group, name, _visible(name, method))
