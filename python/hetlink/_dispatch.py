@@ -41,7 +41,7 @@ _METHODS: dict[str, Callable[..., Base]] = {
     "recv_": Group.recv,
     "recv_any_source_": Group.recv_anysource,
 }
-_library = torch.library.Library("c10d", "IMPL")
+_libraries: list[Any] = []  # whose kernels last as long as they do
 _BELOW = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
 
@@ -57,6 +57,21 @@ class Options(types.SimpleNamespace):
 
 
 _call: ContextVar[Call | None] = ContextVar("call", default=None)
+
+
+def intercept(space: str, name: str, kernel: Callable[..., Any]) -> None:
+    """Puts a kernel above an operator's own, which take over if it returns NotImplemented."""
+    if not (overloads := getattr(getattr(torch.ops, space), name, None)):
+        return
+
+    def first(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        if (result := kernel(*arguments, **keywords)) is not NotImplemented:
+            return result
+        # Unlike a call to the kernel itself this lets go of the GIL, which Gloo's threads need.
+        return overloads.default.redispatch(keys & _BELOW, *arguments, **keywords)
+
+    _libraries.append(torch.library.Library(space, "IMPL"))
+    _libraries[-1].impl(overloads.default, first, "BackendSelect", with_keyset=True)
 
 
 def _has_subclass(values: Iterable[Any]) -> bool:
@@ -78,29 +93,28 @@ def _options(named: dict[str, Any], given: Any) -> Options:
     return options
 
 
-def _kernel(op: Any, method: Callable[..., Base], keys: Any, *arguments: Any) -> Any:
-    names = [argument.name for argument in op._schema.arguments]
+def _kernel(operator: str, *arguments: Any) -> Any:
+    schema = getattr(torch.ops.c10d, operator).default._schema
+    names = [argument.name for argument in schema.arguments]
     at, call = names.index("process_group"), _call.get()
     if not call or dist.ProcessGroup.unbox(arguments[at]) is not call.twin:
-        return op.redispatch(keys & _BELOW, *arguments)
+        return NotImplemented
     named = dict(zip(names[at + 1 :], arguments[at + 1 :], strict=False))
     if "tag" in named:
         rest = list(named.values())
     else:
         rest = [sizes for name, sizes in named.items() if name.endswith("split_sizes")]
         rest.append(_options(named, call.reduction))
-    call.works.append(method(call.group, *arguments[:at], *rest))
+    call.works.append(_METHODS[operator](call.group, *arguments[:at], *rest))
     boxed = call.works[-1].boxed()
-    return boxed if len(op._schema.returns) == 1 else (arguments[0], boxed)
+    return boxed if len(schema.returns) == 1 else (arguments[0], boxed)
 
 
 @functools.cache
 def _register_kernels() -> None:
     """Not before it is needed, since other backends' calls then pass through Python too."""
-    for name, method in _METHODS.items():
-        if op := getattr(torch.ops.c10d, name, None):
-            kernel = functools.partial(_kernel, op.default, method)
-            _library.impl(op.default, kernel, "BackendSelect", with_keyset=True)
+    for operator in _METHODS:
+        intercept("c10d", operator, functools.partial(_kernel, operator))
 
 
 def _visible(name: str, method: Callable[..., Base]) -> Callable[..., Any]:

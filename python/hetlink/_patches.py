@@ -13,12 +13,12 @@ from torch import Tensor
 from torch._C._distributed_c10d import _register_work, _resolve_process_group
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
+from torch.utils._pytree import tree_leaves
 
 from . import _dispatch
 from ._group import Group, require_ranks
 from ._work import Base, Deferred, OnStream, Request, Several
 
-_library = torch.library.Library("_c10d_functional", "IMPL")
 _forward_works: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _split_name = ContextVar("split_name", default="")  # of the group that is being made
 
@@ -106,20 +106,15 @@ def batch_p2p_ops(group: Group, *lists: list[Any]) -> list[Tensor]:
 
 def _take_over(ours: Any) -> None:
     """These functional collectives look for a backend inside the group, their last argument."""
-    if not hasattr(torch.ops._c10d_functional, ours.__name__):
-        return
-    op = getattr(torch.ops._c10d_functional, ours.__name__).default
 
-    def kernel(original: Any, keys: Any, *arguments: Any, **keywords: Any) -> Any:
+    def kernel(*arguments: Any, **keywords: Any) -> Any:
         *data, name = arguments
+        if any(x.is_meta for x in tree_leaves(data) if isinstance(x, Tensor)):  # a trace
+            return NotImplemented
         group = _resolve_process_group(name) if isinstance(name, str) else name
-        if isinstance(group, Group):
-            return ours(group, *data, **keywords)
-        return original.call_boxed(keys, *arguments, **keywords)
+        return ours(group, *data, **keywords) if isinstance(group, Group) else NotImplemented
 
-    for key in ("CPU", "CUDA", "XPU"):
-        chooser = functools.partial(kernel, torch.library.get_kernel(op, key))
-        _library.impl(op, chooser, key, with_keyset=True)
+    _dispatch.intercept("_c10d_functional", ours.__name__, kernel)
 
 
 def _hide_from_dynamo(*classes: type) -> None:

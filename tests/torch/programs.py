@@ -231,13 +231,10 @@ class Step:
         gathered, got = torch.cat([x] * self.size), torch.zeros_like(x)
         peers = [(self.rank + 1) % self.size, (self.rank - 1) % self.size]
         tag = 16 * self.rng.getrandbits(20)
-        if self.awkward and hasattr(ops, "batch_p2p_ops"):  # which is newer than 2.11
-            ops.wait_tensor(ops.all_gather_into_tensor_out(x, self.size, name, out=gathered))
+        ops.wait_tensor(ops.all_gather_into_tensor_out(x, self.size, name, out=gathered))
+        if hasattr(ops, "batch_p2p_ops"):  # which is newer than 2.11
             for y in ops.batch_p2p_ops(["isend", "irecv"], peers, [tag, tag], [x, got], name):
                 ops.wait_tensor(y)
-        else:  # on Gloo those operators may hang
-            dist.all_gather_single(gathered, x, self.g)
-            got = gathered.chunk(self.size)[peers[1]]
         return [], [
             gathered,
             got,
@@ -261,12 +258,23 @@ def run(groups, seed, awkward):
         if group != dist.GroupMember.NON_GROUP_MEMBER:
             started, results[f"{number}: {call}"] = getattr(Step(group, step, awkward), call)()
             works += filter(None, started)
-        while works and not awkward:  # Gloo may hang with several calls in flight
-            works.pop().wait()
     own.shuffle(works)
     for work in works:
         work.wait()
     return results
+
+
+def gloos_threads_get_the_gil(group):
+    """hetlink stands above this operator, in which Gloo waits for threads that free tensors."""
+    ops, size = torch.ops._c10d_functional, dist.get_world_size()
+    for _ in range(200):
+        for _ in range(3):
+            dist.all_reduce(torch.ones(1000), group=group, async_op=True)
+        whole = torch.zeros(size)
+        ops.wait_tensor(
+            ops.all_gather_into_tensor_out(torch.ones(1), size, group.group_name, out=whole)
+        )
+        assert whole.sum() == size
 
 
 def main():
@@ -278,6 +286,7 @@ def main():
     for seed in range(int(sys.argv[1])):
         got, wanted = run(ours, seed, True), run(gloos, seed, False)
         torch.testing.assert_close(got, wanted, rtol=0, atol=0, msg=f"seed {seed}: {{}}".format)
+    gloos_threads_get_the_gil(gloos[0])
     dist.destroy_process_group()
     os.write(1, b"matches\n")
 
