@@ -6,7 +6,7 @@ kind, and comes back to the group from below the modes and subclasses.
 
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -65,7 +65,8 @@ def intercept(space: str, name: str, kernel: Callable[..., Any]) -> None:
         return
 
     def first(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        if (result := kernel(*arguments, **keywords)) is not NotImplemented:
+        traced = any(x.is_meta for x in _tensors(arguments))
+        if not traced and (result := kernel(*arguments, **keywords)) is not NotImplemented:
             return result
         # Unlike a call to the kernel itself this lets go of the GIL, which Gloo's threads need.
         return overloads.default.redispatch(keys & _BELOW, *arguments, **keywords)
@@ -74,14 +75,16 @@ def intercept(space: str, name: str, kernel: Callable[..., Any]) -> None:
     _libraries[-1].impl(overloads.default, first, "BackendSelect", with_keyset=True)
 
 
-def _has_subclass(values: Iterable[Any]) -> bool:
+def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
     for x in values:
         if isinstance(x, Tensor):
-            if type(x) is not Tensor and torch._C._dispatch_keys(x).has(DispatchKey.Python):
-                return True
-        elif isinstance(x, list | tuple) and _has_subclass(x):
-            return True
-    return False
+            yield x
+        elif isinstance(x, list | tuple):
+            yield from _tensors(x)
+
+
+def _is_subclass(x: Tensor) -> bool:
+    return type(x) is not Tensor and torch._C._dispatch_keys(x).has(DispatchKey.Python)
 
 
 def _options(named: dict[str, Any], given: Any) -> Options:
@@ -121,7 +124,7 @@ def _visible(name: str, method: Callable[..., Base]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(group: Group, *arguments: Any, **keywords: Any) -> Any:
         values = (*arguments, *keywords.values())
-        if not (torch._C._len_torch_dispatch_stack() or _has_subclass(values)):
+        if not (torch._C._len_torch_dispatch_stack() or any(map(_is_subclass, _tensors(values)))):
             return method(group, *arguments, **keywords)
         _register_kernels()
         reductions = (getattr(x, "reduceOp", x) for x in values)

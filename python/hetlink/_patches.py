@@ -7,13 +7,11 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _register_work, _resolve_process_group
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
-from torch.utils._pytree import tree_leaves
 
 from . import _dispatch
 from ._group import Group, require_ranks
@@ -109,8 +107,6 @@ def _take_over(ours: Any) -> None:
 
     def kernel(*arguments: Any, **keywords: Any) -> Any:
         *data, name = arguments
-        if any(x.is_meta for x in tree_leaves(data) if isinstance(x, Tensor)):  # a trace
-            return NotImplemented
         group = _resolve_process_group(name) if isinstance(name, str) else name
         return ours(group, *data, **keywords) if isinstance(group, Group) else NotImplemented
 

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from faults import fails
+from torch._subclasses import FakeTensorMode
+from torch.distributed._tools import fake_collectives  # noqa: F401
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -157,6 +159,8 @@ def modes_and_subclasses_see_the_calls():
     ]
     assert (whole.tolist(), traded.tolist(), scaled) == ([1, 2, 3], [RANK + 1] * 3, 6)
     assert RANK != 1 or own == 3
+    with FakeTensorMode():
+        dist.all_reduce(torch.ones(RANK + 1))  # which a real call would refuse
     pending = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
     dist.all_reduce(pending)
     assert type(pending) is not torch.Tensor and pending.tolist() == [9, 9]
