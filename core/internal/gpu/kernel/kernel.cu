@@ -5,6 +5,9 @@
 // library. After a change, `make kernels` regenerates the PTX and the SPIR-V.
 
 #include "platform.h"
+#include "cuda.h"
+#include "hip.h"
+#include "opencl.h"
 #include "layout.h"
 #include "arithmetic.h"
 #include "signature.h"

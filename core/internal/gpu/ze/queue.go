@@ -15,9 +15,6 @@ import (
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
-// buildFlags keep the compiler from taking addresses for 32-bit offsets.
-const buildFlags = "-ze-opt-greater-than-4GB-buffer-required"
-
 type queue struct {
 	*stream
 	kernel.Arguments
@@ -48,22 +45,9 @@ func (d *device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	return q, nil
 }
 
-func (d *device) buildModule(options string) (module uintptr, err error) {
-	code := kernel.SPIRV
-	if !d.doubles {
-		code = kernel.SPIRVWithoutDoubles
-	}
-	flags, free := driver.CString(options)
-	defer free()
-	descriptor := &moduleDescriptor{head: head{stype: typeModule}, size: uintptr(len(code)), code: driver.Ptr(&code[0]), buildFlags: flags}
-	defer runtime.KeepAlive(descriptor)
-	err = zeModuleCreate.Call(d.context, d.handle, driver.Ptr(descriptor), driver.Ptr(&module), 0)
-	return module, err
-}
-
 // createKernel gives the queue a kernel of its own, since a kernel holds its arguments.
 func (q *queue) createKernel() error {
-	module, err := q.modules.Get(buildFlags, q.buildModule)
+	module, err := q.module()
 	if err != nil {
 		return err
 	}

@@ -1,0 +1,24 @@
+// The kernel's primitives on NVIDIA's GPUs.
+
+#if defined(__CUDA__)
+#define KERNEL extern "C" __attribute__((global)) __attribute__((launch_bounds(512, 1)))
+#define THREAD ((u32)__nvvm_read_ptx_sreg_tid_x())
+#define THREADS ((u32)__nvvm_read_ptx_sreg_ntid_x())
+#define BLOCKS ((u32)__nvvm_read_ptx_sreg_nctaid_x())
+#define FETCH_ADD(p, n) ((u64)__nvvm_atom_add_gen_ll((i64 *)(p), (i64)(n)))
+#define SWAP_IF(p, from, to) ((u64)__nvvm_atom_cas_gen_ll((i64 *)(p), (i64)(from), (i64)(to)))
+#define PAUSE()
+#define DEVICE_FENCE() __nvvm_membar_gl()
+#define SYSTEM_FENCE() __nvvm_membar_sys()
+#define EVERY_THREAD_FENCE()
+// Volatile loads bypass the caches, which know nothing of the host's writes.
+INLINE u64 peek(u64 *p) { return *(volatile u64 *)p; }
+INLINE void poke(u64 *p, u64 v) { *(volatile u64 *)p = v; }
+INLINE vec load_slot(vec *p) {
+    vec v;
+    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(v.lo), "=l"(v.hi) : "l"(p) : "memory");
+    return v;
+}
+// Two words of one cache line cross the bus in one read.
+#define peek_pair(p) load_slot((vec *)(p))
+#endif
