@@ -5,9 +5,9 @@ FABRIC_LIB := .deps/fabric/usr/lib/x86_64-linux-gnu
 UCX_LIB := .deps/ucx-1.13/usr/lib/x86_64-linux-gnu
 ZE_INCLUDE := .deps/ze-old/usr/include
 
-SIM_GPU := $(patsubst %,tests/sim/%.c,machine memory handles streams kernel)
+SIM_GPU := $(patsubst %,tests/sim/%.c,machine memory handles streams graphs caches kernel)
 SIM_ZE := tests/sim/ze.c tests/sim/ze_lists.c
-SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h $(KERNEL).cu $(KERNEL_PARTS)
+SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h tests/sim/streams.h $(KERNEL).cu $(KERNEL_PARTS)
 SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -o $@
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	out/sim/nvml/libnvidia-ml.so.1 out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \

@@ -41,6 +41,10 @@ func (*arena) Info() gpu.Info { return gpu.Info{Vendor: wire.CUDA} }
 
 func (*arena) BusAddress() string { return "" }
 
+func (*arena) Watchdog() error { return nil }
+
+func (*arena) NewProber() (gpu.Prober, error) { return nil, fault.Unsupported }
+
 func (*arena) DMABuf(_, _ uint64) (gpu.DMABuf, error) { return gpu.DMABuf{}, fault.Unsupported }
 
 func (a *arena) Allocation(address uint64) (gpu.Allocation, error) {

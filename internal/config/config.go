@@ -32,6 +32,7 @@ type Config struct {
 	Advertise  netip.AddrPort // with port 0 if ports are mapped to themselves
 	KeyFile    string
 	Encrypt    bool
+	Kernel     Kernel
 	Island     string
 	Host       string
 	CommID     string
@@ -41,6 +42,16 @@ type Config struct {
 	Metrics    Endpoint
 	Log        slog.Level
 }
+
+// Kernel says whether a GPU's collectives use hetlink's kernel, if that passes its probe.
+type Kernel uint8
+
+// Its values.
+const (
+	KernelAuto Kernel = iota // unless the GPU has a watchdog
+	KernelOn
+	KernelOff
+)
 
 // Endpoint is where metrics are served: on the first free port, or with a First of 0 nowhere.
 type Endpoint struct {
@@ -56,7 +67,7 @@ type RDMA struct {
 	Traffic, Level, AckTimeout uint8
 }
 
-var noes = []string{"off", "0", "false", "no", "n"}
+var yeses, noes = []string{"on", "1", "true", "yes", "y"}, []string{"off", "0", "false", "no", "n"}
 
 // Load reads the settings from the process's environment, and NCCL's also from its files, as they are now.
 func Load() (Config, error) {
@@ -191,8 +202,17 @@ func parseAdvertise(c *Config, value string) bool {
 
 func parseEncrypt(c *Config, value string) bool {
 	value = strings.ToLower(value)
-	c.Encrypt = slices.Contains([]string{"on", "1", "true", "yes", "y", "tls"}, value)
+	c.Encrypt = slices.Contains(yeses, value) || value == "tls"
 	return c.Encrypt || slices.Contains(noes, value)
+}
+
+func parseKernel(c *Config, value string) bool {
+	if value = strings.ToLower(value); slices.Contains(yeses, value) {
+		c.Kernel = KernelOn
+	} else if slices.Contains(noes, value) {
+		c.Kernel = KernelOff
+	}
+	return c.Kernel != KernelAuto || value == "auto"
 }
 
 func parseDir(c *Config, value string) bool {

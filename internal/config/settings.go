@@ -37,6 +37,10 @@ var settings = []setting{{
 	accepts: "on or off",
 	help:    "[Encrypts](security.md) TCP, and turns RDMA off. Every rank must agree",
 }, {
+	name: "HETLINK_KERNEL", fallback: "auto", parse: parseKernel,
+	accepts: "auto, on or off",
+	help:    "With `off`, a GPU's collectives [do without hetlink's kernel](reliability.md#without-the-kernel). With `on`, they use it even under a watchdog",
+}, {
 	name: "HETLINK_ISLAND", parse: func(c *Config, v string) bool { c.Island = v; return len(v) <= 255 },
 	accepts: "a name of at most 255 bytes",
 	help:    "Ranks with different values never share a vendor's communicator",

@@ -226,6 +226,7 @@ func TestOneCCLFollowsWhatTheQueueHolds(t *testing.T) {
 func syclOnSimulatedGPU() []string {
 	return []string{
 		"ONEAPI_DEVICE_SELECTOR=level_zero:1", "UR_L0_USE_IMMEDIATE_COMMANDLISTS=1",
+		harness.NoWatchdog[0], harness.NoWatchdog[1],
 		"LD_LIBRARY_PATH=" + harness.Dep(harness.SimXPUNewLoader.Loader), "ZE_ENABLE_ALT_DRIVERS=" + harness.Sim("libze_sim.so"),
 	}
 }

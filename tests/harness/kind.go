@@ -52,6 +52,9 @@ func (k Kind) Lacks() string {
 	return ""
 }
 
+// NoWatchdog lets a simulated Intel GPU's kernels wait, which sysfs cannot tell hetlink.
+var NoWatchdog = []string{"SIM_WATCHDOG=0", "HETLINK_KERNEL=on"}
+
 var choosesGPUs = regexp.MustCompile(`^(\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK)=`)
 
 // Environment returns env with what gives a process this kind's driver.
@@ -64,6 +67,9 @@ func (k Kind) Environment(env []string) []string {
 		return env
 	}
 	env = append(slices.DeleteFunc(env, choosesGPUs.MatchString), "SIM_FAULT=", "RANK_HIP="+Sim(k.Sim+"/libamdhip64.so"))
+	if k.Vendor == "xpu" {
+		env = append(env, NoWatchdog...)
+	}
 	if k.Loader == "" {
 		return append(env, "LD_LIBRARY_PATH="+runtime+Sim(k.Sim))
 	}

@@ -30,6 +30,7 @@ enum { CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1, CU_MEM_LOCATION_TYPE_DEVICE
 
 const char *const sim_visibility[] = {"CUDA_VISIBLE_DEVICES", NULL};
 const bool sim_unified = false;
+const unsigned sim_watchdog = 0;
 
 static bool initialised;
 static int contexts[SIM_GPUS] = {0, 1};
@@ -164,6 +165,14 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstr
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) { return IN_CONTEXT(sim_copy(GPU, stream, to, from, size)); }
 
+CUresult cuStreamWriteValue64_v2(CUstream stream, CUdeviceptr at, cuuint64_t value, unsigned flags) {
+    return IN_CONTEXT(flags ? SIM_INVALID : sim_word(GPU, stream, (uint64_t *)sim_reach(at, 8), value, false));
+}
+
+CUresult cuStreamWaitValue64_v2(CUstream stream, CUdeviceptr at, cuuint64_t value, unsigned flags) {
+    return IN_CONTEXT(flags != 1 ? SIM_INVALID : sim_word(GPU, stream, (uint64_t *)sim_reach(at, 8), value, true));
+}
+
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) { return IN_CONTEXT(flags > 1 ? SIM_INVALID : SET(stream, sim_stream_create(GPU))); }
 CUresult cuStreamDestroy_v2(CUstream stream) { return IN_CONTEXT(sim_stream_destroy(GPU, stream)); }
 CUresult cuStreamQuery(CUstream stream) { return IN_CONTEXT(sim_stream_query(GPU, stream)); }
@@ -201,23 +210,21 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *out, CUgraph graph, unsigned l
     return *out = (void *)graph, IN_CONTEXT(flags ? SIM_INVALID : sim_graph_hold(graph, 1));
 }
 
-// A stream's one dependency is its graph, and so is every node.
 CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph, const CUgraphNode **ends, size_t *count) {
-    static __thread CUgraphNode end;
-    *graph = sim_capture_of(stream, (unsigned long long *)id), end = (void *)*graph, *ends = &end, *count = 1;
+    if ((*graph = sim_capture_of(stream, (unsigned long long *)id))) *count = sim_capture_ends(stream, ends);
     return cuStreamIsCapturing(stream, status);
 }
 
 CUresult cuGraphAddEventWaitNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUevent event) {
-    return *node = (void *)graph, IN_CONTEXT(count == 1 && *after == *node ? sim_graph_add(graph, event, false) : SIM_INVALID);
+    return IN_CONTEXT(sim_graph_add(graph, event, false, after, count, node));
 }
 
 CUresult cuGraphAddEventRecordNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUevent event) {
-    return *node = (void *)graph, IN_CONTEXT(count == 1 && *after == *node ? sim_graph_add(graph, event, true) : SIM_INVALID);
+    return IN_CONTEXT(sim_graph_add(graph, event, true, after, count, node));
 }
 
 CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode *ends, size_t count, unsigned flags) {
-    return IN_CONTEXT(count == 1 && flags == 1 && (void *)*ends == sim_capture_of(stream, NULL) ? SIM_OK : SIM_INVALID);
+    return IN_CONTEXT(flags == 1 ? sim_capture_depend(stream, ends, count) : SIM_INVALID);
 }
 
 CUresult cuUserObjectCreate(CUuserObject *object, void *argument, CUhostFn destroy, unsigned count, unsigned flags) {

@@ -4,9 +4,10 @@
 // imports keep freed memory alive, and a kernel that strays ends the process.
 //
 //   SIM_GPU_ID=n     the first GPU's identity; by default no two processes share one
-//   SIM_ONE_QUEUE=1  all streams share one hardware queue
+//   SIM_ONE_QUEUE=1  all streams of one priority share one hardware queue
 //   SIM_BLOCKING=1   a launch returns when its kernel has ended
 //   SIM_JITTER=n     each operation starts up to so many microseconds late
+//   SIM_WATCHDOG=n   a kernel that runs for so many milliseconds ends the process; by default only Intel's have one, and 0 is none
 //   SIM_FAULT=a,b    ways to misbehave, read anew each time:
 //
 //   pin          pinning is refused
@@ -20,6 +21,9 @@
 //   drop         writes to an import are seen only by the writer
 //   endless      a copy that touches an import waits until this fault is lifted
 //   stall        so does every copy
+//   blind        a kernel never sees the host change a flag that it has read
+//   stale        nor data
+//   mute         the host sees a kernel's flags only when that has ended
 #ifndef SIM_GPU_H
 #define SIM_GPU_H
 
@@ -33,6 +37,7 @@ enum { SIM_GPUS = 2, SIM_GRANULE = 2 << 20 };
 
 // Codes that CUDA and HIP agree on.
 enum { SIM_OK = 0, SIM_INVALID = 1, SIM_NO_MEMORY = 2, SIM_ALREADY_MAPPED = 208, SIM_BAD_HANDLE = 400, SIM_NOT_FOUND = 500, SIM_NOT_READY = 600 };
+enum { SIM_CAPTURE_SPOILT = 901, SIM_CAPTURE_UNJOINED = 904 };
 
 #define SET(out, value) (*(out) = (value), SIM_OK)
 
@@ -66,6 +71,7 @@ int sim_map(uint64_t address, size_t size, int fd, bool imported);
 int sim_grant(int gpu, uint64_t address, size_t size);
 int sim_dmabuf(uint64_t address, size_t size, int *fd, uint64_t *offset); // of the whole allocation
 bool sim_describe(uint64_t address, struct sim_pointer *out);
+bool sim_is_on_gpu(const void *bytes);             // that one of the next two has given
 uint8_t *sim_reach(uint64_t address, size_t size); // what the GPU sees there, or NULL
 uint8_t *sim_bytes(uint64_t address, size_t size); // the same, or the end of the process
 
@@ -76,6 +82,7 @@ int sim_handle_open(int gpu, const void *handle, bool like_cuda, uint64_t *addre
 
 // streams.c. A NULL stream is the GPU's default one.
 void *sim_stream_create(int gpu);
+void sim_stream_set_apart(void *stream); // gives it another priority
 int sim_stream_destroy(int gpu, void *stream);
 int sim_stream_gpu(void *stream); // -1 if it is none
 int sim_stream_check(int gpu, void *stream);
@@ -84,6 +91,8 @@ int sim_stream_sync(int gpu, void *stream);
 void sim_device_sync(void);
 int sim_copy(int gpu, void *stream, uint64_t to, uint64_t from, size_t size);
 int sim_memset(int gpu, void *stream, uint64_t device, int value, size_t size);
+int sim_word(int gpu, void *stream, uint64_t *word, uint64_t value, bool awaits); // or writes
+int sim_host_call(int gpu, void *stream, void (*run)(void *), void *argument);
 int sim_launch(int gpu, void *stream, void *function, unsigned blocks, unsigned threads, void **params);
 void *sim_event_create(void);
 int sim_event_record(int gpu, void *event, void *stream);
@@ -91,17 +100,29 @@ int sim_event_wait(int gpu, void *event, void *stream);
 int sim_event_query(void *event);
 int sim_call(int gpu, void *stream, void (*run)(void *), const void *argument, size_t size); // on a copy of it
 
-// Graphs, which run their operations one at a time in the order of their capture.
+// graphs.c
 void *sim_capture_of(void *stream, unsigned long long *id); // NULL if there is none
+size_t sim_capture_ends(void *stream, void *nodes);         // points *nodes at them
+int sim_capture_depend(void *stream, void *nodes, size_t count);
+bool sim_capture_is_cyclic(void *stream); // a forked stream has waited for itself, or for one that it forked
+bool sim_capture_spoil(void *event);      // if the stream that it was last recorded on is in one
 int sim_capture_begin(int gpu, void *stream);
 int sim_capture_end(void *stream, void **graph);
-int sim_graph_add(void *graph, void *event, bool records);
+int sim_graph_add(void *graph, void *event, bool records, const void *after, size_t count, void *node);
 void *sim_object_create(void *argument, void (*destroy)(void *));
 int sim_graph_retain(void *graph, void *object);
 int sim_graph_hold(void *graph, int change); // an executable graph is the graph, held once more
 int sim_graph_launch(int gpu, void *graph, void *stream);
 
+// caches.c. Each launch has its own, or NULL if nothing is in the way.
+extern bool sim_caches_pinned; // as with the fault "blind"
+struct sim_cache *sim_cache_open(void);
+uint64_t sim_cache_load(struct sim_cache *c, uint64_t *address, bool is_flag);
+void sim_cache_store(struct sim_cache *c, uint64_t *address, uint64_t value);
+void sim_cache_close(struct sim_cache *c);
+
 // kernel.c: the product's own kernel source, compiled for the CPU.
+extern const unsigned sim_watchdog; // milliseconds
 void *sim_function(const char *name);
 size_t sim_parameter_size(void *function, unsigned index); // 0 if it is no kernel
 int sim_kernel_launch(int gpu, void *stream, void *function, unsigned blocks, void **params);

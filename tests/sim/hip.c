@@ -1,6 +1,6 @@
 // A simulated libamdhip64. SIM_ROCM is 5 or 6, whose layouts ROCm 7 keeps. With
 // SIM_VENDOR_HEADERS it is built against AMD's header for ROCm 5, which checks
-// every signature and layout. SIM_ARCH names the GPU's architecture.
+// every signature and layout. SIM_ARCH names the GPU's architecture. With SIM_NO_UUID=1 it has no serial number.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,12 +21,13 @@ typedef struct {
     void *devicePointer, *hostPointer;
     int isManaged, allocationFlags;
 } hipPointerAttribute_t;
-enum { hipErrorInvalidDevice = 101, hipErrorInvalidImage = 200, hipHostRegisterMapped = 2, hipHostMallocMapped = 2 };
-enum { HIP_POINTER_ATTRIBUTE_BUFFER_ID = 7, hipMemcpyDefault = 4, hipDeviceMallocFinegrained = 1 };
+enum { hipErrorInvalidDevice = 101, hipErrorInvalidImage = 200, hipErrorCapturedEvent = 907, hipHostRegisterMapped = 2, hipHostMallocMapped = 2 };
+enum { HIP_POINTER_ATTRIBUTE_BUFFER_ID = 7, hipMemcpyDefault = 4, hipDeviceMallocFinegrained = 1, hipMallocSignalMemory = 2 };
 #endif
 
 const char *const sim_visibility[] = {"ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", NULL};
 const bool sim_unified = false;
+const unsigned sim_watchdog = 0;
 
 static __thread int gpu, last_error;
 
@@ -41,7 +42,12 @@ hipError_t hipRuntimeGetVersion(int *version) { return note(SET(version, SIM_ROC
 hipError_t hipGetDeviceCount(int *count) { return note(SET(count, sim_gpus())); }
 hipError_t hipGetDevice(int *device) { return note(SET(device, gpu)); }
 hipError_t hipSetDevice(int device) { return note(device >= 0 && device < sim_gpus() ? SET(&gpu, device) : hipErrorInvalidDevice); }
-hipError_t hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device) { return sim_uuid(device, uuid->bytes), note(SIM_OK); }
+
+hipError_t hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device) {
+    sim_uuid(device, uuid->bytes);
+    if (getenv("SIM_NO_UUID")) strncpy(uuid->bytes, "XX", sizeof uuid->bytes);
+    return note(SIM_OK);
+}
 
 hipError_t hipDeviceGetPCIBusId(char *out, int room, int device) { return snprintf(out, room, "0000:%02x:00.0", SIM_FIRST_BUS + device), note(SIM_OK); }
 
@@ -50,10 +56,11 @@ hipError_t hipDeviceGetPCIBusId(char *out, int room, int device) { return snprin
 int hsa_amd_portable_export_dmabuf(const void *address, size_t size, int *fd, uint64_t *offset) { return sim_dmabuf((uint64_t)address, size, fd, offset); }
 #endif
 
+static const char *arch(void) { return getenv("SIM_ARCH") ?: "gfx90a:sramecc+:xnack-"; }
+
 static hipError_t describe(void *properties, size_t size, size_t arch_offset, int device) {
-    const char *arch = getenv("SIM_ARCH");
     memset(properties, 0, size);
-    strcpy((char *)properties + arch_offset, arch ? arch : "gfx90a:sramecc+:xnack-");
+    strcpy((char *)properties + arch_offset, arch());
     return note(device < sim_gpus() ? SIM_OK : hipErrorInvalidDevice);
 }
 
@@ -64,12 +71,24 @@ hipError_t hipGetDevicePropertiesR0600(void *p, int device) { return describe(p,
 #endif
 
 hipError_t hipMalloc(void **address, size_t size) { return note(sim_alloc(gpu, size, (uint64_t *)address)); }
-hipError_t hipFree(void *address) { return note(sim_free((uint64_t)address, SIM_DEVICE)); }
-hipError_t hipHostRegister(void *host, size_t size, unsigned flags) { return note(flags & hipHostRegisterMapped ? sim_pin(gpu, host, size) : SIM_INVALID); }
+hipError_t hipFree(void *address) { return note(sim_free((uint64_t)address, SIM_DEVICE) ? sim_free((uint64_t)address, SIM_HOST) : SIM_OK); }
+
+// The newest GPUs cache registered memory. ROCm 7 has a flag against that, which Navi 4x does not take.
+hipError_t hipHostRegister(void *host, size_t size, unsigned flags) {
+    bool navi4 = strncmp(arch(), "gfx12", 5) == 0, caches = navi4 || strncmp(arch(), "gfx95", 5) == 0, uncached = flags >> 31;
+    if (!(flags & hipHostRegisterMapped) || (uncached && (SIM_ROCM < 6 || navi4))) return note(SIM_INVALID);
+    sim_caches_pinned |= caches && !uncached;
+    return note(sim_pin(gpu, host, size));
+}
+
 hipError_t hipHostUnregister(void *host) { return note(sim_free((uint64_t)host, SIM_PINNED)); }
 hipError_t hipHostMalloc(void **host, size_t size, unsigned flags) { return note(flags & hipHostMallocMapped ? sim_alloc_host(gpu, size, host) : SIM_INVALID); }
 hipError_t hipHostFree(void *host) { return note(sim_free((uint64_t)host, SIM_HOST)); }
-hipError_t hipExtMallocWithFlags(void **address, size_t size, unsigned flags) { return flags == hipDeviceMallocFinegrained || (SIM_ROCM >= 6 && flags == 3) ? hipMalloc(address, size) : note(SIM_INVALID); }
+
+hipError_t hipExtMallocWithFlags(void **address, size_t size, unsigned flags) {
+    if (flags == hipMallocSignalMemory) return note(size == 8 ? sim_alloc_host(gpu, size, address) : SIM_INVALID);
+    return flags == hipDeviceMallocFinegrained || (SIM_ROCM >= 6 && flags == 3) ? hipMalloc(address, size) : note(SIM_INVALID);
+}
 
 hipError_t hipMemGetAddressRange(hipDeviceptr_t *base, size_t *size, hipDeviceptr_t address) {
     struct sim_pointer p;
@@ -111,7 +130,29 @@ hipError_t hipMemcpyAsync(void *to, const void *from, size_t size, hipMemcpyKind
     return note(kind == hipMemcpyDefault ? sim_copy(gpu, stream, (uint64_t)to, (uint64_t)from, size) : SIM_INVALID);
 }
 
-hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) { return note(flags > 1 ? SIM_INVALID : SET(stream, sim_stream_create(gpu))); }
+// A capture does not take these.
+static hipError_t on_signal(hipStream_t stream, void *signal, uint64_t value, bool awaits) {
+    struct sim_pointer p;
+    bool is_signal = sim_describe((uint64_t)signal, &p) && p.kind == SIM_HOST && p.size == 8;
+    return note(is_signal ? sim_word(gpu, sim_capture_of(stream, NULL) ? NULL : stream, signal, value, awaits) : SIM_INVALID);
+}
+
+hipError_t hipStreamWriteValue64(hipStream_t stream, void *at, uint64_t value, unsigned flags) { return flags ? note(SIM_INVALID) : on_signal(stream, at, value, false); }
+
+hipError_t hipStreamWaitValue64(hipStream_t stream, void *at, uint64_t value, unsigned flags, uint64_t mask) {
+    return flags != 1 || ~mask ? note(SIM_INVALID) : on_signal(stream, at, value, true);
+}
+
+hipError_t hipLaunchHostFunc(hipStream_t stream, void (*run)(void *), void *argument) { return note(sim_host_call(gpu, stream, run, argument)); }
+
+hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned flags, int priority) {
+    if (flags > 1) return note(SIM_INVALID);
+    *stream = sim_stream_create(gpu);
+    if (priority) sim_stream_set_apart(*stream);
+    return note(SIM_OK);
+}
+
+hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) { return hipStreamCreateWithPriority(stream, flags, 0); }
 hipError_t hipStreamDestroy(hipStream_t stream) { return note(sim_stream_destroy(gpu, stream)); }
 hipError_t hipStreamQuery(hipStream_t stream) { return note(sim_stream_query(gpu, stream)); }
 hipError_t hipStreamSynchronize(hipStream_t stream) { return note(sim_stream_sync(gpu, stream)); }
@@ -121,7 +162,7 @@ hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned fla
 hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) { return note(flags > 7 ? SIM_INVALID : SET(event, sim_event_create())); }
 hipError_t hipEventDestroy(hipEvent_t event) { return free(event), note(SIM_OK); }
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) { return note(sim_event_record(gpu, event, stream)); }
-hipError_t hipEventQuery(hipEvent_t event) { return note(sim_event_query(event)); }
+hipError_t hipEventQuery(hipEvent_t event) { return note(sim_capture_spoil(event) ? hipErrorCapturedEvent : sim_event_query(event)); }
 
 // The simulated compiler's code object is the architecture that it was asked for.
 hipError_t hipModuleLoadData(hipModule_t *module, const void *image) {
@@ -140,7 +181,12 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned gx, unsigned g
 }
 
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) { return note(mode > 2 ? SIM_INVALID : sim_capture_begin(gpu, stream)); }
-hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) { return note(sim_capture_end(stream, (void **)graph)); }
+
+hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
+    if (sim_capture_is_cyclic(stream)) fputs("simulated HIP: hipStreamEndCapture recurses without end\n", stderr), abort();
+    return note(sim_capture_end(stream, (void **)graph));
+}
+
 hipError_t hipGraphDestroy(hipGraph_t graph) { return note(sim_graph_hold(graph, -1)); }
 hipError_t hipGraphExecDestroy(hipGraphExec_t graph) { return note(sim_graph_hold(graph, -1)); }
 hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream) { return note(sim_graph_launch(gpu, graph, stream)); }
@@ -149,24 +195,22 @@ hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t *out, hipGraph_t graph, u
     return *out = (void *)graph, note(flags ? SIM_INVALID : sim_graph_hold(graph, 1));
 }
 
-// A stream's one dependency is its graph, and so is every node.
 hipError_t hipStreamGetCaptureInfo_v2(hipStream_t stream, hipStreamCaptureStatus *status, unsigned long long *id, hipGraph_t *graph,
                                       const hipGraphNode_t **ends, size_t *count) {
-    static __thread hipGraphNode_t end;
-    *graph = sim_capture_of(stream, id), end = (void *)*graph, *ends = &end, *count = 1;
+    if ((*graph = sim_capture_of(stream, id))) *count = sim_capture_ends(stream, ends);
     return hipStreamIsCapturing(stream, status);
 }
 
 hipError_t hipGraphAddEventWaitNode(hipGraphNode_t *node, hipGraph_t graph, const hipGraphNode_t *after, size_t count, hipEvent_t event) {
-    return *node = (void *)graph, note(count == 1 && *after == *node ? sim_graph_add(graph, event, false) : SIM_INVALID);
+    return note(sim_graph_add(graph, event, false, after, count, node));
 }
 
 hipError_t hipGraphAddEventRecordNode(hipGraphNode_t *node, hipGraph_t graph, const hipGraphNode_t *after, size_t count, hipEvent_t event) {
-    return *node = (void *)graph, note(count == 1 && *after == *node ? sim_graph_add(graph, event, true) : SIM_INVALID);
+    return note(sim_graph_add(graph, event, true, after, count, node));
 }
 
 hipError_t hipStreamUpdateCaptureDependencies(hipStream_t stream, hipGraphNode_t *ends, size_t count, unsigned flags) {
-    return note(count == 1 && flags == 1 && (void *)*ends == sim_capture_of(stream, NULL) ? SIM_OK : SIM_INVALID);
+    return note(flags == 1 ? sim_capture_depend(stream, ends, count) : SIM_INVALID);
 }
 
 hipError_t hipUserObjectCreate(void **object, void *argument, void (*destroy)(void *), unsigned count, unsigned flags) {

@@ -2,8 +2,10 @@
 // three threads that take turns between barriers.
 #include <pthread.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -13,13 +15,23 @@ enum { FIBERS = 3, STACK = 64 << 10 };
 
 static __thread struct block {
     struct running *launch;
+    struct sim_cache *cache;
+    uint64_t deadline;
     unsigned blocks, fiber, finished;
     ucontext_t scheduler, fibers[FIBERS];
 } *block;
 
+static uint64_t milliseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000ull + now.tv_nsec / 1000000;
+}
+
 static void pause_block(void) {
     static __thread unsigned pauses;
-    if (++pauses % 8)
+    if (block->deadline && milliseconds() > block->deadline) fputs("simulated GPU: reset by the watchdog\n", stderr), abort();
+    if (++pauses % 64 && block->cache) return; // a poll that hits is quick
+    if (pauses % 8)
         sched_yield();
     else
         usleep(30);
@@ -40,21 +52,28 @@ static void pause_block(void) {
 #define DEVICE_FENCE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define SYSTEM_FENCE() DEVICE_FENCE()
 #define EVERY_THREAD_FENCE()
-#define peek(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
-#define poke(p, v) __atomic_store_n(p, v, __ATOMIC_RELEASE)
-#define load_slot(p) (*(p))
+#define peek(p) (block->cache ? sim_cache_load(block->cache, (uint64_t *)(p), true) : __atomic_load_n(p, __ATOMIC_ACQUIRE))
+#define poke(p, v) (block->cache ? sim_cache_store(block->cache, (uint64_t *)(p), v) : __atomic_store_n(p, v, __ATOMIC_RELEASE))
+#define cached(p) sim_cache_load(block->cache, (uint64_t *)(p), false)
+#define load_slot(p) (block->cache ? (vec){cached(&(p)->lo), cached(&(p)->hi)} : *(p))
 
 #include "../../core/internal/gpu/kernel/kernel.cu"
 
 struct running {
     struct launch launch;
     struct wiring wiring;
+    u64 probe[2]; // its arguments, if it is that kernel
+    struct sim_cache *cache;
+    uint64_t deadline;
     unsigned blocks, started;
 };
 
 static void run_fiber(void) {
     struct running *l = block->launch;
-    hetlink_kernel(l->launch, l->wiring);
+    if (l->probe[0])
+        hetlink_probe(l->probe[0], l->probe[1]);
+    else
+        hetlink_kernel(l->launch, l->wiring);
     block->finished++;
 }
 
@@ -70,7 +89,7 @@ static void *run_blocks(void *arg) {
     char *stacks = malloc(FIBERS * STACK);
     block = malloc(sizeof *block);
     while (FETCH_ADD(&launch->started, 1) < launch->blocks) {
-        *block = (struct block){.launch = launch, .blocks = launch->blocks};
+        *block = (struct block){.launch = launch, .cache = launch->cache, .deadline = launch->deadline, .blocks = launch->blocks};
         for (int i = 0; i < FIBERS; i++) start_fiber(&block->fibers[i], stacks + i * STACK);
         while (block->finished == 0)
             for (block->fiber = 0; block->fiber < FIBERS; block->fiber++) swapcontext(&block->scheduler, &block->fibers[block->fiber]);
@@ -82,23 +101,29 @@ static void *run_blocks(void *arg) {
 }
 
 void *sim_function(const char *name) {
-    return strcmp(name, "hetlink_kernel") == 0 ? (void *)hetlink_kernel : NULL;
+    return strcmp(name, "hetlink_kernel") == 0 ? (void *)hetlink_kernel : strcmp(name, "hetlink_probe") == 0 ? (void *)hetlink_probe : NULL;
 }
 
 size_t sim_parameter_size(void *function, unsigned index) {
+    if (function == hetlink_probe) return sizeof(u64);
     return function != hetlink_kernel ? 0 : index ? sizeof(struct wiring) : sizeof(struct launch);
 }
 
-static void run_launch(void *launch) {
+static void run_launch(void *argument) {
+    struct running *launch = argument;
     pthread_t second;
-    bool two = ((struct running *)launch)->blocks > 1 && pthread_create(&second, NULL, run_blocks, launch) == 0;
+    unsigned limit = getenv("SIM_WATCHDOG") ? (unsigned)atoi(getenv("SIM_WATCHDOG")) : sim_watchdog;
+    launch->cache = sim_cache_open(), launch->deadline = limit ? milliseconds() + limit : 0;
+    bool two = launch->blocks > 1 && pthread_create(&second, NULL, run_blocks, launch) == 0;
     run_blocks(launch);
     if (two) pthread_join(second, NULL);
+    sim_cache_close(launch->cache);
 }
 
 int sim_kernel_launch(int gpu, void *stream, void *function, unsigned blocks, void **params) {
-    struct running launch = {.wiring = *(struct wiring *)params[1], .blocks = blocks};
-    memcpy(&launch.launch, params[0], sim_parameter_size(function, 0));
+    struct running launch = {.blocks = blocks};
+    void *into[] = {&launch.launch, &launch.wiring, &launch.probe[0], &launch.probe[1]};
+    for (int i = 0; i < 2; i++) memcpy(into[i + 2 * (function == hetlink_probe)], params[i], sim_parameter_size(function, i));
     return sim_call(gpu, stream, run_launch, &launch, sizeof launch);
 }
 

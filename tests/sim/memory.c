@@ -26,6 +26,8 @@ static int mappings_used;
 
 static uint8_t *shadow(uint64_t address) { return (uint8_t *)(address + SPACE); }
 
+bool sim_is_on_gpu(const void *bytes) { return space && (uint64_t)bytes - (space + SPACE) < SPACE; }
+
 int sim_reserve(size_t size, uint64_t *address) {
     int result = SIM_NO_MEMORY;
     pthread_mutex_lock(&lock);

@@ -9,6 +9,7 @@
 
 const char *const sim_visibility[] = {"ZE_AFFINITY_MASK", NULL};
 const bool sim_unified = true;
+const unsigned sim_watchdog = 7500; // i915's
 
 static char driver, devices[SIM_GPUS];
 static bool initialised;

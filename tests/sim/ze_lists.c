@@ -17,6 +17,7 @@ struct pool {
 
 struct event {
     bool *made, armed, visible;
+    uint64_t by_host; // 1 once that has signalled it
     void *signalled, *awaited; // the points after its operation, and after the last that waits for it
 };
 
@@ -51,12 +52,13 @@ ze_result_t zeCommandListDestroy(ze_command_list_handle_t list) {
     return result_of(sim_stream_destroy(sim_stream_gpu(list), list));
 }
 
-// An operation starts with its waits. An event that nothing will signal, or that was not reset, is refused.
+// An operation starts with its waits. An event that was not reset is refused.
 static int before(void *list, struct event *signal, uint32_t count, ze_event_handle_t *waits) {
     int gpu = sim_stream_gpu(list);
     if (gpu < 0 || (signal && LIVE(event, signal, made)->armed)) return SIM_INVALID;
     for (struct event **e = (struct event **)waits; count > 0; count--, e++)
-        if (!LIVE(event, *e, made)->armed || sim_event_wait(gpu, (*e)->signalled, list) || sim_event_record(gpu, (*e)->awaited, list)) return SIM_INVALID;
+        if ((LIVE(event, *e, made)->armed ? sim_event_wait(gpu, (*e)->signalled, list) : sim_word(gpu, list, &(*e)->by_host, 1, true)) ||
+            sim_event_record(gpu, (*e)->awaited, list)) return SIM_INVALID;
     return SIM_OK;
 }
 
@@ -101,20 +103,25 @@ ze_result_t zeEventCreate(ze_event_pool_handle_t handle, const ze_event_desc_t *
     struct pool *pool = (struct pool *)handle;
     if (desc->index >= pool->count || pool->made[desc->index]) return result_of(SIM_INVALID);
     struct event *e = malloc(sizeof *e);
-    *e = (struct event){&pool->made[desc->index], false, pool->visible, sim_event_create(), sim_event_create()};
+    *e = (struct event){&pool->made[desc->index], false, pool->visible, 0, sim_event_create(), sim_event_create()};
     __atomic_add_fetch(&sim_ze_events, 1, __ATOMIC_RELAXED);
     return *e->made = true, result_of(SET(out, (void *)e));
 }
 
 ze_result_t zeEventQueryStatus(ze_event_handle_t handle) {
     struct event *e = LIVE(event, handle, made);
-    return CHECKED(e->visible, e->armed ? sim_event_query(e->signalled) : SIM_NOT_READY);
+    return CHECKED(e->visible, e->armed ? sim_event_query(e->signalled) : e->by_host ? SIM_OK : SIM_NOT_READY);
+}
+
+ze_result_t zeEventHostSignal(ze_event_handle_t handle) {
+    struct event *e = LIVE(event, handle, made);
+    return CHECKED(e->visible && !e->armed, (__atomic_store_n(&e->by_host, 1, __ATOMIC_RELEASE), SIM_OK));
 }
 
 ze_result_t zeEventHostReset(ze_event_handle_t handle) {
     struct event *e = LIVE(event, handle, made);
     if (sim_event_query(e->signalled) || sim_event_query(e->awaited)) abort(); // the GPU still uses it
-    return result_of(SET(&e->armed, false));
+    return e->by_host = 0, result_of(SET(&e->armed, false));
 }
 
 ze_result_t zeEventDestroy(ze_event_handle_t handle) {

@@ -42,7 +42,8 @@ TABLE(Device, ze_device_dditable_t, F(Device, Get), F(Device, GetProperties), F(
       .pfnGetImageProperties = (void *)nothing_to_do, .pfnGetComputeProperties = (void *)nothing_to_do)
 TABLE(Context, ze_context_dditable_t, F(Context, Create), .pfnMakeMemoryResident = (void *)nothing_to_do, .pfnDestroy = (void *)nothing_to_do)
 TABLE(EventPool, ze_event_pool_dditable_t, F(EventPool, Create), F(EventPool, Destroy))
-TABLE(Event, ze_event_dditable_t, F(Event, Create), F(Event, Destroy), F(Event, QueryStatus), F(Event, HostReset), .pfnHostSynchronize = await_event)
+TABLE(Event, ze_event_dditable_t, F(Event, Create), F(Event, Destroy), F(Event, QueryStatus), F(Event, HostReset), F(Event, HostSignal),
+      .pfnHostSynchronize = await_event)
 TABLE(Module, ze_module_dditable_t, F(Module, Create))
 TABLE(Kernel, ze_kernel_dditable_t, F(Kernel, Create), F(Kernel, Destroy), F(Kernel, SuggestGroupSize), F(Kernel, SetGroupSize),
       F(Kernel, SetIndirectAccess), F(Kernel, SetArgumentValue))

@@ -8,11 +8,13 @@ import (
 	"github.com/hetlink/hetlink/core/internal/connector"
 	"github.com/hetlink/hetlink/core/internal/exec"
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/core/vendorccl"
+	"github.com/hetlink/hetlink/internal/config"
 	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/logging"
 )
@@ -24,6 +26,7 @@ type Self struct {
 	Island     string
 	HostID     string            // overrides the host
 	Library    vendorccl.Library // the vendor's, if the caller has one
+	Kernel     config.Kernel
 	Streamless bool
 	Light      bool // it only has the ranks meet, and so needs no FIFOs to speak of; see Equip
 	Stays      bool // even ranks that are one island get a communicator of ours
@@ -96,8 +99,17 @@ func (s Self) shareID(ctx context.Context, j *bootstrap.Joining, makesIt bool) (
 }
 
 func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator, error) {
-	t := sched.NewTopology(j.Roster, self.Rank)
-	needs, connectors := t.Needs(), connector.NewSet(self.Device, j.Peers, t)
+	ctx, stop := j.Watch(ctx)
+	defer stop()
+	byCopies, err := exec.ByCopies(ctx, self.Device, self.Kernel, j.Peers.Node.Timeout())
+	if err != nil {
+		return nil, err
+	}
+	t, worker := sched.NewTopology(j.Roster, self.Rank), self.Device
+	if byCopies {
+		worker = host.Device{}
+	}
+	needs, connectors := t.Needs(), connector.NewSet(worker, j.Peers, t)
 	status, err := exec.NewStatus(self.Device, t.Rank, connectors, max(t.Size*tokenSize, int(needs.Probe)))
 	if err != nil {
 		return nil, err
@@ -112,11 +124,9 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 	}
 	j.Peers.Serve(c.progress)
 
-	ctx, stop := j.Watch(ctx)
-	defer stop()
 	for _, step := range []func(context.Context) error{
 		connectors.ConnectRing,
-		c.open,
+		func(context.Context) error { return c.open(byCopies) },
 		func(ctx context.Context) error { return c.settle(ctx, j, needs) },
 		j.Barrier, // so that the probe's time limit covers no rank's slow start
 		prober{c, needs.Probe}.probe,
@@ -134,7 +144,7 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 }
 
 // open puts the device and the proxy to work on the ring.
-func (c *Communicator) open(context.Context) (err error) {
+func (c *Communicator) open(byCopies bool) (err error) {
 	if c.topology.Size > 1 {
 		go c.health.watch(c.connectors.Prev)
 		go c.health.watch(c.connectors.Next)
@@ -142,7 +152,7 @@ func (c *Communicator) open(context.Context) (err error) {
 		c.peers.UseRing(c.connectors.Prev.Channel())
 	}
 	s := &supervisor{health: c.health, audit: c.audit, journal: c.journal}
-	if c.executor, err = exec.Open(c.self.Device, c.topology, c.status, c.connectors, c.health.island, s, s.pause); err != nil {
+	if c.executor, err = exec.Open(c.self.Device, byCopies, c.topology, c.status, c.connectors, c.health.island, s, s.pause); err != nil {
 		return err
 	}
 	if s.Executor, c.dues = c.executor, &c.executor.Dues; c.self.Device.Info().Vendor != wire.Host {

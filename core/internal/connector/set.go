@@ -36,7 +36,7 @@ type index struct {
 	byWay map[work.Way]*Connector
 }
 
-// NewSet returns one in which nothing stands yet.
+// NewSet returns one in which nothing stands yet. The device is the one that works on the FIFOs.
 func NewSet(device gpu.Device, peers *bootstrap.Peers, t *sched.Topology) *Set {
 	s := &Set{Proxy: new(Proxy), device: device, peers: peers, topology: t}
 	s.index.Store(&index{byWay: map[work.Way]*Connector{}})
@@ -99,7 +99,12 @@ func (s *Set) setup(c *Connector) setup {
 
 // stand puts a connector to work at once, since its peer does not wait for the others.
 func (s *Set) stand(ctx context.Context, c *Connector) error {
-	if err := s.setup(c).makeFIFO(ctx); err != nil {
+	setup := s.setup(c)
+	onGPUs, err := setup.greet(ctx)
+	if err != nil || (c.Asks() && !c.Sends) {
+		return err
+	}
+	if err := setup.makeFIFO(ctx, onGPUs); err != nil {
 		return err
 	}
 	if c.stands.Store(true); !c.shared {
@@ -156,10 +161,6 @@ func (s *Set) connect(ctx context.Context, c *Connector) error {
 	})()
 	if err := s.open(ctx, c); err != nil {
 		return err
-	}
-	// What follows has time limits, so first wait for the peer's call.
-	if _, failed, err := s.setup(c).agree(ctx, nil, nil); failed != nil || err != nil || (c.Asks() && !c.Sends) {
-		return cmp.Or(failed, err)
 	}
 	err := s.stand(ctx, c)
 	if err != nil {

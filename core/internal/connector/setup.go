@@ -28,10 +28,20 @@ type setup struct {
 	self, peer wire.Member
 }
 
+// greet waits for the peer, since what follows has time limits. It reports whether a GPU works on the FIFO at both ends.
+func (s setup) greet(ctx context.Context) (onGPUs bool, err error) {
+	var own []byte
+	if _, isGPU := s.device.(gpu.GPU); isGPU {
+		own = []byte{1}
+	}
+	theirs, failed, err := s.agree(ctx, nil, own)
+	return len(own) > 0 && len(theirs) > 0, cmp.Or(failed, err)
+}
+
 // makeFIFO fails only if the channel does, or there is no memory even for a proxied one.
-func (s setup) makeFIFO(ctx context.Context) error {
+func (s setup) makeFIFO(ctx context.Context, onGPUs bool) error {
 	if s.Channel().Lane().Local && !s.Asks() {
-		if err := cmp.Or(s.tryIPC(ctx), s.tryShared(ctx)); err != nil || s.shared {
+		if err := cmp.Or(s.tryIPC(ctx, onGPUs), s.tryShared(ctx)); err != nil || s.shared {
 			return err
 		}
 	}
@@ -65,14 +75,14 @@ func (s setup) agree(ctx context.Context, trouble error, detail []byte) (theirs 
 	return theirs, trouble, err
 }
 
-func (s setup) tryIPC(ctx context.Context) error {
-	own, isGPU := s.device.(gpu.GPU)
+func (s setup) tryIPC(ctx context.Context, onGPUs bool) error {
+	own, _ := s.device.(gpu.GPU)
 	needs := uint64(wire.FeatureIPC)
 	if s.self.GPU != s.peer.GPU {
 		needs |= wire.FeaturePeerFIFOs
 	}
 	// No driver lets a process import from itself.
-	if !isGPU || s.short || s.self.Vendor != s.peer.Vendor || s.self.Features&s.peer.Features&needs != needs || s.self.Address.Node == s.peer.Address.Node {
+	if !onGPUs || s.short || s.self.Vendor != s.peer.Vendor || s.self.Features&s.peer.Features&needs != needs || s.self.Address.Node == s.peer.Address.Node {
 		return nil
 	}
 	pair, size := lane.Pair{Own: own, Peer: s.peer.GPU}, uint64(s.FIFO.Slots)*uint64(s.FIFO.SlotSize)

@@ -47,10 +47,10 @@ type Executor struct {
 	next work.Launch // the queue needs it on the heap
 }
 
-// Open loads the kernel. Pause is as in a gpu.Wiring.
-func Open(device gpu.Device, t *sched.Topology, status *Status, connectors *connector.Set, island *vendorccl.Handle, s Supervisor, pause func(*spin.Backoff)) (*Executor, error) {
+// Open loads the kernel. ByCopies and pause are as in a gpu.Wiring.
+func Open(device gpu.Device, byCopies bool, t *sched.Topology, status *Status, connectors *connector.Set, island *vendorccl.Handle, s Supervisor, pause func(*spin.Backoff)) (*Executor, error) {
 	queue, err := device.Open(gpu.Wiring{
-		Status: status.Status, Ways: t.Ways(),
+		Status: status.Status, Ways: t.Ways(), ByCopies: byCopies,
 		In: connectors.Prev.FIFO, InWay: t.Way(t.FromPrev()), FromPrev: work.WayOf(t.Prev(), false), Pause: pause, Wary: t.HasLibraries(),
 	})
 	if err != nil {

@@ -44,6 +44,8 @@ type Wiring struct {
 	// Wary is for ranks that a vendor's library may hand half a result, as it does once
 	// any has aborted. Work then looks for Abort and Hold before it starts, so such a rank vouches for nothing.
 	Wary bool
+	// ByCopies has a GPU do without the kernel; see package copies. The FIFOs are then the host's.
+	ByCopies bool
 	// Pause lets the proxy work on the thread of a queue that runs there. It
 	// then backs off, unless it is given nil.
 	Pause func(*spin.Backoff)

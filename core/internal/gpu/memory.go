@@ -32,6 +32,17 @@ type GPU interface {
 	DMABuf(address, size uint64) (DMABuf, error)
 	// BusAddress returns the GPU's name on PCI, as sysfs has it, or nothing.
 	BusAddress() string
+	// NewProber loads the kernel.
+	NewProber() (Prober, error)
+	// Watchdog says why a kernel must not wait for long, if it must not.
+	Watchdog() error
+}
+
+// Prober runs one probe at a time, on a stream that nothing else uses. See kernel.Probe.
+type Prober interface {
+	Start(address, patience uint64) error
+	Done() (bool, error)
+	Close()
 }
 
 // DMABuf is a dma-buf, and where in it some memory starts.

@@ -58,10 +58,11 @@ const (
 	NoZeroCopy
 	NoRegistration
 	NoGPUDirect
+	NoKernel
 )
 
 var reasonNames = [...]string{
-	"lane_unavailable", "peer_not_local", "fewer_streams", "no_rail", "no_ipc", "no_shared_ring", "no_pinning", "no_zero_copy", "no_registration", "no_gpudirect",
+	"lane_unavailable", "peer_not_local", "fewer_streams", "no_rail", "no_ipc", "no_shared_ring", "no_pinning", "no_zero_copy", "no_registration", "no_gpudirect", "no_kernel",
 }
 
 // callNames are by kind. Every call that is made of transfers counts as the first.

@@ -23,6 +23,7 @@ func TestDeclarationsMatchNVIDIAsHeader(t *testing.T) {
 		"CU_STREAM_CAPTURE_STATUS_NONE":                       0,
 		"CU_STREAM_SET_CAPTURE_DEPENDENCIES":                  driver.SetDependencies,
 		"CU_USER_OBJECT_NO_DESTRUCTOR_SYNC":                   driver.NoDestructorSync,
+		"CU_STREAM_WAIT_VALUE_EQ":                             driver.WaitEqual,
 		"CU_GRAPH_USER_OBJECT_MOVE":                           driver.MoveReference,
 		"CU_MEMHOSTALLOC_PORTABLE":                            driver.RegisterPortable,
 		"CU_MEMHOSTALLOC_DEVICEMAP":                           driver.RegisterMapped,

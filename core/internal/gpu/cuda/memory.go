@@ -182,3 +182,12 @@ func mapVirtual(physical uintptr, bytes uint64) (uint64, func(), error) {
 	}
 	return uint64(address), unmap, nil
 }
+
+func (context) NewWord() (w driver.Word, err error) {
+	out := new([2]uint64)
+	if err = calls.HostAlloc.Call(driver.Ptr(&out[0]), 8, driver.RegisterPortable|driver.RegisterMapped); err != nil {
+		return w, err
+	}
+	err = calls.HostDevicePointer.Call(driver.Ptr(&out[1]), uintptr(out[0]), 0)
+	return driver.Word{Host: out[0], Address: out[1], Free: func() { _ = calls.HostFree.Call(uintptr(out[0])) }}, err
+}

@@ -15,6 +15,7 @@ const (
 	SetDependencies    = 1
 	NoDestructorSync   = 1
 	MoveReference      = 1
+	WaitEqual          = 1
 )
 
 // Calls are the functions that have the same shape in CUDA and HIP.
@@ -30,6 +31,10 @@ type Calls struct {
 	BusID                                           *Func
 	IPCGet, IPCOpen, IPCClose                       *Func
 	IsCapturing, ExchangeCaptureMode                *Func
+
+	WriteValue, WaitValue *Func
+	// HostFunction is nil where a graph can capture those two.
+	HostFunction *Func
 
 	// Capturing needs these, and an old driver may lack some.
 	CaptureInfo, AddWait, AddRecord, UpdateDependencies, ObjectCreate, RetainObject *Func
@@ -74,6 +79,8 @@ func NewCalls(l *Library, vendor wire.Vendor) *Calls {
 		UpdateDependencies:  l.Optional(pick("cuStreamUpdateCaptureDependencies", "hipStreamUpdateCaptureDependencies"), "ppli"),
 		ObjectCreate:        l.Optional(pick("cuUserObjectCreate", "hipUserObjectCreate"), "pppii"),
 		RetainObject:        l.Optional(pick("cuGraphRetainUserObject", "hipGraphRetainUserObject"), "ppii"),
+		WriteValue:          l.Optional(pick("cuStreamWriteValue64_v2", "hipStreamWriteValue64"), pick("plli", "ppli")),
+		WaitValue:           l.Optional(pick("cuStreamWaitValue64_v2", "hipStreamWaitValue64"), pick("plli", "pplil")),
 		IPCGet:              l.Optional(pick("cuIpcGetMemHandle", "hipIpcGetMemHandle"), pick("pl", "pp")),
 		IPCOpen:             l.Optional(pick("cuIpcOpenMemHandle_v2", "hipIpcOpenMemHandle"), "phi"),
 		IPCClose:            l.Optional(pick("cuIpcCloseMemHandle", "hipIpcCloseMemHandle"), pick("l", "p")),

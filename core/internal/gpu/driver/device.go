@@ -22,6 +22,8 @@ type Vendor interface {
 	Code() (string, error)
 	// CanCapture says why graphs would not work, although their calls exist.
 	CanCapture() error
+	// NewWord needs the GPU current.
+	NewWord() (Word, error)
 
 	// These do the work of their namesakes in gpu, with the GPU current.
 	Alloc(size uint64) (address uint64, free func(), err error)
@@ -78,10 +80,10 @@ func (c *Cache[K, V]) Get(key K, create func(K) (V, error)) (V, error) {
 
 // Device is a GPU. There is one for each context, so the kernel loads once.
 type Device struct {
-	calls   *Calls
-	vendor  Vendor
-	info    gpu.Info
-	kernels Cache[string, uintptr] // by name
+	calls  *Calls
+	vendor Vendor
+	info   gpu.Info
+	module Cache[struct{}, uintptr]
 
 	mu     sync.Mutex
 	closed []*queue // but a graph still refers to them
@@ -149,17 +151,23 @@ func (d *Device) call(f *Func, args ...uintptr) error {
 	return d.aside(func() error { return f.Call(args...) })
 }
 
-func (d *Device) loadKernel(name string) (function uintptr, err error) {
-	code, err := d.vendor.Code()
+// function needs the GPU current.
+func (d *Device) function(name string) (function uintptr, err error) {
+	module, err := d.module.Get(struct{}{}, d.loadModule)
 	if err != nil {
 		return 0, err
 	}
-	image, _ := CString(code) // never freed: a driver may load from it lazily
 	symbol, free := CString(name)
 	defer free()
-	var module uintptr
-	if err = d.calls.ModuleLoad.Call(Ptr(&module), image); err == nil {
-		err = d.calls.ModuleFunction.Call(Ptr(&function), module, symbol)
-	}
+	err = d.calls.ModuleFunction.Call(Ptr(&function), module, symbol)
 	return function, err
+}
+
+func (d *Device) loadModule(struct{}) (module uintptr, err error) {
+	code, err := d.vendor.Code()
+	if err == nil {
+		image, _ := CString(code) // never freed: a driver may load from it lazily
+		err = d.calls.ModuleLoad.Call(Ptr(&module), image)
+	}
+	return module, err
 }

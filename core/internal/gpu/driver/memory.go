@@ -107,7 +107,9 @@ type copier struct {
 }
 
 // NewCopier implements gpu.GPU.
-func (d *Device) NewCopier() (gpu.Copier, error) {
+func (d *Device) NewCopier() (gpu.Copier, error) { return d.newCopier() }
+
+func (d *Device) newCopier() (*copier, error) {
 	c := &copier{Device: d}
 	if err := d.call(d.calls.StreamCreate, Ptr(&c.stream), StreamNonBlocking); err != nil {
 		return nil, fmt.Errorf("make a stream for copies: %w", err)

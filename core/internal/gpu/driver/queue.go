@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/copies"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/internal/fault"
@@ -16,6 +17,7 @@ type queue struct {
 	*Device
 	kernel.Arguments
 	function uintptr
+	engine   *copies.Engine // in place of the function
 	unused   func()
 	own      uintptr // a private stream
 	// order follows every launch and precedes the next, because the FIFOs have
@@ -34,17 +36,17 @@ func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	d.reap()
 	q := &queue{Device: d, graphs: newGraphs()}
 	q.Arguments = kernel.NewArguments(w, d.info, q.locate)
-	if err := d.aside(q.open); err != nil {
+	if err := d.aside(func() error { return q.open(w) }); err != nil {
 		gpu.Release(func() { q.Close(func() {}) })
 		return nil, err
 	}
 	return q, nil
 }
 
-func (q *queue) open() error {
+func (q *queue) open(w gpu.Wiring) error {
 	c := q.calls
 	for _, step := range []func() error{
-		func() (err error) { q.function, err = q.kernels.Get(kernel.Name, q.loadKernel); return err },
+		func() error { return q.load(w) },
 		func() error { return c.StreamCreate.Call(Ptr(&q.own), StreamNonBlocking) },
 		func() error { return c.StreamCreate.Call(Ptr(&q.graphs.side), StreamNonBlocking) },
 		func() error { return c.EventCreate.Call(Ptr(&q.fork), EventDisableTiming) },
@@ -59,6 +61,18 @@ func (q *queue) open() error {
 		}
 	}
 	return nil
+}
+
+func (q *queue) load(w gpu.Wiring) (err error) {
+	if !w.ByCopies {
+		q.function, err = q.Device.function(kernel.Name)
+		return err
+	}
+	gate, err := q.newGate()
+	if err == nil {
+		q.engine = copies.New(q.Device, gate, w, q.Replayable)
+	}
+	return err
 }
 
 func (q *queue) Run(launch *work.Launch, stream gpu.Stream) error {
@@ -141,6 +155,9 @@ func (q *queue) follow(stream, leader uintptr) error {
 }
 
 func (q *queue) launch(stream uintptr) error {
+	if q.engine != nil {
+		return q.engine.Enqueue(&q.Launch, stream, q.Capturing)
+	}
 	q.params = [2]uintptr{Ptr(&q.Launch), Ptr(&q.Wiring)}
 	return q.calls.Launch.Call(q.function, uintptr(q.Blocks), 1, 1, kernel.Threads, 1, 1, 0, stream, Ptr(&q.params), 0)
 }
@@ -192,6 +209,9 @@ func (d *Device) reap() {
 }
 
 func (q *queue) release() {
+	if q.engine != nil {
+		q.engine.Close()
+	}
 	q.graphs.close()
 	c := q.calls
 	// These fail only if the context is broken or gone, and its memory with it.

@@ -51,6 +51,8 @@ var (
 func init() {
 	library.Explain = func(code int32) string { return hipGetErrorName.Text(uintptr(code)) }
 	library.Forget = hipGetLastError // or the host would take our error for its own
+	// HIP would run a write or a wait at once, and leave it out of the graph.
+	calls.HostFunction = library.Optional("hipLaunchHostFunc", "ppp")
 }
 
 // sonames returns the names that a ROCm library may have, newest first.

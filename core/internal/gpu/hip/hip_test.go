@@ -17,7 +17,7 @@ import (
 
 func TestDeclarationsMatchAMDsHeader(t *testing.T) {
 	var a pointerAttributes
-	later := []*driver.Func{hipProperties6, calls.ObjectCreate, calls.RetainObject} // than the header
+	later := []*driver.Func{hipProperties6, calls.HostFunction, calls.ObjectCreate, calls.RetainObject} // than the header
 	funcs := slices.DeleteFunc(slices.Concat(library.Funcs, compiler.Funcs), func(f *driver.Func) bool { return slices.Contains(later, f) })
 	drivertest.Check(t, "#include <stddef.h>\n#include <hip/hip_runtime_api.h>\n#include <hip/hiprtc.h>\nhipIpcMemHandle_t h;", funcs, map[string]uintptr{
 		"hipErrorNotReady":                               driver.NotReady,
@@ -33,6 +33,8 @@ func TestDeclarationsMatchAMDsHeader(t *testing.T) {
 		"HIP_POINTER_ATTRIBUTE_BUFFER_ID":                driver.AttributeBufferID,
 		"hipIpcMemLazyEnablePeerAccess":                  oldLazyPeerAccess,
 		"hipDeviceMallocFinegrained":                     fineGrained,
+		"hipMallocSignalMemory":                          signalMemory,
+		"hipStreamWaitValueEq":                           driver.WaitEqual,
 		"hipMemcpyDefault":                               copyDefault,
 		"sizeof(hipIpcMemHandle_t)":                      64,
 		"sizeof(hipUUID)":                                16,

@@ -9,9 +9,10 @@ import (
 )
 
 const (
-	fineGrained = 1
-	uncached    = 3 // from ROCm 6 on
-	copyDefault = 4
+	fineGrained  = 1
+	signalMemory = 2
+	uncached     = 3 // from ROCm 6 on
+	copyDefault  = 4
 	// oldLazyPeerAccess is the only flag that early releases of ROCm 5 take for an import.
 	oldLazyPeerAccess = 0
 	// ownerOffset is where ROCm 6 keeps the exporter's process id in a handle.
@@ -63,6 +64,15 @@ func (device) Alloc(size uint64) (address uint64, free func(), err error) {
 		err = hipMallocWithFlags.Call(driver.Ptr(&address), uintptr(size), fineGrained)
 	}
 	return address, func() { _ = calls.Free.Call(uintptr(address)) }, err
+}
+
+// NewWord asks for the only kind that HIP promises to wait for.
+func (device) NewWord() (driver.Word, error) {
+	var address uint64
+	if err := hipMallocWithFlags.Call(driver.Ptr(&address), 8, signalMemory); err != nil {
+		return driver.Word{}, err
+	}
+	return driver.Word{Host: address, Address: address, Free: func() { _ = calls.Free.Call(uintptr(address)) }}, nil
 }
 
 func (device) Copy(dst, src, size uint64, stream uintptr) error {

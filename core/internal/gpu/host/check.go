@@ -1,7 +1,6 @@
 package host
 
 import (
-	"encoding/binary"
 	"errors"
 	"os"
 
@@ -23,18 +22,13 @@ func (*queue) Check(t work.Transfer, _ gpu.Stream) (capturing bool, err error) {
 	return false, nil
 }
 
-// loadScalar also checks the sizes' words.
-func loadScalar(l *work.Launch) error {
-	var scale [8]byte
-	switch size := uint64(l.Element.Bits / 8); {
+// checkWords is Check for the scalar and the sizes.
+func checkWords(l *work.Launch) error {
+	switch {
 	case l.SizesAt != 0 && !Usable(l.SizesAt, 8*uint64(l.Count), true):
 		return fault.Argument.Errorf("the sizes at %#x are not writable host memory, and this rank has no GPU", l.SizesAt)
-	case l.ScaleAt == 0:
-	case !Usable(l.ScaleAt, size, false):
+	case l.ScaleAt != 0 && !Usable(l.ScaleAt, uint64(l.Element.Bits/8), false):
 		return fault.Argument.Errorf("the scalar at %#x is not readable host memory, and this rank has no GPU", l.ScaleAt)
-	default:
-		copy(scale[:], gpu.BytesAt(l.ScaleAt, size))
-		l.Scale = binary.LittleEndian.Uint64(scale[:])
 	}
 	return nil
 }

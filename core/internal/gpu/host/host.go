@@ -3,6 +3,8 @@
 package host
 
 import (
+	"encoding/binary"
+
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/mem"
@@ -17,9 +19,18 @@ type Device struct{}
 func (Device) Info() gpu.Info { return gpu.Info{Vendor: wire.Host, Ordinal: -1} }
 
 // Open implements gpu.Device.
-func (Device) Open(w gpu.Wiring) (gpu.Queue, error) {
-	return &queue{Wiring: w, chunks: map[work.Way]uint64{}}, nil
+func (Device) Open(w gpu.Wiring) (gpu.Queue, error) { return newQueue(w), nil }
+
+// Runner does launches on memory that needs no checking.
+type Runner interface {
+	// Carry reports whether it got to the end. Otherwise the status says why, unless it was aborted.
+	Carry(*work.Launch) bool
 }
+
+// NewRunner returns one that leaves Status.Done to its caller.
+func NewRunner(w gpu.Wiring) Runner { return newQueue(w) }
+
+func newQueue(w gpu.Wiring) *queue { return &queue{Wiring: w, chunks: map[work.Way]uint64{}} }
 
 // Use implements gpu.Device.
 func (Device) Use(f func()) error {
@@ -50,23 +61,35 @@ func (*queue) Close(unused func()) { unused() }
 
 // Run leaves Status.Done behind the serial if it could not finish.
 func (q *queue) Run(l *work.Launch, _ gpu.Stream) error {
+	for i := range l.Count {
+		if _, err := q.Check(l.Transfers[i], gpu.Stream{}); err != nil {
+			return err
+		}
+	}
+	err := checkWords(l)
+	if err == nil && q.Carry(l) {
+		q.Status.Done.Store(l.Serial)
+	}
+	return err
+}
+
+func (q *queue) Carry(l *work.Launch) bool {
 	ends, geometry := q.ends[:l.Count], wire.Geometry{Slots: l.Slots, SlotSize: l.SlotSize}
 	for i := range ends {
 		t, e := &l.Transfers[i], &ends[i]
-		if _, err := q.Check(*t, gpu.Stream{}); err != nil {
-			return err
-		}
 		if *e = (end{Transfer: t, first: q.chunks[t.Way] + uint64(t.First)}); t.FIFO != 0 {
 			e.segment = *mem.Over(gpu.BytesAt(t.FIFO, uint64(geometry.FIFOSize())))
 			e.fifo = mem.FIFO{Segment: &e.segment, Geometry: geometry}
 		}
 	}
-	if err := loadScalar(l); err != nil {
-		return err
+	if l.ScaleAt != 0 {
+		var scale [8]byte
+		copy(scale[:], gpu.BytesAt(l.ScaleAt, uint64(l.Element.Bits/8)))
+		l.Scale = binary.LittleEndian.Uint64(scale[:])
 	}
 	defer q.backoff.Reset()
 	if (l.Ring.Rounds > 0 && !q.ring(l)) || (l.Ring.Rounds == 0 && !q.exchange(l, ends)) {
-		return nil
+		return false
 	}
 	for i := range ends {
 		e := &ends[i]
@@ -78,11 +101,10 @@ func (q *queue) Run(l *work.Launch, _ gpu.Stream) error {
 		// A peer that is gone needs nothing more, and our result is whole.
 		if n := e.first + e.done; e.Way.Sends() && e.Via == work.Proxied && l.Ring.Hasty == 0 && n > 0 &&
 			!q.wait(e, func() bool { return e.fifo.Freed(n-1) || e.fifo.IsCut(true) }) {
-			return nil
+			return false
 		}
 	}
-	q.Status.Done.Store(l.Serial)
-	return nil
+	return true
 }
 
 // wait reports false after an abort, or if the peer is gone.

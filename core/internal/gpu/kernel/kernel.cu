@@ -16,3 +16,4 @@
 #include "ring.h"
 #include "exchange.h"
 #include "launch.h"
+#include "probe.h"

@@ -1,5 +1,7 @@
 package work
 
+import "iter"
+
 // What a step does with its piece. With Take and Load it reduces the two.
 const (
 	Take   = 1 << iota // read a chunk from the previous rank
@@ -80,6 +82,31 @@ func (p *Ring) Item(i uint32) Item {
 		Does: p.Does[phase], Offset: start, Size: end - start,
 		Taken: in + uint64((round*p.Takes+step-(p.Steps-p.Takes))*p.Width+piece),
 		Given: out + uint64((round*p.Gives+step)*p.Width+piece),
+	}
+}
+
+// Touches yields the start and the end of each run of the buffer that the launch loads, or that it stores.
+func (p *Ring) Touches(does uint32) iter.Seq2[uint64, uint64] {
+	return func(yield func(start, end uint64) bool) {
+		var start, end uint64
+		for step, phase := uint32(0), 0; step < p.Steps && p.Items > 0; step++ {
+			for step >= p.Until[phase] {
+				phase++
+			}
+			segment := uint64((p.First + p.Segments - step%p.Segments) % p.Segments)
+			switch from, to := segment*p.Segment, min((segment+1)*p.Segment, p.Total); {
+			case p.Does[phase]&does == 0 || from >= to:
+			case to == start:
+				start = from
+			case start < end && !yield(start, end):
+				return
+			default:
+				start, end = from, to
+			}
+		}
+		if start < end {
+			yield(start, end)
+		}
 	}
 }
 

@@ -150,6 +150,7 @@ var (
 	zeEventCreate  = library.Func("zeEventCreate", "ppp")
 	zeEventDestroy = library.Func("zeEventDestroy", "p")
 	zeEventQuery   = library.Func("zeEventQueryStatus", "p")
+	zeEventSignal  = library.Func("zeEventHostSignal", "p")
 	zeEventReset   = library.Func("zeEventHostReset", "p")
 
 	zeModuleCreate  = library.Func("zeModuleCreate", "ppppp")

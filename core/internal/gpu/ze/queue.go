@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/copies"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
@@ -19,6 +20,7 @@ type queue struct {
 	*stream
 	kernel.Arguments
 	function  uintptr
+	engine    *copies.Engine // in place of the function
 	freeState func()
 	groups    [3]uint32
 	zero      byte
@@ -35,7 +37,9 @@ func (d *device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	if err == nil {
 		err = q.createState()
 	}
-	if err == nil {
+	if err == nil && w.ByCopies {
+		q.engine = copies.New(d, &gate{events: &stream{device: d}}, w, q.Replayable)
+	} else if err == nil {
 		err = q.createKernel()
 	}
 	if err != nil {
@@ -45,25 +49,31 @@ func (d *device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	return q, nil
 }
 
-// createKernel gives the queue a kernel of its own, since a kernel holds its arguments.
-func (q *queue) createKernel() error {
-	module, err := q.module()
+// newKernel makes one for each user, since a kernel holds its arguments.
+func (d *device) newKernel(name string) (function uintptr, err error) {
+	module, err := d.module()
 	if err != nil {
-		return err
+		return 0, err
 	}
-	name, free := driver.CString(kernel.Name)
+	symbol, free := driver.CString(name)
 	defer free()
-	descriptor := &kernelDescriptor{head: head{stype: typeKernel}, name: name}
+	descriptor := &kernelDescriptor{head: head{stype: typeKernel}, name: symbol}
 	defer runtime.KeepAlive(descriptor)
-	if err := zeKernelCreate.Call(module, driver.Ptr(descriptor), driver.Ptr(&q.function)); err != nil {
-		return err
+	if err := zeKernelCreate.Call(module, driver.Ptr(descriptor), driver.Ptr(&function)); err != nil {
+		return 0, err
 	}
 	var size [3]uint32
-	if err := zeSuggestGroup.Call(q.function, kernel.Threads, 1, 1, driver.Ptr(&size[0]), driver.Ptr(&size[1]), driver.Ptr(&size[2])); err != nil {
+	if err := zeSuggestGroup.Call(function, kernel.Threads, 1, 1, driver.Ptr(&size[0]), driver.Ptr(&size[1]), driver.Ptr(&size[2])); err != nil {
+		return function, err
+	}
+	return function, cmp.Or(zeSetGroup.Call(function, uintptr(size[0]), 1, 1), zeSetIndirect.Call(function, accessesAnyUSM))
+}
+
+func (q *queue) createKernel() (err error) {
+	if q.function, err = q.newKernel(kernel.Name); err != nil {
 		return err
 	}
-	return cmp.Or(zeSetGroup.Call(q.function, uintptr(size[0]), 1, 1), zeSetIndirect.Call(q.function, accessesAnyUSM),
-		zeSetArgument.Call(q.function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring)))
+	return zeSetArgument.Call(q.function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring))
 }
 
 func (q *queue) createState() error {
@@ -106,7 +116,7 @@ func (q *queue) Check(l work.Transfer, _ gpu.Stream) (capturing bool, err error)
 func (q *queue) Run(launch *work.Launch, stream gpu.Stream) error {
 	list := stream.Handle
 	switch {
-	case launch.Element.Class == work.Double && !q.doubles:
+	case launch.Element.Class == work.Double && !q.doubles && q.engine == nil:
 		return fault.Unsupported.Errorf("%v GPU %d has no float64 arithmetic", q.info.Vendor, q.info.Ordinal)
 	case stream.Own:
 		list = q.list
@@ -119,6 +129,9 @@ func (q *queue) Run(launch *work.Launch, stream gpu.Stream) error {
 	if err := zeBarrier.Call(list, 0, 0, 0); err != nil {
 		return fault.Argument.Errorf("stream %#x cannot be used: %v", list, err.Error())
 	}
+	if q.engine != nil {
+		return q.stage(list)
+	}
 	q.groups[0] = q.Blocks
 	if err := zeSetArgument.Call(q.function, 0, unsafe.Sizeof(q.Launch), driver.Ptr(&q.Launch)); err != nil {
 		return err
@@ -129,6 +142,15 @@ func (q *queue) Run(launch *work.Launch, stream gpu.Stream) error {
 		return err
 	}
 	return zeBarrier.Call(list, 0, 0, 0)
+}
+
+// stage puts the engine's work between two links of the chain.
+func (q *queue) stage(list uintptr) error {
+	err := q.extend(func(ended uintptr) error { return zeBarrier.Call(list, ended, 1, driver.Ptr(&q.chain[len(q.chain)-1])) })
+	if err == nil {
+		err = q.engine.Enqueue(&q.Launch, list, false)
+	}
+	return cmp.Or(err, q.extend(func(ended uintptr) error { return zeBarrier.Call(list, ended, 0, 0) }))
 }
 
 func (d *device) locate(address uint64) uint64 {
@@ -151,6 +173,9 @@ func (q *queue) Idle() bool {
 func (q *queue) Close(unused func()) {
 	for !q.Idle() {
 		time.Sleep(time.Millisecond)
+	}
+	if q.engine != nil {
+		q.engine.Close()
 	}
 	if q.function != 0 {
 		zeKernelDestroy.Status(q.function)

@@ -1,0 +1,33 @@
+package ze
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"github.com/hetlink/hetlink/internal/topology"
+)
+
+// Watchdog goes by Linux's driver, which resets an engine that does not yield in time. Before Xe2
+// one yields only between work-groups. Under i915 an administrator can take the time limits away.
+func (d *device) Watchdog() error {
+	folder := filepath.Join("/sys/bus/pci/devices", d.BusAddress())
+	module, _ := filepath.EvalSymlinks(filepath.Join(folder, "driver"))
+	if filepath.Base(module) == "xe" && d.yieldsMidThread() {
+		return nil
+	}
+	engines, _ := filepath.Glob(filepath.Join(folder, "drm/card*/engine/[cr]cs*"))
+	if len(engines) == 0 {
+		return errors.New("its driver may reset it if a kernel waits for a late peer")
+	}
+	for _, engine := range engines {
+		for _, limit := range []string{"preempt_timeout_ms", "heartbeat_interval_ms"} {
+			if value := topology.Read(engine, limit); value != "0" {
+				return fmt.Errorf("its driver resets it if a kernel waits for a late peer, since %s is %s and not 0", filepath.Join(engine, limit), value)
+			}
+		}
+	}
+	return nil
+}
+
+func (d *device) yieldsMidThread() bool { return false }
