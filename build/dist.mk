@@ -62,9 +62,12 @@ dist/lib/libhetlink-preload.so: $(call shim,preload)
 	$(SHIM_CC)
 
 # The adapters' signatures are NCCL's, whether they need each argument or not.
+# RCCL takes one tuner, and has its own.
+dist/lib/libnccl-net-hetlink.so: TUNES := 1
+dist/lib/librccl-net-hetlink.so: TUNES := 0
 dist/lib/lib%-net-hetlink.so: $(call shim,nccl-net)
 	@mkdir -p $(@D)
-	$(SHIM_CC) -Wno-unused-parameter -DDEFAULT_PLUGIN='"lib$*-net.so"'
+	$(SHIM_CC) -Wno-unused-parameter -DTUNES=$(TUNES) -DDEFAULT_PLUGIN='"lib$*-net.so"'
 
 # SYCL's exceptions pass through these.
 dist/lib/libhetlink-python.so: $(call shim,python)

@@ -2,6 +2,8 @@
 // have alike, and groups. Both use nccl's codes for types and reductions. It calls cabi and core.
 package calls
 
+// #define _GNU_SOURCE
+// #include "../pytorch.h"
 // #include "request.h"
 import "C"
 
@@ -15,7 +17,7 @@ import (
 	"github.com/hetlink/hetlink/internal/logging"
 )
 
-// The same FP8 codes mean other types on some AMD GPUs.
+// The same FP8 codes mean other types on some AMD GPUs. But PyTorch gives them to the OCP types everywhere.
 var fnuz = map[core.Type]core.Type{core.Float8E4M3: core.Float8E4M3FNUZ, core.Float8E5M2: core.Float8E5M2FNUZ}
 
 // API is what tells the two apart.
@@ -93,7 +95,7 @@ func (c *Communicator) elementType(code C.int) (core.Type, error) {
 	if code < 0 || int(code) >= c.API.Types {
 		return 0, cabi.Invalid("%d is not an %sDataType_t", code, c.API.Prefix)
 	}
-	if other, differs := fnuz[nccl.Types[code]]; differs && c.Member.Device.FNUZ() {
+	if other, differs := fnuz[nccl.Types[code]]; differs && c.Member.Device.FNUZ() && !bool(C.hl_has_pytorch()) {
 		return other, nil
 	}
 	return nccl.Types[code], nil

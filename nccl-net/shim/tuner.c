@@ -1,6 +1,7 @@
 // ncclTunerPlugin_v3 and _v4, which NCCL looks for in its net plugin. Later releases still take v4.
 #include "plugin.h"
 
+#if TUNES
 // The context holds the numbers of hosts and of ranks.
 static int init(size_t ranks, size_t hosts, net_logger log, void **context) {
     *context = (void *)(hosts << 32 | ranks);
@@ -21,3 +22,4 @@ static int destroy(void *context) { return NCCL_SUCCESS; }
 
 EXPORT struct net_tuner_v3 ncclTunerPlugin_v3 = {"hetlink", init, tune_v3, destroy};
 EXPORT struct net_tuner_v4 ncclTunerPlugin_v4 = {"hetlink", init, tune_v4, destroy};
+#endif

@@ -62,7 +62,7 @@ var (
 		`^(runtime\.\S+ |time\.\S+ )*link\.\(\*connection\)\.(reader|writer) `,
 	}, "|"))
 	// A queue or a pool allocates while it grows, and so does a pooled object at its first use. None does so in every round.
-	grows = regexp.MustCompile(`growslice|moveSlice|maps\.|sync\.\(\*Pool\)|Spares\[|` +
+	grows = regexp.MustCompile(`growslice|moveSlice|maps\.|sync\.\(\*Pool\)|Spares\[|ze\.\(\*stream\)\.event |` +
 		`\(\*Request\)\.(reset|begin) |newFrame|spillRoom|newBatch|workers\)\.run|limitTo|cancelCtx\)\.Done`)
 )
 

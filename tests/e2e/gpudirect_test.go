@@ -36,7 +36,7 @@ func TestSimulatedGPUDirectForEveryVendor(t *testing.T) {
 }
 
 func TestSimulatedGPUDirectThatIsSilentlyBrokenIsNotUsed(t *testing.T) {
-	for _, fault := range []string{"lost-writes", "stale-reads"} {
+	for _, fault := range []string{"lost-writes", "stale-reads", "compress"} {
 		eachOf(t, gpus, func(j *job, kind harness.Kind) {
 			j = withRDMA(j.TB)
 			a, b := j.connect(j.add(kind), j.add(kind, "SIM_FAULT="+fault))

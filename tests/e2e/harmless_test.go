@@ -89,8 +89,8 @@ func declared(t *testing.T) (names []string) {
 func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
 	for file, allowed := range map[string]string{
 		"libhetlink-preload.so": "^(p?(nccl|msccl)[A-Z]|(dlsym|hetlink_private_vendor)$)", "libhetlink.so": "^hetlink_(private_|(" + strings.Join(declared(t), "|") + ")$)",
-		"libnccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`, "librccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`,
-		"libfabric/libhetlink-fi.so": "^fi_prov_ini$", "libhetlink-ccl.so": "^oneccl[A-Z]", "libhetlink-python.so": "^hetlink_private_load$",
+		"libnccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`, "librccl-net-hetlink.so": `^ncclNetPlugin_v\d+$`,
+		"libfabric/libhetlink-fi.so": "^fi_prov_ini$", "libhetlink-ccl.so": "^oneccl[A-Z]", "libhetlink-python.so": "^hetlink_private_(load|enter|leave)$",
 		"ucx/1.22/libuct_hetlink.so.0": "^(uct_query_components|ucs_module_global_init)$",
 	} {
 		library, err := elf.Open(filepath.Join(filepath.Dir(harness.Preload()), file))

@@ -31,10 +31,13 @@ type netEnd struct {
 
 // netHosts returns a scenario's sender and receiver. Odd versions use RCCL's name for the library.
 func (j *job) netHosts(scenario string, version int) (hosts [2]*exec.Cmd) {
-	folder := j.TempDir()
+	folder, host := j.TempDir(), "nccl"
+	if version%2 == 1 && scenario != "tuner" { // RCCL keeps its own
+		host = "rccl"
+	}
 	for i, role := range []string{"send", "receive"} {
 		argv := slices.Concat(j.options.Wrapper, []string{
-			filepath.Join(harness.Root(), "out/nethost"), netPlugin([]string{"nccl", "rccl"}[version%2]), strconv.Itoa(version), scenario, role, folder,
+			filepath.Join(harness.Root(), "out/nethost"), netPlugin(host), strconv.Itoa(version), scenario, role, folder,
 		})
 		hosts[i] = exec.Command(argv[0], argv[1:]...)
 		hosts[i].Env = slices.Concat([]string{"NCCL_SOCKET_IFNAME==lo", "NCCL_DEBUG=WARN", "HETLINK_DIR=" + j.options.Dir, raceOptions}, j.options.Env)
@@ -220,7 +223,8 @@ func TestNetMarksTheSendersSockets(t *testing.T) {
 
 func TestNetDevicesAreTheChosenInterfaces(t *testing.T) {
 	eachNet(t, 6, func(j *job, _ string, version int) {
-		lo := map[bool]string{false: "lo speed 4000 path none members 0", true: "lo speed 8000 path none members 1"}[version >= 9]
+		speed := map[bool]string{false: "4000", true: "8000"}[version >= 9 && version%2 == 0] // with the tuner
+		lo := "lo speed " + speed + " path none members " + map[bool]string{false: "0", true: "1"}[version >= 9]
 		want := []string{lo, lo}
 		if version >= 9 {
 			want = append(want, lo) // a virtual device, until the reload

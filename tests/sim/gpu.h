@@ -21,6 +21,7 @@
 //   drop         writes to an import are seen only by the writer
 //   endless      a copy that touches an import waits until this fault is lifted
 //   stall        so does every copy
+//   compress     a copy to the GPU only notes a constant end, so that a NIC does not see it
 //   blind        a kernel never sees the host change a flag that it has read
 //   stale        nor data
 //   mute         the host sees a kernel's flags only when that has ended

@@ -23,6 +23,22 @@ static void await(struct point m) {
     pthread_mutex_unlock(&lock);
 }
 
+// Only the last such end stays out of memory.
+static void copy(uint8_t *to, const uint8_t *from, size_t size) {
+    static struct { uint8_t *at, value; size_t size; } run;
+    if (!sim_has_fault("compress")) {
+        memcpy(to, from, size);
+        return;
+    }
+    pthread_mutex_lock(&lock);
+    if (run.size) memset(run.at, run.value, run.size);
+    for (run.size = 0; sim_is_on_gpu(to) && run.size < size && from[size - 1 - run.size] == from[size - 1];) run.size++;
+    if (run.size < 256) run.size = 0;
+    run.at = to + size - run.size, run.value = run.size ? from[size - 1] : 0;
+    memcpy(to, from, size - run.size);
+    pthread_mutex_unlock(&lock);
+}
+
 static void perform(struct op op) {
     if (op.kind == WAIT) {
         await(op.awaited);
@@ -41,7 +57,7 @@ static void perform(struct op op) {
     else if (op.kind == FILL)
         memset(op.to, op.value, op.size);
     else if (op.kind != AWAIT_WORD)
-        memcpy(op.to, op.from, op.size);
+        copy(op.to, op.from, op.size);
 }
 
 static void *serve(void *arg) {

@@ -1,18 +1,22 @@
 // A simulated Level Zero: devices and memory. Built with ze_tables.c it is a
 // driver for the real loader; built without, it stands in for the loader too.
-// SIM_NO_DOUBLES=1 takes float64 from the GPU.
+// SIM_NO_DOUBLES=1 takes float64 from the GPU, and SIM_COMPOSITE=1 gives it two tiles.
 #include "ze.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 const char *const sim_visibility[] = {"ZE_AFFINITY_MASK", NULL};
 const bool sim_unified = true;
 const unsigned sim_watchdog = 7500; // i915's
 
+enum { USE_HOST_PTR = 1 << 30 };
+
 static char driver, devices[SIM_GPUS];
 static bool initialised;
+_Atomic unsigned sim_ze_mapped_for;
 
 int sim_ze_gpu(ze_device_handle_t device) {
     for (int i = 0; i < sim_gpus(); i++)
@@ -43,6 +47,10 @@ ze_result_t zeDeviceGet(ze_driver_handle_t handle, uint32_t *count, ze_device_ha
     return CHECKED((void *)handle == &driver, SIM_OK);
 }
 
+ze_result_t zeDeviceGetSubDevices(ze_device_handle_t device, uint32_t *count, ze_device_handle_t *all) {
+    return CHECKED(sim_ze_gpu(device) >= 0 && !(all && *count), SET(count, getenv("SIM_COMPOSITE") ? 2 : 0));
+}
+
 ze_result_t zeDeviceGetProperties(ze_device_handle_t device, ze_device_properties_t *p) {
     return CHECKED(sim_ze_gpu(device) >= 0, (sim_uuid(sim_ze_gpu(device), (char *)p->uuid.id), p->vendorId = 0x8086, SET(&p->type, ZE_DEVICE_TYPE_GPU)));
 }
@@ -68,8 +76,13 @@ ze_result_t zeCommandListGetDeviceHandle(ze_command_list_handle_t list, ze_devic
     return CHECKED(sim_stream_gpu(list) >= 0, SET(device, (void *)&devices[sim_stream_gpu(list)]));
 }
 
+// A context is the number of its first GPU.
 ze_result_t zeContextCreate(ze_driver_handle_t handle, const ze_context_desc_t *desc, ze_context_handle_t *context) {
-    return CHECKED((void *)handle == &driver && desc->flags == 0, SET(context, calloc(1, sizeof driver)));
+    return CHECKED((void *)handle == &driver && desc->flags == 0, SET(context, calloc(1, sizeof(int))));
+}
+
+ze_result_t zeContextCreateEx(ze_driver_handle_t handle, const ze_context_desc_t *desc, uint32_t count, ze_device_handle_t *all, ze_context_handle_t *context) {
+    return zeContextCreate(handle, desc, context) ?: result_of(SET((int *)*context, count ? sim_ze_gpu(*all) : 0));
 }
 
 ze_result_t zeMemAllocDevice(ze_context_handle_t context, const ze_device_mem_alloc_desc_t *desc, size_t size, size_t alignment,
@@ -79,9 +92,11 @@ ze_result_t zeMemAllocDevice(ze_context_handle_t context, const ze_device_mem_al
 
 ze_result_t zeMemAllocHost(ze_context_handle_t context, const ze_host_mem_alloc_desc_t *desc, size_t size, size_t alignment, void **out) {
     const struct { uint64_t stype; void *next, *memory; uint64_t size; } *existing = desc->pNext;
-    if (!existing) return CHECKED(context && alignment <= 4096, sim_alloc_host(0, size, out));
-    *out = existing->memory;
-    return CHECKED((uint32_t)existing->stype == 0x20037 && existing->size == size && (size | (uint64_t)*out) % 4096 == 0, sim_pin(0, *out, size));
+    if (existing) *out = existing->memory;
+    if (!existing && !(desc->flags & USE_HOST_PTR)) return CHECKED(context && alignment <= 4096, sim_alloc_host(0, size, out));
+    bool valid = (!existing || ((uint32_t)existing->stype == 0x20037 && existing->size == size)) && (size | (uint64_t)*out) % 4096 == 0;
+    if (existing) sim_ze_mapped_for |= 1 << *(int *)context; // and for no other GPU
+    return CHECKED(valid, sim_pin(0, *out, size));
 }
 
 ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
@@ -120,7 +135,13 @@ ze_result_t zeMemPutIpcHandle(ze_context_handle_t context, ze_ipc_mem_handle_t h
 ze_result_t zeMemOpenIpcHandle(ze_context_handle_t context, ze_device_handle_t device, ze_ipc_mem_handle_t handle, uint32_t flags, void **out) {
     int fds[5];
     memcpy(fds, &handle, sizeof fds);
-    return CHECKED(context && flags <= 2 && sim_ze_gpu(device) >= 0 && fds[0] != fds[1] && !fds[4], sim_import(sim_ze_gpu(device), fds[0], (uint64_t *)out));
+    int result = context && flags <= 2 && sim_ze_gpu(device) >= 0 && fds[0] != fds[1] && !fds[4] ? sim_import(sim_ze_gpu(device), fds[0], (uint64_t *)out) : SIM_INVALID;
+    struct sim_pointer p;
+    if (!result && getenv("SIM_COMPOSITE") && sim_describe((uint64_t)*out, &p) && p.size >= SIM_GRANULE) { // the second tile's half has another handle
+        size_t half = p.size / 8192 * 4096;
+        mmap(sim_bytes(p.base + half, 1), p.size - half, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    }
+    return result_of(result);
 }
 
 ze_result_t zeMemCloseIpcHandle(ze_context_handle_t context, const void *address) { return CHECKED(context, sim_free((uint64_t)address, SIM_IMPORTED)); }

@@ -49,6 +49,7 @@ static inline ze_result_t result_of(int code) {
 #define CHECKED(condition, code) result_of((condition) ? (code) : SIM_INVALID)
 
 #pragma GCC visibility push(hidden)
+extern _Atomic unsigned sim_ze_mapped_for; // a bit for each GPU, once the standard's extension has pinned memory
 int sim_ze_gpu(ze_device_handle_t device); // -1 if it is none
 #pragma GCC visibility pop
 

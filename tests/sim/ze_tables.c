@@ -11,8 +11,6 @@ static ze_result_t properties(ze_driver_handle_t driver, ze_driver_properties_t 
 
 // What only SYCL's runtime calls.
 
-static ze_result_t sub_devices(ze_device_handle_t device, uint32_t *count, ze_device_handle_t *all) { return CHECKED(device && !(all && *count), SET(count, 0)); }
-
 static ze_result_t memory_access(ze_device_handle_t device, ze_device_memory_access_properties_t *p) {
     return CHECKED(device, SET(&p->deviceAllocCapabilities, ZE_MEMORY_ACCESS_CAP_FLAG_RW));
 }
@@ -38,9 +36,9 @@ static ze_result_t nothing_to_do(void) { return ZE_RESULT_SUCCESS; }
 TABLE(Global, ze_global_dditable_t, F(, Init))
 TABLE(Driver, ze_driver_dditable_t, F(Driver, Get), F(Driver, GetExtensionProperties), .pfnGetApiVersion = api_version, .pfnGetProperties = properties)
 TABLE(Device, ze_device_dditable_t, F(Device, Get), F(Device, GetProperties), F(Device, GetModuleProperties), F(Device, GetCommandQueueGroupProperties),
-      F(Device, PciGetPropertiesExt), .pfnGetSubDevices = sub_devices, .pfnGetMemoryAccessProperties = memory_access,
+      F(Device, PciGetPropertiesExt), F(Device, GetSubDevices), .pfnGetMemoryAccessProperties = memory_access,
       .pfnGetImageProperties = (void *)nothing_to_do, .pfnGetComputeProperties = (void *)nothing_to_do)
-TABLE(Context, ze_context_dditable_t, F(Context, Create), .pfnMakeMemoryResident = (void *)nothing_to_do, .pfnDestroy = (void *)nothing_to_do)
+TABLE(Context, ze_context_dditable_t, F(Context, Create), F(Context, CreateEx), .pfnMakeMemoryResident = (void *)nothing_to_do, .pfnDestroy = (void *)nothing_to_do)
 TABLE(EventPool, ze_event_pool_dditable_t, F(EventPool, Create), F(EventPool, Destroy))
 TABLE(Event, ze_event_dditable_t, F(Event, Create), F(Event, Destroy), F(Event, QueryStatus), F(Event, HostReset), F(Event, HostSignal),
       .pfnHostSynchronize = await_event)

@@ -2,6 +2,7 @@ package gpu
 
 import (
 	"cmp"
+	"crypto/rand"
 	"slices"
 	"time"
 
@@ -62,6 +63,14 @@ func (w *Workspace) start(dst, src, size uint64) (err error) {
 		w.Hold(w.copier.Close)
 	}
 	return w.copier.Start(dst, src, size)
+}
+
+// FillProbe gives a probe random bytes and then constant ones, which some GPUs keep compressed where no other device sees them.
+func FillProbe(b []byte) {
+	_, _ = rand.Read(b) // never fails
+	for i := len(b) / 2; i < len(b); i++ {
+		b[i] = b[0] | 1
+	}
 }
 
 // Probe copies between buffers of hetlink's own, and waits for at most the limit.

@@ -147,3 +147,7 @@ func (context) Locate(s *driver.Scratch, address uint64) uint64 {
 func (context) Code() (string, error) { return kernel.PTX, nil }
 
 func (context) CanCapture() error { return nil }
+
+func (context) NewPrivateStream(stream *uintptr) error {
+	return calls.StreamCreate.Call(driver.Ptr(stream), driver.StreamNonBlocking)
+}

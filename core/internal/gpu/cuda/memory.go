@@ -191,3 +191,7 @@ func (context) NewWord() (w driver.Word, err error) {
 	err = calls.HostDevicePointer.Call(driver.Ptr(&out[1]), uintptr(out[0]), 0)
 	return driver.Word{Host: out[0], Address: out[1], Free: func() { _ = calls.HostFree.Call(uintptr(out[0])) }}, err
 }
+
+func (context) Register(host, size uintptr) error {
+	return calls.HostRegister.Call(host, size, driver.RegisterPortable|driver.RegisterMapped)
+}

@@ -36,6 +36,9 @@ type Calls struct {
 	// HostFunction is nil where a graph can capture those two.
 	HostFunction *Func
 
+	// QueriesSpoilCaptures says that asking about an event ends the capture of the stream that it was last recorded on.
+	QueriesSpoilCaptures bool
+
 	// Capturing needs these, and an old driver may lack some.
 	CaptureInfo, AddWait, AddRecord, UpdateDependencies, ObjectCreate, RetainObject *Func
 }
@@ -49,6 +52,8 @@ func NewCalls(l *Library, vendor wire.Vendor) *Calls {
 		return hip
 	}
 	return &Calls{
+		QueriesSpoilCaptures: vendor == wire.ROCm,
+
 		HostRegister:        l.Func(pick("cuMemHostRegister_v2", "hipHostRegister"), "pli"),
 		HostDevicePointer:   l.Func(pick("cuMemHostGetDevicePointer_v2", "hipHostGetDevicePointer"), "ppi"),
 		HostUnregister:      l.Func(pick("cuMemHostUnregister", "hipHostUnregister"), "p"),

@@ -22,7 +22,9 @@ type Vendor interface {
 	Code() (string, error)
 	// CanCapture says why graphs would not work, although their calls exist.
 	CanCapture() error
-	// NewWord needs the GPU current.
+	// These need the GPU current.
+	NewPrivateStream(stream *uintptr) error
+	Register(host, size uintptr) error
 	NewWord() (Word, error)
 
 	// These do the work of their namesakes in gpu, with the GPU current.

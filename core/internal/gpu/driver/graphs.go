@@ -13,6 +13,8 @@ import "C"
 
 import (
 	"cmp"
+	"runtime"
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -22,8 +24,7 @@ import (
 type graphs struct {
 	live    *atomic.Int64 // graphs that hold a launch; on the C heap
 	current uint64        // id of the last capture
-	order   uintptr       // the event between launches of one capture
-	side    uintptr       // the stream for forks, which is of no other use until its capture ends
+	last    []uintptr     // the nodes in it that the next launch must follow
 }
 
 func newGraphs() graphs { return graphs{live: (*atomic.Int64)(C.calloc(1, 8))} }
@@ -32,58 +33,72 @@ func (g *graphs) close() { C.free(unsafe.Pointer(g.live)) }
 
 func (q *queue) Replayable() bool { return q.graphs.live.Load() > 0 }
 
-// capture adds the launch to a graph. Event nodes order each replay with the
-// eager calls and the other graphs around it.
-func (q *queue) capture(stream uintptr) error {
+// capture adds the launch to a graph. Event nodes order each replay with the eager calls and the other graphs around it.
+// Inside the graph it sets dependencies by hand, since HIP crashes once a forked stream has waited for its own event.
+func (q *queue) capture(stream uintptr, forks bool) error {
 	c := q.calls
 	if err := cmp.Or(q.vendor.CanCapture(), Missing(c.CaptureInfo, c.AddWait, c.AddRecord, c.UpdateDependencies, c.ObjectCreate, c.RetainObject)); err != nil {
 		return fault.Unsupported.Errorf("graphs cannot be captured across islands: %v", err.Error())
 	}
-	at, err := q.captureOf(stream)
+	before, err := q.captureOf(stream)
 	switch {
 	case err != nil:
-	case at.id == q.graphs.current:
-		err = c.StreamWaitEvent.Call(stream, q.graphs.order, 0)
+	case before.id == q.graphs.current:
+		err = q.depend(stream, slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.ends, q.graphs.last)))))
 	default:
-		if err = q.watch(at.graph); err == nil {
+		if err = q.watch(before.graph); err == nil {
 			err = q.addNode(c.AddWait, stream)
 		}
 	}
 	if err == nil {
 		err = q.launch(stream)
 	}
-	if err == nil {
+	if err == nil && !forks {
 		err = q.addNode(c.AddRecord, stream)
 	}
-	if err == nil {
-		q.graphs.current = at.id
-		err = c.EventRecord.Call(q.graphs.order, stream)
+	if err != nil {
+		return err
+	}
+	after, err := q.captureOf(stream)
+	if q.graphs.current, q.graphs.last = after.id, after.ends; err == nil && forks {
+		err = q.depend(stream, before.ends)
 	}
 	return err
 }
 
 // capturePoint is where a stream has got to in its graph.
 type capturePoint struct {
-	id                 uint64
-	graph, ends, count uintptr
+	id    uint64
+	graph uintptr
+	ends  []uintptr
 }
 
 func (q *queue) captureOf(stream uintptr) (*capturePoint, error) {
-	at := new(capturePoint)
-	return at, q.calls.CaptureInfo.Call(stream, Ptr(&q.scratch), Ptr(&at.id), Ptr(&at.graph), Ptr(&at.ends), Ptr(&at.count))
+	at, ends, count := new(capturePoint), new(uintptr), new(uintptr)
+	err := q.calls.CaptureInfo.Call(stream, Ptr(&q.scratch), Ptr(&at.id), Ptr(&at.graph), Ptr(ends), Ptr(count))
+	at.ends = slices.Clone(unsafe.Slice((*uintptr)(unsafe.Add(nil, *ends)), *count))
+	return at, err
+}
+
+// depend has the stream's next node follow just these.
+func (q *queue) depend(stream uintptr, nodes []uintptr) error {
+	defer runtime.KeepAlive(nodes)
+	return q.calls.UpdateDependencies.Call(stream, Ptr(unsafe.SliceData(nodes)), uintptr(len(nodes)), SetDependencies)
 }
 
 // addNode waits for or records the queue's order. The flags that make a stream's
 // calls do that came late to HIP, which skips such a wait if the event's last stream is gone.
 func (q *queue) addNode(add *Func, stream uintptr) error {
 	at, err := q.captureOf(stream)
-	if err == nil {
-		err = add.Call(Ptr(&q.scratch), at.graph, at.ends, at.count, q.order)
+	if err != nil {
+		return err
 	}
-	if err == nil {
-		err = q.calls.UpdateDependencies.Call(stream, Ptr(&q.scratch), 1, SetDependencies)
+	defer runtime.KeepAlive(at)
+	node := make([]uintptr, 1)
+	if err = add.Call(Ptr(&node[0]), at.graph, Ptr(unsafe.SliceData(at.ends)), uintptr(len(at.ends)), q.order); err != nil {
+		return err
 	}
-	return err
+	return q.depend(stream, node)
 }
 
 // watch counts the graph as live until the driver says otherwise.

@@ -44,7 +44,7 @@ func (d *Device) acquire(f func() (uint64, func(), error)) (address uint64, rele
 // Pin implements gpu.GPU.
 func (d *Device) Pin(b []byte) (address uint64, unpin func(), err error) {
 	host := uintptr(gpu.AddressOf(b))
-	if err = d.call(d.calls.HostRegister, host, uintptr(len(b)), RegisterPortable|RegisterMapped); err != nil {
+	if err = d.aside(func() error { return d.vendor.Register(host, uintptr(len(b))) }); err != nil {
 		return 0, nil, err
 	}
 	return d.mapped(host, d.undo(d.calls.HostUnregister, host))

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -24,8 +25,14 @@ type queue struct {
 	// one user at a time whichever streams the caller picks.
 	order  uintptr
 	graphs graphs
-	// fork carries the order to the side stream and back. That one is 0 unless it has yet to be joined.
-	fork, side uintptr
+	// fork carries the order to the private stream and back.
+	fork   uintptr
+	forked bool // that has yet to be joined
+
+	done *atomic.Uint64 // the status's
+	// Of the last launch outside a graph, and the caller's stream that it was on, or 0.
+	serial atomic.Uint64
+	stream atomic.Uintptr
 
 	scratch Scratch
 	params  [2]uintptr
@@ -34,7 +41,7 @@ type queue struct {
 // Open implements gpu.Device.
 func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	d.reap()
-	q := &queue{Device: d, graphs: newGraphs()}
+	q := &queue{Device: d, graphs: newGraphs(), done: &w.Status.Done}
 	q.Arguments = kernel.NewArguments(w, d.info, q.locate)
 	if err := d.aside(func() error { return q.open(w) }); err != nil {
 		gpu.Release(func() { q.Close(func() {}) })
@@ -47,11 +54,9 @@ func (q *queue) open(w gpu.Wiring) error {
 	c := q.calls
 	for _, step := range []func() error{
 		func() error { return q.load(w) },
-		func() error { return c.StreamCreate.Call(Ptr(&q.own), StreamNonBlocking) },
-		func() error { return c.StreamCreate.Call(Ptr(&q.graphs.side), StreamNonBlocking) },
+		func() error { return q.vendor.NewPrivateStream(&q.own) },
 		func() error { return c.EventCreate.Call(Ptr(&q.fork), EventDisableTiming) },
 		func() error { return c.EventCreate.Call(Ptr(&q.order), EventDisableTiming) },
-		func() error { return c.EventCreate.Call(Ptr(&q.graphs.order), EventDisableTiming) },
 		func() error { return c.Malloc.Call(Ptr(&q.Wiring.State), uintptr(q.StateSize)) },
 		func() error { return c.MemsetAsync.Call(uintptr(q.Wiring.State), 0, uintptr(q.StateSize), q.own) },
 		func() error { return c.EventRecord.Call(q.order, q.own) },
@@ -110,17 +115,17 @@ func (q *queue) run(launch *work.Launch, stream uintptr, fork work.Fork) error {
 	if err := q.Prepare(launch); err != nil {
 		return err
 	}
-	if fork == work.ForkForProgress || (fork == work.ForkForSpeed && !q.Capturing) {
+	if q.Capturing {
+		return q.capture(stream, fork == work.ForkForProgress)
+	}
+	if fork != work.NoFork {
 		return q.launchBeside(stream)
 	}
-	if q.side != 0 {
-		if err := q.follow(stream, q.side); err != nil {
+	if q.forked {
+		if err := q.follow(stream, q.own); err != nil {
 			return err
 		}
-		q.side = 0
-	}
-	if q.Capturing {
-		return q.capture(stream)
+		q.forked = false
 	}
 	if err := c.StreamWaitEvent.Call(stream, q.order, 0); err != nil {
 		return err
@@ -128,22 +133,23 @@ func (q *queue) run(launch *work.Launch, stream uintptr, fork work.Fork) error {
 	if err := q.launch(stream); err != nil {
 		return err
 	}
+	if q.serial.Store(launch.Serial); stream == q.own {
+		q.stream.Store(0)
+	} else {
+		q.stream.Store(stream)
+	}
 	return c.EventRecord.Call(q.order, stream)
 }
 
 // launchBeside records nothing after its kernel, which on one hardware queue would hold up what is to run beside it.
 func (q *queue) launchBeside(stream uintptr) error {
-	if q.side == 0 {
-		side := q.own
-		if q.Capturing {
-			side = q.graphs.side
-		}
-		if err := q.follow(side, stream); err != nil {
+	if !q.forked {
+		if err := q.follow(q.own, stream); err != nil {
 			return err
 		}
-		q.side = side
+		q.forked = true
 	}
-	return q.launch(q.side)
+	return q.launch(q.own)
 }
 
 // follow has a stream wait for what is on another.
@@ -168,15 +174,27 @@ func (q *queue) Idle() bool {
 	// After any other error nothing is running either.
 	status := int32(0)
 	_ = q.aside(func() error {
-		if q.order != 0 {
+		if q.calls.QueriesSpoilCaptures && q.mayBeCaptured() {
+			if q.done.Load() < q.serial.Load() {
+				status = NotReady
+			}
+		} else if q.order != 0 {
 			status = q.calls.EventQuery.Status(q.order)
 		}
-		if status == 0 && q.own != 0 && q.side == q.own { // a call was cut short
+		if status == 0 && q.forked { // a call was cut short
 			status = q.calls.StreamQuery.Status(q.own)
 		}
 		return nil
 	})
 	return status != NotReady
+}
+
+// mayBeCaptured reports whether the order's last stream could be in a capture. Only replays need its event, so
+// only then is it worth asking, since another thread may begin one at any time.
+func (q *queue) mayBeCaptured() bool {
+	stream, status := q.stream.Load(), Borrow()
+	defer status.Return()
+	return stream != 0 && (!q.Replayable() || (q.calls.IsCapturing.Call(stream, Ptr(status)) == nil && status[0] != 0))
 }
 
 func (q *queue) Close(unused func()) {
@@ -220,8 +238,7 @@ func (q *queue) release() {
 			release *Func
 			handle  uintptr
 		}{
-			{c.Free, uintptr(q.Wiring.State)}, {c.EventDestroy, q.order}, {c.EventDestroy, q.graphs.order}, {c.EventDestroy, q.fork},
-			{c.StreamDestroy, q.own}, {c.StreamDestroy, q.graphs.side},
+			{c.Free, uintptr(q.Wiring.State)}, {c.EventDestroy, q.order}, {c.EventDestroy, q.fork}, {c.StreamDestroy, q.own},
 		} {
 			if resource.handle != 0 {
 				resource.release.Status(resource.handle)

@@ -3,6 +3,7 @@
 package hip
 
 import (
+	"crypto/sha256"
 	"slices"
 	"strings"
 
@@ -45,6 +46,7 @@ var (
 	hipDeviceGetUUID  = library.Func("hipDeviceGetUuid", "pi")
 	hipProperties5    = library.Func("hipGetDeviceProperties", "pi")
 	hipProperties6    = library.Optional("hipGetDevicePropertiesR0600", "pi")
+	hipStreamCreate   = library.Func("hipStreamCreateWithPriority", "pii")
 	hipPointerInfo    = library.Func("hipPointerGetAttributes", "pp")
 )
 
@@ -101,6 +103,9 @@ func describe(ordinal int32) (gpu.GPU, error) {
 	if err := hipDeviceGetUUID.Call(driver.Ptr(&info.UUID), uintptr(ordinal)); err != nil {
 		return nil, err
 	}
+	// Many have no serial number, and all of those give the same.
+	sum := sha256.Sum256(append(info.UUID[:], driver.NewDevice(calls, nil, info).BusAddress()...))
+	info.UUID = [16]byte(sum[:])
 	arch := unix.ByteSliceToString(properties[offset:][:archSize])
 	info.FNUZ = strings.HasPrefix(arch, "gfx94")
 	info.SeesPeers = info.FNUZ || strings.HasPrefix(arch, "gfx90a") || strings.HasPrefix(arch, "gfx95")
@@ -136,6 +141,13 @@ func (d device) Locate(s *driver.Scratch, address uint64) uint64 {
 		return 0
 	}
 	return a.devicePointer
+}
+
+// NewPrivateStream takes the priority that programs leave alone. The streams of one priority share four
+// hardware queues, in which a transfer that waits would hold up the library's beside it.
+func (device) NewPrivateStream(stream *uintptr) error {
+	const low = 1
+	return hipStreamCreate.Call(driver.Ptr(stream), driver.StreamNonBlocking, low)
 }
 
 func (d device) Code() (string, error) { return compile(d.arch, findCompiler) }

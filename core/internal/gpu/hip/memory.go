@@ -9,10 +9,11 @@ import (
 )
 
 const (
-	fineGrained  = 1
-	signalMemory = 2
-	uncached     = 3 // from ROCm 6 on
-	copyDefault  = 4
+	fineGrained      = 1
+	signalMemory     = 2
+	uncached         = 3 // from ROCm 6 on
+	registerUncached = 1 << 31
+	copyDefault      = 4
 	// oldLazyPeerAccess is the only flag that early releases of ROCm 5 take for an import.
 	oldLazyPeerAccess = 0
 	// ownerOffset is where ROCm 6 keeps the exporter's process id in a handle.
@@ -64,6 +65,15 @@ func (device) Alloc(size uint64) (address uint64, free func(), err error) {
 		err = hipMallocWithFlags.Call(driver.Ptr(&address), uintptr(size), fineGrained)
 	}
 	return address, func() { _ = calls.Free.Call(uintptr(address)) }, err
+}
+
+// Register asks for uncached memory first, which ROCm has from version 7 on. Without it gfx950 does not see the host's writes.
+func (device) Register(host, size uintptr) error {
+	const flags = driver.RegisterPortable | driver.RegisterMapped
+	if calls.HostRegister.Call(host, size, flags|registerUncached) == nil {
+		return nil
+	}
+	return calls.HostRegister.Call(host, size, flags)
 }
 
 // NewWord asks for the only kind that HIP promises to wait for.

@@ -35,12 +35,11 @@ const (
 	asynchronous   = 2
 	hostVisible    = 1
 	scopeHost      = 4
-	uncached       = 2 // for host, device and imported memory
+	uncached       = 2       // for host, device and imported memory
+	useHostPointer = 1 << 30 // Intel's own
 	memoryUnknown  = 0
 	memoryDevice   = 2
 	accessesAnyUSM = 7
-
-	systemMemoryExtension = "ZE_extension_external_memmap_sysmem"
 )
 
 // head starts every descriptor.
@@ -87,11 +86,6 @@ type queueGroup struct {
 	_     [2]uint64
 }
 
-type extension struct {
-	name [256]byte
-	_    uint32
-}
-
 type allocationProperties struct {
 	head
 	kind  uint32
@@ -120,12 +114,13 @@ var (
 
 	zeInit             = library.Func("zeInit", "i")
 	zeDriverGet        = library.Func("zeDriverGet", "pp")
-	zeDriverExtensions = library.Func("zeDriverGetExtensionProperties", "ppp")
 	zeDeviceGet        = library.Func("zeDeviceGet", "ppp")
+	zeSubDevices       = library.Func("zeDeviceGetSubDevices", "ppp")
 	zeDeviceProperties = library.Func("zeDeviceGetProperties", "pp")
 	zeModuleProperties = library.Func("zeDeviceGetModuleProperties", "pp")
 	zeQueueGroups      = library.Func("zeDeviceGetCommandQueueGroupProperties", "ppp")
 	zePCIProperties    = library.Optional("zeDevicePciGetPropertiesExt", "pp")
+	zeContextCreateFor = library.Func("zeContextCreateEx", "ppipp")
 	zeContextCreate    = library.Func("zeContextCreate", "ppp")
 
 	zeAllocDevice     = library.Func("zeMemAllocDevice", "ppllpp")

@@ -41,36 +41,43 @@ func (d *device) Allocation(address uint64) (gpu.Allocation, error) {
 	return *a, err
 }
 
-func (d *device) freeing(address uint64) func() {
-	return func() { zeFree.Status(d.context, uintptr(address)) }
-}
-
 func (d *device) Alloc(size uint64) (address uint64, free func(), err error) {
 	descriptor := describe(typeDeviceMemory, uncached)
 	defer runtime.KeepAlive(descriptor)
 	err = zeAllocDevice.Call(d.context, driver.Ptr(descriptor), uintptr(size), pageSize, d.handle, driver.Ptr(&address))
-	return address, d.freeing(address), err
+	return address, func() { zeFree.Status(d.context, uintptr(address)) }, err
 }
 
-func (d *device) allocHost(size int, next uintptr) (address uint64, free func(), err error) {
-	descriptor := describe(typeHostMemory, uncached)
-	descriptor.next = next
+// allocHost maps the memory at an address, unless that is 0.
+func allocHost(context uintptr, descriptor *flagged, size int, at uint64) (address uint64, free func(), err error) {
 	defer runtime.KeepAlive(descriptor)
-	err = zeAllocHost.Call(d.context, driver.Ptr(descriptor), uintptr(size), pageSize, driver.Ptr(&address))
-	return address, d.freeing(address), err
+	address, free = at, func() { zeFree.Status(context, uintptr(address)) }
+	if err = zeAllocHost.Call(context, driver.Ptr(descriptor), uintptr(size), pageSize, driver.Ptr(&address)); err == nil && at != 0 && address != at {
+		gpu.Release(free)
+		err = fault.Device.Errorf("the Level Zero driver cannot map memory that it did not allocate")
+	}
+	return address, free, err
 }
 
+// Pin prefers Intel's own flag, which the loader's validation refuses. The standard's way is
+// in few drivers, and maps the memory only for a context's first GPU.
 func (d *device) Pin(b []byte) (uint64, func(), error) {
-	if !d.pins {
-		return 0, nil, fault.Device.Errorf("the Level Zero driver has no %s", systemMemoryExtension)
+	at := gpu.AddressOf(b)
+	if _, free, err := allocHost(d.context, describe(typeHostMemory, uncached|useHostPointer), len(b), at); err == nil {
+		return at, free, nil
 	}
-	existing := &systemMemory{head{stype: typeSystemMemory}, gpu.AddressOf(b), uint64(len(b))}
+	alone, err := d.alone()
+	if err != nil {
+		return 0, nil, err
+	}
+	descriptor, existing := describe(typeHostMemory, uncached), &systemMemory{head{stype: typeSystemMemory}, at, uint64(len(b))}
+	descriptor.next = driver.Ptr(existing)
 	defer runtime.KeepAlive(existing)
-	return d.allocHost(len(b), driver.Ptr(existing))
+	return allocHost(alone, descriptor, len(b), at)
 }
 
 func (d *device) AllocHost(size int) ([]byte, uint64, func(), error) {
-	address, free, err := d.allocHost(size, 0)
+	address, free, err := allocHost(d.context, describe(typeHostMemory, uncached), size, 0)
 	if err != nil {
 		return nil, 0, nil, err
 	}
@@ -79,6 +86,9 @@ func (d *device) AllocHost(size int) ([]byte, uint64, func(), error) {
 
 // Export relies on a handle starting with a descriptor, as Intel's do.
 func (d *device) Export(a gpu.Allocation) (h gpu.Handle, done func(), err error) {
+	if tiles := new(uint32); zeSubDevices.Status(d.handle, driver.Ptr(tiles), 0) == 0 && *tiles > 1 { // a handle would have only the first's part
+		return h, nil, fault.Device.Errorf("the GPU's memory lies on %d tiles, and cannot be shared; with ZE_FLAT_DEVICE_HIERARCHY=FLAT each is a GPU", *tiles)
+	}
 	if err := zeIpcGet.Call(d.context, uintptr(a.Base), driver.Ptr(&h.Bytes)); err != nil {
 		return h, nil, err
 	}

@@ -13,8 +13,6 @@ import (
 	"slices"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -36,7 +34,7 @@ type device struct {
 	number           int // its place in state.devices, from 1
 	info             gpu.Info
 	doubles          bool
-	pins             bool                          // it can map memory that it did not allocate
+	alone            func() (uintptr, error)       // returns a context that has no other GPU
 	computes, copies uint32                        // queue groups
 	modules          driver.Cache[string, uintptr] // by their build flags
 }
@@ -202,14 +200,18 @@ func deviceOf(context, handle uintptr) (gpu.GPU, error) {
 
 // place finds the device's driver. A sub-device is in no list, and counts as the first GPU.
 func (d *device) place() {
+	var owner uintptr
 	for i, handle := range list(uintptr(0), zeDriverGet) {
 		if ordinal := slices.Index(list(uintptr(0), zeDeviceGet, handle), d.handle); ordinal >= 0 || i == 0 {
-			d.info.Ordinal = max(ordinal, 0)
-			d.pins = slices.ContainsFunc(list(extension{}, zeDriverExtensions, handle), func(e extension) bool {
-				return unix.ByteSliceToString(e.name[:]) == systemMemoryExtension
-			})
+			d.info.Ordinal, owner = max(ordinal, 0), handle
 		}
 	}
+	d.alone = sync.OnceValues(func() (context uintptr, err error) {
+		descriptor := describe(typeContext)
+		defer runtime.KeepAlive(descriptor)
+		err = zeContextCreateFor.Call(owner, driver.Ptr(descriptor), 1, driver.Ptr(&d.handle), driver.Ptr(&context))
+		return context, err
+	})
 }
 
 func (d *device) Info() gpu.Info { return d.info }

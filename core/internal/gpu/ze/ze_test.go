@@ -62,7 +62,6 @@ func TestDeclarationsMatchIntelsHeader(t *testing.T) {
 		"offsetof(ze_device_module_properties_t, flags)":       unsafe.Offsetof(m.flags),
 		"sizeof(ze_command_queue_group_properties_t)":          unsafe.Sizeof(queueGroup{}),
 		"offsetof(ze_command_queue_group_properties_t, flags)": unsafe.Offsetof(queueGroup{}.flags),
-		"sizeof(ze_driver_extension_properties_t)":             unsafe.Sizeof(extension{}),
 		"sizeof(ze_memory_allocation_properties_t)":            unsafe.Sizeof(a),
 		"offsetof(ze_memory_allocation_properties_t, type)":    unsafe.Offsetof(a.kind),
 		"offsetof(ze_memory_allocation_properties_t, id)":      unsafe.Offsetof(a.id),

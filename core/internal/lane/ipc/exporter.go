@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 
@@ -77,7 +76,7 @@ func (e *exporter) within(ctx context.Context, f func() error) error {
 	return fmt.Errorf("the path to the peer broke: %w", context.Cause(ctx))
 }
 
-// Verify has the other GPU read random bytes from this one and write them back.
+// Verify has the other GPU read a probe from this one and write them back.
 // They are checked here, since a writer may see its own writes when nobody else does.
 func (e *exporter) Verify(ctx context.Context) error { return e.within(ctx, e.verify) }
 
@@ -91,7 +90,7 @@ func (e *exporter) verify() error {
 		return err
 	}
 	// Only now, or a copy that was taken at the import would pass.
-	_, _ = rand.Read(host.Bytes) // never fails
+	gpu.FillProbe(host.Bytes[:probeSize])
 	if err := e.space.Probe(address, host.Address, 2*probeSize, e.probeLimit()); err != nil {
 		return err
 	}

@@ -3,7 +3,6 @@ package rdma
 import (
 	"bytes"
 	"cmp"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"slices"
@@ -139,7 +138,7 @@ func (d *direct) roundTrips(n *nic, key uint32) error {
 	byDriver := func(to, from []byte) error { return d.copy(d.probe, to, from) }
 	for _, way := range [][2]func(to, from []byte) error{{byNIC, byDriver}, {byDriver, byNIC}} {
 		sent, got := make([]byte, probeSize), make([]byte, probeSize)
-		_, _ = rand.Read(sent) // never fails
+		gpu.FillProbe(sent)
 		if err := cmp.Or(way[0](nil, sent), way[1](got, nil)); err != nil {
 			return err
 		}
