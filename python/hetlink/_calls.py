@@ -191,7 +191,9 @@ class Calls:
             self.exchange([self.read(x)] * self._size, column.split(counts))
 
         def add_up() -> None:
-            total = torch.sparse_coo_tensor(indices.T, values, own.shape, check_invariants=True)
+            # In PyTorch 2.11 and 2.12 sparse_coo_tensor warns, whatever check_invariants says.
+            torch._validate_sparse_coo_tensor_args(indices.T, values, own.shape)
+            total = torch.ops.aten._sparse_coo_tensor_unsafe(indices.T, values, own.shape)
             for output in outputs:
                 output.copy_(total.coalesce())
 

@@ -4,7 +4,9 @@ import gc
 import os
 import signal
 import time
+import warnings
 from datetime import timedelta
+from unittest import mock
 
 import hetlink
 import torch
@@ -104,6 +106,16 @@ def factors_keep_the_type():
     dist.all_reduce(x := torch.full((4,), 4, dtype=torch.bfloat16), half)
     assert x.tolist() == [6] * 4
     fails(lambda: dist.all_reduce(x.long(), half), "int64 with PREMUL_SUM", ValueError)
+
+
+def a_sparse_sum_does_not_warn():
+    """Before PyTorch 2.13 this constructor warns as if check_invariants had not been given."""
+    make, x = torch.sparse_coo_tensor, torch.eye(3)[RANK].to_sparse()
+    older = mock.patch("torch.sparse_coo_tensor", lambda *arguments, **_: make(*arguments))
+    with older, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        dist.all_reduce(x)
+    assert x.to_dense().tolist() == [1, 1, 1]
 
 
 def a_block_has_one_future():
@@ -245,6 +257,7 @@ def killed_before_first_use():
 
 
 def main():
+    warnings.filterwarnings("error", module="hetlink")
     dist.init_process_group("gloo")  # whose time-out is half an hour
     for check in (describes_itself, messages, chains_keep_their_order, uneven_inputs, children):
         check()
@@ -252,6 +265,7 @@ def main():
     readers_do_not_wait_for_each_other()
     a_signal_ends_no_receive()
     factors_keep_the_type()
+    a_sparse_sum_does_not_warn()
     modes_and_subclasses_see_the_calls()
     tensors_that_share_memory()
     several_tensors_from_a_rank()
