@@ -16,6 +16,21 @@ WHOLE = (torch.int8, torch.uint8, torch.int32, torch.int64)
 TYPES = (*WHOLE, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def add_newer_names():
+    """An older PyTorch has these calls only under their earlier names."""
+    for owner, new, old in (
+        (dist, "all_gather_single", "all_gather_into_tensor"),
+        (dist, "reduce_scatter_single", "reduce_scatter_tensor"),
+        (dist.ProcessGroup, "all_gather_single", "_allgather_base"),
+        (dist.ProcessGroup, "all_gather_single_coalesced", "allgather_into_tensor_coalesced"),
+        (dist.ProcessGroup, "reduce_scatter_single", "_reduce_scatter_base"),
+        (dist.ProcessGroup, "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"),
+        (dist.ProcessGroup, "all_to_all_single", "alltoall_base"),
+    ):
+        if not hasattr(owner, new):
+            setattr(owner, new, vars(owner)[old])
+
+
 def options(kind, **fields):
     made = getattr(c10d, f"{kind}Options")()
     for name, value in fields.items():
@@ -279,6 +294,7 @@ def gloos_threads_get_the_gil(group):
 
 def main():
     dist.init_process_group("hetlink", timeout=LIMIT)
+    add_newer_names()
     members = [None, [0, dist.get_world_size() - 1]]
     ours, gloos = (
         [dist.new_group(x, LIMIT, name) for x in members] for name in ("hetlink", "gloo")
