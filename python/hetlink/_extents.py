@@ -1,6 +1,7 @@
 """Which tensors share memory."""
 
 import itertools
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 import torch
@@ -19,6 +20,23 @@ def extents(tensors: Sequence[Tensor]) -> Extents:
 
 def overlap(these: Extents, those: Extents) -> bool:
     return any(start < stop and begin < end for start, end in these for begin, stop in those)
+
+
+class LastUses:
+    """For each address, the last turn in which it was used, or 0."""
+
+    def __init__(self) -> None:
+        self._starts, self._turns = [0], [0]  # of stretches, each of which ends at the next
+
+    def note(self, used: Extents, turn: int) -> None:
+        for start, end in used:
+            i, j = bisect_left(self._starts, start), bisect_right(self._starts, end)
+            self._starts[i:j], self._turns[i:j] = (start, end), (turn, self._turns[j - 1])
+
+    def last(self, wanted: Extents) -> int:
+        starts = self._starts
+        places = ((bisect_right(starts, x) - 1, bisect_left(starts, end)) for x, end in wanted)
+        return max((max(self._turns[i:j]) for i, j in places), default=0)
 
 
 def apart(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -7,18 +7,17 @@ import math
 import os
 import sys
 import threading
-from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _api, _devices
 from ._api import Error
+from ._backlog import Backlog, Pending
 from ._calls import Calls, Operation, Transfer
 from ._devices import HOST
-from ._extents import extents, overlap
 from ._meeting import share_id
 from ._stream import Stream
 from ._threads import Threads
@@ -27,25 +26,15 @@ from ._work import Base, Message, Request
 WATCH_EVERY, AT_EXIT = 0.1, 2  # seconds
 
 
-class Pending(NamedTuple):
-    """A collective that has not been seen to end."""
-
-    work: Request
-    outputs: Sequence[Tensor]
-    inputs: Sequence[Tensor]
-    staged: bool
-
-
 class Ranks:
     def __init__(self, store: Any, rank: int, size: int, timeout: float, on_host: bool):
         self.timeout = timeout
         self.named_index: int | None = None  # of the GPU, if the program has named one
-        self.threads = Threads()
+        self.threads, self.backlog = Threads(), Backlog()
         self._rank, self._size = rank, size
         self._gpus = [] if on_host else _devices.kinds()
         self._stream: Stream | None = None
         self._order = threading.RLock()  # held while an operation starts
-        self._collectives: deque[Pending] = deque()
         self._messages: set[Request] = set()
         self._look_at = 1  # so many of those
         self._kept: list[object] = []
@@ -81,7 +70,7 @@ class Ranks:
                 stream = self._capturing(tensors)
                 stream.launch_batches()
                 return stream.enqueue(operation, outputs, tensors, time)
-            self.catch_up()
+            self.backlog.catch_up()
             if device == HOST:
                 calls = self._record(operation, device)
                 staged = self._is_staged(calls, tensors)
@@ -97,7 +86,7 @@ class Ranks:
                     return self._stream.enqueue(operation, outputs, tensors, time)
                 calls, handle = self._stream.start(operation, time)
             work = Request(self, handle, calls, outputs)
-            self._collectives.append(Pending(work, outputs, inputs, staged))
+            self.backlog.add(Pending(work, outputs, inputs, staged))
             return work
 
     def _capturing(self, tensors: list[Tensor]) -> Stream:
@@ -113,27 +102,13 @@ class Ranks:
 
     def _await_earlier(self, outputs: list[Tensor], inputs: list[Tensor], staged: bool) -> bool:
         """The core keeps its calls in order, but the copies before and after them are made here."""
-        earlier = [x for x in self._collectives.copy() if staged or x.staged]
-        written, read = (extents(outputs), extents(inputs)) if earlier else ([], [])
-        for x in reversed(earlier):
-            if overlap(written + read, extents(x.outputs)) or overlap(written, extents(x.inputs)):
-                x.work.settle(math.inf)
-                self.catch_up()
-                return True
-        return False
-
-    def catch_up(self) -> None:
-        """Finishes the collectives that have ended, since a program may wait for the last alone."""
-        works = [x.work for x in self._collectives.copy()]
-        ended = max((i for i, work in enumerate(works) if not work.calls), default=0)
-        for i, work in enumerate(works):
-            if not work.settle(math.inf if i < ended else 0):  # another thread may be finishing it
-                break
-        with self._order:
-            while self._collectives and not self._collectives[0].work.calls:
-                self._collectives.popleft()
+        if earlier := self.backlog.last_in_the_way(outputs, inputs, staged):
+            earlier.settle(math.inf)
+            self.backlog.catch_up()
+        return earlier is not None
 
     def forget(self, work: Request) -> None:
+        self.backlog.note_end(work)
         self._messages.discard(work)
         if work.error and self._stream:  # which may use the buffers until the group ends
             self._kept.append(work.calls)
@@ -209,13 +184,13 @@ class Ranks:
         finally:
             for work in self._pending():
                 work.settle(math.inf)
-            self._collectives.clear()
+            self.backlog.catch_up()
             self._kept.clear()
             if self.threads.stop(AT_EXIT):  # not for ever: a callback may wait for the caller
                 atexit.unregister(self._exit)
 
     def _pending(self) -> list[Request]:
-        return [*(x.work for x in self._collectives.copy()), *self._messages.copy()]
+        return [*self.backlog.works(), *self._messages.copy()]
 
     def _exit(self) -> None:
         """Python is about to free the tensors. The core itself waits for a GPU's streams."""

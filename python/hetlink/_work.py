@@ -117,6 +117,8 @@ class Deferred(Base):
 class Request(Base):
     """An operation that the host waits for. Whoever sees it end does what was left."""
 
+    turn = 0  # among its group's collectives
+
     def __init__(self, ranks: "Ranks", handle: int, calls: Calls, results: list[Tensor]):
         super().__init__(results)
         self.calls: Calls | None = calls  # until it has ended
@@ -189,7 +191,7 @@ class Request(Base):
         if not self.settle(limit):
             self._ranks.abort(f"a wait timed out after {limit:g} s")
             self.settle(math.inf)
-        self._ranks.catch_up()
+        self._ranks.backlog.catch_up()
         if self._observer:
             self._observer.join()
         if self._futures:

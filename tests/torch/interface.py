@@ -87,6 +87,21 @@ def readers_do_not_wait_for_each_other():
     assert all(work.wait() for work in works) and lists == [[0, 1, 2]] * 2
 
 
+def a_long_backlog_slows_no_call():
+    """Rank 0 posts all its calls before any can end, and the last needs the first one's result."""
+    x, rows = torch.tensor(RANK), torch.zeros(2000, 3, dtype=torch.int64)
+    if RANK != 0:
+        dist.recv(torch.tensor(9), 0)
+    start = time.thread_time()
+    for row in rows:
+        dist.all_gather(list(row), x, async_op=True)
+    assert time.thread_time() - start < 5  # a tenth of that, or a minute if each looks at all
+    for peer in (1, 2) if RANK == 0 else ():
+        dist.send(x, peer)
+    dist.all_reduce(rows[0])
+    assert rows.tolist() == [[0, 3, 6]] + [[0, 1, 2]] * 1999
+
+
 def a_signal_ends_no_receive():
     def ring(*_):
         raise TimeoutError("rung")
@@ -263,6 +278,7 @@ def main():
         check()
     waiting_for_the_last_is_enough()
     readers_do_not_wait_for_each_other()
+    a_long_backlog_slows_no_call()
     a_signal_ends_no_receive()
     factors_keep_the_type()
     a_sparse_sum_does_not_warn()
