@@ -19,7 +19,7 @@ from ._extents import apart
 from ._forms import collective
 from ._ranks import Ranks
 from ._register import NAME
-from ._work import Base, Message, Several
+from ._work import Base, IntoLists, Message, Several
 
 Tensors = list[Tensor]
 
@@ -194,12 +194,13 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         )
         _require_alike([*inputs, *(x for y in outputs for x in y)])
         lists = [parts[i :: len(inputs)] for parts in outputs for i in range(len(inputs))]
-        return self._gather_lists(lists, inputs * len(outputs), opts)
+        return IntoLists(self._gather_lists(lists, inputs * len(outputs), opts), outputs)
 
     @collective(c10d.AllgatherOptions, (2, 1))
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Base:
         _require(all(len(x) == len(inputs) for x in outputs), "the lists differ in length")
-        return self._gather_lists([list(x) for x in zip(*outputs, strict=True)], inputs, opts)
+        lists = [list(x) for x in zip(*outputs, strict=True)]
+        return IntoLists(self._gather_lists(lists, inputs, opts), outputs)
 
     def _gather_lists(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Base:
         _require(len(outputs) == len(inputs), "the lists differ in length")

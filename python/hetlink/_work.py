@@ -266,9 +266,23 @@ class Several(Base):
     def get_future(self) -> Any:
         """Only a future that knows the devices orders their streams, and only in a wait."""
         inner, futures = self._new_future(), [work.get_future() for work in self._works]
-        outer = inner.then(lambda _: [x for future in futures for x in future.wait()])
+        outer = inner.then(lambda _: self._value([x for each in futures for x in each.wait()]))
         torch.futures.collect_all(futures).add_done_callback(lambda _: inner.set_result(None))
         return outer
 
+    def _value(self, results: list[Tensor]) -> object:
+        return results
+
     def exception(self) -> Exception | None:
         return next(filter(None, (work.exception() for work in self._works)), None)
+
+
+class IntoLists(Several):
+    """A gather into several lists. Like Gloo's, its future gives them as they were given."""
+
+    def __init__(self, work: Base, lists: list[list[Tensor]]):
+        super().__init__([work])
+        self._lists = lists
+
+    def _value(self, results: list[Tensor]) -> object:
+        return self._lists if len(self._lists) > 1 else results

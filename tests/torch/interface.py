@@ -206,8 +206,12 @@ def tensors_that_share_memory():
 
 def several_tensors_from_a_rank():
     outputs = [list(torch.zeros(6, 1)) for _ in range(2)]
-    dist.group.WORLD.allgather(outputs, [torch.tensor([2.0 * RANK + i]) for i in (0, 1)]).wait()
-    assert [torch.cat(parts).tolist() for parts in outputs] == [list(range(6))] * 2
+    own = [torch.tensor([2.0 * RANK + i]) for i in (0, 1)]
+    value = dist.group.WORLD.allgather(outputs, own).get_future().wait()
+    assert [torch.cat(parts).tolist() for parts in outputs + value] == [list(range(6))] * 4
+    by_rank = [list(torch.zeros(2, 1)) for _ in range(3)]
+    value = dist.group.WORLD.allgather_coalesced(by_rank, own).get_future().wait()
+    assert value == by_rank == [[0, 1], [2, 3], [4, 5]]
 
 
 def children():
