@@ -317,8 +317,14 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             return self._ranks.transfer(Transfer(nothing, peer, sends), BARRIER_TAG)
 
         if self._rank != 0:
-            for work in (post(0, True), post(0, False)):
-                work.wait()
+            try:
+                for work in (post(0, True), post(0, False)):
+                    work.wait()
+            except Error as error:  # in Gloo's words, for which programs and people search logs
+                raise Error(
+                    f"Rank {self._rank} successfully reached monitoredBarrier, but received errors "
+                    f"while waiting for send/recv from rank 0: {error}"
+                ) from None
             return
         late = []
         for peer, work in [(peer, post(peer, False)) for peer in range(1, self._size)]:

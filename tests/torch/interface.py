@@ -262,6 +262,8 @@ def endings():
     dist.barrier()
     if RANK != 0:
         fails(lambda: dist.barrier(hasty), r"rank 0 \(host.* its timeout")
+        reached = rf"Rank {RANK} successfully reached monitoredBarrier.* rank 0 \(host"
+        fails(lambda: dist.monitored_barrier(monitored), reached)
 
 
 def killed_before_first_use():
