@@ -459,6 +459,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def getGroupDesc(self) -> str:
         return self._description
 
+    name = _get_backend_name
     get_backend = _get_backend
     _set_default_timeout = set_timeout
     all_gather_single_coalesced = all_gather_single

@@ -25,6 +25,7 @@ NEXT, PREVIOUS = (RANK + 1) % 3, (RANK - 1) % 3
 def describes_itself():
     world = dist.group.WORLD
     assert type(world).__module__.startswith("hetlink") and dist.get_backend() == "gloo"
+    assert world.name() == "gloo"
     assert world._device_types == [torch.device("cpu")]
     before = world._get_sequence_number_for_group()
     with torch.profiler.profile(record_shapes=True) as profile:
