@@ -117,6 +117,8 @@ class Deferred(Base):
 class Request(Base):
     """An operation that the host waits for. Whoever sees it end does what was left."""
 
+    turn = 0  # among its group's collectives
+
     def __init__(self, ranks: "Ranks", handle: int, calls: Calls, results: list[Tensor]):
         super().__init__(results)
         self.calls: Calls | None = calls  # until it has ended
@@ -189,7 +191,7 @@ class Request(Base):
         if not self.settle(limit):
             self._ranks.abort(f"a wait timed out after {limit:g} s")
             self.settle(math.inf)
-        self._ranks.catch_up()
+        self._ranks.backlog.catch_up()
         if self._observer:
             self._observer.join()
         if self._futures:
@@ -264,9 +266,23 @@ class Several(Base):
     def get_future(self) -> Any:
         """Only a future that knows the devices orders their streams, and only in a wait."""
         inner, futures = self._new_future(), [work.get_future() for work in self._works]
-        outer = inner.then(lambda _: [x for future in futures for x in future.wait()])
+        outer = inner.then(lambda _: self._value([x for each in futures for x in each.wait()]))
         torch.futures.collect_all(futures).add_done_callback(lambda _: inner.set_result(None))
         return outer
 
+    def _value(self, results: list[Tensor]) -> object:
+        return results
+
     def exception(self) -> Exception | None:
         return next(filter(None, (work.exception() for work in self._works)), None)
+
+
+class IntoLists(Several):
+    """A gather into several lists. Like Gloo's, its future gives them as they were given."""
+
+    def __init__(self, work: Base, lists: list[list[Tensor]]):
+        super().__init__([work])
+        self._lists = lists
+
+    def _value(self, results: list[Tensor]) -> object:
+        return self._lists if len(self._lists) > 1 else results

@@ -4,7 +4,9 @@ import gc
 import os
 import signal
 import time
+import warnings
 from datetime import timedelta
+from unittest import mock
 
 import hetlink
 import torch
@@ -23,6 +25,7 @@ NEXT, PREVIOUS = (RANK + 1) % 3, (RANK - 1) % 3
 def describes_itself():
     world = dist.group.WORLD
     assert type(world).__module__.startswith("hetlink") and dist.get_backend() == "gloo"
+    assert world.name() == "gloo"
     assert world._device_types == [torch.device("cpu")]
     before = world._get_sequence_number_for_group()
     with torch.profiler.profile(record_shapes=True) as profile:
@@ -85,6 +88,21 @@ def readers_do_not_wait_for_each_other():
     assert all(work.wait() for work in works) and lists == [[0, 1, 2]] * 2
 
 
+def a_long_backlog_slows_no_call():
+    """Rank 0 posts all its calls before any can end, and the last needs the first one's result."""
+    x, rows = torch.tensor(RANK), torch.zeros(2000, 3, dtype=torch.int64)
+    if RANK != 0:
+        dist.recv(torch.tensor(9), 0)
+    start = time.thread_time()
+    for row in rows:
+        dist.all_gather(list(row), x, async_op=True)
+    assert time.thread_time() - start < 5  # a tenth of that, or a minute if each looks at all
+    for peer in (1, 2) if RANK == 0 else ():
+        dist.send(x, peer)
+    dist.all_reduce(rows[0])
+    assert rows.tolist() == [[0, 3, 6]] + [[0, 1, 2]] * 1999
+
+
 def a_signal_ends_no_receive():
     def ring(*_):
         raise TimeoutError("rung")
@@ -104,6 +122,16 @@ def factors_keep_the_type():
     dist.all_reduce(x := torch.full((4,), 4, dtype=torch.bfloat16), half)
     assert x.tolist() == [6] * 4
     fails(lambda: dist.all_reduce(x.long(), half), "int64 with PREMUL_SUM", ValueError)
+
+
+def a_sparse_sum_does_not_warn():
+    """Before PyTorch 2.13 this constructor warns as if check_invariants had not been given."""
+    make, x = torch.sparse_coo_tensor, torch.eye(3)[RANK].to_sparse()
+    older = mock.patch("torch.sparse_coo_tensor", lambda *arguments, **_: make(*arguments))
+    with older, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        dist.all_reduce(x)
+    assert x.to_dense().tolist() == [1, 1, 1]
 
 
 def a_block_has_one_future():
@@ -179,8 +207,12 @@ def tensors_that_share_memory():
 
 def several_tensors_from_a_rank():
     outputs = [list(torch.zeros(6, 1)) for _ in range(2)]
-    dist.group.WORLD.allgather(outputs, [torch.tensor([2.0 * RANK + i]) for i in (0, 1)]).wait()
-    assert [torch.cat(parts).tolist() for parts in outputs] == [list(range(6))] * 2
+    own = [torch.tensor([2.0 * RANK + i]) for i in (0, 1)]
+    value = dist.group.WORLD.allgather(outputs, own).get_future().wait()
+    assert [torch.cat(parts).tolist() for parts in outputs + value] == [list(range(6))] * 4
+    by_rank = [list(torch.zeros(2, 1)) for _ in range(3)]
+    value = dist.group.WORLD.allgather_coalesced(by_rank, own).get_future().wait()
+    assert value == by_rank == [[0, 1], [2, 3], [4, 5]]
 
 
 def children():
@@ -231,6 +263,8 @@ def endings():
     dist.barrier()
     if RANK != 0:
         fails(lambda: dist.barrier(hasty), r"rank 0 \(host.* its timeout")
+        reached = rf"Rank {RANK} successfully reached monitoredBarrier.* rank 0 \(host"
+        fails(lambda: dist.monitored_barrier(monitored), reached)
 
 
 def killed_before_first_use():
@@ -245,13 +279,16 @@ def killed_before_first_use():
 
 
 def main():
+    warnings.filterwarnings("error", module="hetlink")
     dist.init_process_group("gloo")  # whose time-out is half an hour
     for check in (describes_itself, messages, chains_keep_their_order, uneven_inputs, children):
         check()
     waiting_for_the_last_is_enough()
     readers_do_not_wait_for_each_other()
+    a_long_backlog_slows_no_call()
     a_signal_ends_no_receive()
     factors_keep_the_type()
+    a_sparse_sum_does_not_warn()
     modes_and_subclasses_see_the_calls()
     tensors_that_share_memory()
     several_tensors_from_a_rank()
