@@ -90,9 +90,17 @@ linters:
           deny:
             - pkg: github.com/hetlink/hetlink/core/inspect
         product-knows-no-test:
-          files: ["!$test", "!**/tests/**", "!**/drivertest/**"]
+          files: ["!$test", "!**/tests/**", "!**/drivertest/**", "!**/gpu/conformance/**", "!**/cmd/hetlink/internal/verify/**"]
           deny:
             - pkg: github.com/hetlink/hetlink/tests
+        verify-knows-only-the-reference:
+          files: ["**/gpu/conformance/**", "**/cmd/hetlink/internal/verify/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/tests/harness
+        the-library-has-no-suite:
+          files: ["!$test", "!**/core/inspect/**"]
+          deny:
+            - pkg: github.com/hetlink/hetlink/core/internal/gpu/conformance
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0

@@ -1,0 +1,138 @@
+package conformance
+
+import (
+	"bytes"
+	"encoding/binary"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/tests/reference"
+)
+
+func reduces(b *bench) {
+	for _, e := range reference.Elements {
+		more := 65_536 + 3
+		if e.Size > 2 || b.Brief {
+			more = 4099
+		}
+		xs, ys := e.Pairs(more)
+		var taken, own []byte
+		for i := range xs {
+			taken, own = e.Append(taken, xs[i]), e.Append(own, ys[i])
+		}
+		scalar := uint64(0xfd)
+		if e.IsFloat() {
+			scalar = e.Encode(-0.3)
+		}
+		b.put(b.scalar, e.Append(nil, scalar))
+		for op := range wire.Ops {
+			misalign := uint64((e.Code + int(op)) % 3 * e.Size)
+			p := b.lastStep(wire.Type(e.Code), op, uint64(len(own)), misalign)
+			if op == wire.PreMulSum && e.Code%2 == 0 {
+				p.Scale = scalar
+			} else if op == wire.PreMulSum {
+				p.ScaleAt = b.scalar
+			}
+			b.put(p.Transfers[work.ToNext].Src, own)
+			given := b.run(p, taken)
+			if given == nil {
+				break
+			}
+			require.True(b, bytes.Equal(given, b.get(p.Transfers[work.FromPrev].Dst, len(own))), "%s %v: the next rank gets other bits", e.Name, op)
+			for i := range xs {
+				if got, want := e.At(given, i), e.LastStep(int(op), xs[i], ys[i], scalar); !e.Same(got, want) {
+					require.Failf(b, "wrong result", "%s %v of %#x and %#x is %#x, not %#x", e.Name, op, xs[i], ys[i], got, want)
+				}
+			}
+		}
+	}
+}
+
+func refusesBadBuffers(b *bench) {
+	for _, spoil := range []func(*work.Launch){
+		func(p *work.Launch) { p.Transfers[work.ToNext].Src = 0x1000 },
+		func(p *work.Launch) { p.Transfers[work.FromPrev].Dst = 0x1000 },
+		func(p *work.Launch) { p.ScaleAt = 0x1000 },
+		func(p *work.Launch) { p.SizesAt = 0x1000 },
+		func(p *work.Launch) { p.Transfers[work.FromPrev].Size = 1<<39 + 1<<30 },
+	} {
+		p := b.lastStep(wire.Int32, wire.PreMulSum, 1024, 0)
+		spoil(&p)
+		require.ErrorIs(b, b.queue.Run(&p, gpu.Stream{Own: true}), fault.Argument)
+	}
+	require.Zero(b, b.Status.Done.Load())
+}
+
+// stuck starts a launch that cannot end, and checks that only an abort releases it.
+func (b *bench) stuck(why func() bool) {
+	p := b.lastStep(wire.Int32, wire.Sum, 1024, 0)
+	returned := make(chan error)
+	go func() { returned <- b.queue.Run(&p, gpu.Stream{Own: true}) }()
+	b.eventually(why, "the host does not hear from a running kernel why it waits")
+	require.Zero(b, b.Status.Done.Load())
+	require.True(b, b.GPUs == nil || !b.queue.Idle())
+	b.Status.Control.Or(gpu.Abort)
+	require.NoError(b, <-returned)
+	b.eventually(b.queue.Idle, "a running kernel does not see the host's abort")
+	require.False(b, b.Out.Filled(0))
+}
+
+func aborts(b *bench) {
+	b.In.Cut(false)
+	b.stuck(func() bool { return b.Status.Starved.Load() == uint64(b.InWay)+1 })
+}
+
+func noticesAnotherCall(b *bench) {
+	b.In.Publish(0, 512, 43)
+	b.stuck(func() bool { return b.Status.Mismatched.Load() == uint64(b.InWay)+1 })
+	require.Equal(b, [2]uint64{42, 43}, [2]uint64{b.Status.Ours.Load(), b.Status.Theirs.Load()})
+}
+
+// exchanges sends to itself through one FIFO, more than that holds, and copies beside it.
+func exchanges(b *bench) {
+	const size, piece = 300_007, 16 << 10
+	for turn := range 3 {
+		data := reference.Noise(3*size, turn)
+		b.put(b.src, data)
+		b.launches++
+		x := work.Launch{Serial: b.launches, Count: 5, Sized: 1, Slots: b.In.Slots, SlotSize: b.In.SlotSize}
+		for i := range uint64(2) { // the receives first, which only works if no transfer waits for another
+			transfer := work.Transfer{Size: size, FIFO: b.In.Address, Data: b.In.Data, Piece: piece, First: uint32(i) * (size/piece + 1), Via: work.Shared}
+			x.Transfers[i], x.Transfers[2+i] = transfer, transfer
+			x.Transfers[i].Dst, x.Transfers[i].Way = b.dst+i*size, work.WayOf(1, false)
+			x.Transfers[2+i].Src, x.Transfers[2+i].Way = b.src+i*size, work.WayOf(1, true)
+		}
+		x.Transfers[4] = work.Transfer{Src: b.src + 2*size, Dst: b.dst + 2*size, Size: size, Piece: piece}
+		require.NoError(b, b.queue.Run(&x, gpu.Stream{Own: true}))
+		b.awaitEnd(&x)
+		require.True(b, bytes.Equal(data, b.get(b.dst, len(data))), "what a kernel sent through a FIFO arrived damaged")
+		require.EqualValues(b, 2*size*(turn+1), b.Status.Moved[work.Shared][1].Load())
+	}
+}
+
+// The same launch moves as much as the device's memory says each time, and never more than its limit.
+func takesSizesFromMemory(b *bench) {
+	const limit, piece = 160 << 10, 16 << 10
+	x := work.Launch{SizesAt: b.scalar, Count: 2, Sized: 1, Slots: b.In.Slots, SlotSize: b.In.SlotSize}
+	x.Transfers[0] = work.Transfer{Size: limit, FIFO: b.In.Address, Data: b.In.Data, Piece: piece, Via: work.Shared, Flags: work.Variable}
+	x.Transfers[1] = x.Transfers[0]
+	x.Transfers[0].Dst, x.Transfers[0].Way, x.Transfers[1].Src, x.Transfers[1].Way = b.dst, work.WayOf(1, false), b.src, work.WayOf(1, true)
+	total := uint64(0)
+	for turn, size := range []uint64{100_003, 0, 1, piece, 5 * piece, limit, limit + 1, 1 << 63} {
+		data, moved := reference.Noise(2*limit, turn), min(size, limit)
+		b.put(b.src, data)
+		b.put(b.dst, make([]byte, 2*limit))
+		b.put(b.scalar, binary.LittleEndian.AppendUint64(make([]byte, 8), size))
+		x.Serial, total = uint64(turn+1), total+moved
+		require.NoError(b, b.queue.Run(&x, gpu.Stream{Own: true}))
+		b.awaitEnd(&x)
+		b.eventually(b.queue.Idle, "the driver does not report the end of a kernel")
+		clear(data[moved:])
+		require.True(b, bytes.Equal(data, b.get(b.dst, len(data))), "a transfer of %d bytes arrived damaged", size)
+		require.Equal(b, [2]uint64{moved, total}, [2]uint64{binary.LittleEndian.Uint64(b.get(b.scalar, 8)), b.Status.Moved[work.Shared][1].Load()})
+	}
+}
