@@ -14,11 +14,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/bench"
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/invitation"
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/libs"
 )
 
 func benchCommand() *cobra.Command {
 	job := bench.Job{Log: os.Stderr}
-	var least, most, invitation string
+	var least, most, word string
 	var asJSON bool
 	c := &cobra.Command{
 		Use: "bench [flags] [OPERATION...]", Short: "Measure checked collectives, on one machine or between two", DisableFlagsInUseLine: true,
@@ -33,10 +35,13 @@ func benchCommand() *cobra.Command {
 	f.IntVarP(&job.Iterations, "iterations", "n", 20, "timed calls at each size")
 	f.IntVar(&job.Ranks, "ranks", 0, "on each machine (default one for each GPU and at least 2, or 1 with --pair)")
 	f.BoolVar(&job.Pair, "pair", false, "wait for a second machine")
-	f.StringVar(&invitation, "join", "", "be the second machine, with the `word` that the first has printed")
+	f.StringVar(&word, "join", "", "be the second machine, with the `word` that the first has printed")
 	f.BoolVar(&job.Host, "host", false, "use host memory even if there are GPUs")
 	f.BoolVar(&asJSON, "json", false, "print JSON, and the progress on standard error")
 	c.RunE = func(_ *cobra.Command, operations []string) error {
+		if !job.Host {
+			libs.Study(libs.Python).ShareROCm()
+		}
 		var errs [3]error
 		job.Operations = bench.Choose(operations)
 		job.Min, errs[0] = bench.ParseSize(least)
@@ -45,7 +50,7 @@ func benchCommand() *cobra.Command {
 		case f.Changed("join") && (len(operations) > 0 || slices.ContainsFunc([]string{"min", "max", "factor", "iterations", "ranks", "pair"}, f.Changed)):
 			errs[2] = errors.New("the first machine chooses the sweep, so --join takes only --host and --json")
 		case f.Changed("join"):
-			job.ID, job.Sweep, errs[2] = bench.Accept(invitation)
+			job.ID, errs[2] = invitation.Accept("bench", word, &job.Sweep)
 		case !f.Changed("ranks"):
 			job.Ranks = bench.DefaultRanks(job.Pair, job.Host)
 		}

@@ -1,20 +1,23 @@
-// Command hetlink starts jobs on hetlink, examines the machine, measures it and watches what runs.
+// Command hetlink starts jobs on hetlink, examines the machine, measures and verifies it, and watches what runs.
 package main
 
 import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"runtime"
 	"runtime/debug"
-	"slices"
 
 	"github.com/spf13/cobra"
 
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/bench"
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/child"
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/doctor"
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/libs"
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/verify"
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/verify/rank"
 	"github.com/hetlink/hetlink/core/inspect"
 	"github.com/hetlink/hetlink/internal/release"
 )
@@ -26,6 +29,7 @@ type exit struct {
 }
 
 func main() {
+	libs.InheritROCm()
 	cobra.EnableCommandSorting = false
 	root := &cobra.Command{
 		Use: "hetlink", Short: "hetlink lets one job use NVIDIA, AMD and Intel GPUs together.", Version: version(),
@@ -33,7 +37,7 @@ func main() {
 	}
 	root.SetVersionTemplate("hetlink {{.Version}}\n")
 	root.SetFlagErrorFunc(func(c *cobra.Command, err error) error { return fmt.Errorf("%w; see %s --help", err, c.CommandPath()) })
-	root.AddCommand(runCommand(), envCommand(), doctorCommand(), benchCommand(), statusCommand(), &cobra.Command{
+	root.AddCommand(runCommand(), envCommand(), doctorCommand(), benchCommand(), verifyCommand(), statusCommand(), &cobra.Command{
 		Use: "version", Short: "Print the version", Args: cobra.NoArgs,
 		Run: func(*cobra.Command, []string) { fmt.Println("hetlink", version()) },
 	})
@@ -79,15 +83,17 @@ func hiddenCommands() []*cobra.Command {
 			return json.NewEncoder(os.Stdout).Encode(v)
 		}}
 	}
-	return []*cobra.Command{
-		answering(libs.OpenCommand, func(name string) (any, error) { return libs.Open(name) }),
-		answering(doctor.CountCommand, func(vendor string) (any, error) {
-			return inspect.Drivers[slices.IndexFunc(inspect.Drivers, func(d inspect.Driver) bool { return d.Vendor == vendor })].Count()
-		}),
-		{Use: bench.RankCommand, Hidden: true, Run: func(*cobra.Command, []string) {
-			if !bench.Serve(os.Stdin, os.NewFile(3, "events")) {
+	serving := func(name string, serve func(orders io.Reader, events io.Writer) (succeeded bool)) *cobra.Command {
+		return &cobra.Command{Use: name, Hidden: true, Run: func(*cobra.Command, []string) {
+			if !serve(os.Stdin, child.Events()) {
 				os.Exit(1)
 			}
-		}},
+		}}
+	}
+	return []*cobra.Command{
+		answering(libs.OpenCommand, func(name string) (any, error) { return libs.Open(name) }),
+		answering(doctor.CountCommand, func(vendor string) (any, error) { return inspect.DriverOf(vendor).Count() }),
+		answering(verify.SurveyCommand, func(vendor string) (any, error) { return verify.AskDriver(inspect.DriverOf(vendor)) }),
+		serving(bench.RankCommand, bench.Serve), serving(rank.Command, rank.Serve),
 	}
 }

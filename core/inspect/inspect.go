@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -74,7 +75,20 @@ type Driver struct {
 	Vendor string
 	Count  func() (int32, error)
 	At     func(ordinal int32) (GPU, error)
+
+	find      func(address uint64) (GPU, error)
+	lastError func() error
 }
 
 // Drivers has one for each vendor.
-var Drivers = []Driver{{"NVIDIA", cuda.Count, cuda.At}, {"AMD", hip.Count, hip.At}, {"Intel", ze.Count, ze.At}}
+var Drivers = []Driver{
+	{"NVIDIA", cuda.Count, cuda.At, cuda.Find, nil}, {"AMD", hip.Count, hip.At, hip.Find, hip.LastError}, {"Intel", ze.Count, ze.At, ze.Find, nil},
+}
+
+// DriverOf takes the Vendor of one of the Drivers.
+func DriverOf(vendor string) Driver {
+	return Drivers[slices.IndexFunc(Drivers, func(d Driver) bool { return d.Vendor == vendor })]
+}
+
+// PreferHIP has AMD's driver be this file and not the system's. It comes before any use of the Drivers.
+func PreferHIP(path string) { hip.Prefer(path) }

@@ -1,5 +1,5 @@
 // Package verbs owns the calls into rdma-core's libibverbs, which it opens at
-// run time, and that library's layouts. It calls driver and sys.
+// run time, and that library's layouts. It calls driver, logging and sys.
 package verbs
 
 import (
@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/internal/logging"
 	"github.com/hetlink/hetlink/internal/sys"
 )
 
@@ -39,6 +40,7 @@ var HidesFromForks = sync.OnceValue(func() bool {
 		return false
 	}
 	forkInit.Status() // too late only if the host has registered memory, and so has made its own choice
+	logging.Log.Info("lane rdma copies the host's buffers unless they were registered", "cause", "before Linux 5.12 a forked child would lack their pages")
 	return true
 })
 

@@ -2,18 +2,16 @@
 package bench
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 	"sync"
 
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/child"
+	"github.com/hetlink/hetlink/cmd/hetlink/internal/invitation"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -126,7 +124,7 @@ func (j Job) Run(ctx context.Context) (*Result, error) {
 func (j *Job) note(r *Result, e event) {
 	switch {
 	case e.ID != nil && j.Pair:
-		_, _ = fmt.Fprintf(j.Log, "On the other machine, run:\n\n  hetlink bench --join=%s\n\n", invitation(*e.ID, j.Sweep))
+		invitation.Print(j.Log, "bench", *e.ID, j.Sweep)
 	case e.Rank != nil:
 		r.Ranks = append(r.Ranks, *e.Rank)
 		slices.SortFunc(r.Ranks, func(a, b Rank) int { return a.Rank - b.Rank })
@@ -148,28 +146,15 @@ func (j *Job) note(r *Result, e event) {
 }
 
 func (j *Job) runRank(ctx context.Context, o order, events chan<- event) error {
-	ours, theirs, err := os.Pipe()
-	if err != nil {
-		return err
-	}
-	defer func() { _ = ours.Close() }()
-	orders, _ := json.Marshal(o)
-	cmd := child.Command(ctx, child.Self, RankCommand)
-	cmd.Args[0] = "hetlink"
-	cmd.Env, cmd.Stdin, cmd.Stderr, cmd.ExtraFiles = append(os.Environ(), j.Env...), bytes.NewReader(orders), j.Log, []*os.File{theirs}
-	if err = errors.Join(cmd.Start(), theirs.Close()); err != nil {
-		return err
-	}
-	for lines := json.NewDecoder(ours); ; {
-		var e event
-		if lines.Decode(&e) != nil {
-			return cmp.Or(err, cmd.Wait())
-		} else if e.Error != "" {
-			err = errors.New(e.Error)
+	var said error
+	ended := child.Rank(ctx, RankCommand, o, j.Env, j.Log, func(e event) {
+		if e.Error != "" {
+			said = errors.New(e.Error)
 		}
 		select {
 		case events <- e:
 		case <-ctx.Done():
 		}
-	}
+	})
+	return cmp.Or(said, ended)
 }

@@ -4,8 +4,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/hetlink/hetlink/core"
 )
 
 func TestEveryOperationCountsWrongElements(t *testing.T) {
@@ -39,17 +37,5 @@ func TestSizesAsPeopleTypeThem(t *testing.T) {
 	for _, text := range []string{"", "M", "-1", "1,5G", "lots", "99999999999999999999G"} {
 		_, err := ParseSize(text)
 		require.ErrorContains(t, err, "is not a size", text)
-	}
-}
-
-func TestInvitationSurvivesWrappingButNoDamage(t *testing.T) {
-	id, sweep := core.ID{1, 2, 3}, Sweep{[]string{"reduce"}, 8, 64, 2, 5, 1, true}
-	word := invitation(id, sweep)
-	gotID, got, err := Accept(word[:70] + "\r\n  " + word[70:])
-	require.NoError(t, err)
-	require.Equal(t, []any{id, sweep}, []any{gotID, got})
-	for i := range len(word) - 1 {
-		_, _, err := Accept(word[:i] + word[i+1:])
-		require.Error(t, err, i)
 	}
 }

@@ -1,17 +1,12 @@
 package bench
 
 import (
-	"encoding/base64"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"slices"
 	"strings"
 
 	"github.com/dustin/go-humanize"
-
-	"github.com/hetlink/hetlink/core"
 )
 
 const maxRanks, maxBytes = 256, 1 << 39
@@ -90,21 +85,4 @@ func ParseSize(text string) (uint64, error) {
 		return 0, fmt.Errorf("%q is not a size such as 8, 64K or 1.5G", text)
 	}
 	return size, nil
-}
-
-// invitation is all that the second machine needs, as one word: the id, the sweep and a checksum.
-func invitation(id core.ID, s Sweep) string {
-	sweep, _ := json.Marshal(s)
-	raw := slices.Concat(id[:], sweep)
-	return base64.RawURLEncoding.EncodeToString(fmt.Appendf(raw, "%08x", crc32.ChecksumIEEE(raw)))
-}
-
-// Accept reads an invitation, even one that a terminal has wrapped.
-func Accept(word string) (id core.ID, s Sweep, err error) {
-	raw, err := base64.RawURLEncoding.DecodeString(strings.Join(strings.Fields(word), ""))
-	end := len(raw) - 8
-	if err != nil || end < len(id) || fmt.Sprintf("%08x", crc32.ChecksumIEEE(raw[:end])) != string(raw[end:]) || json.Unmarshal(raw[len(id):end], &s) != nil {
-		return id, s, errors.New("that is not the whole of what `hetlink bench --pair` printed; copy it again")
-	}
-	return core.ID(raw), s, nil
 }

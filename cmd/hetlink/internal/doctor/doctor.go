@@ -25,6 +25,9 @@ type Report struct {
 	NICs      []NIC          `json:"nics"`
 	Libraries []libs.Library `json:"libraries"`
 	Findings  []Finding      `json:"findings"`
+
+	counts []int // of the GPUs that a job could use, for each vendor that has any
+	lanes  []usable
 }
 
 // The levels of a finding. A job fails on an error, and is slower or less safe on a warning.
@@ -62,23 +65,35 @@ func (r *Report) HasErrors() bool {
 
 var untried = advice{"machine", Warning, "hetlink's FIFOs and some of its calls into drivers assume x86-64, so results may be wrong.", "Use it for trials only."}
 
-// Examine looks at this machine, and at the libraries of a command line.
+// Examine is Survey, and then tries each lane.
 func Examine(tree string, command []string) *Report {
+	r := Survey(tree, command)
+	r.probeLanes()
+	return r
+}
+
+// Survey looks at this machine, and at the libraries of a command line.
+func Survey(tree string, command []string) *Report {
 	r := &Report{Version: release.Version, Tree: tree, GPUs: []GPU{}, NICs: []NIC{}, Libraries: []libs.Library{}}
 	if runtime.GOARCH != "amd64" {
 		r.add(untried, "this is %s", runtime.GOARCH)
 	}
+	if len(command) == 0 {
+		command = libs.Python
+	}
+	job := libs.Study(command)
+	job.ShareROCm()
 	r.readDevices("/sys")
 	r.askNVML()
-	seen := r.askDrivers()
+	r.counts = r.askDrivers()
 	r.checkPCI()
 	r.checkMemlock(memlock())
 	r.checkSocketBuffers("/proc")
-	r.checkLibraries(command)
+	r.checkLibraries(job, command[0])
 	r.checkPaths(os.Getenv)
 	settings, err := config.Load()
 	if r.checkSettings(settings, err) {
-		r.probeLanes(settings, seen)
+		r.findLanes(settings)
 	}
 	return r
 }

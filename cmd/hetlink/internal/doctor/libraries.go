@@ -31,11 +31,8 @@ var (
 	incomplete = advice{"libraries", Error, "No route can start.", "Install hetlink again, and keep bin, lib and libexec together."}
 )
 
-func (r *Report) checkLibraries(command []string) {
-	if len(command) == 0 {
-		command = []string{"python3"}
-	}
-	before, job := len(r.Findings), libs.Study(command)
+func (r *Report) checkLibraries(job libs.Job, name string) {
+	before := len(r.Findings)
 	if _, err := os.Stat(filepath.Join(r.Tree, "lib/libhetlink.so")); err != nil {
 		r.add(incomplete, "%v", err)
 	}
@@ -52,7 +49,7 @@ func (r *Report) checkLibraries(command []string) {
 		}
 	}
 	if len(r.Findings) == before {
-		r.ok("libraries", "none that %s would load is mismatched or static", command[0])
+		r.ok("libraries", "none that %s would load is mismatched or static", name)
 	}
 }
 

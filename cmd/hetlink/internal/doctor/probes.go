@@ -27,8 +27,13 @@ var (
 		"Use a driver with dma-buf or load nvidia-peermem, and heed any findings on ACS, the IOMMU and the BAR. `HETLINK_LOG=info hetlink bench --max 1M` gives the cause."}
 )
 
-func (r *Report) probeLanes(cfg config.Config, gpus []int) {
-	onHost, across := len(gpus) == 0, ""
+// usable is a lane that the settings allow and the machine has, and what carries it to other machines.
+type usable struct {
+	lane string
+	over []string
+}
+
+func (r *Report) findLanes(cfg config.Config) {
 	for _, lane := range []string{"ipc", "shm", "rdma", "tcp"} {
 		var over []string
 		var err error
@@ -36,7 +41,7 @@ func (r *Report) probeLanes(cfg config.Config, gpus []int) {
 		case !allows(cfg, lane):
 			r.add(laneLeftOut, "%s: the settings leave it out", lane)
 			continue
-		case lane == "ipc" && onHost:
+		case lane == "ipc" && len(r.counts) == 0:
 			r.ok("lanes", "ipc: not needed without a GPU")
 			continue
 		case lane == "tcp":
@@ -51,8 +56,23 @@ func (r *Report) probeLanes(cfg config.Config, gpus []int) {
 				continue
 			}
 		}
-		if r.probe(lane, bench.Job{Host: onHost}, over); lane != "ipc" {
-			across = cmp.Or(across, lane)
+		r.lanes = append(r.lanes, usable{lane, over})
+	}
+}
+
+// Lanes returns those that the settings allow and the machine has, fastest first.
+func (r *Report) Lanes() (names []string) {
+	for _, u := range r.lanes {
+		names = append(names, u.lane)
+	}
+	return names
+}
+
+func (r *Report) probeLanes() {
+	gpus, across := r.counts, ""
+	for _, u := range r.lanes {
+		if r.probe(u.lane, bench.Job{Host: len(gpus) == 0}, u.over); u.lane != "ipc" {
+			across = cmp.Or(across, u.lane)
 		}
 	}
 	// Those took the first vendor's GPUs. Each further one is tried against the one before.
@@ -102,14 +122,14 @@ func (r *Report) probe(lane string, where bench.Job, over []string) {
 }
 
 func reduceOn(lane string, where bench.Job) (*bench.Result, string, error) {
-	dir, err := os.MkdirTemp("/tmp", "hetlink-doctor") // not TMPDIR, which may be too long for a socket
+	trial, err := child.NewTrial()
 	if err != nil {
 		return nil, "", err
 	}
-	defer func() { _ = os.RemoveAll(dir) }()
+	defer trial.Remove()
 	ctx, cancel := context.WithTimeoutCause(context.Background(), child.Patience, fmt.Errorf("no result within %v", child.Patience))
 	defer cancel()
-	log, err := os.Create(dir + "/log")
+	log, err := os.Create(trial.Dir + "/log")
 	if err != nil {
 		return nil, "", err
 	}
@@ -117,10 +137,7 @@ func reduceOn(lane string, where bench.Job) (*bench.Result, string, error) {
 	result, err := bench.Job{
 		Sweep: bench.Sweep{Operations: []string{"all_reduce"}, Min: probeBytes, Max: probeBytes, Factor: 2, Iterations: 1, Ranks: 2},
 		Host:  where.Host, FirstGPU: where.FirstGPU, Log: log,
-		Env: []string{
-			"HETLINK_LANES=" + strings.Replace(lane, "ipc", "ipc,shm", 1), "HETLINK_DIR=" + dir, "HETLINK_IFNAME==lo",
-			"HETLINK_PORTS=", "HETLINK_ADVERTISE=", "HETLINK_METRICS=", "HETLINK_LOG=warn",
-		},
+		Env: append(trial.Within(lane), "HETLINK_LOG=warn"),
 	}.Run(ctx)
 	said, _ := os.ReadFile(log.Name())
 	return result, string(said), err

@@ -131,15 +131,18 @@ func (j Job) Static() string {
 	return ""
 }
 
+// brings returns the files of a library that the job's own parts lead to.
+func (j Job) brings(stem string) []string {
+	return slices.DeleteFunc(slices.Concat(j.rocmWheels(), j.linked()), func(path string) bool {
+		base := filepath.Base(path)
+		return !strings.HasPrefix(base, stem+".") && !strings.HasPrefix(base, stem+"-") // wheels rename a library to stem-hash.so
+	})
+}
+
 // Find returns the library that the job would load by one of the names. It has no path if there is none.
 func (j Job) Find(names ...string) (Library, error) {
-	stem, _, _ := strings.Cut(names[0], ".") // wheels rename a library to stem-hash.so
-	var candidates []string
-	for _, path := range j.linked() {
-		if base := filepath.Base(path); strings.HasPrefix(base, stem+".") || strings.HasPrefix(base, stem+"-") {
-			candidates = append(candidates, path)
-		}
-	}
+	stem, _, _ := strings.Cut(names[0], ".")
+	candidates := j.brings(stem)
 	// A launcher in a prefix of its own, as conda's and HPC-X's are, finds its modules' libraries there.
 	for _, program := range j.programs {
 		prefix := filepath.Dir(filepath.Dir(program))

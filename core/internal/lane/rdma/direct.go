@@ -129,6 +129,8 @@ func (d *direct) prove(n *nic) (p proof) {
 	byModule := try(home.Register(d.probe, probeSize, homeAccess))
 	if p.peerMemory = byModule == nil; !p.dmaBuf && !p.peerMemory {
 		p.cause = fmt.Errorf("by dma-buf: %w; by a peer-memory module: %w", byDMABuf, byModule)
+	} else if failed := cmp.Or(byDMABuf, byModule); failed != nil {
+		logging.Log.Info("GPUDirect RDMA works in one way only", "nic", n.Name, "dma_buf", p.dmaBuf, "peer_memory", p.peerMemory, "cause", failed)
 	}
 	return p
 }
