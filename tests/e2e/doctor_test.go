@@ -85,6 +85,27 @@ func TestDoctorTriesEachVendor(t *testing.T) {
 	require.Equal(t, "error", examine(t, withSimCUDA(search+broken), "true").find("libhiprtc").Level)
 }
 
+// PyTorch's wheel either holds ROCm and links with it, or loads it from AMD's wheel beside its own.
+func TestCommandsFindROCmInsidePyTorch(t *testing.T) {
+	t.Parallel()
+	for _, folder := range []string{"torch/lib", "_rocm_sdk_core/lib"} {
+		site := t.TempDir()
+		runtime := filepath.Join(site, folder, "libamdhip64.so.6")
+		output(t, exec.Command("install", "-D", harness.Sim("rocm6/libamdhip64.so"), runtime))
+		output(t, exec.Command("cp", harness.Sim("rocm6/libhiprtc.so"), filepath.Dir(runtime)))
+		output(t, exec.Command("install", "-D", "/dev/null", site+"/torch/__init__.py"))
+		require.NoError(t, os.MkdirAll(site+"/torch/lib", 0o700))
+		output(t, program(t, "torch", "cc", nil, "-shared", "-o", site+"/torch/lib/libtorch_hip.so", "-Wl,--no-as-needed,-rpath,$ORIGIN", runtime))
+		env := []string{"PYTHONPATH=" + site, "PATH=" + harness.Dep("torch/bin") + ":" + os.Getenv("PATH"), "HIP_VISIBLE_DEVICES=0", harness.Lanes("shm")}
+
+		e := examine(t, env)
+		e.passed("rocm", "shm")
+		require.Contains(t, fmt.Sprint(e.Libraries), "{libamdhip64 "+runtime+" 6.")
+		require.Contains(t, output(t, hetlink(t, env, "bench", "sendrecv", "-e", "8", "-n", "1")), "on rocm GPU 0")
+		verified(t, env, 0, "--only", "amd0/exchanges").has("ok", "conformance/amd0/exchanges")
+	}
+}
+
 func TestDoctorSeesSimulatedGPUs(t *testing.T) {
 	t.Parallel()
 	e := examine(t, withSimCUDA(), "true")

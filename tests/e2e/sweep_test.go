@@ -3,6 +3,7 @@ package e2e
 import (
 	"bufio"
 	"encoding/json"
+	"os/exec"
 	"regexp"
 	"strings"
 	"testing"
@@ -56,21 +57,26 @@ func TestGPUBench(t *testing.T) {
 	}
 }
 
-func TestBenchPairsTwoMachinesByWhatOnePrints(t *testing.T) {
-	t.Parallel()
-	var table strings.Builder
-	first := hetlink(t, withSimCUDA(), strings.Fields("bench AllReduce --pair -b 1M -e 1M -n 2")...)
-	first.Stdout = &table
+// invited starts the first machine's command, and returns the arguments that it prints for the second.
+func invited(t *testing.T, first *exec.Cmd) (pasted []string) {
 	said, err := first.StderrPipe()
 	require.NoError(t, err)
 	require.NoError(t, first.Start())
-	var pasted []string
 	for lines := bufio.NewScanner(said); pasted == nil && lines.Scan(); {
 		if _, rest, found := strings.Cut(lines.Text(), "  hetlink "); found {
 			pasted = strings.Fields(rest)
 		}
 	}
 	require.Len(t, pasted, 2)
+	return pasted
+}
+
+func TestBenchPairsTwoMachinesByWhatOnePrints(t *testing.T) {
+	t.Parallel()
+	var table strings.Builder
+	first := hetlink(t, withSimCUDA(), strings.Fields("bench AllReduce --pair -b 1M -e 1M -n 2")...)
+	first.Stdout = &table
+	pasted := invited(t, first)
 	require.Contains(t, fails(t, hetlink(t, nil, "bench", pasted[1][:len(pasted[1])-4]), 1), "copy it again")
 	second := output(t, hetlink(t, []string{"LD_LIBRARY_PATH=" + harness.Sim("rocm6")}, pasted...))
 	require.NoError(t, first.Wait())

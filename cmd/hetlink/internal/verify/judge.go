@@ -34,10 +34,21 @@ type result struct {
 	Name    string
 	Verdict Verdict
 	Took    time.Duration
-	Sent    string   // on which lanes
-	Why     []string // unless it has passed
-	Causes  []string // from the log
-	Log     string   // unless it has passed
+	Sent    string // on which lanes
+	Remarks []remark
+	Log     string // unless it has passed
+}
+
+// remark is a reason for a verdict or, with Passed, a cause that hetlink has logged.
+type remark struct {
+	Verdict Verdict
+	Text    string
+}
+
+func decided(name string, v Verdict, why string) result {
+	r := result{Name: name}
+	r.note(v, why)
+	return r
 }
 
 const (
@@ -47,15 +58,20 @@ const (
 	logEnds = 20
 )
 
-// logged is a line of hetlink's that says why, without its time and process.
-var logged = regexp.MustCompile(`(?m)^time=\S+ level=\w+ msg=(".*?"|\S+) hetlink=\d+(.* cause=.*)$`)
+var (
+	// logged is a line of hetlink's that says why.
+	logged = regexp.MustCompile(`(?m)^time=\S+ level=\w+ msg="(.*?)" hetlink=\d+(.* cause=.*)$`)
+	// incidental is what tells such lines apart although their cause is the same.
+	incidental = regexp.MustCompile(` (peer|address|peer_gpu)=\S+|rank \d+ \([^)]*\): `)
+)
 
 func judge(c testCase, outcomes map[int]outcome) result {
 	r, sent, trouble := result{Name: c.name, Verdict: Passed}, map[string]uint64{}, map[string]bool{}
+	var causes []string
 	for _, number := range slices.Sorted(maps.Keys(outcomes)) {
 		o := outcomes[number]
 		if o.Skipped != "" { // whatever its peer has made of that
-			return result{Name: c.name, Verdict: Skipped, Why: []string{o.Skipped}}
+			return decided(c.name, Skipped, o.Skipped)
 		}
 		if why := cmp.Or(o.Error, o.Ended); why != "" || !o.Done {
 			r.note(Failed, fmt.Sprintf("rank %d, in %s: %s", number, cmp.Or(o.Doing, "its start"), cmp.Or(why, "it exited")))
@@ -68,7 +84,7 @@ func judge(c testCase, outcomes map[int]outcome) result {
 		}
 		unprovoked, _, _ := strings.Cut(o.Log, rank.Sealed)
 		for _, found := range logged.FindAllStringSubmatch(unprovoked, -1) {
-			r.Causes = append(r.Causes, redact(strings.Trim(found[1], `"`)+":"+found[2]))
+			causes = append(causes, found[1]+":"+incidental.ReplaceAllString(found[2], ""))
 		}
 		r.Log += excerpt(number, o.Log)
 	}
@@ -81,15 +97,20 @@ func judge(c testCase, outcomes map[int]outcome) result {
 	for _, series := range slices.Sorted(maps.Keys(trouble)) {
 		r.note(Finding, series+" is not 0")
 	}
-	slices.Sort(r.Causes)
-	if r.Causes = slices.Compact(r.Causes); r.Verdict == Passed {
+	for _, cause := range causes {
+		r.note(Passed, cause)
+	}
+	if r.Verdict == Passed {
 		r.Log = ""
 	}
 	return r
 }
 
 func (r *result) note(v Verdict, why string) {
-	r.Verdict, r.Why = max(r.Verdict, v), append(r.Why, redact(why))
+	r.Verdict = max(r.Verdict, v)
+	if added := (remark{v, redact(strings.ReplaceAll(why, "\n", "; "))}); !slices.Contains(r.Remarks, added) {
+		r.Remarks = append(r.Remarks, added)
+	}
 }
 
 // tally reports whether a case has missed its lane. Some bytes may take another, as short messages do beside ipc.

@@ -12,6 +12,7 @@ import (
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/child"
 	"github.com/hetlink/hetlink/cmd/hetlink/internal/doctor"
 	"github.com/hetlink/hetlink/core/inspect"
+	"github.com/hetlink/hetlink/internal/config"
 	"github.com/hetlink/hetlink/internal/topology"
 )
 
@@ -32,7 +33,10 @@ type GPU struct {
 	Ordinal            int32
 	Bus                string
 	SeesPeers, Doubles bool
+	NoKernel           string // why a job would do without it, as far as that is known beforehand
 }
+
+const watchdog, turnedOff = "it has a watchdog", "it is turned off"
 
 func (g GPU) String() string {
 	if g.Vendor == "" {
@@ -55,8 +59,15 @@ func AskDriver(driver inspect.Driver) (d Driver, err error) {
 	if err != nil || len(all) == 0 {
 		return d, err
 	}
+	cfg, _ := config.Load() // the command has checked them
 	for i, g := range all {
-		d.GPUs = append(d.GPUs, GPU{driver.Vendor, int32(i), g.BusAddress(), g.Info().SeesPeers, inspect.HasDoubles(g)})
+		known := GPU{driver.Vendor, int32(i), g.BusAddress(), g.Info().SeesPeers, inspect.HasDoubles(g), ""}
+		if cfg.Kernel == config.KernelOff {
+			known.NoKernel = turnedOff
+		} else if cfg.Kernel == config.KernelAuto && g.Watchdog() != nil {
+			known.NoKernel = watchdog
+		}
+		d.GPUs = append(d.GPUs, known)
 	}
 	for _, found := range driverFile.FindAllStringSubmatch(topology.Read("/proc/self/maps"), -1) {
 		d.Files = append(d.Files, found[1])
@@ -95,7 +106,7 @@ func survey(tree, version string) (m machine) {
 	for _, driver := range inspect.Drivers {
 		var d Driver
 		if err := child.Ask(&d, nil, child.Self, SurveyCommand, driver.Vendor); err != nil {
-			m.Problems = append(m.Problems, result{Name: "machine/gpus", Verdict: Failed, Why: []string{fmt.Sprintf("opening %s's GPUs: %v", driver.Vendor, err)}})
+			m.Problems = append(m.Problems, decided("machine/gpus", Failed, fmt.Sprintf("opening %s's GPUs: %v", driver.Vendor, err)))
 		}
 		line(driver.Vendor, d.Files...)
 		for _, g := range d.GPUs {
@@ -110,12 +121,10 @@ func survey(tree, version string) (m machine) {
 // problems are doctor's errors, and its findings that a GPU or a lane will be missing from the plan.
 func problems(findings []doctor.Finding) (all []result) {
 	for _, f := range findings {
-		r := result{Name: "machine/" + f.Topic, Verdict: Finding, Why: []string{redact(f.Found)}}
 		if f.Level == doctor.Error {
-			r.Verdict = Failed
-		}
-		if r.Verdict == Failed || (f.Topic == "gpus" && f.Level != doctor.OK) || (f.Topic == "lanes" && f.Level == doctor.Warning) {
-			all = append(all, r)
+			all = append(all, decided("machine/"+f.Topic, Failed, f.Found))
+		} else if (f.Topic == "gpus" && f.Level != doctor.OK) || (f.Topic == "lanes" && f.Level == doctor.Warning) {
+			all = append(all, decided("machine/"+f.Topic, Finding, f.Found))
 		}
 	}
 	return all

@@ -23,7 +23,7 @@ type testCase struct {
 	test     string // of the conformance suite
 	ranks    []place
 	lane     string
-	noKernel bool
+	kernel   string // for HETLINK_KERNEL, or empty for what a job would get
 	late     time.Duration
 	skip     string // why it cannot run
 }
@@ -112,32 +112,44 @@ func (p *planner) addGroup(ranks ...place) {
 	thorough := len(ranks) == 2 && (p.All || !p.kinds[kind])
 	p.kinds[kind] = true
 	for i, lane := range p.lanes(testCase{ranks: ranks}) {
-		add := func(scenario, title string, late time.Duration, bothWays bool) {
+		add := func(scenario, title string, late time.Duration) {
 			c := testCase{scenario: scenario, ranks: ranks, lane: lane, late: late}
-			if p.add(c, title); bothWays && thorough && first.Vendor != "" && hasKernelSetting {
-				c.noKernel = true
+			p.add(c, title)
+			if c.kernel = c.otherWay(); c.kernel == "on" || (c.kernel == "off" && thorough) {
 				p.add(c, title)
 			}
 		}
-		if add(rank.Collectives, rank.Collectives, 0, true); len(ranks) == 2 {
-			add(rank.Messages, rank.Messages, 0, false)
+		if add(rank.Collectives, rank.Collectives, 0); len(ranks) == 2 {
+			add(rank.Messages, rank.Messages, 0)
 		}
 		if !thorough {
 			continue
 		}
 		if first.Vendor != "" {
-			add(rank.Graphs, rank.Graphs, 0, true)
+			add(rank.Graphs, rank.Graphs, 0)
 		}
-		add(rank.Late, rank.Late, p.Late/30, false)
-		add(rank.Abort, rank.Abort, 0, true)
-		add(rank.Killed, rank.Killed, 0, true)
+		add(rank.Late, rank.Late, min(p.Late, 500*time.Millisecond))
+		add(rank.Abort, rank.Abort, 0)
+		add(rank.Killed, rank.Killed, 0)
 		if i == 0 && first.Vendor != "" && last.Vendor == "" && first.machine == last.machine {
-			add(rank.Late, "very-late", p.Late, false)
+			add(rank.Late, "very-late", p.Late)
 		}
 	}
 }
 
-const hasKernelSetting = false
+// otherWay returns the HETLINK_KERNEL with which a case is worth running again, if there is one.
+func (c testCase) otherWay() string {
+	switch {
+	case c.ranks[0].Vendor == "" || c.scenario == rank.Messages || c.scenario == rank.Late || c.has(func(at place) bool { return at.NoKernel == turnedOff }):
+	case !c.has(func(at place) bool { return at.NoKernel == watchdog }):
+		if c.lane != "ipc" { // which only a kernel takes
+			return "off"
+		}
+	case c.scenario == rank.Collectives: // the others would have the kernel wait, and the GPU reset
+		return "on"
+	}
+	return ""
+}
 
 func (p *planner) add(c testCase, title string) {
 	var names []string
@@ -145,13 +157,16 @@ func (p *planner) add(c testCase, title string) {
 		names = append(names, prefix(at.machine, len(p.machines))+at.String())
 	}
 	c.name = title + "/" + strings.Join(names, "+") + "/" + c.lane + strings.ReplaceAll(c.test, " ", "-")
-	if c.noKernel {
-		c.name += "/no-kernel"
+	if c.kernel != "" {
+		c.name += "/kernel-" + c.kernel
 	}
-	switch {
+	switch first := c.ranks[0]; {
 	case c.scenario == rank.Graphs && c.has(func(at place) bool { return at.Vendor == "Intel" }):
 		c.skip = "Level Zero has no graphs"
-	case c.lane == "ipc" && c.scenario != rank.Messages && c.has(func(at place) bool { return at != c.ranks[0] && !(at.SeesPeers && c.ranks[0].SeesPeers) }):
+	case c.lane != "ipc" || c.scenario == rank.Messages:
+	case c.kernel == "" && c.has(func(at place) bool { return at.NoKernel != "" }):
+		c.skip = "collectives take ipc only with the kernel"
+	case c.has(func(at place) bool { return at != first && (!at.SeesPeers || !first.SeesPeers) }):
 		c.skip = "a kernel on these GPUs does not see a peer's writes, so collectives take shm"
 	}
 	p.cases = append(p.cases, c)

@@ -25,9 +25,9 @@ func (r result) line() string {
 	if r.Took > 0 {
 		took = fmt.Sprintf("%.1fs", r.Took.Seconds())
 	}
-	text := strings.TrimSpace(fmt.Sprintf("%-8s %-44s %6s  %s", r.Verdict, r.Name, took, r.Sent)) + "\n"
-	for _, why := range r.Why {
-		text += "         " + strings.ReplaceAll(why, "\n", "; ") + "\n"
+	text := strings.TrimSpace(fmt.Sprintf("%-8s %-48s %6s  %s", r.Verdict, r.Name, took, r.Sent)) + "\n"
+	for _, why := range r.Remarks {
+		text += "         " + why.Text + "\n"
 	}
 	return text
 }
@@ -41,30 +41,24 @@ func (r *report) verdict() (gravest Verdict) {
 
 // summary says each thing once, however many cases have met it.
 func (r *report) summary() string {
-	type remark struct{ label, text string }
-	var counts [Failed + 1]int
+	counts, cases := map[Verdict]int{}, map[remark][]string{}
 	var remarks []remark
-	cases := map[remark][]string{}
-	add := func(label string, texts []string, name string) {
-		for _, text := range texts {
-			key := remark{label, strings.ReplaceAll(text, "\n", "; ")}
-			if cases[key] = append(cases[key], name); len(cases[key]) == 1 {
+	for _, result := range r.results {
+		counts[result.Verdict]++
+		for _, key := range result.Remarks {
+			if cases[key] = append(cases[key], result.Name); len(cases[key]) == 1 {
 				remarks = append(remarks, key)
 			}
 		}
 	}
-	for v := Failed; v >= Skipped; v-- {
-		for _, result := range r.results {
-			if result.Verdict == v {
-				counts[v]++
-				add(v.String(), result.Why, result.Name)
-				add("logged", result.Causes, result.Name)
-			}
-		}
-	}
+	slices.SortStableFunc(remarks, func(a, b remark) int { return cmp.Compare(b.Verdict, a.Verdict) })
 	var b strings.Builder
 	for _, key := range remarks {
-		fmt.Fprintf(&b, "%-8s %s\n%9sin %s", key.label, key.text, "", cases[key][0])
+		label := key.Verdict.String()
+		if key.Verdict == Passed {
+			label = "logged"
+		}
+		fmt.Fprintf(&b, "%-8s %s\n%9sin %s", label, key.Text, "", cases[key][0])
 		if more := len(cases[key]) - 1; more > 0 {
 			fmt.Fprintf(&b, " and %d more", more)
 		}

@@ -1,9 +1,11 @@
 package verify
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"sync"
@@ -76,14 +78,14 @@ func (v *verifier) run(ctx context.Context, c testCase) (map[int]outcome, error)
 		}
 	}
 	a.running.Wait()
-	if err == nil && c.isAcross() {
+	a.mu.Lock() // against a rank that has outlived its kill
+	outcomes := maps.Clone(a.outcomes)
+	if a.mu.Unlock(); err == nil && c.isAcross() {
 		var both [2]map[int]outcome
-		both, err = swap(ctx, v.partner, a.outcomes)
-		for i, o := range both[1-v.own] {
-			a.outcomes[i] = o
-		}
+		both, err = swap(ctx, v.partner, outcomes)
+		maps.Copy(outcomes, both[1-v.own])
 	}
-	return a.outcomes, errors.Join(err, context.Cause(ctx))
+	return outcomes, cmp.Or(context.Cause(ctx), err)
 }
 
 // start runs a rank. Rank 0 always gives an id, which is zero if it has ended without one.
@@ -130,8 +132,8 @@ func (a *attempt) play(order rank.Order, path string, hear func(rank.Event)) err
 	if a.isAcross() {
 		env = a.trial.Across(a.lane)
 	}
-	if a.noKernel {
-		env = append(env, "HETLINK_KERNEL=off")
+	if a.kernel != "" {
+		env = append(env, "HETLINK_KERNEL="+a.kernel)
 	}
 	return child.Rank(a.ctx, rank.Command, order, append(env, "HETLINK_LOG=info"), log, hear)
 }

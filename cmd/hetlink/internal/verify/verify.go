@@ -122,7 +122,7 @@ func (v *verifier) runEach(ctx context.Context, cases []testCase, chosen func(te
 			continue
 		}
 		if c.skip != "" {
-			v.record(result{Name: c.name, Verdict: Skipped, Why: []string{c.skip}})
+			v.record(decided(c.name, Skipped, c.skip))
 			continue
 		}
 		v.unfinished = "the last case to start was " + c.name

@@ -5,6 +5,7 @@ package conformance
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"runtime"
 	"strings"
 	"time"
@@ -88,12 +89,14 @@ func (*alone) Helper()            {}
 func (*alone) FailNow()           { runtime.Goexit() }
 func (t *alone) Cleanup(f func()) { t.cleanups = append(t.cleanups, f) }
 
+var inChecks = regexp.MustCompile(`(bench|kernel|memory)\.go:\d+`)
+
 // Errorf makes one line of testify's table, with the message first and the place last.
 func (t *alone) Errorf(format string, args ...any) {
 	table := strings.Join(strings.Fields(fmt.Sprintf(format, args...)), " ")
 	trace, rest, _ := strings.Cut(strings.TrimPrefix(table, "Error Trace: "), " Error: ")
 	found, message, _ := strings.Cut(rest, " Messages: ")
-	places := strings.ReplaceAll(trace, "github.com/hetlink/hetlink/core/internal/gpu/", "")
+	places := strings.Join(inChecks.FindAllString(trace, -1), ", ")
 	found = strings.TrimPrefix(found, "Received unexpected error: ")
-	t.result <- errors.New(strings.TrimPrefix(message+": "+found, ": ") + " (" + places + ")")
+	t.result <- errors.New(strings.TrimPrefix(message+": "+found, ": ") + strings.TrimSuffix(" ("+places+")", " ()"))
 }
