@@ -58,10 +58,14 @@ case ${1-} in
 test)
     from_conda cuda --no-deps cuda-cudart-dev_linux-64=12.9.79
     from_conda ptxas --no-deps cuda-nvcc-tools=13.2.51
+    from_conda nvdisasm --no-deps cuda-nvdisasm=13.2.51
     from_conda rocm hip-runtime-amd=6.3.3
+    from_conda amdgpu clang-22=22.1.0 lld=22.1.0
     from_debian hip libamdhip64-dev=5.2.3-8
     from_debian ze-old libze1=1.8.12-1 libze-dev=1.8.12-1
     from_conda ze-new level-zero=1.33.1
+    from_debian ocloc intel-opencl-icd=22.43.24595.41-1 libigc{1,-tools}=1.0.12504.6-1+deb12u1 libllvmspirvlib14 libllvm14 \
+        libz3-4 libedit2 libbsd0 libxml2 libicu72
     verbs
     from_conda pocl pocl-cpu=7.1
     from_debian fabric libfabric-dev=1.17.0-3 libfabric-bin=1.17.0-3 libfabric1=1.17.0-3 libibverbs1 librdmacm1 \

@@ -156,6 +156,7 @@ test-long:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory -j2 rig
 	HETLINK_TEST_LONG=1 $(GO) test -count=1 -timeout 1h -v -skip "$$ELSEWHERE" ./tests/e2e
+	HETLINK_TEST_LONG=1 $(GO) test -count=1 -timeout 1h -v ./core/internal/gpu/kernel
 
 FAULTS ?= 10000
 SEED ?= 1

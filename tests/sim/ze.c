@@ -3,6 +3,7 @@
 // SIM_NO_DOUBLES=1 takes float64 from the GPU, and SIM_COMPOSITE=1 gives it two tiles.
 #include "ze.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -51,7 +52,10 @@ ze_result_t zeDeviceGetSubDevices(ze_device_handle_t device, uint32_t *count, ze
     return CHECKED(sim_ze_gpu(device) >= 0 && !(all && *count), SET(count, getenv("SIM_COMPOSITE") ? 2 : 0));
 }
 
+// SIM_ZE_GPU=<PCI id>,<IP version> names the GPU. Without the second the driver is too old to give one.
 ze_result_t zeDeviceGetProperties(ze_device_handle_t device, ze_device_properties_t *p) {
+    struct { uint32_t stype; void *next; uint32_t version; } unasked, *ip = p->pNext;
+    sscanf(getenv("SIM_ZE_GPU") ?: "", "%x,%x", &p->deviceId, &(ip && ip->stype == 0x1000f ? ip : &unasked)->version);
     return CHECKED(sim_ze_gpu(device) >= 0, (sim_uuid(sim_ze_gpu(device), (char *)p->uuid.id), p->vendorId = 0x8086, SET(&p->type, ZE_DEVICE_TYPE_GPU)));
 }
 

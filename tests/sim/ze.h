@@ -12,7 +12,7 @@ typedef uint32_t ze_result_t;
 typedef void *ze_driver_handle_t, *ze_device_handle_t, *ze_context_handle_t, *ze_command_list_handle_t, *ze_event_pool_handle_t,
     *ze_event_handle_t, *ze_module_handle_t, *ze_module_build_log_handle_t, *ze_kernel_handle_t;
 typedef struct { HEAD; uint32_t flags; } ze_context_desc_t, ze_device_mem_alloc_desc_t, ze_host_mem_alloc_desc_t;
-typedef struct { HEAD; uint32_t type, vendorId, others[18]; struct { uint8_t id[16]; } uuid; } ze_device_properties_t;
+typedef struct { HEAD; uint32_t type, vendorId, deviceId, others[17]; struct { uint8_t id[16]; } uuid; } ze_device_properties_t;
 typedef struct { HEAD; uint32_t spirvVersionSupported, flags; } ze_device_module_properties_t;
 typedef struct { HEAD; uint32_t flags; size_t maxMemoryFillPatternSize; uint32_t numQueues; } ze_command_queue_group_properties_t;
 typedef struct { HEAD; struct { uint32_t domain, bus, device, function; } address; } ze_pci_ext_properties_t;

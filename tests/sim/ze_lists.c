@@ -139,7 +139,7 @@ ze_result_t zeModuleCreate(ze_context_handle_t context, ze_device_handle_t devic
     if (desc->format != 0 || memcmp(desc->pInputModule, &spirv, sizeof spirv) != 0 ||
         (getenv("SIM_NO_DOUBLES") && memmem(desc->pInputModule, desc->inputSize, needs_doubles, sizeof needs_doubles)))
         return ZE_RESULT_ERROR_MODULE_BUILD_FAILURE;
-    return CHECKED(context && sim_ze_gpu(device) >= 0 && !log, SET(module, malloc(1)));
+    return CHECKED(context && sim_ze_gpu(device) >= 0 && !log, SET(module, memcpy(malloc(desc->inputSize), desc->pInputModule, desc->inputSize)));
 }
 
 ze_result_t zeKernelCreate(ze_module_handle_t module, const ze_kernel_desc_t *desc, ze_kernel_handle_t *out) {

@@ -52,7 +52,9 @@ func openCL(t *testing.T) gpu.Device {
 		return object
 	}
 	context := create(clContext, 0, 1, driver.Ptr(&device), 0, 0)
-	program := create(clProgram, context, driver.Ptr(&kernel.SPIRV[0]), uintptr(len(kernel.SPIRV)))
+	code := kernel.SPIRV(kernel.Portable, true)
+	program := create(clProgram, context, driver.Ptr(&code[0]), uintptr(len(code)))
+	runtime.KeepAlive(code)
 	require.NoError(t, clBuild.Call(program, 0, 0, 0, 0, 0))
 	d := clDevice{queue: create(clQueue, context, device, 0)}
 	name, free := driver.CString(kernel.Name)

@@ -38,16 +38,24 @@ func findCompiler() driver.Handle {
 	return loaded.Handle()
 }
 
+// Optimisation is how the kernel is compiled. A fused multiply and add would round unlike other vendors' GPUs.
+var Optimisation = [...]string{"-O3", "-ffp-contract=off"}
+
 // compile returns the kernel's code object for one architecture.
 func compile(arch string, find func() driver.Handle) (string, error) {
+	return Compile(kernel.Source(), arch, find)
+}
+
+// Compile returns a source's code object, from the hipRTC that find returns.
+func Compile(source, arch string, find func() driver.Handle) (string, error) {
 	compiling.Lock()
 	defer compiling.Unlock()
 	compiler.Explain = func(code int32) string { return rtcErrorString.Text(uintptr(code)) }
 	if compiler.Bind(find()) != nil {
 		return "", fault.Device.Errorf("libhiprtc was not found; hetlink needs it to compile its kernel for %s", arch)
 	}
-	var strs [5]uintptr
-	for i, s := range []string{kernel.Source(), "hetlink.hip", "--gpu-architecture=" + arch, "-O3", "-ffp-contract=off"} {
+	var strs [3 + len(Optimisation)]uintptr
+	for i, s := range append([]string{source, "hetlink.hip", "--gpu-architecture=" + arch}, Optimisation[:]...) {
 		var free func()
 		strs[i], free = driver.CString(s)
 		defer free()

@@ -50,6 +50,7 @@ INLINE struct task claim(const struct launch *l, const struct wiring *w, struct 
                     continue;
                 }
                 if (x.flags & FOLLOWS && !has_read(l, w, l->transfers[i - 1], n)) continue;
+                ACQUIRE_FENCE();
             }
             if (x.flags & VARIABLE) size = least(size, sends(x.way) ? peek(size_of(l, i)) : offset + peek(&header->length));
             u64 length = least(size - least(offset, size), x.piece), is_last = x.flags & VARIABLE ? length < x.piece : offset + length == size;

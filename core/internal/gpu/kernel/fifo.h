@@ -1,5 +1,10 @@
 // What ring algorithms and exchanges do alike. One thread of each block does all the ordering.
 
+// Comes between a peek that has seen a flag and the reads of what the flag vouches for, where peeks do not keep their order.
+#ifndef ACQUIRE_FENCE
+#define ACQUIRE_FENCE()
+#endif
+
 // One chunk for a block to move. It has the addresses of what it uses, and 0 for the rest.
 struct task {
     u64 in, out, src, dst;
@@ -15,7 +20,11 @@ INLINE struct slot_header *header_of(u64 address) { return (struct slot_header *
 
 INLINE int sends(u32 way) { return way % 2 == 0; }
 
-INLINE int is_cut(u64 fifo, u32 way) { return peek(sends(way) ? &header_of(fifo)->producer_cut : &header_of(fifo)->consumer_cut) != 0; }
+INLINE int is_cut(u64 fifo, u32 way) {
+    if (!peek(sends(way) ? &header_of(fifo)->producer_cut : &header_of(fifo)->consumer_cut)) return 0;
+    ACQUIRE_FENCE(); // what came before the cut still counts
+    return 1;
+}
 
 INLINE void take_from(struct task *t, const struct launch *l, u64 fifo, u64 data, u64 chunk) {
     t->in_header = header_at(fifo, l->slots, chunk), t->in = data + chunk % l->slots * l->slot_size, t->taken = chunk;

@@ -29,16 +29,6 @@ var (
 	//
 	//go:embed kernel.ptx
 	PTX string
-
-	// SPIRV is Source compiled for Level Zero.
-	//
-	//go:embed kernel.spv
-	SPIRV []byte
-
-	// SPIRVWithoutDoubles is for GPUs whose compiler refuses any float64.
-	//
-	//go:embed kernel-no-doubles.spv
-	SPIRVWithoutDoubles []byte
 )
 
 // Source returns what kernel.cu includes as one text, for HIP to compile at run time.

@@ -40,8 +40,10 @@ func TestKernelsAreReproduced(t *testing.T) {
 }
 
 func TestSPIRVIsValid(t *testing.T) {
-	for _, name := range spirvFiles {
-		run(t, drivertest.Dep(t, "llvm/bin/spirv-val"), name)
+	for f := range kernel.XeHPC + 1 {
+		for _, doubles := range []bool{false, true} {
+			run(t, drivertest.Dep(t, "llvm/bin/spirv-val"), fileWith(t, kernel.SPIRV(f, doubles)))
+		}
 	}
 }
 
@@ -56,8 +58,19 @@ func TestArgumentsHaveGosSizes(t *testing.T) {
 func TestPTXAssemblesAndFitsTheDefaultStack(t *testing.T) {
 	ptxas := drivertest.Dep(t, "ptxas/bin/ptxas")
 	for _, arch := range []string{"sm_75", "sm_90", "sm_120"} {
-		report := run(t, ptxas, "-v", "-arch", arch, "-o", filepath.Join(t.TempDir(), "cubin"), "kernel.ptx")
+		cubin := filepath.Join(t.TempDir(), "cubin")
+		report := run(t, ptxas, "-v", "-arch", arch, "-o", cubin, "kernel.ptx")
 		require.Contains(t, report, "bytes stack frame")
 		require.NotRegexp(t, `\d{4} bytes (stack frame|cumulative stack)`, report)
+		keepsTheScopes(t, run(t, drivertest.Dep(t, "nvdisasm/bin/nvdisasm"), "--print-code", cubin))
+	}
+}
+
+// keepsTheScopes wants in NVIDIA's machine code all that orders accesses in the PTX. The assembler may copy them.
+func keepsTheScopes(t *testing.T, sass string) {
+	for ptx, parts := range map[string][]string{
+		"membar.sys": {"MEMBAR.SC.SYS"}, "membar.gl": {"MEMBAR.SC.GPU"}, "ld.volatile": {" LD", ".STRONG.SYS"}, "st.volatile": {" ST", ".STRONG.SYS"},
+	} {
+		require.GreaterOrEqual(t, countOf(sass, parts...), countOf(kernel.PTX, ptx), ptx)
 	}
 }

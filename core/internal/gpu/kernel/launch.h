@@ -57,7 +57,27 @@ struct ledger {
     u64 aborted, sent, received;
 };
 
+#if defined(__OPENCL_C_VERSION__)
+// Intel's compiler gives every thread a copy of an argument that is indexed at run time, even by a loop
+// that it is told to unroll. So the block shares one copy, made without a loop: 16 words at a time, and then the rest.
+enum { LAUNCH_WORDS = sizeof(struct launch) / sizeof(u64), WHOLE_PARTS = LAUNCH_WORDS / 16, REST = 16 * WHOLE_PARTS };
+_Static_assert(WHOLE_PARTS <= 16, "the copy is too short");
+#define COPY(i)                                                                   \
+    if (i < WHOLE_PARTS) vstore16(vload16(i, argument.word), i, (SHARED u64 *)&l); \
+    if (REST + i < LAUNCH_WORDS) ((SHARED u64 *)&l)[REST + i] = argument.word[REST + i];
+#define COPY_FOUR(i) COPY(i) COPY(i + 1) COPY(i + 2) COPY(i + 3)
+
+struct launch_words {
+    u64 word[LAUNCH_WORDS];
+};
+
+KERNEL void hetlink_kernel(struct launch_words argument, struct wiring w) {
+    SHARED struct launch l;
+    if (THREAD == 0) { COPY_FOUR(0) COPY_FOUR(4) COPY_FOUR(8) COPY_FOUR(12) }
+    barrier(CLK_LOCAL_MEM_FENCE);
+#else
 KERNEL void hetlink_kernel(struct launch l, struct wiring w) {
+#endif
     SHARED struct ledger ledger;
     struct state *state = (struct state *)AT(w.state, sizeof(struct state));
     struct status *status = (struct status *)AT(w.status, sizeof(struct status));

@@ -1,6 +1,10 @@
 // Moving a piece. Slots are always aligned and have room for a whole last
 // vector, so the bus sees only wide accesses however the user's buffers lie.
 
+#ifndef store_slot
+#define store_slot(p, v) (*(p) = (v))
+#endif
+
 OUTLINE vec load_bytes(const u8 *p, u32 size) {
     vec v = {0, 0};
     for (u32 i = 0; i < size && i < 8; i++) v.lo |= (u64)p[i] << 8 * i;
@@ -37,7 +41,7 @@ INLINE void deliver(const struct element *e, struct arithmetic m, struct places 
         v = o.own;
         if (to.in || m.op >= AVG) v.lo = combine(e, m, o.taken.lo, v.lo), v.hi = combine(e, m, o.taken.hi, v.hi);
     }
-    if (to.out) *(vec *)(to.out + at) = v;
+    if (to.out) store_slot((vec *)(to.out + at), v);
     if (to.dst) {
         if (to.size - at >= 16 && (u64)to.dst % 16 == 0)
             *(vec *)(to.dst + at) = v;

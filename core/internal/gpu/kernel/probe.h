@@ -25,7 +25,10 @@ KERNEL void hetlink_probe(u64 address, u64 patience) {
     struct probe *p = (struct probe *)AT(address, sizeof(struct probe));
     for (u32 round = 0; round < PROBE_ROUNDS; round++) {
         EVERY_THREAD_FENCE();
-        for (u32 i = THREAD; i < PROBE_VECTORS; i += THREADS) p->answer[i] = load_slot(&p->question[i]);
+        for (u32 i = THREAD; i < PROBE_VECTORS; i += THREADS) {
+            vec v = load_slot(&p->question[i]);
+            store_slot(&p->answer[i], v);
+        }
         EVERY_THREAD_FENCE();
         BARRIER();
         if (THREAD == 0) heard = hears(p, round, patience);

@@ -70,8 +70,9 @@ INLINE int acquire(const struct launch *l, struct status *status, struct state *
     if (in) filled = peek_pair(&in->filled);
     if (reuses && !wait_above(status, room, &freed, t.given - l->slots, l->transfers[TO_NEXT].fifo, l->transfers[TO_NEXT].way)) return 0;
     if (!in) return 1;
-    return wait_above(status, &in->filled, &filled, t.taken, l->transfers[FROM_PREV].fifo, l->transfers[FROM_PREV].way) &&
-           (filled.hi == t.signature || is_same_call(status, state, l->transfers[FROM_PREV].way, t.signature, peek(&in->tag)));
+    if (!wait_above(status, &in->filled, &filled, t.taken, l->transfers[FROM_PREV].fifo, l->transfers[FROM_PREV].way)) return 0;
+    ACQUIRE_FENCE();
+    return filled.hi == t.signature || is_same_call(status, state, l->transfers[FROM_PREV].way, t.signature, peek(&in->tag));
 }
 
 INLINE int pass_notice(const struct launch *l, struct status *status, struct state *state, u64 signature, u32 does, u64 chunk) {

@@ -62,10 +62,10 @@ func describe(stype uint32, fields ...uint32) *flagged {
 
 type deviceProperties struct {
 	head
-	kind uint32
-	_    [76]byte
-	uuid [16]byte
-	_    [256]byte
+	kind, _, id uint32
+	_           [68]byte
+	uuid        [16]byte
+	_           [256]byte
 }
 
 type moduleProperties struct {

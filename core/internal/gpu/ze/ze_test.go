@@ -57,6 +57,7 @@ func TestDeclarationsMatchIntelsHeader(t *testing.T) {
 		"sizeof(ze_device_properties_t)":                       unsafe.Sizeof(d),
 		"offsetof(ze_device_properties_t, pNext)":              unsafe.Offsetof(d.next),
 		"offsetof(ze_device_properties_t, type)":               unsafe.Offsetof(d.kind),
+		"offsetof(ze_device_properties_t, deviceId)":           unsafe.Offsetof(d.id),
 		"offsetof(ze_device_properties_t, uuid)":               unsafe.Offsetof(d.uuid),
 		"sizeof(ze_device_module_properties_t)":                unsafe.Sizeof(m),
 		"offsetof(ze_device_module_properties_t, flags)":       unsafe.Offsetof(m.flags),
