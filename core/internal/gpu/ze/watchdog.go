@@ -8,14 +8,10 @@ import (
 	"github.com/hetlink/hetlink/internal/topology"
 )
 
-// Watchdog goes by Linux's driver, which resets an engine that does not yield in time. Before Xe2
-// one yields only between work-groups. Under i915 an administrator can take the time limits away.
+// Watchdog goes by Linux's driver, which resets an engine that does not yield in time.
+// Under i915 an administrator can take the time limits away. Under xe they are assumed to apply.
 func (d *device) Watchdog() error {
 	folder := filepath.Join("/sys/bus/pci/devices", d.BusAddress())
-	module, _ := filepath.EvalSymlinks(filepath.Join(folder, "driver"))
-	if filepath.Base(module) == "xe" && d.yieldsMidThread() {
-		return nil
-	}
 	engines, _ := filepath.Glob(filepath.Join(folder, "drm/card*/engine/[cr]cs*"))
 	if len(engines) == 0 {
 		return errors.New("its driver may reset it if a kernel waits for a late peer")
@@ -29,5 +25,3 @@ func (d *device) Watchdog() error {
 	}
 	return nil
 }
-
-func (d *device) yieldsMidThread() bool { return false }
