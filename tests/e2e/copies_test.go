@@ -121,3 +121,17 @@ func TestLatePeerGetsNoGPUReset(t *testing.T) {
 		})
 	}
 }
+
+// The stream has ended a moment before the thread that serves it knows.
+func TestCallsThatBlockEndWellByCopies(t *testing.T) {
+	j := newJob(t, "HETLINK_KERNEL=off").join(cclXPU, cclXPU)
+	for range 300 {
+		var calls []harness.Pending
+		for _, r := range j.ranks {
+			at := j.hostMemory(r, 1)
+			calls = append(calls, r.Call("onecclAllReduce", at, at, 1, int32s.Code, sum, r.Comm, 0))
+		}
+		j.ok(calls[0])
+		j.ok(calls[1])
+	}
+}

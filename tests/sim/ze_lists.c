@@ -62,8 +62,9 @@ static int before(void *list, struct event *signal, uint32_t count, ze_event_han
     return SIM_OK;
 }
 
+// Armed last, or another thread could take the event's earlier use for this one.
 static int after(void *list, struct event *signal) {
-    return !signal ? SIM_OK : (signal->armed = true, sim_event_record(sim_stream_gpu(list), signal->signalled, list));
+    return !signal ? SIM_OK : sim_event_record(sim_stream_gpu(list), signal->signalled, list) ?: SET(&signal->armed, true);
 }
 
 #define ORDERING ze_event_handle_t signal, uint32_t count, ze_event_handle_t *waits

@@ -47,8 +47,10 @@ type Engine struct {
 	spare   []*job
 
 	serial     atomic.Uint64 // of the last launch outside a graph
+	polls      atomic.Uint64
 	replayable func() bool
 	bell       *spin.Bell
+	stopped    atomic.Bool // a stream waits at the gate
 	closed     atomic.Bool
 	serving    sync.WaitGroup
 }
@@ -136,13 +138,16 @@ func (e *Engine) serve() {
 		}
 		ticket, serial := e.gate.Poll()
 		status.Done.Store(serial)
+		e.polls.Add(1)
 		switch {
 		case ticket != 0:
 			backoff.Reset()
+			e.stopped.Store(true)
 			e.take(ticket, launch)
 			if aborted = aborted || (e.wiring.Wary && status.Control.Load() != 0) || !runner.Carry(launch); aborted {
 				e.awaitAbort()
 			}
+			e.stopped.Store(false)
 			e.gate.Open()
 		case serial < e.serial.Load() || e.replayable():
 			backoff.PauseFor(e.bell)
@@ -150,6 +155,18 @@ func (e *Engine) serve() {
 			backoff.Reset()
 			e.bell.Sleep(time.Hour)
 		}
+	}
+}
+
+// CatchUp is for a queue whose streams have just been found idle. It returns once the status says so too, as it would under the kernel.
+func (e *Engine) CatchUp() {
+	var backoff spin.Backoff
+	defer backoff.Reset()
+	for before := e.polls.Load(); e.wiring.Status.Done.Load() < e.serial.Load() && e.polls.Load() < before+2 && !e.closed.Load(); backoff.Pause() {
+		if e.stopped.Load() { // at a later launch, so the status has all the earlier ones
+			return
+		}
+		e.bell.Ring()
 	}
 }
 

@@ -186,6 +186,9 @@ func (q *queue) Idle() bool {
 		}
 		return nil
 	})
+	if status != NotReady && q.engine != nil {
+		q.engine.CatchUp()
+	}
 	return status != NotReady
 }
 

@@ -165,9 +165,11 @@ func (*queue) Replayable() bool { return false }
 
 func (q *queue) Idle() bool {
 	q.chaining.Lock()
-	defer q.chaining.Unlock()
-	// After any other error nothing is running either.
-	return len(q.chain) == 0 || zeEventQuery.Status(q.chain[len(q.chain)-1]) != notReady
+	idle := len(q.chain) == 0 || zeEventQuery.Status(q.chain[len(q.chain)-1]) != notReady // after any other error nothing is running either
+	if q.chaining.Unlock(); idle && q.engine != nil {
+		q.engine.CatchUp()
+	}
+	return idle
 }
 
 func (q *queue) Close(unused func()) {
