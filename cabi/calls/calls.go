@@ -25,6 +25,8 @@ type API struct {
 	Prefix string // of its names
 	Types  int    // how many of nccl.Types it has
 	Packed bool   // the shares of its uneven all-to-all lie end to end, and need no offsets
+	// Under PyTorch the scalar for a sum of bfloat16 is a float.
+	WideScalar bool
 }
 
 // Communicator is what a handle of either API stands for.
@@ -91,11 +93,13 @@ func (c *Communicator) Manage(r *Request) error {
 	return nil
 }
 
+func underPyTorch() bool { return bool(C.hl_has_pytorch()) }
+
 func (c *Communicator) elementType(code C.int) (core.Type, error) {
 	if code < 0 || int(code) >= c.API.Types {
 		return 0, cabi.Invalid("%d is not an %sDataType_t", code, c.API.Prefix)
 	}
-	if other, differs := fnuz[nccl.Types[code]]; differs && c.Member.Device.FNUZ() && !bool(C.hl_has_pytorch()) {
+	if other, differs := fnuz[nccl.Types[code]]; differs && c.Member.Device.FNUZ() && !underPyTorch() {
 		return other, nil
 	}
 	return nccl.Types[code], nil

@@ -2,6 +2,7 @@ package calls
 
 import (
 	"encoding/binary"
+	"math"
 	"slices"
 	"sync"
 
@@ -33,10 +34,16 @@ func (c *Communicator) createOp(r *Request) error {
 		return cabi.Invalid("the pointer for the operation or to the scalar is NULL")
 	}
 	op := &preMulSum{element: t}
-	switch residence {
-	case nccl.ScalarOnDevice:
+	switch wide := t == core.BFloat16 && c.API.WideScalar && underPyTorch(); {
+	case residence == nccl.ScalarOnDevice && wide: // a float's upper half is a bfloat16
+		op.scalarAt = scalar + 2
+	case residence == nccl.ScalarOnDevice:
 		op.scalarAt = scalar
-	case nccl.ScalarOnHost:
+	case residence == nccl.ScalarOnHost && wide:
+		if op.scalar, err = toBFloat16(binary.LittleEndian.Uint32(cabi.BytesAt(scalar, 4))); err != nil {
+			return err
+		}
+	case residence == nccl.ScalarOnHost:
 		var bits [8]byte
 		copy(bits[:], cabi.BytesAt(scalar, uint64(t.Size())))
 		op.scalar = binary.LittleEndian.Uint64(bits[:])
@@ -52,6 +59,14 @@ func (c *Communicator) createOp(r *Request) error {
 	}
 	u.made[free], *out = op, int32(len(nccl.Ops)+free)
 	return nil
+}
+
+// toBFloat16 rounds to even. It refuses what is more likely a bfloat16 and two stray bytes, from a PyTorch that follows the API.
+func toBFloat16(bits uint32) (uint64, error) {
+	if size := math.Abs(float64(math.Float32frombits(bits))); bits != 0 && (math.IsNaN(size) || size < 0x1p-40 || size > 0x1p40) {
+		return 0, cabi.Invalid("PyTorch gives a float as the scalar for bfloat16, but %g is no likely factor", math.Float32frombits(bits))
+	}
+	return uint64(bits+0x7fff+bits>>16&1) >> 16, nil
 }
 
 func (c *Communicator) findOp(code int, forget bool) (*preMulSum, error) {

@@ -48,7 +48,7 @@ type group struct {
 }
 
 var (
-	api = calls.API{Prefix: "oneccl", Types: slices.Index(nccl.Types, core.BFloat16) + 1, Packed: true}
+	api = calls.API{Prefix: "oneccl", Types: slices.Index(nccl.Types, core.BFloat16) + 1, Packed: true, WideScalar: true}
 
 	communicators cabi.Handles[communicator]
 	groups        calls.Groups[group]

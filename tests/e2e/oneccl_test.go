@@ -22,6 +22,7 @@ var (
 
 	cclRoutes = map[string]harness.OneCCL{
 		"preloaded": harness.Preloaded, "2021.17": harness.Plugin2021, "later 2021.17": harness.Plugin2021v2, "2022.0": harness.Plugin2022,
+		"2022.2": harness.Plugin2022v2,
 	}
 )
 
@@ -274,8 +275,11 @@ func TestOneCCLRefusesBadInputAndGoesOn(t *testing.T) {
 }
 
 func TestOneCCLPluginRefusesAnUnknownLayout(t *testing.T) {
-	for release, name := range map[string]string{"20220100,7": "2022.1.0", "20211600,6": "2021.16.0"} {
+	for release, name := range map[string]string{"20220300,7": "2022.3.0", "20211600,6": "2021.16.0", "20220100,7": "2022.1.0"} {
 		j := newJob(t)
+		if name == "2022.1.0" {
+			j = newJob(t, "SIM_CCL_MOVED=1")
+		}
 		r := j.add(harness.Host.On(harness.OneCCL{SYCL: 8, Host: "ccl2022", Release: release}))
 		j.refused(r.Send(harness.Here, "init", 1, 0, r.Do("id").Text), invalidUsage, "")
 		require.NoError(t, r.Finish())

@@ -21,6 +21,7 @@ var (
 	Plugin2021   = OneCCL{8, "ccl2021", "20211700,6"}
 	Plugin2021v2 = OneCCL{8, "ccl2021", "20211700,7"}
 	Plugin2022   = OneCCL{9, "ccl2022", "20220000,7"}
+	Plugin2022v2 = OneCCL{9, "ccl2022", "20220200,7"}
 )
 
 // On returns the kind with oneCCL's API in place of NCCL's.

@@ -1,6 +1,7 @@
 // A simulated libccl.so.2: the part of oneCCL that loads CCL_PLUGIN and calls
 // through a communicator's table. SIM_CCL=<version>,<words of a configuration>
 // picks the release. With WINDOWS it has the functions that 2022.0 added.
+// SIM_CCL_MOVED=1 moves the start of a communicator by a word.
 #include <dlfcn.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -63,6 +64,7 @@ const char *onecclGetLastError(void) { return ""; }
 int onecclCommInitRank(W *out, size_t ranks, unique_id id, int rank) {
     if (!loaded()) return ERROR;
     W comm = new_comm(), config[8] = {0};
+    ((unique_id *)(comm + (getenv("SIM_CCL_MOVED") ? 32 : 24)))[0] = id;
     int result = ((int (*)(W *, size_t, unique_id, int, W *))plugin(NEW_COMM))(&comm, ranks, id, rank, config);
     return result ? free((void *)comm) : (void)(*out = comm), result;
 }

@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "shim.h"
 
@@ -79,29 +80,30 @@ static void learn_layout(void) {
     void *host = hl_object_of(__atomic_load_n(&caller, __ATOMIC_RELAXED));
     int (*ask)(int *) = host ? dlsym(host, "onecclGetVersion") : NULL, version = 0;
     if (ask) ask(&version);
-    bool is_known = version / 100 == 202117 || version / 100 == 202200; // the functions' arguments cannot be asked for
+    bool is_known = version / 100 == 202117 || (version / 100 >= 202200 && version / 100 <= 202202); // the functions' arguments cannot be asked for
     __atomic_store_n(&knows_layout, is_known && fill_table(host), __ATOMIC_RELEASE);
     snprintf(host_name, sizeof host_name, "oneCCL %d.%d.%d", version / 10000, version / 100 % 100, version % 100);
 }
 
-static int adopt(struct host_comm *comm) {
+// The id, if any, is the one that the host has put in the communicator.
+static int adopt(struct host_comm *comm, const ccl_id *id) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, learn_layout);
-    if (!knows_layout || malloc_usable_size(comm) < needed)
+    if (!knows_layout || malloc_usable_size(comm) < needed || (id && memcmp(&comm->id, id, sizeof *id) != 0))
         return hl_noticed(hl_refuse(CCL_INVALID_USAGE, "the communicators of %s have a layout that hetlink does not know. As CCL_PLUGIN it "
-                                    "serves 2021.17 and 2022.0; put it in LD_PRELOAD instead", host_name));
+                                    "serves 2021.17 to 2022.2; put it in LD_PRELOAD instead", host_name));
     for (int i = 0; i < SLOTS; i++)
         if (filled.slots[i]) comm->slots[i] = filled.slots[i];
     return CCL_SUCCESS;
 }
 
 static int init(struct host_comm **comm, size_t ranks, ccl_id id, int rank, const void *config) {
-    return adopt(*comm) ?: onecclCommInitRank(&(*comm)->handle, ranks, id, rank);
+    return adopt(*comm, &id) ?: onecclCommInitRank(&(*comm)->handle, ranks, id, rank);
 }
 
 static int split(struct host_comm *comm, int color, int key, struct host_comm **out, void *config) {
     static __thread void *none;
-    if (color != NO_COLOR) return adopt(*out) ?: onecclCommSplit(comm, color, key, &(*out)->handle, config);
+    if (color != NO_COLOR) return adopt(*out, NULL) ?: onecclCommSplit(comm, color, key, &(*out)->handle, config);
     free(*out), *out = NULL;
     return onecclCommSplit(comm, color, key, &none, config);
 }
