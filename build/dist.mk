@@ -72,7 +72,7 @@ dist/lib/lib%-net-hetlink.so: $(call shim,nccl-net)
 # SYCL's exceptions pass through these.
 dist/lib/libhetlink-python.so: $(call shim,python)
 dist/lib/libhetlink-ccl.so: $(call shim,ccl-provider/oneccl)
-dist/lib/libhetlink-python.so dist/lib/libhetlink-ccl.so: $(wildcard cabi/sycl/*)
+dist/lib/libhetlink-python.so dist/lib/libhetlink-ccl.so: $(wildcard cabi/sycl/*.[ch])
 	@mkdir -p $(@D)
 	$(SHIM_CC) -Wno-unused-parameter -fexceptions
 

@@ -14,7 +14,7 @@ RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/s
 	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) $(if $(wildcard .deps/sycl/.pin),out/sycl) \
 	$(if $(wildcard .deps/ucx-1.13/.pin),out/ucx) $(if $(and $(wildcard .deps/sycl/.pin),$(wildcard .deps/torch/.pin)),out/libtorch_device.so) \
 	out/libreport.so $(if $(wildcard .deps/verbs/.pin),out/sim/verbs/libibverbs.so.1) \
-	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/libbound.so out/sim/libtorch_xpu.so out/sim/libucp_asserting.so \
+	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/intel/libccl.so.2 out/sim/libbound.so out/sim/libtorch_xpu.so out/sim/libucp_asserting.so \
 	$(foreach rocm,5 6,out/sim/rocm$(rocm)/libamdhip64.so out/sim/rocm$(rocm)/libhiprtc.so)
 
 # The simulated drivers are built against the vendors' headers once those are fetched.
@@ -50,6 +50,9 @@ out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9: tests/sim/sycl.c $(wildca
 
 out/sim/ccl%/libccl.so.2: tests/sim/ccl.c
 	$(SIM_CC) $(if $(filter 2022,$*),-DWINDOWS) $< -ldl
+
+out/sim/intel/libccl.so.2: tests/sim/ccl_own.c $(wildcard tests/sim/nccl*) tests/sim/gpu.h
+	$(SIM_CC) -Wl,-soname,$(@F) $< tests/sim/nccl_work.c -ldl
 
 out/sim/verbs/libibverbs.so.1: $(wildcard tests/sim/verbs/*) tests/sim/machine.c tests/sim/gpu.h
 	$(SIM_CC) -Wno-unused-parameter -isystem .deps/verbs/usr/include -Wl,-soname,$(@F) $(filter %.c,$^) -ldl
@@ -120,7 +123,7 @@ $(RIG): | out
 out:
 	@mkdir -p $@
 
-GPU_TESTS := ^TestGPU(Islands|UCX|Doctor|Bench|Garbage)?$$
+GPU_TESTS := ^TestGPU(Islands|UCX|Doctor|Bench|Garbage|Verify)?$$
 test test-quick test-long: export ELSEWHERE = $(GPU_TESTS)|^TestSoftRoCE
 
 demo: rig out/demo

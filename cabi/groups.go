@@ -11,6 +11,7 @@ import (
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi/nccl"
+	"github.com/hetlink/hetlink/cabi/oneccl"
 	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/fault"
@@ -56,7 +57,7 @@ func useGPU(_ *apiCall, g *core.Group) error {
 	if device.Ordinal() < 0 {
 		return fault.Usage.Errorf("the calling thread has no GPU")
 	}
-	return g.Use(device, nccl.Loaded().For(device))
+	return g.Use(device, cmp.Or(oneccl.For(device), nccl.Loaded().For(device)))
 }
 
 func start(c *apiCall, g *core.Group) error {

@@ -7,6 +7,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/ze"
 	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/core/vendorccl"
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
@@ -30,6 +31,12 @@ func DeviceAt(address uintptr) (Device, error) {
 // Level Zero has no such notion; two zeros undo it. The context and the device
 // must outlive hetlink's use of them.
 func UseLevelZero(context, device uintptr) error { return ze.Choose(context, device) }
+
+// LevelZero is for hetlink's own front ends. It is nil unless the device is Intel's.
+func (d Device) LevelZero() vendorccl.LevelZero {
+	g, _ := d.gpu.(gpu.LevelZero)
+	return g
+}
 
 func (d Device) backend() gpu.Device { return process.OrHost(d.gpu) }
 

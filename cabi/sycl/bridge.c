@@ -1,3 +1,5 @@
+//go:build shim
+
 // Orders hetlink's work with a SYCL queue, and blocks for neither.
 //
 // The queue's own command list would not do, because SYCL keeps part of a queue's order to itself: copies on other
@@ -102,9 +104,8 @@ const char *hl_sycl_enter(void *queue, struct hl_list *list) {
     struct held *ready = hold(b);
     if (!ready) return no_memory;
     ready->event = sycl.barrier(queue, &nowhere);
-    // Behind a host task a barrier has no native event yet, and so no references. Asking for one would crash.
-    if (!sycl.references || sycl.references(&ready->event) == 0) return sycl.wait_for_event(&ready->event), NULL;
-    return in_go(HL_LIST_FOLLOW, b, &(uintptr_t){sycl.native_event(&ready->event)});
+    uintptr_t event = hl_sycl_native_of(&ready->event);
+    return event ? in_go(HL_LIST_FOLLOW, b, &event) : NULL;
 }
 
 static const char *rejoin(struct bridge *b) {

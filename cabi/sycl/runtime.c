@@ -54,6 +54,7 @@ static void bind(void) {
     BIND(make_event, STATIC "6detail10make_eventEmRKNS0_7contextEbNS0_7backendE");
     BIND(status, EVENT_INFO("24command_execution_status"));
     sycl.references = dlsym(library, EVENT_INFO("15reference_count"));
+    sycl.new_queue = dlsym(library, STATIC "5queueC1ERKNS0_7contextERKNS0_6deviceERKNS0_13property_listE");
 }
 
 const char *hl_sycl_bind(void) {
@@ -96,4 +97,10 @@ uintptr_t hl_sycl_device_of(void *queue) {
     uintptr_t native = sycl.native_device(&device);
     if (device.owners != words[1]) hl_sycl_drop(&device);
     return native;
+}
+
+// Behind a host task a barrier has no native event yet, and so no references. Asking for one would crash.
+uintptr_t hl_sycl_native_of(struct object *barrier) {
+    if (!sycl.references || sycl.references(barrier) == 0) return sycl.wait_for_event(barrier), 0;
+    return sycl.native_event(barrier);
 }

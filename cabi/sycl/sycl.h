@@ -1,6 +1,5 @@
-// The program's SYCL runtime, for the shims that meet its queues. They call it by the mangled names of its C++
-// functions, so that hetlink links nothing of it and needs none of its headers. This is C because SYCL's
-// exceptions, which pass through, must not meet Go's frames.
+// The program's SYCL runtime. It is called by the mangled names of its C++ functions, so that hetlink links
+// nothing of it and needs none of its headers. The shims' part is C so that SYCL's exceptions can pass through.
 #ifndef HETLINK_SYCL_H
 #define HETLINK_SYCL_H
 
@@ -35,7 +34,8 @@ extern struct hl_sycl {
     struct object (*barrier)(void *queue, const void *location), (*barrier_after)(void *queue, struct vector *events, const void *location);
     struct object (*make_event)(uintptr_t native, void *context, bool keep_ownership, char backend);
     int (*status)(void *event);
-    uint32_t (*references)(void *event); // may be NULL
+    uint32_t (*references)(void *event); // may be NULL, like the next
+    void (*new_queue)(void *, void *context, void *device, const void *properties);
 } sycl;
 
 // Fills that table, or says why it cannot.
@@ -44,6 +44,16 @@ const char *hl_sycl_bind(void);
 struct object hl_sycl_copy(const void *object);
 void hl_sycl_drop(struct object *);
 uintptr_t hl_sycl_device_of(void *queue); // Level Zero's
+// Returns Level Zero's event for a barrier, or else waits for that and returns 0.
+uintptr_t hl_sycl_native_of(struct object *barrier);
+
+// gpus.c
+struct hl_sycl_gpus {
+    char *first;
+    size_t count, stride;
+    struct object context; // the default one
+} *hl_sycl_gpus(void);
+static inline void *hl_sycl_gpu(size_t index) { return hl_sycl_gpus()->first + index * hl_sycl_gpus()->stride; }
 
 // bridge.c. A string says why a function has failed.
 // Gives a list that starts after all that the queue holds. If the queue is not on Level Zero, it waits for it and gives none.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/cabi/calls"
+	inside "github.com/hetlink/hetlink/cabi/oneccl"
 	"github.com/hetlink/hetlink/core"
 )
 
@@ -56,7 +57,7 @@ func initRank(call *C.struct_hl_ccl_call) error {
 	if err != nil {
 		return err
 	}
-	id, member := *(*core.ID)(call.id), core.Member{Rank: int(call.root), Size: int(call.count), Device: device, Streamless: true}
+	id, member := *(*core.ID)(call.id), core.Member{Rank: int(call.root), Size: int(call.count), Device: device, Library: inside.For(device), Streamless: true}
 	return making(call, nil, member, int(call.device.index), func() (child core.Child, err error) {
 		child.Rank, child.Size = member.Rank, member.Size
 		child.Communicator, _, err = core.Join(context.Background(), id, member)
@@ -66,7 +67,7 @@ func initRank(call *C.struct_hl_ccl_call) error {
 
 func (c *communicator) split(call *C.struct_hl_ccl_call) error {
 	color, key := int32(call.root), int32(call.key)
-	return making(call, &c.Communicator, c.Member, c.device, func() (core.Child, error) { return c.Split(color, key, nil) })
+	return making(call, &c.Communicator, c.Member, c.device, func() (core.Child, error) { return c.Split(color, key, c.Member.Library) })
 }
 
 // making leaves the handle of what meet makes where the call wants it, now or when its group ends.

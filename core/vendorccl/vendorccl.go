@@ -1,5 +1,5 @@
-// Package vendorccl owns the communicator of NCCL or RCCL that works inside an island: joining it,
-// calling it, and ending it while other threads may be in it. cabi/nccl implements its
+// Package vendorccl owns the communicator of NCCL, RCCL or oneCCL that works inside an island: joining it,
+// calling it, and ending it while other threads may be in it. cabi/nccl and cabi/oneccl implement its
 // interfaces, which is why it is not internal; it is no part of the API. It calls gpu and sched.
 package vendorccl
 
@@ -46,6 +46,12 @@ type Group struct {
 
 // Part is one call to an Island: a Verb, the addresses to Send from and to Receive at, the Bytes of each rank, and the Peer or root.
 type Part = sched.Part
+
+// LevelZero is what oneCCL needs of its GPU. That library gets only collectives on the GPU's own memory, and never has to multiply.
+type LevelZero = gpu.LevelZero
+
+// Marks order its queue with a stream.
+type Marks = gpu.Marks
 
 // The verbs of a Part.
 const (

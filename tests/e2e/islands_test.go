@@ -13,7 +13,7 @@ import (
 	"github.com/hetlink/hetlink/tests/harness"
 )
 
-// addIslands starts a process for each letter. Equal letters are one island, but h has no GPU and x is an XPU.
+// addIslands starts a process for each letter. Equal letters are one island, but h has no GPU and x is an XPU without oneCCL; i has it.
 // Others are simulated CUDA before r and simulated ROCm from there on; capitals are real CUDA with real NCCL.
 func (j *job) addIslands(letters string) *job {
 	for i, letter := range letters {
@@ -23,6 +23,8 @@ func (j *job) addIslands(letters string) *job {
 			j.add(harness.Host)
 		case letter == 'x':
 			j.add(harness.SimXPU)
+		case letter == 'i':
+			j.addWithOneCCL()
 		case unicode.IsUpper(letter):
 			j.addWithLibrary(realCUDA, island, fmt.Sprint("NCCL_HOSTID=", i), "NCCL_SOCKET_IFNAME=lo", "NCCL_NET=Socket")
 		case letter >= 'r':

@@ -140,6 +140,7 @@ struct sim_services {
     uint8_t *(*reach)(uint64_t address, size_t size);
     // Adds a rank's elements to a total, or starts it with them. The codes are NCCL's, and 5 scales first.
     void (*reduce)(int type, int op, uint64_t scalar, bool starts, uint8_t *total, const uint8_t *part, size_t size);
+    bool (*is_on_gpu)(const void *bytes);
 };
 
 #endif

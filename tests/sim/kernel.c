@@ -145,4 +145,4 @@ static void reduce_bytes(int type, int op, uint64_t scalar, bool starts, uint8_t
     }
 }
 
-const struct sim_services simServices = {call_on, sim_bytes, sim_reach, reduce_bytes};
+const struct sim_services simServices = {call_on, sim_bytes, sim_reach, reduce_bytes, sim_is_on_gpu};

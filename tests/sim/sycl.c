@@ -55,6 +55,9 @@ struct object make_event(W event, void *context, char keeps, char backend) STATI
 W native_event(W *event) CONST("5event9getNativeEv");
 void wait_for_event(W *event) STATIC("5event4waitEv");
 int status(W *event) EVENT_INFO("24command_execution_status");
+void new_queue(struct object *queue, struct object *context, W *device, const W *properties)
+    STATIC("5queueC1ERKNS0_7contextERKNS0_6deviceERKNS0_13property_listE");
+char is_in_order(struct object *queue) CONST("5queue11is_in_orderEv");
 int references(void) EVENT_INFO("15reference_count");
 W allocate(size_t size, W *device) STATIC("13malloc_deviceEmRKNS0_6deviceERKNS0_7contextE" LOCATION);
 void release(W address) STATIC("4freeEPvRKNS0_7contextE" LOCATION);
@@ -109,6 +112,18 @@ W *queue_device(W *out, W *queue) { return out[0] = ordinal_of(queue), out[1] = 
 
 static void dispose(struct owners *o) { must(ZE("zeEventDestroy", o->event) || ZE("zeEventPoolDestroy", o->pool)); }
 static void destroy(struct owners *o) { free(o); }
+
+static void dispose_of_list(struct owners *o) { must(ZE("zeCommandListDestroy", o->event)); }
+
+void new_queue(struct object *queue, struct object *context, W *device, const W *properties) {
+    static void (*const table[])(struct owners *) = {NULL, NULL, dispose_of_list, destroy};
+    struct owners *o = malloc(sizeof *o);
+    *o = (struct owners){.table = table, .strong = 1, .weak = 1, .pool = *properties};
+    must(ZE("zeCommandListCreateImmediate", context->handle, native_device(device), (W)(uint32_t[]){0xe, 0, 0, 0, 1, 0, 0, 2, 0}, (W)&o->event));
+    queue->handle = o->event, queue->owners = o;
+}
+
+char is_in_order(struct object *queue) { return queue->owners->pool >> 3 & 1; }
 
 struct object barrier_after(W *queue, struct vector *events) {
     static void (*const table[])(struct owners *) = {NULL, NULL, dispose, destroy};

@@ -14,6 +14,7 @@
 static_assert(HL_SYCL_LEVEL_ZERO == int(sycl::backend::ext_oneapi_level_zero));
 static_assert(HL_SYCL_ALL_DEVICES == int(sycl::info::device_type::all));
 static_assert(HL_SYCL_COMPLETE == int(sycl::info::event_command_status::complete));
+static_assert(HL_SYCL_IN_ORDER == int(sycl::detail::InOrder) && sizeof(sycl::property_list) == 32);
 
 struct Id {
     char bytes[4096];

@@ -1,10 +1,11 @@
-"""Ranks 0 and 1 have an XPU, and rank 2 has only its CPU."""
+"""Ranks 0 and 1 have an XPU, and rank 2 has only its CPU. An argument is a oneCCL for them to load."""
 
 import contextlib
 import copy
 import ctypes
 import os
 import re
+import sys
 
 if int(os.environ["RANK"]) < 2:
     import xpu_device
@@ -107,11 +108,16 @@ def trains():
 def main():
     dist.init_process_group("xccl" if RANK < 2 else "nccl")
     pair = dist.new_group([0, 1])
-    if RANK < 2:
+    oneccl = ctypes.CDLL(sys.argv[1]) if sys.argv[1:] and RANK < 2 else None
+    if RANK < 2 and not oneccl:
         dist.barrier(pair)
         every_call(pair, staying_on_the_gpus())
         runs_ahead(pair)
     every_call(None, contextlib.nullcontext())
+    if oneccl:
+        oneccl.simLatestBytes(ctypes.byref(moved := ctypes.c_uint64()))
+        assert moved.value > 4 * COUNT
+        print("oneCCL took part")
     trains()
     dist.destroy_process_group()
     print("stayed on the GPU")

@@ -38,7 +38,7 @@ func (s Self) member(node *link.Node) (m wire.Member, err error) {
 		return m, fault.Argument.Errorf("a communicator has 1 to %d ranks, not %d", wire.MaxRanks, s.Size)
 	case s.Rank < 0 || s.Rank >= s.Size:
 		return m, fault.Argument.Errorf("rank %d is not one of the ranks 0 to %d", s.Rank, s.Size-1)
-	case s.Streamless && s.Library != nil:
+	case s.Streamless && s.Library != nil && s.Device.Info().Vendor != wire.XPU:
 		return m, fault.Argument.Errorf("a rank without streams cannot offer a library")
 	}
 	info := s.Device.Info()
@@ -52,7 +52,7 @@ func (s Self) member(node *link.Node) (m wire.Member, err error) {
 	if s.Light {
 		m.Features |= wire.FeatureLight
 	}
-	if s.Stays {
+	if s.Stays || s.Streamless {
 		m.Features |= wire.FeatureStays
 	}
 	if info.SeesPeers {

@@ -33,6 +33,7 @@ type Executor struct {
 	gpu.Queue
 	Dues Dues
 
+	device     gpu.Device
 	status     *Status
 	connectors *connector.Set
 	island     *vendorccl.Handle
@@ -43,8 +44,9 @@ type Executor struct {
 	launched  atomic.Uint64 // serial of the last launch outside a graph
 	launching atomic.Bool
 
-	join sched.Step
-	next work.Launch // the queue needs it on the heap
+	join   sched.Step
+	detour detour
+	next   work.Launch // the queue needs it on the heap
 }
 
 // Open loads the kernel. ByCopies and pause are as in a gpu.Wiring.
@@ -56,7 +58,15 @@ func Open(device gpu.Device, byCopies bool, t *sched.Topology, status *Status, c
 	if err != nil {
 		return nil, err
 	}
-	return &Executor{Queue: queue, status: status, connectors: connectors, island: island, supervisor: s, topology: t, join: sched.Join(t), onHost: device.Info().Vendor == wire.Host}, nil
+	return &Executor{Queue: queue, device: device, status: status, connectors: connectors, island: island, supervisor: s, topology: t, join: sched.Join(t), onHost: device.Info().Vendor == wire.Host}, nil
+}
+
+// Close is the queue's.
+func (e *Executor) Close(unused func()) {
+	e.Queue.Close(func() {
+		e.detour.scratch.Free()
+		unused()
+	})
 }
 
 // Serial returns that of the last launch outside a graph.
@@ -122,8 +132,8 @@ func (e *Executor) fill(s *sched.Schedule, step *sched.Step) {
 func (e *Executor) inside(s *sched.Schedule, step *sched.Step, stream gpu.Stream) error {
 	r := &s.Reduction
 	g := vendorccl.Group{Parts: step.Parts, Stream: stream.Handle, Type: s.Type, Op: wire.Op(r.Op), Scalar: r.Scale, ScalarAt: r.ScaleAt}
-	if forker, forks := e.Queue.(gpu.Forker); forks && stream.Own {
-		g.Stream = forker.Private()
+	if sharer, shares := e.Queue.(gpu.Sharer); shares && stream.Own {
+		g.Stream = sharer.Private()
 	}
 	// The library would average over its island.
 	if g.Op == wire.Avg && r.Scales() {
@@ -131,6 +141,13 @@ func (e *Executor) inside(s *sched.Schedule, step *sched.Step, stream gpu.Stream
 	} else if g.Op == wire.Avg {
 		g.Op = wire.Sum
 	}
+	if e.topology.InOneCCL() {
+		return e.runInOneCCL(s, g, stream)
+	}
+	return e.runInLibrary(g)
+}
+
+func (e *Executor) runInLibrary(g vendorccl.Group) error {
 	if open, err := e.island.Run(g); open {
 		return err
 	}

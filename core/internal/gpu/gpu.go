@@ -74,8 +74,8 @@ type Queue interface {
 	Close(unused func())
 }
 
-// Forker is a Queue that can share its streams with a vendor's library. Others ignore a Fork.
-type Forker interface {
+// Sharer is a Queue that can share its streams with a vendor's library.
+type Sharer interface {
 	// Private returns the stream that Own stands for.
 	Private() uintptr
 }

@@ -62,6 +62,9 @@ func (a *actor) review(needs Needs) {
 		}
 		for _, p := range step.Parts {
 			unvouched = true
+			if a.intel {
+				require.Equal(a.t, a.GeometryOf(barrierPlane), a.steps[i-1].Geometry, "oneCCL may wait for a late rank")
+			}
 			a.touch(0, p.Send, p.Bytes*cmp.Or(map[Verb]uint64{ReduceScatter: mates}[p.Verb], 1), 0)
 			a.touch(0, p.Receive, p.Bytes*cmp.Or(map[Verb]uint64{AllGather: mates}[p.Verb], 1), 1)
 		}
@@ -249,7 +252,7 @@ type trial struct {
 	kind            wire.Collective
 	element         reference.Element
 	op, count, root int
-	inPlace         bool
+	inPlace, intel  bool
 	asFound         bool // a few single ranks have only their ring, as in a real communicator
 	sizes           wire.Sizes
 	actors          []*actor
@@ -309,6 +312,7 @@ func (c *trial) cast(t require.TestingT, by *algorithm) bool {
 		if c.asFound {
 			a.Topology = among(c.islands, r, c.sizes)
 		}
+		a.intel = c.intel && a.home%2 == 0
 		var needs Needs // its own, not what another algorithm happens to make
 		if by.needs != nil {
 			needs = by.needs(a.Topology)
@@ -430,6 +434,7 @@ func drawTrial(t *rapid.T) trial {
 		count:   rapid.IntRange(1, 40).Draw(t, "count") * rapid.SampledFrom([]int{1, 7, 12}).Draw(t, "times"),
 		sizes:   sizes(256, 256<<rapid.IntRange(0, 6).Draw(t, "stride")), kind: rapid.SampledFrom(kinds).Draw(t, "collective"),
 	}
+	c.intel = rapid.IntRange(0, 3).Draw(t, "vendor") == 0
 	if c.sizes.MinChunk = 128 << rapid.IntRange(0, 4).Draw(t, "least chunk"); c.kind == wire.Reduce || c.kind == wire.Broadcast {
 		c.root = rapid.IntRange(0, len(slices.Concat(c.islands...))-1).Draw(t, "root")
 	}

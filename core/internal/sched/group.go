@@ -63,7 +63,7 @@ func (g *Group) Sort(t *Topology, transfers []Transfer) error {
 	clear(g.counts)
 	for _, x := range transfers {
 		if w := WorkOf(x); x.Bytes > 0 {
-			g.moves = append(g.moves, move{w, g.counts[w.Way]<<32 | uint64((t.Rank+x.Peer)%t.Size), t.IsMate(x.Peer)})
+			g.moves = append(g.moves, move{w, g.counts[w.Way]<<32 | uint64((t.Rank+x.Peer)%t.Size), t.IsMate(x.Peer) && !t.InOneCCL()})
 			g.counts[w.Way]++
 		}
 	}
@@ -129,7 +129,7 @@ func (s *Schedule) Group(t *Topology, g *Group, signature wire.Signature, scratc
 	s.addJoin(t)
 	user.Fork = work.ForkForProgress
 	s.addExchanges(t, user, g.moves)
-	if s.addParts(); len(s.moves) == 0 {
+	if s.addParts(t); len(s.moves) == 0 {
 		s.addJoin(t)
 	}
 	s.addMoves(t, ReceiptPlane, work.NoFork)

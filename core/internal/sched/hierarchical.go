@@ -141,12 +141,12 @@ func (h *hierarchical) stage(n int) stage {
 
 func (h *hierarchical) inTurn() {
 	for n := 0; h.stage(n).size > 0; n++ {
-		if h.inward(h.stage(n)); h.out.addParts() || h.unvouched {
+		if h.inward(h.stage(n)); h.out.addParts(h.Topology) || h.unvouched {
 			h.out.addBarrier(h.Topology)
 		}
 		h.across(h.stage(n), work.NoFork)
 		h.outward(h.stage(n))
-		h.unvouched = h.out.addParts()
+		h.unvouched = h.out.addParts(h.Topology)
 	}
 	h.join(true)
 }
@@ -157,7 +157,7 @@ func (h *hierarchical) pipelined() {
 		h.across(h.stage(n-1), work.ForkForSpeed)
 		h.inward(h.stage(n))
 		h.outward(h.stage(n - 2))
-		h.unvouched = h.out.addParts() || h.unvouched
+		h.unvouched = h.out.addParts(h.Topology) || h.unvouched
 		// Every result needs the last stage, so only that one waits before it leaves the island.
 		h.join((h.stage(n).size > 0 && h.stage(n+1).size == 0) || (n > 1 && h.stage(n-1).size == 0))
 	}

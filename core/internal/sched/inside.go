@@ -33,7 +33,7 @@ func buildInside(s *Schedule, t *Topology, c Collective) bool {
 		part.Receive = c.Src
 	}
 	s.parts = append(s.parts, part)
-	s.addParts()
+	s.addParts(t)
 	s.addBarrier(t)
 	return true
 }

@@ -52,7 +52,9 @@ func (t *Topology) Way(p Path) work.Way { return work.WayOf(int(p.Plane)*t.Size+
 func (t *Topology) Ways() int { return 2 * len(planes) * t.Size }
 
 // IsShort reports whether a path's slots have only NoticeSlot bytes.
-func (t *Topology) IsShort(p Path) bool { return planes[p.Plane].shortInside && t.IsMate(p.Peer) }
+func (t *Topology) IsShort(p Path) bool {
+	return planes[p.Plane].shortInside && t.IsMate(p.Peer) && (p.Plane != UserPlane || !t.InOneCCL())
+}
 
 // FromPrev returns the ring's path to this rank.
 func (t *Topology) FromPrev() Path { return Path{RingPlane, t.Prev(), false} }

@@ -66,6 +66,32 @@ type Part struct {
 	Peer          int    // or root, by its place in the island
 }
 
+// Reduces reports whether the part combines elements.
+func (p Part) Reduces() bool { return p.Verb <= ReduceScatter }
+
+// Touches returns how many bytes a collective's part reads and writes on this rank.
+func (p Part) Touches(t *Topology) (read, written uint64) {
+	switch all := p.Bytes * uint64(len(t.Mates())); {
+	case p.Verb == ReduceScatter:
+		return all, p.Bytes
+	case p.Verb == AllGather:
+		return p.Bytes, all
+	case p.Verb == Reduce && p.Peer != t.index:
+		return p.Bytes, 0
+	case p.Verb == Broadcast && p.Peer != t.index:
+		return 0, p.Bytes
+	}
+	return p.Bytes, p.Bytes
+}
+
+// Copy replaces the schedule by one local step within another's call. An operation that scales does so.
+func (s *Schedule) Copy(t *Topology, within *Schedule, dst, src, size uint64, op wire.Op) {
+	s.reset()
+	s.Reduction = within.Reduction
+	s.moves = append(s.moves, move{Transfer: work.Transfer{Src: src, Dst: dst, Size: size, Op: op, Way: work.WayOf(t.Rank, true)}})
+	s.addExchanges(t, Step{Geometry: t.GeometryOf(UserPlane), Local: true}, s.moves)
+}
+
 func (s *Schedule) reset() {
 	*s = Schedule{Steps: s.Steps[:0], transfers: s.transfers[:0], parts: s.parts[:0], moves: s.moves[:0]}
 }
@@ -86,9 +112,12 @@ func Join(t *Topology) Step {
 }
 
 // addParts makes a step of the parts that have been appended since the last, and reports whether there were any.
-func (s *Schedule) addParts() bool {
+func (s *Schedule) addParts(t *Topology) bool {
 	parts := s.parts[s.sealed:]
 	if s.sealed = len(s.parts); len(parts) > 0 {
+		if t.InOneCCL() { // its kernels spin, and Intel's driver may reset a GPU that waits in one for a late rank
+			s.addBarrier(t)
+		}
 		s.Steps = append(s.Steps, Step{Parts: parts})
 	}
 	return len(parts) > 0

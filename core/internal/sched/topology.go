@@ -21,6 +21,7 @@ type Topology struct {
 	narrowest, widest int
 	even              uint64 // a number of bytes that all ranks share out evenly
 	branches          []int  // the islands next to home in the tree
+	intel             bool   // this rank's vendor
 }
 
 // NewTopology returns a rank's view of a roster.
@@ -28,7 +29,9 @@ func NewTopology(roster wire.Roster, rank int) *Topology {
 	if shareAProcess(roster.Members) {
 		return &Topology{Rank: rank, Size: len(roster.Members), Sizes: roster.Sizes}
 	}
-	return among(findIslands(roster.Members), rank, roster.Sizes)
+	t := among(findIslands(roster.Members), rank, roster.Sizes)
+	t.intel = roster.Members[rank].Vendor == wire.XPU
+	return t
 }
 
 func among(islands [][]int, rank int, sizes wire.Sizes) *Topology {
@@ -74,6 +77,10 @@ func (t *Topology) OnlyRing() bool { return t.islands == nil }
 // HasLibraries reports whether any island has several ranks.
 func (t *Topology) HasLibraries() bool { return t.widest > 1 }
 
+// InOneCCL reports whether the library of this rank's island, if it has one, is Intel's.
+// That gets no sends or receives, for which it would make the host wait.
+func (t *Topology) InOneCCL() bool { return t.intel }
+
 func (t *Topology) isOneIsland() bool { return t.HasLibraries() && len(t.islands) == 1 }
 
 // Islands returns their number. Where there is only the ring, each rank counts as one.
@@ -115,9 +122,7 @@ func contains(island []int, rank int) bool {
 	return found
 }
 
-func hasLibrary(m wire.Member) bool {
-	return m.Library != "" && (m.Vendor == wire.CUDA || m.Vendor == wire.ROCm)
-}
+func hasLibrary(m wire.Member) bool { return m.Library != "" && m.Vendor != wire.Host }
 
 // findIslands groups the ranks that one vendor library can take, which it cannot
 // if two share a GPU. Islands are in the order of their first ranks.

@@ -67,7 +67,7 @@ func (q *queue) advance(l *work.Launch, i int, unsent bool) bool {
 	}
 	switch does := uint32(e.Flags&work.Finishes) * work.Finish; {
 	case e.FIFO == 0:
-		copy(gpu.BytesAt(e.Dst+e.bytes, size), own)
+		carry(&l.Reduction, does, nil, own, nil, gpu.BytesAt(e.Dst+e.bytes, size))
 	case sends:
 		carry(&l.Reduction, does, nil, own, e.fifo.Slot(n)[:size], nil)
 		e.fifo.Publish(n, int(size), uint64(signature))

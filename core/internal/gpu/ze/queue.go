@@ -161,6 +161,8 @@ func (d *device) locate(address uint64) uint64 {
 	return address
 }
 
+func (q *queue) Private() uintptr { return q.list }
+
 func (*queue) Replayable() bool { return false }
 
 func (q *queue) Idle() bool {
