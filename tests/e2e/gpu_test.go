@@ -52,6 +52,13 @@ func TestGPU(t *testing.T) {
 			j.join(realCUDA, harness.Host).allReduce(float32s, 1_000_003, sum, layout{})
 			j.finish()
 		},
+		"without the kernel": func(j *job, lane string) {
+			j.options.Env = append(j.options.Env, "HETLINK_KERNEL=off")
+			j.join(realCUDA, realCUDA).sweep(layouts[1:3])
+			j.everyOtherCollective()
+			j.carried(lane, 18<<20)
+			j.replaysGraphs()
+		},
 		"graphs":                                 func(j *job, _ string) { j.join(realCUDA, realCUDA).replaysGraphs() },
 		"an all-to-all that meets an all-reduce": func(j *job, _ string) { j.join(harness.Host, realCUDA).receiveMeetsAllReduce(true) },
 		"several streams": func(j *job, _ string) {

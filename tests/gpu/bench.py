@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import chart
 import launch
 from contenders import (
+    COPIES,
     GLOO,
     MIB,
     PLUGIN,
@@ -81,7 +82,7 @@ def compare(ours: Sweep, gloo: Sweep, socket: Sweep, best: Sweep, limit: float) 
 def main() -> None:
     gloo, socket = Sweep(GLOO, [8, MIB, HEADLINE], rounds=1), Sweep(SOCKET, SIZES)
     tuned = [Sweep(contender, [HEADLINE], rounds=1) for contender in TUNED]
-    ours = [Sweep(contender, SIZES) for contender in (*PLUGIN.values(), *PRELOAD.values())]
+    ours = [Sweep(each, SIZES) for each in (*PLUGIN.values(), *PRELOAD.values(), COPIES)]
     everyone = [gloo, socket, *tuned, *ours]
     with launch.mps():
         (raw,) = launch.run(["ceilings.py"], 1, lambda rank: {})

@@ -41,6 +41,7 @@ SOCKET = Contender("Socket", launch.nccl_socket())
 TUNED = [tuned_socket(tuning) for tuning in TUNINGS]
 PLUGIN = {x: Contender(f"plugin {x}", launch.net_plugin(x), x) for x in ("shm", "tcp")}
 PRELOAD = {x: Contender(f"preload {x}", launch.hetlink(x), x) for x in ("ipc", "shm", "tcp")}
+COPIES = Contender("no kernel shm", launch.hetlink("shm", HETLINK_KERNEL="off"), "shm")
 
 
 def line(name: str, cells: list[str]) -> str:
