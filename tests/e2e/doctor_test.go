@@ -82,7 +82,7 @@ func TestDoctorTriesEachVendor(t *testing.T) {
 	examine(t, withSimCUDA(search+harness.Sim("rocm6")), "true").find("shm: a checked all-reduce passed on this machine, from cuda to rocm memory")
 	broken := t.TempDir()
 	output(t, exec.Command("cp", harness.Sim("rocm6/libamdhip64.so"), broken))
-	require.Equal(t, "error", examine(t, withSimCUDA(search+broken), "true").find("libhiprtc").Level)
+	require.Equal(t, "warning", examine(t, withSimCUDA(search+broken), "true").find("does without hetlink's kernel: the kernel cannot be loaded: libhiprtc").Level)
 }
 
 // PyTorch's wheel either holds ROCm and links with it, or loads it from AMD's wheel beside its own.

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -126,7 +127,10 @@ func TestGPUsAreKnownByUUID(t *testing.T) {
 			a, b := j.connect(j.add(kind, variable+"=1"), j.add(kind, variable+"=0,1", "SIM_FAULT=import"))
 			j.message(a, b, long)
 			j.message(b, a, long)
-			require.Regexp(t, " gpu=350+ peer_gpu=340+ ", a.Log())
+			named := regexp.MustCompile(` gpu=(\w+) peer_gpu=(\w+) `).FindStringSubmatch(a.Log())
+			if require.NotEqual(t, named[1], named[2]); kind.Vendor != "rocm" { // whose is a hash
+				require.Regexp(t, " gpu=350+ peer_gpu=340+ ", named[0])
+			}
 			require.EqualValues(t, long, j.metric(b.Rank, harness.SentOn("ipc")))
 		})
 	}

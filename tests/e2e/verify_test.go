@@ -134,6 +134,7 @@ var simulatedFaults = func() map[string]namedFault {
 		"old-kernel":         {direct, 0, `before Linux 5.12`},
 		"lost-writes":        {direct, 3, noDirect + `came back damaged`},
 		"stale-reads":        {direct, 3, noDirect + `came back damaged`},
+		"compress":           {direct, 3, noDirect + `came back damaged`},
 		"no-init":            {direct, 3, noRail + `ibv_modify_qp`},
 		"mangle":             {direct, 3, noRail + `a write did not arrive as it was sent`},
 		"flaky":              {"(collectives|graphs)/nvidia0+host/rdma", 3, `hetlink_reconnects_total is not 0`},

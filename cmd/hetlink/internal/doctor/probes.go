@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -23,9 +24,13 @@ var (
 	onlyLoopback = advice{"lanes", Note, "No other machine can be reached.", "For a job on several, bring an interface up, or let HETLINK_IFNAME or NCCL_SOCKET_IFNAME allow one."}
 	laneFellBack = advice{"lanes", Warning, "Jobs would work, on a slower lane.", "Fix what the message names. For more, run `HETLINK_LOG=info hetlink bench --max 1M`."}
 	laneFailed   = advice{"lanes", Error, "A job that takes this lane would fail in the same way.", "Fix what the message names, or leave the lane out of HETLINK_LANES."}
+	noKernel     = advice{"gpus", Warning, "Its collectives use the driver's copies and the CPU, which is slower.", "Fix what the message names, or report it with `hetlink verify`."}
 	noGPUDirect  = advice{"lanes", Warning, "The net plugin and channels stage GPU buffers through host memory.",
 		"Use a driver with dma-buf or load nvidia-peermem, and heed any findings on ACS, the IOMMU and the BAR. `HETLINK_LOG=info hetlink bench --max 1M` gives the cause."}
 )
+
+// withoutKernel is how the core warns of a GPU that cannot run the kernel.
+var withoutKernel = regexp.MustCompile(`use the driver's copies.* vendor=(\w+) gpu=(\d+) cause="?([^"\n]*)`)
 
 // usable is a lane that the settings allow and the machine has, and what carries it to other machines.
 type usable struct {
@@ -99,6 +104,12 @@ func (r *Report) probe(lane string, where bench.Job, over []string) {
 	if err != nil {
 		r.add(laneFailed, "%s: %v", lane, err)
 		return
+	}
+	for _, m := range withoutKernel.FindAllStringSubmatch(log, -1) {
+		found := fmt.Sprintf("%s GPU %s does without hetlink's kernel: %s", m[1], m[2], m[3])
+		if !slices.ContainsFunc(r.Findings, func(f Finding) bool { return f.Found == found }) {
+			r.add(noKernel, "%s", found)
+		}
 	}
 	first, second := result.Ranks[0], result.Ranks[1]
 	switch {

@@ -67,7 +67,8 @@ func Probe(ctx context.Context, g gpu.GPU, limit time.Duration) (unfit, err erro
 		p.asked.Store(probeRounds)
 		select {
 		case <-ctx.Done():
-			return nil, context.Cause(ctx) // the kernel may yet use its page
+			gpu.Release(func() { <-ended; prober.Close(); memory.Close() }) // the kernel may yet use its page
+			return nil, context.Cause(ctx)
 		case err := <-ended:
 			if err != nil {
 				unfit = fmt.Errorf("the kernel cannot be run: %w", err)
