@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -102,4 +103,55 @@ func TestFP8UnderPyTorchIsOCPOnEveryGPU(t *testing.T) {
 	for _, e := range elements[10:12] {
 		j.allReduce(e, 1021, prod, layout{})
 	}
+}
+
+// The second rank is late, so the first one's replay still waits when its next call comes, on another stream.
+func TestReplayKeepsItsOrderOnceTheFirstStreamIsGone(t *testing.T) {
+	j := newJob(t).join(harness.SimROCm6, harness.SimROCm6)
+	inputs, want := int32s.Problem(int32s.Exact, 2, 1000, sum)
+	var buffers, others []uint64
+	for i, r := range j.ranks {
+		buffers, others = append(buffers, j.upload(r, inputs[i])), append(others, j.ok(r.Send(harness.Here, "stream")))
+		j.ok(j.startSum(r, harness.Here, 1))
+	}
+	for _, r := range j.ranks {
+		first := r.Stream
+		r.Stream = j.ok(r.Send(harness.Here, "stream"))
+		j.driver(r, "StreamDestroy", first)
+	}
+	for i, graph := range j.captureSums() {
+		r := j.ranks[i]
+		j.driver(r, "GraphLaunch", graph, r.Stream)
+		j.ok(r.Call("ncclAllReduce", buffers[i], buffers[i], 1000, int32s.Code, sum, r.Comm, others[i]))
+		time.Sleep(100 * time.Millisecond)
+	}
+	for i, r := range j.ranks {
+		r.Stream = others[i]
+		j.holds(r, buffers[i], want, "the sum behind a replay")
+		j.ok(r.Call("ncclCommFinalize", r.Comm))
+	}
+}
+
+func TestCallOnAnotherStreamWhileTheLastOneIsCaptured(t *testing.T) {
+	j := newJob(t).join(harness.SimROCm6, harness.Host)
+	j.allReduce(float32s, 1021, sum, layout{})
+	r := j.ranks[0]
+	captured, other := r.Stream, j.ok(r.Send(harness.Here, "stream"))
+	j.capture(r, func() {
+		r.Stream = other
+		j.allReduce(float32s, 1021, sum, layout{})
+		r.Stream = captured
+	})
+}
+
+// HIP has one thread for all host functions, so two that wait could wait for each other.
+func TestOnlyOneCommunicatorIsCapturedByCopiesOnHIP(t *testing.T) {
+	j := newJob(t, byCopies...).join(harness.SimROCm6, harness.SimCUDA)
+	j.captureSums()
+	r := j.join().ranks[0]
+	at := j.upload(r, noise(8, 0))
+	j.capture(r, func() {
+		j.refused(r.Call("ncclAllReduce", at, at, 2, int32s.Code, sum, r.Comm, r.Stream), invalidUsage, "only one communicator")
+	})
+	j.allReduce(float32s, 1021, sum, layout{})
 }

@@ -3,6 +3,7 @@ package e2e
 import (
 	"math"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -42,4 +43,53 @@ func TestPyTorchsFloatScalesASumOfBFloat16(t *testing.T) {
 	}
 	j.refused(create(uint32(bfloats.Encode(0.5)), onHost), harness.Exited, "exit status 1")
 	require.Contains(t, r.Log(), "is no likely factor")
+}
+
+func TestPinsOutliveTheirFreeInIntelsDriver(t *testing.T) {
+	for driver, lane := range map[string]string{"SIM_NEW=1": "shm", "SIM_NO_MEMMAP=1": "ipc"} {
+		j := newJob(t, driver, harness.Lanes(lane))
+		j.add(harness.SimXPU)
+		j.add(harness.SimXPU)
+		for range 3 {
+			j.join().allReduce(float32s, 300_007, sum, layout{})
+			for _, r := range j.ranks {
+				j.ok(r.Call("ncclCommDestroy", r.Comm))
+				require.Empty(t, r.Log())
+			}
+		}
+		j.carried(lane, 1<<20)
+	}
+	j := newJob(t, "SIM_NO_MEMMAP=1", harness.Lanes("shm")).join(harness.SimXPU, harness.SimXPU)
+	j.allReduce(float32s, 300_007, sum, layout{})
+	j.warnedOnce(j.ranks[0], "cannot share a FIFO")
+}
+
+// The limit holds for a list that only waits, so there the calling thread must do that.
+func TestLatePeerOutlastsTheLimitOnARequest(t *testing.T) {
+	t.Parallel()
+	needTools(t, "unshare", "mount")
+	j := newJob(t)
+	files := map[string]string{"preempt_timeout_ms": "0", "heartbeat_interval_ms": "0", "../../../../driver/module/parameters/request_timeout_ms": "20000"}
+	r := j.withEngine(files, "SIM_WATCHDOG=300", "SIM_LONGEST_WAIT=300")
+	late := j.join(harness.SimCUDA, harness.SimCUDA).ranks[1:]
+	call := j.startSum(r, harness.Background, 100_003)
+	time.Sleep(time.Second)
+	for _, other := range late {
+		j.ok(j.startSum(other, harness.Here, 100_003))
+	}
+	j.ok(call)
+	j.allReduce(float32s, 100_003, sum, layout{})
+	require.Contains(t, r.Log(), "request_timeout_ms")
+}
+
+func TestThreadThatWaitsInPlaceOfAListHearsOfALostPeer(t *testing.T) {
+	needTools(t, "unshare", "mount")
+	j := newJob(t)
+	r := j.withEngine(map[string]string{"../../../../driver/module/parameters/request_timeout_ms": "20000"})
+	j.join(harness.SimCUDA, harness.SimCUDA, harness.SimCUDA)
+	call := j.startSum(r, harness.Background, 100_003)
+	require.Never(t, func() bool { return len(call) > 0 }, 100*time.Millisecond, 10*time.Millisecond)
+	j.ranks[2].Kill()
+	j.failedCall(r, call, remoteError, lostRank(2))
+	j.abortAll(j.ranks[:1])
 }

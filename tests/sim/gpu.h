@@ -8,6 +8,7 @@
 //   SIM_BLOCKING=1   a launch returns when its kernel has ended
 //   SIM_JITTER=n     each operation starts up to so many microseconds late
 //   SIM_WATCHDOG=n   a kernel that runs for so many milliseconds ends the process; by default only Intel's have one, and 0 is none
+//   SIM_LONGEST_WAIT=n  so does a stream that waits for the host so long, as under i915's limit on a request
 //   SIM_FAULT=a,b    ways to misbehave, read anew each time:
 //
 //   pin          pinning is refused
@@ -48,6 +49,7 @@ int sim_gpus(void);
 void sim_uuid(int gpu, char out[16]);
 enum { SIM_FIRST_BUS = 0xa0 }; // a GPU is function 0 of device 0 on the bus that its ordinal adds to this
 bool sim_has_fault(const char *name);
+uint64_t sim_milliseconds(void);
 
 // memory.c. Physical memory is a descriptor.
 enum sim_kind { SIM_DEVICE, SIM_PINNED, SIM_HOST, SIM_IMPORTED, SIM_VIRTUAL };
@@ -106,7 +108,7 @@ void *sim_capture_of(void *stream, unsigned long long *id); // NULL if there is 
 size_t sim_capture_ends(void *stream, void *nodes);         // points *nodes at them
 int sim_capture_depend(void *stream, void *nodes, size_t count);
 bool sim_capture_is_cyclic(void *stream); // a forked stream has waited for itself, or for one that it forked
-bool sim_capture_spoil(void *event);      // if the stream that it was last recorded on is in one
+bool sim_capture_spoil(void *stream);     // if it is in one
 int sim_capture_begin(int gpu, void *stream);
 int sim_capture_end(void *stream, void **graph);
 int sim_graph_add(void *graph, void *event, bool records, const void *after, size_t count, void *node);

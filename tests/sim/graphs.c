@@ -75,8 +75,8 @@ int sim_capture_join(struct stream *s, const struct mark *event) {
 
 bool sim_capture_is_cyclic(void *stream) { return sim_capture_of(stream, NULL) && ((struct stream *)stream)->capture->cyclic; }
 
-bool sim_capture_spoil(void *event) {
-    struct graph *g = sim_capture_of(((struct mark *)event)->stream, NULL);
+bool sim_capture_spoil(void *stream) {
+    struct graph *g = sim_capture_of(stream, NULL);
     return g && (g->spoilt = true);
 }
 

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "gpu.h"
+#include "streams.h"
 
 #ifdef SIM_VENDOR_HEADERS
 #include <hip/hip_runtime_api.h>
@@ -153,16 +153,35 @@ hipError_t hipStreamCreateWithPriority(hipStream_t *stream, unsigned flags, int 
 }
 
 hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) { return hipStreamCreateWithPriority(stream, flags, 0); }
-hipError_t hipStreamDestroy(hipStream_t stream) { return note(sim_stream_destroy(gpu, stream)); }
+hipError_t hipStreamDestroy(hipStream_t stream) { return note(sim_stream_sync(gpu, stream) ?: sim_stream_destroy(gpu, stream)); }
 hipError_t hipStreamQuery(hipStream_t stream) { return note(sim_stream_query(gpu, stream)); }
 hipError_t hipStreamSynchronize(hipStream_t stream) { return note(sim_stream_sync(gpu, stream)); }
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) { return *status = sim_capture_of(stream, NULL) != NULL, note(sim_stream_check(gpu, stream)); }
-hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) { return note(flags ? SIM_INVALID : sim_event_wait(gpu, event, stream)); }
 
-hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) { return note(flags > 7 ? SIM_INVALID : SET(event, sim_event_create())); }
+// It keeps the stream of its last hipEventRecord, whatever graphs have recorded it since, and even once that is gone.
+struct event {
+    struct mark mark;
+    void *stream;
+};
+
+static void *stream_of(hipEvent_t event) { return ((struct event *)event)->stream; }
+static bool has_lost_its_stream(hipEvent_t event) { return stream_of(event) && sim_stream_gpu(stream_of(event)) < 0; }
+
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+    enum { CAPTURE_ISOLATION = 905 };
+    if (has_lost_its_stream(event)) return note(SIM_OK);
+    if (!((struct event *)event)->mark.graph && sim_capture_of(stream_of(event), NULL)) return note(CAPTURE_ISOLATION);
+    return note(flags ? SIM_INVALID : sim_event_wait(gpu, event, stream));
+}
+
+hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) { return note(flags > 7 ? SIM_INVALID : SET(event, calloc(1, sizeof(struct event)))); }
 hipError_t hipEventDestroy(hipEvent_t event) { return free(event), note(SIM_OK); }
-hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) { return note(sim_event_record(gpu, event, stream)); }
-hipError_t hipEventQuery(hipEvent_t event) { return note(sim_capture_spoil(event) ? hipErrorCapturedEvent : sim_event_query(event)); }
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) { return ((struct event *)event)->stream = stream, note(sim_event_record(gpu, event, stream)); }
+
+hipError_t hipEventQuery(hipEvent_t event) {
+    if (has_lost_its_stream(event)) abort(); // HIP reads the freed stream
+    return note(sim_capture_spoil(stream_of(event)) ? hipErrorCapturedEvent : sim_event_query(event));
+}
 
 // The simulated compiler's code object is the architecture that it was asked for.
 hipError_t hipModuleLoadData(hipModule_t *module, const void *image) {

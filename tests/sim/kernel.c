@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -21,15 +20,9 @@ static __thread struct block {
     ucontext_t scheduler, fibers[FIBERS];
 } *block;
 
-static uint64_t milliseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000ull + now.tv_nsec / 1000000;
-}
-
 static void pause_block(void) {
     static __thread unsigned pauses;
-    if (block->deadline && milliseconds() > block->deadline) fputs("simulated GPU: reset by the watchdog\n", stderr), abort();
+    if (block->deadline && sim_milliseconds() > block->deadline) fputs("simulated GPU: reset by the watchdog\n", stderr), abort();
     if (++pauses % 64 && block->cache) return; // a poll that hits is quick
     if (pauses % 8)
         sched_yield();
@@ -113,7 +106,7 @@ static void run_launch(void *argument) {
     struct running *launch = argument;
     pthread_t second;
     unsigned limit = getenv("SIM_WATCHDOG") ? (unsigned)atoi(getenv("SIM_WATCHDOG")) : sim_watchdog;
-    launch->cache = sim_cache_open(), launch->deadline = limit ? milliseconds() + limit : 0;
+    launch->cache = sim_cache_open(), launch->deadline = limit ? sim_milliseconds() + limit : 0;
     bool two = launch->blocks > 1 && pthread_create(&second, NULL, run_blocks, launch) == 0;
     run_blocks(launch);
     if (two) pthread_join(second, NULL);

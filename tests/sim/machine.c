@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "gpu.h"
@@ -39,6 +40,12 @@ bool sim_has_fault(const char *name) {
         list += length;
     }
     return false;
+}
+
+uint64_t sim_milliseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000ull + now.tv_nsec / 1000000;
 }
 
 void sim_spawn(void *(*run)(void *), void *arg) {

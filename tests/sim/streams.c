@@ -47,7 +47,8 @@ static void perform(struct op op) {
     usleep(20); // long enough to catch a caller that does not wait
     while (op.kind == HANG && (sim_has_fault("stall") || sim_has_fault("endless"))) usleep(10000);
     if (getenv("SIM_JITTER")) usleep(random() * getpid() % atoi(getenv("SIM_JITTER")));
-    while (op.kind == AWAIT_WORD && __atomic_load_n((uint64_t *)op.to, __ATOMIC_ACQUIRE) != op.value) usleep(20);
+    for (uint64_t since = sim_milliseconds(); op.kind == AWAIT_WORD && __atomic_load_n((uint64_t *)op.to, __ATOMIC_ACQUIRE) != op.value; usleep(20))
+        if (getenv("SIM_LONGEST_WAIT") && sim_milliseconds() - since > (uint64_t)atoi(getenv("SIM_LONGEST_WAIT"))) abort();
     if (op.kind == CALL)
         op.run(op.from), free(op.from);
     else if (op.kind == HOST_CALL)

@@ -1,6 +1,7 @@
 // A simulated Level Zero: devices and memory. Built with ze_tables.c it is a
 // driver for the real loader; built without, it stands in for the loader too.
 // SIM_NO_DOUBLES=1 takes float64 from the GPU, and SIM_COMPOSITE=1 gives it two tiles.
+// With SIM_NO_MEMMAP=1 the driver is too old for the standard's way to pin memory.
 #include "ze.h"
 
 #include <stdio.h>
@@ -94,18 +95,34 @@ ze_result_t zeMemAllocDevice(ze_context_handle_t context, const ze_device_mem_al
     return CHECKED(context && !desc->pNext && alignment <= 4096 && sim_ze_gpu(device) >= 0, sim_alloc(sim_ze_gpu(device), size, (uint64_t *)out));
 }
 
+// The driver keeps what is freed for ten seconds, to give to the next who asks for the same kind. It forgets that a pin's memory was not its own.
+static struct {
+    char *start;
+    size_t size;
+    uint64_t until;
+} kept;
+
 ze_result_t zeMemAllocHost(ze_context_handle_t context, const ze_host_mem_alloc_desc_t *desc, size_t size, size_t alignment, void **out) {
+    enum { UNCACHED = 2 };
     const struct { uint64_t stype; void *next, *memory; uint64_t size; } *existing = desc->pNext;
+    bool has_kept = sim_milliseconds() < kept.until;
     if (existing) *out = existing->memory;
-    if (!existing && !(desc->flags & USE_HOST_PTR)) return CHECKED(context && alignment <= 4096, sim_alloc_host(0, size, out));
-    bool valid = (!existing || ((uint32_t)existing->stype == 0x20037 && existing->size == size)) && (size | (uint64_t)*out) % 4096 == 0;
-    if (existing) sim_ze_mapped_for |= 1 << *(int *)context; // and for no other GPU
+    if (!existing && !(desc->flags & USE_HOST_PTR)) {
+        if (has_kept && desc->flags & UNCACHED) abort(); // it would be that pin
+        return CHECKED(context && alignment <= 4096, sim_alloc_host(0, size, out));
+    }
+    if (has_kept && (char *)*out < kept.start + kept.size && kept.start < (char *)*out + size) abort(); // it will free this one with it
+    if (!existing && size > SIM_GRANULE && size % SIM_GRANULE) abort();                                  // it pins up to the next multiple
+    bool valid = (!existing || ((uint32_t)existing->stype == 0x20037 && existing->size == size && !getenv("SIM_NO_MEMMAP"))) && (size | (uint64_t)*out) % 4096 == 0;
+    if (existing && valid) sim_ze_mapped_for |= 1 << *(int *)context; // and for no other GPU
     return CHECKED(valid, sim_pin(0, *out, size));
 }
 
 ze_result_t zeMemFree(ze_context_handle_t context, void *address) {
     struct sim_pointer p;
-    return CHECKED(context && sim_describe((uint64_t)address, &p) && !p.imported, sim_free((uint64_t)address, p.kind));
+    if (!context || !sim_describe((uint64_t)address, &p) || p.imported) return result_of(SIM_INVALID);
+    if (p.kind == SIM_PINNED) kept = (__typeof__(kept)){address, p.size, sim_milliseconds() + 10000};
+    return result_of(sim_free((uint64_t)address, p.kind));
 }
 
 ze_result_t zeMemGetAllocProperties(ze_context_handle_t context, const void *address, ze_memory_allocation_properties_t *out,

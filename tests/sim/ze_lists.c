@@ -1,5 +1,6 @@
 // A simulated Level Zero: immediate command lists, events and kernels.
 #define _GNU_SOURCE
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,7 +17,7 @@ struct pool {
 };
 
 struct event {
-    bool *made, armed, visible;
+    bool *made, armed, counts, visible;
     uint64_t by_host; // 1 once that has signalled it
     void *signalled, *awaited; // the points after its operation, and after the last that waits for it
 };
@@ -62,9 +63,12 @@ static int before(void *list, struct event *signal, uint32_t count, ze_event_han
     return SIM_OK;
 }
 
-// Armed last, or another thread could take the event's earlier use for this one.
+// As when the driver gives an event the list's counter: meanwhile it seems signalled, and the host can never signal it again.
 static int after(void *list, struct event *signal) {
-    return !signal ? SIM_OK : sim_event_record(sim_stream_gpu(list), signal->signalled, list) ?: SET(&signal->armed, true);
+    if (!signal) return SIM_OK;
+    signal->armed = signal->counts = true;
+    sched_yield();
+    return sim_event_record(sim_stream_gpu(list), signal->signalled, list);
 }
 
 #define ORDERING ze_event_handle_t signal, uint32_t count, ze_event_handle_t *waits
@@ -105,7 +109,7 @@ ze_result_t zeEventCreate(ze_event_pool_handle_t handle, const ze_event_desc_t *
     struct pool *pool = (struct pool *)handle;
     if (desc->index >= pool->count || pool->made[desc->index]) return result_of(SIM_INVALID);
     struct event *e = malloc(sizeof *e);
-    *e = (struct event){&pool->made[desc->index], false, pool->visible, 0, sim_event_create(), sim_event_create()};
+    *e = (struct event){&pool->made[desc->index], false, false, pool->visible, 0, sim_event_create(), sim_event_create()};
     __atomic_add_fetch(&sim_ze_events, 1, __ATOMIC_RELAXED);
     return *e->made = true, result_of(SET(out, (void *)e));
 }
@@ -117,7 +121,8 @@ ze_result_t zeEventQueryStatus(ze_event_handle_t handle) {
 
 ze_result_t zeEventHostSignal(ze_event_handle_t handle) {
     struct event *e = LIVE(event, handle, made);
-    return CHECKED(e->visible && !e->armed, (__atomic_store_n(&e->by_host, 1, __ATOMIC_RELEASE), SIM_OK));
+    if (e->counts) abort(); // and a list would not have waited for it
+    return CHECKED(e->visible, (__atomic_store_n(&e->by_host, 1, __ATOMIC_RELEASE), SIM_OK));
 }
 
 ze_result_t zeEventHostReset(ze_event_handle_t handle) {

@@ -14,6 +14,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/sched"
+	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/core/vendorccl"
 	"github.com/hetlink/hetlink/internal/fault"
@@ -211,6 +212,14 @@ func (h *health) trouble() error {
 		_ = h.poll() // which makes it sticky
 	}
 	return h.diagnose()
+}
+
+// troubleAfter is trouble for one who may have waited long. The ranks between us and a lost one may be idle.
+func (h *health) troubleAfter(backoff *spin.Backoff) error {
+	if h.needsEveryRank && backoff.Waited() > lossGrace {
+		return h.poll()
+	}
+	return h.trouble()
 }
 
 // cutShort is for one who has seen the calls end: those that an abort releases count as done too.

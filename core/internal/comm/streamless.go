@@ -93,10 +93,8 @@ func (s *streamless) wait() (err error) {
 			if err = h.diagnose(); err == nil {
 				err = h.failOwn(fault.Device.Errorf("the GPU gave up in the middle of a call"))
 			}
-		case h.needsEveryRank && backoff.Waited() > lossGrace: // the ranks between us and a lost one may be idle
-			err = h.poll()
 		default:
-			err = h.trouble()
+			err = h.troubleAfter(&backoff)
 		}
 	}
 	if !awaited {

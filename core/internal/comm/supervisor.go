@@ -22,6 +22,10 @@ func (s *supervisor) Admit(step *sched.Step) error { return s.health.admit(step)
 
 func (s *supervisor) Fail(err error) error { return s.health.failOwn(err) }
 
+func (s *supervisor) HasFailed(backoff *spin.Backoff) bool {
+	return s.health.troubleAfter(backoff) != nil || s.health.status.Aborted()
+}
+
 func (s *supervisor) Launching() {
 	if s.seat != nil {
 		s.seat.Wake()

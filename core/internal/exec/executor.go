@@ -26,6 +26,8 @@ type Supervisor interface {
 	Launched(captured bool)
 	// Fail makes an error of this rank's sticky, and returns the first that was.
 	Fail(error) error
+	// HasFailed is as in a gpu.Wiring.
+	HasFailed(*spin.Backoff) bool
 }
 
 // Executor runs one rank's schedules. One thread at a time may call Run and Check, and any the others.
@@ -53,7 +55,7 @@ type Executor struct {
 func Open(device gpu.Device, byCopies bool, t *sched.Topology, status *Status, connectors *connector.Set, island *vendorccl.Handle, s Supervisor, pause func(*spin.Backoff)) (*Executor, error) {
 	queue, err := device.Open(gpu.Wiring{
 		Status: status.Status, Ways: t.Ways(), ByCopies: byCopies,
-		In: connectors.Prev.FIFO, InWay: t.Way(t.FromPrev()), FromPrev: work.WayOf(t.Prev(), false), Pause: pause, Wary: t.HasLibraries(),
+		In: connectors.Prev.FIFO, InWay: t.Way(t.FromPrev()), FromPrev: work.WayOf(t.Prev(), false), Pause: pause, HasFailed: s.HasFailed, Wary: t.HasLibraries(),
 	})
 	if err != nil {
 		return nil, err
@@ -142,6 +144,9 @@ func (e *Executor) inside(s *sched.Schedule, step *sched.Step, stream gpu.Stream
 		g.Op = wire.Sum
 	}
 	if e.topology.InOneCCL() {
+		if err := e.supervisor.Admit(nil); err != nil { // nothing takes a call out of it again
+			return err
+		}
 		return e.runInOneCCL(s, g, stream)
 	}
 	return e.runInLibrary(g)

@@ -32,6 +32,8 @@ type Info struct {
 	// SeesPeers says that a running kernel sees what another GPU writes to its
 	// memory. Some of AMD's need a flush that only the writer can make.
 	SeesPeers bool
+	// OwnHostMemory says that what no other process shares should come from AllocHost, and not be pinned.
+	OwnHostMemory bool
 }
 
 // Wiring is the memory through which a queue meets its neighbours and the proxy.
@@ -49,6 +51,8 @@ type Wiring struct {
 	// Pause lets the proxy work on the thread of a queue that runs there. It
 	// then backs off, unless it is given nil.
 	Pause func(*spin.Backoff)
+	// HasFailed is for a Run that has to wait for peers after all. It is given the backoff of that wait.
+	HasFailed func(*spin.Backoff) bool
 }
 
 // FIFO is a mem.FIFO, and where a device sees it.

@@ -34,6 +34,13 @@ var refusal sync.Once
 
 // NewPinned returns zeroed memory for this process alone.
 func NewPinned(d Device, size int) (Pinned, error) {
+	if d.Info().OwnHostMemory {
+		p, err := allocHost(d.(GPU), size)
+		if err != nil {
+			return p, fmt.Errorf("allocate %d bytes of staging memory: %w", size, err)
+		}
+		return p, nil
+	}
 	s, err := mem.NewPrivate(size)
 	if err != nil {
 		return Pinned{}, err
@@ -42,12 +49,19 @@ func NewPinned(d Device, size int) (Pinned, error) {
 	if refused == nil {
 		return p, nil
 	}
-	b, address, free, err := d.(GPU).AllocHost(size)
-	if err != nil {
-		return Pinned{}, fmt.Errorf("%w; nor has the driver any of its own: %w", refused, err)
+	if p, err = allocHost(d.(GPU), size); err != nil {
+		return p, fmt.Errorf("%w; nor has the driver any of its own: %w", refused, err)
 	}
 	metrics.Fallbacks[metrics.NoPinning].Add(1)
 	refusal.Do(func() { logging.Log.Info("staging through the driver's own host memory", "cause", refused) })
+	return p, nil
+}
+
+func allocHost(g GPU, size int) (Pinned, error) {
+	b, address, free, err := g.AllocHost(size)
+	if err != nil {
+		return Pinned{}, err
+	}
 	clear(b)
 	return counted(mem.Over(b), address, free), nil
 }

@@ -70,6 +70,7 @@ func (p *Plan) preload() {
 	library := p.file("lib/libhetlink-preload.so")
 	p.preloads(library)
 	p.insist("VLLM_NCCL_SO_PATH", library)
+	p.keepBranches()
 	if static := libs.Study(p.Command).Static(); static != "" && !slices.Contains(p.Routes, "torch") {
 		p.warn("%s loads neither NCCL nor RCCL as a library, so the preload will not see its calls; for PyTorch, use --route torch", static)
 	}
@@ -87,7 +88,11 @@ func (p *Plan) torch() {
 		p.prepend("HETLINK_TORCH_REPLACES", backend, ", ")
 	}
 	p.insist("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") // which is how PyTorch finds the package
+	p.keepBranches()
 }
+
+// keepBranches stops the newest HIP from running a small graph's branches in turn, where RCCL's transfers would wait behind hetlink's.
+func (p *Plan) keepBranches() { p.insist("DEBUG_HIP_GRAPH_MIN_OVERLAP", "0") }
 
 func (p *Plan) ucx() {
 	version := p.UCX

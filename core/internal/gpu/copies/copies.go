@@ -2,7 +2,7 @@
 //
 // The stream copies what a launch reads to pinned memory, and stops at a gate. The CPU does the launch there as a
 // host rank would, and opens the gate. Then the stream copies back what was written. So no kernel of
-// hetlink's has to see the host's writes, and none runs while a peer is late.
+// hetlink's has to see the host's writes, and none runs while a peer is late. HIP waits in one of its own.
 //
 // All of that is on the stream before the call returns, so a waiting stream needs no later GPU
 // call, and a graph can replay it. The price is pinned memory for the whole of the largest launch.

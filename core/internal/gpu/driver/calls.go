@@ -1,6 +1,10 @@
 package driver
 
-import "github.com/hetlink/hetlink/core/internal/wire"
+import (
+	"sync/atomic"
+
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
 
 // Constants that have the same value in CUDA and HIP.
 const (
@@ -16,6 +20,7 @@ const (
 	NoDestructorSync   = 1
 	MoveReference      = 1
 	WaitEqual          = 1
+	captureIsolation   = 905
 )
 
 // Calls are the functions that have the same shape in CUDA and HIP.
@@ -34,10 +39,12 @@ type Calls struct {
 
 	WriteValue, WaitValue *Func
 	// HostFunction is nil where a graph can capture those two.
-	HostFunction *Func
+	HostFunction  *Func
+	hostFunctions atomic.Pointer[gate] // whose they are
 
-	// QueriesSpoilCaptures says that asking about an event ends the capture of the stream that it was last recorded on.
-	QueriesSpoilCaptures bool
+	// EventsKeepStreams says that an event refers to the stream of its last EventRecord. A query then spoils that
+	// stream's capture, and reads it after it is gone. A wait fails during the capture, and is skipped once it is gone.
+	EventsKeepStreams bool
 
 	// Capturing needs these, and an old driver may lack some.
 	CaptureInfo, AddWait, AddRecord, UpdateDependencies, ObjectCreate, RetainObject *Func
@@ -52,7 +59,7 @@ func NewCalls(l *Library, vendor wire.Vendor) *Calls {
 		return hip
 	}
 	return &Calls{
-		QueriesSpoilCaptures: vendor == wire.ROCm,
+		EventsKeepStreams: vendor == wire.ROCm,
 
 		HostRegister:        l.Func(pick("cuMemHostRegister_v2", "hipHostRegister"), "pli"),
 		HostDevicePointer:   l.Func(pick("cuMemHostGetDevicePointer_v2", "hipHostGetDevicePointer"), "ppi"),

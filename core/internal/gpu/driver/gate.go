@@ -62,6 +62,12 @@ func (g *gate) Copy(stream uintptr, dst, src, size uint64) error {
 	return g.vendor.Copy(dst, src, size, stream)
 }
 
+// mayCapture lets one gate have the host functions. One thread runs them all, so two that wait could wait for each other.
+func (g *gate) mayCapture() bool {
+	owner := &g.calls.hostFunctions
+	return g.calls.HostFunction == nil || owner.CompareAndSwap(nil, g) || owner.Load() == g
+}
+
 func (g *gate) Stop(stream uintptr, ticket uint64, capturing bool) error {
 	c := g.calls
 	if capturing && c.HostFunction != nil {
@@ -87,6 +93,7 @@ func (g *gate) Poll() (ticket, serial uint64) {
 func (g *gate) Open() { g.ticket.value().Store(0) }
 
 func (g *gate) Close() {
+	g.calls.hostFunctions.CompareAndSwap(g, nil)
 	for _, stop := range g.stops {
 		C.free(unsafe.Pointer(stop))
 	}

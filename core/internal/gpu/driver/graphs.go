@@ -40,6 +40,9 @@ func (q *queue) capture(stream uintptr, forks bool) error {
 	if err := cmp.Or(q.vendor.CanCapture(), Missing(c.CaptureInfo, c.AddWait, c.AddRecord, c.UpdateDependencies, c.ObjectCreate, c.RetainObject)); err != nil {
 		return fault.Unsupported.Errorf("graphs cannot be captured across islands: %v", err.Error())
 	}
+	if q.gate != nil && !q.gate.mayCapture() {
+		return fault.Unsupported.Errorf("without hetlink's kernel, HIP's graphs can hold the calls of only one communicator of a process")
+	}
 	before, err := q.captureOf(stream)
 	switch {
 	case err != nil:
@@ -47,14 +50,17 @@ func (q *queue) capture(stream uintptr, forks bool) error {
 		err = q.depend(stream, slices.Compact(slices.Sorted(slices.Values(slices.Concat(before.ends, q.graphs.last)))))
 	default:
 		if err = q.watch(before.graph); err == nil {
-			err = q.addNode(c.AddWait, stream)
+			err = q.addNode(c.AddWait, stream, q.order)
+		}
+		if err == nil && q.replayed != q.order {
+			err = q.addNode(c.AddWait, stream, q.replayed)
 		}
 	}
 	if err == nil {
 		err = q.launch(stream)
 	}
 	if err == nil && !forks {
-		err = q.addNode(c.AddRecord, stream)
+		err = q.addNode(c.AddRecord, stream, q.replayed)
 	}
 	if err != nil {
 		return err
@@ -86,16 +92,16 @@ func (q *queue) depend(stream uintptr, nodes []uintptr) error {
 	return q.calls.UpdateDependencies.Call(stream, Ptr(unsafe.SliceData(nodes)), uintptr(len(nodes)), SetDependencies)
 }
 
-// addNode waits for or records the queue's order. The flags that make a stream's
+// addNode waits for or records an event. The flags that make a stream's
 // calls do that came late to HIP, which skips such a wait if the event's last stream is gone.
-func (q *queue) addNode(add *Func, stream uintptr) error {
+func (q *queue) addNode(add *Func, stream, event uintptr) error {
 	at, err := q.captureOf(stream)
 	if err != nil {
 		return err
 	}
 	defer runtime.KeepAlive(at)
 	node := make([]uintptr, 1)
-	if err = add.Call(Ptr(&node[0]), at.graph, Ptr(unsafe.SliceData(at.ends)), uintptr(len(at.ends)), q.order); err != nil {
+	if err = add.Call(Ptr(&node[0]), at.graph, Ptr(unsafe.SliceData(at.ends)), uintptr(len(at.ends)), event); err != nil {
 		return err
 	}
 	return q.depend(stream, node)

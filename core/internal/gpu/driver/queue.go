@@ -11,6 +11,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/copies"
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
@@ -19,20 +20,24 @@ type queue struct {
 	kernel.Arguments
 	function uintptr
 	engine   *copies.Engine // in place of the function
+	gate     *gate          // its
 	unused   func()
 	own      uintptr // a private stream
 	// order follows every launch and precedes the next, because the FIFOs have
 	// one user at a time whichever streams the caller picks.
-	order  uintptr
-	graphs graphs
+	order uintptr
+	// replayed is the order that graphs record. Under EventsKeepStreams it is an event of its own, which has no stream.
+	replayed uintptr
+	graphs   graphs
 	// fork carries the order to the private stream and back.
 	fork   uintptr
 	forked bool // that has yet to be joined
 
-	done *atomic.Uint64 // the status's
-	// Of the last launch outside a graph, and the caller's stream that it was on, or 0.
-	serial atomic.Uint64
-	stream atomic.Uintptr
+	done      *atomic.Uint64 // the status's
+	hasFailed func(*spin.Backoff) bool
+	// Of the last launch outside a graph, and whether that was on a caller's stream.
+	serial    atomic.Uint64
+	onCallers atomic.Bool
 
 	scratch Scratch
 	params  [2]uintptr
@@ -41,7 +46,7 @@ type queue struct {
 // Open implements gpu.Device.
 func (d *Device) Open(w gpu.Wiring) (gpu.Queue, error) {
 	d.reap()
-	q := &queue{Device: d, graphs: newGraphs(), done: &w.Status.Done}
+	q := &queue{Device: d, graphs: newGraphs(), done: &w.Status.Done, hasFailed: w.HasFailed}
 	q.Arguments = kernel.NewArguments(w, d.info, q.locate)
 	if err := d.aside(func() error { return q.open(w) }); err != nil {
 		gpu.Release(func() { q.Close(func() {}) })
@@ -57,6 +62,13 @@ func (q *queue) open(w gpu.Wiring) error {
 		func() error { return q.vendor.NewPrivateStream(&q.own) },
 		func() error { return c.EventCreate.Call(Ptr(&q.fork), EventDisableTiming) },
 		func() error { return c.EventCreate.Call(Ptr(&q.order), EventDisableTiming) },
+		func() error {
+			if !c.EventsKeepStreams {
+				q.replayed = q.order
+				return nil
+			}
+			return c.EventCreate.Call(Ptr(&q.replayed), EventDisableTiming)
+		},
 		func() error { return c.Malloc.Call(Ptr(&q.Wiring.State), uintptr(q.StateSize)) },
 		func() error { return c.MemsetAsync.Call(uintptr(q.Wiring.State), 0, uintptr(q.StateSize), q.own) },
 		func() error { return c.EventRecord.Call(q.order, q.own) },
@@ -75,7 +87,7 @@ func (q *queue) load(w gpu.Wiring) (err error) {
 	}
 	gate, err := q.newGate()
 	if err == nil {
-		q.engine = copies.New(q.Device, gate, w, q.Replayable)
+		q.gate, q.engine = gate, copies.New(q.Device, gate, w, q.Replayable)
 	}
 	return err
 }
@@ -127,18 +139,38 @@ func (q *queue) run(launch *work.Launch, stream uintptr, fork work.Fork) error {
 		}
 		q.forked = false
 	}
-	if err := c.StreamWaitEvent.Call(stream, q.order, 0); err != nil {
+	if err := q.followOrder(stream); err != nil {
 		return err
 	}
 	if err := q.launch(stream); err != nil {
 		return err
 	}
-	if q.serial.Store(launch.Serial); stream == q.own {
-		q.stream.Store(0)
-	} else {
-		q.stream.Store(stream)
-	}
+	q.serial.Store(launch.Serial)
+	q.onCallers.Store(stream != q.own)
 	return c.EventRecord.Call(q.order, stream)
+}
+
+// followOrder has a stream wait for every earlier launch.
+func (q *queue) followOrder(stream uintptr) error {
+	wait := q.calls.StreamWaitEvent
+	if q.replayed != q.order && q.graphs.current != 0 {
+		if err := wait.Call(stream, q.replayed, 0); err != nil {
+			return err
+		}
+	}
+	code := wait.Status(stream, q.order, 0)
+	err := wait.Failure(code)
+	if code != captureIsolation || !q.calls.EventsKeepStreams {
+		return err
+	}
+	var backoff spin.Backoff // the last launch's stream is being captured, so only the host can wait for it
+	defer backoff.Reset()
+	for ; q.done.Load() < q.serial.Load(); backoff.Pause() {
+		if q.hasFailed(&backoff) {
+			return err
+		}
+	}
+	return nil
 }
 
 // launchBeside records nothing after its kernel, which on one hardware queue would hold up what is to run beside it.
@@ -174,12 +206,15 @@ func (q *queue) Idle() bool {
 	// After any other error nothing is running either.
 	status := int32(0)
 	_ = q.aside(func() error {
-		if q.calls.QueriesSpoilCaptures && q.mayBeCaptured() {
+		if q.calls.EventsKeepStreams && q.onCallers.Load() {
 			if q.done.Load() < q.serial.Load() {
 				status = NotReady
 			}
 		} else if q.order != 0 {
 			status = q.calls.EventQuery.Status(q.order)
+		}
+		if status == 0 && q.replayed != q.order && q.replayed != 0 {
+			status = q.calls.EventQuery.Status(q.replayed)
 		}
 		if status == 0 && q.forked { // a call was cut short
 			status = q.calls.StreamQuery.Status(q.own)
@@ -190,14 +225,6 @@ func (q *queue) Idle() bool {
 		q.engine.CatchUp()
 	}
 	return status != NotReady
-}
-
-// mayBeCaptured reports whether the order's last stream could be in a capture. Only replays need its event, so
-// only then is it worth asking, since another thread may begin one at any time.
-func (q *queue) mayBeCaptured() bool {
-	stream, status := q.stream.Load(), Borrow()
-	defer status.Return()
-	return stream != 0 && (!q.Replayable() || (q.calls.IsCapturing.Call(stream, Ptr(status)) == nil && status[0] != 0))
 }
 
 func (q *queue) Close(unused func()) {
@@ -235,13 +262,16 @@ func (q *queue) release() {
 	}
 	q.graphs.close()
 	c := q.calls
+	if q.replayed == q.order {
+		q.replayed = 0
+	}
 	// These fail only if the context is broken or gone, and its memory with it.
 	_ = q.aside(func() error {
 		for _, resource := range []struct {
 			release *Func
 			handle  uintptr
 		}{
-			{c.Free, uintptr(q.Wiring.State)}, {c.EventDestroy, q.order}, {c.EventDestroy, q.fork}, {c.StreamDestroy, q.own},
+			{c.Free, uintptr(q.Wiring.State)}, {c.EventDestroy, q.order}, {c.EventDestroy, q.replayed}, {c.EventDestroy, q.fork}, {c.StreamDestroy, q.own},
 		} {
 			if resource.handle != 0 {
 				resource.release.Status(resource.handle)

@@ -11,7 +11,6 @@ import (
 )
 
 const (
-	pageSize = 4096
 	// poolOffset is where a handle says how far into its descriptor's memory the allocation starts.
 	poolOffset = 8
 	// ownerOffset is where a handle has the exporter's process id, or else zeros.
@@ -46,42 +45,6 @@ func (d *device) Alloc(size uint64) (address uint64, free func(), err error) {
 	defer runtime.KeepAlive(descriptor)
 	err = zeAllocDevice.Call(d.context, driver.Ptr(descriptor), uintptr(size), pageSize, d.handle, driver.Ptr(&address))
 	return address, func() { zeFree.Status(d.context, uintptr(address)) }, err
-}
-
-// allocHost maps the memory at an address, unless that is 0.
-func allocHost(context uintptr, descriptor *flagged, size int, at uint64) (address uint64, free func(), err error) {
-	defer runtime.KeepAlive(descriptor)
-	address, free = at, func() { zeFree.Status(context, uintptr(address)) }
-	if err = zeAllocHost.Call(context, driver.Ptr(descriptor), uintptr(size), pageSize, driver.Ptr(&address)); err == nil && at != 0 && address != at {
-		gpu.Release(free)
-		err = fault.Device.Errorf("the Level Zero driver cannot map memory that it did not allocate")
-	}
-	return address, free, err
-}
-
-// Pin prefers Intel's own flag, which the loader's validation refuses. The standard's way is
-// in few drivers, and maps the memory only for a context's first GPU.
-func (d *device) Pin(b []byte) (uint64, func(), error) {
-	at := gpu.AddressOf(b)
-	if _, free, err := allocHost(d.context, describe(typeHostMemory, uncached|useHostPointer), len(b), at); err == nil {
-		return at, free, nil
-	}
-	alone, err := d.alone()
-	if err != nil {
-		return 0, nil, err
-	}
-	descriptor, existing := describe(typeHostMemory, uncached), &systemMemory{head{stype: typeSystemMemory}, at, uint64(len(b))}
-	descriptor.next = driver.Ptr(existing)
-	defer runtime.KeepAlive(existing)
-	return allocHost(alone, descriptor, len(b), at)
-}
-
-func (d *device) AllocHost(size int) ([]byte, uint64, func(), error) {
-	address, free, err := allocHost(d.context, describe(typeHostMemory, uncached), size, 0)
-	if err != nil {
-		return nil, 0, nil, err
-	}
-	return gpu.BytesAt(address, uint64(size)), address, free, nil
 }
 
 // Export relies on a handle starting with a descriptor, as Intel's do.

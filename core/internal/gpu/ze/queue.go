@@ -38,7 +38,7 @@ func (d *device) Open(w gpu.Wiring) (gpu.Queue, error) {
 		err = q.createState()
 	}
 	if err == nil && w.ByCopies {
-		q.engine = copies.New(d, &gate{events: &stream{device: d}}, w, q.Replayable)
+		q.engine = copies.New(d, d.newGate(w), w, q.Replayable)
 	} else if err == nil {
 		err = q.createKernel()
 	}

@@ -190,7 +190,7 @@ func deviceOf(context, handle uintptr) (gpu.GPU, error) {
 		copies = computes
 	}
 	d := &device{
-		context: context, handle: handle, number: len(state.devices) + 1, info: gpu.Info{Vendor: wire.XPU, UUID: properties.uuid, SeesPeers: true},
+		context: context, handle: handle, number: len(state.devices) + 1, info: gpu.Info{Vendor: wire.XPU, UUID: properties.uuid, SeesPeers: true, OwnHostMemory: true},
 		doubles: module.flags&hasDoubles != 0, computes: uint32(computes), copies: uint32(copies),
 	}
 	d.place()
