@@ -121,11 +121,36 @@ func (b *batch) runTransfers() (err error) {
 }
 
 // Run runs the requests, returns the first error, and leaves the group empty.
-func (g *Group) Run() (err error) {
+func (g *Group) Run() error {
 	defer g.empty()
 	if err := g.checkOverlaps(); err != nil {
 		return err
 	}
+	if !g.hasXPUBesideAnother() {
+		return g.run()
+	}
+	// An Intel GPU's calls may wait for their peers, and any thread can make them.
+	var all workers
+	parts := map[core.Device]*Group{}
+	for _, b := range g.batches {
+		part := parts[b.comm.Member.Device]
+		if part == nil {
+			part = new(Group)
+			parts[b.comm.Member.Device] = part
+			all.add(part.run)
+		}
+		part.batches = append(part.batches, b)
+	}
+	return all.run()
+}
+
+// hasXPUBesideAnother counts the host as a device too.
+func (g *Group) hasXPUBesideAnother() bool {
+	return slices.ContainsFunc(g.batches, func(b *batch) bool { return b.comm.Member.Device != g.batches[0].comm.Member.Device }) &&
+		slices.ContainsFunc(g.batches, func(b *batch) bool { return b.comm.Member.Device.LevelZero() != nil })
+}
+
+func (g *Group) run() (err error) {
 	// A GPU's calls only enqueue, and belong on the thread that owns the stream.
 	// A host rank's block, as waiting does, so each communicator's run beside the others'.
 	for _, b := range g.batches {

@@ -81,16 +81,17 @@ func TestCopiesKeepTheStreamWaitingUntilTheAbort(t *testing.T) {
 	})
 }
 
-// withEngine starts a simulated Intel GPU whose compute engine has these files in sysfs.
-func (j *job) withEngine(files map[string]string, env ...string) *harness.Rank {
+// withEngine starts a rank with simulated Intel GPUs whose compute engines have these files in sysfs.
+func (j *job) withEngine(kind harness.Kind, files map[string]string, env ...string) *harness.Rank {
 	machine := harness.NewSysfs(j)
 	machine.Write("0x8086", "0000:a1:00.0/vendor")
 	for name, value := range files {
+		machine.Write(value, "0000:a0:00.0/drm/card0/engine/ccs0", name)
 		machine.Write(value, "0000:a1:00.0/drm/card1/engine/ccs0", name)
 	}
 	defer func() { j.options.Wrapper = nil }()
 	j.options.Wrapper = []string{"unshare", "--map-root-user", "--mount", "sh", "-c", `mount --bind "$0" /sys/bus/pci/devices && exec "$@"`, machine.Root}
-	return j.add(harness.SimXPU, append(env, "HETLINK_KERNEL=")...)
+	return j.add(kind, append(env, "HETLINK_KERNEL=")...)
 }
 
 func TestLatePeerGetsNoGPUReset(t *testing.T) {
@@ -107,7 +108,7 @@ func TestLatePeerGetsNoGPUReset(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			j := newJob(t)
-			r := j.withEngine(c.files, "SIM_WATCHDOG="+c.watchdog)
+			r := j.withEngine(harness.SimXPU, c.files, "SIM_WATCHDOG="+c.watchdog)
 			inputs, want := float32s.Problem(float32s.Exact, 2, 100_003, sum)
 			for i, each := range j.join(harness.SimCUDA).ranks {
 				time.Sleep(time.Duration(i) * time.Second)

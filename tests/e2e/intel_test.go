@@ -64,13 +64,15 @@ func TestPinsOutliveTheirFreeInIntelsDriver(t *testing.T) {
 	j.warnedOnce(j.ranks[0], "cannot share a FIFO")
 }
 
+const requestLimit = "../../../../driver/module/parameters/request_timeout_ms"
+
 // The limit holds for a list that only waits, so there the calling thread must do that.
 func TestLatePeerOutlastsTheLimitOnARequest(t *testing.T) {
 	t.Parallel()
 	needTools(t, "unshare", "mount")
 	j := newJob(t)
-	files := map[string]string{"preempt_timeout_ms": "0", "heartbeat_interval_ms": "0", "../../../../driver/module/parameters/request_timeout_ms": "20000"}
-	r := j.withEngine(files, "SIM_WATCHDOG=300", "SIM_LONGEST_WAIT=300")
+	files := map[string]string{"preempt_timeout_ms": "0", "heartbeat_interval_ms": "0", requestLimit: "20000"}
+	r := j.withEngine(harness.SimXPU, files, "SIM_WATCHDOG=300", "SIM_LONGEST_WAIT=300")
 	late := j.join(harness.SimCUDA, harness.SimCUDA).ranks[1:]
 	call := j.startSum(r, harness.Background, 100_003)
 	time.Sleep(time.Second)
@@ -85,7 +87,7 @@ func TestLatePeerOutlastsTheLimitOnARequest(t *testing.T) {
 func TestThreadThatWaitsInPlaceOfAListHearsOfALostPeer(t *testing.T) {
 	needTools(t, "unshare", "mount")
 	j := newJob(t)
-	r := j.withEngine(map[string]string{"../../../../driver/module/parameters/request_timeout_ms": "20000"})
+	r := j.withEngine(harness.SimXPU, map[string]string{requestLimit: "20000"})
 	j.join(harness.SimCUDA, harness.SimCUDA, harness.SimCUDA)
 	call := j.startSum(r, harness.Background, 100_003)
 	require.Never(t, func() bool { return len(call) > 0 }, 100*time.Millisecond, 10*time.Millisecond)

@@ -122,19 +122,24 @@ func TestOneCCLManagesCommunicators(t *testing.T) {
 }
 
 func TestOneCCLDrivesTwoGPUsFromOneThread(t *testing.T) {
+	needTools(t, "unshare", "mount")
 	j := newJob(t)
-	r := j.add(cclXPU)
+	j.drivesTwoGPUs(j.add(cclXPU))
+	j.drivesTwoGPUs(j.withEngine(cclXPU, map[string]string{requestLimit: "20000"})) // whose calls wait for each other
+}
+
+func (j *job) drivesTwoGPUs(r *harness.Rank) {
 	array := j.hostMemory(r)
 	j.refused(r.Call("onecclCommInitAll", array, 3, 0), invalidArgument, "there is no GPU 2; SYCL has 2")
 	j.ok(r.Call("onecclCommInitAll", array, 2, 0))
 	buffers := []uint64{j.hostMemory(r, 5), j.hostMemory(r, 7)}
 	j.ok(r.Call("onecclGroupStart"))
 	for i, comm := range j.wordsAt(r, array, 2) {
-		require.EqualValues(t, i, j.ok(r.Call("onecclCommDevice", comm, "out")))
+		require.EqualValues(j, i, j.ok(r.Call("onecclCommDevice", comm, "out")))
 		j.ok(r.Call("onecclAllReduce", buffers[i], buffers[i], 1, int32s.Code, sum, comm, 0))
 	}
 	j.ok(r.Call("onecclGroupEnd"))
-	require.Equal(t, []uint64{12, 12}, slices.Concat(j.wordsAt(r, buffers[0], 1), j.wordsAt(r, buffers[1], 1)))
+	require.Equal(j, []uint64{12, 12}, slices.Concat(j.wordsAt(r, buffers[0], 1), j.wordsAt(r, buffers[1], 1)))
 }
 
 func TestOneCCLGroupKeepsItsOrderOnOneHardwareQueue(t *testing.T) {
