@@ -27,7 +27,7 @@ struct dimensions { unsigned x; };
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup"))
 `
 
-// Clang compiles what is meant for hipRTC with a plain clang, for processors that no packaged hipRTC knows.
+// Clang compiles what is meant for hipRTC with a plain clang, for processors that the fetched hipRTC does not know.
 // It needs lld beside it, and leaves the code object in dir.
 func Clang(clang, dir, source, processor string, options ...string) ([]byte, error) {
 	object := filepath.Join(dir, "kernel.co")

@@ -99,6 +99,6 @@ func TestOneCCLThatCannotStartSaysHowToDoWithoutIt(t *testing.T) {
 
 func TestTorchBackendUsesOneCCLInsideIslands(t *testing.T) {
 	t.Parallel()
-	env := append(syclOnSimulatedGPU(), "HETLINK_TORCH_REPLACES=nccl,xccl", "SIM_CCL_BLOCKS=1")
+	env := append(syclOnSimulatedGPU(), "HETLINK_TORCH_REPLACES=nccl,xccl", "SIM_CCL_BLOCKS=1", "HETLINK_KERNEL=off") // as under a watchdog
 	require.Equal(t, 2, strings.Count(torchrun(t, 3, "xpu.py "+intelsOneCCL, env...), "oneCCL took part"))
 }

@@ -1,4 +1,4 @@
-"""Ranks 0 and 1 have an XPU, and rank 2 has only its CPU. An argument is a oneCCL for them to load."""
+"""Ranks 0 and 1 have an XPU, and rank 2 has only its CPU. An argument is a oneCCL to load."""
 
 import contextlib
 import copy

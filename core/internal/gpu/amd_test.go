@@ -67,7 +67,7 @@ func isStrictAndRepeatable(t *testing.T, k *amdgpu.Kernel) {
 // The fences are the same in the source for all, so one processor whose L2 has a write-back and one without stand for the rest.
 func (p processor) isThorough() bool { return isLong || p == "gfx942" || p == "gfx1100" }
 
-// No packaged hipRTC knows gfx950.
+// The fetched hipRTC does not know gfx950.
 func (p processor) needsClang() bool { return p == "gfx950" }
 
 func (p processor) tools(t *testing.T) (compiler, libLLVM string) {
