@@ -8,7 +8,6 @@ package nccl
 
 static void *vendor_symbol(const struct hl_vendor *v, const char *name) { return v->symbol(name); }
 static int vendor_invoke(const struct hl_vendor *v, void *function, struct hl_words w) { return v->invoke(function, w); }
-static const char *vendor_last_error(void *function) { return ((const char *(*)(void *))function)(NULL); }
 static int vendor_init(const struct hl_vendor *v, void **comm, int nranks, const nccl_id *id, int rank, void *config) {
     return v->init(comm, nranks, id, rank, config);
 }
@@ -19,8 +18,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"strings"
-	"sync"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core"
@@ -92,17 +89,10 @@ func (l Library) Name() string {
 	return fmt.Sprint(kinds[l.vendor.is_rccl].name, " ", l.vendor.version)
 }
 
-// functions has what was found in the library, of which a process has one.
-var functions sync.Map
+var functions Functions
 
 func (l Library) function(name string) unsafe.Pointer {
-	found, known := functions.Load(name)
-	if !known {
-		text := C.CString(name)
-		defer C.free(unsafe.Pointer(text))
-		found, _ = functions.LoadOrStore(name, C.vendor_symbol(l.vendor, text))
-	}
-	return found.(unsafe.Pointer)
+	return functions.Find(name, func(text unsafe.Pointer) unsafe.Pointer { return C.vendor_symbol(l.vendor, (*C.char)(text)) })
 }
 
 // Call calls a function whose arguments are all words. A pointer must be to the C heap.
@@ -141,10 +131,7 @@ func (l Library) check(function string, code C.int) error {
 	case C.NCCL_IN_PROGRESS:
 		return ErrInProgress
 	}
-	var cause string
-	if last := l.function("ncclGetLastError"); last != nil {
-		cause = strings.TrimSpace(C.GoString(C.vendor_last_error(last)))
-	}
+	cause := LastError(l.function("ncclGetLastError"))
 	return Errorf(int(code), "%s of %s failed with code %d inside an island: %s", function, l.Name(), code, cmp.Or(cause, "NCCL_DEBUG=WARN shows why"))
 }
 

@@ -4,21 +4,15 @@ package oneccl
 /*
 #include <dlfcn.h>
 #include <stdlib.h>
-#include <string.h>
 #include "../nccl/vendor.h"
 
 typedef struct {
     unsigned char bytes[4096];
 } ccl_id;
 
-// A handle finds the library's own functions, and not the preload's. With another plugin than its own it may be hetlink again.
-static void *find_library(void) {
-    const char *plugin = getenv("CCL_PLUGIN");
-    void *library = plugin && *plugin && strncmp(plugin, "ONECCL_", 7) != 0 ? NULL : dlopen("libccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
-    return library && !dlsym(library, "onecclPluginCall") ? library : NULL;
-}
-
-static const char *last_error(void *function) { return ((const char *(*)(void *))function)(NULL); }
+static const char *plugin(void) { return getenv("CCL_PLUGIN"); }
+static void *loaded_library(void) { return dlopen("libccl.so.2", RTLD_LAZY | RTLD_NOLOAD); }
+static int is_a_plugin(void *library) { return dlsym(library, "onecclPluginCall") != NULL; }
 
 // Zeros are the configuration that onecclCommInitRank would pass, by a name that the preload has taken.
 static int init(void *function, uintptr_t *comm, size_t ranks, const ccl_id *id, int rank) {
@@ -32,9 +26,9 @@ import (
 	"cmp"
 	"fmt"
 	"strings"
-	"sync"
 	"unsafe"
 
+	"github.com/hetlink/hetlink/cabi/nccl"
 	"github.com/hetlink/hetlink/cabi/sycl"
 	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/core/vendorccl"
@@ -48,13 +42,24 @@ type library struct {
 	index   int // SYCL's
 }
 
+// find returns a handle, which finds the library's own functions and not the preload's. With another plugin than its own it may be hetlink again.
+func find() unsafe.Pointer {
+	if plugin := C.GoString(C.plugin()); plugin != "" && !strings.HasPrefix(plugin, "ONECCL_") {
+		return nil
+	}
+	if handle := C.loaded_library(); handle != nil && C.is_a_plugin(handle) == 0 {
+		return handle
+	}
+	return nil
+}
+
 // For returns the library if the process has loaded it and it serves the device, or else nil.
 func For(d core.Device) vendorccl.Library {
 	l := &library{gpu: d.LevelZero()}
 	if l.gpu == nil {
 		return nil
 	}
-	if l.handle = C.find_library(); l.handle == nil {
+	if l.handle = find(); l.handle == nil {
 		return nil
 	}
 	var found bool
@@ -72,17 +77,10 @@ func For(d core.Device) vendorccl.Library {
 
 func (l *library) Name() string { return fmt.Sprint("oneCCL ", l.version) }
 
-// functions has what was found in the library, of which a process has one.
-var functions sync.Map
+var functions nccl.Functions
 
 func (l *library) function(name string) unsafe.Pointer {
-	found, known := functions.Load(name)
-	if !known {
-		text := C.CString(name)
-		defer C.free(unsafe.Pointer(text))
-		found, _ = functions.LoadOrStore(name, C.dlsym(l.handle, text))
-	}
-	return found.(unsafe.Pointer)
+	return functions.Find(name, func(text unsafe.Pointer) unsafe.Pointer { return C.dlsym(l.handle, (*C.char)(text)) })
 }
 
 // through has invoke call a function, and words its result.
@@ -95,10 +93,7 @@ func (l *library) through(name string, invoke func(function unsafe.Pointer) C.in
 	if code == 0 {
 		return nil
 	}
-	var cause string
-	if last := l.function("onecclGetLastError"); last != nil {
-		cause = strings.TrimSpace(C.GoString(C.last_error(last)))
-	}
+	cause := nccl.LastError(l.function("onecclGetLastError"))
 	return fmt.Errorf("%s of %s failed with code %d inside an island: %s. Ranks that each have their own HETLINK_ISLAND do without it",
 		name, l.Name(), code, cmp.Or(cause, "CCL_LOG_LEVEL=info shows why"))
 }
