@@ -9,6 +9,7 @@ import "C"
 
 import (
 	"cmp"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/cabi"
@@ -93,7 +94,15 @@ func (c *Communicator) Manage(r *Request) error {
 	return nil
 }
 
-func underPyTorch() bool { return bool(C.hl_has_pytorch()) }
+// Looking takes the loader's lock. Only a yes is kept, since PyTorch may be loaded later.
+var sawPyTorch atomic.Bool
+
+func underPyTorch() bool {
+	if !sawPyTorch.Load() && bool(C.hl_has_pytorch()) {
+		sawPyTorch.Store(true)
+	}
+	return sawPyTorch.Load()
+}
 
 func (c *Communicator) elementType(code C.int) (core.Type, error) {
 	if code < 0 || int(code) >= c.API.Types {
