@@ -73,7 +73,8 @@ struct hl_net_call {
     int pointer_type;
     int dmabuf;         // or -1
     uint64_t offset;    // in it
-    bool tuned;         // the host asks our tuner
+    int version;        // of the plugin interface
+    bool has_tuner;     // the library that the host loaded exports one
     int hosts, ranks, protocols;
     float *costs;       // for each algorithm and protocol
     bool *may_merge, *has_dmabuf;

@@ -109,7 +109,7 @@ func setUp(c *call) error {
 	case c.verb == C.HL_NET_CONNECT:
 		return devices.list[c.device].connect(c)
 	}
-	devices.list[c.device].describe(bool(c.tuned), (*C.struct_hl_device)(c.out))
+	devices.list[c.device].describe(bool(c.has_tuner) && c.version >= tunedFrom, (*C.struct_hl_device)(c.out))
 	return nil
 }
 

@@ -19,6 +19,9 @@ const (
 	untunedFrom = 8 * perChannel
 )
 
+// tunedFrom is the first version of the net plugin whose hosts all ask this tuner.
+const tunedFrom = 9
+
 // costTable is NCCL's estimate for each algorithm and protocol. A negative one is not allowed.
 type costTable struct {
 	costs     []float32

@@ -6,8 +6,6 @@
 #include "../call.h"
 #include "abi.h"
 
-enum { TUNED_FROM = 9 }; // the first version whose hosts all ask the tuner
-
 int hl_net_init(net_logger log, int traffic_class, void **context, bool *may_merge, bool *has_dmabuf);
 int hl_net_go(struct hl_net_call call);
 int hl_net_say(int code, const char *message); // returns the code

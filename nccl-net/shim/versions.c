@@ -15,7 +15,7 @@ static int devices_v6(int *count) { return TO_GO(HL_NET_DEVICES, .out = count); 
 #define PROPERTIES(v, more)                                                                                          \
     static int properties_v##v(int device, struct net_properties_v##v *out) {                                        \
         struct hl_device d;                                                                                          \
-        int code = TO_GO(HL_NET_DESCRIBE, .device = device, .tuned = TUNES && v >= TUNED_FROM, .out = &d);                                \
+        int code = TO_GO(HL_NET_DESCRIBE, .device = device, .version = v, .has_tuner = TUNES, .out = &d);            \
         if (code != NCCL_SUCCESS) return code;                                                                       \
         *out = (struct net_properties_v##v){.name = d.name, .pci_path = d.pci_path, .guid = device, .speed = d.speed, \
                                             .pointers = d.pointers, .max_comms = 65536, .max_receives = HL_NET_GROUP}; \
