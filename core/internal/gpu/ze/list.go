@@ -34,12 +34,7 @@ func (l *List) Follow(event uintptr) error {
 }
 
 // Mark returns an event that is signalled after all that the list holds.
-func (l *List) Mark() (event uintptr, err error) {
-	if event, err = l.s.event(); err != nil {
-		return 0, err
-	}
-	return event, zeBarrier.Call(l.s.list, event, 0, 0)
-}
+func (l *List) Mark() (uintptr, error) { return l.s.barrier(l.s.list, 0, 0) }
 
 // Reached reports whether a Mark has been signalled.
 func (l *List) Reached(mark uintptr) (bool, error) { return isSignalled(mark) }

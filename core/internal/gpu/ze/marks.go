@@ -23,13 +23,6 @@ type marks struct {
 	following fifo.Queue[uintptr] // for each Follow that a list has yet to get past
 }
 
-func (m *marks) barrier(list, count, awaited uintptr) (event uintptr, err error) {
-	if event, err = m.event(); err != nil {
-		return 0, err
-	}
-	return event, zeBarrier.Call(list, event, count, awaited)
-}
-
 func (m *marks) Mark(list uintptr) (uintptr, error) { return m.barrier(list, 0, 0) }
 
 func (m *marks) Follow(list, event uintptr) error {

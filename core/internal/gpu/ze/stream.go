@@ -49,6 +49,14 @@ func (s *stream) event() (_ uintptr, err error) {
 	return event, err
 }
 
+// barrier appends one to a list, and returns the event that it signals.
+func (s *stream) barrier(list, count, awaited uintptr) (event uintptr, err error) {
+	if event, err = s.event(); err != nil {
+		return 0, err
+	}
+	return event, zeBarrier.Call(list, event, count, awaited)
+}
+
 // recycle takes back an event that nothing waits for any more.
 func (s *stream) recycle(event uintptr) error {
 	err := zeEventReset.Call(event)
