@@ -16,46 +16,55 @@ type detour struct {
 }
 
 func (e *Executor) runInOneCCL(s *sched.Schedule, g vendorccl.Group, stream gpu.Stream) error {
-	d, parts, op := &e.detour, g.Parts, wire.Sum
+	scale := wire.Sum
 	if s.Reduction.Scales() {
-		op, g.Op = wire.Op(s.Reduction.Op), wire.Sum
+		scale, g.Op = wire.Op(s.Reduction.Op), wire.Sum
 	}
-	move := func(to, from, size uint64, op wire.Op) error {
-		d.local.Copy(e.topology, s, to, from, size, op)
-		return e.launch(&d.local, &d.local.Steps[0], stream)
-	}
-	for _, p := range parts {
-		own, first := e.device.(gpu.LevelZero).Holds, wire.Sum
-		if p.Reduces() {
-			first = op
-		}
-		read, written := p.Touches(e.topology)
-		in, out := read, max(written, p.Bytes) // it wants a buffer even where it writes none
-		if read > 0 && first == wire.Sum && own(p.Send) {
-			in = 0
-		}
-		if written > 0 && own(p.Receive) {
-			out = 0
-		}
-		at, err := d.scratch.Reserve(e.device, roundUp(in, wire.ChunkAlign)+out)
-		given := p
-		if out > 0 {
-			given.Receive = at + roundUp(in, wire.ChunkAlign)
-		}
-		if read == 0 {
-			given.Send = given.Receive
-		} else if in > 0 && err == nil {
-			given.Send, err = at, move(at, p.Send, in, first)
-		}
-		if d.part[0], g.Parts = given, d.part[:]; err == nil {
-			err = e.runInLibrary(g)
-		}
-		if out > 0 && written > 0 && err == nil {
-			err = move(p.Receive, given.Receive, written, wire.Sum)
-		}
-		if err != nil {
+	for _, p := range g.Parts {
+		if err := e.runDetoured(s, g, p, scale, stream); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// runDetoured runs one of a group's parts. Unless scale is wire.Sum, it applies to what the part reduces, on the way in.
+func (e *Executor) runDetoured(s *sched.Schedule, g vendorccl.Group, p sched.Part, scale wire.Op, stream gpu.Stream) error {
+	d, device := &e.detour, e.device.(gpu.LevelZero)
+	move := func(to, from, size uint64, op wire.Op) error {
+		d.local.Copy(e.topology, s, to, from, size, op)
+		return e.launch(&d.local, &d.local.Steps[0], stream)
+	}
+	if !p.Reduces() {
+		scale = wire.Sum
+	}
+	read, written := p.Touches(e.topology)
+	in, out := read, max(written, p.Bytes) // it wants a buffer even where it writes none
+	if read > 0 && scale == wire.Sum && device.Holds(p.Send) {
+		in = 0
+	}
+	if written > 0 && device.Holds(p.Receive) {
+		out = 0
+	}
+	at, err := d.scratch.Reserve(e.device, roundUp(in, wire.ChunkAlign)+out)
+	if err != nil {
+		return err
+	}
+	given := p
+	if out > 0 {
+		given.Receive = at + roundUp(in, wire.ChunkAlign)
+	}
+	if read == 0 {
+		given.Send = given.Receive
+	} else if in > 0 {
+		given.Send = at
+		if err := move(at, p.Send, in, scale); err != nil {
+			return err
+		}
+	}
+	d.part[0], g.Parts = given, d.part[:]
+	if err := e.runInLibrary(g); err != nil || out == 0 || written == 0 {
+		return err
+	}
+	return move(p.Receive, given.Receive, written, wire.Sum)
 }
