@@ -132,7 +132,10 @@ func (s *connection) stop(cause error) {
 // leavePath hands what a stopped connection has learnt to its path and its link. The caller holds all three locks.
 func (s *connection) leavePath(cause error) {
 	l, p := s.link, s.path
-	p.connections, p.broken, l.liveness.heard = p.connections-1, p.broken+1, l.liveness.heard || s.heard.Load()
+	p.connections, l.liveness.heard = p.connections-1, l.liveness.heard || s.heard.Load()
+	if s.in.begun { // or else it is a dial that failed, as when the acceptor met the next connection first
+		p.broken++
+	}
 	for _, f := range s.unacked.Items() {
 		if f.gauged {
 			f.gauged, p.flight = false, p.flight-float64(f.Length)

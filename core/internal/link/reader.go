@@ -25,6 +25,7 @@ type inbound struct {
 	wire.Header
 	ended   bool // nothing more may be read
 	hungUp  bool // because the peer closed its end
+	begun   bool // the peer has written something
 	watched bool // dest is, or lies on a GPU, so it is written through spill
 	onGPU   *region
 	failed  error // to write to the GPU
@@ -110,6 +111,7 @@ func (s *connection) read(reads int) (more bool) {
 		}
 		in.dest, in.left, in.stash = in.dest[direct:], in.left-direct, in.buffer[:kept+n-direct]
 		if n > 0 {
+			in.begun = true
 			s.heard.Store(true)
 			if err = s.digest(); err != nil && !errors.As(err, new(connectionFault)) {
 				s.link.lost(fmt.Errorf("it broke the protocol: %w", err))
