@@ -39,26 +39,32 @@ def scraping(ports: list[int]) -> Iterator[None]:
         scraper.join()
 
 
-def collections(log: str, size: int) -> int:
-    """Counts those during the timed calls."""
-    during = log.partition(f"timing {size} x {CALLS}")[2].partition("timed")[0]
-    return len(re.findall(r"gc \d+ @", during))
+def collecting(env: launch.Env, ports: list[int]) -> launch.Env:
+    settings = {"GOGC": "10", "GODEBUG": "gctrace=1"}
+    return lambda rank: {**env(rank), **settings, "HETLINK_METRICS": str(ports[rank])}
+
+
+def fewest_collections(name: str, results: list[launch.Result]) -> list[int]:
+    """Counts those during the timed calls of each size."""
+
+    def count(log: str, size: int) -> int:
+        during = log.partition(f"timing {size} x {CALLS}")[2].partition("timed")[0]
+        return len(re.findall(r"gc \d+ @", during))
+
+    fewest = [min(count(r["log"], size) for r in results) for size in SIZES]
+    if 0 in fewest:
+        raise SystemExit(f"{name}: no garbage was collected at {label(SIZES[fewest.index(0)])}")
+    return fewest
 
 
 def measure(contender: Contender) -> str:
     ports = [launch.free_port(), launch.free_port()]
-    collects = {"GOGC": "10", "GODEBUG": "gctrace=1"}
-    watched = dataclasses.replace(
-        contender,
-        env=lambda rank: {**contender.env(rank), **collects, "HETLINK_METRICS": str(ports[rank])},
-    )
+    watched = dataclasses.replace(contender, env=collecting(contender.env, ports))
     with scraping(ports) if contender.lane else contextlib.nullcontext():
         results = watched.run("timed.py", CALLS, *SIZES, carries=CALLS * sum(SIZES))
+    collected = fewest_collections(contender.name, results) if contender.lane else [0] * len(SIZES)
     cells = []
-    for size in SIZES:
-        fewest = min(collections(r["log"], size) for r in results)
-        if contender.lane and fewest == 0:
-            raise SystemExit(f"{contender.name}: no garbage was collected at {label(size)}")
+    for size, fewest in zip(SIZES, collected, strict=True):
         times = [max(r["sizes"][str(size)][figure] for r in results) for figure in FIGURES]
         cells += [*(f"{time * 1e6:.0f}" for time in times), str(fewest)]
     return line(contender.name, cells)

@@ -99,7 +99,7 @@ def dispatch_and_combine(rank: int, ranks: int) -> dict[str, float]:
         def call(out=out, inputs=inputs, splits=splits) -> None:
             out.extend(trade(x, *splits) for x in inputs)
 
-        times[name] = timed(call, out.clear)
+        times[name] = timed(call, out.clear, 25)
         for got, want in zip(out, expected, strict=True):
             check(name, got.view(torch.uint8), want.view(torch.uint8))
     return times

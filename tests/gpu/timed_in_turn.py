@@ -1,14 +1,16 @@
-"""Runs several of the timed scripts in one process group, since starting takes longer than they do.
+"""One rank of bench_against.py: runs the timed scripts that it is told to, and rests between them.
 
-Each argument is a script's command line.
+Takes the port of the store that has the commands, and its job's name.
 """
 
 import contextlib
 import io
+import itertools
 import json
 import runpy
 import shlex
 import sys
+from datetime import timedelta
 from unittest import mock
 
 import launch
@@ -16,21 +18,22 @@ import torch
 import torch.distributed as dist
 
 
-def play(command: str) -> dict[str, float]:
+def play(command: str) -> str:
     script, *args = shlex.split(command)
     sys.argv = [str(launch.HERE / script), *args]
     with contextlib.redirect_stdout(io.StringIO()) as out:
         runpy.run_path(sys.argv[0], run_name="__main__")
     torch.cuda.empty_cache()
-    result = json.loads(out.getvalue())
-    rows = {f"{size} B": times["median"] for size, times in result.get("sizes", {}).items()}
-    return (
-        rows | result.get("times", {}) | {k: result[k] for k in ("queued", "step") if k in result}
-    )
+    return out.getvalue()
 
 
+port, job = sys.argv[1:]
+store = dist.TCPStore("127.0.0.1", int(port), timeout=timedelta(hours=1))
 dist.init_process_group("nccl", device_id=0)
 with mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT):
-    rows = {name: time for command in sys.argv[1:] for name, time in play(command).items()}
-print(json.dumps({"rows": rows}))
+    for turn in itertools.count():
+        if not (command := store.get(f"{job} {turn}").decode()):
+            break
+        store.set(f"{job} {turn} {dist.get_rank()}", play(command))
+print(json.dumps({}))
 dist.destroy_process_group()
