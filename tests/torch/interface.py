@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from faults import fails
+from hetlink import _backlog
 from torch._subclasses import FakeTensorMode
 from torch.distributed._tools import fake_collectives  # noqa: F401
 from torch.nn.parallel import DistributedDataParallel
@@ -93,10 +94,10 @@ def a_long_backlog_slows_no_call():
     x, rows = torch.tensor(RANK), torch.zeros(2000, 3, dtype=torch.int64)
     if RANK != 0:
         dist.recv(torch.tensor(9), 0)
-    start = time.thread_time()
-    for row in rows:
-        dist.all_gather(list(row), x, async_op=True)
-    assert time.thread_time() - start < 5  # a tenth of that, or a minute if each looks at all
+    with mock.patch.object(_backlog, "extents", wraps=_backlog.extents) as looks:
+        for row in rows:
+            dist.all_gather(list(row), x, async_op=True)
+    assert (RANK == 0) * len(rows) <= looks.call_count <= 10 * len(rows)
     for peer in (1, 2) if RANK == 0 else ():
         dist.send(x, peer)
     dist.all_reduce(rows[0])
