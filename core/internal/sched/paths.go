@@ -90,6 +90,9 @@ func ChooseSizes(members []wire.Member, local bool) wire.Sizes {
 
 // shareOut lets the FIFOs to so many peers pin as much as four of the ring's, for up to 1,024.
 func shareOut(g wire.Geometry, peers int) wire.Geometry {
+	if g.Slots > 32 { // a transfer's chunks are claimed one by one, each after a read across the bus
+		g.Slots, g.SlotSize = g.Slots/2, 2*g.SlotSize
+	}
 	for halvings := bits.Len(uint(max(peers-1, 0))) - 2; halvings > 0; halvings-- {
 		if g.Slots > 8 || (g.SlotSize <= 16<<10 && g.Slots > 4) {
 			g.Slots /= 2
