@@ -19,36 +19,50 @@ func reduces(b *bench) {
 		if e.Size > 2 || b.Brief {
 			more = 4099
 		}
-		xs, ys := e.Pairs(more)
-		var taken, own []byte
-		for i := range xs {
-			taken, own = e.Append(taken, xs[i]), e.Append(own, ys[i])
-		}
-		scalar := uint64(0xfd)
-		if e.IsFloat() {
-			scalar = e.Encode(-0.3)
-		}
-		b.put(b.scalar, e.Append(nil, scalar))
+		check := b.reducer(e, more)
 		for op := range wire.Ops {
-			misalign := uint64((e.Code + int(op)) % 3 * e.Size)
-			p := b.lastStep(wire.Type(e.Code), op, uint64(len(own)), misalign)
-			if op == wire.PreMulSum && e.Code%2 == 0 {
-				p.Scale = scalar
-			} else if op == wire.PreMulSum {
-				p.ScaleAt = b.scalar
-			}
-			b.put(p.Transfers[work.ToNext].Src, own)
-			given := b.run(p, taken)
-			if given == nil {
+			if !check(op, uint64((e.Code+int(op))%3*e.Size)) {
 				break
 			}
-			require.True(b, bytes.Equal(given, b.get(p.Transfers[work.FromPrev].Dst, len(own))), "%s %v: the next rank gets other bits", e.Name, op)
-			for i := range xs {
-				if got, want := e.At(given, i), e.LastStep(int(op), xs[i], ys[i], scalar); !e.Same(got, want) {
-					require.Failf(b, "wrong result", "%s %v of %#x and %#x is %#x, not %#x", e.Name, op, xs[i], ys[i], got, want)
-				}
+		}
+	}
+	b.reducer(reference.Elements[wire.Float32], 2*longPiece/4)(wire.Sum, 0)
+}
+
+// longPiece takes the kernel's loop for aligned copies and float32 sums, and leaves a rest for the other.
+const longPiece = 80 << 10
+
+// reducer returns a check of hard pairs and so many more. That reports false if the GPU lacks the type.
+func (b *bench) reducer(e reference.Element, more int) func(op wire.Op, misalign uint64) bool {
+	xs, ys := e.Pairs(more)
+	var taken, own []byte
+	for i := range xs {
+		taken, own = e.Append(taken, xs[i]), e.Append(own, ys[i])
+	}
+	scalar := uint64(0xfd)
+	if e.IsFloat() {
+		scalar = e.Encode(-0.3)
+	}
+	b.put(b.scalar, e.Append(nil, scalar))
+	return func(op wire.Op, misalign uint64) bool {
+		p := b.lastStep(wire.Type(e.Code), op, uint64(len(own)), misalign)
+		if op == wire.PreMulSum && e.Code%2 == 0 {
+			p.Scale = scalar
+		} else if op == wire.PreMulSum {
+			p.ScaleAt = b.scalar
+		}
+		b.put(p.Transfers[work.ToNext].Src, own)
+		given := b.run(p, taken)
+		if given == nil {
+			return false
+		}
+		require.True(b, bytes.Equal(given, b.get(p.Transfers[work.FromPrev].Dst, len(own))), "%s %v: the next rank gets other bits", e.Name, op)
+		for i := range xs {
+			if got, want := e.At(given, i), e.LastStep(int(op), xs[i], ys[i], scalar); !e.Same(got, want) {
+				require.Failf(b, "wrong result", "%s %v of %#x and %#x is %#x, not %#x", e.Name, op, xs[i], ys[i], got, want)
 			}
 		}
+		return true
 	}
 }
 
@@ -94,8 +108,8 @@ func noticesAnotherCall(b *bench) {
 
 // exchanges sends to itself through one FIFO, more than that holds, and copies beside it.
 func exchanges(b *bench) {
-	const size, piece = 300_007, 16 << 10
-	for turn := range 3 {
+	const size = 300_007
+	for turn, piece := range []uint32{16 << 10, longPiece, 16 << 10} {
 		data := reference.Noise(3*size, turn)
 		b.put(b.src, data)
 		b.launches++

@@ -50,11 +50,36 @@ INLINE void deliver(const struct element *e, struct arithmetic m, struct places 
     }
 }
 
+enum { DEPTH = 8 };
+
+// Copies, or sums float32, with no call or branch between its reads, so that twice as many are in flight. Returns where it has stopped.
+INLINE u32 carry_plainly(struct places to, u32 at, u32 stride) {
+    for (; at + (DEPTH - 1) * stride + 16 <= to.size; at += DEPTH * stride) {
+        vec v[DEPTH];
+        if (to.in)
+            for (u32 i = 0; i < DEPTH; i++) v[i] = load_slot((vec *)(to.in + at + i * stride));
+        else
+            for (u32 i = 0; i < DEPTH; i++) v[i] = *(vec *)(to.src + at + i * stride);
+        if (to.in && to.src)
+            for (u32 i = 0; i < DEPTH; i++) {
+                vec own = *(vec *)(to.src + at + i * stride);
+                v[i].lo = add_singles(v[i].lo, own.lo), v[i].hi = add_singles(v[i].hi, own.hi);
+            }
+        if (to.out)
+            for (u32 i = 0; i < DEPTH; i++) store_slot((vec *)(to.out + at + i * stride), v[i]);
+        if (to.dst)
+            for (u32 i = 0; i < DEPTH; i++) *(vec *)(to.dst + at + i * stride) = v[i];
+    }
+    return at;
+}
+
 INLINE void carry(const struct reduction *r, u32 op, u32 does, struct places to) {
     struct arithmetic m = {op, r->ranks, does, r->scale};
     if (r->scale_at) m.scale = load_bytes(AT(r->scale_at, r->element.bits / 8), r->element.bits / 8).lo;
-    u32 stride = 16 * THREADS;
-    for (u32 at = 16 * THREAD; at < to.size; at += 4 * stride) {
+    u32 stride = 16 * THREADS, at = 16 * THREAD;
+    int is_plain = to.in ? !to.src || (op == SUM && r->element.kind == SINGLE) : to.src && op < AVG;
+    if (is_plain && ((u64)to.src | (u64)to.dst) % 16 == 0) at = carry_plainly(to, at, stride);
+    for (; at < to.size; at += 4 * stride) {
         // Four reads of each kind in flight for each thread hide the bus's latency.
         struct operands a = fetch(to, at), b = fetch(to, at + stride), c = fetch(to, at + 2 * stride), d = fetch(to, at + 3 * stride);
         deliver(&r->element, m, to, at, a);
