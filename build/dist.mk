@@ -35,7 +35,8 @@ RELEASE_SYMBOL := hetlink_private_release_$(subst .,_,$(VERSION))
 GO_SETTINGS := asyncpreemptoff=1,gcshrinkstackoff=1
 
 # Takes the file, and further flags for Go and for the linker.
-build_library = CGO_ENABLED=1 $(GO) build $(2) -buildmode=c-shared -o $(1) -ldflags='-s -w -X runtime.godebugDefault=$(GO_SETTINGS) \
+build_library = CGO_ENABLED=1 $(GO) build $(2) -tags library -buildmode=c-shared -o $(1) \
+	-ldflags='-s -w -E hetlink_start -checklinkname=0 -X runtime.godebugDefault=$(GO_SETTINGS) \
 	-extldflags "$(3) -Wl,-soname,libhetlink.so,--defsym=$(RELEASE_SYMBOL)=hetlink_metrics -Wl,--version-script=$(CURDIR)/cmd/libhetlink/exports.map"' ./cmd/libhetlink
 
 dist/lib/libhetlink.so: $(GO_SOURCES)

@@ -10,4 +10,4 @@ package: all
 
 # It only shows that the Go code builds, so nothing is optimised.
 arm64:
-	GOARCH=arm64 CGO_ENABLED=1 CC=$(ARM64_CC) $(GO) build -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o out/arm64/ ./cmd/...
+	GOARCH=arm64 CGO_ENABLED=1 CC=$(ARM64_CC) $(GO) build -gcflags='all=-N -l -dwarf=false' -ldflags='-s -w' -o out/arm64/ ./cmd/... ./cabi/start

@@ -3,15 +3,13 @@
 //
 // Go runs on the host's threads, and the host may change its handlers, its signal stacks and its masks
 // at any time. So Go sends no signal of its own (see GO_SETTINGS in build/dist.mk), and each of those
-// threads gets a Go stack with room for any handler. Go's own threads block the signals that they can.
+// threads gets a Go stack with room for any handler. Go's own threads block all but those of a fault; see cabi/start.
 #define _GNU_SOURCE
 #include "guard.h"
 
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
-#include <time.h>
 
 #include "_cgo_export.h"
 #include "nccl/result.h"
@@ -39,18 +37,11 @@ __attribute__((constructor(101))) static void before_go(void) {
     for (int number = 1; number < NSIG; number++) sigaction(number, NULL, &hosts_actions[number]);
 }
 
-// Go lets none of its threads block these, nor those that a fault raises.
-static const int unblockable[] = {SIGCHLD, SIGPROF, 34};
-enum { UNBLOCKABLE = sizeof unblockable / sizeof *unblockable };
-
 // Go has now taken SIGPIPE and SIGURG, for which it has no use here, and moved the host's other handlers to its small signal stack.
 __attribute__((constructor)) static void after_go(void) {
-    sigset_t kept;
-    sigemptyset(&kept);
-    for (int i = 0; i < UNBLOCKABLE; i++) sigaddset(&kept, unblockable[i]);
     for (int number = 1; number < NSIG; number++) {
         struct sigaction now, *before = &hosts_actions[number];
-        if (sigismember(&kept, number) || sigaction(number, NULL, &now)) continue;
+        if (sigaction(number, NULL, &now)) continue;
         if (number == SIGPIPE || number == SIGURG || (now.sa_handler == before->sa_handler && now.sa_flags != before->sa_flags))
             sigaction(number, before, NULL);
     }
@@ -59,22 +50,6 @@ __attribute__((constructor)) static void after_go(void) {
 
 // Go raises the limit, and a host that uses select() would overrun its sets.
 void hl_restore_limit(void) { setrlimit(RLIMIT_NOFILE, &hosts_limit); }
-
-// On Go's own threads, a handler without SA_ONSTACK would overflow a goroutine's small stack.
-static void adopt_handlers(void) {
-    static atomic_long last_tick;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    if (atomic_load(&last_tick) == now.tv_nsec) return;
-    atomic_store(&last_tick, now.tv_nsec);
-    for (int i = 0; i < UNBLOCKABLE; i++) {
-        struct sigaction action;
-        if (sigaction(unblockable[i], NULL, &action) || action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN || action.sa_flags & SA_ONSTACK)
-            continue;
-        action.sa_flags |= SA_ONSTACK;
-        sigaction(unblockable[i], &action, NULL);
-    }
-}
 
 // A thread's first call also unblocks signals, which the host may be keeping for sigwait.
 static void prepare_thread(void) {
@@ -98,7 +73,6 @@ int __wrap_pthread_getattr_np(pthread_t thread, pthread_attr_t *attributes) {
 static void run_entry(void *argument) {
     static __thread bool prepared;
     struct hl_entry *entry = argument;
-    adopt_handlers();
     if (!prepared) prepared = true, prepare_thread();
     entry->result = entry->go(entry->call);
 }

@@ -2,7 +2,9 @@ package e2e
 
 import (
 	"fmt"
+	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"syscall"
 	"testing"
@@ -48,6 +50,25 @@ func TestHostKeepsItsMaskAndItsHandlers(t *testing.T) {
 	after := proc(t, r, "status")
 	require.Equal(t, signalsIn(t, before, "SigBlk"), signalsIn(t, after, "SigBlk"))
 	require.Zero(t, signalsIn(t, after, "SigCgt")&(1<<(syscall.SIGURG-1)|1<<(syscall.SIGPIPE-1)))
+}
+
+// Or they would take them from a host that waits for them, and run its handlers on a goroutine's stack.
+func TestGosThreadsBlockTheHostsSignals(t *testing.T) {
+	j := newJob(t, harness.Lanes("tcp"))
+	r := j.add(harness.Host)
+	own := entries(t, r, "task")
+	j.join(harness.Host).allReduce(float32s, 5_000_003, sum, layout{})
+	all := entries(t, r, "task")
+	require.Greater(t, len(all), len(own)+2)
+	for _, task := range all {
+		if slices.ContainsFunc(own, func(e os.DirEntry) bool { return e.Name() == task.Name() }) {
+			continue
+		}
+		blocked := signalsIn(t, proc(t, r, "task/"+task.Name()+"/status"), "SigBlk")
+		for _, signal := range []syscall.Signal{syscall.SIGCHLD, syscall.SIGPROF, 34, syscall.SIGALRM, syscall.SIGTERM} {
+			require.NotZero(t, blocked&(1<<(signal-1)), "%v", signal)
+		}
+	}
 }
 
 func TestCallsFromASmallStackOrAFibre(t *testing.T) {
