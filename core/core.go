@@ -39,9 +39,9 @@ func NewID() (ID, error) {
 
 var errNoKey = fault.Argument.Errorf("NCCL_COMM_ID needs HETLINK_KEY_FILE on every rank, since anybody could join at that address without a key")
 
-// NewSharedID is NewID, but under NCCL_COMM_ID it returns the same id in every process, whose ranks then meet at that address.
+// NewSharedID is NewID, but under NCCL_COMM_ID ranks meet at that address, and so each may make its own.
 func NewSharedID() (ID, error) {
-	_, cfg, err := process.Start()
+	node, cfg, err := process.Start()
 	switch {
 	case err != nil || cfg.CommID == "":
 		return NewID()
@@ -49,7 +49,7 @@ func NewSharedID() (ID, error) {
 		return ID{}, errNoKey
 	}
 	at, err := cfg.MeetingPlace()
-	return wire.MakeID(wire.PlaceAt(at)), err
+	return wire.MakeID(wire.PlaceFor(at, node.ID())), err
 }
 
 // IsVendors reports whether the id looks like one that NCCL or RCCL made.

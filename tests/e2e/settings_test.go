@@ -48,6 +48,22 @@ func TestRanksMeetAtNCCLCommID(t *testing.T) {
 	}
 }
 
+// Each pair's first rank makes its id, as under PyTorch. Rank 3 comes while rank 0 listens.
+func TestRankThatWasGivenAnIDJoinsNoOtherAtNCCLCommID(t *testing.T) {
+	j := newJob(t, "NCCL_COMM_ID=127.0.0.1:"+freePort(t))
+	j.options.Env = append(j.options.Env, "HETLINK_KEY_FILE="+j.file("key", "the key of this test and no other"))
+	j.addIslands("hhhh")
+	ids, calls := []string{j.ranks[0].Do("id").Text, j.ranks[2].Do("id").Text}, make([]harness.Pending, 4)
+	join := func(i int) { calls[i] = j.ranks[i].Send(harness.Here, "init", 2, i%2, ids[i/2]) }
+	join(0)
+	join(3)
+	time.Sleep(500 * time.Millisecond)
+	join(1)
+	j.among(calls, 0, 1).allReduce(float32s, 1009, sum, layout{})
+	join(2)
+	j.among(calls, 2, 3).allReduce(float32s, 1009, sum, layout{})
+}
+
 func TestNCCLCommIDNeedsTheKey(t *testing.T) {
 	j := newJob(t, "NCCL_COMM_ID=127.0.0.1:"+freePort(t))
 	j.refused(j.add(harness.Host).Send(harness.Here, "id"), invalidArgument, "NCCL_COMM_ID needs HETLINK_KEY_FILE")

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"bytes"
+	"crypto/rand"
 	"hash/crc32"
 	"net/netip"
 
@@ -153,7 +154,18 @@ func PlaceAt(at netip.AddrPort) Address {
 	return Address{Secret: Key{}.Derive(LabelPlace, le.AppendUint16(at.Addr().AsSlice(), at.Port())), Lanes: OffersTCP, Port: at.Port(), IPs: []netip.Addr{at.Addr()}}
 }
 
-// IsPlace reports whether PlaceAt made the address.
+// PlaceFor is PlaceAt for an id. In place of the secret it has its maker's node and random bytes, which tell it from other ids.
+func PlaceFor(at netip.AddrPort, maker uint64) Address {
+	place := PlaceAt(at)
+	_, _ = rand.Read(place.Secret[:]) // never fails
+	le.PutUint64(place.Secret[:], maker)
+	return place
+}
+
+// Maker returns the node that was given to PlaceFor.
+func (a Address) Maker() uint64 { return le.Uint64(a.Secret[:]) }
+
+// IsPlace reports whether PlaceAt or PlaceFor made the address.
 func (a Address) IsPlace() bool { return a.Node == 0 && len(a.IPs) > 0 }
 
 // ParseID returns the address where the ranks meet.
