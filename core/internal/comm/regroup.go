@@ -9,7 +9,9 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/core/vendorccl"
+	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // Split makes a communicator of the ranks of each colour, in the order of their keys. Every rank calls it.
@@ -101,6 +103,12 @@ func (c *Communicator) regroup(r bootstrap.Regroup, wish wire.Visit, self Self) 
 			}
 		}()
 	}
+	defer awake.Remind(c.peers.Node.Timeout(), func(waited time.Duration) {
+		if now := c.journal.regrouping.Load(); now != nil {
+			logging.Log.Warn("still waiting for every rank to make a communicator from this one; one that is in another call never will",
+				"rank", c.topology.Rank, "awaited", c.peers.Name(now.awaited), "after", waited)
+		}
+	})()
 	err = r.Run(wish, func(ctx context.Context, seat wire.Seat) (err error) {
 		self.Rank, self.Size = int(seat.Rank), int(seat.Size)
 		child, err = Join(ctx, c.peers.Node, seat.Root, self)
