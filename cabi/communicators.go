@@ -56,13 +56,13 @@ const mostInArray = 1 << 24
 // readCall appends any transfers to room. It relies on hetlink.h having the core's codes.
 func readCall(from *C.hetlink_call, stream C.uintptr_t, room []core.Transfer) (k call, err error) {
 	switch {
-	case from.kind > C.HETLINK_EXCHANGE:
+	case from.kind > C.HETLINK_ALL_TO_ALL:
 		return k, Invalid("%d is not a hetlink_kind", int32(from.kind))
 	case from._type > C.HETLINK_FLOAT8_E5M2_FNUZ:
 		return k, Invalid("%d is not a hetlink_type", int32(from._type))
 	case from.op > C.HETLINK_AVERAGE:
 		return k, Invalid("%d is not a hetlink_op", int32(from.op))
-	case from.kind != C.HETLINK_EXCHANGE:
+	case from.kind < C.HETLINK_EXCHANGE:
 	case (from.send == nil && from.count > 0) || from.count > mostInArray:
 		return k, Invalid("the array of transfers is NULL, or has more than %d", mostInArray)
 	default:
@@ -91,6 +91,8 @@ func (k *call) run(comm *core.Communicator) error {
 		return comm.AllGather(k.Call)
 	case C.HETLINK_BROADCAST:
 		return comm.Broadcast(k.Call, k.root)
+	case C.HETLINK_ALL_TO_ALL:
+		return comm.ExchangeAs(core.Pattern{Kind: core.UnevenAllToAll}, k.transfers, k.Stream)
 	default:
 		return comm.Exchange(k.transfers, k.Stream)
 	}

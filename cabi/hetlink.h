@@ -163,7 +163,8 @@ typedef enum {
     HETLINK_BROADCAST = 2,
     HETLINK_REDUCE = 3,
     HETLINK_REDUCE_SCATTER = 4,
-    HETLINK_EXCHANGE = 5
+    HETLINK_EXCHANGE = 5,
+    HETLINK_ALL_TO_ALL = 6 /* an exchange that every rank makes, so that none takes the bytes of another call */
 } hetlink_kind;
 
 /* The arguments of the function of that name. For an exchange, send is the array of transfers. */

@@ -203,6 +203,8 @@ const (
 	Gather   = PatternKind(wire.Gather)
 	Scatter  = PatternKind(wire.Scatter)
 	AllToAll = PatternKind(wire.AllToAll)
+	// UnevenAllToAll has no Count or Type, since each transfer has its own size.
+	UnevenAllToAll = AllToAll + 1
 )
 
 // Exchange runs transfers so that none waits for another. It is ordered with
@@ -213,13 +215,16 @@ func (c *Communicator) Exchange(transfers []Transfer, streams ...uintptr) error 
 	return c.ExchangeAs(Pattern{}, transfers, streams...)
 }
 
-// ExchangeAs is Exchange for transfers that make up a pattern, from one buffer and to one buffer.
+// ExchangeAs is Exchange for transfers that make up a pattern.
 func (c *Communicator) ExchangeAs(p Pattern, transfers []Transfer, streams ...uintptr) error {
-	if p.Kind > AllToAll || wire.Type(p.Type) >= wire.Types {
+	if p.Kind > UnevenAllToAll || wire.Type(p.Type) >= wire.Types {
 		return fault.Argument.Errorf("there is no pattern of kind %d and type %d", p.Kind, p.Type)
 	}
 	if len(streams) == 0 {
 		return fault.Argument.Errorf("an exchange needs a stream")
+	}
+	if p.Kind == UnevenAllToAll {
+		return c.c.Exchange(wire.Uneven, transfers, streams)
 	}
 	return c.c.Exchange(wire.CopySignature(wire.Collective(p.Kind), p.Count, wire.Type(p.Type), p.Root), transfers, streams)
 }

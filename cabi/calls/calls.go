@@ -61,11 +61,13 @@ func (c *Communicator) Submit(r *Request, g *Group) error {
 	t, err := c.elementType(r._type)
 	switch {
 	case err != nil:
-		return err
 	case r.verb <= C.HL_BROADCAST:
 		err = c.collective(r, t, g)
 	default:
 		err = c.transfer(r, t, g)
+	}
+	if g != nil { // many programs check only its end
+		g.refused = cmp.Or(g.refused, err)
 	}
 	if g != nil || r.stream != 0 {
 		return err

@@ -14,6 +14,7 @@ type Group struct {
 	made, batches      []*batch // those in use are the first that were made
 	onGPUs             []*batch
 	connects, blocking workers
+	refused            error // the first of its requests that was
 }
 
 // Groups has each thread's open group, which is an API's own type around a Group.
@@ -52,7 +53,7 @@ type batch struct {
 	transfers   []core.Transfer
 	streams     []uintptr // of the transfers
 	patterns    []part    // of the calls that the transfers are from
-	plain       bool      // one has none
+	plain       bool      // one has none, or disturbs another, so all run together
 	overtaken   bool      // a collective was made after one that has, and runs before it
 
 	runAll, connect, wait func() error // jobs for workers, made once
@@ -61,7 +62,22 @@ type batch struct {
 // part is a call's pattern, and where its transfers end.
 type part struct {
 	core.Pattern
-	end int
+	end            int
+	sent, received span
+}
+
+// span covers some buffers.
+type span struct{ start, end uint64 }
+
+func (s span) with(t core.Transfer) span {
+	return span{min(cmp.Or(s.start, t.Address), t.Address), max(s.end, t.Address+t.Bytes)}
+}
+
+func (s span) overlaps(other span) bool { return max(s.start, other.start) < min(s.end, other.end) }
+
+// disturbs reports whether it would matter that one runs after the other.
+func (p part) disturbs(other part) bool {
+	return p.received.overlaps(other.sent) || p.received.overlaps(other.received) || p.sent.overlaps(other.received)
 }
 
 func newBatch() *batch {
@@ -88,7 +104,16 @@ func (g *Group) batchOf(c *Communicator) *batch {
 }
 
 func (b *batch) add(pattern core.Pattern, transfers []core.Transfer, stream uintptr) {
-	b.patterns, b.plain = append(b.patterns, part{pattern, len(b.transfers) + len(transfers)}), b.plain || pattern == core.Pattern{}
+	p := part{Pattern: pattern, end: len(b.transfers) + len(transfers)}
+	for _, t := range transfers {
+		if t.Bytes > 0 && t.Sends {
+			p.sent = p.sent.with(t)
+		} else if t.Bytes > 0 {
+			p.received = p.received.with(t)
+		}
+	}
+	b.plain = b.plain || pattern == core.Pattern{} || slices.ContainsFunc(b.patterns, p.disturbs)
+	b.patterns = append(b.patterns, p)
 	if b.transfers = append(b.transfers, transfers...); !slices.Contains(b.streams, stream) {
 		b.streams = append(b.streams, stream)
 	}
@@ -123,6 +148,10 @@ func (b *batch) runTransfers() (err error) {
 // Run runs the requests, returns the first error, and leaves the group empty.
 func (g *Group) Run() error {
 	defer g.empty()
+	return cmp.Or(g.refused, g.runOnEachDevice())
+}
+
+func (g *Group) runOnEachDevice() error {
 	if err := g.checkOverlaps(); err != nil {
 		return err
 	}
@@ -199,7 +228,7 @@ func (g *Group) empty() {
 		b.comm, b.collectives, b.transfers, b.streams = nil, emptied(b.collectives), b.transfers[:0], b.streams[:0]
 		b.patterns, b.plain, b.overtaken = b.patterns[:0], false, false
 	}
-	g.batches, g.onGPUs = nil, g.onGPUs[:0]
+	g.batches, g.onGPUs, g.refused = nil, g.onGPUs[:0], nil
 }
 
 // Joins is the calls of one thread that make communicators, perhaps several ranks of one.

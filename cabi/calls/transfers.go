@@ -69,7 +69,7 @@ func (c *Communicator) transfers(list []core.Transfer, r *Request, t core.Type) 
 	return list, err
 }
 
-// pattern returns none for sends, receives and an uneven all-to-all, whose ranks need not agree.
+// pattern returns none for a send or a receive.
 func (r *Request) pattern(t core.Type) core.Pattern {
 	switch r.verb {
 	case C.HL_GATHER:
@@ -78,8 +78,10 @@ func (r *Request) pattern(t core.Type) core.Pattern {
 		return core.Pattern{Kind: core.Scatter, Count: uint64(r.count), Type: t, Root: int(r.root)}
 	case C.HL_ALL_TO_ALL:
 		return core.Pattern{Kind: core.AllToAll, Count: uint64(r.count), Type: t}
+	case C.HL_SEND, C.HL_RECV:
+		return core.Pattern{}
 	}
-	return core.Pattern{}
+	return core.Pattern{Kind: core.UnevenAllToAll}
 }
 
 func (c *Communicator) transfer(r *Request, t core.Type, g *Group) (err error) {

@@ -299,3 +299,59 @@ func TestReceiveFromARankThatWaitsForABroadcastIsTold(t *testing.T) {
 	collective{"Broadcast", 4, sum, 0, int32s}.start(j.ranks[1], at, at)
 	j.refused(j.transfer(j.ranks[0], "ncclRecv", 1, 16), invalidUsage, "its sender, rank 1 .* called broadcast of 4 int32 from rank 0")
 }
+
+// A call of no elements sends nothing, and after a plain send the ranks no longer count their calls.
+func TestEmptyCallAfterASendMixesNoTwoSteps(t *testing.T) {
+	for _, kind := range []harness.Kind{harness.Host, harness.SimCUDA} {
+		for _, function := range []string{"AlltoAll", "Scatter"} {
+			j := newJob(t).join(kind, kind)
+			sent := j.transfer(j.ranks[0], "ncclSend", 1, 8)
+			j.ok(j.transfer(j.ranks[1], "ncclRecv", 0, 8))
+			j.ok(sent)
+			full, empty := collective{function, 4, sum, 0, int32s}, collective{function, 0, sum, 0, int32s}
+			require.Contains(t, j.disagreeOn([][]collective{{empty, full}, {full, full}}), "they disagree on an earlier")
+		}
+	}
+}
+
+func TestRankMaySpellOutAnEmptyCall(t *testing.T) {
+	j := newJob(t).join(harness.Host, harness.SimCUDA)
+	a, b := j.ranks[0], j.ranks[1]
+	j.ok(a.Call("ncclAlltoAll", 0, 0, 0, uint8s.Code, a.Comm, a.Stream))
+	j.ok(b.Call("ncclSend", 0, 0, uint8s.Code, 0, b.Comm, b.Stream))
+	j.allToAllInPlace(8)
+	j.finish()
+}
+
+func TestUnevenAllToAllMixesNoTwoSteps(t *testing.T) {
+	j := newJob(t).join(hosts(2)...)
+	call := func(r *harness.Rank, toSecond int) harness.Pending {
+		words := func(a, b int) uint64 { return j.upload(r, repeated(1, a, 0, b, 0)) }
+		from, to := j.upload(r, noise(8, 0)), j.upload(r, noise(8, 1))
+		return r.Call("ncclAllToAllv", from, words(4, toSecond), words(0, 4), to, words(4, 4), words(0, 4), uint8s.Code, r.Comm, r.Stream)
+	}
+	j.allToAllInPlace(8) // which connects them
+	waiting := call(j.ranks[1], 4)
+	j.ok(call(j.ranks[0], 0))
+	call(j.ranks[0], 4)
+	j.refused(waiting, invalidUsage, "the ranks made different calls")
+}
+
+func TestGroupsEndReportsACallThatWasRefused(t *testing.T) {
+	j := newJob(t).join(hosts(2)...)
+	r := j.ranks[0]
+	at := j.upload(r, noise(16, 0))
+	r.Call("ncclGroupStart")
+	j.refused(r.Call("ncclAllReduce", at, at, 4, int32s.Code, 77, r.Comm, 0), invalidArgument, "77")
+	j.refused(r.Call("ncclGroupEnd"), invalidArgument, "77")
+	j.allToAll(func(int, int) int { return 8 }, false) // in a group again
+}
+
+func TestSplitThatWaitsNamesTheRank(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, "HETLINK_TIMEOUT=2").join(hosts(2)...)
+	r := j.ranks[0]
+	r.Call("ncclCommSplit", r.Comm, 0, 0, "out", 0)
+	said := regexp.MustCompile(`still waiting for every rank to make a communicator.*awaited="rank 1 `)
+	require.Eventually(t, func() bool { return said.MatchString(r.Log()) }, harness.Patience, 50*time.Millisecond)
+}

@@ -109,3 +109,23 @@ func TestSwapInPlaceMeetsAPeerThatSendsFirst(t *testing.T) {
 	j.holds(a, ours, inputs[1], "the swap")
 	j.holds(b, theirs, inputs[0], "the peer's receive")
 }
+
+// Only the first rank has a plain send in the group, which must change nothing.
+func TestCallsOfAGroupReadTheirBuffersBeforeAnyReceives(t *testing.T) {
+	j := newJob(t).join(harness.Host, harness.SimCUDA)
+	inputs, results, ends := j.noise(16), make([]uint64, 2), make([]harness.Pending, 2)
+	for i, r := range j.ranks {
+		first, second := j.upload(r, make([]byte, 16)), j.upload(r, inputs[i])
+		results[i] = j.upload(r, make([]byte, 16))
+		r.Call("ncclGroupStart")
+		r.Call("ncclAlltoAll", first, second, 8, uint8s.Code, r.Comm, r.Stream)
+		if r.Call("ncclAlltoAll", second, results[i], 8, uint8s.Code, r.Comm, r.Stream); i == 0 {
+			r.Call("ncclSend", 0, 0, uint8s.Code, 0, r.Comm, r.Stream)
+		}
+		ends[i] = r.Call("ncclGroupEnd")
+	}
+	for i, r := range j.ranks {
+		j.ok(ends[i])
+		j.holds(r, results[i], slices.Concat(inputs[0][8*i:][:8], inputs[1][8*i:][:8]), "the second all-to-all")
+	}
+}

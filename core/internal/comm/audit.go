@@ -28,6 +28,8 @@ type audit struct {
 	mu              sync.Mutex
 	next            wire.Position
 	unsure, replays bool
+	empties         uint // calls with a count of 0 since the last on the ring
+	spelledEmpty    bool // a transfer of no bytes may have stood for a further one
 
 	made  [256]wire.Made // the latest
 	count uint
@@ -73,9 +75,20 @@ func (a *audit) number(s wire.Signature) wire.Signature {
 	case a.replays:
 		return s.Unnumbered()
 	case a.unsure:
-		return s.After(a.next)
+		s = s.After(a.next)
+	default:
+		s = s.At(a.next)
 	}
-	return s.At(a.next)
+	if a.spelledEmpty {
+		return s
+	}
+	return s.AfterEmpties(a.empties)
+}
+
+func (a *audit) loseCountOfEmpties() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.spelledEmpty = true
 }
 
 func (a *audit) loseTrack(forGood bool) {
@@ -92,9 +105,12 @@ func (a *audit) enter(s wire.Signature, onRing bool) {
 		a.made[a.count%uint(len(a.made))] = made
 		a.count++
 	}
+	if s.IsEmpty() {
+		a.empties++
+	}
 	if a.next++; onRing {
 		a.withdraw()
-		a.next, a.unsure = (made.Position>>32+1)<<32, false
+		a.next, a.unsure, a.empties, a.spelledEmpty = (made.Position>>32+1)<<32, false, 0, false
 	} else if known && len(a.unsent) < wire.MaxCalls {
 		if a.unsent = made.Append(a.unsent); len(a.unsent) == wire.MadeSize {
 			a.timer.Reset(reportEvery)

@@ -67,6 +67,9 @@ func (c *Communicator) exchangeOn(stream gpu.Stream, others []uintptr, pattern w
 
 // enterPattern tells the audit of a call before it waits for any peer, and returns the signature of its transfers.
 func (c *Communicator) enterPattern(pattern wire.Signature, transfers []sched.Transfer, stream gpu.Stream) (wire.Signature, error) {
+	if (pattern.IsTransfer() || pattern == wire.Uneven) && (len(transfers) == 0 || slices.ContainsFunc(transfers, func(t sched.Transfer) bool { return t.Bytes == 0 })) {
+		defer c.audit.loseCountOfEmpties()
+	}
 	if pattern.IsTransfer() {
 		c.audit.loseTrack(false)
 		return 0, nil
@@ -75,7 +78,7 @@ func (c *Communicator) enterPattern(pattern wire.Signature, transfers []sched.Tr
 	for _, sends := range [2]bool{true, false} {
 		var start, end uint64
 		for _, t := range transfers {
-			if t.Sends == sends {
+			if t.Sends == sends && t.Bytes > 0 {
 				start, end = min(cmp.Or(start, t.Address), t.Address), max(end, t.Address+t.Bytes)
 			}
 		}

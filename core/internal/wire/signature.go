@@ -35,22 +35,25 @@ type Signature uint64
 
 // Where its fields start. The count, which is in bytes unless the call reduces, starts at 0.
 const (
-	rootAt   = 34
-	lapAt    = 44 // see At
-	typeAt   = 50 // 1 + the type, or 0 for any
-	kindAt   = 54
-	numberAt = 59 // 0 for any; see At
+	rootAt    = 34
+	lapAt     = 44 // see At
+	emptiesAt = 47 // see AfterEmpties
+	typeAt    = 50 // 1 + the type, or 0 for any
+	kindAt    = 54
+	numberAt  = 59 // 0 for any; see At
 
-	countMask  Signature = 1<<rootAt - 1
-	rootMask   Signature = 1<<typeAt - 1<<rootAt
-	epochMask  Signature = 1<<lapAt - 1<<rootAt
-	lapMask              = rootMask &^ epochMask
-	typeMask   Signature = 1<<kindAt - 1<<typeAt
-	numberMask Signature = 1<<64 - 1<<numberAt
+	countMask   Signature = 1<<rootAt - 1
+	rootMask    Signature = 1<<typeAt - 1<<rootAt
+	epochMask   Signature = 1<<lapAt - 1<<rootAt
+	lapMask     Signature = 1<<emptiesAt - 1<<lapAt
+	emptiesMask Signature = 1<<typeAt - 1<<emptiesAt
+	typeMask    Signature = 1<<kindAt - 1<<typeAt
+	numberMask  Signature = 1<<64 - 1<<numberAt
 
-	exactCounts = 1 << (rootAt - 1) // larger ones are hashed
-	numbers     = 31
-	epochs      = 1023
+	exactCounts  = 1 << (rootAt - 1) // larger ones are hashed
+	numbers      = 31
+	epochs       = 1023
+	emptiesCycle = 7
 )
 
 // TransferSignature returns the signature of a send or a receive.
@@ -78,6 +81,12 @@ func CopySignature(c Collective, count uint64, t Type, root int) Signature {
 	}
 	return s
 }
+
+// Uneven is the signature of an all-to-all in which each transfer has its own number of bytes.
+const Uneven = Signature(AllToAll)<<kindAt | countMask
+
+// IsEmpty reports whether the call has a count of 0.
+func (s Signature) IsEmpty() bool { return s&countMask == 0 }
 
 // Kind leaves out a reduction's operation.
 func (s Signature) Kind() Collective {
@@ -109,6 +118,15 @@ func (s Signature) After(p Position) Signature {
 	return s.Unnumbered() | (1+Signature(p>>32)%epochs)<<rootAt
 }
 
+// AfterEmpties adds to a numbered signature how many calls of the lower half had a count of 0.
+// Those send nothing, so only this keeps the calls after them apart where the lower half is not known.
+func (s Signature) AfterEmpties(count uint) Signature {
+	if s.Kind() >= Broadcast {
+		return s
+	}
+	return s | Signature(1+count%emptiesCycle)<<emptiesAt
+}
+
 // Unnumbered returns a signature that agrees with the same call at any position.
 func (s Signature) Unnumbered() Signature { return s &^ s.positionMask() }
 
@@ -126,10 +144,12 @@ func (s Signature) positionMask() Signature {
 func (s Signature) stated(other Signature) Signature {
 	mask := s.positionMask()
 	if s&numberMask == 0 || other&numberMask == 0 {
-		mask &= epochMask
+		mask &= epochMask | emptiesMask
 	}
-	if s&epochMask == 0 || other&epochMask == 0 {
-		mask &^= epochMask
+	for _, part := range [...]Signature{epochMask, emptiesMask} {
+		if s&part == 0 || other&part == 0 {
+			mask &^= part
+		}
 	}
 	return mask
 }
@@ -140,7 +160,12 @@ func (s Signature) Agrees(other Signature) bool {
 }
 
 // IsSameCall is Agrees for two that have never been numbered, and so have their roots.
-func (s Signature) IsSameCall(other Signature) bool { return s.tolerates(other, s^other) }
+func (s Signature) IsSameCall(other Signature) bool {
+	if s == Uneven || other == Uneven {
+		return s.tolerates(other, (s ^ other).Uncounted())
+	}
+	return s.tolerates(other, s^other)
+}
 
 func (s Signature) tolerates(other, differ Signature) bool {
 	if s&typeMask == 0 || other&typeMask == 0 {
@@ -182,9 +207,12 @@ func (s Signature) describe(rooted bool) string {
 			size = t.Size()
 		}
 	}
-	if count < exactCounts {
+	switch {
+	case s == Uneven:
+		text += " with a size for each rank"
+	case count < exactCounts:
 		text += fmt.Sprintf(" of %d %s", count/size, unit)
-	} else {
+	default:
 		text += fmt.Sprintf(" of %d or more %s", exactCounts/size, unit)
 	}
 	switch root := uint16(s >> rootAt); {
