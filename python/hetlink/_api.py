@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
@@ -20,7 +21,7 @@ OPS = ("SUM", "PRODUCT", "MAX", "MIN", "AVG")
 BYTE = TYPES.index("uint8")
 
 # By hetlink_kind.
-ALL_REDUCE, ALL_GATHER, BROADCAST, REDUCE, REDUCE_SCATTER, EXCHANGE = range(6)
+ALL_REDUCE, ALL_GATHER, BROADCAST, REDUCE, REDUCE_SCATTER, EXCHANGE, ALL_TO_ALL = range(7)
 ANY_RANK = PENDING = -1
 
 _SIGNATURES = {
@@ -83,13 +84,32 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def call(name: str, *arguments: object) -> bool:
-    """Returns false if the time ran out."""
+def call(name: str, *arguments: object) -> None:
     library = _library()
-    status = getattr(library, f"hetlink_{name}")(*arguments)
-    if status > 0:
+    if getattr(library, f"hetlink_{name}")(*arguments) > 0:
         raise Error(library.hetlink_last_error().decode(errors="replace"))
-    return bool(status != PENDING)
+
+
+class Handle:
+    """A request of hetlink.h. The core tells its outcome only once."""
+
+    def __init__(self, number: int) -> None:
+        self._number, self.size = number, c_size_t()
+        self._outcomes: list[tuple[int, bytes]] = []  # the first counts
+
+    def wait(self, seconds: float) -> bool:
+        """Reports whether it has ended. A signal's handler may call this in the middle."""
+        if not self._outcomes:
+            library, arguments = _library(), (milliseconds(seconds), ctypes.byref(self.size))
+            # No bytecode runs between the call and the list, so no handler can raise there.
+            statuses = itertools.starmap(library.hetlink_wait, [(self._number, *arguments)])
+            causes = itertools.starmap(library.hetlink_last_error, [()])
+            self._outcomes.extend(zip(filter(PENDING.__ne__, statuses), causes, strict=False))
+        return bool(self._outcomes)
+
+    def error(self) -> Error | None:
+        status, cause = self._outcomes[0]
+        return Error(cause.decode(errors="replace")) if status else None
 
 
 def make(name: str, *arguments: object) -> int:

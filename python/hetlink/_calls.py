@@ -22,6 +22,18 @@ def _elements(tensor: Tensor) -> tuple[int, int]:
     return tensor.nbytes, _api.BYTE
 
 
+def write(tensor: Tensor, result: Tensor) -> None:
+    """Like the core's own writes, it leaves the version alone that autograd checks."""
+    if 0 not in tensor.stride() or tensor.is_contiguous():
+        tensor.data.copy_(result)
+        return
+    # An expanded tensor, such as a sum's gradient, has one place for several elements.
+    own = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+    tensor.data[own].copy_(result[own])
+    if not torch.allclose(result[own], result, 0, 0, equal_nan=True):
+        raise ValueError("hetlink: elements of the output share memory, but their results differ")
+
+
 class Reduction:
     """One of PyTorch's operations on one type, which is refused before any rank is involved."""
 
@@ -89,7 +101,7 @@ class Calls:
     def update(self, tensor: Tensor) -> Tensor:
         usable = self.read(tensor)
         if usable is not tensor:
-            self.sequels.append(lambda: tensor.copy_(usable))
+            self.sequels.append(lambda: write(tensor, usable))
         return usable
 
     def _gathered(self, tensor: Tensor) -> Tensor:
@@ -104,7 +116,7 @@ class Calls:
 
     def all_reduce(self, output: Tensor, tensor: Tensor, how: Reduction) -> None:
         if how.fold:
-            self._fold(tensor, how, output.copy_)
+            self._fold(tensor, how, functools.partial(write, output))
         else:
             out = self.update(output)
             self._reduce(out if output is tensor else self.read(tensor), out, _api.ALL_REDUCE, how)
@@ -113,7 +125,7 @@ class Calls:
         to = tensor if to is None else to
         if how.fold:
             self._fold(
-                tensor, how, lambda result: root != self._rank or to.copy_(result.view_as(to))
+                tensor, how, lambda result: root != self._rank or write(to, result.view_as(to))
             )
         else:
             out = self.update(to) if root == self._rank else self.read(tensor)
@@ -122,7 +134,7 @@ class Calls:
     def reduce_scatter(self, output: Tensor, whole: Tensor, how: Reduction) -> None:
         if how.fold:
             shape = (self._size, *output.shape)
-            self._fold(whole, how, lambda result: output.copy_(result.view(shape)[self._rank]))
+            self._fold(whole, how, lambda result: write(output, result.view(shape)[self._rank]))
         else:
             self._reduce(self.read(whole), self.update(output), _api.REDUCE_SCATTER, how)
 
@@ -167,9 +179,10 @@ class Calls:
         """Each sequence has a place for every rank."""
         places = [(x, peer, True) for peer, x in enumerate(sends)]
         places += [(x, peer, False) for peer, x in enumerate(receives)]
-        self.transfer([Transfer(x, peer, way) for x, peer, way in places if x is not None])
+        transfers = [Transfer(x, peer, way) for x, peer, way in places if x is not None]
+        self.transfer(transfers, _api.ALL_TO_ALL)
 
-    def transfer(self, transfers: Sequence[Transfer]) -> None:
+    def transfer(self, transfers: Sequence[Transfer], kind: int = _api.EXCHANGE) -> None:
         buffers = [
             ((self.read if way else self.update)(x), peer, way) for x, peer, way in transfers
         ]
@@ -177,9 +190,7 @@ class Calls:
         array = (_api.Transfer * len(buffers))(*fields)
         self._lists.append(array)
         self.buffers += (x for x, _, _ in buffers)
-        self._calls.append(
-            _api.Call(_api.EXCHANGE, 0, 0, 0, ctypes.addressof(array), 0, len(array))
-        )
+        self._calls.append(_api.Call(kind, 0, 0, 0, ctypes.addressof(array), 0, len(array)))
 
     def sum_sparse(self, outputs: Sequence[Tensor], own: Tensor, counts: list[int]) -> None:
         """Each rank's own is coalesced, and has so many entries. All add them up in one order."""

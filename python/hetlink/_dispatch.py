@@ -1,4 +1,4 @@
-"""Lets dispatch modes and tensor subclasses see a group's calls, as they see other backends'.
+"""Lets dispatch modes, transforms and tensor subclasses see a group's calls, like other backends'.
 
 Only a group in C++ calls the operators of torch.ops.c10d. So such a call goes to a twin of that
 kind, and comes back to the group from below the modes and subclasses.
@@ -83,8 +83,14 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors(x)
 
 
-def _is_subclass(x: Tensor) -> bool:
-    return type(x) is not Tensor and torch._C._dispatch_keys(x).has(DispatchKey.Python)
+def _is_special(x: Tensor) -> bool:
+    is_subclass = type(x) is not Tensor and torch._C._dispatch_keys(x).has(DispatchKey.Python)
+    return bool(is_subclass or x.is_meta)
+
+
+def _is_watched() -> bool:
+    """By a mode, or by one of torch.func's transforms."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
 
 
 def _options(named: dict[str, Any], given: Any) -> Options:
@@ -124,7 +130,7 @@ def _visible(name: str, method: Callable[..., Base]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(group: Group, *arguments: Any, **keywords: Any) -> Any:
         values = (*arguments, *keywords.values())
-        if not (torch._C._len_torch_dispatch_stack() or any(map(_is_subclass, _tensors(values)))):
+        if not (_is_watched() or any(map(_is_special, _tensors(values)))):
             return method(group, *arguments, **keywords)
         _register_kernels()
         reductions = (getattr(x, "reduceOp", x) for x in values)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import _devices
 from ._api import ANY_RANK, Error
-from ._calls import Calls, Operation, Reduction, Transfer
+from ._calls import Calls, Operation, Reduction, Transfer, write
 from ._devices import HOST
 from ._extents import apart
 from ._forms import collective
@@ -65,7 +65,7 @@ def _each(
 def _share(calls: Calls, result: Tensor, tensors: Tensors) -> None:
     """Gloo takes several tensors from one rank, and gives each the result."""
     if others := [x for x in tensors if x is not result]:
-        calls.sequels.append(lambda: [x.copy_(result) for x in others])
+        calls.sequels.append(lambda: [write(x, result) for x in others])
 
 
 class Group(dist.ProcessGroup):  # type: ignore[misc]
@@ -301,10 +301,11 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         """On a GPU rank too, a tensor on the host has its result only once all ranks have come."""
         if opts.device_ids:
             self._ranks.named_index = opts.device_ids[0]
-        token = torch.zeros(1, dtype=torch.float32, device=HOST)
-        how = Reduction(dist.ReduceOp.SUM, token.dtype)
-        operation = _each(Calls.all_reduce, [token], [token], [how])
-        return self._submit("barrier", operation, [], [token], opts)
+        with torch._C._DisableFuncTorch():
+            token = torch.zeros(1, dtype=torch.float32, device=HOST)
+            how = Reduction(dist.ReduceOp.SUM, token.dtype)
+            operation = _each(Calls.all_reduce, [token], [token], [how])
+            return self._submit("barrier", operation, [], [token], opts)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False

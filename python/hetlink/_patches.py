@@ -7,13 +7,15 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _register_work, _resolve_process_group
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
 
-from . import _dispatch
+from . import _dispatch, _threads
 from ._group import Group, require_ranks
 from ._work import Base, Deferred, OnStream, Request, Several
 
@@ -36,6 +38,22 @@ def _set_forward_pass_work_handle(original: Any, reducer: Any, work: Any, *rest:
     """DDP's reducer holds only a work's C++ half, which is useless once the other is collected."""
     _forward_works[reducer] = work
     original(reducer, work, *rest)
+
+
+def _register_builtin_comm_hook(original: Any, model: Any, kind: Any) -> None:
+    """The one in C++ takes no future whose value is from Python."""
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+    if isinstance(model.process_group, Group) and kind == dist.BuiltinCommHookType.FP16_COMPRESS:
+        model.register_comm_hook(model.process_group, fp16_compress_hook)
+    else:
+        original(model, kind)
+
+
+def wait(original: Any, future: Any) -> Any:
+    """A future's callback may wait for another that the same thread is to complete."""
+    _threads.serve_until(future.done)
+    return original(future)
 
 
 def _create_shrunk_process_group(
@@ -130,6 +148,8 @@ def apply() -> None:
     _take_over(all_gather_into_tensor_out)
     _take_over(batch_p2p_ops)
     _around(dist.Reducer, _set_forward_pass_work_handle)
+    _around(DistributedDataParallel, _register_builtin_comm_hook)
+    _around(torch._C.Future, wait)
     _around(c10d, _create_shrunk_process_group)
     _around(c10d, _set_pg_timeout)
     _around(c10d, _process_group_name)

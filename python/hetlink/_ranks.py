@@ -31,7 +31,7 @@ class Ranks:
         self.timeout = timeout
         self.named_index: int | None = None  # of the GPU, if the program has named one
         self.threads, self.backlog = Threads(), Backlog()
-        self._rank, self._size = rank, size
+        self._rank, self._size, self._like_gloo = rank, size, on_host
         self._gpus = [] if on_host else _devices.kinds()
         self._stream: Stream | None = None
         self._order = threading.RLock()  # held while an operation starts
@@ -54,7 +54,7 @@ class Ranks:
 
     def _record(self, operation: Operation, device: torch.device) -> Calls:
         calls = Calls(self._rank, self._size, device)
-        with torch.no_grad():
+        with torch.no_grad(), torch._C._DisableAutocast():
             operation(calls)
         return calls
 
@@ -137,7 +137,7 @@ class Ranks:
             name, whom = ("group_send", peer) if sends else ("group_receive", ctypes.byref(word))
             handle = _api.make(name, self._handle, x.data_ptr(), x.nbytes, whom, tag % (1 << 64))
             work = Message(self, handle, calls, [tensor])
-            work.peer, work.expected = word, x.nbytes
+            work.peer, work.least = word, 0 if self._like_gloo else x.nbytes
             if len(self._messages) >= self._look_at:  # for those that nobody waits for
                 self._look_at = 2 * sum(not x.is_completed() for x in self._messages.copy()) + 1
             self._messages.add(work)

@@ -1,16 +1,35 @@
 """The threads that a group needs in Python, which start at their first use."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
 
 Job = Callable[[], None]
+GLANCE = 0.001  # seconds
+
+
+class _Serving(threading.local):
+    jobs: "queue.SimpleQueue[Job | None] | None" = None
+
+
+_serving = _Serving()
+
+
+def serve_until(done: Callable[[], bool]) -> None:
+    """Is for a job that waits, since what it waits for may be a later one."""
+    while (jobs := _serving.jobs) and not done():
+        with contextlib.suppress(queue.Empty):
+            if not (job := jobs.get(timeout=GLANCE)):
+                jobs.put(None)
+                return
+            job()
 
 
 class Threads:
     def __init__(self) -> None:
         self._running: dict[Job, threading.Thread] = {}
-        self._starting = threading.Lock()
+        self._starting = threading.RLock()
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
 
     def run(self, target: Job) -> threading.Thread:
@@ -35,6 +54,7 @@ class Threads:
         self.run(self._serve)
 
     def _serve(self) -> None:
+        _serving.jobs = self._jobs
         while job := self._jobs.get():
             job()
             del job  # and with it the tensors

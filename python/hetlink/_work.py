@@ -122,8 +122,9 @@ class Request(Base):
     def __init__(self, ranks: "Ranks", handle: int, calls: Calls, results: list[Tensor]):
         super().__init__(results)
         self.calls: Calls | None = calls  # until it has ended
-        self._ranks, self._handle = ranks, handle
-        self._asking, self._publishing = threading.Lock(), threading.Lock()
+        self._ranks, self._handle = ranks, _api.Handle(handle)
+        # A signal's handler may use the group while its thread holds these.
+        self._asking, self._publishing = threading.RLock(), threading.RLock()
         self._futures: tuple[Any, Any] | None = None
         self._published = False
         self._observer: threading.Thread | None = None
@@ -139,27 +140,22 @@ class Request(Base):
         if not self._asking.acquire(timeout=seconds):
             return False
         try:
-            if self.calls and self._has_ended(self.calls, seconds):
-                self._ranks.forget(self)
-                self.calls = None
+            if self._handle.wait(seconds) and (calls := self.calls):
+                self._conclude(calls)
         finally:
             self._asking.release()
         return self.calls is None
 
-    def _has_ended(self, calls: Calls, seconds: float) -> bool:
-        """What a signal's handler raises meanwhile ends nothing: the core still has the buffers."""
-        size = ctypes.c_size_t()
+    def _conclude(self, calls: Calls) -> None:
         try:
-            if not _api.call("wait", self._handle, _api.milliseconds(seconds), ctypes.byref(size)):
-                return False
-        except Error as error:
-            self.error = error
-            return True
-        try:
-            self._finish(calls, size.value)
+            if error := self._handle.error():
+                self.error = error
+            else:
+                self._finish(calls, self._handle.size.value)
         except Exception as error:
             self.error = error
-        return True
+        self._ranks.forget(self)
+        self.calls = None
 
     def _finish(self, calls: Calls, size: int) -> None:
         calls.finish()
@@ -231,11 +227,11 @@ class Message(Request):
     """A send or a receive."""
 
     peer: ctypes.c_int
-    expected: int  # bytes
+    least: int  # bytes
 
     def _finish(self, calls: Calls, size: int) -> None:
-        if size != self.expected:
-            raise Error(f"rank {self.peer.value} sent {size} bytes to a receive of {self.expected}")
+        if size < self.least:
+            raise Error(f"rank {self.peer.value} sent {size} bytes to a receive of {self.least}")
         super()._finish(calls, size)
 
     def _limit(self) -> float:

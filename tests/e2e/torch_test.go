@@ -41,6 +41,11 @@ func TestTorchBackendRunsRandomProgramsLikeGloo(t *testing.T) {
 	require.Equal(t, 3, strings.Count(torchrun(t, 3, "programs.py "+programs), "matches"))
 }
 
+func TestTorchBackendPutsUpWithWhatProgramsDo(t *testing.T) {
+	t.Parallel()
+	require.Equal(t, 2, strings.Count(torchrun(t, 2, "habits.py", "HETLINK_TORCH_REPLACES=gloo"), "passed"))
+}
+
 func TestTorchBackendHasTheWholeInterface(t *testing.T) {
 	t.Parallel()
 	require.Equal(t, 3, strings.Count(torchrun(t, 3, "interface.py", "HETLINK_TORCH_REPLACES=gloo"), "passed"))

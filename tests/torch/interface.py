@@ -51,8 +51,12 @@ def messages():
         assert x == i
     assert all(work.wait() for work in sends)
 
+    work = dist.isend(torch.ones(2), NEXT)
+    dist.recv(x := torch.zeros(3), PREVIOUS)  # as on Gloo
+    assert work.wait() and x.tolist() == [1, 1, 0]
+
     for size, message in ((2, "sent 8 bytes to a receive of 12"), (4, "sends 16 bytes with tag 5")):
-        group = dist.new_group()
+        group = dist.new_group(backend="hetlink")
         if RANK == 0:
             fails(dist.irecv(torch.zeros(3), 1, group, 5).wait, message)
         elif RANK == 1:
