@@ -129,9 +129,9 @@ func (j *job) preMultipliedSums(count int, elements []reference.Element) {
 			}
 			op := j.ok(r.Call("ncclRedOpCreatePreMulSum", "out", at, e.Code, residence, r.Comm))
 			buffers = append(buffers, j.upload(r, inputs[i]))
+			j.refused(r.Call("ncclAllReduce", buffers[i], buffers[i], 1, e.Code^1, op, r.Comm, r.Stream), invalidArgument, `made for another \w+DataType_t`)
 			j.ok(r.Call("ncclGroupStart")) // PyTorch destroys the operation before its group ends
 			j.ok(r.Call("ncclAllReduce", buffers[i], buffers[i], count, e.Code, op, r.Comm, r.Stream))
-			j.refused(r.Call("ncclAllReduce", buffers[i], buffers[i], 1, e.Code^1, op, r.Comm, r.Stream), invalidArgument, `made for another \w+DataType_t`)
 			j.ok(r.Call("ncclRedOpDestroy", op, r.Comm))
 			j.refused(r.Call("ncclRedOpDestroy", op, r.Comm), invalidArgument, `is not an \w+RedOp_t that this communicator has made`)
 			calls = append(calls, r.Call("ncclGroupEnd"))
