@@ -46,6 +46,7 @@ def _register_builtin_comm_hook(original: Any, model: Any, kind: Any) -> None:
 
     if isinstance(model.process_group, Group) and kind == dist.BuiltinCommHookType.FP16_COMPRESS:
         model.register_comm_hook(model.process_group, fp16_compress_hook)
+        model.logger._set_comm_hook_name(str(kind))
     else:
         original(model, kind)
 

@@ -67,6 +67,7 @@ def the_built_in_hook_compresses():
     model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
     model(torch.tensor([1.0001 + 2 * RANK])).sum().backward()
     assert model.module.weight.grad == 2
+    assert "FP16_COMPRESS" in model._get_ddp_logging_data()["comm_hook"]
 
 
 def autograd_sees_no_copy():
