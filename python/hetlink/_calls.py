@@ -22,17 +22,16 @@ def _elements(tensor: Tensor) -> tuple[int, int]:
     return tensor.nbytes, _api.BYTE
 
 
-def write(tensor: Tensor, result: Tensor) -> Tensor:
-    """Is copy_, but like the core's own writes it leaves the version alone that autograd checks."""
+def write(tensor: Tensor, result: Tensor) -> None:
+    """Like the core's own writes, it leaves the version alone that autograd checks."""
     if 0 not in tensor.stride() or tensor.is_contiguous():
         tensor.data.copy_(result)
-        return tensor
+        return
     # An expanded tensor, such as a sum's gradient, has one place for several elements.
     own = tuple(slice(None) if step else slice(1) for step in tensor.stride())
     tensor.data[own].copy_(result[own])
     if not torch.allclose(result[own], result, 0, 0, equal_nan=True):
         raise ValueError("hetlink: elements of the output share memory, but their results differ")
-    return tensor
 
 
 class Reduction:
@@ -126,7 +125,9 @@ class Calls:
         to = tensor if to is None else to
         if how.fold:
             self._fold(
-                tensor, how, lambda result: root != self._rank or write(to, result.view_as(to))
+                tensor,
+                how,
+                lambda result: root != self._rank or write(to, result.view_as(to)),  # type: ignore[func-returns-value]
             )
         else:
             out = self.update(to) if root == self._rank else self.read(tensor)

@@ -65,7 +65,7 @@ def _each(
 def _share(calls: Calls, result: Tensor, tensors: Tensors) -> None:
     """Gloo takes several tensors from one rank, and gives each the result."""
     if others := [x for x in tensors if x is not result]:
-        calls.sequels.append(lambda: [write(x, result) for x in others])
+        calls.sequels.append(lambda: [write(x, result) for x in others])  # type: ignore[func-returns-value]
 
 
 class Group(dist.ProcessGroup):  # type: ignore[misc]
