@@ -190,7 +190,7 @@ bench-cpu:
 	$(GO) test ./tests/e2e -v -timeout 1h -run - -bench 'Provider|TorchBackend|UCX|Encryption|Growth|Idle' -benchtime 1x
 
 # One at a time, even under -j, or they would measure each other.
-BENCHMARKS := bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-transports bench-growth
+BENCHMARKS := bench-packing bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-transports bench-growth
 .PHONY: $(BENCHMARKS)
 bench:
 	@$(MAKE) --no-print-directory -j1 bench-host $(BENCHMARKS)
@@ -198,7 +198,7 @@ bench:
 bench-all-reduce: gpu-kit
 	$(PYTHON) tests/gpu/bench.py
 
-bench-tail bench-collectives bench-training bench-backend: bench-%: gpu-kit
+bench-packing bench-tail bench-collectives bench-training bench-backend: bench-%: gpu-kit
 	$(PYTHON) tests/gpu/bench_$*.py
 
 .PHONY: bench-against

@@ -32,7 +32,8 @@ type Config struct {
 	Advertise  netip.AddrPort // with port 0 if ports are mapped to themselves
 	KeyFile    string
 	Encrypt    bool
-	Kernel     Kernel
+	Kernel     Switch // for hetlink's kernel, if that passes its probe. Auto does without it under a watchdog
+	Pack       Switch // Off under Encrypt
 	Island     string
 	Host       string
 	CommID     string
@@ -43,14 +44,14 @@ type Config struct {
 	Log        slog.Level
 }
 
-// Kernel says whether a GPU's collectives use hetlink's kernel, if that passes its probe.
-type Kernel uint8
+// Switch leaves a choice to hetlink, or makes it.
+type Switch uint8
 
 // Its values.
 const (
-	KernelAuto Kernel = iota // unless the GPU has a watchdog
-	KernelOn
-	KernelOff
+	Auto Switch = iota
+	On
+	Off
 )
 
 // Endpoint is where metrics are served: on the first free port, or with a First of 0 nowhere.
@@ -90,6 +91,9 @@ func Load() (Config, error) {
 		}
 		warnOnce(err.Error(), err.Error()+"; going on without it")
 		s.parse(&c, s.fallback) // which is valid
+	}
+	if c.Encrypt { // packed sizes say something about the data
+		c.Pack = Off
 	}
 	return c, nil
 }
@@ -206,13 +210,13 @@ func parseEncrypt(c *Config, value string) bool {
 	return c.Encrypt || slices.Contains(noes, value)
 }
 
-func parseKernel(c *Config, value string) bool {
+func (s *Switch) parse(value string) bool {
 	if value = strings.ToLower(value); slices.Contains(yeses, value) {
-		c.Kernel = KernelOn
+		*s = On
 	} else if slices.Contains(noes, value) {
-		c.Kernel = KernelOff
+		*s = Off
 	}
-	return c.Kernel != KernelAuto || value == "auto"
+	return *s != Auto || value == "auto"
 }
 
 func parseDir(c *Config, value string) bool {

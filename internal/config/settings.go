@@ -37,9 +37,13 @@ var settings = []setting{{
 	accepts: "on or off",
 	help:    "[Encrypts](security.md) TCP, and turns RDMA off. Every rank must agree",
 }, {
-	name: "HETLINK_KERNEL", fallback: "auto", parse: parseKernel,
+	name: "HETLINK_KERNEL", fallback: "auto", parse: func(c *Config, v string) bool { return c.Kernel.parse(v) },
 	accepts: "auto, on or off",
 	help:    "With `off`, a GPU's collectives [do without hetlink's kernel](reliability.md#without-the-kernel). With `on`, they use it even under a watchdog",
+}, {
+	name: "HETLINK_PACK", fallback: "auto", parse: func(c *Config, v string) bool { return c.Pack.parse(v) },
+	accepts: "auto, on or off",
+	help:    "Whether this process [packs](packing.md) what it sends. With `on` it does so even where that is slower. `HETLINK_ENCRYPT` turns it off",
 }, {
 	name: "HETLINK_ISLAND", parse: func(c *Config, v string) bool { c.Island = v; return len(v) <= 255 },
 	accepts: "a name of at most 255 bytes",

@@ -27,6 +27,9 @@ type Lane struct {
 	Name     string `json:"name"`
 	Sent     uint64 `json:"sent_bytes"`
 	Received uint64 `json:"received_bytes"`
+	// The same bytes as they travelled, packed or not.
+	SentWire     uint64 `json:"sent_wire_bytes"`
+	ReceivedWire uint64 `json:"received_wire_bytes"`
 	// In bytes a second. The command works these out from two reports.
 	SendRate    float64 `json:"send_rate"`
 	ReceiveRate float64 `json:"receive_rate"`

@@ -10,7 +10,11 @@ GRADIENTS = 15 * 4 * 120_000_000  # bytes of all steps, at least
 
 
 def step(contender: Contender) -> float:
-    first, second = contender.run("timed_training.py", carries=GRADIENTS)
+    return step_of(contender, contender.run("timed_training.py", carries=GRADIENTS))
+
+
+def step_of(contender: Contender, results: list[launch.Result]) -> float:
+    first, second = results
     if first["weights"] != second["weights"] or not first["losses"][-1] < first["losses"][0]:
         raise SystemExit(f"{contender.name}: the replicas differ, or have not learnt")
     slower = float(max(first["step"], second["step"]))

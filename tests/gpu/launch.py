@@ -20,6 +20,7 @@ OUT = HERE.parents[1] / "out"
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
 Env = Callable[[int], dict[str, str]]
+Prefix = Callable[[int], list[str]]  # of a rank's command
 Result = dict[str, Any]  # what one rank printed, its metrics and its log
 
 
@@ -107,7 +108,13 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[Result]:
+def here(rank: int) -> list[str]:
+    return []
+
+
+def run(
+    command: list[str], size: int, env: Env, timeout: float = 180, prefix: Prefix = here
+) -> list[Result]:
     """Runs a script on every rank. Each must exit cleanly, its last output a line of JSON."""
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
     with tempfile.TemporaryDirectory() as folder:
@@ -116,7 +123,7 @@ def run(command: list[str], size: int, env: Env, timeout: float = 180) -> list[R
         for rank, log in enumerate(logs):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"}
             with log.open("w") as out, log.with_suffix(".err").open("w") as err:
-                argv = [sys.executable, str(HERE / "observe.py"), *command]
+                argv = [*prefix(rank), sys.executable, str(HERE / "observe.py"), *command]
                 environment = {**inherited(), **job, **place, **env(rank)}
                 ranks.append(subprocess.Popen(argv, env=environment, stdout=out, stderr=err))
         deadline = time.monotonic() + timeout

@@ -1,4 +1,4 @@
-"""One rank of bench_against.py: runs the timed scripts that it is told to, and rests between them.
+"""One rank of a job in turns.py: runs the timed scripts that it is told to, and rests between them.
 
 Takes the port of the store that has the commands, and its job's name.
 """
@@ -7,6 +7,7 @@ import contextlib
 import io
 import itertools
 import json
+import os
 import runpy
 import shlex
 import sys
@@ -28,7 +29,7 @@ def play(command: str) -> str:
 
 
 port, job = sys.argv[1:]
-store = dist.TCPStore("127.0.0.1", int(port), timeout=timedelta(hours=1))
+store = dist.TCPStore(os.environ["MASTER_ADDR"], int(port), timeout=timedelta(hours=1))
 dist.init_process_group("nccl", device_id=0)
 with mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT):
     for turn in itertools.count():

@@ -39,6 +39,7 @@ static void pause_block(void) {
 #define THREADS FIBERS
 #define BLOCKS (block->blocks)
 #define BARRIER() swapcontext(&block->fibers[block->fiber], &block->scheduler)
+#define TILE_BARRIER() BARRIER()
 #define FETCH_ADD(p, n) __atomic_fetch_add(p, n, __ATOMIC_SEQ_CST)
 #define SWAP_IF(p, from, to) __sync_val_compare_and_swap(p, from, to)
 #define PAUSE() pause_block()

@@ -2,9 +2,11 @@ package comm
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"time"
 
+	"github.com/hetlink/hetlink/core/internal/codec"
 	"github.com/hetlink/hetlink/core/internal/exec"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
@@ -26,6 +28,8 @@ func (h *health) failOnLocked(stall exec.Stall) error {
 	switch {
 	case stall.Starved:
 		return h.failLocked(cmp.Or(h.lost, stall.With.Gone()))
+	case stall.Damaged:
+		return h.failLocked(fmt.Errorf("from %s: %w", h.peers.Name(stall.With.Peer), codec.ErrDamaged))
 	case ours.IsTransfer() && theirs.IsTransfer():
 		format = "%s receives a %s, but %s sends a %s"
 	case ours.IsTransfer():

@@ -110,8 +110,8 @@ func (c *Communicator) free() {
 			if c.scratch.Free(); c.streamless != nil {
 				c.streamless.staging.Free()
 			}
+			c.status.Close() // first, since it reads the FIFOs
 			c.connectors.Free()
-			c.status.Close()
 			c.health.island.End(false) // last, because a library waits for its graphs and its other ranks
 		}
 		gpu.Release(func() {

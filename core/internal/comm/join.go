@@ -26,7 +26,7 @@ type Self struct {
 	Island     string
 	HostID     string            // overrides the host
 	Library    vendorccl.Library // the vendor's, if the caller has one
-	Kernel     config.Kernel
+	Kernel     config.Switch
 	Streamless bool
 	Light      bool // it only has the ranks meet, and so needs no FIFOs to speak of; see Equip
 	Stays      bool // even ranks that are one island get a communicator of ours

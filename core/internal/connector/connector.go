@@ -1,5 +1,5 @@
 // Package connector owns the way from one rank to another: a FIFO that a kernel writes or reads, and what makes
-// its chunks reach the peer. It knows nothing of collectives, and calls bootstrap, link, lane, gpu, mem and sched.
+// its chunks reach the peer. It knows nothing of collectives, and calls bootstrap, link, lane, gpu, codec, mem and sched.
 //
 // Ranks take the best of three ways that passes its probe:
 //
@@ -16,6 +16,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sched"
+	"github.com/hetlink/hetlink/internal/config"
 )
 
 // Connector is one rank's end of the FIFO to or from a peer.
@@ -32,6 +33,9 @@ type Connector struct {
 	shared  bool // the peer has the same FIFO mapped
 	short   bool // see sched.Topology.IsShort
 	held    []func()
+
+	pack      config.Switch
+	accounted uint64
 }
 
 // Channel returns the channel to the peer, or nil if there is none yet.

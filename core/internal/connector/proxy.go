@@ -34,7 +34,7 @@ type pump struct {
 	ended    bool
 }
 
-func (x *Proxy) add(c *Connector) {
+func (x *Proxy) add(c *Connector, byKernel bool) {
 	p := &pump{channel: c.Channel(), fifo: c.FIFO.FIFO, sends: c.Sends, requests: make([]link.Request, c.FIFO.Slots)}
 	if c.Asks() {
 		p.question = &link.Request{Eager: true}
@@ -58,7 +58,7 @@ func (x *Proxy) add(c *Connector) {
 		x.finished.Add(1)
 	}
 	for i := range p.requests {
-		p.requests[i].OnDone, p.requests[i].Steady = onDone, p.fifo.IsOwn()
+		p.requests[i].OnDone, p.requests[i].Steady, p.requests[i].Final = onDone, p.fifo.IsOwn(), byKernel
 	}
 	p.postAll() // before the pool has it, which may be asleep
 	x.adding.Lock()

@@ -51,7 +51,7 @@ func (s *Set) add(paths []sched.Path) []*Connector {
 	next := &index{slices.Clone(old.all), maps.Clone(old.byWay)}
 	for _, p := range paths {
 		if way := s.topology.Way(p); next.byWay[way] == nil {
-			c := &Connector{Path: p, short: s.topology.IsShort(p)}
+			c := &Connector{Path: p, short: s.topology.IsShort(p), pack: s.peers.Node.Pack()}
 			if c.FIFO.Geometry = s.topology.GeometryOf(p.Plane); c.short {
 				c.FIFO.SlotSize = sched.NoticeSlot
 			}
@@ -108,7 +108,8 @@ func (s *Set) stand(ctx context.Context, c *Connector) error {
 		return err
 	}
 	if c.stands.Store(true); !c.shared {
-		s.Proxy.add(c)
+		_, byKernel := s.device.(gpu.GPU)
+		s.Proxy.add(c, byKernel)
 	}
 	return nil
 }

@@ -25,7 +25,7 @@ type verdict struct {
 var errOff = errors.New("HETLINK_KERNEL is off")
 
 // ByCopies reports whether a device's launches must do without the kernel. A GPU is probed once.
-func ByCopies(ctx context.Context, device gpu.Device, wish config.Kernel, limit time.Duration) (bool, error) {
+func ByCopies(ctx context.Context, device gpu.Device, wish config.Switch, limit time.Duration) (bool, error) {
 	g, isGPU := device.(gpu.GPU)
 	if !isGPU {
 		return false, nil
@@ -42,18 +42,18 @@ func ByCopies(ctx context.Context, device gpu.Device, wish config.Kernel, limit 
 		return false, err
 	}
 	v.known, v.unfit = true, unfit
-	if info := g.Info(); unfit != nil && wish != config.KernelOff {
+	if info := g.Info(); unfit != nil && wish != config.Off {
 		metrics.Fallbacks[metrics.NoKernel].Add(1)
 		logging.Log.Warn("collectives on this GPU use the driver's copies and the CPU, which is slower", "vendor", info.Vendor.String(), "gpu", info.Ordinal, "cause", unfit)
 	}
 	return unfit != nil, nil
 }
 
-func judge(ctx context.Context, g gpu.GPU, wish config.Kernel, limit time.Duration) (unfit, err error) {
+func judge(ctx context.Context, g gpu.GPU, wish config.Switch, limit time.Duration) (unfit, err error) {
 	switch wish {
-	case config.KernelOff:
+	case config.Off:
 		return errOff, nil
-	case config.KernelAuto:
+	case config.Auto:
 		if watchdog := g.Watchdog(); watchdog != nil {
 			return watchdog, nil
 		}

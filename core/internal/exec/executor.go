@@ -123,10 +123,19 @@ func (e *Executor) fill(s *sched.Schedule, step *sched.Step) {
 	}
 	for i := range l.Count {
 		t := &l.Transfers[i]
-		if c := e.connectors.On(t.Way); c != nil {
-			if t.FIFO, t.Data, t.Via = c.FIFO.Address, c.FIFO.Data, c.Via(); c.Plane == sched.UserPlane {
-				e.Dues.enter(c, t.Chunks(), l.Serial, e.status.Done.Load()) // first, because a host rank stays in the launch
-			}
+		c := e.connectors.On(t.Way)
+		if c == nil {
+			continue
+		}
+		if t.FIFO, t.Data, t.Via = c.FIFO.Address, c.FIFO.Data, c.Via(); c.Plane == sched.UserPlane {
+			e.Dues.enter(c, t.Chunks(), l.Serial, e.status.Done.Load()) // first, because a host rank stays in the launch
+		}
+		switch r := &l.Ring; {
+		case !c.Stands() || t.Flags&work.Variable != 0:
+		case r.Rounds > 0:
+			t.Packing = c.Packing(r.Total, uint64(r.Rounds)*uint64(r.Width))
+		default:
+			t.Packing = c.Packing(t.Bytes(), t.Chunks())
 		}
 	}
 }

@@ -44,7 +44,8 @@ func (s *Status) Aborted() bool { return s.Control.Load()&gpu.Abort != 0 }
 // Stall is why a launch cannot go on.
 type Stall struct {
 	With         *connector.Connector // nil if there is no stall
-	Starved      bool                 // the peer is gone; otherwise the calls differ
+	Starved      bool                 // the peer is gone
+	Damaged      bool                 // one of its chunks is. With neither, the calls differ
 	Ours, Theirs wire.Signature
 }
 
@@ -57,6 +58,8 @@ func (s *Status) Stall() Stall {
 	switch {
 	case s.Mismatched.Load() != 0:
 		return differ(s.connectors.On(work.Way(s.Mismatched.Load()-1)), &s.Ours, &s.Theirs)
+	case s.Damaged.Load() != 0:
+		return Stall{With: s.connectors.On(work.Way(s.Damaged.Load() - 1)), Damaged: true}
 	case s.IsDeadlocked():
 		return differ(prev, &s.Awaited, &s.Instead)
 	case s.Starved.Load() != 0:
@@ -87,7 +90,7 @@ func (s *Status) Unanswered() wire.Signature {
 	return 0
 }
 
-// Account adds the bytes that went through shared FIFOs to the metrics. The link counts those that it carries itself.
+// Account adds the bytes that went through shared FIFOs to the metrics, and those that a kernel has saved. The link counts those that it carries itself.
 func (s *Status) Account() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -99,6 +102,9 @@ func (s *Status) Account() {
 		traffic.Sent.Add(now[0] - s.accounted[via][0])
 		traffic.Received.Add(now[1] - s.accounted[via][1])
 		s.accounted[via] = now
+	}
+	for _, c := range s.connectors.All() {
+		c.Account()
 	}
 }
 

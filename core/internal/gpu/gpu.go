@@ -109,9 +109,11 @@ type Words struct {
 	Ours, Theirs atomic.Uint64 // signatures
 	// A receive's signature and, set after it, that of a collective which its sender has gone on to.
 	Awaited, Instead atomic.Uint64
-	Moved            [work.Vias][2]atomic.Uint64 // bytes sent and received
+	Moved            [work.Vias][2]atomic.Uint64 // bytes sent and received, as they lay in their slots
 	// The notices that launches have left to later ones: 1 + the chunk, set after what it must agree with.
 	Owed [MaxOwed]struct{ Chunk, Signature atomic.Uint64 }
+
+	Damaged atomic.Uint64 // as Starved, for a packed chunk that cannot be read
 }
 
 // MaxOwed is how many notices may be owed, if that is at most half the FIFO.

@@ -42,6 +42,7 @@ type link struct {
 	channels  channelTable
 	frames    frames
 	striper   striper
+	trials    trials
 	poller    poller
 	liveness  liveness
 	reconnect reconnector // the dialer's only
@@ -57,7 +58,7 @@ func (n *presence) newLink(ln lane.Dialable, g handshake.Greeting) *link {
 	l.reconnect = reconnector{link: l, short: lane.NewBell(), railTried: make(chan struct{})}
 	// Beat for the less patient side, but not as fast as it may ask.
 	l.liveness = liveness{link: l, beat: max(min(n.host.Timeout, g.PeerTimeout)/beatsPerTimeout, 10*time.Millisecond)}
-	l.paths.link, l.striper.link, l.poller.link = l, l, l
+	l.paths.link, l.striper.link, l.poller.link, l.trials.wish = l, l, l, n.pack
 	return l
 }
 

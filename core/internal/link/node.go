@@ -35,6 +35,7 @@ type presence struct {
 	mapper          lane.Mapper // or nil
 	bulkConnections int
 	crowded         bool // too few cores for goroutines beside the callers that poll
+	pack            config.Switch
 	closing         sync.Once
 
 	mu        sync.Mutex
@@ -58,13 +59,14 @@ func NewNode(cfg config.Config) (*Node, error) {
 	if cfg.Encrypt {
 		o.Features = wire.GuardTLS
 	}
-	return newNode(lanes, o)
+	return newNode(lanes, o, cfg.Pack)
 }
 
-func newNode(lanes []lane.Lane, o handshake.Options) (_ *Node, err error) {
+func newNode(lanes []lane.Lane, o handshake.Options, pack config.Switch) (_ *Node, err error) {
 	n := &Node{presence: &presence{
 		crowded:         runtime.NumCPU() <= 2,
 		bulkConnections: min(max(runtime.NumCPU()/2, 2), 8),
+		pack:            pack,
 		listeners:       map[uint64]*Listener{},
 		accepted:        map[uint64]*link{},
 		opened:          map[uint64]*link{},
@@ -95,6 +97,9 @@ func (n *Node) ID() uint64 { return n.host.ID }
 
 // Timeout returns the silence after which a peer counts as lost.
 func (n *Node) Timeout() time.Duration { return n.host.Timeout }
+
+// Pack returns the setting of that name.
+func (n *Node) Pack() config.Switch { return n.pack }
 
 // Done is closed when the node is.
 func (n *Node) Done() <-chan struct{} { return n.host.Context.Done() }

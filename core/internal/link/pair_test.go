@@ -17,6 +17,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane/shm"
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/config"
 	"github.com/hetlink/hetlink/internal/sys"
 	"github.com/hetlink/hetlink/tests/harness"
 	"github.com/hetlink/hetlink/tests/reference"
@@ -157,7 +158,7 @@ func onLanes(t *testing.T, names []string, timeout time.Duration, test func(p *p
 			for i := range p.nodes {
 				p.lanes[i] = &faulty{Dialable: map[string]lane.Dialable{"shm": &shm.Lane{Dir: dir}, "tcp": tcp.Lane{Interfaces: "=lo"}, "tls": tcp.Lane{Interfaces: "=lo", Encrypt: true}}[name]}
 				var err error
-				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, handshake.Options{Timeout: timeout})
+				p.nodes[i], err = newNode([]lane.Lane{p.lanes[i]}, handshake.Options{Timeout: timeout}, config.Auto)
 				require.NoError(t, err)
 				p.nodes[i].crowded = false // whatever this machine has
 				defer p.nodes[i].Close()

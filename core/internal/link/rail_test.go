@@ -32,7 +32,7 @@ func onRails(t *testing.T, crowded bool) *pair {
 		drivertest.UseNICs(t, fmt.Sprint("10.0.0.", i+1), fmt.Sprint("10.1.0.", i+1))
 		fast, err := rdma.New(config.RDMA{GIDIndex: -1, AckTimeout: 15}, time.Minute)
 		require.NoError(t, err)
-		p.nodes[i], err = newNode([]lane.Lane{fast, tcp.Lane{Interfaces: "=lo"}}, handshake.Options{Timeout: patient})
+		p.nodes[i], err = newNode([]lane.Lane{fast, tcp.Lane{Interfaces: "=lo"}}, handshake.Options{Timeout: patient}, config.Auto)
 		require.NoError(t, err)
 		p.nodes[i].crowded = crowded
 		t.Cleanup(p.nodes[i].Close)

@@ -31,6 +31,7 @@ type inbound struct {
 	failed  error // to write to the GPU
 	early   bool  // dest is spill, for want of a receive
 	spill   []byte
+	room    *room  // dest is in it, for a packed chunk
 	open    bool   // the header has been read
 	left    int    // bytes of payload to come
 	dest    []byte // where they go; nil discards them
@@ -199,7 +200,7 @@ func (s *connection) begin(raw *[wire.HeaderSize]byte) error {
 	if in.Kind == wire.Ack {
 		s.link.striper.stamp, s.link.striper.stampedAt = in.Stamp, metrics.Now()
 	}
-	in.open, in.left, in.dest = true, int(in.Length), nil
+	in.open, in.left, in.dest = true, int(in.Length-in.Saved), nil
 	if in.Kind != wire.Data {
 		in.dest = in.control[:in.Length]
 		return nil
@@ -226,8 +227,13 @@ func (s *connection) begin(raw *[wire.HeaderSize]byte) error {
 		if in.channel, in.request = c, r; in.Placed {
 			return s.onPlaced(r)
 		}
-		in.onGPU = r.onGPU()
-		in.dest, in.watched = r.buf[in.Offset:][:in.Length], r.Watched || in.onGPU != nil
+		if in.Saved > 0 {
+			in.room = takeRoom()
+			in.dest = in.room[:in.left]
+		} else {
+			in.onGPU = r.onGPU()
+			in.dest, in.watched = r.buf[in.Offset:][:in.Length], r.Watched || in.onGPU != nil
+		}
 	}
 	return err
 }
@@ -235,6 +241,11 @@ func (s *connection) begin(raw *[wire.HeaderSize]byte) error {
 // finish handles a whole frame.
 func (s *connection) finish() error {
 	in, l := &s.in, s.link
+	if in.room != nil {
+		if err := s.unpack(); err != nil {
+			return err
+		}
+	}
 	early := in.early
 	in.open, in.dest, in.watched, in.early = false, nil, false, false
 	if in.Kind == wire.Ack {
@@ -284,7 +295,8 @@ func (s *connection) finishChunk() {
 	case in.failed != nil:
 		in.channel.end(in.failed, in.failed)
 	default:
-		in.channel.arrived(in.request, uint64(in.Length), s.info.Traffic)
+		s.info.Traffic.Received.AddPacked(uint64(in.Length), uint64(in.Saved))
+		in.channel.arrived(in.request, uint64(in.Length))
 	}
 	in.channel, in.request, in.onGPU, in.failed = nil, nil, nil, nil
 }

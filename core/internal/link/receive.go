@@ -132,14 +132,14 @@ func (c *Channel) fill(h *wire.Header, message []byte, on *metrics.Traffic) erro
 	if r.err = failed; failed != nil {
 		c.end(failed, failed)
 	}
-	c.arrived(r, h.Size, on)
+	on.Received.Add(h.Size)
+	c.arrived(r, h.Size)
 	return nil
 }
 
 // arrived counts a chunk that is in place. Messages complete in order, so a
 // small one never overtakes a large one on another connection.
-func (c *Channel) arrived(r *Request, n uint64, on *metrics.Traffic) {
-	on.Received.Add(n)
+func (c *Channel) arrived(r *Request, n uint64) {
 	r.advance(n)
 	for c.recvs.Len() > 0 && c.recvs.At(0).whole {
 		c.recvsDone++

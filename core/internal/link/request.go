@@ -28,6 +28,8 @@ type Request struct {
 	Detached bool
 	// Steady says that a send's pages never get other bytes before the peer has these, even after an abort.
 	Steady bool
+	// Final says that a send has been packed already, if that was worth it.
+	Final bool
 	// Watched says that a receive's buffer is read while it fills, so no byte may
 	// appear before those below it in the same 128.
 	Watched bool

@@ -11,7 +11,7 @@ import (
 const (
 	// smallMessage bytes take about as long to send as another thread takes to wake.
 	smallMessage = wire.MaxCopied
-	chunkSize    = 512 << 10
+	chunkSize    = wire.MaxPacked
 )
 
 // Send starts to send buf, which belongs to the channel until r is done. Unless
@@ -89,7 +89,7 @@ func (c *Channel) delivered(f *frame, on *metrics.Traffic) {
 	if f.Eager {
 		c.eagerOut--
 	} else {
-		on.Sent.Add(uint64(f.Length))
+		on.Sent.AddPacked(uint64(f.Length), uint64(f.saved))
 		f.request.advance(uint64(f.Length))
 	}
 	for c.sends.Len() > 0 && c.sends.At(0).whole {
@@ -106,15 +106,18 @@ func (c *Channel) delivered(f *frame, on *metrics.Traffic) {
 // frame is a numbered frame, from when it is queued until it is acknowledged.
 type frame struct {
 	wire.Header
-	payload  []byte
-	channel  *Channel      // for Data and Close
-	request  *Request      // for Data that is not eager
-	lent     bool          // the kernel may still read the payload
-	sentAt   time.Duration // if it could have been lent
-	replayed bool
-	cameOn   *metrics.Traffic // for a message that is parked
-	gauged   bool             // it counts as in flight on its path
-	own      []byte           // room for a copy of the payload, kept when the frame is recycled
+	payload   []byte
+	channel   *Channel      // for Data and Close
+	request   *Request      // for Data that is not eager
+	lent      bool          // the kernel may still read the payload
+	sentAt    time.Duration // if it could have been lent
+	cutAt     time.Duration // if it is large
+	couldPack bool
+	saved     uint32 // by packing, when it was last written
+	replayed  bool
+	cameOn    *metrics.Traffic // for a message that is parked
+	gauged    bool             // it counts as in flight on its path
+	own       []byte           // room for a copy of the payload, kept when the frame is recycled
 }
 
 // frames holds those that wait for the primary, and those that can be used again.

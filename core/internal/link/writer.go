@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -23,6 +24,15 @@ type outbound struct {
 	placing         bool    // the aimed write is yet to be written, and comes first
 	source          *region // payload is yet to be fetched from this GPU
 	bounce          []byte
+
+	last    wire.Header // of those in header
+	packs   bool        // payload is yet to be packed
+	room    *room       // that it then lies in
+	resting int
+}
+
+func (out *outbound) putLast() {
+	out.last.Put((*[wire.HeaderSize]byte)(out.header[len(out.header)-wire.HeaderSize:]))
 }
 
 func (out *outbound) empty() bool { return len(out.header)+len(out.payload) == 0 }
@@ -60,6 +70,7 @@ func (s *connection) nextChunk() *frame {
 		c := l.striper.bulk.Pop()
 		if c.inTurn = false; c.err == nil {
 			f := c.cut()
+			f.cutAt = metrics.Now()
 			if f.gauged = len(l.striper.carriers) > 1; f.gauged {
 				s.path.depart(f.Length, time.Now())
 			}
@@ -110,7 +121,8 @@ func (s *connection) queueFrame(f *frame) {
 	}
 	// Not on the primary, which must outlive a revocation to tell the peer why.
 	f.lent = s.lender != nil && f.Length > smallMessage && s.link.conns.primary.Load() != s && s.out.source == nil && s.lend(f, &h)
-	s.out.lent = f.lent
+	f.couldPack, f.saved = s.couldPack(f), 0
+	s.out.lent, s.out.packs = f.lent, f.couldPack && s.link.trials.packs()
 	s.queueHeader(h)
 	s.link.liveness.expectAnswer()
 }
@@ -120,9 +132,8 @@ func (s *connection) queueHeader(h wire.Header) {
 	if h.Kind == wire.Ack {
 		h.Stamp = stampNow()
 	}
-	at := len(s.out.header)
-	s.out.header = s.out.raw[:at+wire.HeaderSize]
-	h.Put((*[wire.HeaderSize]byte)(s.out.header[at:]))
+	s.out.header, s.out.last = s.out.raw[:len(s.out.header)+wire.HeaderSize], h
+	s.out.putLast()
 }
 
 // owedAck returns a connection whose acknowledgement this one should send, if any.
@@ -155,7 +166,9 @@ func (s *connection) write(takeBulk bool) (more, full bool) {
 			return true, true
 		}
 		fromHeader := min(n, len(out.header))
-		out.header, out.payload = out.header[fromHeader:], out.payload[n-fromHeader:]
+		if out.header, out.payload = out.header[fromHeader:], out.payload[n-fromHeader:]; out.empty() {
+			giveBack(&out.room)
+		}
 	}
 	return true, false
 }
@@ -170,6 +183,9 @@ func (s *connection) tryWrite() (int, error) {
 		if err := s.fetch(); err != nil {
 			return 0, err
 		}
+	}
+	if s.out.packs {
+		s.pack()
 	}
 	if s.out.lent {
 		return s.lender.TryLend(s.out.header, s.out.payload)
@@ -217,6 +233,9 @@ func (s *connection) settle() {
 		f := s.unacked.Pop()
 		if f.sentAt != 0 {
 			l.striper.onChunkAcknowledged(f.sentAt)
+		}
+		if f.cutAt != 0 {
+			l.trials.arrive(f, metrics.Now())
 		}
 		if f.gauged {
 			if s.path.arrive(f.Length, time.Now()); l.striper.bulk.Len() > 0 {

@@ -65,6 +65,14 @@ func (r FIFO) Cut(producer bool) { r.cut(producer).Store(1) }
 // IsCut reports whether Cut was called.
 func (r FIFO) IsCut(producer bool) bool { return r.cut(producer).Load() != 0 }
 
+// Saved returns the count of bytes that packing has saved the producer, or the consumer.
+func (r FIFO) Saved(producer bool) *atomic.Uint64 {
+	if producer {
+		return r.word(0, wire.SlotProducerSaved)
+	}
+	return r.word(0, wire.SlotConsumerSaved)
+}
+
 // Unconsumed yields the number of each chunk that has been published and not consumed.
 func (r FIFO) Unconsumed(yield func(n uint64) bool) {
 	for slot := range uint64(r.Slots) {

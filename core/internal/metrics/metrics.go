@@ -8,18 +8,42 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/report"
 )
 
-// Traffic counts the payload bytes of one lane, without headers or repeats, and how long they took.
+// Bytes counts payload in one direction, without headers or repeats.
+type Bytes struct {
+	Wire  atomic.Uint64 // as it travelled
+	Saved atomic.Uint64 // by packing
+	_     [48]byte      // senders and receivers run on different cores
+}
+
+// Add counts bytes that travelled.
+func (b *Bytes) Add(n uint64) { b.Wire.Add(n) }
+
+// AddPacked counts a chunk of so many bytes, of which packing saved some or none.
+func (b *Bytes) AddPacked(n, saved uint64) {
+	if b.Wire.Add(n - saved); saved > 0 {
+		b.Saved.Add(saved)
+	}
+}
+
+// Load returns the bytes before packing.
+func (b *Bytes) Load() uint64 { return b.Wire.Load() + b.Saved.Load() }
+
+// Traffic counts the bytes of one lane, and how long they took.
 type Traffic struct {
-	Sent     atomic.Uint64
-	_        [56]byte // senders and receivers run on different cores
-	Received atomic.Uint64
-	_        [56]byte
+	Sent, Received Bytes
 
 	Lane                  string
 	Failovers             atomic.Uint64
 	Messages, Collectives prometheus.Histogram
+}
+
+// Report returns the counts.
+func (t *Traffic) Report() report.Lane {
+	sent, received := t.Sent.Wire.Load(), t.Received.Wire.Load()
+	return report.Lane{Name: t.Lane, SentWire: sent, Sent: sent + t.Sent.Saved.Load(), ReceivedWire: received, Received: received + t.Received.Saved.Load()}
 }
 
 func newTraffic(lane string) *Traffic {

@@ -30,7 +30,7 @@ func (s *sample) add(kind prometheus.ValueType, name, help string, value float64
 	*s = append(*s, prometheus.MustNewConstMetric(desc, kind, value, label[len(label)/2:]...))
 }
 
-func (s *sample) counter(name, help string, count *atomic.Uint64, label ...string) {
+func (s *sample) counter(name, help string, count interface{ Load() uint64 }, label ...string) {
 	s.add(prometheus.CounterValue, name, help, float64(count.Load()), label...)
 }
 
@@ -42,6 +42,8 @@ func take(oldestCall time.Duration) (s sample) {
 	for _, t := range Lanes {
 		s.counter("hetlink_sent_bytes_total", "Payload bytes sent.", &t.Sent, "lane", t.Lane)
 		s.counter("hetlink_received_bytes_total", "Payload bytes received.", &t.Received, "lane", t.Lane)
+		s.counter("hetlink_sent_wire_bytes_total", "Payload bytes sent, after packing.", &t.Sent.Wire, "lane", t.Lane)
+		s.counter("hetlink_received_wire_bytes_total", "Payload bytes received, before unpacking.", &t.Received.Wire, "lane", t.Lane)
 		if Timed.Load() {
 			s = append(s, t.Messages, t.Collectives)
 		}

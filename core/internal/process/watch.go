@@ -50,7 +50,7 @@ func describe(ctx context.Context, ask string) report.Process {
 		}
 	}
 	for _, t := range metrics.Lanes {
-		p.Lanes = append(p.Lanes, report.Lane{Name: t.Lane, Sent: t.Sent.Load(), Received: t.Received.Load()})
+		p.Lanes = append(p.Lanes, t.Report())
 	}
 	return p
 }

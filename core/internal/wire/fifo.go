@@ -14,6 +14,9 @@ const (
 	// In the first slot's header, where each side's process notes that the other is gone.
 	SlotProducerCut = 24
 	SlotConsumerCut = 72
+	// And where each side counts the bytes that packing has saved it.
+	SlotProducerSaved = 32
+	SlotConsumerSaved = 80
 )
 
 const pageSize = 4096

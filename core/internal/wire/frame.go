@@ -12,11 +12,12 @@ import (
 const (
 	// HeaderSize keeps payloads aligned in a queue in shared memory. On Intel, Go has its fastest copy only for a destination that is.
 	HeaderSize = 64
-	MaxChunk   = 4 << 20  // payload of a Data frame
-	MaxCopied  = 32 << 10 // a longer payload may be sent by reference
-	MaxControl = 2048     // payload of any other frame
-	ChunkAlign = 128      // every chunk starts at a multiple of this
-	Window     = 256      // messages in flight on a channel, each way
+	MaxChunk   = 4 << 20   // payload of a Data frame
+	MaxPacked  = 512 << 10 // and of one that is packed, before that
+	MaxCopied  = 32 << 10  // a longer payload may be sent by reference
+	MaxControl = 2048      // payload of any other frame
+	ChunkAlign = 128       // every chunk starts at a multiple of this
+	Window     = 256       // messages in flight on a channel, each way
 
 	MaxEager    = 64 << 10 // bytes in a message that is sent without credit
 	EagerWindow = 32       // how far such messages may run ahead of the credit
@@ -61,6 +62,7 @@ type Header struct {
 	Size    uint64
 	Tag     uint64
 	Stamp   uint32 // in milliseconds: an Ack has its sender's clock, and a Lent chunk repeats its receiver's
+	Saved   uint32 // the payload is packed, and so many bytes shorter than Length
 }
 
 // Put encodes the header.
@@ -84,7 +86,8 @@ func (h *Header) Put(b *[HeaderSize]byte) {
 	le.PutUint64(b[32:], h.Size)
 	le.PutUint64(b[40:], h.Tag)
 	le.PutUint32(b[48:], h.Stamp)
-	clear(b[52:])
+	le.PutUint32(b[52:], h.Saved)
+	clear(b[56:])
 }
 
 // Parse decodes a header and checks what can be checked without the link's state.
@@ -92,12 +95,14 @@ func (h *Header) Parse(b *[HeaderSize]byte) error {
 	*h = Header{
 		Kind: FrameKind(b[0]), Eager: b[1]&1 != 0, Placed: b[1]&2 != 0, Lent: b[1]&4 != 0, Number: le.Uint16(b[2:]), Length: le.Uint32(b[4:]),
 		Channel: le.Uint32(b[8:]), Ack: le.Uint32(b[12:]),
-		Seq: le.Uint64(b[16:]), Offset: le.Uint64(b[24:]), Size: le.Uint64(b[32:]), Tag: le.Uint64(b[40:]), Stamp: le.Uint32(b[48:]),
+		Seq: le.Uint64(b[16:]), Offset: le.Uint64(b[24:]), Size: le.Uint64(b[32:]), Tag: le.Uint64(b[40:]),
+		Stamp: le.Uint32(b[48:]), Saved: le.Uint32(b[52:]),
 	}
-	valid := h.Kind >= Ack && h.Kind <= Place && h.Length <= MaxControl && !h.Placed && !h.Lent
+	valid := h.Kind >= Ack && h.Kind <= Place && h.Length <= MaxControl && !h.Placed && !h.Lent && h.Saved == 0
 	if h.Kind == Data {
 		valid = h.Length <= MaxChunk && h.Offset%ChunkAlign == 0 && h.Offset <= h.Size && uint64(h.Length) <= h.Size-h.Offset &&
-			(!h.Eager || (!h.Placed && h.Size <= MaxEager && uint64(h.Length) == h.Size))
+			(!h.Eager || (!h.Placed && h.Size <= MaxEager && uint64(h.Length) == h.Size)) &&
+			(h.Saved == 0 || (h.Saved < h.Length && h.Length <= MaxPacked && !h.Eager && !h.Placed && !h.Lent))
 	}
 	if !valid {
 		return ErrMalformed

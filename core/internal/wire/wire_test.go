@@ -124,7 +124,7 @@ func TestGoldenHandle(t *testing.T) {
 }
 
 func TestGoldenFrame(t *testing.T) {
-	h := Header{Data, false, false, true, 1, 2, 3, 4, 5, 128, 130, 6, 7}
+	h := Header{Data, false, false, true, 1, 2, 3, 4, 5, 128, 130, 6, 7, 0}
 	want := golden(t, "02 04 0100 02000000 03000000 04000000 0500000000000000 8000000000000000 8200000000000000 0600000000000000 07000000 000000000000000000000000")
 	raw := [HeaderSize]byte{HeaderSize - 1: 1}
 	h.Put(&raw)
@@ -135,7 +135,15 @@ func TestGoldenFrame(t *testing.T) {
 	(&Header{Kind: Data, Eager: true}).Put(&raw)
 	require.Equal(t, golden(t, "02 01"), raw[:2])
 
+	h = Header{Kind: Data, Length: 300, Size: 300, Saved: 258}
+	h.Put(&raw)
+	require.Equal(t, golden(t, "02010000 0000000000000000"), raw[52:])
+	require.NoError(t, got.Parse(&raw))
+	require.Equal(t, h, got)
+
 	for _, bad := range []Header{
+		{Kind: Close, Length: 2, Saved: 1}, {Kind: Data, Length: 2, Size: 2, Saved: 2}, {Kind: Data, Length: MaxPacked + 1, Size: MaxChunk, Saved: 1},
+		{Kind: Data, Eager: true, Length: 2, Size: 2, Saved: 1}, {Kind: Data, Placed: true, Length: 2, Size: 2, Saved: 1}, {Kind: Data, Lent: true, Length: 2, Size: 2, Saved: 1},
 		{}, {Kind: Place + 1}, {Kind: Data, Eager: true, Length: 1, Size: 2}, {Kind: Close, Length: MaxControl + 1}, {Kind: Data, Length: MaxChunk + 1, Size: 1 << 30},
 		{Kind: Data, Offset: 64, Size: 128}, {Kind: Data, Length: 2, Size: 1}, {Kind: Data, Offset: 1<<64 - 128, Length: 256, Size: 128},
 	} {

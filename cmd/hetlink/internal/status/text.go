@@ -129,6 +129,9 @@ func (t *text) process(p report.Process) {
 			t.line(1, "%s: sent %s (%s/s), received %s (%s/s)", l.Name,
 				humanize.Bytes(l.Sent), humanize.Bytes(uint64(l.SendRate)), humanize.Bytes(l.Received), humanize.Bytes(uint64(l.ReceiveRate)))
 		}
+		if wire := l.SentWire + l.ReceivedWire; 0 < wire && wire < l.Sent+l.Received {
+			t.line(2, "after packing: sent %s, received %s", humanize.Bytes(l.SentWire), humanize.Bytes(l.ReceivedWire))
+		}
 	}
 	t.line(0, "")
 }

@@ -62,9 +62,9 @@ func AskDriver(driver inspect.Driver) (d Driver, err error) {
 	cfg, _ := config.Load() // the command has checked them
 	for i, g := range all {
 		known := GPU{driver.Vendor, int32(i), g.BusAddress(), g.Info().SeesPeers, inspect.HasDoubles(g), ""}
-		if cfg.Kernel == config.KernelOff {
+		if cfg.Kernel == config.Off {
 			known.NoKernel = turnedOff
-		} else if cfg.Kernel == config.KernelAuto && g.Watchdog() != nil {
+		} else if cfg.Kernel == config.Auto && g.Watchdog() != nil {
 			known.NoKernel = watchdog
 		}
 		d.GPUs = append(d.GPUs, known)

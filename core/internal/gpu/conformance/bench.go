@@ -3,7 +3,6 @@ package conformance
 import (
 	"bytes"
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -124,9 +123,9 @@ func (b *bench) awaitEnd(l *work.Launch) {
 	b.eventually(func() bool { return b.Status.Done.Load() == l.Serial }, "a kernel that has all its input does not end")
 }
 
-// run gives a launch its chunks, and returns those that it gave, or nil for float64 on a GPU that has none.
-func (b *bench) run(p work.Launch, taken []byte) (given []byte) {
-	for i, chunk := range slices.Collect(slices.Chunk(taken, int(p.Ring.Piece))) {
+// runOn gives a launch its chunks, and returns those that it gave, or nil for float64 on a GPU that has none.
+func (b *bench) runOn(p work.Launch, taken ...[]byte) (given []byte) {
+	for i, chunk := range taken {
 		n := b.chunks + uint64(i)
 		b.In.Publish(n, copy(b.In.Slot(n), chunk), uint64(p.Signature))
 	}
@@ -136,7 +135,7 @@ func (b *bench) run(p work.Launch, taken []byte) (given []byte) {
 	}
 	require.NoError(b, err)
 	b.awaitEnd(&p)
-	for end := b.chunks + 2; b.chunks < end; b.chunks++ {
+	for end := b.chunks + uint64(len(taken)); b.chunks < end; b.chunks++ {
 		require.True(b, b.In.Freed(b.chunks) && b.Out.Filled(b.chunks), "the host does not see the flags that a kernel has raised")
 		given = append(given, b.Out.Chunk(b.chunks)...)
 		b.Out.Free(b.chunks)

@@ -1,5 +1,5 @@
 // Package conformance owns the suite that every gpu.Device must pass. `go test` and `hetlink verify` both
-// run it, and libhetlink.so never has it. It calls gpu, and knows no vendor.
+// run it, and libhetlink.so never has it. It calls gpu and codec, and knows no vendor.
 package conformance
 
 import (
@@ -50,6 +50,7 @@ func Tests(b Backend) []Test {
 	tests := []Test{
 		{"reductions", reduces}, {"bad buffers", refusesBadBuffers}, {"abort", aborts}, {"mismatch", noticesAnotherCall},
 		{"exchanges", exchanges}, {"sizes in memory", takesSizesFromMemory},
+		{"packing", packs}, {"packed sums", sumsPacked}, {"packed sends", sendsPacked}, {"damaged chunks", refusesDamage},
 	}
 	if b.GPUs != nil {
 		tests = append(tests, Test{Identity, identifies}, Test{"allocations", tellsAllocationsApart}, Test{"host memory", seesHostMemory}, Test{"garbage", asksWithoutGarbage})
@@ -89,7 +90,7 @@ func (*alone) Helper()            {}
 func (*alone) FailNow()           { runtime.Goexit() }
 func (t *alone) Cleanup(f func()) { t.cleanups = append(t.cleanups, f) }
 
-var inChecks = regexp.MustCompile(`(bench|kernel|memory)\.go:\d+`)
+var inChecks = regexp.MustCompile(`(bench|kernel|memory|packing)\.go:\d+`)
 
 // Errorf makes one line of testify's table, with the message first and the place last.
 func (t *alone) Errorf(format string, args ...any) {

@@ -3,6 +3,7 @@ package conformance
 import (
 	"bytes"
 	"encoding/binary"
+	"slices"
 
 	"github.com/stretchr/testify/require"
 
@@ -52,7 +53,7 @@ func (b *bench) reducer(e reference.Element, more int) func(op wire.Op, misalign
 			p.ScaleAt = b.scalar
 		}
 		b.put(p.Transfers[work.ToNext].Src, own)
-		given := b.run(p, taken)
+		given := b.runOn(p, slices.Collect(slices.Chunk(taken, int(p.Ring.Piece)))...)
 		if given == nil {
 			return false
 		}
@@ -82,8 +83,7 @@ func refusesBadBuffers(b *bench) {
 }
 
 // stuck starts a launch that cannot end, and checks that only an abort releases it.
-func (b *bench) stuck(why func() bool) {
-	p := b.lastStep(wire.Int32, wire.Sum, 1024, 0)
+func (b *bench) stuck(p work.Launch, why func() bool) {
 	returned := make(chan error)
 	go func() { returned <- b.queue.Run(&p, gpu.Stream{Own: true}) }()
 	b.eventually(why, "the host does not hear from a running kernel why it waits")
@@ -97,12 +97,12 @@ func (b *bench) stuck(why func() bool) {
 
 func aborts(b *bench) {
 	b.In.Cut(false)
-	b.stuck(func() bool { return b.Status.Starved.Load() == uint64(b.InWay)+1 })
+	b.stuck(b.lastStep(wire.Int32, wire.Sum, 1024, 0), func() bool { return b.Status.Starved.Load() == uint64(b.InWay)+1 })
 }
 
 func noticesAnotherCall(b *bench) {
 	b.In.Publish(0, 512, 43)
-	b.stuck(func() bool { return b.Status.Mismatched.Load() == uint64(b.InWay)+1 })
+	b.stuck(b.lastStep(wire.Int32, wire.Sum, 1024, 0), func() bool { return b.Status.Mismatched.Load() == uint64(b.InWay)+1 })
 	require.Equal(b, [2]uint64{42, 43}, [2]uint64{b.Status.Ours.Load(), b.Status.Theirs.Load()})
 }
 

@@ -72,7 +72,11 @@ func (q *queue) advance(l *work.Launch, i int, unsent bool) bool {
 		carry(&l.Reduction, does, nil, own, e.fifo.Slot(n)[:size], nil)
 		e.fifo.Publish(n, int(size), uint64(signature))
 	default:
-		carry(&l.Reduction, does, e.fifo.Slot(n)[:size], own, nil, gpu.BytesAt(e.Dst+e.bytes, size))
+		data, whole := q.take(e, n, size)
+		if !whole {
+			return false
+		}
+		carry(&l.Reduction, does, data, own, nil, gpu.BytesAt(e.Dst+e.bytes, size))
 		e.fifo.Free(n)
 	}
 	e.done, e.bytes = e.done+1, e.bytes+size

@@ -1,10 +1,12 @@
 // Package host owns the device of a rank without a GPU. It does on the
-// caller's thread what the kernel does on a GPU, and calls gpu and mem.
+// caller's thread what the kernel does on a GPU, and calls gpu, codec and mem.
 package host
 
 import (
 	"encoding/binary"
+	"slices"
 
+	"github.com/hetlink/hetlink/core/internal/codec"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/mem"
@@ -44,6 +46,7 @@ type queue struct {
 	owed    uint64              // the last of those from the previous rank, which are notices still to be compared
 	backoff spin.Backoff
 	ends    [work.MaxTransfers]end
+	room    []byte // for a chunk that came packed
 }
 
 // end is a transfer on its way.
@@ -52,6 +55,7 @@ type end struct {
 	fifo               mem.FIFO
 	segment            mem.Segment
 	first, done, bytes uint64 // chunks before it and of it, and what those had
+	saved              uint64 // of those bytes
 	ended              bool
 }
 
@@ -97,7 +101,10 @@ func (q *queue) Carry(l *work.Launch) bool {
 			continue
 		}
 		q.chunks[e.Way] += e.done
-		q.Status.Moved[e.Via][e.Way%2].Add(e.bytes)
+		q.Status.Moved[e.Via][e.Way%2].Add(e.bytes - e.saved)
+		if e.saved > 0 {
+			e.fifo.Saved(false).Add(e.saved)
+		}
 		// A peer that is gone needs nothing more, and our result is whole.
 		if n := e.first + e.done; e.Way.Sends() && e.Via == work.Proxied && l.Ring.Hasty == 0 && n > 0 &&
 			!q.wait(e, func() bool { return e.fifo.Freed(n-1) || e.fifo.IsCut(true) }) {
@@ -133,6 +140,21 @@ func (q *queue) isSameCall(e *end, ours wire.Signature, chunk uint64) bool {
 	q.Status.Theirs.Store(theirs)
 	q.Status.Mismatched.Store(uint64(e.Way) + 1)
 	return false
+}
+
+// take returns a chunk of a known size. If that is damaged, it says so in the status.
+func (q *queue) take(e *end, chunk, size uint64) (data []byte, whole bool) {
+	packed := e.fifo.Chunk(chunk)
+	if e.Packing == 0 || uint64(len(packed)) >= size {
+		return e.fifo.Slot(chunk)[:size], true
+	}
+	q.room = slices.Grow(q.room[:0], int(size))[:size]
+	if codec.Fastest.Unpack(q.room, packed) != nil {
+		q.Status.Damaged.Store(uint64(e.Way) + 1)
+		return nil, false
+	}
+	e.saved += size - uint64(len(packed))
+	return q.room, true
 }
 
 // carry writes what came, the rank's own or their reduction to a slot and a destination. Any may be nil.

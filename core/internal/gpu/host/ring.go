@@ -55,7 +55,11 @@ func (q *queue) pass(l *work.Launch, s wire.Signature, it work.Item) bool {
 	}
 	var data, own, slot, dst []byte
 	if takes {
-		data, in.bytes = in.fifo.Slot(it.Taken)[:it.Size], in.bytes+it.Size
+		var whole bool
+		if data, whole = q.take(in, it.Taken, it.Size); !whole {
+			return false
+		}
+		in.bytes += it.Size
 	}
 	if gives {
 		slot, out.bytes = out.fifo.Slot(it.Given)[:it.Size], out.bytes+it.Size

@@ -11,6 +11,7 @@
 #define DEVICE_FENCE() __nvvm_membar_gl()
 #define SYSTEM_FENCE() __nvvm_membar_sys()
 #define EVERY_THREAD_FENCE()
+#define TILE_BARRIER() __nvvm_bar_sync(1)
 // Volatile loads bypass the caches, which know nothing of the host's writes.
 INLINE u64 peek(u64 *p) { return *(volatile u64 *)p; }
 INLINE void poke(u64 *p, u64 v) { *(volatile u64 *)p = v; }

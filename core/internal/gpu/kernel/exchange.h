@@ -4,9 +4,11 @@
 // The upper half of a transfer's count of claimed chunks is 0 until the last is claimed, and then 1 + its length.
 enum { LAST_AT = 32 };
 
-INLINE u64 *size_of(const struct launch *l, u32 i) { return (u64 *)AT(l->sizes_at + 8 * i, 8); }
+// A bit of the count's lower half says that a block is looking at the next slot. The bus answers reads of one
+// header in turn, so if every idle block looked, each chunk would wait for them all.
+enum { LOOKING = 1 << 30 };
 
-INLINE u64 least(u64 a, u64 b) { return a < b ? a : b; }
+INLINE u64 *size_of(const struct launch *l, u32 i) { return (u64 *)AT(l->sizes_at + 8 * i, 8); }
 
 // Reports whether a send has read the bytes of its nth chunk.
 INLINE int has_read(const struct launch *l, const struct wiring *w, struct transfer x, u64 n) {
@@ -35,32 +37,36 @@ INLINE struct task claim(const struct launch *l, const struct wiring *w, struct 
             u64 n = peek(&state->claimed[i]), offset = n * x.piece, size = x.src || x.dst ? x.size : 0, chunk = 0;
             if (n >> LAST_AT) continue;
             left = 1;
+            if (n & LOOKING || SWAP_IF(&state->claimed[i], n, n | LOOKING) != n) continue;
             t.signature = l->signature | (l->sized ? transfer_signature(x.size) : 0);
             struct slot_header *header = 0;
             if (x.fifo) {
                 chunk = peek(chunks_on(w, x.way)) + x.first + n;
                 int cut = spins % 32 == 0 && is_cut(x.fifo, x.way); // first: what came before the cut still counts
                 header = header_of(header_at(x.fifo, l->slots, chunk));
-                if (sends(x.way) ? chunk >= l->slots && peek(&header->freed) <= chunk - l->slots : peek(&header->filled) <= chunk) {
+                int waits = sends(x.way) ? chunk >= l->slots && peek(&header->freed) <= chunk - l->slots : peek(&header->filled) <= chunk;
+                if (waits) {
                     if (cut) poke(&status->starved, x.way + 1);
                     if (spins % 1024 == 0 && x.way == w->from_prev && l->sized) {
                         u64 taken = peek(chunks_on(w, w->in_way));
                         report_instead(status, header_of(header_at(w->in, w->in_slots, taken)), taken, header, chunk, t.signature);
                     }
+                }
+                if (waits || (x.flags & FOLLOWS && !has_read(l, w, l->transfers[i - 1], n))) {
+                    (void)SWAP_IF(&state->claimed[i], n | LOOKING, n);
                     continue;
                 }
-                if (x.flags & FOLLOWS && !has_read(l, w, l->transfers[i - 1], n)) continue;
                 ACQUIRE_FENCE();
             }
             if (x.flags & VARIABLE) size = least(size, sends(x.way) ? peek(size_of(l, i)) : offset + peek(&header->length));
             u64 length = least(size - least(offset, size), x.piece), is_last = x.flags & VARIABLE ? length < x.piece : offset + length == size;
-            if (SWAP_IF(&state->claimed[i], n, (n + 1) | is_last * (length + 1) << LAST_AT) != n) continue;
+            (void)SWAP_IF(&state->claimed[i], n | LOOKING, (n + 1) | is_last * (length + 1) << LAST_AT);
             if (!sends(x.way) && !is_same_call(status, state, x.way, t.signature, peek(&header->tag))) return poke(&state->aborted, 1), t;
             t.does = (sends(x.way) ? 0 : TAKE) | (x.src ? LOAD : 0) | (x.dst ? STORE : sends(x.way) ? GIVE : 0) | (x.flags & FINISHES ? FINISH : 0);
             if (t.does & TAKE) take_from(&t, l, x.fifo, x.data, chunk);
             if (t.does & GIVE) give_to(&t, l, x.fifo, x.data, chunk);
             t.size = (u32)length, t.op = x.op, t.src = x.src ? x.src + offset : 0, t.dst = x.dst ? x.dst + offset : 0;
-            return t;
+            return plan_packing(&t, l, i, i), t;
         }
         if (left && spins % 32 == 0 && peek(&status->control) & ABORT) left = 0, poke(&state->aborted, 1);
         if (left) PAUSE();

@@ -10,7 +10,11 @@ struct task {
     u64 in, out, src, dst;
     u64 in_header, out_header, taken, given, signature;
     u32 size, does, op;
+    u32 from, to;      // its transfers
+    u32 length, share; // as carry_packed takes them
 };
+
+INLINE u64 least(u64 a, u64 b) { return a < b ? a : b; }
 
 INLINE u64 *chunks_on(const struct wiring *w, u32 way) { return (u64 *)AT(w->state + sizeof(struct state) + 8 * (u64)way, 8); }
 
@@ -34,6 +38,16 @@ INLINE void give_to(struct task *t, const struct launch *l, u64 fifo, u64 data, 
     t->out_header = header_at(fifo, l->slots, chunk), t->out = data + chunk % l->slots * l->slot_size, t->given = chunk;
 }
 
+// Follows the wait for a task's slots. A length costs a read across the bus, so it is read only where chunks may be packed.
+INLINE void plan_packing(struct task *t, const struct launch *l, u32 from, u32 to) {
+    t->from = from, t->to = to, t->length = t->size, t->share = t->does & GIVE ? l->transfers[to].packing : 0;
+    if (t->does & TAKE && l->transfers[from].packing) t->length = (u32)least(peek(&header_of(t->in_header)->length), t->size);
+}
+
+INLINE void await_abort(struct status *status) {
+    while (!(peek(&status->control) & ABORT)) PAUSE();
+}
+
 // If the calls differ, this says so and waits for the abort.
 INLINE int is_same_call(struct status *status, struct state *state, u32 way, u64 ours, u64 theirs) {
     if (agrees(ours, theirs)) return 1;
@@ -43,14 +57,14 @@ INLINE int is_same_call(struct status *status, struct state *state, u32 way, u64
         SYSTEM_FENCE();
         poke(&status->mismatched, way + 1);
     }
-    while (!(peek(&status->control) & ABORT)) PAUSE();
+    await_abort(status);
     return 0;
 }
 
-INLINE void release(struct task t) {
+INLINE void release(struct task t, u32 saved) {
     if (t.does & GIVE) {
         struct slot_header *header = header_of(t.out_header);
-        poke(&header->length, t.size);
+        poke(&header->length, t.size - saved);
         poke(&header->tag, t.signature);
         SYSTEM_FENCE();
         poke(&header->filled, t.given + 1);

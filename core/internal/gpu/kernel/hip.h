@@ -18,6 +18,7 @@
 #endif
 #define DEVICE_FENCE() (__threadfence(), AWAIT_WRITE_BACK())
 #define SYSTEM_FENCE() (__threadfence_system(), AWAIT_WRITE_BACK())
+#define TILE_BARRIER() __syncthreads()
 // A barrier does not carry one wave's fence to the others.
 #define EVERY_THREAD_FENCE() SYSTEM_FENCE()
 // An acquiring load would empty caches that the GPU's other work shares, on every poll. So a wait fences once, at its end.

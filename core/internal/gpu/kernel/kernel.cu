@@ -12,6 +12,8 @@
 #include "arithmetic.h"
 #include "signature.h"
 #include "move.h"
+#include "block.h"
+#include "tile.h"
 #include "fifo.h"
 #include "ring.h"
 #include "exchange.h"

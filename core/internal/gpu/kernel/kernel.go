@@ -81,7 +81,7 @@ type Arguments struct {
 func NewArguments(w gpu.Wiring, info gpu.Info, locate func(uint64) uint64) Arguments {
 	a := Arguments{info: info, locate: locate}
 	a.Wiring = Wiring{Status: w.Status.Address, In: w.In.Address, InSlots: w.In.Slots, InWay: w.InWay, FromPrev: w.FromPrev}
-	if a.StateSize = 8 * uint64(5+2*work.Vias+work.MaxTransfers+w.Ways); w.Wary {
+	if a.StateSize = 8 * uint64(5+2*work.Vias+2*work.MaxTransfers+w.Ways); w.Wary {
 		a.Wiring.Wary = 1
 	}
 	return a

@@ -17,6 +17,13 @@ INLINE int is_last_block(struct state *state) {
 
 INLINE u32 meter_of(u32 via, u32 way) { return 2 * via + way % 2; }
 
+// Moves the bytes that packing has saved a transfer to its FIFO's count, and returns them.
+INLINE u64 count_saved(struct transfer x, u64 *word) {
+    u64 saved = peek(word), *total = sends(x.way) ? &header_of(x.fifo)->producer_saved : &header_of(x.fifo)->consumer_saved;
+    if (saved) poke(word, 0), poke(total, peek(total) + saved);
+    return saved;
+}
+
 // The last block to end readies the state for the next launch.
 INLINE void conclude(const struct launch *l, const struct wiring *w, struct status *status, struct state *state) {
     const struct ring *p = &l->ring;
@@ -34,7 +41,7 @@ INLINE void conclude(const struct launch *l, const struct wiring *w, struct stat
         if (!x.fifo) continue;
         if (x.flags & VARIABLE && !sends(x.way)) poke(size_of(l, i), bytes);
         u64 *moved = &state->moved[meter_of(x.via, x.way)], before = peek(chunks_on(w, x.way));
-        poke(moved, bytes += peek(moved));
+        poke(moved, bytes += peek(moved) - (x.packing ? count_saved(x, &state->saved[i]) : 0));
         poke(chunks_on(w, x.way), before + chunks);
         poke(&status->moved[meter_of(x.via, x.way)], bytes);
     }
@@ -56,6 +63,21 @@ struct ledger {
     struct place at;
     u64 aborted, sent, received;
 };
+
+// Ends a task whose bytes all threads have moved. A damaged chunk is never passed on.
+INLINE void settle(const struct launch *l, struct status *status, struct state *state, struct ledger *ledger, u32 saved) {
+    struct task t = ledger->task;
+    if (saved == DAMAGED) {
+        poke(&status->damaged, l->transfers[t.from].way + 1);
+        await_abort(status);
+        poke(&state->aborted, ledger->aborted = 1);
+        return;
+    }
+    release(t, saved);
+    ledger->sent += t.does & GIVE ? t.size : 0, ledger->received += t.does & TAKE ? t.size : 0;
+    if (saved) FETCH_ADD(&state->saved[t.to], (u64)saved);
+    if (t.length < t.size) FETCH_ADD(&state->saved[t.from], (u64)(t.size - t.length));
+}
 
 #if defined(__OPENCL_C_VERSION__)
 // Intel's compiler gives every thread a copy of an argument that is indexed at run time, even by a loop
@@ -79,6 +101,7 @@ KERNEL void hetlink_kernel(struct launch_words argument, struct wiring w) {
 KERNEL void hetlink_kernel(struct launch l, struct wiring w) {
 #endif
     SHARED struct ledger ledger;
+    SHARED struct tile tile;
     struct state *state = (struct state *)AT(w.state, sizeof(struct state));
     struct status *status = (struct status *)AT(w.status, sizeof(struct status));
     // Field by field, because a block copy out of l puts all of that on every thread's stack.
@@ -96,10 +119,16 @@ KERNEL void hetlink_kernel(struct launch l, struct wiring w) {
         struct task t = ledger.task;
         if (!t.does) break;
         EVERY_THREAD_FENCE();
-        if (t.size) carry(&reduction, t.op, t.does, places_of(t.in, t.src, t.out, t.dst, t.size));
+        u32 saved = 0;
+        if (t.size) {
+            struct arithmetic m = arithmetic_of(&reduction, t.op, t.does);
+            struct places to = places_of(t.in, t.src, t.out, t.dst, t.size);
+            if (t.share || t.length < t.size) saved = carry_packed(&tile, &reduction.element, m, &to, t.length, t.share);
+            if (saved != DAMAGED) carry(&reduction.element, m, to);
+        }
         EVERY_THREAD_FENCE();
         BARRIER();
-        if (THREAD == 0) t = ledger.task, release(t), ledger.sent += t.does & GIVE ? t.size : 0, ledger.received += t.does & TAKE ? t.size : 0;
+        if (THREAD == 0) settle(&l, status, state, &ledger, saved);
     }
     if (THREAD != 0) return;
     if (l.ring.rounds) { // an exchange's bytes follow from its claims

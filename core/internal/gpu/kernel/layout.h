@@ -27,7 +27,7 @@ struct ring {
 struct transfer {
     u64 src, dst, size, fifo, data;
     u32 piece, first, way;
-    u8 via, op, flags, unused;
+    u8 via, op, flags, packing;
 };
 
 struct launch {
@@ -49,14 +49,15 @@ struct status {
     struct owed {
         u64 chunk, signature;
     } owed[MAX_OWED];
+    u64 damaged;
 };
 
 struct slot_header {
-    u64 filled, tag, length, producer_cut, unused[4], freed, consumer_cut, unused_too[6];
+    u64 filled, tag, length, producer_cut, producer_saved, unused[3], freed, consumer_cut, consumer_saved, unused_too[5];
 };
 
 // In device memory. It outlives the launch, so a replayed graph carries on
 // from wherever the FIFOs have got to. A count of chunks for each way follows it.
 struct state {
-    u64 next_item, blocks_done, aborted, blamed, owed, moved[2 * VIAS], claimed[MAX_TRANSFERS];
+    u64 next_item, blocks_done, aborted, blamed, owed, moved[2 * VIAS], claimed[MAX_TRANSFERS], saved[MAX_TRANSFERS];
 };

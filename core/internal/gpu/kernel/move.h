@@ -34,12 +34,12 @@ INLINE struct operands fetch(struct places to, u32 at) {
     return o;
 }
 
-INLINE void deliver(const struct element *e, struct arithmetic m, struct places to, u32 at, struct operands o) {
-    if (at >= to.size) return;
+INLINE vec deliver(const struct element *e, struct arithmetic m, struct places to, u32 at, struct operands o) {
     vec v = o.taken;
+    if (at >= to.size) return v;
     if (to.src) {
         v = o.own;
-        if (to.in || m.op >= AVG) v.lo = combine(e, m, o.taken.lo, v.lo), v.hi = combine(e, m, o.taken.hi, v.hi);
+        if (m.does & TAKE || m.op >= AVG) v.lo = combine(e, m, o.taken.lo, v.lo), v.hi = combine(e, m, o.taken.hi, v.hi);
     }
     if (to.out) store_slot((vec *)(to.out + at), v);
     if (to.dst) {
@@ -48,6 +48,7 @@ INLINE void deliver(const struct element *e, struct arithmetic m, struct places 
         else
             store_bytes(to.dst + at, to.size - at, v);
     }
+    return v;
 }
 
 enum { DEPTH = 8 };
@@ -73,19 +74,23 @@ INLINE u32 carry_plainly(struct places to, u32 at, u32 stride) {
     return at;
 }
 
-INLINE void carry(const struct reduction *r, u32 op, u32 does, struct places to) {
+INLINE struct arithmetic arithmetic_of(const struct reduction *r, u32 op, u32 does) {
     struct arithmetic m = {op, r->ranks, does, r->scale};
     if (r->scale_at) m.scale = load_bytes(AT(r->scale_at, r->element.bits / 8), r->element.bits / 8).lo;
+    return m;
+}
+
+INLINE void carry(const struct element *e, struct arithmetic m, struct places to) {
     u32 stride = 16 * THREADS, at = 16 * THREAD;
-    int is_plain = to.in ? !to.src || (op == SUM && r->element.kind == SINGLE) : to.src && op < AVG;
+    int is_plain = to.in ? !to.src || (m.op == SUM && e->kind == SINGLE) : to.src && m.op < AVG;
     if (is_plain && ((u64)to.src | (u64)to.dst) % 16 == 0) at = carry_plainly(to, at, stride);
     for (; at < to.size; at += 4 * stride) {
         // Four reads of each kind in flight for each thread hide the bus's latency.
         struct operands a = fetch(to, at), b = fetch(to, at + stride), c = fetch(to, at + 2 * stride), d = fetch(to, at + 3 * stride);
-        deliver(&r->element, m, to, at, a);
-        deliver(&r->element, m, to, at + stride, b);
-        deliver(&r->element, m, to, at + 2 * stride, c);
-        deliver(&r->element, m, to, at + 3 * stride, d);
+        deliver(e, m, to, at, a);
+        deliver(e, m, to, at + stride, b);
+        deliver(e, m, to, at + 2 * stride, c);
+        deliver(e, m, to, at + 3 * stride, d);
     }
 }
 

@@ -12,6 +12,7 @@
 #define SHARED local
 #define AT(address, size) ((u8 *)(global u8 *)(address))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define TILE_BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define THREAD ((u32)get_local_id(0))
 #define THREADS ((u32)get_local_size(0))
 #define BLOCKS ((u32)get_num_groups(0))

@@ -9,7 +9,7 @@ INLINE u32 notices_in(const struct ring *p) { return (p->notices & (TAKE_NOTICE 
 INLINE u32 notices_out(const struct ring *p) { return p->notices & GIVE_NOTICE; }
 
 INLINE struct task task_at(const struct launch *l, u32 does, u64 taken, u64 given, u64 signature) {
-    struct task t = {0, 0, 0, 0, 0, 0, 0, 0, signature, 0, does, l->reduction.op};
+    struct task t = {0, 0, 0, 0, 0, 0, 0, 0, signature, 0, does, l->reduction.op, 0, 0, 0, 0};
     if (does & TAKE) take_from(&t, l, l->transfers[FROM_PREV].fifo, l->transfers[FROM_PREV].data, taken);
     if (does & GIVE) give_to(&t, l, l->transfers[TO_NEXT].fifo, l->transfers[TO_NEXT].data, given);
     return t;
@@ -78,7 +78,7 @@ INLINE int acquire(const struct launch *l, struct status *status, struct state *
 INLINE int pass_notice(const struct launch *l, struct status *status, struct state *state, u64 signature, u32 does, u64 chunk) {
     struct task t = task_at(l, does, chunk, chunk, signature);
     if (!acquire(l, status, state, t)) return 0;
-    release(t);
+    release(t, 0);
     return 1;
 }
 
@@ -107,5 +107,5 @@ INLINE struct task next_item(const struct launch *l, struct status *status, stru
     int goes_on = i > 0 || !l->signature || !(l->ring.notices || at.owed) || open_ring(l, status, state, at);
     if (goes_on && i < l->ring.items) t = item_of(l, (u32)i, at), goes_on = acquire(l, status, state, t);
     if (!goes_on) t.does = 0, poke(&state->aborted, 1);
-    return t;
+    return plan_packing(&t, l, FROM_PREV, TO_NEXT), t;
 }

@@ -57,7 +57,10 @@ type Transfer struct {
 	Way            Way
 	Via            uint8
 	Op             wire.Op // Sum leaves a Src alone if nothing comes
-	Flags, _       uint8
+	Flags          uint8
+	// A GPU's send packs each chunk to at most this many 256ths, or leaves it raw. Unless it is 0, a receive takes a short
+	// chunk for a packed one, so a Variable transfer has none. The host only unpacks, and leaves packing to its link.
+	Packing uint8
 }
 
 // Chunks returns how many a transfer of fixed size has.

@@ -1,0 +1,5 @@
+//go:build !amd64
+
+package codec
+
+func fastest() Codec { return Portable }

@@ -1,0 +1,56 @@
+package connector
+
+import (
+	"cmp"
+
+	"github.com/hetlink/hetlink/core/internal/codec"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/internal/config"
+)
+
+// leastPacked is the shortest transfer whose chunks may be packed. It is wire format, because a
+// GPU reads a chunk's length only then: that is one more read across the bus for each.
+var leastPacked = [work.Vias]uint64{work.Proxied: 64 << 10, work.Shared: 4 << 20, work.OnGPU: 1<<64 - 1}
+
+// In bytes a second, as measured on an H100 and an H200.
+const (
+	blockRate   = 3.5e9 // at which one of the kernel's blocks packs and its peer's then unpacks
+	busRate     = 36e9  // at which kernels cross the bus
+	unknownRate = 3e9   // of a link that has yet to carry a large chunk
+	// mostAtOnce chunks are packed or unpacked while others travel.
+	mostAtOnce = 32
+)
+
+// Packing returns that of a work.Transfer of so many bytes, of which so many chunks can be on their way at once.
+func (c *Connector) Packing(bytes, chunks uint64) codec.Share {
+	switch {
+	case bytes < leastPacked[c.Via()]:
+		return 0
+	case !c.Sends || c.pack == config.On:
+		return codec.Worthwhile
+	case c.pack == config.Off:
+		return 0
+	case c.shared:
+		return breakEven(busRate, chunks)
+	}
+	return breakEven(min(cmp.Or(c.Channel().Rate(), unknownRate), busRate), chunks)
+}
+
+// breakEven returns the share at which the time that packing saves on a path equals the time that it takes.
+func breakEven(pathRate float64, chunks uint64) codec.Share {
+	share := 256 * (1 - pathRate/(blockRate*float64(min(chunks, mostAtOnce))))
+	return codec.Share(min(max(share, 0), float64(codec.Worthwhile)))
+}
+
+// Account adds what packing has saved since the last call to the metrics. One thread at a time may call it.
+func (c *Connector) Account() {
+	if !c.Stands() {
+		return
+	}
+	saved, count := c.FIFO.Saved(c.Sends).Load(), &c.Traffic().Received
+	if c.Sends {
+		count = &c.Traffic().Sent
+	}
+	count.Saved.Add(saved - c.accounted)
+	c.accounted = saved
+}
