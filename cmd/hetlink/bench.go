@@ -33,6 +33,7 @@ func benchCommand() *cobra.Command {
 	f.StringVarP(&most, "max", "e", "64M", "the limit of the sizes")
 	f.Uint64VarP(&job.Factor, "factor", "f", 2, "from one size to the next")
 	f.IntVarP(&job.Iterations, "iterations", "n", 20, "timed calls at each size")
+	f.StringVar(&job.Data, "data", bench.Kinds()[0], "gradients, which pack, or random, which does not")
 	f.IntVar(&job.Ranks, "ranks", 0, "on each machine (default one for each GPU and at least 2, or 1 with --pair)")
 	f.BoolVar(&job.Pair, "pair", false, "wait for a second machine")
 	f.StringVar(&word, "join", "", "be the second machine, with the `word` that the first has printed")
@@ -43,11 +44,11 @@ func benchCommand() *cobra.Command {
 			libs.Study(libs.Python).ShareROCm()
 		}
 		var errs [3]error
-		job.Operations = bench.Choose(operations)
+		job.Operations, job.Data = bench.Choose(operations), strings.ToLower(strings.TrimSpace(job.Data))
 		job.Min, errs[0] = bench.ParseSize(least)
 		job.Max, errs[1] = bench.ParseSize(most)
 		switch {
-		case f.Changed("join") && (len(operations) > 0 || slices.ContainsFunc([]string{"min", "max", "factor", "iterations", "ranks", "pair"}, f.Changed)):
+		case f.Changed("join") && (len(operations) > 0 || slices.ContainsFunc([]string{"min", "max", "factor", "iterations", "data", "ranks", "pair"}, f.Changed)):
 			errs[2] = errors.New("the first machine chooses the sweep, so --join takes only --host and --json")
 		case f.Changed("join"):
 			job.ID, errs[2] = invitation.Accept("bench", word, &job.Sweep)

@@ -19,6 +19,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/netif"
 	"github.com/hetlink/hetlink/core/internal/sockdir"
 	"github.com/hetlink/hetlink/internal/config"
+	"github.com/hetlink/hetlink/internal/report"
 )
 
 // CheckDir says why HETLINK_DIR cannot be used.
@@ -55,14 +56,8 @@ func RDMAPorts(cfg config.Config) (names []string, err error) {
 	return names, err
 }
 
-// Sent returns the payload bytes by lane. A communicator's are all in it once that is closed.
-func Sent() map[string]uint64 {
-	sent := map[string]uint64{}
-	for _, t := range metrics.Lanes {
-		sent[t.Lane] = t.Sent.Load()
-	}
-	return sent
-}
+// Lanes returns the bytes that each has carried. A communicator's are all in them once that is closed.
+func Lanes() []report.Lane { return metrics.Report() }
 
 // GPU is one with its memory.
 type GPU = gpu.GPU

@@ -98,6 +98,9 @@ func (t *transfer) loadScalars(w *wave) {
 	if from == nil {
 		fail("a scalar load from %#x is outside all memory", w.get(&t.address))
 	}
+	if t.size < 4 {
+		from = append(from[:t.size:t.size], 0, 0, 0)
+	}
 	for i := range t.to.dwords {
 		w.s[t.to.register+i] = binary.LittleEndian.Uint32(from[4*i:])
 	}

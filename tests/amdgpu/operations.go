@@ -41,20 +41,25 @@ var operations = spelledOut(map[string]operation{
 	"mulk_i32":                                            func(a, b, _ uint64) uint64 { return a * uint64(int16(b)) },
 	"min_u32":                                             func(a, b, _ uint64) uint64 { return min(a, b) },
 	"max_u32":                                             func(a, b, _ uint64) uint64 { return max(a, b) },
+	"min3_u32":                                            func(a, b, c uint64) uint64 { return min(a, b, c) },
+	"max3_u32":                                            func(a, b, c uint64) uint64 { return max(a, b, c) },
 
-	"not_b32 not_b64":       func(a, _, _ uint64) uint64 { return ^a },
-	"and_b32 and_b64":       func(a, b, _ uint64) uint64 { return a & b },
-	"andn2_b32 andn2_b64":   func(a, b, _ uint64) uint64 { return a &^ b },
-	"or_b32 or_b64 or3_b32": func(a, b, c uint64) uint64 { return a | b | c },
-	"orn2_b32 orn2_b64":     func(a, b, _ uint64) uint64 { return a | ^b },
-	"nor_b32 nor_b64":       func(a, b, _ uint64) uint64 { return ^(a | b) },
-	"xor_b32 xor_b64":       func(a, b, _ uint64) uint64 { return a ^ b },
-	"and_or_b32":            func(a, b, c uint64) uint64 { return a&b | c },
-	"brev_b32 bfrev_b32":    func(a, _, _ uint64) uint64 { return bits.Reverse64(a) >> 32 },
-	"bfm_b32":               func(a, b, _ uint64) uint64 { return (1<<(a&31) - 1) << (b & 31) },
-	"bfi_b32":               func(a, b, c uint64) uint64 { return a&b | ^a&c },
-	"bfe_u32":               func(a, b, c uint64) uint64 { return a >> (b & 31) & (1<<(c&31) - 1) },
-	"perm_b32":              permute,
+	"not_b32 not_b64":          func(a, _, _ uint64) uint64 { return ^a },
+	"and_b32 and_b64":          func(a, b, _ uint64) uint64 { return a & b },
+	"andn2_b32 andn2_b64":      func(a, b, _ uint64) uint64 { return a &^ b },
+	"or_b32 or_b64 or3_b32":    func(a, b, c uint64) uint64 { return a | b | c },
+	"orn2_b32 orn2_b64":        func(a, b, _ uint64) uint64 { return a | ^b },
+	"nor_b32 nor_b64":          func(a, b, _ uint64) uint64 { return ^(a | b) },
+	"xor_b32 xor_b64 xor3_b32": func(a, b, c uint64) uint64 { return a ^ b ^ c },
+	"and_or_b32":               func(a, b, c uint64) uint64 { return a&b | c },
+	"brev_b32 bfrev_b32":       func(a, _, _ uint64) uint64 { return bits.Reverse64(a) >> 32 },
+	"bfm_b32":                  func(a, b, _ uint64) uint64 { return (1<<(a&31) - 1) << (b & 31) },
+	"bfi_b32":                  func(a, b, c uint64) uint64 { return a&b | ^a&c },
+	"bfe_u32":                  func(a, b, c uint64) uint64 { return a >> (b & 31) & (1<<(c&31) - 1) },
+	"bfe_i32":                  func(a, b, c uint64) uint64 { return uint64(signed(a) >> (b & 31) << (64 - c&31) >> (64 - c&31)) },
+	"ffbh_u32 clz_i32_u32":     func(a, _, _ uint64) uint64 { return uint64(bits.LeadingZeros32(uint32(a))) | -bit(a == 0) },
+	"ffbl_b32 ctz_i32_b32":     func(a, _, _ uint64) uint64 { return uint64(bits.TrailingZeros32(uint32(a))) | -bit(a == 0) },
+	"perm_b32":                 permute,
 
 	"lshl_b32 lshl_or_b32": func(a, b, c uint64) uint64 { return a<<(b&31) | c },
 	"lshl_b64":             func(a, b, _ uint64) uint64 { return a << (b & 63) },
@@ -72,6 +77,8 @@ var operations = spelledOut(map[string]operation{
 	"alignbit_b32":         func(a, b, c uint64) uint64 { return (a<<32 | b) >> (c & 31) },
 	"add_lshl_u32":         func(a, b, c uint64) uint64 { return (a + b) << (c & 31) },
 	"lshl_add_u32":         func(a, b, c uint64) uint64 { return a<<(b&31) + c },
+	"lshl1_add_u32":        func(a, b, _ uint64) uint64 { return withCarry(a<<1 + b) },
+	"lshl2_add_u32":        func(a, b, _ uint64) uint64 { return withCarry(a<<2 + b) },
 	"lshl_add_u64":         func(a, b, c uint64) uint64 { return a<<(b&7) + c },
 
 	"add_f32":               func(a, b, _ uint64) uint64 { return single(f32(a) + f32(b)) },
@@ -97,6 +104,8 @@ func spelledOut[T any](table map[string]T) map[string]T {
 	}
 	return each
 }
+
+func withCarry(sum uint64) uint64 { return sum | bit(sum > math.MaxUint32)<<32 }
 
 func saturate(a, _, _ uint64) uint64 {
 	if f := float64(f32(a)); f > 0 {
@@ -140,7 +149,7 @@ const (
 )
 
 var (
-	comparison = regexp.MustCompile(`^cmpx?_([a-z]+)_([uif]\d\d)$`)
+	comparison = regexp.MustCompile(`^cmp[xk]?_([a-z]+)_([uif]\d\d)$`)
 	relations  = map[string]uint64{
 		"lt": less, "eq": equal, "le": less | equal, "gt": greater, "lg": less | greater, "ne": less | greater, "ge": greater | equal,
 		"o": less | equal | greater, "u": unordered, "neq": unordered | less | greater, "nlt": unordered | greater | equal,

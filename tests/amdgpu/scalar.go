@@ -22,10 +22,10 @@ var conditions = spelledOut(map[string]condition{
 	"add_f32 mul_f32 fmamk_f32 fmac_f32 trunc_f32 cvt_f32_u32 cvt_u32_f32 rcp_f32":        unchanged,
 	"and_b32 and_b64 andn2_b32 andn2_b64 or_b32 or_b64 orn2_b32 orn2_b64 nor_b32 nor_b64": nonzero,
 	"not_b32 not_b64 xor_b32 xor_b64 lshl_b32 lshl_b64 lshr_b32 lshr_b64 ashr_i32":        nonzero,
-	"add_u32 addc_u32 sub_u32 subb_u32":                                                   carry,
-	"add_i32 addk_i32":                                                                    sumOverflows,
-	"sub_i32":                                                                             differenceOverflows,
-	"min_u32 max_u32":                                                                     tookFirst,
+	"add_u32 addc_u32 sub_u32 subb_u32 lshl1_add_u32 lshl2_add_u32":                       carry,
+	"add_i32 addk_i32": sumOverflows,
+	"sub_i32":          differenceOverflows,
+	"min_u32 max_u32":  tookFirst,
 })
 
 // These have no vector form that works alike. A bit field's offset and width share an operand.
@@ -60,6 +60,8 @@ func decodeScalar(s *statement) action {
 	in := &scalarInstruction{operation: operations[plain], to: s.operands[0], from: s.sources(s.operands[1:])}
 	in.condition, is = conditions[plain]
 	switch compare, relation := comparisonNamed(name); {
+	case strings.HasPrefix(name, "cmpk") && !strings.HasSuffix(name, "u32"): // whose constant would need its sign
+		return nil
 	case compare != nil:
 		in.operation, in.condition, in.to, in.from = compare, result, named["null"], s.sources(append(s.operands, relation))
 	case bitTests[name] != nil:

@@ -45,6 +45,10 @@ func decodeVector(s *statement) action {
 		from = append(from, in.to)
 	case name == "bitop3_b32", name == "bitop3_b16":
 		in.operation = truthTable(s.number("bitop3"))
+	case name == "sub_u32":
+		if _, clamps := s.take("clamp"); clamps {
+			in.operation = func(a, b, _ uint64) uint64 { return a - min(a, b) }
+		}
 	case strings.HasPrefix(name, "pk_"):
 		in.operation = s.packed(name)
 	}

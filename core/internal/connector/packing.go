@@ -12,7 +12,10 @@ import (
 // GPU reads a chunk's length only then: that is one more read across the bus for each.
 var leastPacked = [work.Vias]uint64{work.Proxied: 64 << 10, work.Shared: 4 << 20, work.OnGPU: 1<<64 - 1}
 
-// In bytes a second, as measured on an H100 and an H200.
+// bestShare is that of gradients under autocast.
+const bestShare = 95
+
+// In bytes a second, as measured on an H200.
 const (
 	blockRate   = 3.5e9 // at which one of the kernel's blocks packs and its peer's then unpacks
 	busRate     = 36e9  // at which kernels cross the bus
@@ -39,7 +42,10 @@ func (c *Connector) Packing(bytes, chunks uint64) codec.Share {
 // breakEven returns the share at which the time that packing saves on a path equals the time that it takes.
 func breakEven(pathRate float64, chunks uint64) codec.Share {
 	share := 256 * (1 - pathRate/(blockRate*float64(min(chunks, mostAtOnce))))
-	return codec.Share(min(max(share, 0), float64(codec.Worthwhile)))
+	if share < bestShare { // and even a sample takes time
+		return 0
+	}
+	return codec.Share(min(share, float64(codec.Worthwhile)))
 }
 
 // Account adds what packing has saved since the last call to the metrics. One thread at a time may call it.

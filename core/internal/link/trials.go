@@ -17,6 +17,8 @@ const (
 	longestRun = 256
 	// handicap is for the CPU time that packing takes from the job.
 	handicap = 0.95
+	// memoryRate is for a link without a wire. Its few chunks at a time mostly wait for threads to wake, which fewer bytes do not hasten.
+	memoryRate = 20e9
 )
 
 // round sums up chunks by their acknowledgements.
@@ -47,8 +49,13 @@ type trials struct {
 	run, left int     // rounds
 }
 
-// Rate returns the bytes a second at which large chunks have lately crossed the link, or 0.
-func (c *Channel) Rate() float64 { return math.Float64frombits(c.link.trials.rate.Load()) }
+// Rate returns how many bytes take a second more to cross the link, by its latest large chunks. Before those it returns 0.
+func (c *Channel) Rate() float64 {
+	if primary := c.link.conns.primary.Load(); primary != nil && (primary.info.Local || primary.origin.IsLoopback()) {
+		return memoryRate
+	}
+	return math.Float64frombits(c.link.trials.rate.Load())
+}
 
 func (t *trials) packs() bool { return t.wish == config.On || (t.wish == config.Auto && !t.raw) }
 

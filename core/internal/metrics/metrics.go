@@ -40,10 +40,13 @@ type Traffic struct {
 	Messages, Collectives prometheus.Histogram
 }
 
-// Report returns the counts.
-func (t *Traffic) Report() report.Lane {
-	sent, received := t.Sent.Wire.Load(), t.Received.Wire.Load()
-	return report.Lane{Name: t.Lane, SentWire: sent, Sent: sent + t.Sent.Saved.Load(), ReceivedWire: received, Received: received + t.Received.Saved.Load()}
+// Report returns every lane's counts.
+func Report() (all []report.Lane) {
+	for _, t := range Lanes {
+		sent, received := t.Sent.Wire.Load(), t.Received.Wire.Load()
+		all = append(all, report.Lane{Name: t.Lane, SentWire: sent, Sent: sent + t.Sent.Saved.Load(), ReceivedWire: received, Received: received + t.Received.Saved.Load()})
+	}
+	return all
 }
 
 func newTraffic(lane string) *Traffic {

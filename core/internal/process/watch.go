@@ -49,8 +49,6 @@ func describe(ctx context.Context, ask string) report.Process {
 			p.Communicators = append(p.Communicators, r)
 		}
 	}
-	for _, t := range metrics.Lanes {
-		p.Lanes = append(p.Lanes, t.Report())
-	}
+	p.Lanes = metrics.Report()
 	return p
 }

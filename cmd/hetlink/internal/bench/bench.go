@@ -30,9 +30,11 @@ type Job struct {
 // Result is a sweep as one machine saw it. Its rows cover all ranks, and the rest only that machine's.
 type Result struct {
 	Size  int               `json:"size"`
+	Data  string            `json:"data"`
 	Ranks []Rank            `json:"ranks"`
 	Rows  []Row             `json:"rows"`
-	Sent  map[string]uint64 `json:"sent_bytes"` // by lane
+	Sent  map[string]uint64 `json:"sent_bytes"`      // by lane
+	Wire  map[string]uint64 `json:"sent_wire_bytes"` // the same, after packing
 	Wrong int               `json:"wrong"`
 }
 
@@ -100,7 +102,7 @@ func (j Job) Run(ctx context.Context) (*Result, error) {
 		first = j.Ranks
 		start(0, j.Ranks)
 	}
-	r := &Result{Size: j.size(), Sent: map[string]uint64{}}
+	r := &Result{Size: j.size(), Data: j.Data, Sent: map[string]uint64{}, Wire: map[string]uint64{}}
 	for ended := 0; ended < j.Ranks; {
 		select {
 		case <-ctx.Done():
@@ -110,7 +112,7 @@ func (j Job) Run(ctx context.Context) (*Result, error) {
 				j.ID = *e.ID
 				start(1, j.Ranks)
 			}
-			if j.note(r, e); e.Sent != nil {
+			if j.note(r, e); e.Lanes != nil {
 				ended++
 			}
 		}
@@ -140,8 +142,9 @@ func (j *Job) note(r *Result, e event) {
 			_, _ = fmt.Fprintf(j.Log, "hetlink: %d of %d: %s of %d bytes\n", len(r.Rows), len(j.Operations)*len(j.sizes()), e.Row.Operation, e.Row.Size)
 		}
 	}
-	for lane, sent := range e.Sent {
-		r.Sent[lane] += sent
+	for _, lane := range e.Lanes {
+		r.Sent[lane.Name] += lane.Sent
+		r.Wire[lane.Name] += lane.SentWire
 	}
 }
 

@@ -7,11 +7,11 @@ import (
 )
 
 func TestEveryOperationCountsWrongElements(t *testing.T) {
-	for _, op := range operations {
-		s := newShape(0, 3)
+	for i := range len(kinds) * len(operations) {
+		op, s := operations[i/len(kinds)], newShape(kinds[i%len(kinds)], 0, 3)
 		s.count = 1024
 		_, received := op.elements(s)
-		result := make([]float32, received)
+		result := make([]uint32, received)
 		require.Equal(t, received, op.wrong(s, result), "%s takes zeros", op.name)
 		for i := range result {
 			result[i] = op.want(s, i)

@@ -33,7 +33,7 @@ func gpus() (all []func() (inspect.GPU, error), err error) {
 type memory struct {
 	device        core.Device
 	send, receive uintptr
-	mirror        []float32 // on the host
+	mirror        []uint32 // on the host
 	tally         []float64
 }
 
@@ -68,18 +68,18 @@ func newMemory(g inspect.GPU, bytes uint64) (m memory, err error) {
 	}
 	m.send, errs[2] = alloc()
 	m.receive, errs[3] = alloc()
-	m.mirror, errs[4] = mapped[float32](int(bytes / elementSize))
+	m.mirror, errs[4] = mapped[uint32](int(bytes / elementSize))
 	m.tally, errs[5] = mapped[float64](1)
 	return m, cmp.Or(errs[:]...)
 }
 
-func (m memory) fill(to uintptr, count int, element func(i int) float32) error {
+func (m memory) fill(to uintptr, count int, element func(i int) uint32) error {
 	for i := range count {
 		m.mirror[i] = element(i)
 	}
 	return endpoint.Copy(to, addressOf(m.mirror), uint64(count)*elementSize)
 }
 
-func (m memory) read(from uintptr, count int) ([]float32, error) {
+func (m memory) read(from uintptr, count int) ([]uint32, error) {
 	return m.mirror[:count], endpoint.Copy(addressOf(m.mirror), from, uint64(count)*elementSize)
 }

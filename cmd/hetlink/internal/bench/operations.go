@@ -6,34 +6,6 @@ import (
 	"github.com/hetlink/hetlink/core"
 )
 
-const (
-	elementSize = 4 // float32
-	// period is a prime, so no chunk passes for another, and small enough for any number of ranks to sum exactly.
-	period = 251
-)
-
-// input is element i of a rank's send buffer. It is never zero.
-func input(rank, i int) float32 { return float32(1 + (i+7*rank)%period) }
-
-// shape is one call among so many ranks. A rank's share is count elements.
-type shape struct {
-	rank, ranks, count int
-	sums               *[period]float32
-}
-
-func newShape(rank, ranks int) shape {
-	s := shape{rank: rank, ranks: ranks, sums: new([period]float32)}
-	for i := range s.sums {
-		for r := range ranks {
-			s.sums[i] += input(r, i)
-		}
-	}
-	return s
-}
-
-func (s shape) sum(i int) float32 { return s.sums[i%period] }
-func (s shape) previous() int     { return (s.rank + s.ranks - 1) % s.ranks }
-
 // operation follows nccl-tests in its name, its sizes and its bus bandwidth.
 type operation struct {
 	name                  string
@@ -41,7 +13,7 @@ type operation struct {
 	sendsAll, receivesAll bool // that buffer has a share for every rank
 	inPlace               bool
 	bus                   func(ranks float64) float64
-	want                  func(s shape, i int) float32
+	want                  func(s shape, i int) uint32
 	run                   func(c *core.Communicator, s shape, call core.Call) error
 }
 
@@ -50,25 +22,25 @@ func allButOwn(n float64) float64 { return (n - 1) / n }
 
 var operations = []operation{{
 	name: "all_reduce", reduces: true, inPlace: true, bus: func(n float64) float64 { return 2 * allButOwn(n) }, want: shape.sum,
-	run: func(c *core.Communicator, _ shape, call core.Call) error { return c.AllReduce(call, core.Sum) },
+	run: func(c *core.Communicator, s shape, call core.Call) error { return c.AllReduce(call, s.op) },
 }, {
 	name: "reduce_scatter", reduces: true, sendsAll: true, inPlace: true, bus: allButOwn,
-	want: func(s shape, i int) float32 { return s.sum(s.rank*s.count + i) },
-	run:  func(c *core.Communicator, _ shape, call core.Call) error { return c.ReduceScatter(call, core.Sum) },
+	want: func(s shape, i int) uint32 { return s.sum(s.rank*s.count + i) },
+	run:  func(c *core.Communicator, s shape, call core.Call) error { return c.ReduceScatter(call, s.op) },
 }, {
 	name: "all_gather", receivesAll: true, inPlace: true, bus: allButOwn,
-	want: func(s shape, i int) float32 { return input(i/s.count, i%s.count) },
+	want: func(s shape, i int) uint32 { return s.input(i/s.count, i%s.count) },
 	run:  func(c *core.Communicator, _ shape, call core.Call) error { return c.AllGather(call) },
 }, {
 	name: "broadcast", rooted: true, inPlace: true, bus: once,
-	want: func(_ shape, i int) float32 { return input(0, i) },
+	want: func(s shape, i int) uint32 { return s.input(0, i) },
 	run:  func(c *core.Communicator, _ shape, call core.Call) error { return c.Broadcast(call, 0) },
 }, {
 	name: "reduce", reduces: true, rooted: true, inPlace: true, bus: once, want: shape.sum,
-	run: func(c *core.Communicator, _ shape, call core.Call) error { return c.Reduce(call, core.Sum, 0) },
+	run: func(c *core.Communicator, s shape, call core.Call) error { return c.Reduce(call, s.op, 0) },
 }, {
 	name: "alltoall", sendsAll: true, receivesAll: true, bus: allButOwn,
-	want: func(s shape, i int) float32 { return input(i/s.count, s.rank*s.count+i%s.count) },
+	want: func(s shape, i int) uint32 { return s.input(i/s.count, s.rank*s.count+i%s.count) },
 	run: func(c *core.Communicator, s shape, call core.Call) error {
 		var transfers []core.Transfer
 		for peer := range s.ranks {
@@ -78,7 +50,7 @@ var operations = []operation{{
 	},
 }, {
 	name: "sendrecv", bus: once,
-	want: func(s shape, i int) float32 { return input(s.previous(), i) },
+	want: func(s shape, i int) uint32 { return s.input(s.previous(), i) },
 	run: func(c *core.Communicator, s shape, call core.Call) error {
 		return c.Exchange(pair(call, (s.rank+1)%s.ranks, s.previous(), 0), 0)
 	},
@@ -109,7 +81,7 @@ func (op operation) elements(s shape) (sent, received int) {
 }
 
 // wrong counts the elements of a result that are.
-func (op operation) wrong(s shape, result []float32) (count int) {
+func (op operation) wrong(s shape, result []uint32) (count int) {
 	if op.reduces && op.rooted && s.rank != 0 {
 		return 0
 	}

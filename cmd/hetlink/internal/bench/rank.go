@@ -5,12 +5,14 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"time"
 
 	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/core/inspect"
+	"github.com/hetlink/hetlink/internal/report"
 )
 
 // RankCommand is the hidden subcommand that calls Serve.
@@ -29,11 +31,11 @@ type order struct {
 
 // event is one line from a rank. It has one of these.
 type event struct {
-	ID    *core.ID          `json:",omitempty"`
-	Rank  *Rank             `json:",omitempty"`
-	Row   *Row              `json:",omitempty"`
-	Sent  map[string]uint64 `json:",omitempty"`
-	Error string            `json:",omitempty"`
+	ID    *core.ID      `json:",omitempty"`
+	Rank  *Rank         `json:",omitempty"`
+	Row   *Row          `json:",omitempty"`
+	Lanes []report.Lane `json:",omitempty"`
+	Error string        `json:",omitempty"`
 }
 
 type rank struct {
@@ -81,7 +83,7 @@ func (r *rank) join() (err error) {
 		}
 		r.tell(event{ID: &r.ID})
 	}
-	r.shape = newShape(r.Rank, r.size())
+	r.shape = newShape(dataNamed(r.Data), r.Rank, r.size())
 	if r.comm, _, err = core.Join(context.Background(), r.ID, core.Member{Rank: r.Rank, Size: r.ranks, Device: r.device, Streamless: true}); err != nil {
 		return err
 	}
@@ -106,7 +108,7 @@ func (r *rank) sweep() error {
 		}
 	}
 	err := r.comm.Close()
-	r.tell(event{Sent: inspect.Sent()})
+	r.tell(event{Lanes: inspect.Lanes()})
 	return err
 }
 
@@ -116,7 +118,7 @@ func (r *rank) measure(op operation, size uint64) (*Row, error) {
 	}
 	sent, received := op.elements(r.shape)
 	row := &Row{Operation: op.name, Size: uint64(max(sent, received)) * elementSize, Count: r.count}
-	call := core.Call{Send: r.send, Receive: r.receive, Count: uint64(r.count), Type: core.Float32}
+	call := core.Call{Send: r.send, Receive: r.receive, Count: uint64(r.count), Type: dataNamed(r.Data).typ}
 	var err error
 	if row.OutOfPlace, err = r.time(op, call, row.Size); err != nil || !op.inPlace {
 		return row, err
@@ -137,7 +139,7 @@ func (r *rank) time(op operation, call core.Call, size uint64) (*Timing, error) 
 	var start time.Time
 	var t Timing
 	var seconds, wrong float64
-	var result []float32
+	var result []uint32
 	repeat := func(times int) func() error {
 		return func() error {
 			for range times {
@@ -148,8 +150,8 @@ func (r *rank) time(op operation, call core.Call, size uint64) (*Timing, error) 
 			return r.comm.Wait()
 		}
 	}
-	spoil := func() error { return r.fill(call.Receive, received, func(int) float32 { return -1 }) }
-	fill := func() error { return r.fill(call.Send, sent, func(i int) float32 { return input(r.rank, i) }) }
+	spoil := func() error { return r.fill(call.Receive, received, func(int) uint32 { return math.MaxUint32 }) }
+	fill := func() error { return r.fill(call.Send, sent, func(i int) uint32 { return r.input(r.rank, i) }) }
 	for _, step := range []func() error{
 		fill, repeat(warmups),
 		func() (err error) { _, err = r.combine(0, core.Sum); start = time.Now(); return err },

@@ -14,6 +14,7 @@ const maxRanks, maxBytes = 256, 1 << 39
 // Sweep is what all ranks agree to measure.
 type Sweep struct {
 	Operations []string `json:"o"`
+	Data       string   `json:"d"`
 	Min        uint64   `json:"b"`
 	Max        uint64   `json:"e"`
 	Factor     uint64   `json:"f"`
@@ -43,6 +44,8 @@ func (s Sweep) check() error {
 		}
 	}
 	switch {
+	case !slices.Contains(Kinds(), s.Data):
+		return fmt.Errorf("there is no data %q: choose from %s", s.Data, strings.Join(Kinds(), ", "))
 	case s.Min < elementSize || s.Min > s.Max || s.Max > maxBytes:
 		return fmt.Errorf("--min and --max are %d and %d bytes, but must be in order, and from 4 bytes to 512G", s.Min, s.Max)
 	case s.Factor < 2 || s.Factor > 1024:

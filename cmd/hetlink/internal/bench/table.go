@@ -21,6 +21,7 @@ func (r *Result) head() string {
 		}
 		text += fmt.Sprintf("#   rank %d on %s, %s\n", rank.Rank, rank.Host, where)
 	}
+	text += fmt.Sprintf("# Data: %s: %s\n", r.Data, dataNamed(r.Data).says)
 	if shared {
 		text += "# Ranks that share a GPU take turns on it, unless MPS runs. That adds milliseconds to each call.\n"
 	}
@@ -40,12 +41,12 @@ func (r *Result) lastRow() string {
 	}
 	op, reduction, root := operationNamed(row.Operation), "none", -1
 	if op.reduces {
-		reduction = "sum"
+		reduction = dataNamed(r.Data).columns[1]
 	}
 	if op.rooted {
 		root = 0
 	}
-	fmt.Fprintf(&b, left, row.Size, row.Count, "float", reduction, root)
+	fmt.Fprintf(&b, left, row.Size, row.Count, dataNamed(r.Data).columns[0], reduction, root)
 	for _, timing := range []*Timing{row.OutOfPlace, row.InPlace} {
 		if timing == nil {
 			fmt.Fprintf(&b, right, "N/A", "N/A", "N/A", "N/A")
@@ -63,6 +64,9 @@ func (r *Result) Foot() string {
 		if r.Sent[lane] > 0 {
 			lanes = append(lanes, humanize.IBytes(r.Sent[lane])+" on "+lane)
 		}
+		if r.Wire[lane] < r.Sent[lane] {
+			lanes[len(lanes)-1] += ", packed to " + humanize.IBytes(r.Wire[lane])
+		}
 	}
-	return fmt.Sprintf("#\n# Sent from here: %s\n# Out of bounds values : %d %s\n", strings.Join(lanes, ", "), r.Wrong, map[bool]string{true: "OK", false: "FAILED"}[r.Wrong == 0])
+	return fmt.Sprintf("#\n# Sent from here: %s\n# Out of bounds values : %d %s\n", strings.Join(lanes, "; "), r.Wrong, map[bool]string{true: "OK", false: "FAILED"}[r.Wrong == 0])
 }

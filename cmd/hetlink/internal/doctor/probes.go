@@ -146,7 +146,7 @@ func reduceOn(lane string, where bench.Job) (*bench.Result, string, error) {
 	}
 	defer func() { _ = log.Close() }()
 	result, err := bench.Job{
-		Sweep: bench.Sweep{Operations: []string{"all_reduce"}, Min: probeBytes, Max: probeBytes, Factor: 2, Iterations: 1, Ranks: 2},
+		Sweep: bench.Sweep{Operations: []string{"all_reduce"}, Data: "random", Min: probeBytes, Max: probeBytes, Factor: 2, Iterations: 1, Ranks: 2},
 		Host:  where.Host, FirstGPU: where.FirstGPU, Log: log,
 		Env: append(trial.Within(lane), "HETLINK_LOG=warn"),
 	}.Run(ctx)

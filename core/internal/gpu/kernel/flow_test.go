@@ -19,6 +19,9 @@ type step struct {
 	fence  string
 }
 
+// localBarrier orders only what a block shares. It is counted, and no rule knows it.
+const localBarrier = "local barrier"
+
 // program is compiled code, by function.
 type program map[string][]step
 
@@ -37,7 +40,9 @@ func (p program) inline(function, word string, after *node, nodes *[]*node) *nod
 	}
 	for i, s := range steps {
 		n, next := &own[i], &own[i+1]
-		if n.fence = s.fence; s.verb != "" {
+		if n.fence = s.fence; s.verb == localBarrier {
+			*nodes = append(*nodes, &node{access: s.verb})
+		} else if s.verb != "" {
 			n.access = strings.TrimSpace(s.verb + " " + cmp.Or(s.word, word))
 			*nodes = append(*nodes, n)
 		}
@@ -73,7 +78,7 @@ func (p program) gaps(kernel string) (_ []gap, barriers int) {
 	p.inline(kernel, "", &node{access: "end"}, &accesses)
 	found := map[gap]bool{}
 	for _, from := range accesses {
-		if from.access == "barrier" {
+		if strings.HasSuffix(from.access, "barrier") {
 			barriers++
 		}
 		seen := map[visit]bool{}

@@ -74,3 +74,9 @@ func keepsTheScopes(t *testing.T, sass string) {
 		require.GreaterOrEqual(t, countOf(sass, parts...), countOf(kernel.PTX, ptx), ptx)
 	}
 }
+
+// Half a vector crosses the bus in a packet of its own.
+func TestPTXWritesSlotsInWholeVectors(t *testing.T) {
+	require.Zero(t, countOf(kernel.PTX, "st.u64")+countOf(kernel.PTX, "st.global.u64"))
+	require.Positive(t, countOf(kernel.PTX, "st.v2.u64"))
+}

@@ -21,8 +21,9 @@ import (
 // these. The rules in order_test.go say where the fences belong; this shows that the compiler keeps them.
 const systemFences, everyThreadFences, deviceFences, acquireFences = 12, 2, 2, 13
 
-// mostPrivate is how many bytes of memory a hardware thread of 16 lanes may take. A copy of the launch for each is 32 KiB.
-const mostPrivate = 16 << 10
+// mostPrivate is how many bytes of memory a hardware thread of 16 lanes may take. Spilled registers are up to half
+// of it, and the compiler rounds up to a power of two. A copy of the launch for each lane would add 30 KiB.
+const mostPrivate = 32 << 10
 
 // otherTools is a folder with a newer ocloc and iga64 than the fetched ones, if any.
 var otherTools = os.Getenv("HETLINK_TEST_OCLOC")
@@ -108,7 +109,7 @@ func checkXe(t *testing.T, device string, code []byte) (err error) {
 		}
 	}
 	want(privateBytes(info) <= mostPrivate, "%d bytes of private memory", privateBytes(info))
-	want(countOf(assembly, "signal barrier") == 3, "%d barriers", countOf(assembly, "signal barrier"))
+	want(countOf(assembly, "signal barrier") == barriers+1, "%d barriers", countOf(assembly, "signal barrier"))
 	g := xeGPUOf(t, device)
 	family := g.family()
 	if family == kernel.Portable { // it has neither scopes nor a way past the last cache

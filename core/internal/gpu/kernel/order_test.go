@@ -38,6 +38,9 @@ var protocol = []rule{
 	{from: "load slot", fence: "EVERY_THREAD", to: "barrier"},
 }
 
+// barriers are two for each task, and those that a packed tile passes.
+const barriers = 2 + 10
+
 // target is compiled code and what its GPUs need of it.
 type target struct {
 	fences   map[string][]string // the instructions for each of the kernel's fences
@@ -45,10 +48,10 @@ type target struct {
 	rules    []rule // besides the protocol's
 }
 
-var nvidia = target{fences: map[string][]string{"SYSTEM": {"sys"}, "DEVICE": {"gl"}}, barriers: 2}
+var nvidia = target{fences: map[string][]string{"SYSTEM": {"sys"}, "DEVICE": {"gl"}}, barriers: barriers}
 
 func intel(f kernel.Family) target {
-	t := target{barriers: 3, fences: map[string][]string{
+	t := target{barriers: barriers + 1, fences: map[string][]string{
 		"DEVICE": {"evict.gpu"}, "EVERY_THREAD": {"evict.gpus"}, "SYSTEM": {"evict.gpus", "flushl3.gpu"}, "POLL": {"none.group"},
 	}}
 	if f == kernel.XeHPC {

@@ -68,7 +68,7 @@ func readPTX(text string) program {
 		} else if scope, found := strings.CutPrefix(line, "membar."); found {
 			s.fence = strings.TrimSuffix(scope, ";")
 		} else if strings.HasPrefix(line, "bar.sync") {
-			s.verb = "barrier"
+			s.verb = map[bool]string{true: "barrier", false: localBarrier}[strings.HasSuffix(line, "0;")]
 		} else if s.leaves = line == "ret;"; strings.HasSuffix(line, ":") {
 			s.label = strings.TrimSuffix(line, ":")
 		}
@@ -164,7 +164,8 @@ func readSPIRV(text string) program {
 		case "OpFunctionCall":
 			s = r.call(function, f[2][1:], f[3:])
 		case "OpControlBarrier":
-			s.verb = "barrier"
+			const globalMemory = 0x200
+			s.verb = map[bool]string{true: "barrier", false: localBarrier}[constant(f[3])&globalMemory != 0]
 		case "OpLabel":
 			s.label = id
 		case "OpBranch":

@@ -28,6 +28,11 @@ INLINE u32 padded(u32 size) { return (size + 15) & ~15u; }
 
 INLINE vec *raw_vector(struct tile *s, u32 at) { return &s->rows[at / BLOCK_SIZE][at / 16 % BLOCK_VECTORS]; }
 
+// Returns where a thread starts, which may be before the start. Tiles lie anywhere, and the bus wants whole lines.
+INLINE u32 first_vector(u8 *start) { return 16 * THREAD - (u32)(u64)start % 128; }
+
+INLINE void put_vector(u8 *to, vec v) { store_slot((vec *)to, v); }
+
 INLINE void set_head(struct tile *s, u32 b, u32 head) { s->heads.of[b] = (u16)head, s->counts.of[b] = (u8)planes_in(head); }
 
 // Follows set_head for every block of a whole tile. Returns the bytes of all planes.
@@ -46,9 +51,9 @@ INLINE u32 place_planes(struct tile *s) {
 // Reads the planes of one tile and the heads of the next, all in one crossing of the bus. The chunk has so many bytes left.
 INLINE void fetch_packed(struct tile *s, u8 *in, u32 planes, u32 left) {
     u32 end = min32(planes + sizeof(union heads), left);
-    for (u32 at = 16 * THREAD; at < end; at += 2 * 16 * THREADS) {
+    for (u32 at = first_vector(in); (int)at < (int)end; at += 2 * 16 * THREADS) {
         vec v[2];
-        UNROLL for (u32 i = 0; i < 2; i++) if (at + i * 16 * THREADS < end) v[i] = load_slot((vec *)(in + at + i * 16 * THREADS));
+        UNROLL for (u32 i = 0; i < 2; i++) if (at + i * 16 * THREADS < end) v[i] = load_slot((vec *)(in + (at + i * 16 * THREADS)));
         UNROLL for (u32 i = 0; i < 2; i++) {
             u32 to = at + i * 16 * THREADS;
             if (to < planes)
@@ -80,13 +85,15 @@ INLINE u32 give_tile(struct tile *s, u8 *out, u32 most, u32 raw) {
     EACH(b, TILE_BLOCKS) set_head(s, b, b < blocks ? head_of(s->rows[b]) : 0);
     u32 planes = place_planes(s), size = heads + padded(planes);
     if (size >= raw || size > most) {
-        EACH(i, raw / 16) store_slot((vec *)out + i, *raw_vector(s, 16 * i));
+        for (u32 at = first_vector(out); (int)at < (int)raw; at += 16 * THREADS)
+            if (at < raw) put_vector(out + at, *raw_vector(s, at));
         return raw;
     }
     EACH(b, blocks) pack_block(s->planes.words + s->starts[b], s->rows[b], s->heads.of[b]);
     EACH(i, (padded(planes) - planes) / 4) s->planes.words[planes / 4 + i] = 0;
     TILE_BARRIER();
-    EACH(i, size / 16) store_slot((vec *)out + i, *(16 * i < heads ? &s->heads.vectors[i] : &s->planes.vectors[i - heads / 16]));
+    for (u32 at = first_vector(out); (int)at < (int)size; at += 16 * THREADS)
+        if (at < size) put_vector(out + at, *(at < heads ? &s->heads.vectors[at / 16] : &s->planes.vectors[(at - heads) / 16]));
     return size;
 }
 
