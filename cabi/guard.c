@@ -52,7 +52,11 @@ __attribute__((constructor)) static void after_go(void) {
 void hl_restore_limit(void) { setrlimit(RLIMIT_NOFILE, &hosts_limit); }
 
 // A thread's first call also unblocks signals, which the host may be keeping for sigwait.
-static void prepare_thread(void) {
+// It is made on the thread's own stack where that has room, since Go takes the first stack for the thread's.
+static void prepare_thread(void *unused) {
+    (void)unused;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, hl_watch_exit);
     sigset_t before;
     block_signals(&before);
     hlgo_prepare_thread();
@@ -71,9 +75,7 @@ int __wrap_pthread_getattr_np(pthread_t thread, pthread_attr_t *attributes) {
 }
 
 static void run_entry(void *argument) {
-    static __thread bool prepared;
     struct hl_entry *entry = argument;
-    if (!prepared) prepared = true, prepare_thread();
     entry->result = entry->go(entry->call);
 }
 
@@ -89,10 +91,10 @@ static void at_exit(int status, void *unused) {
 void hl_watch_exit(void) { on_exit(at_exit, NULL); }
 
 bool hl_enter(struct hl_entry *entry) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    static __thread bool prepared;
     if (forked) return false;
-    pthread_once(&once, hl_watch_exit);
     depth++;
+    if (!prepared) prepared = true, with_enough_stack(prepare_thread, NULL, false);
     with_enough_stack(run_entry, entry, entry->deep);
     depth--;
     return true;

@@ -7,6 +7,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/internal/span"
 )
 
 // Group is the requests that one thread has deferred until its group ends. It keeps its room for the next group.
@@ -63,21 +64,12 @@ type batch struct {
 type part struct {
 	core.Pattern
 	end            int
-	sent, received span
+	sent, received span.Span
 }
-
-// span covers some buffers.
-type span struct{ start, end uint64 }
-
-func (s span) with(t core.Transfer) span {
-	return span{min(cmp.Or(s.start, t.Address), t.Address), max(s.end, t.Address+t.Bytes)}
-}
-
-func (s span) overlaps(other span) bool { return max(s.start, other.start) < min(s.end, other.end) }
 
 // disturbs reports whether it would matter that one runs after the other.
 func (p part) disturbs(other part) bool {
-	return p.received.overlaps(other.sent) || p.received.overlaps(other.received) || p.sent.overlaps(other.received)
+	return p.received.Overlaps(other.sent) || p.received.Overlaps(other.received) || p.sent.Overlaps(other.received)
 }
 
 func newBatch() *batch {
@@ -107,9 +99,9 @@ func (b *batch) add(pattern core.Pattern, transfers []core.Transfer, stream uint
 	p := part{Pattern: pattern, end: len(b.transfers) + len(transfers)}
 	for _, t := range transfers {
 		if t.Bytes > 0 && t.Sends {
-			p.sent = p.sent.with(t)
+			p.sent = p.sent.With(t.Address, t.Bytes)
 		} else if t.Bytes > 0 {
-			p.received = p.received.with(t)
+			p.received = p.received.With(t.Address, t.Bytes)
 		}
 	}
 	b.plain = b.plain || pattern == core.Pattern{} || slices.ContainsFunc(b.patterns, p.disturbs)
@@ -213,7 +205,7 @@ func (g *Group) checkOverlaps() error {
 		for _, earlier := range g.batches[:i] {
 			for _, t := range b.transfers {
 				if slices.ContainsFunc(earlier.transfers, func(u core.Transfer) bool {
-					return (!t.Sends || !u.Sends) && max(t.Address, u.Address) < min(t.Address+t.Bytes, u.Address+u.Bytes)
+					return (!t.Sends || !u.Sends) && span.Of(t.Address, t.Bytes).Overlaps(span.Of(u.Address, u.Bytes))
 				}) {
 					return cabi.Invalid("a receive overlaps a transfer of another communicator in its group, in the %d bytes at %#x", t.Bytes, t.Address)
 				}

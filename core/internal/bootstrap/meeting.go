@@ -47,8 +47,8 @@ func askForRoot(ctx context.Context, node *link.Node, place wire.Address, at net
 	defer awake.Remind(min(node.Timeout(), firstWarning), func(waited time.Duration) {
 		logging.Log.Warn("still waiting for rank 0 of this unique id to listen at NCCL_COMM_ID; "+withoutUs, "address", at, "after", waited)
 	})()
-	for {
-		channel, err := node.Dial(ctx, wire.PlaceAt(at))
+	for listener := wire.PlaceAt(at); ; {
+		channel, err := node.Dial(ctx, listener)
 		if err == nil {
 			var raw []byte
 			raw, err = expect(ctx, channel, wire.TagPlace, wire.MaxMember)

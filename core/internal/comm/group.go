@@ -1,7 +1,6 @@
 package comm
 
 import (
-	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -15,6 +14,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/span"
 )
 
 // Connect makes the connectors that the transfers lack. That waits for each such
@@ -76,13 +76,13 @@ func (c *Communicator) enterPattern(pattern wire.Signature, transfers []sched.Tr
 	}
 	// A call that is refused has no position, so its two buffers are checked first.
 	for _, sends := range [2]bool{true, false} {
-		var start, end uint64
+		var all span.Span
 		for _, t := range transfers {
 			if t.Sends == sends && t.Bytes > 0 {
-				start, end = min(cmp.Or(start, t.Address), t.Address), max(end, t.Address+t.Bytes)
+				all = all.With(t.Address, t.Bytes)
 			}
 		}
-		if capturing, err := c.executor.Check(sched.WorkOf(sched.Transfer{Sends: sends, Address: start, Bytes: end - start}), stream); err != nil {
+		if capturing, err := c.executor.Check(sched.WorkOf(sched.Transfer{Sends: sends, Address: all.Start, Bytes: all.Size()}), stream); err != nil {
 			return 0, err
 		} else if capturing {
 			c.audit.loseTrack(true)

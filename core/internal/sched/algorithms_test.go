@@ -441,7 +441,7 @@ func drawTrial(t *rapid.T) trial {
 	return c
 }
 
-func span(from, to int) (ranks []int) {
+func ranksIn(from, to int) (ranks []int) {
 	for ; from < to; from++ {
 		ranks = append(ranks, from)
 	}
@@ -451,7 +451,7 @@ func span(from, to int) (ranks []int) {
 // The lone rank has more partners than a launch has transfers.
 func TestVeryUnevenIslands(t *testing.T) {
 	for _, sh := range []wire.Collective{wire.AllReduce, wire.ReduceScatter, wire.AllGather} {
-		c := trial{islands: [][]int{span(0, 40), {40}, span(41, 78)}, kind: sh, element: reference.Elements[2], count: 1003, sizes: sizes(256, 1<<20)}
+		c := trial{islands: [][]int{ranksIn(0, 40), {40}, ranksIn(41, 78)}, kind: sh, element: reference.Elements[2], count: 1003, sizes: sizes(256, 1<<20)}
 		require.True(t, c.cast(t, named("hierarchical")))
 		c.run(t)
 	}

@@ -7,6 +7,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/span"
 )
 
 // Transfer is a send or a receive. One of no bytes does nothing, and needs no match.
@@ -33,7 +34,7 @@ func WorkOf(x Transfer) work.Transfer {
 type Group struct {
 	moves    []move
 	counts   map[work.Way]uint64
-	received []extent
+	received []span.Span
 	tangled  []int // moves
 }
 

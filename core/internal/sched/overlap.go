@@ -7,27 +7,25 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/span"
 )
 
 // A group's sends read what their buffers held before any of its receives. In an all-to-all in place, which
 // the peer runs as one call too, each chunk is received after it has been sent.
 // Any other send that a receive overlaps goes from a copy. Receives must not overlap each other.
 
-// extent is the bytes of a receive.
-type extent struct{ start, end uint64 }
-
-// findReceives leaves their extents in the order of their addresses.
+// findReceives leaves their spans in the order of their addresses.
 func (g *Group) findReceives(transfers []Transfer) error {
 	g.received = g.received[:0]
 	for _, t := range transfers {
 		if !t.Sends && t.Bytes > 0 {
-			g.received = append(g.received, extent{t.Address, t.Address + t.Bytes})
+			g.received = append(g.received, span.Of(t.Address, t.Bytes))
 		}
 	}
-	slices.SortFunc(g.received, func(a, b extent) int { return cmp.Compare(a.start, b.start) })
+	slices.SortFunc(g.received, func(a, b span.Span) int { return cmp.Compare(a.Start, b.Start) })
 	for i := 1; i < len(g.received); i++ {
-		if a, b := g.received[i-1], g.received[i]; b.start < a.end {
-			return fault.Argument.Errorf("two receives of one group overlap: %d bytes at %#x and %d bytes at %#x", a.end-a.start, a.start, b.end-b.start, b.start)
+		if a, b := g.received[i-1], g.received[i]; b.Start < a.End {
+			return fault.Argument.Errorf("two receives of one group overlap: %d bytes at %#x and %d bytes at %#x", a.Size(), a.Start, b.Size(), b.Start)
 		}
 	}
 	return nil
@@ -35,12 +33,12 @@ func (g *Group) findReceives(transfers []Transfer) error {
 
 // spare takes a receive of a rank's own bytes, in their place, for none.
 func (g *Group) spare(address uint64) {
-	g.received = slices.DeleteFunc(g.received, func(e extent) bool { return e.start == address })
+	g.received = slices.DeleteFunc(g.received, func(e span.Span) bool { return e.Start == address })
 }
 
 func (g *Group) isOverwritten(address, size uint64) bool {
-	i, _ := slices.BinarySearchFunc(g.received, address+1, func(e extent, end uint64) int { return cmp.Compare(e.end, end) })
-	return i < len(g.received) && g.received[i].start < address+size
+	i, _ := slices.BinarySearchFunc(g.received, address+1, func(e span.Span, end uint64) int { return cmp.Compare(e.End, end) })
+	return i < len(g.received) && g.received[i].Start < address+size
 }
 
 // Untangle orders the swaps, and lists the sends that need a copy. It returns the room for those.

@@ -151,12 +151,18 @@ func MakeID(root Address) [IDSize]byte { return seal(idMagic, root) }
 
 // PlaceAt returns the address that stands for a port at which ranks meet. It names no process, and its secret is none.
 func PlaceAt(at netip.AddrPort) Address {
-	return Address{Secret: Key{}.Derive(LabelPlace, le.AppendUint16(at.Addr().AsSlice(), at.Port())), Lanes: OffersTCP, Port: at.Port(), IPs: []netip.Addr{at.Addr()}}
+	place := portAt(at)
+	place.Secret = Key{}.Derive(LabelPlace, le.AppendUint16(at.Addr().AsSlice(), at.Port()))
+	return place
+}
+
+func portAt(at netip.AddrPort) Address {
+	return Address{Lanes: OffersTCP, Port: at.Port(), IPs: []netip.Addr{at.Addr()}}
 }
 
 // PlaceFor is PlaceAt for an id. In place of the secret it has its maker's node and random bytes, which tell it from other ids.
 func PlaceFor(at netip.AddrPort, maker uint64) Address {
-	place := PlaceAt(at)
+	place := portAt(at)
 	_, _ = rand.Read(place.Secret[:]) // never fails
 	le.PutUint64(place.Secret[:], maker)
 	return place
