@@ -1,4 +1,7 @@
-"""Runs a script, and resets the process's connections to hetlink's ports every second."""
+"""Runs a script, and resets the process's connections to hetlink's ports.
+
+That is every second, unless CUT_EVERY has other seconds.
+"""
 
 import ctypes
 import os
@@ -28,7 +31,7 @@ def reset(descriptor):
 
 def cut():
     while True:
-        time.sleep(1)
+        time.sleep(float(os.environ.get("CUT_EVERY", "1")))
         for name in os.listdir("/proc/self/fd"):
             try:
                 if os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):

@@ -52,8 +52,9 @@ def main():
         sampler.set_epoch(epoch)
         for (tokens,) in loader:
             tokens = tokens.cuda()
-            logits = model(tokens[:, :-1])
-            loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+            with torch.autocast("cuda", torch.bfloat16, enabled="AUTOCAST" in os.environ):
+                logits = model(tokens[:, :-1])
+                loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

@@ -20,9 +20,11 @@ const patient = 30 * time.Second
 
 // traffic sends seeded messages of mixed sizes both ways on several channels
 // at once, and checks their bytes, sizes, tags and order of completion.
-func (p *pair) traffic(messages int) {
+func (p *pair) traffic(messages int) { p.trafficOf(noise, messages) }
+
+func (p *pair) trafficOf(data func(size int) []byte, messages int) {
 	const depth, largest = 6, 3*chunkSize + 77
-	source := noise(2 * largest)
+	source := data(2 * largest)
 	flow := func(from, to *Channel, seed uint64) {
 		rng := rand.New(rand.NewPCG(seed, 0))
 		var sends, recvs [depth]Request
@@ -93,8 +95,12 @@ func TestChannelWithoutCreditBlocksNoOther(t *testing.T) {
 
 // allocations returns how many a message costs.
 func (p *pair) allocations(a, b *Channel, size, messages int) float64 {
+	return p.allocationsOf(a, b, noise(size), messages)
+}
+
+func (p *pair) allocationsOf(a, b *Channel, from []byte, messages int) float64 {
 	var send, recv Request
-	from, to := noise(size), make([]byte, size)
+	to := make([]byte, len(from))
 	each := testing.AllocsPerRun(messages, func() {
 		if b.Receive(&recv, to) != nil || a.Send(&send, from, 0) != nil || recv.Wait(p.ctx) != nil || send.Wait(p.ctx) != nil {
 			p.Fatal(a.Err(), b.Err())

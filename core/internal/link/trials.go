@@ -54,8 +54,10 @@ func (c *Channel) Rate() float64 {
 	if primary := c.link.conns.primary.Load(); primary != nil && (primary.info.Local || primary.origin.IsLoopback()) {
 		return memoryRate
 	}
-	return math.Float64frombits(c.link.trials.rate.Load())
+	return c.link.trials.wireRate()
 }
+
+func (t *trials) wireRate() float64 { return math.Float64frombits(t.rate.Load()) }
 
 func (t *trials) packs() bool { return t.wish == config.On || (t.wish == config.Auto && !t.raw) }
 
