@@ -105,10 +105,11 @@ out/demo: $(GO_SOURCES)
 
 out/e2e.test: PACKAGE := ./tests/e2e
 out/gpu.test: PACKAGE := ./core/internal/gpu
+out/codec.test: PACKAGE := ./core/internal/codec
 out/host.test: PACKAGE := ./core/internal/gpu/host
 out/lane.test: PACKAGE := ./core/internal/lane
 out/link.test: PACKAGE := ./core/internal/link
-out/e2e.test out/gpu.test out/host.test out/lane.test out/link.test: $(GO_SOURCES)
+out/e2e.test out/gpu.test out/codec.test out/host.test out/lane.test out/link.test: $(GO_SOURCES)
 	$(NEED_GO)
 	@$(GO) test -c -ldflags='-s -w' -o $@ $(PACKAGE)
 
@@ -167,7 +168,7 @@ soak: rig
 	HETLINK_TEST_FAULTS=$(FAULTS) HETLINK_TEST_SEED=$(SEED) $(GO) test -count=1 -timeout 0 -v -run '^TestSoak$$' ./tests/e2e
 
 # All that the GPU targets need from Go, for a GPU machine that has none.
-gpu-kit: rig out/e2e.test out/gpu.test out/host.test out/demo
+gpu-kit: rig out/e2e.test out/gpu.test out/codec.test out/host.test out/demo
 
 ON_GPU = HETLINK_TEST_GPU=1 \
 	HETLINK_TEST_UCX=$$($(PYTHON) -c 'from ctypes import *; print(CFUNCTYPE(c_char_p)(("ucp_get_version_string", CDLL("libucp.so.0")))().decode()[:4])') \
@@ -178,7 +179,8 @@ test-gpu: gpu-kit
 	$(ON_GPU) out/e2e.test -test.v -test.run '$(GPU_TESTS)'
 	$(PYTHON) -m unittest discover --verbose --start-directory tests/gpu
 
-bench-host: out/host.test
+bench-host: out/host.test out/codec.test
+	out/codec.test -test.run - -test.bench Codec
 	out/host.test -test.run - -test.bench Sum
 
 bench-ranks:

@@ -28,8 +28,9 @@ func (j *job) packedShares(lane string, f func()) (shares []float64) {
 	unmatched := 0.
 	for i, r := range j.ranks {
 		raw, wire := count(r, "sent")
+		require.Greater(j, raw, before[i][0], "rank %d has sent nothing", i)
 		rawIn, wireIn := count(r, "received")
-		shares, unmatched = append(shares, (wire-before[i][1])/max(raw-before[i][0], 1)), unmatched+raw-wire-(rawIn-wireIn)
+		shares, unmatched = append(shares, (wire-before[i][1])/(raw-before[i][0])), unmatched+raw-wire-(rawIn-wireIn)
 	}
 	require.Zero(j, unmatched)
 	return shares
@@ -73,6 +74,7 @@ func TestEveryKindOfRankReadsWhatTheOthersPack(t *testing.T) {
 	j.finish()
 }
 
+// Without a wire between them, a CPU unpacks more slowly than a kernel sends raw.
 func TestWhoPacksByDefault(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct {
@@ -80,8 +82,8 @@ func TestWhoPacksByDefault(t *testing.T) {
 		kinds     []harness.Kind
 		packs     []bool
 	}{
-		{"tcp", "", mixed, []bool{true, true, true}},
-		{"shm", "", mixed, []bool{true, true, false}},
+		{"tcp", "", mixed, []bool{true, false, true}},
+		{"shm", "", mixed, []bool{true, false, false}},
 		{"ipc", "HETLINK_PACK=on", []harness.Kind{harness.SimCUDA, harness.SimCUDA}, []bool{false, false}},
 		{"tcp", "HETLINK_PACK=off", mixed[1:], []bool{false, false}},
 		{"tcp", "HETLINK_ENCRYPT=on", mixed[1:], []bool{false, false}},

@@ -25,6 +25,7 @@ class Case(NamedTuple):
     hosts: list[int]  # of each rank
     gigabits: list[int]  # of each link that is tried, or 0 for loopback
     ours: list[Contender]
+    sockets: list[Contender] = SOCKETS
     trains: bool = False
 
 
@@ -33,8 +34,8 @@ ISLANDS = Contender("preload tcp", launch.islands("aabb", "tcp"), "tcp")
 CASES = {
     "shaped": Case([0, 1], [10, 25], [TCP, NET], trains=True),
     "loopback": Case([0, 0], [0], [TCP, unpacked(TCP), NET, unpacked(NET), SHM, unpacked(SHM)]),
-    "three": Case([0, 1, 2], [10], [TCP]),
-    "islands": Case([0, 0, 1, 1], [10], [ISLANDS, unpacked(ISLANDS)]),
+    "three": Case([0, 1, 2], [10], [TCP], [TUNED[1]]),
+    "islands": Case([0, 0, 1, 1], [10], [ISLANDS, unpacked(ISLANDS)], [TUNED[1]]),
 }
 
 
@@ -43,7 +44,7 @@ class Contest:
 
     def __init__(self, case: Case, net: network.Network, jobs: turns.Jobs):
         self.case, self.net = case, net
-        self.jobs = {each: self.start(jobs, each) for each in (*SOCKETS, *case.ours)}
+        self.jobs = {each: self.start(jobs, each) for each in (*case.sockets, *case.ours)}
 
     def start(self, jobs: turns.Jobs, contender: Contender) -> turns.Job:
         hosts, where = self.case.hosts, {}
@@ -66,7 +67,7 @@ class Contest:
     def run(self, folder: str, gigabits: int) -> None:
         if gigabits:
             self.net.shape(gigabits)
-        best = min(SOCKETS, key=lambda each: self.all_reduce(each, folder, "autocast"))
+        best = min(self.case.sockets, key=lambda each: self.all_reduce(each, folder, "autocast"))
         runs = defaultdict(list)
         for _ in range(ROUNDS):
             for kind in KINDS:

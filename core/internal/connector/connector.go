@@ -35,6 +35,7 @@ type Connector struct {
 	held    []func()
 
 	pack      config.Switch
+	onGPUs    bool // kernels work on both ends
 	accounted uint64
 }
 

@@ -19,9 +19,11 @@ const bestShare = 95
 const (
 	blockRate   = 3.5e9 // at which one of the kernel's blocks packs and its peer's then unpacks
 	busRate     = 36e9  // at which kernels cross the bus
-	unknownRate = 3e9   // of a link that has yet to carry a large chunk
+	unknownRate = 3e9   // of a TCP link that has yet to carry a large chunk
 	// mostAtOnce chunks are packed or unpacked while others travel.
 	mostAtOnce = 32
+	// A peer without a kernel unpacks on one thread, which is as fast as so many blocks.
+	hostAtOnce = 2
 )
 
 // Packing returns that of a work.Transfer of so many bytes, of which so many chunks can be on their way at once.
@@ -33,10 +35,22 @@ func (c *Connector) Packing(bytes, chunks uint64) codec.Share {
 		return codec.Worthwhile
 	case c.pack == config.Off:
 		return 0
-	case c.shared:
-		return breakEven(busRate, chunks)
 	}
-	return breakEven(min(cmp.Or(c.Channel().Rate(), unknownRate), busRate), chunks)
+	if chunks = min(chunks, uint64(c.FIFO.Slots)); !c.onGPUs {
+		chunks = min(chunks, hostAtOnce)
+	}
+	return breakEven(c.rate(), chunks)
+}
+
+func (c *Connector) rate() float64 {
+	switch channel := c.Channel(); {
+	case c.shared:
+		return busRate
+	case channel.CanPlace():
+		return min(cmp.Or(channel.Rate(), busRate), busRate)
+	default:
+		return min(cmp.Or(channel.Rate(), unknownRate), busRate)
+	}
 }
 
 // breakEven returns the share at which the time that packing saves on a path equals the time that it takes.

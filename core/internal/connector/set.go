@@ -104,7 +104,8 @@ func (s *Set) stand(ctx context.Context, c *Connector) error {
 	if err != nil || (c.Asks() && !c.Sends) {
 		return err
 	}
-	if err := setup.makeFIFO(ctx, onGPUs); err != nil {
+	c.onGPUs = onGPUs
+	if err := setup.makeFIFO(ctx); err != nil {
 		return err
 	}
 	if c.stands.Store(true); !c.shared {

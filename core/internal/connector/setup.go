@@ -39,9 +39,9 @@ func (s setup) greet(ctx context.Context) (onGPUs bool, err error) {
 }
 
 // makeFIFO fails only if the channel does, or there is no memory even for a proxied one.
-func (s setup) makeFIFO(ctx context.Context, onGPUs bool) error {
+func (s setup) makeFIFO(ctx context.Context) error {
 	if s.Channel().Lane().Local && !s.Asks() {
-		if err := cmp.Or(s.tryIPC(ctx, onGPUs), s.tryShared(ctx)); err != nil || s.shared {
+		if err := cmp.Or(s.tryIPC(ctx), s.tryShared(ctx)); err != nil || s.shared {
 			return err
 		}
 	}
@@ -75,14 +75,14 @@ func (s setup) agree(ctx context.Context, trouble error, detail []byte) (theirs 
 	return theirs, trouble, err
 }
 
-func (s setup) tryIPC(ctx context.Context, onGPUs bool) error {
+func (s setup) tryIPC(ctx context.Context) error {
 	own, _ := s.device.(gpu.GPU)
 	needs := uint64(wire.FeatureIPC)
 	if s.self.GPU != s.peer.GPU {
 		needs |= wire.FeaturePeerFIFOs
 	}
 	// No driver lets a process import from itself.
-	if !onGPUs || s.short || s.self.Vendor != s.peer.Vendor || s.self.Features&s.peer.Features&needs != needs || s.self.Address.Node == s.peer.Address.Node {
+	if !s.onGPUs || s.short || s.self.Vendor != s.peer.Vendor || s.self.Features&s.peer.Features&needs != needs || s.self.Address.Node == s.peer.Address.Node {
 		return nil
 	}
 	pair, size := lane.Pair{Own: own, Peer: s.peer.GPU}, uint64(s.FIFO.Slots)*uint64(s.FIFO.SlotSize)

@@ -182,30 +182,32 @@ func TestCloseGivesUpOnAnUnreceivedMessage(t *testing.T) {
 
 // After an abort the buffers are scribbled on. What still completes must be right.
 func TestAbortInFlightReleasesBuffersAndCorruptsNothing(t *testing.T) {
-	eachLane(t, patient, func(p *pair) {
-		other, others := p.connect()
-		want, reason := noise(6<<20), fault.Device.Errorf("on fire")
-		for round := range 30 {
-			ends := [2]*Channel{}
-			ends[0], ends[1] = p.connect()
-			buffers := [2][]byte{append([]byte{}, want...), make([]byte, len(want))}
-			requests := [2]*Request{p.send(ends[0], buffers[0], 0), p.receive(ends[1], buffers[1])}
-			time.Sleep(time.Duration(round) * 100 * time.Microsecond)
-			who := round % 2
-			ends[who].Abort(reason)
-			require.True(p, requests[who].Done())
-			clear(buffers[who])
+	eachLane(t, patient, func(p *pair) { p.abortsInFlight(noise(6 << 20)) })
+}
 
-			<-ends[1-who].Done()
-			require.Equal(p, &wire.Reason{Kind: fault.Device, Text: "on fire"}, ends[1-who].Err())
-			if who == 1 {
-				require.True(p, string(buffers[1]) == string(make([]byte, len(want))), "written after the abort")
-			} else if requests[1].Err() == nil {
-				require.True(p, string(buffers[1]) == string(want), "completed with wrong bytes")
-			}
+func (p *pair) abortsInFlight(want []byte) {
+	other, others := p.connect()
+	reason := fault.Device.Errorf("on fire")
+	for round := range 30 {
+		ends := [2]*Channel{}
+		ends[0], ends[1] = p.connect()
+		buffers := [2][]byte{append([]byte{}, want...), make([]byte, len(want))}
+		requests := [2]*Request{p.send(ends[0], buffers[0], 0), p.receive(ends[1], buffers[1])}
+		time.Sleep(time.Duration(round) * 100 * time.Microsecond)
+		who := round % 2
+		ends[who].Abort(reason)
+		require.True(p, requests[who].Done())
+		clear(buffers[who])
+
+		<-ends[1-who].Done()
+		require.Equal(p, &wire.Reason{Kind: fault.Device, Text: "on fire"}, ends[1-who].Err())
+		if who == 1 {
+			require.True(p, string(buffers[1]) == string(make([]byte, len(want))), "written after the abort")
+		} else if requests[1].Err() == nil {
+			require.True(p, string(buffers[1]) == string(want), "completed with wrong bytes")
 		}
-		p.works(other, others, 1<<20)
-	})
+	}
+	p.works(other, others, 1<<20)
 }
 
 // The receiver reads the chunk only after its buffer has been scribbled on, and may do so before the Close.

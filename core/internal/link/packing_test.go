@@ -33,6 +33,15 @@ func TestBrokenConnectionsLoseNothingThatIsPacked(t *testing.T) {
 	})
 }
 
+func TestAbortWhilePackingCorruptsNothing(t *testing.T) {
+	onLanes(t, []string{"tcp"}, patient, func(p *pair) {
+		p.nodes[0].pack = config.On
+		before := metrics.TCP.Received.Saved.Load()
+		p.abortsInFlight(sparse(6 << 20))
+		require.Greater(p, metrics.TCP.Received.Saved.Load(), before)
+	})
+}
+
 func TestPackedMessagesDoNotAllocate(t *testing.T) {
 	onLanes(t, []string{"tcp"}, patient, func(p *pair) {
 		p.nodes[0].pack = config.On

@@ -15,30 +15,29 @@ const (
 	period = 8191
 )
 
-// data is what the ranks send. It matters, since some packs. Its reduction is exact in any order.
+// data is what the ranks send. It matters, since some packs. Its sums are exact in any order.
 type data struct {
 	name, says string
 	typ        core.Type
-	op         core.Op
-	columns    [2]string // those two, as in nccl-tests
+	typeName   string // as in nccl-tests
 	element    func(*rand.Rand) uint32
-	reduce     func(a, b uint32) uint32
+	add        func(a, b uint32) uint32
 }
 
 var kinds = []data{{
 	name: "gradients", says: "random floats with 8 significant bits, which pack as gradients do under autocast",
-	typ: core.Float32, op: core.Sum, columns: [2]string{"float", "sum"},
+	typ: core.Float32, typeName: "float",
 	element: func(rng *rand.Rand) uint32 {
 		whole := uint32(min(max(math.Abs(rng.NormFloat64())*4096, 1), 1<<15-1)) // 512 ranks then sum to 24 bits
 		dropped := max(bits.Len32(whole)-8, 0)
 		return math.Float32bits(float32(whole>>dropped<<dropped)) | rng.Uint32()&(1<<31)
 	},
-	reduce: func(a, b uint32) uint32 { return math.Float32bits(math.Float32frombits(a) + math.Float32frombits(b)) },
+	add: func(a, b uint32) uint32 { return math.Float32bits(math.Float32frombits(a) + math.Float32frombits(b)) },
 }, {
 	name: "random", says: "random bits, which do not pack",
-	typ: core.Uint32, op: core.Max, columns: [2]string{"uint32", "max"}, // sums in place would fill the low bits with zeros
+	typ: core.Int32, typeName: "int32",
 	element: (*rand.Rand).Uint32,
-	reduce:  func(a, b uint32) uint32 { return max(a, b) },
+	add:     func(a, b uint32) uint32 { return a + b },
 }}
 
 // Kinds returns the names of the kinds of data.
@@ -54,18 +53,17 @@ func dataNamed(name string) data { return kinds[slices.Index(Kinds(), name)] }
 // shape is one call among so many ranks. A rank's share is count elements.
 type shape struct {
 	rank, ranks, count int
-	op                 core.Op
 	values, sums       *[period]uint32
 }
 
 func newShape(d data, rank, ranks int) shape {
-	s, rng := shape{rank: rank, ranks: ranks, op: d.op, values: new([period]uint32), sums: new([period]uint32)}, rand.New(rand.NewPCG(1, 1))
+	s, rng := shape{rank: rank, ranks: ranks, values: new([period]uint32), sums: new([period]uint32)}, rand.New(rand.NewPCG(1, 1))
 	for i := range s.values {
 		s.values[i] = d.element(rng)
 	}
 	for i := range s.sums {
 		for r := range ranks {
-			s.sums[i] = d.reduce(s.sums[i], s.input(r, i))
+			s.sums[i] = d.add(s.sums[i], s.input(r, i))
 		}
 	}
 	return s

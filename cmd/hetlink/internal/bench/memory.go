@@ -77,6 +77,11 @@ func (m memory) fill(to uintptr, count int, element func(i int) uint32) error {
 	for i := range count {
 		m.mirror[i] = element(i)
 	}
+	return m.refill(to, count)
+}
+
+// refill repeats the last fill, if nothing has been read since.
+func (m memory) refill(to uintptr, count int) error {
 	return endpoint.Copy(to, addressOf(m.mirror), uint64(count)*elementSize)
 }
 

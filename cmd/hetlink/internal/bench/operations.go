@@ -22,11 +22,11 @@ func allButOwn(n float64) float64 { return (n - 1) / n }
 
 var operations = []operation{{
 	name: "all_reduce", reduces: true, inPlace: true, bus: func(n float64) float64 { return 2 * allButOwn(n) }, want: shape.sum,
-	run: func(c *core.Communicator, s shape, call core.Call) error { return c.AllReduce(call, s.op) },
+	run: func(c *core.Communicator, _ shape, call core.Call) error { return c.AllReduce(call, core.Sum) },
 }, {
 	name: "reduce_scatter", reduces: true, sendsAll: true, inPlace: true, bus: allButOwn,
 	want: func(s shape, i int) uint32 { return s.sum(s.rank*s.count + i) },
-	run:  func(c *core.Communicator, s shape, call core.Call) error { return c.ReduceScatter(call, s.op) },
+	run:  func(c *core.Communicator, _ shape, call core.Call) error { return c.ReduceScatter(call, core.Sum) },
 }, {
 	name: "all_gather", receivesAll: true, inPlace: true, bus: allButOwn,
 	want: func(s shape, i int) uint32 { return s.input(i/s.count, i%s.count) },
@@ -37,7 +37,7 @@ var operations = []operation{{
 	run:  func(c *core.Communicator, _ shape, call core.Call) error { return c.Broadcast(call, 0) },
 }, {
 	name: "reduce", reduces: true, rooted: true, inPlace: true, bus: once, want: shape.sum,
-	run: func(c *core.Communicator, s shape, call core.Call) error { return c.Reduce(call, s.op, 0) },
+	run: func(c *core.Communicator, _ shape, call core.Call) error { return c.Reduce(call, core.Sum, 0) },
 }, {
 	name: "alltoall", sendsAll: true, receivesAll: true, bus: allButOwn,
 	want: func(s shape, i int) uint32 { return s.input(i/s.count, s.rank*s.count+i%s.count) },

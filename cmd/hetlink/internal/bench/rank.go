@@ -7,6 +7,7 @@ import (
 	"io"
 	"math"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/hetlink/hetlink/core"
@@ -18,7 +19,7 @@ import (
 // RankCommand is the hidden subcommand that calls Serve.
 const RankCommand = "bench-rank"
 
-const warmups = 2
+const warmups, packedFrom = 2, 64 << 10
 
 // order is what a rank reads from its standard input, which keeps the id out of `ps`.
 type order struct {
@@ -152,15 +153,19 @@ func (r *rank) time(op operation, call core.Call, size uint64) (*Timing, error) 
 	}
 	spoil := func() error { return r.fill(call.Receive, received, func(int) uint32 { return math.MaxUint32 }) }
 	fill := func() error { return r.fill(call.Send, sent, func(i int) uint32 { return r.input(r.rank, i) }) }
-	for _, step := range []func() error{
-		fill, repeat(warmups),
-		func() (err error) { _, err = r.combine(0, core.Sum); start = time.Now(); return err },
-		repeat(r.Iterations),
-		func() (err error) { seconds, err = r.combine(time.Since(start).Seconds(), core.Max); return err },
+	begin := func() (err error) { _, err = r.combine(0, core.Sum); start = time.Now(); return err }
+	end := func() error { seconds += time.Since(start).Seconds(); return nil }
+	timed := []func() error{begin, repeat(r.Iterations), end}
+	// Sums of sums would pack otherwise, and in the end be infinite.
+	if op.reduces && call.Receive != r.receive && size >= packedFrom {
+		timed = slices.Repeat([]func() error{func() error { return r.refill(call.Send, sent) }, begin, repeat(1), end}, r.Iterations)
+	}
+	for _, step := range slices.Concat([]func() error{fill, repeat(warmups)}, timed, []func() error{
+		func() (err error) { seconds, err = r.combine(seconds, core.Max); return err },
 		spoil, fill, repeat(1),
 		func() (err error) { result, err = r.read(call.Receive, received); return err },
 		func() (err error) { wrong, err = r.combine(float64(op.wrong(r.shape, result)), core.Sum); return err },
-	} {
+	}) {
 		if err := step(); err != nil {
 			return nil, err
 		}

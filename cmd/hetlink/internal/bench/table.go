@@ -41,12 +41,12 @@ func (r *Result) lastRow() string {
 	}
 	op, reduction, root := operationNamed(row.Operation), "none", -1
 	if op.reduces {
-		reduction = dataNamed(r.Data).columns[1]
+		reduction = "sum"
 	}
 	if op.rooted {
 		root = 0
 	}
-	fmt.Fprintf(&b, left, row.Size, row.Count, dataNamed(r.Data).columns[0], reduction, root)
+	fmt.Fprintf(&b, left, row.Size, row.Count, dataNamed(r.Data).typeName, reduction, root)
 	for _, timing := range []*Timing{row.OutOfPlace, row.InPlace} {
 		if timing == nil {
 			fmt.Fprintf(&b, right, "N/A", "N/A", "N/A", "N/A")

@@ -86,15 +86,18 @@ func sumsPacked(b *bench) {
 
 // refusesDamage wants the CPU's verdict on each spoilt chunk, and no write beyond the buffer.
 func refusesDamage(b *bench) {
-	rng, refused := rand.New(rand.NewPCG(3, 3)), 0
-	for round := range 12 {
+	rng, refused, rounds := rand.New(rand.NewPCG(3, 3)), 0, 64
+	if b.Brief || b.Unfamiliar {
+		rounds = 12
+	}
+	for round := range rounds {
 		size := codec.TileSize + rng.IntN(codec.TileSize)
 		chunk := chunkOf(codec.Fastest, reference.HardBlocks(size, round), 255)
 		switch round % 4 {
 		case 0:
 			chunk[rng.IntN(256)] ^= 1 << rng.IntN(8)
 		case 1:
-			chunk = chunk[:rng.IntN(len(chunk))>>(round-1)]
+			chunk = chunk[:rng.IntN(len(chunk))>>(round%12-1)]
 		case 2:
 			copy(chunk, bytes.Repeat([]byte{0xff}, rng.IntN(512)))
 		default:
@@ -102,7 +105,8 @@ func refusesDamage(b *bench) {
 		}
 		want, one := make([]byte, size+4096), newBench(b.T, b.Backend) // an abort is for good
 		one.put(one.dst, want)
-		p := one.onePiece(wire.Uint8, 0, size, 0, codec.Worthwhile)
+		one.put(one.src, want)
+		p := one.onePiece(wire.Uint8, uint32(round/4%2*work.Load), size, 0, codec.Worthwhile) // which adds zeros
 		if codec.Portable.Unpack(want[:size], chunk) == nil {
 			one.runOn(p, chunk)
 			require.True(b, bytes.Equal(want, one.get(one.dst, len(want))), "a changed chunk is read otherwise than by the CPU")
@@ -113,7 +117,7 @@ func refusesDamage(b *bench) {
 		require.True(b, bytes.Equal(want[size:], one.get(one.dst+uint64(size), 4096)), "a damaged chunk is written beyond its buffer")
 		refused++
 	}
-	require.GreaterOrEqual(b, refused, 8)
+	require.GreaterOrEqual(b, refused, rounds*2/3)
 }
 
 // sendsPacked has a send and its receive in one launch.
