@@ -20,20 +20,26 @@ const (
 // ErrNoPipes says that the process has its share of pipes.
 var ErrNoPipes = errors.New("no pipe is left")
 
-var (
-	pipes      atomic.Int32                   // that are open
-	sparePipes [maxPipes]atomic.Pointer[Pipe] // all connections share them, and so without a lock
+// All connections share them, and so without a lock.
+var pipes [maxPipes]Pipe
+
+// The states of a Pipe.
+const (
+	closed = iota
+	spare
+	taken
 )
 
 // Pipe hands pages to a socket by reference, which spares the kernel its copy.
 type Pipe struct {
-	ends [2]int
-	held int
+	state atomic.Int32
+	ends  [2]int
+	held  int
 }
 
-func takeSpare() *Pipe {
-	for i := range sparePipes {
-		if p := sparePipes[i].Load(); p != nil && sparePipes[i].CompareAndSwap(p, nil) {
+func takeOne(state int32) *Pipe {
+	for i := range pipes {
+		if p := &pipes[i]; p.state.Load() == state && p.state.CompareAndSwap(state, taken) {
 			return p
 		}
 	}
@@ -41,16 +47,15 @@ func takeSpare() *Pipe {
 }
 
 func takePipe() (*Pipe, error) {
-	if p := takeSpare(); p != nil {
+	if p := takeOne(spare); p != nil {
 		return p, nil
 	}
-	if pipes.Add(1) > maxPipes {
-		pipes.Add(-1)
+	p := takeOne(closed)
+	if p == nil {
 		return nil, ErrNoPipes
 	}
-	p := new(Pipe)
 	if err := unix.Pipe2(p.ends[:], unix.O_NONBLOCK|unix.O_CLOEXEC); err != nil {
-		pipes.Add(-1)
+		p.state.Store(closed)
 		return nil, fmt.Errorf("make a pipe: %w", err)
 	}
 	Own(p.ends[0])
@@ -108,17 +113,16 @@ func (p *Pipe) Drain(to *Socket, more bool) (sent int, err error) {
 
 // Release drops what the pipe holds. An empty one is kept for the next FillPipe.
 func (p *Pipe) Release() {
-	for i := 0; i < maxPipes && p.held == 0; i++ {
-		if sparePipes[i].CompareAndSwap(nil, p) {
-			return
-		}
+	if p.held == 0 {
+		p.state.Store(spare)
+	} else {
+		p.close()
 	}
-	p.close()
 }
 
 // CloseSparePipes closes the pipes that were kept.
 func CloseSparePipes() {
-	for p := takeSpare(); p != nil; p = takeSpare() {
+	for p := takeOne(spare); p != nil; p = takeOne(spare) {
 		p.close()
 	}
 }
@@ -126,7 +130,8 @@ func CloseSparePipes() {
 func (p *Pipe) close() {
 	CloseOwned(p.ends[0])
 	CloseOwned(p.ends[1])
-	pipes.Add(-1)
+	p.held = 0
+	p.state.Store(closed)
 }
 
 // WithoutSIGPIPE stands in for MSG_NOSIGNAL, which splice and write lack. f reports

@@ -101,7 +101,7 @@ func BenchmarkProvider(b *testing.B) {
 		nanoseconds := map[string][]uint64{}
 		for round := range 8 {
 			for _, name := range []string{"hetlink", "tcp"} {
-				env := []string{"FI_PROVIDER=" + name, "FI_TCP_IFACE=lo", harness.Lanes("tcp"), "LD_PRELOAD=" + built("out/libreport.so")}
+				env := []string{"FI_PROVIDER=" + name, "FI_TCP_IFACE=lo", harness.Lanes("tcp"), unpacked, "LD_PRELOAD=" + built("out/libreport.so")}
 				args := []string{"-p", name, "-m", "tagged", "-S", strconv.Itoa(test.size), "-I"}
 				if round == 0 {
 					pingpong(b, env, append(args, strconv.Itoa(test.checked), "-c")...)

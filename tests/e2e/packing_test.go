@@ -181,3 +181,11 @@ func TestDamagedPackingIsAnErrorThatNamesItsSender(t *testing.T) {
 		})
 	}
 }
+
+func TestSimulatedRDMAWritesPackedChunksInPlace(t *testing.T) {
+	j := withRDMA(t).join(harness.SimCUDA, harness.SimROCm6)
+	j.packsTo("rdma", 0.4, func() { j.sendsRound(func(rank int) []byte { return reference.Autocast(9<<20, rank) }) })
+	for _, r := range j.ranks {
+		require.Greater(t, j.metric(r, directToHost), uint64(3<<20))
+	}
+}

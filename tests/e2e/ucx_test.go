@@ -270,6 +270,9 @@ func TestOpenMPIRunsOverUCX(t *testing.T) {
 	}
 }
 
+// unpacked is for benchmarks whose tools send constant bytes, which would pack to nothing.
+const unpacked = "HETLINK_PACK=off"
+
 // BenchmarkUCX runs ucx_perftest on each lane and on UCX's own transport for it, in turns.
 // That checks no data, so a scenario that does comes first.
 func BenchmarkUCX(b *testing.B) {
@@ -287,7 +290,7 @@ func BenchmarkUCX(b *testing.B) {
 			args := fmt.Sprintf("-f -t %s -s %d -n %d -w %d", test.name, test.size, test.timed, test.warmUp)
 			var nanoseconds [2][]uint64
 			for range 7 {
-				for i, env := range [][]string{{harness.Lanes(lane)}, {"LD_PRELOAD=", "UCX_TLS=" + own, "UCX_NET_DEVICES=lo"}} {
+				for i, env := range [][]string{{harness.Lanes(lane), unpacked}, {"LD_PRELOAD=", "UCX_TLS=" + own, "UCX_NET_DEVICES=lo"}} {
 					out := u.perftest(b, env, strings.Fields(args)...)
 					if i == 0 {
 						require.GreaterOrEqual(b, sentIn(b, out, lane), test.size*test.timed)

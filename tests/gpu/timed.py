@@ -13,10 +13,19 @@ import torch
 import torch.distributed as dist
 
 
+def floats(count: int) -> torch.Tensor:
+    """The same on every rank, and as hard to pack as float32 gradients without autocast.
+
+    Multiples of them have one sum in any order. Among more than two ranks that costs four bits.
+    """
+    x = torch.randn(count, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+    return x if dist.get_world_size() == 2 else (x.view(torch.int32) & -16).view(torch.float32)
+
+
 def measure(size: int, calls: int, waits: bool = True) -> dict[str, float]:
     """Times each call until its result is on the GPU or, unless it waits, all of them together."""
     ranks = dist.get_world_size()
-    pattern = (torch.arange(size // 4, device="cuda") % 1021 + 1).float()
+    pattern = floats(size // 4)
     calls = calls or min(max((1 << 28) // size, 7), 500)
     for batch in (calls // 4 + 1, calls):  # the first only warms up
         tensors = [pattern * (dist.get_rank() + 1) for _ in range(batch)]

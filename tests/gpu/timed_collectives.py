@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from timed import floats
 from workloads import quantise, trade
 
 BYTES = 256 << 20
@@ -35,7 +36,7 @@ def check(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:
 
 def collectives(rank: int, ranks: int, names: list[str]) -> dict[str, float]:
     """The size is that of a rank's largest buffer, as in nccl-tests."""
-    pattern = (torch.arange(BYTES // 4, device="cuda") % 1021 + 1).float()
+    pattern = floats(BYTES // 4)
     own, x, first = pattern * (rank + 1), torch.empty_like(pattern), rank == 0
     total, parts, part = pattern * (ranks * (ranks + 1) // 2), list(x.chunk(ranks)), len(x) // ranks
     mine = pattern.chunk(ranks)[rank]

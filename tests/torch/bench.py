@@ -10,7 +10,7 @@ import torch.distributed as dist
 def main() -> None:
     dist.init_process_group("hetlink")
     groups = {"hetlink": dist.group.WORLD, "Gloo": dist.new_group(backend="gloo")}
-    pattern = (torch.arange(16 << 20) % 1021 + 1).float()
+    pattern = torch.randn(16 << 20, generator=torch.manual_seed(0))
     times: dict[str, list[float]] = {name: [] for name in groups}
     for _ in range(16):
         for name, group in groups.items():

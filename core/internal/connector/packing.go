@@ -35,6 +35,8 @@ func (c *Connector) Packing(bytes, chunks uint64) codec.Share {
 		return codec.Worthwhile
 	case c.pack == config.Off:
 		return 0
+	case bytes < leastPacked[work.Shared] && c.Channel().CanPlace(): // its chunks would get too short for RDMA to write in place
+		return 0
 	}
 	if chunks = min(chunks, uint64(c.FIFO.Slots)); !c.onGPUs {
 		chunks = min(chunks, hostAtOnce)

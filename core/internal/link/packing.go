@@ -1,6 +1,8 @@
 package link
 
 import (
+	"sync"
+
 	"github.com/hetlink/hetlink/core/internal/codec"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -17,23 +19,13 @@ const (
 // room holds one chunk. A connection has one only while that is on its way.
 type room [wire.MaxPacked + codec.Slack]byte
 
-var spareRooms = make(chan *room, 32)
+var rooms = sync.Pool{New: func() any { return new(room) }}
 
-func takeRoom() *room {
-	select {
-	case r := <-spareRooms:
-		return r
-	default:
-		return new(room)
-	}
-}
+func takeRoom() *room { return rooms.Get().(*room) }
 
 func giveBack(r **room) {
 	if *r != nil {
-		select {
-		case spareRooms <- *r:
-		default:
-		}
+		rooms.Put(*r)
 		*r = nil
 	}
 }

@@ -47,7 +47,7 @@ func TestPackedMessagesDoNotAllocate(t *testing.T) {
 		p.nodes[0].pack = config.On
 		a, b := p.striped()
 		before := metrics.TCP.Received.Saved.Load()
-		require.Zero(p, p.allocationsOf(a, b, reference.Autocast(1<<20, 1), 100))
+		require.Zero(p, p.allocationsOf(a, b, reference.Autocast(chunkSize, 1), 200))
 		require.Greater(p, metrics.TCP.Received.Saved.Load()-before, uint64(50<<20))
 	})
 }

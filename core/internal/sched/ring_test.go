@@ -241,7 +241,7 @@ func TestSchedulesNeedNoAllocation(t *testing.T) {
 func TestPackageImportsNoIO(t *testing.T) {
 	out, err := exec.Command("go", "list", "-deps", ".").Output()
 	require.NoError(t, err)
-	require.Equal(t, []string{"fault", "wire", "work", "sched"}, func() (ours []string) {
+	require.Equal(t, []string{"fault", "wire", "work", "span", "sched"}, func() (ours []string) {
 		for _, name := range strings.Fields(string(out)) {
 			if strings.Contains(name, "hetlink") {
 				ours = append(ours, path.Base(name))

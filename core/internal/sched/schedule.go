@@ -1,5 +1,5 @@
 // Package sched turns a topology and a call into the steps that one rank takes. It is pure: it does
-// no I/O, touches no buffer, and calls only work, wire and fault. Package exec runs the steps.
+// no I/O, touches no buffer, and calls only work, wire, span and fault. Package exec runs the steps.
 //
 // An algorithm is one file that calls register. The tests run every registered algorithm on random
 // topologies and calls, and compare each rank's result with the definition.
