@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ HERE = Path(__file__).resolve().parent
 LIB = HERE.parents[1] / "dist" / "lib"
 OUT = HERE.parents[1] / "out"
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+PORTS = random.sample(range(21000, 32000), 4000)
 
 Env = Callable[[int], dict[str, str]]
 Prefix = Callable[[int], list[str]]  # of a rank's command
@@ -103,9 +105,11 @@ def assert_carried(results: list[Result], lane: str, at_least: int) -> None:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Below those that the kernel deals out, so that no connection takes it before its job does."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", PORTS.pop()))
+            return int(probe.getsockname()[1])
 
 
 def here(rank: int) -> list[str]:
