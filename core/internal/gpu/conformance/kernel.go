@@ -84,11 +84,14 @@ func refusesBadBuffers(b *bench) {
 
 // stuck starts a launch that cannot end, and checks that only an abort releases it.
 func (b *bench) stuck(p work.Launch, why func() bool) {
-	returned := make(chan error)
+	returned := make(chan error, 1)
 	go func() { returned <- b.queue.Run(&p, gpu.Stream{Own: true}) }()
 	b.eventually(why, "the host does not hear from a running kernel why it waits")
 	require.Zero(b, b.Status.Done.Load())
-	require.True(b, b.GPUs == nil || !b.queue.Idle())
+	if b.GPUs != nil { // a queue counts a launch only once Run has returned, and the kernel may be quicker
+		b.eventually(func() bool { return len(returned) > 0 }, "a launch waits for its kernel")
+		require.False(b, b.queue.Idle())
+	}
 	b.Status.Control.Or(gpu.Abort)
 	require.NoError(b, <-returned)
 	b.eventually(b.queue.Idle, "a running kernel does not see the host's abort")
