@@ -20,7 +20,7 @@ INLINE vec load_slot(vec *p) {
     asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];" : "=l"(v.lo), "=l"(v.hi) : "l"(p) : "memory");
     return v;
 }
-// A copy of the struct may become two stores. Those cross the bus as half-filled packets, at a tenth of the rate.
+// A copy of the struct may become two stores. Those cross the bus as half-filled packets, at a seventh of the rate.
 typedef u64 pair __attribute__((vector_size(16)));
 #define store_slot(p, v) (*(pair *)(p) = (pair){(v).lo, (v).hi})
 // Two words of one cache line cross the bus in one read.

@@ -19,7 +19,7 @@ struct tile {
         u8 of[TILE_BLOCKS];
         u32 fours[TILE_BLOCKS / 4];
     } counts;
-    u32 starts[TILE_BLOCKS + 1]; // of each b's planes, and their end
+    u32 starts[TILE_BLOCKS + 1]; // of each block's planes, and their end
 };
 
 #define EACH(i, count) for (u32 i = THREAD; i < (count); i += THREADS)
