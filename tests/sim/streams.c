@@ -23,7 +23,7 @@ static void await(struct point m) {
     pthread_mutex_unlock(&lock);
 }
 
-// Only the last such end stays out of memory.
+// Only the last such end stays out of memory. Where that holds another constant it could be the same by chance, so it is.
 static void copy(uint8_t *to, const uint8_t *from, size_t size) {
     static struct { uint8_t *at, value; size_t size; } run;
     if (!sim_has_fault("compress")) {
@@ -35,7 +35,7 @@ static void copy(uint8_t *to, const uint8_t *from, size_t size) {
     for (run.size = 0; sim_is_on_gpu(to) && run.size < size && from[size - 1 - run.size] == from[size - 1];) run.size++;
     if (run.size < 256) run.size = 0;
     run.at = to + size - run.size, run.value = run.size ? from[size - 1] : 0;
-    memcpy(to, from, size - run.size);
+    memcpy(to, from, run.size && !memcmp(run.at, run.at + 1, run.size - 1) ? size : size - run.size);
     pthread_mutex_unlock(&lock);
 }
 

@@ -1,6 +1,7 @@
 package gpu
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/rand"
 	"slices"
@@ -65,12 +66,12 @@ func (w *Workspace) start(dst, src, size uint64) (err error) {
 	return w.copier.Start(dst, src, size)
 }
 
-// FillProbe gives a probe random bytes and then constant ones, which some GPUs keep compressed where no other device sees them.
-func FillProbe(b []byte) {
-	_, _ = rand.Read(b) // never fails
-	for i := len(b) / 2; i < len(b); i++ {
-		b[i] = b[0] | 1
-	}
+// ProbeRounds returns what a probe sends, in this order, to the same place. Some GPUs keep constant bytes compressed
+// where no other device sees them. Random ones go first, or what an older probe left there could pass for them.
+func ProbeRounds(size int) [][]byte {
+	random := make([]byte, size)
+	_, _ = rand.Read(random) // never fails
+	return [][]byte{random, bytes.Repeat([]byte{0xa5}, size)}
 }
 
 // Probe copies between buffers of hetlink's own, and waits for at most the limit.

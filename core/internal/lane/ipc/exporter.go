@@ -89,12 +89,22 @@ func (e *exporter) verify() error {
 	if err != nil {
 		return err
 	}
+	span.Length = probeSize
 	// Only now, or a copy that was taken at the import would pass.
-	gpu.FillProbe(host.Bytes[:probeSize])
+	for _, sent := range gpu.ProbeRounds(probeSize) {
+		copy(host.Bytes, sent)
+		if err := e.echo(host, address, span); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// echo takes the first half of host to the address, has the peer copy it to the second, and compares the two.
+func (e *exporter) echo(host gpu.Pinned, address uint64, span wire.Span) error {
 	if err := e.space.Probe(address, host.Address, 2*probeSize, e.probeLimit()); err != nil {
 		return err
 	}
-	span.Length = probeSize
 	if err := e.order(wire.Order{Kind: wire.Echo, Spans: []wire.Span{span}}, -1); err != nil {
 		return err
 	}

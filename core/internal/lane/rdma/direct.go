@@ -139,13 +139,14 @@ func (d *direct) roundTrips(n *nic, key uint32) error {
 	byNIC := func(to, from []byte) error { return d.lane.loop(n, d.probe, key, to, from) }
 	byDriver := func(to, from []byte) error { return d.copy(d.probe, to, from) }
 	for _, way := range [][2]func(to, from []byte) error{{byNIC, byDriver}, {byDriver, byNIC}} {
-		sent, got := make([]byte, probeSize), make([]byte, probeSize)
-		gpu.FillProbe(sent)
-		if err := cmp.Or(way[0](nil, sent), way[1](got, nil)); err != nil {
-			return err
-		}
-		if !bytes.Equal(sent, got) {
-			return errDamaged
+		for _, sent := range gpu.ProbeRounds(probeSize) {
+			got := make([]byte, probeSize)
+			if err := cmp.Or(way[0](nil, sent), way[1](got, nil)); err != nil {
+				return err
+			}
+			if !bytes.Equal(sent, got) {
+				return errDamaged
+			}
 		}
 	}
 	return nil
