@@ -80,17 +80,17 @@ func (e Element) Decode(bits uint64) float64 {
 	return math.Copysign(e.values[code], sign)
 }
 
-// Encode rounds to nearest, ties to even. FP8 saturates, even from infinity.
+// Encode rounds to nearest, ties to even. FP8 saturates, even from infinity. Each type has one NaN.
 func (e Element) Encode(v float64) uint64 {
 	switch {
-	case e.Size == 4:
-		return uint64(math.Float32bits(float32(v)))
-	case e.Size == 8:
-		return math.Float64bits(v)
 	case math.IsNaN(v) && e.fnuz:
 		return e.signBit()
 	case math.IsNaN(v):
 		return e.signBit() - 1
+	case e.Size == 4:
+		return uint64(math.Float32bits(float32(v)))
+	case e.Size == 8:
+		return math.Float64bits(v)
 	}
 	a, n := math.Abs(v), len(e.values)
 	c := sort.SearchFloat64s(e.values, a)
@@ -105,11 +105,6 @@ func (e Element) Encode(v float64) uint64 {
 		return uint64(c) | e.signBit()
 	}
 	return uint64(c)
-}
-
-// Same is equality of bits, except that any NaN is as good as another.
-func (e Element) Same(a, b uint64) bool {
-	return a == b || (e.IsFloat() && math.IsNaN(e.Decode(a)) && math.IsNaN(e.Decode(b)))
 }
 
 // Reduce reduces one element from each rank, and rounds once.

@@ -93,7 +93,7 @@ var (
 
 	// guards has the scenarios in which a function's fences matter. For any other function all are tried.
 	guards = map[string][]scenario{
-		"is_cut": {lastWords}, "is_same_call": {otherCall}, "release": {shortRings}, "acquire": {shortRings}, "open_ring": {owedNotices},
+		"is_cut": {lastWords}, "is_same_call": {otherCall}, "release": {shortRings}, "await_chunk": {shortRings}, "open_ring": {owedNotices},
 		"report_instead": {noDeadlock, deadlock}, "claim": {sendsAndRecvs}, "is_last_block": {shortRings}, "conclude": {shortRings},
 		"hetlink_kernel": {allReduces},
 	}
@@ -151,10 +151,12 @@ func mutator(t *testing.T, p processor) (mutate func(t *testing.T, i, fate int) 
 	}, fences
 }
 
-// isSpare says why a processor can do without a fence, or without its scope. Nothing is left out on gfx942.
+// isSpare says why a processor can do without a fence, or without its scope. Only the first is left out on gfx942.
 func (p processor) isSpare(f fence, fate int) (why string) {
 	isRDNA := strings.HasPrefix(string(p), "gfx1")
 	switch {
+	case f.function == "advance" || f.function == "settle":
+		return "on AMD's GPUs every thread has a wider fence on the other side of the barrier"
 	case fate == narrowed && (p == "gfx1011" || p == "gfx1100") && f.macro != "DEVICE_FENCE":
 		return "the device's scope and the system's have the same instructions"
 	case fate == narrowed && p == "gfx90a" && f.macro == "EVERY_THREAD_FENCE":

@@ -19,6 +19,7 @@ var (
 	allReduces    = scenario{"all-reduces", 4, 16, (*peers).allReduces}
 	shortRings    = scenario{"short rings", 4, 40, (*peers).shortRings}
 	sendsAndRecvs = scenario{"sends and receives", 2, 40, (*peers).sendsAndReceives}
+	inPhases      = scenario{"phases", 4, 12, (*peers).inPhases}
 	otherCall     = scenario{"another call", 2, 40, (*peers).otherCall}
 	held          = scenario{"a held launch", 2, 1, (*peers).held}
 	owedNotices   = scenario{"owed notices", 2 * gpu.MaxOwed, 16, (*peers).owedNotices}
@@ -26,7 +27,7 @@ var (
 	deadlock      = scenario{"a collective in place of a send", 2, 20, (*peers).deadlock}
 	noDeadlock    = scenario{"a collective after a send", 2, 20, (*peers).noDeadlock}
 
-	scenarios = []scenario{allReduces, shortRings, sendsAndRecvs, otherCall, held, owedNotices, lastWords, deadlock, noDeadlock}
+	scenarios = []scenario{allReduces, shortRings, sendsAndRecvs, inPhases, otherCall, held, owedNotices, lastWords, deadlock, noDeadlock}
 )
 
 // keepsTheProtocol is the test that fails when a fence or a scope is missing. The mutants show that it would.
@@ -175,6 +176,29 @@ func (p *peers) sendsAndReceives() {
 		p.launch(l)
 		check()
 	}
+}
+
+// Each phase reads in other pieces what the one before has written, and the last overwrites what the one before it has read.
+func (p *peers) inPhases() {
+	const size = 6144
+	l := p.newLaunch()
+	a, first := p.buffer(size)
+	b, second := p.buffer(size)
+	came, old, in, out := p.noise(size), bytes.Clone(first), l.Transfers[work.FromPrev], l.Transfers[work.ToNext]
+	in.Dst, in.Size, in.Piece, in.Flags = a, size, 1024, work.Waits
+	out.Src, out.Size, out.Piece, out.Flags = b, size, 2048, work.Waits
+	l.Count = uint32(copy(l.Transfers[:], []work.Transfer{
+		{Src: a, Dst: b, Size: size, Piece: 1536}, out, in, {Src: a, Dst: b, Size: size, Piece: 3072, Flags: work.Waits},
+	}))
+	for part := range slices.Chunk(old, int(out.Piece)) {
+		p.toReceive = append(p.toReceive, chunk{bytes: part})
+	}
+	for part := range slices.Chunk(came, int(in.Piece)) {
+		p.toSend = append(p.toSend, chunk{bytes: part})
+	}
+	p.moved = [2]uint64{size, size}
+	p.launch(l)
+	expect(bytes.Equal(came, second), "a phase sees what earlier ones have written")
 }
 
 func (p *peers) otherCall() {

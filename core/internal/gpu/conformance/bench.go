@@ -40,8 +40,8 @@ func must[V any](value V, err error) func(T) V {
 }
 
 func newBench(t T, back Backend) *bench {
-	b := &bench{T: t, Backend: back}
-	b.In, b.Out, b.stage = b.fifo(), b.fifo(), b.pinned(room)
+	b, ring := &bench{T: t, Backend: back}, wire.Geometry{Slots: 4, SlotSize: room / 2}
+	b.In, b.Out, b.stage = b.fifo(ring), b.fifo(ring), b.pinned(room)
 	b.Status = must(gpu.NewStatus(b.Device, 0))(t)
 	b.Ways, b.InWay, b.FromPrev = 8, work.WayOf(2, false), work.WayOf(0, false)
 	b.Pause = func(backoff *spin.Backoff) {
@@ -68,8 +68,7 @@ func (b *bench) pinned(size int) gpu.Pinned {
 	return p
 }
 
-func (b *bench) fifo() gpu.FIFO {
-	geometry := wire.Geometry{Slots: 4, SlotSize: room / 2}
+func (b *bench) fifo(geometry wire.Geometry) gpu.FIFO {
 	p := b.pinned(geometry.FIFOSize())
 	return gpu.FIFO{FIFO: mem.FIFO{Segment: p.Segment, Geometry: geometry}, Address: p.Address, Data: p.Address + uint64(geometry.DataOffset())}
 }

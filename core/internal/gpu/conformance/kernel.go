@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"slices"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -14,6 +15,7 @@ import (
 	"github.com/hetlink/hetlink/tests/reference"
 )
 
+// reduces wants the very bits of the reference, NaNs included, since several ranks may each compute one element.
 func reduces(b *bench) {
 	for _, e := range reference.Elements {
 		more := 65_536 + 3
@@ -59,7 +61,7 @@ func (b *bench) reducer(e reference.Element, more int) func(op wire.Op, misalign
 		}
 		require.True(b, bytes.Equal(given, b.get(p.Transfers[work.FromPrev].Dst, len(own))), "%s %v: the next rank gets other bits", e.Name, op)
 		for i := range xs {
-			if got, want := e.At(given, i), e.LastStep(int(op), xs[i], ys[i], scalar); !e.Same(got, want) {
+			if got, want := e.At(given, i), e.LastStep(int(op), xs[i], ys[i], scalar); got != want {
 				require.Failf(b, "wrong result", "%s %v of %#x and %#x is %#x, not %#x", e.Name, op, xs[i], ys[i], got, want)
 			}
 		}
@@ -152,4 +154,41 @@ func takesSizesFromMemory(b *bench) {
 		require.True(b, bytes.Equal(data, b.get(b.dst, len(data))), "a transfer of %d bytes arrived damaged", size)
 		require.Equal(b, [2]uint64{moved, total}, [2]uint64{binary.LittleEndian.Uint64(b.get(b.scalar, 8)), b.Status.Moved[work.Shared][1].Load()})
 	}
+}
+
+// worksInPhases adds a buffer to itself again and again, by way of a FIFO. That is one launch, whose notice comes after one that is owed.
+func worksInPhases(b *bench) {
+	const size, phases = 200_000, 6
+	owing := b.lastStep(wire.Uint64, wire.Sum, 8, 0)
+	owing.Ring = work.Ring{Rounds: 1, Width: 1, Notices: work.OweNotice}
+	require.NoError(b, b.queue.Run(&owing, gpu.Stream{Own: true}))
+	b.awaitEnd(&owing)
+
+	x, loop, data := b.lastStep(wire.Uint64, wire.Sum, size, 0), b.fifo(wire.Geometry{Slots: 3, SlotSize: 64 << 10}), reference.Noise(size, 0)
+	x.Signature, x.Ring, x.Slots, x.SlotSize = 44, work.Ring{}, loop.Slots, loop.SlotSize
+	for i := range x.Count {
+		x.Transfers[i].Piece, x.Transfers[i].Flags = wire.ChunkAlign, work.OnRing
+	}
+	for phase, from, first := uint32(0), b.src, uint32(0); phase < phases; phase, from = phase+1, b.dst {
+		send := work.Transfer{Src: from, Size: size, FIFO: loop.Address, Data: loop.Data, Piece: 8 << 10 << (phase % 3), First: first, Way: work.WayOf(1, true), Via: work.Shared, Flags: work.Waits}
+		receive := send
+		receive.Dst, receive.Way, receive.Flags = b.dst, work.WayOf(1, false), work.Follows
+		x.Transfers[x.Count], x.Transfers[x.Count+1], x.Count, first = send, receive, x.Count+2, first+uint32(send.Chunks())
+	}
+	b.put(b.src, data)
+	returned := make(chan error, 1)
+	go func() { returned <- b.queue.Run(&x, gpu.Stream{Own: true}) }()
+	require.Never(b, func() bool { return loop.Filled(0) }, 20*time.Millisecond, time.Millisecond, "a kernel sends before it has compared its earlier calls")
+	b.In.Publish(0, 0, uint64(owing.Signature))
+	last := &x.Transfers[x.Count-1]
+	b.eventually(func() bool { return loop.Freed(uint64(last.First)+last.Chunks()-1) && b.Out.Filled(0) }, "a kernel's phases wait for its notice")
+	require.Equal(b, owing.Serial, b.Status.Done.Load(), "a kernel ends without its notice")
+	b.In.Publish(1, 0, uint64(x.Signature))
+	require.NoError(b, <-returned)
+	b.awaitEnd(&x)
+	require.True(b, b.In.Freed(0) && b.In.Freed(1), "a kernel does not free its notices")
+	for at := 0; at < size; at += 8 {
+		binary.LittleEndian.PutUint64(data[at:], binary.LittleEndian.Uint64(data[at:])<<phases)
+	}
+	require.True(b, bytes.Equal(data, b.get(b.dst, size)), "a phase does not see what earlier ones have written")
 }

@@ -1,8 +1,10 @@
 package copies
 
 import (
+	"cmp"
 	"math"
 	"math/bits"
+	"slices"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
@@ -18,6 +20,7 @@ type staging struct {
 	all    []gpu.Pinned // the last is the largest
 
 	before, after []span // the copies that the last launch needs
+	buffers       []buffer
 	room          gpu.Pinned
 	used          uint64
 }
@@ -50,10 +53,50 @@ func (s *staging) lay(l *work.Launch) {
 		s.parts(r, work.Store, &l.Transfers[work.FromPrev].Dst, &r.DstStart)
 		return
 	}
+	s.buffers = s.buffers[:0]
 	for i := range l.Count {
 		t := &l.Transfers[i]
-		s.whole(&t.Src, t.Size, true, false)
-		s.whole(&t.Dst, t.Size, t.Flags&work.Variable != 0, true) // which may leave its end as it was
+		// A receive of variable size may leave its end as it was.
+		for _, b := range [...]buffer{{&t.Src, t.Size, true, false}, {&t.Dst, t.Size, t.Flags&work.Variable != 0, true}} {
+			if *b.address != 0 && t.Flags&work.OnRing == 0 {
+				s.buffers = append(s.buffers, b)
+			}
+		}
+	}
+	slices.SortFunc(s.buffers, func(a, b buffer) int { return cmp.Compare(*a.address, *b.address) })
+	for rest := s.buffers; len(rest) > 0; {
+		count, end := 1, *rest[0].address+rest[0].size
+		for ; count < len(rest) && *rest[count].address < end; count++ {
+			end = max(end, *rest[count].address+rest[count].size)
+		}
+		s.together(rest[:count], end)
+		rest = rest[count:]
+	}
+}
+
+// buffer is one of an exchange's.
+type buffer struct {
+	address       *uint64
+	size          uint64
+	read, written bool
+}
+
+// together gives buffers that overlap one copy, since a phase reads what an earlier one has written. They are in order.
+func (s *staging) together(buffers []buffer, end uint64) {
+	start := *buffers[0].address
+	onHost, onGPU := s.reserve(end - start)
+	read, written := start, start // up to where
+	for _, b := range buffers {
+		from, to := *b.address, *b.address+b.size
+		if at := max(from, read); b.read && at < to {
+			s.note(at, onGPU+at-start, to-at, true, false)
+			read = to
+		}
+		if at := max(from, written); b.written && at < to {
+			s.note(at, onGPU+at-start, to-at, false, true)
+			written = to
+		}
+		*b.address = onHost + from - start
 	}
 }
 

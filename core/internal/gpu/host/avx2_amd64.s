@@ -34,6 +34,15 @@ skip:
 
 #define PLAIN(instruction) instruction Y1, Y0, Y0
 
+// These make every NaN all ones but the sign.
+#define CANONICAL(compare, shift, blend) \
+	compare $3, Y0, Y0, Y2; \
+	shift   $1, Y2, Y3;     \
+	blend   Y2, Y3, Y0, Y0
+
+#define SINGLES(operation) operation; CANONICAL(VCMPPS, VPSRLD, VBLENDVPS)
+#define DOUBLES(operation) operation; CANONICAL(VCMPPD, VPSRLQ, VBLENDVPD)
+
 // The instruction returns its second operand for a NaN or for two zeros. So a
 // NaN is first replaced by the other operand, and then both orders are merged.
 #define EXTREME(compare, blend, pick, merge) \
@@ -74,14 +83,14 @@ TEXT ·runAVX2(SB), NOSPLIT, $0-40
 	CASE($const_widenBF16, widenBF16)
 	CASE($const_narrowBF16, narrowBF16)
 	XORQ BX, BX
-	ROUTINE($const_addF32, a0, b0, PLAIN(VADDPS))
-	ROUTINE($const_mulF32, a1, b1, PLAIN(VMULPS))
-	ROUTINE($const_maxF32, a2, b2, EXTREME(VCMPPS, VBLENDVPS, VMAXPS, VPAND))
-	ROUTINE($const_minF32, a3, b3, EXTREME(VCMPPS, VBLENDVPS, VMINPS, VPOR))
-	ROUTINE($const_addF64, a4, b4, PLAIN(VADDPD))
-	ROUTINE($const_mulF64, a5, b5, PLAIN(VMULPD))
-	ROUTINE($const_maxF64, a6, b6, EXTREME(VCMPPD, VBLENDVPD, VMAXPD, VPAND))
-	ROUTINE($const_minF64, a7, b7, EXTREME(VCMPPD, VBLENDVPD, VMINPD, VPOR))
+	ROUTINE($const_addF32, a0, b0, SINGLES(PLAIN(VADDPS)))
+	ROUTINE($const_mulF32, a1, b1, SINGLES(PLAIN(VMULPS)))
+	ROUTINE($const_maxF32, a2, b2, SINGLES(EXTREME(VCMPPS, VBLENDVPS, VMAXPS, VPAND)))
+	ROUTINE($const_minF32, a3, b3, SINGLES(EXTREME(VCMPPS, VBLENDVPS, VMINPS, VPOR)))
+	ROUTINE($const_addF64, a4, b4, DOUBLES(PLAIN(VADDPD)))
+	ROUTINE($const_mulF64, a5, b5, DOUBLES(PLAIN(VMULPD)))
+	ROUTINE($const_maxF64, a6, b6, DOUBLES(EXTREME(VCMPPD, VBLENDVPD, VMAXPD, VPAND)))
+	ROUTINE($const_minF64, a7, b7, DOUBLES(EXTREME(VCMPPD, VBLENDVPD, VMINPD, VPOR)))
 	ROUTINE($const_addI8, a8, b8, PLAIN(VPADDB))
 	ROUTINE($const_maxI8, a9, b9, PLAIN(VPMAXSB))
 	ROUTINE($const_minI8, a10, b10, PLAIN(VPMINSB))

@@ -10,16 +10,19 @@ import (
 
 // exchange reports whether it got to the end.
 func (q *queue) exchange(l *work.Launch, ends []end) bool {
+	if len(ends) > 0 && ends[0].Flags&work.OnRing != 0 && !q.pay(&ends[work.FromPrev], 0) {
+		return false
+	}
 	for left := true; left; {
-		moved := false
+		moved, busy := false, false // that is, a phase is
 		left = false
-		for i := range ends {
+		for i := 0; i < len(ends) && (!busy || ends[i].Flags&work.Waits == 0); i++ {
 			e := &ends[i]
 			before := e.done
 			if !e.ended && !q.advance(l, i, e.Flags&work.Follows != 0 && ends[i-1].done <= e.done) {
 				return false
 			}
-			left, moved = left || !e.ended, moved || e.done != before
+			left, moved, busy = left || !e.ended, moved || e.done != before, busy || (!e.ended && e.Flags&work.OnRing == 0)
 		}
 		switch {
 		case moved:

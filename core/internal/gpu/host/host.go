@@ -66,6 +66,9 @@ func (*queue) Close(unused func()) { unused() }
 // Run leaves Status.Done behind the serial if it could not finish.
 func (q *queue) Run(l *work.Launch, _ gpu.Stream) error {
 	for i := range l.Count {
+		if i > work.FromPrev && l.Transfers[0].Flags&work.OnRing != 0 {
+			break
+		}
 		if _, err := q.Check(l.Transfers[i], gpu.Stream{}); err != nil {
 			return err
 		}
@@ -78,9 +81,12 @@ func (q *queue) Run(l *work.Launch, _ gpu.Stream) error {
 }
 
 func (q *queue) Carry(l *work.Launch) bool {
-	ends, geometry := q.ends[:l.Count], wire.Geometry{Slots: l.Slots, SlotSize: l.SlotSize}
+	ends := q.ends[:l.Count]
 	for i := range ends {
-		t, e := &l.Transfers[i], &ends[i]
+		t, e, geometry := &l.Transfers[i], &ends[i], wire.Geometry{Slots: l.Slots, SlotSize: l.SlotSize}
+		if t.Flags&work.OnRing != 0 {
+			geometry = q.In.Geometry
+		}
 		if *e = (end{Transfer: t, first: q.chunks[t.Way] + uint64(t.First)}); t.FIFO != 0 {
 			e.segment = *mem.Over(gpu.BytesAt(t.FIFO, uint64(geometry.FIFOSize())))
 			e.fifo = mem.FIFO{Segment: &e.segment, Geometry: geometry}

@@ -26,6 +26,7 @@ var reducers = [...][9]func(p *work.Reduction, does uint32, dst, taken, own []by
 // reduce combines a chunk, if there is one, with this rank's own elements. It
 // returns dst, which may be own.
 func reduce(p *work.Reduction, does uint32, dst, taken, own []byte) []byte {
+	defer restoreFloats(standardFloats())
 	reducers[p.Element.Class][p.Element.Bits/8](p, does, dst, taken, own)
 	return dst
 }
@@ -36,6 +37,15 @@ func view[T, From any](b []From) []T {
 
 // scaleOf returns the scale, whose low bytes hold it.
 func scaleOf[T number](p *work.Reduction) T { return *(*T)(unsafe.Pointer(&p.Scale)) }
+
+// canonical gives any NaN the code that the kernel does: all ones but the sign.
+func canonical[T number](x T) T {
+	if x != x { //nolint:gocritic // math.IsNaN would convert every integer
+		bits := uint64(math.MaxInt64) >> (64 - 8*unsafe.Sizeof(x))
+		return *(*T)(unsafe.Pointer(&bits))
+	}
+	return x
+}
 
 // extreme prefers a number to a NaN, and puts -0 below +0.
 func extreme[T number](op wire.Op, x, y T) T {
@@ -60,15 +70,15 @@ func combine[T number](op wire.Op, dst, taken, own []T) {
 	switch op {
 	case wire.Prod:
 		for i, x := range taken {
-			dst[i] = x * own[i]
+			dst[i] = canonical(x * own[i])
 		}
 	case wire.Max, wire.Min:
 		for i, x := range taken {
-			dst[i] = extreme(op, x, own[i])
+			dst[i] = canonical(extreme(op, x, own[i]))
 		}
 	default:
 		for i, x := range taken {
-			dst[i] = x + own[i]
+			dst[i] = canonical(x + own[i])
 		}
 	}
 }

@@ -1,6 +1,8 @@
 package host
 
 import (
+	"runtime"
+	"slices"
 	"testing"
 	"time"
 
@@ -9,6 +11,20 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
+
+func TestSumsKeepSubnormalsOnAThreadThatFlushesThem(t *testing.T) {
+	flushing := map[string]uint64{"amd64": standardMode | 1<<15 | 1<<6, "arm64": 1 << 24}[runtime.GOARCH]
+	var p work.Reduction
+	p.SetReduction(wire.Float32, wire.Sum, 2)
+	x, sum := slices.Repeat([]uint32{3}, 11), make([]uint32, 11)
+	before := standardFloats()
+	swapFloatMode(flushing)
+	reduce(&p, 0, view[byte](sum), view[byte](x), view[byte](x))
+	after := swapFloatMode(standardMode)
+	restoreFloats(before)
+	require.Equal(t, slices.Repeat([]uint32{6}, 11), sum)
+	require.Equal(t, flushing, after, "the thread has its own mode back")
+}
 
 // BenchmarkSum compares the float32 sum with a copy of as many bytes, in turns.
 // A collective does both in pieces of 512 KiB. Every other result is checked by

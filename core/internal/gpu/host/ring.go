@@ -15,7 +15,7 @@ func (q *queue) ring(l *work.Launch) bool {
 	for i := range p.Items {
 		it := p.Item(i)
 		it.Taken, it.Given = it.Taken+in.first, it.Given+out.first
-		if !q.pass(l, l.Signature, it) {
+		if !q.pass(l, it) {
 			return false
 		}
 	}
@@ -26,31 +26,42 @@ func (q *queue) ring(l *work.Launch) bool {
 // open deals with the launch's notices, and with those that earlier launches owe.
 func (q *queue) open(l *work.Launch, in, out *end) bool {
 	notices, most := l.Ring.Notices, uint64(0)
-	if notices&work.GiveNotice != 0 && !q.pass(l, l.Signature, work.Item{Does: work.Give, Given: out.first}) {
+	if notices&work.GiveNotice != 0 && !q.pass(l, work.Item{Does: work.Give, Given: out.first}) {
 		return false
 	}
 	if notices&work.OweNotice != 0 {
 		most = uint64(min(l.Slots/2, gpu.MaxOwed))
 	}
-	for ; q.owed > 0 && (q.owed >= most || in.fifo.Filled(in.first-q.owed)); q.owed-- {
-		if chunk := in.first - q.owed; !q.pass(l, wire.Signature(q.Status.Owed[chunk%gpu.MaxOwed].Signature.Load()), work.Item{Does: work.Take, Taken: chunk}) {
-			return false
-		}
+	if !q.pay(in, most) {
+		return false
 	}
 	if owed := &q.Status.Owed[in.first%gpu.MaxOwed]; most > 0 {
 		owed.Signature.Store(uint64(l.Signature))
 		owed.Chunk.Store(in.first + 1)
 		q.owed++
 	}
-	return notices&work.TakeNotice == 0 || q.pass(l, l.Signature, work.Item{Does: work.Take, Taken: in.first})
+	return notices&work.TakeNotice == 0 || q.pass(l, work.Item{Does: work.Take, Taken: in.first})
+}
+
+// pay compares the notices that earlier launches owe: those that have come, and as many more as leaves fewer than most.
+func (q *queue) pay(in *end, most uint64) bool {
+	for ; q.owed > 0 && (q.owed >= most || in.fifo.Filled(in.first-q.owed)); q.owed-- {
+		chunk := in.first - q.owed
+		if !q.wait(in, func() bool { return in.fifo.Filled(chunk) }) || !q.isSameCall(in, wire.Signature(q.Status.Owed[chunk%gpu.MaxOwed].Signature.Load()), chunk) {
+			return false
+		}
+		in.fifo.Free(chunk)
+		q.Pause(nil)
+	}
+	return true
 }
 
 // pass waits for an item's slots, and moves it.
-func (q *queue) pass(l *work.Launch, s wire.Signature, it work.Item) bool {
+func (q *queue) pass(l *work.Launch, it work.Item) bool {
 	out, in := &q.ends[work.ToNext], &q.ends[work.FromPrev]
 	gives, takes := it.Does&work.Give != 0, it.Does&work.Take != 0
 	if (gives && !q.wait(out, func() bool { return out.fifo.HasRoom(it.Given) })) ||
-		(takes && !(q.wait(in, func() bool { return in.fifo.Filled(it.Taken) }) && q.isSameCall(in, s, it.Taken))) {
+		(takes && !(q.wait(in, func() bool { return in.fifo.Filled(it.Taken) }) && q.isSameCall(in, l.Signature, it.Taken))) {
 		return false
 	}
 	var data, own, slot, dst []byte
@@ -74,7 +85,7 @@ func (q *queue) pass(l *work.Launch, s wire.Signature, it work.Item) bool {
 		carry(&l.Reduction, it.Does, data, own, slot, dst)
 	}
 	if gives {
-		out.fifo.Publish(it.Given, int(it.Size), uint64(s))
+		out.fifo.Publish(it.Given, int(it.Size), uint64(l.Signature))
 	}
 	if takes {
 		in.fifo.Free(it.Taken)

@@ -1,4 +1,4 @@
-// What a reduction does to elements.
+// What a reduction does to elements. Every vendor gets the same bits, whichever operand comes first: IEEE 754 leaves only the NaNs open.
 
 INLINE float float_of(u32 bits) {
     float f;
@@ -11,6 +11,8 @@ INLINE u32 bits_of(float f) {
     __builtin_memcpy(&bits, &f, sizeof bits);
     return bits;
 }
+
+INLINE u32 code_of(float f) { return f != f ? 0x7fffffff : bits_of(f); }
 
 INLINE float widen(struct element e, u32 code) {
     u32 sign = 1u << (e.bits - 1), magnitude = code & (sign - 1);
@@ -67,7 +69,7 @@ INLINE u32 reduce_float(struct element e, struct arithmetic m, u32 taken, u32 ow
     else if (m.op >= AVG)
         y *= float_of((u32)m.scale);
     if (m.does & TAKE) y = APPLY(m.op, x, y, bits_of(x) >> 31);
-    return single ? bits_of(y) : narrow(e, y);
+    return single ? code_of(y) : narrow(e, y);
 }
 
 // Reduces the elements in one word of a chunk and one of this rank's source.
@@ -81,7 +83,7 @@ OUTLINE u64 reduce(struct element e, struct arithmetic m, u64 taken, u64 own) {
         if (m.op >= AVG) y *= scale;
         if (m.does & TAKE) y = APPLY(m.op, x, y, taken >> 63);
         __builtin_memcpy(&own, &y, sizeof own);
-        return own;
+        return y != y ? ~(u64)0 >> 1 : own;
     }
 #endif
     u64 mask = ~(u64)0 >> (64 - e.bits), result = 0;
@@ -96,8 +98,8 @@ OUTLINE u64 reduce(struct element e, struct arithmetic m, u64 taken, u64 own) {
 // Gradients are mostly summed in these three types, so each has a short way.
 
 INLINE u64 add_singles(u64 a, u64 b) {
-    return bits_of(float_of((u32)a) + float_of((u32)b)) |
-           (u64)bits_of(float_of((u32)(a >> 32)) + float_of((u32)(b >> 32))) << 32;
+    return code_of(float_of((u32)a) + float_of((u32)b)) |
+           (u64)code_of(float_of((u32)(a >> 32)) + float_of((u32)(b >> 32))) << 32;
 }
 
 INLINE u64 add_shorts(u32 mantissa, u32 bias, u64 a, u64 b) {

@@ -1,5 +1,5 @@
-// Sends and receives. Any block takes any chunk that is ready, so no transfer
-// waits for another, however few blocks the GPU runs at once.
+// Sends and receives, phase by phase. Any block takes any chunk of the phase that is
+// ready, so no transfer waits for another, however few blocks the GPU runs at once.
 
 // The upper half of a transfer's count of claimed chunks is 0 until the last is claimed, and then 1 + its length.
 enum { LAST_AT = 32 };
@@ -8,7 +8,17 @@ enum { LAST_AT = 32 };
 // header in turn, so if every idle block looked, each chunk would wait for them all.
 enum { LOOKING = 1 << 30 };
 
+// How far a block has got with the transfers.
+struct front {
+    u32 open;   // a bit for each that may have chunks left to claim
+    u32 next;   // the first of the next phase
+    u32 chunks; // of those that it has closed, without the ring's
+    u32 turn;
+};
+
 INLINE u64 *size_of(const struct launch *l, u32 i) { return (u64 *)AT(l->sizes_at + 8 * i, 8); }
+
+INLINE u32 slots_of(const struct launch *l, const struct wiring *w, u32 flags) { return flags & ON_RING ? w->in_slots : l->slots; }
 
 // Reports whether a send has read the bytes of its nth chunk.
 INLINE int has_read(const struct launch *l, const struct wiring *w, struct transfer x, u64 n) {
@@ -26,25 +36,60 @@ OUTLINE void report_instead(struct status *status, struct slot_header *other, u6
     poke(&status->instead, peek(&other->tag));
 }
 
+// One block compares the notices that earlier launches owe, and the others wait for that.
+INLINE int pay_notices(const struct launch *l, const struct wiring *w, struct status *status, struct state *state) {
+    u64 owed = peek(&state->owed);
+    if (!owed) return 1;
+    if (FETCH_ADD(&state->next_item, (u64)1) == 0) {
+        for (u64 taken = peek(chunks_on(w, w->in_way)); owed; owed--)
+            if (!take_owed(l, status, state, w->in_slots, taken - owed)) return 0;
+        poke(&state->owed, 0);
+    }
+    while (peek(&state->owed)) {
+        if (peek(&status->control) & ABORT) return 0;
+        PAUSE();
+    }
+    return 1;
+}
+
+// Opens the next phase once all blocks have moved the chunks of the earlier ones.
+INLINE void advance(const struct launch *l, struct state *state, struct front *f) {
+    u32 ring = l->transfers[0].flags & ON_RING ? 1 << TO_NEXT | 1 << FROM_PREV : 0;
+    if (f->open & ~ring || f->next == l->count) return;
+    if (BLOCKS > 1 && f->chunks) {
+        if (peek(&state->ended) < f->chunks) return;
+        DEVICE_FENCE();
+    }
+    do f->open |= 1u << f->next++;
+    while (f->next < l->count && !(l->transfers[f->next].flags & WAITS));
+}
+
 // Returns a task that does nothing once every chunk is taken, or after an abort.
-INLINE struct task claim(const struct launch *l, const struct wiring *w, struct status *status, struct state *state, u32 *turn) {
+INLINE struct task claim(const struct launch *l, const struct wiring *w, struct status *status, struct state *state, struct front *f) {
     struct task t = task_at(l, 0, 0, 0, 0);
-    for (u32 spins = 1, left = !peek(&state->aborted); left; spins++) {
-        left = 0;
+    if (peek(&state->aborted)) return t;
+    if (!f->next && l->transfers[0].flags & ON_RING && !pay_notices(l, w, status, state)) return poke(&state->aborted, 1), t;
+    for (u32 spins = 1;; spins++) {
+        advance(l, state, f);
         for (u32 k = 0; k < l->count; k++) {
-            u32 i = *turn = (*turn + 1) % l->count;
+            u32 i = f->turn = f->turn + 1 < l->count ? f->turn + 1 : 0;
+            if (!(f->open >> i & 1)) continue;
             struct transfer x = l->transfers[i];
+            if (x.flags & ON_RING) x.src = x.dst = 0;
             u64 n = peek(&state->claimed[i]), offset = n * x.piece, size = x.src || x.dst ? x.size : 0, chunk = 0;
-            if (n >> LAST_AT) continue;
-            left = 1;
+            u32 slots = slots_of(l, w, x.flags);
+            if (n >> LAST_AT) {
+                f->open &= ~(1u << i), f->chunks += x.flags & ON_RING ? 0 : (u32)n;
+                continue;
+            }
             if (n & LOOKING || SWAP_IF(&state->claimed[i], n, n | LOOKING) != n) continue;
             t.signature = l->signature | (l->sized ? transfer_signature(x.size) : 0);
             struct slot_header *header = 0;
             if (x.fifo) {
                 chunk = peek(chunks_on(w, x.way)) + x.first + n;
                 int cut = spins % 32 == 0 && is_cut(x.fifo, x.way); // first: what came before the cut still counts
-                header = header_of(header_at(x.fifo, l->slots, chunk));
-                int waits = sends(x.way) ? chunk >= l->slots && peek(&header->freed) <= chunk - l->slots : peek(&header->filled) <= chunk;
+                header = header_of(header_at(x.fifo, slots, chunk));
+                int waits = sends(x.way) ? chunk >= slots && peek(&header->freed) <= chunk - slots : peek(&header->filled) <= chunk;
                 if (waits) {
                     if (cut) poke(&status->starved, x.way + 1);
                     if (spins % 1024 == 0 && x.way == w->from_prev && l->sized) {
@@ -63,13 +108,14 @@ INLINE struct task claim(const struct launch *l, const struct wiring *w, struct 
             (void)SWAP_IF(&state->claimed[i], n | LOOKING, (n + 1) | is_last * (length + 1) << LAST_AT);
             if (!sends(x.way) && !is_same_call(status, state, x.way, t.signature, peek(&header->tag))) return poke(&state->aborted, 1), t;
             t.does = (sends(x.way) ? 0 : TAKE) | (x.src ? LOAD : 0) | (x.dst ? STORE : sends(x.way) ? GIVE : 0) | (x.flags & FINISHES ? FINISH : 0);
-            if (t.does & TAKE) take_from(&t, l, x.fifo, x.data, chunk);
-            if (t.does & GIVE) give_to(&t, l, x.fifo, x.data, chunk);
+            if (BLOCKS > 1 && f->next < l->count && !(x.flags & ON_RING)) t.does |= AWAITED;
+            if (t.does & TAKE) take_from(&t, l, x.fifo, x.data, slots, chunk);
+            if (t.does & GIVE) give_to(&t, l, x.fifo, x.data, slots, chunk);
             t.size = (u32)length, t.op = x.op, t.src = x.src ? x.src + offset : 0, t.dst = x.dst ? x.dst + offset : 0;
             return plan_packing(&t, l, i, i), t;
         }
-        if (left && spins % 32 == 0 && peek(&status->control) & ABORT) left = 0, poke(&state->aborted, 1);
-        if (left) PAUSE();
+        if (!f->open && f->next == l->count) return t;
+        if (spins % 32 == 0 && peek(&status->control) & ABORT) return poke(&state->aborted, 1), t;
+        PAUSE();
     }
-    return t;
 }

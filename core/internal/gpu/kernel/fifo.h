@@ -5,6 +5,9 @@
 #define ACQUIRE_FENCE()
 #endif
 
+// Beside what a task does: a later phase waits for its end.
+enum { AWAITED = 2 * FINISH };
+
 // One chunk for a block to move. It has the addresses of what it uses, and 0 for the rest.
 struct task {
     u64 in, out, src, dst;
@@ -30,12 +33,12 @@ INLINE int is_cut(u64 fifo, u32 way) {
     return 1;
 }
 
-INLINE void take_from(struct task *t, const struct launch *l, u64 fifo, u64 data, u64 chunk) {
-    t->in_header = header_at(fifo, l->slots, chunk), t->in = data + chunk % l->slots * l->slot_size, t->taken = chunk;
+INLINE void take_from(struct task *t, const struct launch *l, u64 fifo, u64 data, u32 slots, u64 chunk) {
+    t->in_header = header_at(fifo, slots, chunk), t->in = data + chunk % slots * l->slot_size, t->taken = chunk;
 }
 
-INLINE void give_to(struct task *t, const struct launch *l, u64 fifo, u64 data, u64 chunk) {
-    t->out_header = header_at(fifo, l->slots, chunk), t->out = data + chunk % l->slots * l->slot_size, t->given = chunk;
+INLINE void give_to(struct task *t, const struct launch *l, u64 fifo, u64 data, u32 slots, u64 chunk) {
+    t->out_header = header_at(fifo, slots, chunk), t->out = data + chunk % slots * l->slot_size, t->given = chunk;
 }
 
 // Follows the wait for a task's slots. A length costs a read across the bus, so it is read only where chunks may be packed.

@@ -81,7 +81,7 @@ type Arguments struct {
 func NewArguments(w gpu.Wiring, info gpu.Info, locate func(uint64) uint64) Arguments {
 	a := Arguments{info: info, locate: locate}
 	a.Wiring = Wiring{Status: w.Status.Address, In: w.In.Address, InSlots: w.In.Slots, InWay: w.InWay, FromPrev: w.FromPrev}
-	if a.StateSize = 8 * uint64(5+2*work.Vias+2*work.MaxTransfers+w.Ways); w.Wary {
+	if a.StateSize = 8 * uint64(6+2*work.Vias+2*work.MaxTransfers+w.Ways); w.Wary {
 		a.Wiring.Wary = 1
 	}
 	return a
@@ -116,11 +116,15 @@ func (a *Arguments) Prepare(from *work.Launch) (err error) {
 	a.Launch = *from
 	l, onGPU := &a.Launch, uint32(0)
 	// A ring's items of one piece follow each other, so more blocks than pieces would only wait.
-	chunks := uint64(l.Ring.Rounds) * uint64(l.Ring.Width)
+	chunks, inPhase := uint64(l.Ring.Rounds)*uint64(l.Ring.Width), uint64(0)
 	for i := range l.Count {
 		t := &l.Transfers[i]
 		if err = cmp.Or(err, a.CheckTransfer(t)); l.Ring.Rounds == 0 {
-			chunks += t.Chunks()
+			if t.Flags&work.Waits != 0 {
+				inPhase = 0
+			}
+			inPhase += t.Chunks()
+			chunks = max(chunks, inPhase)
 		}
 		if t.Via == work.OnGPU {
 			onGPU++

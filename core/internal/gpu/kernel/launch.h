@@ -30,6 +30,7 @@ INLINE void conclude(const struct launch *l, const struct wiring *w, struct stat
     u64 aborted = peek(&state->aborted), pieces = (u64)p->rounds * p->width;
     poke(&state->next_item, 0);
     poke(&state->blocks_done, 0);
+    poke(&state->ended, 0);
     for (u32 i = 0; i < l->count && !aborted; i++) {
         struct transfer x = l->transfers[i];
         u64 chunks = i == TO_NEXT ? notices_out(p) + pieces * p->gives : notices_in(p) + pieces * p->takes, bytes = 0;
@@ -49,7 +50,7 @@ INLINE void conclude(const struct launch *l, const struct wiring *w, struct stat
     for (u32 i = 0; i < l->count && !aborted && !p->hasty; i++) {
         struct transfer x = l->transfers[i];
         u64 end = x.fifo && sends(x.way) && x.via == PROXIED ? peek(chunks_on(w, x.way)) : 0;
-        for (u32 spins = 1; end && peek(&header_of(header_at(x.fifo, l->slots, end - 1))->freed) < end; spins++) {
+        for (u32 spins = 1; end && peek(&header_of(header_at(x.fifo, slots_of(l, w, x.flags), end - 1))->freed) < end; spins++) {
             PAUSE();
             if (spins % 32 == 0 && (is_cut(x.fifo, x.way) || peek(&status->control) & ABORT)) break;
         }
@@ -61,6 +62,7 @@ INLINE void conclude(const struct launch *l, const struct wiring *w, struct stat
 struct ledger {
     struct task task;
     struct place at;
+    struct front front;
     u64 aborted, sent, received;
 };
 
@@ -74,6 +76,10 @@ INLINE void settle(const struct launch *l, struct status *status, struct state *
         return;
     }
     release(t, saved);
+    if (t.does & AWAITED) {
+        DEVICE_FENCE();
+        FETCH_ADD(&state->ended, (u64)1);
+    }
     ledger->sent += t.does & GIVE ? t.size : 0, ledger->received += t.does & TAKE ? t.size : 0;
     if (saved) FETCH_ADD(&state->saved[t.to], (u64)saved);
     if (t.length < t.size) FETCH_ADD(&state->saved[t.from], (u64)(t.size - t.length));
@@ -110,11 +116,12 @@ KERNEL void hetlink_kernel(struct launch l, struct wiring w) {
                                   {e->kind, e->bits, e->mantissa, e->bias, e->largest, e->infinity, e->overflow, e->nan}};
     if (THREAD == 0) {
         struct place at = {0, 0, 0};
+        ledger.front.open = ledger.front.next = ledger.front.chunks = ledger.front.turn = 0;
         if (l.ring.rounds) at.taken = peek(chunks_on(&w, l.transfers[FROM_PREV].way)), at.given = peek(chunks_on(&w, l.transfers[TO_NEXT].way)), at.owed = peek(&state->owed);
         ledger.at = at, ledger.sent = ledger.received = 0, ledger.aborted = starts_aborted(&w, status, state);
     }
     for (u32 turn = 0;;) {
-        if (THREAD == 0) ledger.task = ledger.aborted ? task_at(&l, 0, 0, 0, 0) : l.ring.rounds ? next_item(&l, status, state, ledger.at, turn++) : claim(&l, &w, status, state, &turn);
+        if (THREAD == 0) ledger.task = ledger.aborted ? task_at(&l, 0, 0, 0, 0) : l.ring.rounds ? next_item(&l, status, state, ledger.at, turn++) : claim(&l, &w, status, state, &ledger.front);
         BARRIER();
         struct task t = ledger.task;
         if (!t.does) break;

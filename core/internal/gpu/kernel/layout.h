@@ -1,7 +1,7 @@
 // Each of these mirrors its namesake in Go, where it is explained.
 enum { TAKE = 1, LOAD = 2, STORE = 4, GIVE = 8, FINISH = 16, PHASES = 5 };
 enum { ABORT = 1, HOLD = 2 };
-enum { FINISHES = 1, FOLLOWS = 2, VARIABLE = 4, TO_NEXT = 0, FROM_PREV = 1 };
+enum { FINISHES = 1, FOLLOWS = 2, VARIABLE = 4, WAITS = 8, ON_RING = 16, TO_NEXT = 0, FROM_PREV = 1 };
 enum { GIVE_NOTICE = 1, TAKE_NOTICE = 2, OWE_NOTICE = 4, MAX_OWED = 16 };
 enum { PROXIED, VIAS = 3, MAX_TRANSFERS = 32 };
 enum { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM };
@@ -59,5 +59,5 @@ struct slot_header {
 // In device memory. It outlives the launch, so a replayed graph carries on
 // from wherever the FIFOs have got to. A count of chunks for each way follows it.
 struct state {
-    u64 next_item, blocks_done, aborted, blamed, owed, moved[2 * VIAS], claimed[MAX_TRANSFERS], saved[MAX_TRANSFERS];
+    u64 next_item, blocks_done, ended, aborted, blamed, owed, moved[2 * VIAS], claimed[MAX_TRANSFERS], saved[MAX_TRANSFERS];
 };

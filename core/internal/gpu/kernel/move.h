@@ -62,7 +62,7 @@ INLINE u32 carry_plainly(struct places to, u32 at, u32 stride) {
         else
             for (u32 i = 0; i < DEPTH; i++) v[i] = *(vec *)(to.src + at + i * stride);
         if (to.in && to.src)
-            for (u32 i = 0; i < DEPTH; i++) {
+            UNROLL for (u32 i = 0; i < DEPTH; i++) {
                 vec own = *(vec *)(to.src + at + i * stride);
                 v[i].lo = add_singles(v[i].lo, own.lo), v[i].hi = add_singles(v[i].hi, own.hi);
             }

@@ -32,6 +32,8 @@ var protocol = []rule{
 	{from: "store awaited", fence: "SYSTEM", to: "load tag"},
 	{from: "store moved", fence: "SYSTEM", to: "store done"},
 	{from: "load filled", fence: "ACQUIRE", to: "atomic claimed", sometimes: true},
+	{fence: "DEVICE", to: "atomic ended"},
+	{from: "load ended", fence: "DEVICE", to: "load claimed", sometimes: true},
 	{fence: "DEVICE", to: "atomic blocks_done"},
 	{from: "atomic blocks_done", fence: "DEVICE", to: "load aborted", sometimes: true},
 	{from: "barrier", fence: "EVERY_THREAD", to: "load slot", sometimes: true},

@@ -20,7 +20,7 @@ var words = map[place]string{
 	{"slot_header", 0}: "filled", {"slot_header", 8}: "tag", {"slot_header", 16}: "length", {"slot_header", 64}: "freed",
 	{"status", 64}: "done", {"status", 80}: "mismatched", {"status", 96}: "theirs", {"status", 104}: "awaited", {"status", 120}: "moved",
 	{"status", 168}: "owed chunk", {"status", 176}: "owed signature",
-	{"state", 8}: "blocks_done", {"state", 16}: "aborted", {"state", 88}: "claimed",
+	{"state", 8}: "blocks_done", {"state", 16}: "ended", {"state", 24}: "aborted", {"state", 96}: "claimed",
 }
 
 func number(text string) int {

@@ -10,8 +10,8 @@ INLINE u32 notices_out(const struct ring *p) { return p->notices & GIVE_NOTICE; 
 
 INLINE struct task task_at(const struct launch *l, u32 does, u64 taken, u64 given, u64 signature) {
     struct task t = {0, 0, 0, 0, 0, 0, 0, 0, signature, 0, does, l->reduction.op, 0, 0, 0, 0};
-    if (does & TAKE) take_from(&t, l, l->transfers[FROM_PREV].fifo, l->transfers[FROM_PREV].data, taken);
-    if (does & GIVE) give_to(&t, l, l->transfers[TO_NEXT].fifo, l->transfers[TO_NEXT].data, given);
+    if (does & TAKE) take_from(&t, l, l->transfers[FROM_PREV].fifo, l->transfers[FROM_PREV].data, l->slots, taken);
+    if (does & GIVE) give_to(&t, l, l->transfers[TO_NEXT].fifo, l->transfers[TO_NEXT].data, l->slots, given);
     return t;
 }
 
@@ -60,6 +60,13 @@ INLINE int wait_above(struct status *status, u64 *flag, vec *seen, u64 n, u64 fi
     return 1;
 }
 
+// Waits for a FIFO's nth chunk, and compares its call.
+INLINE int await_chunk(struct status *status, struct state *state, struct slot_header *in, vec filled, u64 n, u64 fifo, u32 way, u64 signature) {
+    if (!wait_above(status, &in->filled, &filled, n, fifo, way)) return 0;
+    ACQUIRE_FENCE();
+    return filled.hi == signature || is_same_call(status, state, way, signature, peek(&in->tag));
+}
+
 // Each read of a header crosses the bus, so both start before either is looked at.
 INLINE int acquire(const struct launch *l, struct status *status, struct state *state, struct task t) {
     int reuses = t.does & GIVE && t.given >= l->slots;
@@ -69,26 +76,32 @@ INLINE int acquire(const struct launch *l, struct status *status, struct state *
     if (reuses) freed = peek_pair(room);
     if (in) filled = peek_pair(&in->filled);
     if (reuses && !wait_above(status, room, &freed, t.given - l->slots, l->transfers[TO_NEXT].fifo, l->transfers[TO_NEXT].way)) return 0;
-    if (!in) return 1;
-    if (!wait_above(status, &in->filled, &filled, t.taken, l->transfers[FROM_PREV].fifo, l->transfers[FROM_PREV].way)) return 0;
-    ACQUIRE_FENCE();
-    return filled.hi == t.signature || is_same_call(status, state, l->transfers[FROM_PREV].way, t.signature, peek(&in->tag));
+    return !in || await_chunk(status, state, in, filled, t.taken, l->transfers[FROM_PREV].fifo, l->transfers[FROM_PREV].way, t.signature);
 }
 
-INLINE int pass_notice(const struct launch *l, struct status *status, struct state *state, u64 signature, u32 does, u64 chunk) {
-    struct task t = task_at(l, does, chunk, chunk, signature);
+INLINE int pass_notice(const struct launch *l, struct status *status, struct state *state, u32 does, u64 chunk) {
+    struct task t = task_at(l, does, chunk, chunk, l->signature);
     if (!acquire(l, status, state, t)) return 0;
     release(t, 0);
+    return 1;
+}
+
+// Compares the nth chunk from the previous rank, which is a notice that an earlier launch owes.
+INLINE int take_owed(const struct launch *l, struct status *status, struct state *state, u32 slots, u64 n) {
+    u64 fifo = l->transfers[FROM_PREV].fifo;
+    struct slot_header *in = header_of(header_at(fifo, slots, n));
+    if (!await_chunk(status, state, in, peek_pair(&in->filled), n, fifo, l->transfers[FROM_PREV].way, peek(&status->owed[n % MAX_OWED].signature))) return 0;
+    poke(&in->freed, n + 1);
     return 1;
 }
 
 // Deals with the launch's notices, and with those that earlier launches owe. See Ring.Notices.
 INLINE int open_ring(const struct launch *l, struct status *status, struct state *state, struct place at) {
     u32 notices = l->ring.notices;
-    if (notices & GIVE_NOTICE && !pass_notice(l, status, state, l->signature, GIVE, at.given)) return 0;
+    if (notices & GIVE_NOTICE && !pass_notice(l, status, state, GIVE, at.given)) return 0;
     u64 most = !(notices & OWE_NOTICE) ? 0 : l->slots / 2 < MAX_OWED ? l->slots / 2 : MAX_OWED;
     for (u64 n; n = at.taken - at.owed, at.owed && (at.owed >= most || peek(&header_of(header_at(l->transfers[FROM_PREV].fifo, l->slots, n))->filled) > n); at.owed--)
-        if (!pass_notice(l, status, state, peek(&status->owed[n % MAX_OWED].signature), TAKE, n)) return 0;
+        if (!take_owed(l, status, state, l->slots, n)) return 0;
     if (notices & OWE_NOTICE) {
         SYSTEM_FENCE();
         poke(&status->owed[at.taken % MAX_OWED].signature, l->signature);
@@ -97,7 +110,7 @@ INLINE int open_ring(const struct launch *l, struct status *status, struct state
         at.owed++;
     }
     poke(&state->owed, at.owed);
-    return !(notices & TAKE_NOTICE) || pass_notice(l, status, state, l->signature, TAKE, at.taken);
+    return !(notices & TAKE_NOTICE) || pass_notice(l, status, state, TAKE, at.taken);
 }
 
 // Returns a task that does nothing once every item is taken, or after an abort.

@@ -10,8 +10,8 @@ import (
 // MaxTransfers keeps a Launch within the 2 KiB of arguments that every GPU takes.
 const MaxTransfers = 32
 
-// Launch is what the kernel does at once: sends and receives that progress together, each on its own FIFO. Or, with
-// a Ring, a rank's whole part in a ring algorithm, between the FIFOs of its first two transfers. It is struct launch in the kernel.
+// Launch is what the kernel does at once: an exchange, whose sends and receives progress together in one phase or several. Or,
+// with a Ring, a rank's whole part in a ring algorithm, between the FIFOs of its first two transfers. It is struct launch in the kernel.
 type Launch struct {
 	Serial                 uint64         // goes to the status at the end, unless it is 0
 	Signature              wire.Signature // 0 in a Ring that only orders streams
@@ -44,6 +44,11 @@ const (
 	// Variable makes Size only a limit. A send reads its size from its word at SizesAt when it runs, and ends with a
 	// short chunk. A receive goes by the lengths in the slots, and leaves its size there. It must be the last on its way.
 	Variable
+	// Waits starts a phase: this transfer and those after it begin once all earlier ones have read and written their buffers.
+	Waits
+	// OnRing marks a Ring's two transfers at the start of an exchange. They are notices on the ring's FIFOs, and belong to no
+	// phase. Their buffers hold those of the other transfers, apart from scratch memory. Notices that are owed come before anything.
+	OnRing
 )
 
 // Transfer is a send, which has no Dst; a receive, which reduces what comes with its
@@ -68,7 +73,7 @@ func (t *Transfer) Chunks() uint64 { return max((t.Bytes()+uint64(t.Piece)-1)/ui
 
 // Bytes returns how many the transfer moves at most.
 func (t *Transfer) Bytes() uint64 {
-	if t.Src|t.Dst == 0 {
+	if t.Src|t.Dst == 0 || t.Flags&OnRing != 0 {
 		return 0
 	}
 	return t.Size

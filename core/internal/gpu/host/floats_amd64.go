@@ -1,0 +1,3 @@
+package host
+
+const standardMode = 0x1f80 // of MXCSR: every exception is masked

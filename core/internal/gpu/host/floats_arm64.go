@@ -1,0 +1,3 @@
+package host
+
+const standardMode = 0 // of FPCR
