@@ -34,6 +34,7 @@ type Config struct {
 	Encrypt    bool
 	Kernel     Switch // for hetlink's kernel, if that passes its probe. Auto does without it under a watchdog
 	Pack       Switch // Off under Encrypt
+	Algorithm  string // empty leaves the choice to the cost model
 	Island     string
 	Host       string
 	CommID     string
@@ -131,6 +132,13 @@ func parseLanes(c *Config, value string) bool {
 	}
 	// The ipc lane finds its peer, and keeps its flags, through the shm lane.
 	return len(c.Lanes) > 0 && (slices.Contains(c.Lanes, "shm") || !slices.Contains(c.Lanes, "ipc"))
+}
+
+func parseAlgorithm(c *Config, value string) bool {
+	if value = strings.ToLower(value); value != "auto" {
+		c.Algorithm = value
+	}
+	return slices.Contains([]string{"auto", "butterfly", "library", "ring"}, value)
 }
 
 func parseInterfaces(c *Config, value string) bool {

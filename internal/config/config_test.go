@@ -38,14 +38,14 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 	c, err := load(t, map[string]string{
 		"HETLINK_LANES": ` "SHM, tcp" `, "HETLINK_IFNAME": "^lo", "NCCL_SOCKET_IFNAME": "eth", "HETLINK_PORTS": "4000 - 4010",
 		"HETLINK_ISLAND": "'a b'", "HETLINK_DIR": "/run/x\r", "HETLINK_TIMEOUT": "1.5", "HETLINK_LOG": "Debug", "NCCL_HOSTID": "h",
-		"HETLINK_ADVERTISE": " [2001:DB8::1]:5000", "HETLINK_KEY_FILE": `"/run/key"`, "HETLINK_ENCRYPT": "Yes", "HETLINK_KERNEL": "Off", "HETLINK_PACK": "on",
+		"HETLINK_ADVERTISE": " [2001:DB8::1]:5000", "HETLINK_KEY_FILE": `"/run/key"`, "HETLINK_ENCRYPT": "Yes", "HETLINK_KERNEL": "Off", "HETLINK_PACK": "on", "HETLINK_ALGORITHM": "Ring",
 		"NCCL_IB_HCA": "'=mlx5_0:1'", "NCCL_IB_GID_INDEX": " 3", "NCCL_IB_TC": "0x6a", "NCCL_IB_SL": "1", "NCCL_IB_TIMEOUT": "50", "NCCL_IB_DISABLE": "1",
 	})
 	require.NoError(t, err)
 	require.Equal(t, Config{
 		[]string{"shm", "tcp"}, "^lo", RDMA{true, "=mlx5_0:1", 3, 106, 1, 31}, 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true, Off,
 		Off, // as it is encrypted
-		"a b", "h", "", "/run/x", false, 1500 * time.Millisecond, Endpoint{}, slog.LevelDebug,
+		"ring", "a b", "h", "", "/run/x", false, 1500 * time.Millisecond, Endpoint{}, slog.LevelDebug,
 	}, c)
 }
 
@@ -57,6 +57,7 @@ func TestBadValuesNameTheVariable(t *testing.T) {
 		"HETLINK_LOG":       {"loud"},
 		"HETLINK_KERNEL":    {"maybe", "2"},
 		"HETLINK_PACK":      {"maybe", "2"},
+		"HETLINK_ALGORITHM": {"tree", "ring,library"},
 		"HETLINK_ENCRYPT":   {"maybe", "2"},
 		"HETLINK_METRICS":   {"1", "on", "a.example:9450", "9460-9450", "127.0.0.1", "70000", "[fe80::1%eth0]:9450"},
 		"HETLINK_ADVERTISE": {"a.example", "0.0.0.0", "192.0.2.1:5000", "fe80::1%eth0", "192.0.2.1/24"},

@@ -45,6 +45,10 @@ var settings = []setting{{
 	accepts: "auto, on or off",
 	help:    "Whether this process [packs](packing.md) what it sends. With `on` it does so even where that is slower. `HETLINK_ENCRYPT` turns it off",
 }, {
+	name: "HETLINK_ALGORITHM", fallback: "auto", parse: parseAlgorithm,
+	accepts: "auto, butterfly, library or ring",
+	help:    "For comparisons: the [algorithm](algorithms.md) for every collective that it can take. The first rank that names one decides",
+}, {
 	name: "HETLINK_ISLAND", parse: func(c *Config, v string) bool { c.Island = v; return len(v) <= 255 },
 	accepts: "a name of at most 255 bytes",
 	help:    "Ranks with different values never share a vendor's communicator",

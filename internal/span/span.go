@@ -19,3 +19,6 @@ func (s Span) With(address, size uint64) Span {
 
 // Overlaps reports whether the two share a byte.
 func (s Span) Overlaps(other Span) bool { return max(s.Start, other.Start) < min(s.End, other.End) }
+
+// Contains reports whether it has all of another.
+func (s Span) Contains(other Span) bool { return s.Start <= other.Start && other.End <= s.End }

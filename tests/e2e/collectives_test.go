@@ -168,8 +168,10 @@ func TestMixedRanksGetExactResults(t *testing.T) {
 	eachLane(t, func(j *job, lane string) {
 		j.join(mixed...).sweep(layouts)
 		j.carried(lane, 25<<20)
-		for _, gpu := range j.ranks[:2] {
-			require.InDelta(j, map[string]int{"shm": 16 << 20, "tcp": 32 << 20}[lane], j.metric(gpu, pinnedBytes), 1<<20)
+		for i, gpu := range j.ranks[:2] {
+			ring := map[string]int{"shm": 16 << 20, "tcp": 32 << 20}[lane]
+			cube := ring / 4 / (1 + i) // the second rank has one peer there, and the first two
+			require.InDelta(j, ring+cube, j.metric(gpu, pinnedBytes), 1<<20)
 		}
 		j.finish()
 	})

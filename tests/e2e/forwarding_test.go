@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -10,9 +11,19 @@ import (
 	"github.com/hetlink/hetlink/tests/harness"
 )
 
+func algorithm(name string) string { return "HETLINK_ALGORITHM=" + name }
+
+// preferringLibraries has short calls use them too, unless the job names an algorithm. Most tests of islands are about the libraries.
+func (j *job) preferringLibraries(env []string) []string {
+	if slices.ContainsFunc(j.options.Env, func(v string) bool { return strings.HasPrefix(v, algorithm("")) }) {
+		return env
+	}
+	return append(env, algorithm("library"))
+}
+
 // addWithLibrary starts a process that has loaded its vendor's library locally, as Python does.
 func (j *job) addWithLibrary(kind harness.Kind, env ...string) *harness.Rank {
-	r := j.add(kind, env...)
+	r := j.add(kind, j.preferringLibraries(env)...)
 	j.aligned = true
 	library := harness.Sim(map[string]string{"cuda": "libnccl.so.2", "rocm": "librccl.so.1"}[kind.Vendor])
 	if kind == realCUDA {

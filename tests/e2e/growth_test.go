@@ -131,6 +131,27 @@ func BenchmarkGrowthInRanks(b *testing.B) {
 	})
 }
 
+// BenchmarkJoin times ncclCommInitRank among processes that have just started, on two cores.
+func BenchmarkJoin(b *testing.B) {
+	benchEachLane(b, func(b *testing.B, lane string) {
+		for _, ranks := range []int{16, 128} {
+			b.Run(fmt.Sprint(ranks), func(b *testing.B) {
+				j := newJob(b, harness.Lanes(lane))
+				j.onCores(2)
+				for range ranks {
+					j.add(harness.Host)
+				}
+				start := time.Now()
+				j.join()
+				b.ReportMetric(time.Since(start).Seconds(), "s-to-join")
+				j.timedSum(j.allocate(4096), 4096)
+				j.carried(lane, 2048)
+				j.finish()
+			})
+		}
+	})
+}
+
 // activity adds up the rank's threads' time on a CPU, and how often they got one.
 func activity(t require.TestingT, r *harness.Rank) (running time.Duration, turns int) {
 	for _, task := range entries(t, r, "task") {

@@ -44,9 +44,9 @@ func TestRingsInGPUMemory(t *testing.T) {
 		}
 		j.allGather(uint8s, 100_003, layouts[3])
 		j.carried("ipc", 20<<20)
-		for _, r := range j.ranks {
+		for i, r := range j.ranks {
 			require.Less(j, j.metric(r, harness.SentOn("shm")), uint64(10_000))
-			require.Less(j, j.metric(r, pinnedBytes), uint64(100_000))
+			require.Less(j, j.metric(r, pinnedBytes), []uint64{3, 2, 2}[i]*100_000, "each FIFO that it reads has headers and a probe")
 		}
 		j.finish()
 	})

@@ -120,9 +120,7 @@ func TestOnlyWhatMustCrossesBetweenIslands(t *testing.T) {
 		j.joinIslands("ccrc")
 		j.allToAll(func(int, int) int { return 8 }, true) // which makes the routes
 		require.InDeltaSlice(j, []uint64{mib, mib, 3 * mib, mib}, j.sentBy(func() { j.allReduce(float32s, 3*mib/4, sum, layout{}) }), report)
-		require.InDeltaSlice(j, []uint64{4000, 0, 4000, 0}, j.sentBy(func() { j.allReduce(float32s, 1000, sum, layout{}) }), report)
-		// The shortest go without the library, so ranks 1 and 3 send theirs to rank 0 and get the sum back.
-		require.InDeltaSlice(j, []uint64{1200, 400, 400, 400}, j.sentBy(func() { j.allReduce(float32s, 100, sum, layout{}) }), report)
+		require.InDeltaSlice(j, []uint64{1280, 1280, 3840, 1280}, j.sentBy(func() { j.allReduce(float32s, 960, sum, layout{}) }), report)
 		require.InDeltaSlice(j, []uint64{mib, mib, 0, mib}, j.sentBy(func() { j.broadcast(uint8s, 3*mib, 3, layout{}) }), report)
 		require.InDeltaSlice(j, []uint64{mib, mib, mib, mib}, j.sentBy(func() { j.allGather(uint8s, mib, layout{}) }), report)
 		require.InDeltaSlice(j, []uint64{mib, mib, 3 * mib, mib}, j.sentBy(func() { j.allToAll(func(int, int) int { return mib }, true) }), report)
@@ -137,17 +135,6 @@ func TestRanksThatShareAGPUOrDifferInVersionFormIslandsByThemselves(t *testing.T
 	}
 	j.join().allReduce(float32s, 1_000_003, sum, layout{})
 	j.finishIslands("abacb")
-}
-
-func TestManySingleRanksUseTheTreeForSmallCalls(t *testing.T) {
-	j := newJob(t).joinIslands("hxchrhhhh")
-	require.Equal(t, []uint64{16, 20, 4, 4, 4, 4, 4, 4, 4}, j.sentBy(func() { j.allReduce(int32s, 1, avg, layout{}) }))
-	for root := range j.ranks {
-		j.reduceAndReduceScatter(int32s, 101, avg, root)
-		j.broadcast(float16s, 1021, root, layouts[root%len(layouts)])
-	}
-	j.allReduce(int32s, 100_003, sum, layout{})
-	j.finish()
 }
 
 func TestIslandsKeepTheOrderOfCalls(t *testing.T) {

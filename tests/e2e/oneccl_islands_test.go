@@ -15,7 +15,7 @@ var intelsOneCCL = harness.Sim("intel/libccl.so.2")
 
 func (j *job) addWithOneCCL(env ...string) {
 	j.aligned = true
-	j.ok(j.add(cclXPU, env...).Send(harness.Here, "library", intelsOneCCL))
+	j.ok(j.add(cclXPU, j.preferringLibraries(env)...).Send(harness.Here, "library", intelsOneCCL))
 }
 
 func TestOneCCLWorksInsideIslands(t *testing.T) {
@@ -99,6 +99,6 @@ func TestOneCCLThatCannotStartSaysHowToDoWithoutIt(t *testing.T) {
 
 func TestTorchBackendUsesOneCCLInsideIslands(t *testing.T) {
 	t.Parallel()
-	env := append(syclOnSimulatedGPU(), "HETLINK_TORCH_REPLACES=nccl,xccl", "SIM_CCL_BLOCKS=1", "HETLINK_KERNEL=off") // as under a watchdog
+	env := append(syclOnSimulatedGPU(), "HETLINK_TORCH_REPLACES=nccl,xccl", "SIM_CCL_BLOCKS=1", algorithm("library"), "HETLINK_KERNEL=off") // as under a watchdog
 	require.Equal(t, 2, strings.Count(torchrun(t, 3, "xpu.py "+intelsOneCCL, env...), "oneCCL took part"))
 }

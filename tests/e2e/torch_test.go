@@ -17,7 +17,7 @@ import (
 // python runs stock PyTorch's, in tests/torch.
 func python(t testing.TB, env []string, args ...string) *exec.Cmd {
 	t.Helper()
-	env = append([]string{"PYTHONPATH=" + built("dist/lib/python"), "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "PYTHONDONTWRITEBYTECODE=1"}, env...)
+	env = append([]string{"PYTHONPATH=" + built("dist/lib/python"), "GLOO_SOCKET_IFNAME=lo", "OMP_NUM_THREADS=1", "PYTHONDONTWRITEBYTECODE=1", "PYTHONFAULTHANDLER=1"}, env...)
 	cmd := program(t, "torch", harness.Dep("torch/bin/python"), env, args...)
 	cmd.Dir = filepath.Join(harness.Root(), "tests/torch")
 	return cmd

@@ -171,7 +171,7 @@ func (h *health) admit(step *sched.Step) error {
 		return err
 	}
 	r, next := &step.Ring, h.connectors.Next.Gone()
-	if gone := cmp.Or(h.lost, next, h.connectors.Prev.Gone()); gone != nil && (r.Segments > 1 || (r.Gives > 0 && next != nil)) {
+	if gone := cmp.Or(h.lost, next, h.connectors.Prev.Gone()); gone != nil && (step.NeedsEveryRank || (r.Gives > 0 && next != nil)) {
 		return h.failLocked(gone)
 	}
 	for _, t := range step.Transfers {
@@ -208,7 +208,7 @@ func (h *health) poll() error {
 
 // trouble is diagnose for one who waits. The library may be stuck where no FIFO shows it.
 func (h *health) trouble() error {
-	if !h.topology.OnlyRing() && h.needsEveryRank {
+	if h.topology.HasLibraries() && h.needsEveryRank {
 		_ = h.poll() // which makes it sticky
 	}
 	return h.diagnose()

@@ -2,6 +2,7 @@ package comm
 
 import (
 	"context"
+	"os"
 	"slices"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
@@ -11,6 +12,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/netif"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/core/vendorccl"
@@ -27,6 +29,8 @@ type Self struct {
 	HostID     string            // overrides the host
 	Library    vendorccl.Library // the vendor's, if the caller has one
 	Kernel     config.Switch
+	Algorithm  string // that it asks for
+	Interfaces string // the filter for those that TCP uses
 	Streamless bool
 	Light      bool // it only has the ranks meet, and so needs no FIFOs to speak of; see Equip
 	Stays      bool // even ranks that are one island get a communicator of ours
@@ -42,12 +46,18 @@ func (s Self) member(node *link.Node) (m wire.Member, err error) {
 		return m, fault.Argument.Errorf("a rank without streams cannot offer a library")
 	}
 	info := s.Device.Info()
-	m = wire.Member{Rank: uint32(s.Rank), Size: uint32(s.Size), Vendor: info.Vendor, GPU: info.UUID, Island: s.Island}
+	m = wire.Member{Rank: uint32(s.Rank), Size: uint32(s.Size), Vendor: info.Vendor, GPU: info.UUID, Island: s.Island, Algorithm: s.Algorithm, Speed: speedOf(node, s.Interfaces)}
 	if m.Host, m.Machine = bootstrap.Identify(s.HostID); s.Library != nil {
 		m.Library = s.Library.Name()
 	}
 	if node.Mapper() != nil {
 		m.Features |= wire.FeatureIPC
+	}
+	if devices, _ := os.ReadDir("/sys/class/infiniband"); len(devices) > 0 {
+		m.Features |= wire.FeatureRDMADevice
+	}
+	if g, isGPU := s.Device.(gpu.GPU); isGPU && exec.Excuse(g, s.Kernel) != nil {
+		m.Features |= wire.FeatureCopies
 	}
 	if s.Light {
 		m.Features |= wire.FeatureLight
@@ -61,6 +71,19 @@ func (s Self) member(node *link.Node) (m wire.Member, err error) {
 	return m, nil
 }
 
+// speedOf returns that of the rank's first RDMA port, or else of its first interface. A virtual one's figure means nothing.
+func speedOf(node *link.Node, filter string) uint32 {
+	if port, found := node.Port(); found {
+		return uint32(port.Speed)
+	}
+	if nics, err := netif.Preferred(filter); err == nil {
+		if device, speed := nics[0].Hardware(); device != "" {
+			return uint32(speed)
+		}
+	}
+	return 0
+}
+
 // Child is a rank's part in a new communicator. It has one of ours or, if the ranks form one
 // island, the id with which they join the vendor's own. A rank without a colour has neither.
 type Child struct {
@@ -72,11 +95,12 @@ type Child struct {
 // Join waits for all ranks. Either every rank succeeds or none does.
 func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (Child, error) {
 	child := Child{Rank: self.Rank, Size: self.Size}
+	node = node.Near(self.Device)
 	member, err := self.member(node)
 	if err != nil {
 		return child, err
 	}
-	if err = bootstrap.Join(ctx, node.Near(self.Device), root, member, func(j *bootstrap.Joining) (err error) {
+	if err = bootstrap.Join(ctx, node, root, member, func(j *bootstrap.Joining) (err error) {
 		if j.OneIsland {
 			child.VendorID, err = self.shareID(ctx, j, self.Rank == 0)
 		} else {
@@ -109,8 +133,8 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 	if byCopies {
 		worker = host.Device{}
 	}
-	needs, connectors := t.Needs(), connector.NewSet(worker, j.Peers, t)
-	status, err := exec.NewStatus(self.Device, t.Rank, connectors, max(t.Size*tokenSize, int(needs.Probe)))
+	paths, connectors := t.Paths(), connector.NewSet(worker, j.Peers, t)
+	status, err := exec.NewStatus(self.Device, t.Rank, connectors, probeRoom(t, paths))
 	if err != nil {
 		return nil, err
 	}
@@ -127,9 +151,9 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 	for _, step := range []func(context.Context) error{
 		connectors.ConnectRing,
 		func(context.Context) error { return c.open(byCopies) },
-		func(ctx context.Context) error { return c.settle(ctx, j, needs) },
+		func(ctx context.Context) error { return c.settle(ctx, j, paths) },
 		j.Barrier, // so that the probe's time limit covers no rank's slow start
-		prober{c, needs.Probe}.probe,
+		prober{c}.probe,
 		j.Barrier,
 	} {
 		if err := step(ctx); err != nil {
@@ -140,6 +164,10 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 	}
 	logging.Log.Info("joined a communicator", "rank", t.Rank, "ranks", t.Size, "vendor", j.Members[t.Rank].Vendor.String(),
 		"from", connectors.Prev.String(), "to", connectors.Next.String(), "islands", t.String())
+	if t.Rank == 0 && !self.Light {
+		logging.Log.Info("chose algorithms", "all_reduce", t.Choices(wire.AllReduce), "all_gather", t.Choices(wire.AllGather),
+			"reduce_scatter", t.Choices(wire.ReduceScatter), "broadcast", t.Choices(wire.Broadcast), "reduce", t.Choices(wire.Reduce))
+	}
 	return c, nil
 }
 
@@ -179,18 +207,15 @@ func (c *Communicator) hearNext() {
 	}
 }
 
-// settle gives the algorithms what they need, and a rank in an island its library's communicator.
-func (c *Communicator) settle(ctx context.Context, j *bootstrap.Joining, needs sched.Needs) error {
+// settle gives the algorithms their paths, and a rank in an island its library's communicator.
+func (c *Communicator) settle(ctx context.Context, j *bootstrap.Joining, paths []sched.Path) error {
 	mates := c.topology.Mates()
 	id, err := c.self.shareID(ctx, j, len(mates) > 1 && mates[0] == c.topology.Rank)
 	if err != nil {
 		return err
 	}
 	defer c.health.failWith(ctx)()
-	if c.islandScratch, err = c.scratch.Reserve(c.self.Device, needs.Scratch); err != nil {
-		return err
-	}
-	if err := c.connect(needs.Paths); err != nil || len(mates) == 1 {
+	if err := c.connect(paths); err != nil || len(mates) == 1 {
 		return err
 	}
 	return c.health.island.Join(c.peers.Alive, c.self.Library, id, slices.Index(mates, c.topology.Rank), len(mates))

@@ -13,12 +13,12 @@ import (
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
-const tokenSize = 8
+// prober passes a token through each of a rank's paths, because drivers grant access to memory that their GPU then cannot see.
+type prober struct{ c *Communicator }
 
-// prober passes a token from every rank through the real paths, because drivers grant access to memory that their GPU then cannot see.
-type prober struct {
-	c     *Communicator
-	bytes uint64 // in an all-reduce that takes every connector of the other algorithms, or 0
+// probeRoom returns the bytes of the status's scratch room that it uses.
+func probeRoom(t *sched.Topology, paths []sched.Path) int {
+	return max((len(paths)+3)*sched.TokenSize, int(t.LibraryProbe()))
 }
 
 func (p prober) probe(ctx context.Context) error {
@@ -29,7 +29,7 @@ func (p prober) probe(ctx context.Context) error {
 		defer p.c.health.failWith(ctx)()
 		return step()
 	}
-	if err := within(p.ring, "some rank's GPU may not reach the pinned host memory of the FIFOs"); err != nil || p.bytes == 0 {
+	if err := within(p.paths, "some rank's GPU may not reach the pinned host memory of the FIFOs"); err != nil || !p.c.topology.HasLibraries() {
 		return err
 	}
 	return within(p.islands, "the library of some island may be unable to connect its ranks, which NCCL_DEBUG=INFO shows")
@@ -37,44 +37,51 @@ func (p prober) probe(ctx context.Context) error {
 
 func token(m wire.Member) uint64 { return m.Address.Secret.ID() }
 
-func (p prober) ring() error {
-	tokens, all := p.c.status.Scratch()
+func (p prober) paths() error {
+	tokens, address := p.c.status.Scratch()
 	t, members := p.c.topology, p.c.peers.Members
-	binary.LittleEndian.PutUint64(tokens[t.Rank*tokenSize:], token(members[t.Rank]))
-	err := p.run(sched.Call{Kind: wire.AllGather, Src: all + uint64(t.Rank*tokenSize), Dst: all, Count: 1, Type: wire.Uint64, OnRing: true})
-	for rank := 0; rank < t.Size && err == nil; rank++ {
-		if binary.LittleEndian.Uint64(tokens[rank*tokenSize:]) != token(members[rank]) {
-			err = p.damaged(members.Name(rank))
+	binary.LittleEndian.PutUint64(tokens, token(members[t.Rank]))
+	var paths []sched.Path
+	for _, c := range p.c.connectors.All() {
+		if c.Carries() {
+			paths = append(paths, c.Path)
+		}
+	}
+	p.c.schedule.Probe(t, paths, address)
+	err := p.await(p.c.execute(gpu.Stream{Own: true}, nil))
+	for i, path := range paths {
+		if err == nil && !path.Sends && binary.LittleEndian.Uint64(tokens[(i+1)*sched.TokenSize:]) != token(members[path.Peer]) {
+			err = p.damaged(members.Name(path.Peer))
 		}
 	}
 	return err
 }
 
-// islands also has the library connect its ranks, for which a first call would wait.
+// islands has the library connect its ranks, for which a first call would wait.
 func (p prober) islands() error {
 	tokens, all := p.c.status.Scratch()
-	t, members, words, sum := p.c.topology, p.c.peers.Members, p.bytes/tokenSize, uint64(0)
+	t, members, sum := p.c.topology, p.c.peers.Members, uint64(0)
 	for _, m := range members {
 		sum += token(m)
 	}
+	words := t.LibraryProbe() / sched.TokenSize
 	for i, own := uint64(0), token(members[t.Rank]); i < words; i++ {
-		binary.LittleEndian.PutUint64(tokens[i*tokenSize:], own*(2*i+1))
+		binary.LittleEndian.PutUint64(tokens[i*sched.TokenSize:], own*(2*i+1))
 	}
-	err := p.run(sched.Call{Kind: wire.AllReduce, Src: all, Dst: all, Count: words, Type: wire.Uint64, Op: wire.Sum})
+	call, err := t.Check(sched.Call{Kind: wire.AllReduce, Src: all, Dst: all, Count: words, Type: wire.Uint64, Op: wire.Sum, Algorithm: sched.Library})
+	if err == nil {
+		err = p.await(p.c.run(call, gpu.Stream{Own: true}))
+	}
 	for i := uint64(0); i < words && err == nil; i++ {
-		if binary.LittleEndian.Uint64(tokens[i*tokenSize:]) != sum*(2*i+1) {
+		if binary.LittleEndian.Uint64(tokens[i*sched.TokenSize:]) != sum*(2*i+1) {
 			err = p.damaged("the other islands")
 		}
 	}
 	return err
 }
 
-// run returns when a call has ended.
-func (p prober) run(call sched.Call) error {
-	collective, err := p.c.topology.Check(call)
-	if err == nil {
-		err = p.c.run(collective, gpu.Stream{Own: true})
-	}
+// await takes the outcome of a call, and returns when its launches have ended.
+func (p prober) await(err error) error {
 	var backoff spin.Backoff
 	defer backoff.Reset()
 	for ; err == nil && p.c.executor.Pending(); backoff.Pause() {

@@ -70,10 +70,11 @@ func crowd(t testing.TB, size int) (joining, reducing time.Duration, each usage)
 	return joining, reducing, usage{(after.kibibytes - before.kibibytes) / size, (after.descriptors - before.descriptors) / size}
 }
 
-// A rank has a listener and a link to each neighbour, and on average four in the tree. Its link to the root may not have closed yet.
+// A rank has a listener, and two links to each neighbour in the cube's seven dimensions, one of which the ring shares.
+// Its link to the root may not have closed yet.
 func TestRanksOpenOnlyTheLinksThatTheyUse(t *testing.T) {
 	_, _, each := crowd(t, 128)
-	require.LessOrEqual(t, each.descriptors, 9)
+	require.LessOrEqual(t, each.descriptors, 1+2*7+1+1)
 }
 
 func BenchmarkManyRanks(b *testing.B) {

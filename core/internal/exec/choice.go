@@ -49,14 +49,20 @@ func ByCopies(ctx context.Context, device gpu.Device, wish config.Switch, limit 
 	return unfit != nil, nil
 }
 
-func judge(ctx context.Context, g gpu.GPU, wish config.Switch, limit time.Duration) (unfit, err error) {
+// Excuse returns why a GPU will do without the kernel, as far as that is known before a probe.
+func Excuse(g gpu.GPU, wish config.Switch) error {
 	switch wish {
 	case config.Off:
-		return errOff, nil
+		return errOff
 	case config.Auto:
-		if watchdog := g.Watchdog(); watchdog != nil {
-			return watchdog, nil
-		}
+		return g.Watchdog()
+	}
+	return nil
+}
+
+func judge(ctx context.Context, g gpu.GPU, wish config.Switch, limit time.Duration) (unfit, err error) {
+	if unfit = Excuse(g, wish); unfit != nil {
+		return unfit, nil
 	}
 	return kernel.Probe(ctx, g, limit)
 }

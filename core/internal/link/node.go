@@ -2,6 +2,7 @@ package link
 
 import (
 	"maps"
+	"math/bits"
 	"runtime"
 	"slices"
 	"strings"
@@ -129,6 +130,14 @@ func (n *Node) On(port string) *Node {
 		}
 	}
 	return n
+}
+
+// Port returns the first of the fabric's that the node prefers, if there is one.
+func (n *Node) Port() (lane.Port, bool) {
+	if n.nics == 0 {
+		return lane.Port{}, false
+	}
+	return n.fabric.Ports()[bits.TrailingZeros32(uint32(n.nics))], true
 }
 
 // forget drops a dead link, so that the next Dial makes a new one.

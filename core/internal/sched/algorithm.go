@@ -2,64 +2,121 @@ package sched
 
 import (
 	"cmp"
+	"fmt"
+	"math"
 	"slices"
 	"strings"
+	"time"
 
+	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
-// algorithm is one way to run collectives.
+// algorithm is one way to run collectives. All ranks must choose alike, so its functions
+// other than build and paths may look only at what the ranks have in common.
 type algorithm struct {
-	name string
-	// order says when it is tried, from 0 up. The ring comes last, and takes every call.
-	order int
-	// build adds this rank's steps to an empty schedule. If the algorithm does not suit the call it adds
-	// none and returns false, on every rank alike. The first step must be a Ring, since that compares the ranks' calls.
-	build func(*Schedule, *Topology, Collective) bool
-	// needs, if set, says what build uses besides the ring's two connectors.
-	needs func(*Topology) Needs
+	name    string
+	library bool // the islands' libraries take part
+	// offer returns the best of its variants for a call and the time that it should take, or never if it does not suit the call.
+	offer func(*Topology, Collective) (variant int, cost time.Duration)
+	// build adds this rank's steps to an empty schedule. The first must have a chunk on the ring, since that compares the ranks' calls.
+	build func(s *Schedule, t *Topology, c Collective, variant int)
+	// paths, if set, returns those that build uses besides the ring's two. A rank makes them as it joins, so that no collective waits for that.
+	paths func(*Topology) []Path
+	// scratch, if set, returns the bytes of the device's memory that build uses.
+	scratch func(*Topology, Collective) uint64
 }
 
-// Needs is what a rank makes as it joins, so that no collective waits for it.
-type Needs struct {
-	Paths   []Path
-	Scratch uint64 // bytes of the device's memory
-	Probe   uint64 // bytes in an all-reduce that takes every one of the paths
-}
+const never = time.Duration(math.MaxInt64)
 
 var algorithms []algorithm
 
 func register(a algorithm) {
 	algorithms = append(algorithms, a)
-	slices.SortFunc(algorithms, func(a, b algorithm) int { return cmp.Or(a.order-b.order, strings.Compare(a.name, b.name)) })
+	slices.SortFunc(algorithms, func(a, b algorithm) int { return strings.Compare(a.name, b.name) })
 }
 
-// Needs returns those of all algorithms together.
-func (t *Topology) Needs() (all Needs) {
+// Library asks for whichever algorithm has the islands' libraries take part. Any other is asked for by its name.
+const Library = "library"
+
+func (a *algorithm) answersTo(wish string) bool {
+	return wish == a.name || (a.library && wish == Library)
+}
+
+// Paths returns those that any algorithm uses, besides the ring's two.
+func (t *Topology) Paths() (all []Path) {
 	for _, a := range algorithms {
-		if a.needs != nil {
-			n := a.needs(t)
-			all = Needs{append(all.Paths, n.Paths...), max(all.Scratch, n.Scratch), max(all.Probe, n.Probe)}
+		if a.paths != nil {
+			all = append(all, a.paths(t)...)
 		}
 	}
 	return all
 }
 
-// Collective replaces the schedule by that of the first algorithm that suits the call.
-func (s *Schedule) Collective(t *Topology, c Collective) error {
+// Choice is how a call is to run.
+type Choice struct {
+	by      *algorithm
+	variant int
+	cost    time.Duration
+	Scratch uint64 // bytes of the device's memory that it needs
+}
+
+// Choose returns the algorithm that has been asked for if that suits the call, and otherwise the quickest.
+func (t *Topology) Choose(c Collective) Choice {
+	best, wish := Choice{cost: never}, cmp.Or(c.Algorithm, t.wish)
 	for i := range algorithms {
-		if (!c.OnRing || i == len(algorithms)-1) && s.try(&algorithms[i], t, c) {
-			break
+		a := &algorithms[i]
+		variant, cost := a.offer(t, c)
+		if asked := a.answersTo(wish); cost < best.cost || (asked && cost < never) {
+			if best = (Choice{by: a, variant: variant, cost: cost}); asked {
+				break
+			}
 		}
 	}
+	if best.by.scratch != nil {
+		best.Scratch = best.by.scratch(t, c)
+	}
+	return best
+}
+
+// ScratchFor returns the memory to have for a call. There are only two amounts, since what has been outgrown cannot be freed.
+func (t *Topology) ScratchFor(how Choice) uint64 {
+	const little = 2 << 20
+	switch {
+	case how.Scratch == 0:
+		return 0
+	case how.Scratch <= little:
+		return little
+	case len(t.islands) > 1:
+		return 3 * stageRoom(t)
+	}
+	return uint64(t.Stride)
+}
+
+// Collective replaces the schedule by a call's.
+func (s *Schedule) Collective(t *Topology, c Collective, how Choice) error {
+	s.reset()
+	s.NeedsEveryRank, s.signature, s.Type, s.Reduction = true, c.Signature.Unnumbered(), c.Type, c.Reduction
+	how.by.build(s, t, c, how.variant)
 	if size := c.Type.Size(); len(s.parts) > 0 && c.reduces() && (c.Src|c.Dst)%size != 0 { // the library's kernel would fault
 		return fault.Argument.Errorf("inside an island, buffers of %v must be aligned to %d bytes, but these are at %#x and %#x", c.Type, size, c.Src, c.Dst)
 	}
 	return nil
 }
 
-func (s *Schedule) try(a *algorithm, t *Topology, c Collective) bool {
-	s.reset()
-	s.NeedsEveryRank, s.signature, s.Type, s.Reduction = true, c.Signature.Unnumbered(), c.Type, c.Reduction
-	return a.build(s, t, c)
+// Choices says which algorithm takes a kind of call on float32, by the size of the whole buffer: "butterfly, ring from 4 MiB".
+func (t *Topology) Choices(kind wire.Collective) string {
+	var parts []string
+	for shift, last := 10, ""; shift <= 30; shift++ {
+		c := Collective{Kind: kind, Type: wire.Float32, Total: 1 << shift}
+		c.SetReduction(c.Type, wire.Sum, t.Size)
+		name := t.Choose(c).by.name
+		if last == "" {
+			parts = append(parts, name)
+		} else if name != last {
+			parts = append(parts, fmt.Sprintf("%s from %d %ciB", name, 1<<(shift%10), "KMG"[shift/10-1]))
+		}
+		last = name
+	}
+	return strings.Join(parts, ", ")
 }

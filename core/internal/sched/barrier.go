@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
-	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // An abort lets a library's queued work run on, with undefined data, and its other ranks take that for a
@@ -18,7 +17,7 @@ import (
 // barrierRadix ranks meet in one round.
 const barrierRadix = 8
 
-var barrierPlane = newPlane(4, planeTraits{func(*Topology) wire.Geometry { return wire.Geometry{Slots: 4, SlotSize: NoticeSlot} }, true})
+var barrierPlane = newPlane(4, planeTraits{sliceGeometry, true}) // so that one launch has a barrier and what follows it
 
 // barrierRound yields the paths of the round in which ranks meet those a multiple of stride away.
 func barrierRound(t *Topology, stride int) iter.Seq[Path] {

@@ -14,7 +14,8 @@ type Call struct {
 	Type     wire.Type
 	Op       wire.Op
 	Root     int
-	OnRing   bool // no other algorithm may take it
+	// Algorithm, if it is set, asks for one.
+	Algorithm string
 	// For wire.PreMulSum: the bits of one element, or else its address.
 	Scalar, ScalarAt uint64
 }
@@ -25,13 +26,13 @@ type Collective struct {
 	Kind             wire.Collective
 	Type             wire.Type
 	Root             int
-	OnRing           bool
+	Algorithm        string
 	Src, Dst         uint64
 	SrcStart, SrcLen uint64
 	DstStart, DstLen uint64
 	Total            uint64 // bytes in the buffer
 	Signature        wire.Signature
-	Scratch          uint64 // the address of the memory that Needs asks for
+	Scratch          uint64 // the address of the memory that its Choice asks for
 	work.Reduction
 }
 
@@ -44,12 +45,17 @@ func (c *Collective) delivers() bool { return c.Kind != wire.Reduce && c.Kind !=
 // reducesFP8 is what few libraries and GPUs do.
 func (c *Collective) reducesFP8() bool { return c.Element.Class == work.Narrow && c.Element.Bits == 8 }
 
+// addsAsItSends reports whether two ranks that swap their inputs get the same sum. A narrow average is rounded when it is sent, but not when it is added.
+func (c *Collective) addsAsItSends() bool {
+	return wire.Op(c.Op) != wire.Avg || c.Element.Class != work.Narrow
+}
+
 // blocks reports whether each rank has a block of its own in the buffer.
 func (c *Collective) blocks() bool { return c.Kind == wire.AllGather || c.Kind == wire.ReduceScatter }
 
 // Check refuses a call whose arguments are wrong whatever the other ranks do.
 func (t *Topology) Check(call Call) (Collective, error) {
-	c, blocks := Collective{Kind: call.Kind, Type: call.Type, Root: call.Root, OnRing: call.OnRing, Src: call.Src, Dst: call.Dst}, uint64(1)
+	c, blocks := Collective{Kind: call.Kind, Type: call.Type, Root: call.Root, Algorithm: call.Algorithm, Src: call.Src, Dst: call.Dst}, uint64(1)
 	if c.blocks() {
 		blocks = uint64(t.Size)
 	}
@@ -123,4 +129,14 @@ func (s *Schedule) addNotice(t *Topology, c *Collective) {
 	r := c.emptyRing(t)
 	r.Hasty, r.Notices = 1, work.GiveNotice|work.TakeNotice
 	s.addRing(t, c, r)
+}
+
+// openExchange is addNotice for an algorithm whose first moves need not wait for it, since their own chunks are compared too.
+// Its launch still ends only once the notice has come.
+func (s *Schedule) openExchange(t *Topology, c *Collective, on Plane) {
+	s.addRing(t, c, work.Ring{})
+	s.Steps[0].Geometry, s.Steps[0].NeedsEveryRank, s.signature = t.GeometryOf(on), !c.rooted(), c.Signature
+	for i := range s.transfers {
+		s.transfers[i].Piece, s.transfers[i].Flags = wire.ChunkAlign, work.OnRing
+	}
 }

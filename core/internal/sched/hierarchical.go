@@ -3,9 +3,11 @@ package sched
 import (
 	"iter"
 	"slices"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/span"
 )
 
 const (
@@ -21,7 +23,7 @@ const (
 //	outward  the library shares them out
 //
 // Every rank takes the steps in one order, and none waits for a later one. So they end even if
-// the GPU runs one at a time. A small call, and a tail that does not divide evenly, cross through the tree.
+// the GPU runs one at a time. A tail that does not divide evenly goes first, by the butterfly.
 type hierarchical struct {
 	*Topology
 	Collective
@@ -33,29 +35,34 @@ type hierarchical struct {
 }
 
 func init() {
-	register(algorithm{name: "hierarchical", order: 1, build: buildHierarchical, needs: hierarchicalNeeds})
+	register(algorithm{name: "hierarchical", library: true, offer: offerHierarchical, build: buildHierarchical, paths: hierarchicalPaths, scratch: hierarchicalScratch})
 }
 
 // slicePlane leads from one island to the next.
-var slicePlane = newPlane(2, planeTraits{geometry: func(t *Topology) wire.Geometry {
-	return shareOut(t.Geometry, int(divideUp(uint64(t.widest), uint64(t.narrowest)))+1)
-}})
+var slicePlane = newPlane(2, planeTraits{geometry: sliceGeometry})
 
-func hierarchicalNeeds(t *Topology) Needs {
-	if t.OnlyRing() || t.isOneIsland() {
-		return Needs{}
+func sliceGeometry(t *Topology) wire.Geometry {
+	return shareOut(t.Geometry, int(divideUp(uint64(t.widest), uint64(t.narrowest)))+1)
+}
+
+func hierarchicalPaths(t *Topology) []Path {
+	if len(t.islands) < 2 {
+		return nil
 	}
-	n := Needs{Paths: slices.Concat(treePaths(t), barrierPaths(t)), Scratch: 3 * stageRoom(t), Probe: 8} // three stages are under way at once
-	if !t.HasLibraries() {
-		return n
-	}
+	paths := barrierPaths(t)
 	for sends, island := range map[bool]int{true: t.ahead(1), false: t.ahead(-1)} {
 		for _, rank := range partners(t, island) {
-			n.Paths = append(n.Paths, Path{slicePlane, rank, sends})
+			paths = append(paths, Path{slicePlane, rank, sends})
 		}
 	}
-	n.Probe += 2 * uint64(t.Small)
-	return n
+	return paths
+}
+
+func hierarchicalScratch(t *Topology, c Collective) uint64 {
+	if c.delivers() {
+		return 0
+	}
+	return 3 * stageRoom(t) // three stages are under way at once
 }
 
 // stageRoom leaves room for each segment's slice to be rounded up.
@@ -73,15 +80,43 @@ func partners(t *Topology, island int) iter.Seq2[int, int] {
 	}
 }
 
-func buildHierarchical(s *Schedule, t *Topology, c Collective) bool {
-	if t.OnlyRing() || t.isOneIsland() || c.Total == 0 {
-		return false
+func offerHierarchical(t *Topology, c Collective) (int, time.Duration) {
+	h := hierarchical{Topology: t, Collective: c, length: c.Total}
+	if len(t.islands) < 2 || !h.cutStages() {
+		return 0, never
 	}
+	islands, passes, hop, lanes := uint64(len(t.islands)), c.passes(), t.Near, uint64(t.narrowest)
+	if t.hosts > 1 { // the smallest island's NICs are the limit
+		hop, lanes = t.Far, min(lanes, uint64(t.hostNICs())*max(lanes*uint64(t.hosts)/uint64(t.Size), 1))
+	}
+	crossing := c.Total - c.Total/islands
+	if c.rooted() {
+		crossing = c.Total
+	}
+	fixed, inside := t.libraryTimes(c.Total)
+	fixed += time.Duration(islands-1) * (time.Duration(hop.Latency) + t.chunkTime(c.Total/islands/lanes))
+	across, stages := flowTime(crossing/lanes, hop.Rate), time.Duration(divideUp(h.length, h.step))
+	hidden := min(inside, across) / stages * (stages - 1)
+	if t.spread { // the library needs the same NICs
+		hidden = 0
+	}
+	if c.rooted() { // one island's library works before the crossing, and the others' after it
+		inside *= 2
+	}
+	return 0, t.stepTime(t.ring, 0) + passes*(fixed+inside+across-hidden)
+}
+
+func buildHierarchical(s *Schedule, t *Topology, c Collective, _ int) {
 	h := hierarchical{Topology: t, Collective: c, out: s, hub: t.islandOf(c.Root), length: c.Total}
-	if !h.cutStages() {
-		return false
+	if h.cutStages(); h.tail == 0 {
+		s.addNotice(t, &c)
+	} else {
+		tail := c
+		tail.Total = h.tail
+		variant, _ := offerButterfly(t, tail)
+		s.addButterfly(t, c, span.Of(h.length-h.tail, h.tail), variant)
 	}
-	if s.addNotice(t, &c); c.Kind == wire.Broadcast && c.Dst == 0 {
+	if c.Kind == wire.Broadcast && c.Dst == 0 {
 		h.Dst = c.Src
 	}
 	if t.alone() || h.stage(1).size == 0 {
@@ -89,20 +124,16 @@ func buildHierarchical(s *Schedule, t *Topology, c Collective) bool {
 	} else {
 		h.pipelined()
 	}
-	return true
 }
 
-// cutStages reports false if the ring of all ranks is to carry the call.
+// cutStages reports false if the call does not suit the algorithm.
 func (h *hierarchical) cutStages() bool {
 	limit, unit := uint64(h.Stride)*uint64(h.narrowest), h.even
 	switch {
-	case h.HasLibraries() && h.reducesFP8():
+	case h.reducesFP8():
 		return false
 	case h.blocks():
 		h.length, limit, unit = h.Total/uint64(h.Size), limit/uint64(h.Size), vector
-	case h.Total <= uint64(h.Small):
-		h.step, h.tail = 1, h.Total
-		return true
 	default:
 		h.tail = h.Total % unit
 	}
@@ -110,7 +141,7 @@ func (h *hierarchical) cutStages() bool {
 		limit = uint64(h.Stride) // its outward step needs room for whole stages
 	}
 	body, most := h.length-h.tail, uint64(maxLaunches/(2*len(h.islands)))
-	if limit -= limit % unit; !h.HasLibraries() || limit == 0 || most == 0 {
+	if limit -= limit % unit; body == 0 || limit == 0 || most == 0 {
 		return false
 	}
 	stages := divideUp(body, limit)
@@ -122,18 +153,13 @@ func (h *hierarchical) cutStages() bool {
 }
 
 // stage is a range of the buffer, or of each block.
-type stage struct {
-	at, size, scratch uint64
-	isTail            bool
-}
+type stage struct{ at, size, scratch uint64 }
 
 // stage returns the nth, which is empty if there is none.
 func (h *hierarchical) stage(n int) stage {
 	body := h.length - h.tail
 	st := stage{at: uint64(n) * h.step, scratch: h.Scratch + uint64(n)%3*stageRoom(h.Topology)}
-	if last := int(divideUp(body, h.step)); n == last {
-		st.at, st.size, st.isTail = body, h.tail, true
-	} else if n >= 0 && n < last {
+	if n >= 0 && st.at < body {
 		st.size = min(h.step, body-st.at)
 	}
 	return st
@@ -238,10 +264,6 @@ func (h *hierarchical) across(st stage, fork work.Fork) {
 	}
 	if g := h.segment(st, h.home); h.alone() && !h.reduces() && g.size > 0 && h.source(g, 0) != h.kept(g, 0) {
 		h.out.moves = append(h.out.moves, move{Transfer: work.Transfer{Src: h.source(g, 0), Dst: h.kept(g, 0), Size: g.size, Way: work.WayOf(h.Rank, true)}})
-	}
-	if st.isTail {
-		h.climb(h.segment(st, h.hub), fork)
-		return
 	}
 	last := len(h.islands) - 2
 	for step := 0; h.reduces() && step <= last; step++ {

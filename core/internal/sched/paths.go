@@ -62,22 +62,22 @@ func (t *Topology) FromPrev() Path { return Path{RingPlane, t.Prev(), false} }
 // ToNext returns the ring's path from it.
 func (t *Topology) ToNext() Path { return Path{RingPlane, t.Next(), true} }
 
-// NoticeSlot is the size of a slot that carries only notices and the shortest calls. Four fill a page.
+// NoticeSlot is the size of a slot that carries only notices.
 const NoticeSlot = 1 << 10
 
 // ChooseSizes is for the root. Local says that every rank shares memory with it.
 func ChooseSizes(members []wire.Member, local bool) wire.Sizes {
 	s := wire.Sizes{
-		Geometry:  wire.Geometry{Slots: 32, SlotSize: 512 << 10}, // TCP is slower with half of this in flight
-		MinChunk:  64 << 10,                                      // keeps the cost of each chunk small beside its bytes
-		RoundTrip: 1 << 10,                                       // costs less than a further chunk
-		Small:     64 << 10,
-		Stride:    16 << 20,
+		Geometry: wire.Geometry{Slots: 32, SlotSize: 512 << 10}, // TCP is slower with half of this in flight
+		MinChunk: 64 << 10,                                      // keeps the cost of each chunk small beside its bytes
+		Small:    64 << 10,
+		Stride:   16 << 20,
 	}
 	first := members[0]
-	switch ipc := !slices.ContainsFunc(members, func(m wire.Member) bool {
+	ipc := !slices.ContainsFunc(members, func(m wire.Member) bool {
 		return m.Features&wire.FeatureIPC == 0 || m.Vendor != first.Vendor || m.Vendor == wire.Host || m.Machine != first.Machine
-	}); {
+	})
+	switch s.Network = rateNetwork(members, local, ipc); {
 	case first.Features&wire.FeatureLight != 0:
 		s.Geometry, s.Small, s.Stride = wire.Geometry{Slots: 4, SlotSize: 4 << 10}, 8<<10, 8<<10
 	case ipc: // a slot for each of the kernel's blocks at every step

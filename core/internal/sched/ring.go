@@ -1,14 +1,14 @@
 package sched
 
 import (
-	"math"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // The ring algorithm takes one launch, in which each rank takes chunks from the previous rank and gives chunks to the next.
-func init() { register(algorithm{name: "ring", order: math.MaxInt32, build: buildRing}) }
+func init() { register(algorithm{name: "ring", offer: offerRing, build: buildRing}) }
 
 // RingPlane joins neighbours in the ring of all ranks.
 var RingPlane = newPlane(1, planeTraits{geometry: func(t *Topology) wire.Geometry { return t.Geometry }})
@@ -21,7 +21,27 @@ type phase struct {
 	does  uint32
 }
 
-func buildRing(s *Schedule, t *Topology, c Collective) bool {
+// swaps reports whether two ranks each send their whole input and add the other's. That is one
+// chunk, so one block takes both steps, and the first has read the buffer before the second writes it.
+func swaps(t *Topology, c *Collective) bool {
+	return c.Kind == wire.AllReduce && t.Size == 2 && c.Total < uint64(min(t.MinChunk, t.SlotSize)) && c.addsAsItSends()
+}
+
+// offerRing takes every call.
+func offerRing(t *Topology, c Collective) (int, time.Duration) {
+	steps, segment, hop := c.passes()*time.Duration(t.Size-1), c.Total/uint64(t.Size), t.hop(t.ring)
+	if c.rooted() || swaps(t, &c) {
+		steps, segment = time.Duration(t.Size-1), c.Total
+	}
+	// The first chunk has to go through every step, and every byte over the slowest edge.
+	leading, flowing := steps*(t.lap/time.Duration(t.Size)+t.chunkTime(segment)), flowTime(segment, hop.Rate)
+	if c.rooted() {
+		return 0, leading + (steps-1)*flowTime(min(segment, uint64(t.MinChunk)), hop.Rate) + flowing
+	}
+	return 0, max(leading+steps*flowTime(min(segment, uint64(t.MinChunk)), hop.Rate), t.stepTime(t.ring, 0)+steps*flowing)
+}
+
+func buildRing(s *Schedule, t *Topology, c Collective, _ int) {
 	r := c.emptyRing(t)
 	r.Total, r.Segment, r.First = c.Total, c.Total/uint64(r.Segments), uint32(t.Rank)%r.Segments
 	own := uint32(store) // of this rank's own part, where that is only copied
@@ -37,8 +57,9 @@ func buildRing(s *Schedule, t *Topology, c Collective) bool {
 		lay(t, &r, phase{1, load | store})
 	case t.Size == 1:
 		lay(t, &r, phase{1, load | own})
-	case c.Kind == wire.AllReduce && t.Size == 2 && c.Total <= uint64(t.RoundTrip):
-		roundTrip(t, &r)
+	case swaps(t, &c):
+		r.Segments, r.Segment, r.First = 1, c.Total, 0
+		lay(t, &r, phase{1, load | give}, phase{1, take | load | finish | store})
 	case c.Kind == wire.AllReduce: // a reduce-scatter and then an all-gather, so every rank gets the same bits
 		r.Segment = roundUp(divideUp(c.Total, uint64(t.Size)), vector)
 		lay(t, &r, phase{1, load | give}, phase{middle, take | load | give}, phase{1, take | load | finish | store | give},
@@ -54,18 +75,8 @@ func buildRing(s *Schedule, t *Topology, c Collective) bool {
 		chain(t, &r, c.Root, load|own, take|store, take|store)
 	}
 	s.addRing(t, &c, r)
-	s.NeedsEveryRank = r.Segments > 1
-	return true
-}
-
-// roundTrip has rank 1 finalise everything, which spares rank 0 a chunk and the wait for its
-// acknowledgement. Rank 1 still starts with an empty one, or ranks that disagree might both only wait.
-func roundTrip(t *Topology, r *work.Ring) {
-	if r.Segment = roundUp(r.Total, vector); t.Rank == 0 {
-		lay(t, r, phase{1, load | give}, phase{1, take}, phase{1, take | store})
-	} else {
-		lay(t, r, phase{1, give}, phase{1, take | load | finish | store | give})
-	}
+	s.NeedsEveryRank = c.Total > 0 && t.Size > 1 && !c.rooted()
+	s.Steps[0].NeedsEveryRank = s.NeedsEveryRank
 }
 
 // chain is for data that starts at one rank and ends before it. The others would wait before they gave anything, and so begin with a notice.

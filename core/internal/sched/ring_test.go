@@ -101,7 +101,7 @@ func ringOf(t require.TestingT, topology *Topology, call Call) ring {
 	c, err := topology.Check(call)
 	require.NoError(t, err)
 	var s Schedule
-	s.try(named("ring"), topology, c)
+	require.NoError(t, s.Collective(topology, c, Choice{by: named("ring")}))
 	require.Len(t, s.Steps, 1)
 	return ring{s.Steps[0].Ring, s.Steps[0].Transfers[work.ToNext].Size, s.Steps[0].Transfers[work.FromPrev].Size}
 }
@@ -213,7 +213,7 @@ func TestRingCutsIntoEvenPieces(t *testing.T) {
 		p := sum(1, 3, count)
 		require.Equal(t, want, [4]uint64{p.Segment, uint64(p.Piece), uint64(p.Rounds), uint64(p.Width)})
 	}
-	for count, want := range map[uint64][3]uint64{1: {16, 2, 1}, 256: {1024, 2, 1}, 257: {528, 2, 2}} {
+	for count, want := range map[uint64][3]uint64{1: {4, 1, 1}, 16_383: {65_532, 1, 1}, 16_384: {32_768, 2, 2}} {
 		p := sum(0, 2, count)
 		taken, given := p.Chunks()
 		require.Equal(t, want, [3]uint64{p.Segment, taken, given})
@@ -221,12 +221,12 @@ func TestRingCutsIntoEvenPieces(t *testing.T) {
 }
 
 func TestSchedulesNeedNoAllocation(t *testing.T) {
-	topology, s, g := amongIslands([][]int{{0, 2, 5}, {1}, {3, 4}}, 0, defaults), new(Schedule), new(Group)
+	topology, s, g := amongIslands([][]int{{0, 2, 5}, {1}, {3, 4}}, 0), new(Schedule), new(Group)
 	transfers := []Transfer{{2, true, srcAt, 100}, {2, false, srcAt, 100}, {1, true, dstAt, 1 << 20}}
 	require.Zero(t, testing.AllocsPerRun(10, func() {
 		for _, kind := range kinds {
-			for _, count := range [...]uint64{0, 1, 10_000_019} {
-				if c, err := topology.Check(Call{Kind: kind, Src: srcAt, Dst: dstAt, Count: count}); err != nil || s.Collective(topology, c) != nil {
+			for _, count := range [...]uint64{0, 1, 100_003, 10_000_019} {
+				if c, err := topology.Check(Call{Kind: kind, Src: srcAt, Dst: dstAt, Count: count}); err != nil || s.Collective(topology, c, topology.Choose(c)) != nil {
 					t.Fail()
 				}
 			}

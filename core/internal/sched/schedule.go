@@ -1,7 +1,7 @@
 // Package sched turns a topology and a call into the steps that one rank takes. It is pure: it does
 // no I/O, touches no buffer, and calls only work, wire, span and fault. Package exec runs the steps.
 //
-// An algorithm is one file that calls register. The tests run every registered algorithm on random
+// An algorithm calls register, and a cost model chooses among them. The tests run every registered algorithm on random
 // topologies and calls, and compare each rank's result with the definition.
 package sched
 
@@ -40,6 +40,8 @@ type Step struct {
 	Geometry  wire.Geometry   // of those FIFOs
 	Fork      work.Fork
 	Local     bool // no peer learns of it
+	// NeedsEveryRank marks the start of a call that is bound to fail if any rank has gone.
+	NeedsEveryRank bool
 
 	Parts []Part
 }
@@ -99,7 +101,7 @@ func (s *Schedule) reset() {
 // addRing takes a call for its buffers and its signature.
 func (s *Schedule) addRing(t *Topology, c *Collective, r work.Ring) {
 	s.transfers = append(s.transfers, work.Transfer{Src: c.Src, Size: c.SrcLen, Way: t.Way(t.ToNext())}, work.Transfer{Dst: c.Dst, Size: c.DstLen, Way: t.Way(t.FromPrev())})
-	s.Steps = append(s.Steps, Step{Signature: c.Signature, Ring: r, Transfers: s.transfers[len(s.transfers)-2:], Geometry: t.Geometry, Local: c.Signature == 0})
+	s.Steps = append(s.Steps, Step{Signature: c.Signature, Ring: r, Transfers: s.transfers[len(s.transfers)-2:], Geometry: t.Geometry, Local: c.Signature == 0, NeedsEveryRank: r.Segments > 1})
 }
 
 func (s *Schedule) addJoin(t *Topology) { s.addRing(t, &Collective{}, work.Ring{Rounds: 1, Width: 1}) }
@@ -136,32 +138,51 @@ func noticeOn(way work.Way) move {
 	return move{Transfer: work.Transfer{Size: 1, Way: way}, turn: uint64(way)}
 }
 
-// addMoves makes steps of the moves that have been appended since the last.
+// addMoves takes the moves that have been appended since the last. They become a phase of the last launch if they fit it, and otherwise steps.
 func (s *Schedule) addMoves(t *Topology, on Plane, fork work.Fork) {
 	slices.SortStableFunc(s.moves, func(a, b move) int { return cmp.Compare(a.turn, b.turn) })
-	s.addExchanges(t, Step{Geometry: t.GeometryOf(on), Fork: fork}, s.moves)
+	step, last := Step{Geometry: t.GeometryOf(on), Fork: fork}, len(s.Steps)-1
+	if len(s.moves) > 0 && last >= 0 && !s.Sized && s.Steps[last].hasRoom(&step, len(s.moves)) {
+		if s.transfers[len(s.transfers)-1].Flags&work.OnRing == 0 {
+			s.moves[0].Flags |= work.Waits
+		}
+		s.extend(t, &s.Steps[last], s.moves)
+	} else {
+		s.addExchanges(t, step, s.moves)
+	}
 	s.moves = s.moves[:0]
+}
+
+func (step *Step) hasRoom(like *Step, transfers int) bool {
+	return step.Parts == nil && step.Ring.Rounds == 0 && step.Geometry == like.Geometry && step.Fork == like.Fork && len(step.Transfers)+transfers <= work.MaxTransfers
 }
 
 // addExchanges puts as many moves in each launch as fit without parting a turn's two.
 func (s *Schedule) addExchanges(t *Topology, step Step, moves []move) {
-	for g := step.Geometry; len(moves) > 0; {
-		count, first := min(len(moves), work.MaxTransfers), len(s.transfers)
+	for step.Signature = s.signature; len(moves) > 0; {
+		count := min(len(moves), work.MaxTransfers)
 		if count < len(moves) && moves[count].turn == moves[count-1].turn {
 			count--
 		}
-		for _, m := range moves[:count] {
-			m.Piece = uint32(min(max(roundUp(divideUp(m.Size, uint64(g.Slots/2)), wire.ChunkAlign), uint64(t.MinChunk)), uint64(g.SlotSize)))
-			for _, earlier := range s.transfers[first:] {
-				if earlier.Way == m.Way {
-					m.First += uint32(earlier.Chunks())
-				}
-			}
-			s.transfers = append(s.transfers, m.Transfer)
-		}
-		step.Signature, step.Transfers, moves = s.signature, s.transfers[first:], moves[count:]
 		s.Steps = append(s.Steps, step)
+		s.extend(t, &s.Steps[len(s.Steps)-1], moves[:count])
+		moves = moves[count:]
 	}
+}
+
+// extend gives the last step more transfers.
+func (s *Schedule) extend(t *Topology, step *Step, moves []move) {
+	g, first := step.Geometry, len(s.transfers)-len(step.Transfers)
+	for _, m := range moves {
+		m.Piece = uint32(min(max(roundUp(divideUp(m.Size, uint64(g.Slots/2)), wire.ChunkAlign), uint64(t.MinChunk)), uint64(g.SlotSize)))
+		for _, earlier := range s.transfers[first:] {
+			if earlier.Way == m.Way {
+				m.First += uint32(earlier.Chunks())
+			}
+		}
+		s.transfers = append(s.transfers, m.Transfer)
+	}
+	step.Transfers = s.transfers[first:]
 }
 
 func divideUp(a, b uint64) uint64 { return (a + b - 1) / b }

@@ -35,7 +35,7 @@ func (h *hierarchical) segment(st stage, island int) segment {
 		}
 		from, _ := g.slice(h.index, len(h.Mates()))
 		g.scratch -= from
-	case !st.isTail && !h.rooted():
+	case !h.rooted():
 		from := cut(st.size, vector, island, len(h.islands))
 		g.at, g.size = st.at+from, cut(st.size, vector, island+1, len(h.islands))-from
 	case island != h.hub:
@@ -46,15 +46,12 @@ func (h *hierarchical) segment(st stage, island int) segment {
 
 // slice returns the positions that the ith of an island's n ranks owns.
 func (g segment) slice(i, n int) (from, to uint64) {
-	if g.isTail {
-		return g.size * uint64(min(i, 1)), g.size
-	}
 	return cut(g.size, g.grain, i, n), cut(g.size, g.grain, i+1, n)
 }
 
 // isEven reports whether the segment is one run, in n equal slices.
 func (g segment) isEven(n int) bool {
-	return !g.isTail && g.size > 0 && g.size%(g.grain*uint64(n)) == 0 && g.runAt(0, g.size) == g.size
+	return g.size > 0 && g.size%(g.grain*uint64(n)) == 0 && g.runAt(0, g.size) == g.size
 }
 
 // offset returns where a position lies in the whole buffer.

@@ -4,53 +4,69 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// treeFrom single ranks are worth a tree; fewer are quicker in their ring.
-const treeFrom = 8
-
-// Topology is a communicator as one rank sees it. All ranks form a ring. If there are islands, those
+// Topology is a communicator as one rank sees it. All ranks form a ring and a cube. If there are islands, those
 // form a ring too, in which each rank deals with the ranks that own the same part of a buffer.
 type Topology struct {
 	Rank, Size int
 	wire.Sizes
-	islands           [][]int // nil if the ring of all ranks is best for every call
+	cube        // without dimensions if the ring does as well
+	wish string // the algorithm that some rank has asked for
+
+	hosts int
+	ring  edges
+	lap   time.Duration // the latencies of all those edges
+
+	islands           [][]int // nil unless one has several ranks
 	home, index       int     // this rank is islands[home][index]
 	narrowest, widest int
 	even              uint64 // a number of bytes that all ranks share out evenly
-	branches          []int  // the islands next to home in the tree
+	spread            bool   // some island is on several hosts
 	intel             bool   // this rank's vendor
 }
 
 // NewTopology returns a rank's view of a roster.
 func NewTopology(roster wire.Roster, rank int) *Topology {
-	if shareAProcess(roster.Members) {
-		return &Topology{Rank: rank, Size: len(roster.Members), Sizes: roster.Sizes}
+	members, firstOn := roster.Members, map[string]int{}
+	t := &Topology{Rank: rank, Size: len(members), Sizes: roster.Sizes, intel: members[rank].Vendor == wire.XPU}
+	hosts := make([]int, t.Size) // each by its first rank
+	for i, m := range slices.Backward(members) {
+		firstOn[m.Machine], t.wish = i, cmp.Or(m.Algorithm, t.wish)
 	}
-	t := among(findIslands(roster.Members), rank, roster.Sizes)
-	t.intel = roster.Members[rank].Vendor == wire.XPU
+	for i, m := range members {
+		hosts[i] = firstOn[m.Machine]
+	}
+	for i := range hosts {
+		if hosts[i] == hosts[(i+1)%t.Size] {
+			t.lap += time.Duration(t.Near.Latency)
+		} else {
+			t.lap += time.Duration(t.Far.Latency)
+		}
+	}
+	t.hosts, t.ring = len(firstOn), countEdges(hosts, func(rank int) int { return (rank + 1) % t.Size })
+	if t.Size > 2 && members[0].Features&wire.FeatureLight == 0 {
+		t.cube = newCube(hosts)
+	}
+	if islands := findIslands(members); len(islands) < t.Size && !shareAProcess(members) {
+		t.settle(islands, hosts)
+	}
 	return t
 }
 
-func among(islands [][]int, rank int, sizes wire.Sizes) *Topology {
-	t := amongIslands(islands, rank, sizes)
-	if !t.HasLibraries() && t.Size < treeFrom {
-		return &Topology{Rank: rank, Size: t.Size, Sizes: sizes}
-	}
-	return t
-}
-
-func amongIslands(islands [][]int, rank int, sizes wire.Sizes) *Topology {
-	t := &Topology{Rank: rank, Sizes: sizes, islands: islands, narrowest: len(islands[0])}
+func (t *Topology) settle(islands [][]int, hosts []int) {
+	t.islands, t.narrowest = islands, t.Size
 	multiple := uint64(1)
 	for k, island := range islands {
-		if i := slices.Index(island, rank); i >= 0 {
+		if i := slices.Index(island, t.Rank); i >= 0 {
 			t.home, t.index = k, i
 		}
 		n := len(island)
-		t.Size, t.narrowest, t.widest = t.Size+n, min(t.narrowest, n), max(t.widest, n)
+		t.narrowest, t.widest = min(t.narrowest, n), max(t.widest, n)
+		t.spread = t.spread || slices.ContainsFunc(island, func(rank int) bool { return hosts[rank] != hosts[island[0]] })
 		for step := multiple; multiple%uint64(n) != 0 && multiple <= uint64(t.Small); {
 			multiple += step
 		}
@@ -58,11 +74,6 @@ func amongIslands(islands [][]int, rank int, sizes wire.Sizes) *Topology {
 	if t.even = vector * uint64(len(islands)) * multiple; t.even > uint64(t.Small) {
 		t.even = vector
 	}
-	if t.widest == 1 {
-		t.Stride = t.Small
-	}
-	t.branches = branchesOf(t.home, len(islands))
-	return t
 }
 
 // Next returns the rank after this one in the ring.
@@ -71,9 +82,6 @@ func (t *Topology) Next() int { return (t.Rank + 1) % t.Size }
 // Prev returns the rank before it.
 func (t *Topology) Prev() int { return (t.Rank + t.Size - 1) % t.Size }
 
-// OnlyRing reports whether every collective takes the ring of all ranks.
-func (t *Topology) OnlyRing() bool { return t.islands == nil }
-
 // HasLibraries reports whether any island has several ranks.
 func (t *Topology) HasLibraries() bool { return t.widest > 1 }
 
@@ -81,9 +89,9 @@ func (t *Topology) HasLibraries() bool { return t.widest > 1 }
 // That gets no sends or receives, for which it would make the host wait.
 func (t *Topology) InOneCCL() bool { return t.intel }
 
-func (t *Topology) isOneIsland() bool { return t.HasLibraries() && len(t.islands) == 1 }
+func (t *Topology) isOneIsland() bool { return len(t.islands) == 1 }
 
-// Islands returns their number. Where there is only the ring, each rank counts as one.
+// Islands returns their number. Without libraries, each rank counts as one.
 func (t *Topology) Islands() int { return cmp.Or(len(t.islands), t.Size) }
 
 // Mates returns the ranks of this one's island, in order.

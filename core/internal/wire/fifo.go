@@ -34,15 +34,34 @@ func (g Geometry) valid() bool {
 
 // Sizes say how a communicator's ranks cut their calls. The root chooses them, and every rank gets them as it joins.
 type Sizes struct {
-	Geometry         // of the FIFOs between neighbours in the ring, from which the others derive
-	MinChunk  uint32 // bytes, unless the message is shorter
-	RoundTrip uint32 // the largest all-reduce that goes to one rank and back
-	Small     uint32 // the largest call that goes through the tree
-	Stride    uint32 // what a rank keeps of one stage of a pipeline among islands
+	Geometry        // of the FIFOs between neighbours in the ring, from which the others derive
+	MinChunk uint32 // bytes, unless the message is shorter
+	Small    uint32 // the longest tail of a call among islands
+	Stride   uint32 // what a rank keeps of one stage of a pipeline among islands
+	Network
+}
+
+// Hop is what a message takes from one rank to another.
+type Hop struct {
+	Latency uint32 // ns
+	Rate    uint32 // MB/s
+}
+
+// Network is what the cost model knows of a communicator's.
+type Network struct {
+	Near, Far               Hop    // inside a host, and between hosts on one NIC
+	LibraryNear, LibraryFar Hop    // likewise for the islands' libraries
+	NICs                    uint32 // in a host
+	Launch                  uint32 // ns
+}
+
+func (n Network) valid() bool {
+	return min(n.Near.Rate, n.Far.Rate, n.LibraryNear.Rate, n.LibraryFar.Rate, n.NICs) > 0 &&
+		max(n.Near.Latency, n.Far.Latency, n.LibraryNear.Latency, n.LibraryFar.Latency, n.Launch) <= 1e9
 }
 
 func (s Sizes) valid() bool {
-	return s.Geometry.valid() && s.MinChunk > 0 && s.MinChunk%ChunkAlign == 0 && s.RoundTrip <= s.SlotSize &&
+	return s.Geometry.valid() && s.MinChunk > 0 && s.MinChunk%ChunkAlign == 0 && s.Network.valid() &&
 		s.Small >= 2*pageSize && s.Small <= 1<<20 && s.Stride >= s.Small && s.Stride <= 64<<20
 }
 

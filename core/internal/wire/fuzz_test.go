@@ -30,7 +30,7 @@ func FuzzMessages(f *testing.F) {
 		f.Add(seed.Append(nil))
 	}
 	f.Add(AppendReason(nil, fault.Remote.Errorf("a\x1bb")))
-	f.Add(Roster{false, Sizes{Geometry{32, 4096}, 128, 0, 8192, 8192}, []Member{{Size: 2}, member}}.Append(nil))
+	f.Add(Roster{false, Sizes{Geometry{32, 4096}, 128, 8192, 8192, Network{Hop{0, 1}, Hop{0, 1}, Hop{0, 1}, Hop{0, 1}, 1, 0}}, []Member{{Size: 2}, member}}.Append(nil))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		stable(t, b, parseAddress)
 		stable(t, b, ParseCard)

@@ -23,10 +23,12 @@ func (v Vendor) String() string { return nameOf(v, "host", "cuda", "rocm", "xpu"
 
 // The features of a member.
 const (
-	FeatureIPC       = 1 << iota // it may use the IPC lane
-	FeaturePeerFIFOs             // another GPU may write a FIFO that lies in its own
-	FeatureLight                 // it will make no collective on this communicator
-	FeatureStays                 // it wants a communicator of ours even if the ranks are one island
+	FeatureIPC        = 1 << iota // it may use the IPC lane
+	FeaturePeerFIFOs              // another GPU may write a FIFO that lies in its own
+	FeatureLight                  // it will make no collective on this communicator
+	FeatureStays                  // it wants a communicator of ours even if the ranks are one island
+	FeatureRDMADevice             // its host has one, which its library may use even if hetlink cannot
+	FeatureCopies                 // it expects to do without the kernel
 )
 
 // Member is what a rank tells the root, and the root tells every rank.
@@ -35,18 +37,20 @@ type Member struct {
 	Features   uint64
 	Vendor     Vendor
 	GPU        [16]byte // its UUID
+	Speed      uint32   // of its NIC in Mbit/s, or 0
 	Address    Address
 	Host       string
 	Machine    string // equal on ranks that could share a GPU
 	Library    string // the vendor library and its version, if one is loaded
 	Island     string
+	Algorithm  string // that it asks for
 }
 
 // Append encodes the member.
 func (m Member) Append(b []byte) []byte {
-	b = appendFixed(b, m.Rank, m.Size, m.Features, m.Vendor, m.GPU)
+	b = appendFixed(b, m.Rank, m.Size, m.Features, m.Vendor, m.GPU, m.Speed)
 	b = appendBlob(b, m.Address.Append(nil), MaxAddress)
-	for _, name := range []string{m.Host, m.Machine, m.Library, m.Island} {
+	for _, name := range []string{m.Host, m.Machine, m.Library, m.Island, m.Algorithm} {
 		b = appendBlob(b, name, maxName)
 	}
 	return b
@@ -55,8 +59,8 @@ func (m Member) Append(b []byte) []byte {
 // ParseMember decodes a member.
 func ParseMember(b []byte) (m Member, err error) {
 	r := reader{rest: b}
-	r.fixed(&m.Rank, &m.Size, &m.Features, &m.Vendor, &m.GPU)
-	m.Address, m.Host, m.Machine, m.Library, m.Island = r.address(), printable(r.text()), r.text(), r.text(), r.text()
+	r.fixed(&m.Rank, &m.Size, &m.Features, &m.Vendor, &m.GPU, &m.Speed)
+	m.Address, m.Host, m.Machine, m.Library, m.Island, m.Algorithm = r.address(), printable(r.text()), r.text(), r.text(), r.text(), r.text()
 	if m.Size > MaxRanks || m.Rank >= m.Size {
 		return m, ErrMalformed
 	}

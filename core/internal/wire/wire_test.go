@@ -23,14 +23,14 @@ func golden(t *testing.T, fields string) []byte {
 const (
 	keyHex     = "000102030405060708090a0b0c0d0e0f"
 	addressHex = "0807060504030201 " + keyHex + " 409c 03 02  04 c0000201  10 20010db8000000000000000000000001"
-	memberHex  = "01000000 02000000 0000000000000000 02 " + keyHex + " 3200 " + addressHex + " 0100 68  0100 6d  0100 6c  0000"
+	memberHex  = "01000000 02000000 0000000000000000 02 " + keyHex + " 10270000 3200 " + addressHex + " 0100 68  0100 6d  0100 6c  0000  0100 61"
 )
 
 var (
 	key     = Key{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}
 	address = Address{0x0102030405060708, key, OffersSHM | OffersTCP, 40000,
 		[]netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("2001:db8::1")}, netip.AddrPort{}, 0}
-	member = Member{Rank: 1, Size: 2, Vendor: ROCm, GPU: key, Address: address, Host: "h", Machine: "m", Library: "l"}
+	member = Member{Rank: 1, Size: 2, Vendor: ROCm, GPU: key, Speed: 10_000, Address: address, Host: "h", Machine: "m", Library: "l", Algorithm: "a"}
 )
 
 func roundTrip[T interface{ Append([]byte) []byte }](t *testing.T, value T, parse func([]byte) (T, error), fields string) {
@@ -154,8 +154,9 @@ func TestGoldenFrame(t *testing.T) {
 
 func TestGoldenRoster(t *testing.T) {
 	first := strings.Replace(memberHex, "01", "00", 1)
-	want := golden(t, "01 20000000 00000800 00000100 00040000 00000100 00000001 02000000 6000 "+first+" 6000 "+memberHex)
-	g := Sizes{Geometry{32, 512 << 10}, 64 << 10, 1 << 10, 64 << 10, 16 << 20}
+	const network = "01000000 02000000 03000000 04000000 05000000 06000000 07000000 08000000 09000000 0a000000"
+	want := golden(t, "01 20000000 00000800 00000100 00000100 00000001 "+network+" 02000000 6700 "+first+" 6700 "+memberHex)
+	g := Sizes{Geometry{32, 512 << 10}, 64 << 10, 64 << 10, 16 << 20, Network{Hop{1, 2}, Hop{3, 4}, Hop{5, 6}, Hop{7, 8}, 9, 10}}
 	members := []Member{member, member}
 	members[0].Rank = 0
 	require.Equal(t, want, Roster{true, g, members}.Append(nil))
@@ -164,12 +165,15 @@ func TestGoldenRoster(t *testing.T) {
 	require.Equal(t, Roster{true, g, members}, roster)
 	require.Equal(t, 4096+16<<20, g.FIFOSize())
 
-	for _, field := range []*uint32{&g.Slots, &g.SlotSize, &g.MinChunk, &g.RoundTrip, &g.Small, &g.Stride} {
+	for _, field := range []*uint32{&g.Slots, &g.SlotSize, &g.MinChunk, &g.Small, &g.Stride, &g.Far.Latency} {
 		*field += 1<<30 + 1
 		_, err = ParseRoster(Roster{true, g, members}.Append(nil), 2)
 		require.Error(t, err)
 		*field -= 1<<30 + 1
 	}
+	g.Far.Rate = 0
+	_, err = ParseRoster(Roster{true, g, members}.Append(nil), 2)
+	require.Error(t, err)
 }
 
 func TestGoldenIPCOrders(t *testing.T) {
