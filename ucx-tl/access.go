@@ -50,6 +50,9 @@ func (e *ep) access(buffer uintptr, size uint64, then callback, start func(*endp
 	if err := start(&op.Request, b); err != nil {
 		return err
 	}
+	if c := e.peer.sender; c != nil {
+		c.shortcut.announceAccess()
+	}
 	e.operations.Push(op)
 	e.started, e.payloads = e.started+1, e.payloads+1
 	e.iface.hot.touch(&e.line)

@@ -13,6 +13,9 @@ enum {
     HL_UCT_MESSAGE_IDS = 32,
     HL_UCT_EVENTS = 32, // from one progress call
     HL_UCT_DEVICES = 32,
+    HL_UCT_POLLED = 8, // lines at most
+    HL_UCT_CELLS = 64,
+    HL_UCT_CELL_BYTES = 240,
 };
 
 // UCX's own values, so that Go needs none of its headers. The shim checks them.
@@ -34,6 +37,35 @@ enum {
     HL_GATE_WAITING, // a progress call will open it, or report a failure
 };
 
+// One way of a shortcut, in memory that two processes share. Its words have a cache line each.
+struct hl_uct_queue {
+    _Alignas(128) uint64_t open;     // the receiver polls it
+    _Alignas(128) uint64_t consumed; // cells
+    _Alignas(128) uint64_t messages; // that the sender has put on the connection
+    _Alignas(128) uint64_t accesses; // puts and gets that it has started
+    _Alignas(128) struct hl_uct_cell {
+        uint32_t number; // from 1; written last
+        uint32_t messages;
+        uint16_t id, size, unused[2];
+        char bytes[HL_UCT_CELL_BYTES];
+    } cells[HL_UCT_CELLS];
+};
+
+// One end of a shortcut. It keeps its own counts, since the peer may change those in the queues.
+struct hl_uct_shortcut {
+    struct hl_uct_queue *out, *in;
+    uint64_t produced, freed, messages, sent;
+    uint64_t consumed, received;
+    uint64_t handled, accesses; // UCX has been handed so many of the connection's messages, and Go has heard of so many of those
+};
+
+// An endpoint's part in C's memory.
+struct hl_uct_state {
+    int gate;
+    bool unnumbered;                  // it has sent on the shortcut since Go last looked
+    struct hl_uct_shortcut *shortcut; // if there is one beside the connection that it sends on
+};
+
 // With HL_NO_DRIVER, every address is the host's until another library is loaded.
 enum { HL_HOST, HL_CUDA, HL_ROCM, HL_XPU, HL_NO_DRIVER };
 
@@ -45,6 +77,7 @@ enum { HL_MAY_PUT = 1, HL_MAY_GET = 2, HL_MAY_CHANGE = 4, HL_KEY_GPU = 3 };
 enum {
     // Of an endpoint.
     HL_UCT_SEND,
+    HL_UCT_NUDGE,
     HL_UCT_PUT_COPIED,
     HL_UCT_PUT,
     HL_UCT_GET,
@@ -76,7 +109,8 @@ struct hl_uct_callback {
     uintptr_t completion, unpacker, argument;
 };
 
-enum { HL_EVENT_MESSAGE, HL_EVENT_DONE, HL_EVENT_FAILURE };
+// HL_EVENT_CELLS has a shortcut as its buffer, and as its size the messages that have been handed over.
+enum { HL_EVENT_MESSAGE, HL_EVENT_CELLS, HL_EVENT_DONE, HL_EVENT_FAILURE };
 
 // What the shim tells UCX once it has left Go. A message's bytes are good until the next progress call.
 struct hl_uct_event {
@@ -102,6 +136,9 @@ struct hl_uct_port {
     int bell;      // an eventfd
     char *scratch; // HL_UCT_MESSAGE bytes for the next send. Go may swap it
     struct hl_uct_event events[HL_UCT_EVENTS];
+    uint64_t due; // Go has something to do in the next progress call
+    int polled;   // shortcuts
+    struct hl_uct_shortcut *shortcuts[HL_UCT_POLLED];
 };
 
 struct hl_uct_call {
@@ -112,7 +149,7 @@ struct hl_uct_call {
     uint64_t address, key, operand, expected;
     struct hl_uct_callback callback;
     const void *name;
-    void *out; // a port, a gate or an array of devices
+    void *out; // a port, an endpoint's state or an array of devices
 };
 
 // Returns a count or a handle, or else a ucs_status_t.

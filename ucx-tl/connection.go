@@ -18,6 +18,7 @@ const (
 	tagResumes  = 49 // and before its messages on the one that it goes on with
 	tagQuestion = 50 // has the worker had the messages so far?
 	tagHeard    = 51 // the answer, once it has
+	tagNudge    = 52 // a cell has come while its shortcut closed
 	tagMessage  = 64 // plus its id
 )
 
@@ -33,13 +34,15 @@ const slots = maxEvents + 8
 // connection carries active messages both ways.
 type connection struct {
 	line
-	peer   *peer
-	dialed bool
+	peer     *peer
+	dialed   bool
+	shortcut *shortcut
 
 	room          []byte // C's, for the receives
 	receives      [slots]request
 	next, reposts int // the receives that will end next, and be posted next
 	lent          int // those between them, whose events have yet to be settled
+	draining      int // events for its shortcut
 	ended         bool
 
 	sending request
@@ -64,6 +67,7 @@ func (c *connection) tell(tag uint64) {
 	if c.marker == nil || !c.marker.over() {
 		c.marker = new(request)
 	}
+	c.shortcut.announce()
 	c.marker.send(&c.line, nil, tag)
 }
 
@@ -79,9 +83,8 @@ func (c *connection) broken() error {
 func (c *connection) takeBack() {
 	if c.lent--; !c.ended {
 		c.post()
-	} else if c.lent == 0 {
-		c.free()
 	}
+	c.freeIfUnused()
 }
 
 // awaitsMove keeps what the peer sends here behind what it sent on its own connection.
@@ -99,6 +102,7 @@ func (c *connection) progress() {
 		if !p.over() || (p.Err() == nil && p.Tag() == tagResumes && c.awaitsMove()) {
 			break
 		}
+		c.drain()
 		switch c.next++; {
 		case p.Err() != nil:
 			c.finish(c.end.Blame(p.Err()))
@@ -112,7 +116,7 @@ func (c *connection) progress() {
 			c.peer.confirmed = c.peer.asked
 			c.peer.refresh() // the peer's goodbye may be next
 			fallthrough
-		case p.Tag() == tagQuestion, p.Tag() == tagResumes:
+		case p.Tag() == tagQuestion, p.Tag() == tagResumes, p.Tag() == tagNudge:
 			i.marker(c, c.next-1)
 		case p.Tag()-tagMessage >= messageIDs:
 			c.finish(errProtocol)
@@ -120,6 +124,9 @@ func (c *connection) progress() {
 			i.hot.touch(&c.line)
 			i.message(c, p.Tag()-tagMessage, room[:p.Size()])
 		}
+	}
+	if !c.ended {
+		c.drain()
 	}
 	if !c.ended && c.held != nil && c.sending.over() {
 		release(c.held)
@@ -148,15 +155,20 @@ func (c *connection) finish(cause error) {
 
 func (c *connection) retire() {
 	delete(c.peer.iface.connections, c)
-	if c.ended = true; c.lent == 0 {
-		c.free()
-	}
+	c.ended = true
+	c.shortcut.setOpen(false)
+	c.freeIfUnused()
 }
 
 // lastRoom is how long a closing connection waits for a peer that takes no more messages. Nobody has flushed those.
 const lastRoom = 500 * time.Millisecond
 
-func (c *connection) free() {
+func (c *connection) freeIfUnused() {
+	if !c.ended || c.lent+c.draining > 0 {
+		return
+	}
+	c.shortcut.free()
+	c.shortcut = nil
 	held, waits := c.held, c.held != nil || (c.marker != nil && !c.marker.over())
 	c.peer.iface.background(func() {
 		defer release(held)

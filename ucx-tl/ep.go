@@ -13,7 +13,7 @@ import (
 type ep struct {
 	iface  *iface
 	peer   *peer
-	gate   *gate
+	state  *state
 	handle uintptr
 
 	initiator
@@ -31,12 +31,12 @@ type flush struct {
 	operations, message uint64
 }
 
-func (i *iface) connect(name endpoint.Name, g *gate) (*ep, error) {
+func (i *iface) connect(name endpoint.Name, s *state) (*ep, error) {
 	if _, err := name.Address(); err != nil {
 		return nil, err
 	}
-	e := &ep{iface: i, peer: i.peerNamed(name), gate: g}
-	*g, i.eps[e], e.peer.eps = gateShut, struct{}{}, append(e.peer.eps, e)
+	e := &ep{iface: i, peer: i.peerNamed(name), state: s}
+	s.gate, i.eps[e], e.peer.eps = gateShut, struct{}{}, append(e.peer.eps, e)
 	return e, nil
 }
 
@@ -46,7 +46,7 @@ func (e *ep) knock() {
 		e.fail(e.peer.gone)
 	}
 	if e.failure == nil {
-		*e.gate = gateWaiting
+		e.state.gate = gateWaiting
 		e.peer.call()
 		e.refresh()
 	}
@@ -58,12 +58,15 @@ func (e *ep) refresh() {
 		e.iface.done(e, e.flushes[0].then, 0, 0, e.failure)
 		e.flushes = slices.Delete(e.flushes, 0, 1)
 	}
+	if e.state.shortcut = nil; e.failure == nil && e.peer.canSend() && e.peer.sender.shortcut != nil && !e.peer.sender.ended {
+		e.state.shortcut = e.peer.sender.shortcut.shim
+	}
 	switch e.fenced = e.fenced && e.ended < e.started; {
 	case e.failure != nil:
 	case e.peer.canSend() && !e.fenced && e.started-e.ended < window:
-		*e.gate = gateOpen
-	case *e.gate == gateOpen:
-		*e.gate = gateShut
+		e.state.gate = gateOpen
+	case e.state.gate == gateOpen:
+		e.state.gate = gateShut
 	}
 }
 
@@ -78,6 +81,10 @@ func (e *ep) fence() {
 }
 
 func (e *ep) isFlushed() bool {
+	if e.state.unnumbered { // one number stands for all that it has sent on the shortcut
+		e.peer.sent++
+		e.sent, e.state.unnumbered = e.peer.sent, false
+	}
 	return e.hasArrived(e.sent) && e.started == e.ended && e.untold == 0
 }
 
@@ -109,8 +116,8 @@ func (e *ep) fail(cause error) {
 
 func (e *ep) stop(cause error) {
 	if e.failure == nil {
-		if e.failure = cause; *e.gate >= 0 {
-			*e.gate = gateWaiting
+		if e.failure = cause; e.state.gate >= 0 {
+			e.state.gate = gateWaiting
 		}
 		if e.end != nil {
 			e.end.Fail(cause)

@@ -12,9 +12,10 @@ import (
 
 // event is something that UCX must be told on its worker's thread.
 type event struct {
-	told C.struct_hl_uct_event
-	ep   *ep         // of a completion or a failure
-	from *connection // of a message or a marker
+	told    C.struct_hl_uct_event
+	ep      *ep         // of a completion or a failure
+	from    *connection // of a message or a marker
+	drained *connection // of cells
 
 	// A marker is not for UCX. It queues so that its receive is answered, and posted again, in its turn.
 	isMarker bool
@@ -35,13 +36,21 @@ func (q *events) message(from *connection, id uint64, bytes []byte) {
 	}})
 }
 
+// drain has the shim read the cells that come before a connection's next message.
+func (q *events) drain(from *connection) {
+	from.draining++
+	q.waiting.Push(event{drained: from, told: C.struct_hl_uct_event{
+		kind: C.HL_EVENT_CELLS, buffer: C.uintptr_t(uintptr(unsafe.Pointer(from.shortcut.shim))), size: C.size_t(from.next),
+	}})
+}
+
 func (q *events) marker(from *connection, receive int) {
 	from.lent++
 	q.waiting.Push(event{from: from, isMarker: true, receive: receive})
 }
 
 func (q *events) of(e *ep, told C.struct_hl_uct_event) {
-	told.gate = C.uintptr_t(uintptr(unsafe.Pointer(e.gate)))
+	told.gate = C.uintptr_t(uintptr(unsafe.Pointer(&e.state.gate)))
 	if told.kind == C.HL_EVENT_DONE {
 		e.untold++
 	}
@@ -88,6 +97,9 @@ func (q *events) settle() {
 func (v *event) forget() {
 	if v.from != nil {
 		v.from.takeBack()
+	} else if v.drained != nil {
+		v.drained.draining--
+		v.drained.freeIfUnused()
 	}
 	*v = event{}
 }

@@ -40,6 +40,7 @@ type iface struct {
 	targets     map[*target]bool
 	eps         map[*ep]struct{}
 	hot         hotLines
+	lively      int // progress calls that will enter Go even if nothing is due
 	events
 
 	// Only the worker runs the first. The engine runs the second too, for a worker that does not.
@@ -65,7 +66,7 @@ func openInterface(device string, p *port) (i *iface, err error) {
 		i.name = i.listener.LocalName()
 	}
 	*(*endpoint.ShortName)(unsafe.Pointer(&p.name)) = i.name.Short()
-	i.forWorker.call, i.forAnyone.call = i.ring, func() { i.wake.Ring() }
+	i.forWorker.call, i.forAnyone.call = i.ring, func() { i.due(); i.wake.Ring() }
 	i.ctx, i.stop = context.WithCancel(context.Background())
 	i.background(i.accept)
 	i.background(i.engine)
@@ -100,24 +101,28 @@ func (i *iface) accept() {
 // greet serves an endpoint for puts and gets at once, and takes a plain one when it has said whose it is.
 func (i *iface) greet(end *endpoint.Endpoint) error {
 	hello, name := new(endpoint.Message), new(endpoint.Name)
+	var s *shortcut
 	if end.IsPlain() {
 		ctx, cancel := awake.WithTimeout(i.ctx, helloWithin, context.DeadlineExceeded)
 		defer cancel()
 		if _, _, err := end.Messages().HearInto(ctx, hello, name[:]); err != nil {
 			return err
 		}
+		if hello.Size() != len(name) || hello.Tag() != tagHello {
+			return errProtocol
+		}
+		s = makeShortcut(ctx, end, false)
 	}
 	i.Lock()
 	defer i.Unlock()
 	switch {
 	case i.ctx.Err() != nil:
+		s.free()
 		return errClosed
 	case !end.IsPlain():
 		i.serve(end)
-	case hello.Size() == len(name) && hello.Tag() == tagHello:
-		i.peerNamed(*name).attach(end)
 	default:
-		return errProtocol
+		i.peerNamed(*name).attach(end, s)
 	}
 	return nil
 }
@@ -160,11 +165,13 @@ func (i *iface) progress() int {
 	if !i.polled.Load() {
 		i.polled.Store(true)
 	}
+	word(&i.port.due).Store(0)
 	i.settle()
 	i.hot.poll()
 	i.forAnyone.run()
 	i.forWorker.run()
 	i.forWorker.run() // a connection that has moved releases the messages behind it
+	defer i.publish()
 	return i.hand(i.port)
 }
 
@@ -172,6 +179,9 @@ func (i *iface) progress() int {
 func (i *iface) arm() bool {
 	var count [8]byte
 	_, _ = unix.Read(int(i.port.bell), count[:]) // it is empty unless it has rung
+	for _, l := range i.hot {
+		l.stopPolling()
+	}
 	if i.armed.Store(true); i.accesses.Load() > 0 || i.forWorker.IsDue() || i.isBusy() {
 		i.accesses.Add(-min(i.accesses.Load(), 1))
 		i.armed.Store(false)
@@ -184,7 +194,7 @@ func (i *iface) arm() bool {
 }
 
 func (i *iface) ring() {
-	if i.armed.Load() && i.armed.Swap(false) {
+	if i.due(); i.armed.Load() && i.armed.Swap(false) {
 		_, _ = unix.Write(int(i.port.bell), binary.NativeEndian.AppendUint64(nil, 1)) // one that is full has rung
 	}
 }

@@ -11,10 +11,11 @@ import (
 // line is an endpoint, and the step that handles its requests when they end. No
 // step blocks, and each runs under the interface's lock.
 type line struct {
-	end       *endpoint.Endpoint
-	step      func()
-	readyList *readyList
-	stirred   atomic.Bool
+	end        *endpoint.Endpoint
+	step       func()
+	readyList  *readyList
+	stirred    atomic.Bool
+	connection *connection // if it is one's
 
 	payloads int // long messages on their way
 	idle     int // polls since it was last used
@@ -26,6 +27,12 @@ func (l *line) stir() {
 	if !l.stirred.Swap(true) {
 		l.readyList.Add(l)
 		l.readyList.call()
+	}
+}
+
+func (l *line) stopPolling() {
+	if l.connection != nil {
+		l.connection.closeShortcut()
 	}
 }
 
@@ -97,7 +104,6 @@ func (p *request) over() bool {
 }
 
 const (
-	maxHot    = 8
 	yieldsAt  = 64   // idle polls, after which a line gives its place to another
 	coolsDown = 4096 // and after which it is left anyway
 )
@@ -123,6 +129,7 @@ func (h *hotLines) touch(l *line) {
 func (h *hotLines) drop(l *line) {
 	if l.hot {
 		l.hot, *h = false, slices.DeleteFunc(*h, func(other *line) bool { return other == l })
+		l.stopPolling()
 		l.end.Messages().Rest()
 	}
 }

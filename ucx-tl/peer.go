@@ -32,9 +32,9 @@ func (i *iface) peerNamed(name endpoint.Name) *peer {
 	return i.peers[name]
 }
 
-func (p *peer) attach(end *endpoint.Endpoint) *connection {
-	c := &connection{peer: p, room: allocate(slots * maxMessage)}
-	c.end, c.step, c.readyList = end, c.progress, &p.iface.forWorker
+func (p *peer) attach(end *endpoint.Endpoint, s *shortcut) *connection {
+	c := &connection{peer: p, shortcut: s, room: allocate(slots * maxMessage)}
+	c.connection, c.end, c.step, c.readyList = c, end, c.progress, &p.iface.forWorker
 	c.questions.step, c.questions.readyList = p.answerIdle, &p.iface.forAnyone
 	for n := range slots {
 		c.receives[n].markers = &c.questions
@@ -60,18 +60,22 @@ func (p *peer) call() {
 func (p *peer) dial() {
 	i, end := p.iface, endpoint.New()
 	err := blame(end, i.dial(end, p.name, true))
+	var s *shortcut
 	if err == nil {
 		_ = end.Messages().Send(&endpoint.Message{Eager: true}, i.name[:], tagHello) // the channel keeps its error
+		s = makeShortcut(i.ctx, end, true)
 	}
 	i.Lock()
 	defer i.Unlock()
 	switch p.dialing = false; {
 	case i.ctx.Err() != nil:
 		end.Abort(errClosed)
+		s.free()
 	case p.gone != nil:
 		end.Abort(p.gone)
+		s.free()
 	case err == nil:
-		p.sender = p.attach(end)
+		p.sender = p.attach(end, s)
 		p.sender.dialed = true
 	default: // gates change only on the worker's thread
 		(&line{readyList: &p.iface.forWorker, step: func() { p.unanswered(err) }}).stir()
@@ -109,6 +113,7 @@ func (p *peer) canSend() bool { return p.gone == nil && p.sender != nil && p.sen
 func (p *peer) send(id uint64, size int) uint64 {
 	c, port := p.sender, p.iface.port
 	p.sent++
+	c.shortcut.announce()
 	if p.iface.hot.touch(&c.line); !c.sending.send(&c.line, scratch(port, size), tagMessage+id) {
 		c.held = keepScratch(port)
 		p.refresh()
@@ -175,7 +180,7 @@ func (p *peer) answerIdle() {
 func (c *connection) lookAhead() {
 	for n := c.next; n < c.reposts; n++ {
 		p, _ := c.slot(n)
-		if !p.over() || p.Err() != nil || p.Tag() >= tagMessage || (p.Tag() == tagResumes && !c.peer.hasMoved) {
+		if !p.over() || p.Err() != nil || p.Tag() >= tagMessage || c.shortcut.hasCellBefore(n) || (p.Tag() == tagResumes && !c.peer.hasMoved) {
 			return
 		}
 		c.peer.hasMoved = c.peer.hasMoved || p.Tag() == tagMoved

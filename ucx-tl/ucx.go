@@ -22,13 +22,13 @@ import (
 
 type (
 	callback = C.struct_hl_uct_callback
-	gate     = C.int
+	state    = C.struct_hl_uct_state
 	port     = C.struct_hl_uct_port
 	status   = C.int64_t
 )
 
 const (
-	maxMessage, messageIDs, maxEvents = C.HL_UCT_MESSAGE, C.HL_UCT_MESSAGE_IDS, C.HL_UCT_EVENTS
+	maxMessage, messageIDs, maxEvents, maxHot = C.HL_UCT_MESSAGE, C.HL_UCT_MESSAGE_IDS, C.HL_UCT_EVENTS, C.HL_UCT_POLLED
 
 	gateOpen, gateShut, gateWaiting = C.HL_GATE_OPEN, C.HL_GATE_SHUT, C.HL_GATE_WAITING
 
@@ -136,7 +136,7 @@ func (i *iface) dispatch(call *C.struct_hl_uct_call) (status, error) {
 	}
 	i.Lock()
 	defer i.Unlock()
-	switch call.verb {
+	switch i.due(); call.verb { // the link may hold a frame back for the next poll
 	case C.HL_UCT_PROGRESS:
 		i.port.peers = C.int(len(i.peers))
 		return status(i.progress()), nil
@@ -150,7 +150,7 @@ func (i *iface) dispatch(call *C.struct_hl_uct_call) (status, error) {
 		}
 		return ok, nil
 	}
-	e, err := i.connect(nameAt(call.name), (*gate)(call.out))
+	e, err := i.connect(nameAt(call.name), (*state)(call.out))
 	if err != nil {
 		return 0, err
 	}
@@ -165,7 +165,9 @@ func (e *ep) dispatch(call *C.struct_hl_uct_call) (status, error) {
 	}
 	e.iface.Lock()
 	defer e.iface.Unlock()
-	switch call.verb {
+	switch e.iface.due(); call.verb {
+	case C.HL_UCT_NUDGE:
+		e.peer.sender.tell(tagNudge)
 	case C.HL_UCT_SEND:
 		e.sent = e.peer.send(uint64(call.id), int(call.size))
 	case C.HL_UCT_KNOCK:

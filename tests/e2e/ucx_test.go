@@ -207,6 +207,12 @@ func TestUCXKeepsTheOrderOfAFlood(t *testing.T) {
 	})
 }
 
+func TestUCXKeepsTheOrderOfShortAndLongMessagesAndWakesForBoth(t *testing.T) {
+	eachUCX(t, func(t *testing.T, u ucx, lane string) {
+		require.Greater(t, sentIn(t, u.run(t, "mixed", harness.Lanes(lane)), lane), 1<<20)
+	})
+}
+
 func TestUCXDeliversWhatWasSentBeforeAClose(t *testing.T) {
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
 		for _, scenario := range []string{"closing", "overtaking"} {

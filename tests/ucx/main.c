@@ -70,6 +70,33 @@ static void flood(void) {
     for (W i = 0; i < 3; i++) pthread_join(threads[i], NULL);
 }
 
+// Short messages may take a shortcut and longer ones cannot. Some wake a worker that sleeps, and some find its shortcut full.
+static void mixed(void) {
+    enum { ROUNDS = 400, MOST = 150, WORDS = 500 };
+    static W out[MOST][WORDS], in[WORDS];
+    void *requests[MOST];
+    wakes = true;
+    start(UCS_THREAD_MODE_SINGLE), connect_workers();
+    srandom(1);
+    for (W round = 0, number = 0; round < ROUNDS; round++) {
+        W count = 1 + random() % (round % 8 < 6 ? 4 : MOST), sleeps = random() % 2, pause = random() % 4 ? 0 : random() % 300;
+        for (W i = 0; i < count; i++, number++) {
+            W words = 1 + random() % (random() % 4 ? 32 : WORDS);
+            if (round % 2 == (W)side) {
+                out[i][0] = out[i][words - 1] = number;
+                requests[i] = post_send((W)out[i], words * sizeof(W), 0);
+                continue;
+            }
+            void *request = post_receive((W)in, sizeof in, 0);
+            if (i == 0) usleep(pause);
+            while (sleeps && UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)
+                if (ucp_worker_progress(worker) == 0) MUST(ucp_worker_wait(worker) == UCS_OK);
+            MUST(await(request) == UCS_OK && in[0] == number && in[words - 1] == number);
+        }
+        for (W i = 0; i < count && round % 2 == (W)side; i++) MUST(await(requests[i]) == UCS_OK);
+    }
+}
+
 static void linger(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *unused) { meet(), meet(); }
 
 // Side 1 closes as soon as its sends are done. Meanwhile side 0 does not progress, or is inside a callback.
@@ -284,7 +311,7 @@ int main(int count, char **arguments) {
         SCENARIO(sizes),      SCENARIO(gigabyte),   SCENARIO(flood),     SCENARIO(passive), SCENARIO(fenced),
         SCENARIO(put_beyond), SCENARIO(get_before), SCENARIO(put_stale), SCENARIO(killed),  SCENARIO(exited),
         SCENARIO(closed),     SCENARIO(closing),    SCENARIO(atomics),   SCENARIO(both_ways), SCENARIO(overtaking),
-        SCENARIO(flushing),   SCENARIO(endless),
+        SCENARIO(flushing),   SCENARIO(endless),    SCENARIO(mixed),
     };
     if (count == 4) vendors[0] = arguments[2], vendors[1] = arguments[3];
     for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++)

@@ -16,7 +16,7 @@ ucp_context_h context;
 ucp_worker_h worker;
 ucp_ep_h ep;
 volatile ucs_status_t failure;
-bool handles_errors = true;
+bool handles_errors = true, wakes;
 
 static int line;
 static const ucp_request_param_t plain;
@@ -47,6 +47,7 @@ void start(ucs_thread_mode_t mode) {
     line = ends[side], close(ends[!side]);
     if (side == 1) prctl(PR_SET_PDEATHSIG, SIGKILL);
     ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_STREAM | UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64};
+    if (wakes) features.features |= UCP_FEATURE_WAKEUP;
     MUST(ucp_init(&features, NULL, &context) == UCS_OK);
     MUST(ucp_worker_create(context, &(ucp_worker_params_t){.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = mode}, &worker) == UCS_OK);
 }

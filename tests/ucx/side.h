@@ -17,7 +17,7 @@ extern ucp_context_h context;
 extern ucp_worker_h worker;
 extern ucp_ep_h ep;
 extern volatile ucs_status_t failure; // what the error callback was told
-extern bool handles_errors;
+extern bool handles_errors, wakes;
 
 void start(ucs_thread_mode_t mode); // forks
 void connect_workers(void);

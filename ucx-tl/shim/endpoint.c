@@ -7,16 +7,16 @@
 static uct_pending_req_t **next_of(uct_pending_req_t *request) { return (uct_pending_req_t **)request->priv; }
 
 static bool is_shut(struct endpoint *e) {
-    if (e->gate == HL_GATE_SHUT) {
+    if (e->state.gate == HL_GATE_SHUT) {
         ucs_status_t status = TO_GO(HL_UCT_KNOCK, .object = e->go);
-        if (status != UCS_OK) e->gate = status;
+        if (status != UCS_OK) e->state.gate = status;
     }
-    return e->gate > HL_GATE_OPEN;
+    return e->state.gate > HL_GATE_OPEN;
 }
 
 // While requests are pending, only their callbacks may send.
 ucs_status_t hl_admit(struct endpoint *e) {
-    return is_shut(e) || (e->first && interface_of(e)->resuming != e) ? UCS_ERR_NO_RESOURCE : e->gate;
+    return is_shut(e) || (e->first && interface_of(e)->resuming != e) ? UCS_ERR_NO_RESOURCE : e->state.gate;
 }
 
 static void put_back(struct endpoint *e, uct_pending_req_t *request) {
@@ -76,7 +76,7 @@ bool hl_can_resume(struct interface *i) {
 static bool is_owed_a_completion(struct endpoint *e) {
     struct interface *i = interface_of(e);
     for (int n = i->delivered; n < i->handed; n++)
-        if (i->port.events[n].kind == HL_EVENT_DONE && i->port.events[n].gate == (uintptr_t)&e->gate) return true;
+        if (i->port.events[n].kind == HL_EVENT_DONE && i->port.events[n].gate == (uintptr_t)&e->state.gate) return true;
     return false;
 }
 
@@ -86,7 +86,7 @@ static ucs_status_t flush(uct_ep_h ep, unsigned flags, uct_completion_t *complet
     if (!cancels && e->first && interface_of(e)->resuming != e) return UCS_ERR_NO_RESOURCE;
     ucs_status_t status = TO_GO(cancels ? HL_UCT_CANCEL : HL_UCT_FLUSH, .object = e->go, .id = is_owed_a_completion(e),
                                 .callback.completion = (uintptr_t)completion);
-    if (cancels && e->gate >= 0) e->gate = UCS_ERR_CANCELED;
+    if (cancels && e->state.gate >= 0) e->state.gate = UCS_ERR_CANCELED;
     return status;
 }
 
@@ -95,7 +95,7 @@ static ucs_status_t fence(uct_ep_h ep, unsigned flags) { return TO_GO(HL_UCT_FEN
 // Once an endpoint has connected, its link's heartbeats do the checking.
 static ucs_status_t check(uct_ep_h ep, unsigned flags, uct_completion_t *completion) {
     struct endpoint *e = (struct endpoint *)ep;
-    return is_shut(e) ? UCS_OK : e->gate;
+    return is_shut(e) ? UCS_OK : e->state.gate;
 }
 
 static ucs_status_t create(const uct_ep_params_t *params, uct_ep_h *out) {
@@ -104,7 +104,7 @@ static ucs_status_t create(const uct_ep_params_t *params, uct_ep_h *out) {
     if (!e) return UCS_ERR_NO_MEMORY;
     e->super.iface = params->iface;
     memcpy(e->peer, params->iface_addr, sizeof e->peer);
-    int64_t made = interface_of(e)->go ? TO_GO(HL_UCT_CONNECT, .object = interface_of(e)->go, .name = e->peer, .out = &e->gate) : 0;
+    int64_t made = interface_of(e)->go ? TO_GO(HL_UCT_CONNECT, .object = interface_of(e)->go, .name = e->peer, .out = &e->state) : 0;
     if (made < 0) return free(e), made;
     return e->go = made, *out = &e->super, UCS_OK;
 }
@@ -115,7 +115,7 @@ static void destroy(uct_ep_h ep) {
     purge_pending(ep, NULL, NULL);
     if (e->go) TO_GO(HL_UCT_DESTROY, .object = e->go);
     for (int n = 0; n < i->handed; n++)
-        if (i->port.events[n].gate == (uintptr_t)&e->gate) i->port.events[n].gate = 0;
+        if (i->port.events[n].gate == (uintptr_t)&e->state.gate) i->port.events[n].gate = 0;
     if (i->resuming == e) i->resuming = NULL;
     free(e);
 }

@@ -88,36 +88,47 @@ static int is_connected(struct endpoint *e, const struct reaching *p) {
     return p->field_mask & HAS_INTERFACE_ADDRESS && p->interface_address && memcmp(p->interface_address, e->peer, sizeof e->peer) == 0;
 }
 
+void hl_deliver(struct interface *i, unsigned id, void *bytes, size_t size) {
+    struct message_handler *handler = &i->super.handlers[id];
+    handler->function(handler->argument, bytes, size, 0);
+}
+
 static void deliver(struct interface *i, struct hl_uct_event *v) {
     void *bytes = (void *)v->buffer;
-    if (v->kind == HL_EVENT_MESSAGE) {
-        struct message_handler *handler = &i->super.handlers[v->id];
-        handler->function(handler->argument, bytes, v->size, 0);
-        return;
-    }
+    if (v->kind == HL_EVENT_MESSAGE) return hl_deliver(i, v->id, bytes, v->size);
+    if (v->kind == HL_EVENT_CELLS) return (void)hl_read_shortcut(i, bytes, v->size);
     if (v->callback.unpacker) {
         if (v->gate && v->status == UCS_OK) ((uct_unpack_callback_t)v->callback.unpacker)((void *)v->callback.argument, bytes, v->size);
         free(bytes);
     }
     if (!v->gate) return; // an earlier callback has destroyed its endpoint
-    struct endpoint *e = ucs_container_of((int *)v->gate, struct endpoint, gate);
+    struct endpoint *e = ucs_container_of((int *)v->gate, struct endpoint, state.gate);
     if (v->kind == HL_EVENT_FAILURE)
-        ucx.uct_iface_handle_ep_err(&i->super.super, &e->super, e->gate = v->status);
+        ucx.uct_iface_handle_ep_err(&i->super.super, &e->super, e->state.gate = v->status);
     else if (v->callback.completion)
         hl_complete((uct_completion_t *)v->callback.completion, v->status);
 }
 
-static unsigned progress(uct_iface_h iface) {
-    struct interface *i = (struct interface *)iface;
-    if (i->handed > 0) return 0; // from a callback, while its message is being read
-    // It takes all that has arrived, which is at most three rounds for each peer: UCP may handle a disconnection next.
+// It takes all that has arrived, which is at most five rounds for each peer: UCP may handle a disconnection next.
+static unsigned take_events(struct interface *i) {
     unsigned total = 0;
-    for (int round = 0; round == 0 || (i->delivered == HL_UCT_EVENTS && round < 3 * i->port.peers); round++) {
+    for (int round = 0; round == 0 || (i->delivered == HL_UCT_EVENTS && round < 5 * i->port.peers); round++) {
         int64_t count = TO_GO(HL_UCT_PROGRESS, .object = i->go);
         for (i->handed = count, i->delivered = 0; i->delivered < count; total++) deliver(i, &i->port.events[i->delivered++]);
         i->handed = 0;
     }
-    return total + hl_resume(i);
+    return total;
+}
+
+static unsigned progress(uct_iface_h iface) {
+    struct interface *i = (struct interface *)iface;
+    if (i->progressing) return 0; // from a callback, while its message is being read
+    i->progressing = true;
+    unsigned total = hl_poll_shortcuts(i);
+    if (total > 0) __atomic_thread_fence(__ATOMIC_SEQ_CST); // Go may have left a flush unanswered for those cells
+    if (hl_needs_go(i)) total += take_events(i);
+    i->progressing = false;
+    return ucs_list_is_empty(&i->waiting) ? total : total + hl_resume(i);
 }
 
 static ucs_status_t get_bell(uct_iface_h iface, int *out) { return *out = ((struct interface *)iface)->port.bell, UCS_OK; }
@@ -165,6 +176,7 @@ static ucs_status_t start(struct interface *i, const char *device) {
     while (result > 0 && strcmp(all[result - 1].name, device) != 0) result--;
     if (result <= 0) return result ?: UCS_ERR_NO_DEVICE;
     i->device = all[result - 1];
+    hl_watch_forks();
     if (!(i->port.scratch = malloc(HL_UCT_MESSAGE))) return UCS_ERR_NO_MEMORY;
     if ((i->port.bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0) return perror("hetlink: eventfd"), UCS_ERR_IO_ERROR;
     result = TO_GO(HL_UCT_OPEN, .name = device, .out = &i->port);

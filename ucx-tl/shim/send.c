@@ -15,7 +15,10 @@ enum { SHORT_PARTS = 1 << 30 };
 
 static char *scratch_of(struct endpoint *e) { return interface_of(e)->port.scratch; }
 
-static ucs_status_t send_packed(struct endpoint *e, uint8_t id, size_t size) { return TO_GO(HL_UCT_SEND, .object = e->go, .id = id, .size = size); }
+static ucs_status_t send_packed(struct endpoint *e, uint8_t id, size_t size) {
+    ucs_status_t status = hl_send_short(e, id, scratch_of(e), size);
+    return status != UCS_ERR_NO_RESOURCE ? status : TO_GO(HL_UCT_SEND, .object = e->go, .id = id, .size = size);
+}
 
 static ucs_status_t am_zcopy(uct_ep_h ep, uint8_t id, const void *header, unsigned header_size, const uct_iov_t *parts, size_t count, unsigned flags,
                              uct_completion_t *completion) {

@@ -45,18 +45,24 @@ void hl_register(void);
 void hl_complete(uct_completion_t *completion, ucs_status_t status);
 
 // interface.c
+enum { SHORT_MESSAGE = 9 * HL_UCT_CELL_BYTES }; // 2 KiB and UCP's headers
+
 struct interface {
     struct base_interface super;
     struct hl_uct_device device;
     uintptr_t go; // 0 for the one that copies
     struct hl_uct_port port;
     int handed, delivered;   // events of the running progress call
+    bool progressing;
+    unsigned quiet_calls;
+    _Alignas(16) char gathered[SHORT_MESSAGE]; // from a shortcut's cells
     ucs_list_link_t waiting; // endpoints with pending requests
     struct endpoint *resuming;
     struct worker_share *share;
     ucs_list_link_t in_worker;
     unsigned enabled; // the kinds of progress that UCX wants
 };
+void hl_deliver(struct interface *i, unsigned id, void *bytes, size_t size);
 ucs_status_t hl_list_devices(struct domain *domain, struct device_resource **list, unsigned *count);
 ucs_status_t hl_open_interface(struct domain *domain, struct worker *worker, const uct_iface_params_t *params, const void *settings, uct_iface_h *out);
 
@@ -69,7 +75,7 @@ void hl_disable_progress(uct_iface_h iface, unsigned flags);
 // endpoint.c
 struct endpoint {
     uct_ep_t super;
-    int gate;
+    struct hl_uct_state state;
     uintptr_t go;
     unsigned char peer[HL_UCT_NAME_SIZE];
     uct_pending_req_t *first, *last;
@@ -83,6 +89,13 @@ bool hl_can_resume(struct interface *i);
 
 // send.c
 void hl_add_send_functions(uct_iface_ops_t *functions);
+
+// shortcut.c
+void hl_watch_forks(void);
+ucs_status_t hl_send_short(struct endpoint *e, uint8_t id, const char *bytes, size_t size); // UCS_ERR_NO_RESOURCE leaves it to Go
+unsigned hl_read_shortcut(struct interface *i, struct hl_uct_shortcut *s, uint64_t handled);
+unsigned hl_poll_shortcuts(struct interface *i);
+bool hl_needs_go(struct interface *i);
 
 // copy.c
 void hl_add_copy_functions(uct_iface_ops_t *functions);

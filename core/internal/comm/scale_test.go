@@ -70,11 +70,11 @@ func crowd(t testing.TB, size int) (joining, reducing time.Duration, each usage)
 	return joining, reducing, usage{(after.kibibytes - before.kibibytes) / size, (after.descriptors - before.descriptors) / size}
 }
 
-// A rank has a listener, and two links to each neighbour in the cube's seven dimensions, one of which the ring shares.
+// A rank has a listener, and a link to each neighbour in the cube's seven dimensions, and one more in the ring.
 // Its link to the root may not have closed yet.
 func TestRanksOpenOnlyTheLinksThatTheyUse(t *testing.T) {
 	_, _, each := crowd(t, 128)
-	require.LessOrEqual(t, each.descriptors, 1+2*7+1+1)
+	require.LessOrEqual(t, each.descriptors, 1+7+1+1)
 }
 
 func BenchmarkManyRanks(b *testing.B) {

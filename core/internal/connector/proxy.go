@@ -28,6 +28,7 @@ type pump struct {
 	channel  *link.Channel
 	fifo     mem.FIFO
 	sends    bool
+	polls    bool           // it is the first on its link
 	requests []link.Request // one for each slot
 	question *link.Request  // if the requests are for the answers
 	posted   uint64
@@ -63,6 +64,7 @@ func (x *Proxy) add(c *Connector, byKernel bool) {
 	p.postAll() // before the pool has it, which may be asleep
 	x.adding.Lock()
 	defer x.adding.Unlock()
+	p.polls = !slices.ContainsFunc(x.pumps(), func(earlier *pump) bool { return earlier.channel.PollsWith(p.channel) })
 	all := append(slices.Clone(x.pumps()), p)
 	x.all.Store(&all)
 }
@@ -119,9 +121,9 @@ func (x *Proxy) Poll(hot bool) {
 		return
 	}
 	for _, p := range x.pumps() {
-		if hot {
+		if p.polls && hot {
 			p.channel.Poll()
-		} else {
+		} else if p.polls {
 			p.channel.Rest()
 		}
 	}

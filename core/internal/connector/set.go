@@ -81,10 +81,14 @@ func (s *Set) Channels() (channels []*link.Channel) {
 	return channels
 }
 
-// open gives a connector its channel, which the sender dials.
+// open gives a connector its channel.
 func (s *Set) open(ctx context.Context, c *Connector) (err error) {
 	var v bootstrap.Visitor
-	if tag := wire.TagConnector + uint64(c.Plane); c.Sends {
+	tag, dials := wire.TagConnector+uint64(c.Plane), s.topology.Dials(c.Path)
+	if dials != c.Sends {
+		tag += wire.ToVisitor
+	}
+	if dials {
 		v.Channel, err = s.peers.Visit(ctx, c.Peer, tag, wire.Visit{})
 	} else {
 		v, err = s.peers.Await(ctx, c.Peer, tag)

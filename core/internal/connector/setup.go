@@ -10,10 +10,8 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/link"
-	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
-	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/logging"
 )
 
@@ -121,7 +119,7 @@ func (s setup) tryShared(ctx context.Context) error {
 	if s.FIFO.OnGPU {
 		size = s.FIFO.DataOffset()
 	}
-	segment, trouble := s.shareSegment(ctx, size)
+	segment, trouble := s.Channel().ShareSegment(ctx, size, s.Sends)
 	if trouble == nil {
 		var pinned gpu.Pinned
 		pinned, trouble = gpu.Pin(s.device, segment)
@@ -133,26 +131,4 @@ func (s setup) tryShared(ctx context.Context) error {
 		unshared.Do(func() { logging.Log.Warn("cannot share a FIFO; copying through the lane instead", "cause", failed) })
 	}
 	return err
-}
-
-// shareSegment passes a new segment from the FIFO's writer to its reader.
-func (s setup) shareSegment(ctx context.Context, size int) (segment *mem.Segment, err error) {
-	socket, err := s.Channel().SideSocket(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer socket.Close()
-	ctx, cancel := awake.WithTimeout(ctx, s.peers.Node.Timeout(), context.DeadlineExceeded)
-	defer cancel()
-	if err = socket.Within(ctx, func() (err error) {
-		if !s.Sends {
-			segment, err = mem.Receive(socket, size)
-		} else if segment, err = mem.NewShared(size); err == nil {
-			err = segment.Send(socket)
-		}
-		return err
-	}); err != nil && segment != nil {
-		segment.Close()
-	}
-	return segment, err
 }

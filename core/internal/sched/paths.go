@@ -51,6 +51,14 @@ func (t *Topology) Way(p Path) work.Way { return work.WayOf(int(p.Plane)*t.Size+
 // Ways returns the first number that no path has.
 func (t *Topology) Ways() int { return 2 * len(planes) * t.Size }
 
+// Dials reports whether this rank opens a path's channel. The sender does, but neighbours in the cube leave both to the lower, and so share a link.
+func (t *Topology) Dials(p Path) bool {
+	if p.Plane == cubePlane {
+		return t.Rank < p.Peer
+	}
+	return p.Sends
+}
+
 // IsShort reports whether a path's slots have only NoticeSlot bytes.
 func (t *Topology) IsShort(p Path) bool {
 	return planes[p.Plane].shortInside && t.IsMate(p.Peer) && (p.Plane != UserPlane || !t.InOneCCL())

@@ -14,7 +14,8 @@ const (
 	TagMessages = 28 // the channel and its siblings are an endpoint, for tagged messages to you
 	TagProgress = 29 // how many calls have you made? The answer has this tag too
 
-	TagConnector = 64 // plus a plane's number, below 64: make the connector from me on that plane
+	TagConnector = 64 // plus a plane's number, below 32: make the connector from me on that plane
+	ToVisitor    = 32 // added to that: the one to me
 )
 
 // Visit says who has opened a channel, and for a split what it wishes.
