@@ -206,16 +206,19 @@ func (b *butterfly) reduce(halvings int) {
 	}
 }
 
-// broadcast is reduce backwards. Its sends need not wait for each other.
+// broadcast is reduce backwards.
 func (b *butterfly) broadcast(halvings int) {
 	away := b.corner ^ b.cornerOf(b.Root)
 	pass := func(dim int, own, other span.Span) {
 		if away>>dim&1 == 0 {
 			b.send(b.neighbour(dim), other)
-			return
+		} else {
+			b.receive(b.neighbour(dim), own)
 		}
-		b.receive(b.neighbour(dim), own)
-		b.endPhase()
+		// Short sends may go together. A long one has the bus to itself, since most ranks wait for the first.
+		if away>>dim&1 != 0 || other.Size() >= uint64(b.MinChunk) {
+			b.endPhase()
+		}
 	}
 	if away == 0 && b.Root != b.Rank {
 		b.receive(b.Root, b.whole)

@@ -89,21 +89,28 @@ func offerHierarchical(t *Topology, c Collective) (int, time.Duration) {
 	if t.hosts > 1 { // the smallest island's NICs are the limit
 		hop, lanes = t.Far, min(lanes, uint64(t.hostNICs())*max(lanes*uint64(t.hosts)/uint64(t.Size), 1))
 	}
-	crossing := c.Total - c.Total/islands
-	if c.rooted() {
-		crossing = c.Total
-	}
+	stages, crossing := divideUp(h.length, h.step), c.Total-c.Total/islands
 	fixed, inside := t.libraryTimes(c.Total)
+	if c.rooted() { // one library works before the crossing and the others after it, and a stage goes from island to island
+		fixed, inside, crossing = 2*fixed, inside+inside/time.Duration(stages), c.Total+c.Total/stages*(islands-2)
+	}
 	fixed += time.Duration(islands-1) * (time.Duration(hop.Latency) + t.chunkTime(c.Total/islands/lanes))
-	across, stages := flowTime(crossing/lanes, hop.Rate), time.Duration(divideUp(h.length, h.step))
-	hidden := min(inside, across) / stages * (stages - 1)
-	if t.spread { // the library needs the same NICs
-		hidden = 0
+	across, hidden := flowTime(crossing/lanes, hop.Rate), time.Duration(0)
+	if !t.spread { // or the library needs the same NICs
+		hidden = min(inside, across) / time.Duration(stages) * time.Duration(stages-1)
 	}
-	if c.rooted() { // one island's library works before the crossing, and the others' after it
-		inside *= 2
+	_, opening := h.offerTail()
+	return 0, opening + passes*(fixed+inside+across-hidden)
+}
+
+// offerTail is the butterfly's offer for it, or without one the time of a notice.
+func (h *hierarchical) offerTail() (variant int, cost time.Duration) {
+	if h.tail == 0 {
+		return 0, h.stepTime(h.ring, 0)
 	}
-	return 0, t.stepTime(t.ring, 0) + passes*(fixed+inside+across-hidden)
+	tail := h.Collective
+	tail.Total = h.tail
+	return offerButterfly(h.Topology, tail)
 }
 
 func buildHierarchical(s *Schedule, t *Topology, c Collective, _ int) {
@@ -111,9 +118,7 @@ func buildHierarchical(s *Schedule, t *Topology, c Collective, _ int) {
 	if h.cutStages(); h.tail == 0 {
 		s.addNotice(t, &c)
 	} else {
-		tail := c
-		tail.Total = h.tail
-		variant, _ := offerButterfly(t, tail)
+		variant, _ := h.offerTail()
 		s.addButterfly(t, c, span.Of(h.length-h.tail, h.tail), variant)
 	}
 	if c.Kind == wire.Broadcast && c.Dst == 0 {
