@@ -118,7 +118,7 @@ out/race/libhetlink.so: $(filter dist/lib/%,$(DIST))
 	@rm -rf $(@D) && cp -a dist/lib $(@D) && rm $@
 	@$(call build_library,$@,-race,-Xlinker -Ttext-segment=0x8000000)
 
-.PHONY: rig demo test test-quick test-rdma test-long soak test-gpu gpu-kit bench-host bench-ranks bench-cpu bench-rdma bench lint
+.PHONY: rig demo test test-quick test-rdma test-long soak test-gpu gpu-kit bench-host bench-ranks bench-simulation bench-cpu bench-rdma bench lint
 rig: all $(RIG)
 $(RIG): | out
 out:
@@ -186,13 +186,16 @@ bench-host: out/host.test out/codec.test
 bench-ranks:
 	$(GO) test ./core/internal/comm -run - -bench ManyRanks -benchtime 1x
 
+bench-simulation:
+	$(GO) test ./core/internal/sched -run - -bench SimulatedClusters -benchtime 1x
+
 bench-cpu:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory -j2 rig
-	$(GO) test ./tests/e2e -v -timeout 1h -run - -bench 'Provider|TorchBackend|UCX|Encryption|Growth|Idle' -benchtime 1x
+	$(GO) test ./tests/e2e -v -timeout 1h -run - -bench 'Provider|TorchBackend|UCX|Encryption|Growth|Idle|Join' -benchtime 1x
 
 # One at a time, even under -j, or they would measure each other.
-BENCHMARKS := bench-packing bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-transports bench-growth
+BENCHMARKS := bench-packing bench-grid bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-transports bench-growth
 .PHONY: $(BENCHMARKS)
 bench:
 	@$(MAKE) --no-print-directory -j1 bench-host $(BENCHMARKS)
@@ -200,7 +203,7 @@ bench:
 bench-all-reduce: gpu-kit
 	$(PYTHON) tests/gpu/bench.py
 
-bench-packing bench-tail bench-collectives bench-training bench-backend: bench-%: gpu-kit
+bench-packing bench-grid bench-tail bench-collectives bench-training bench-backend: bench-%: gpu-kit
 	$(PYTHON) tests/gpu/bench_$*.py
 
 .PHONY: bench-against

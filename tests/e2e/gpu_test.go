@@ -114,6 +114,15 @@ func TestGPUIslands(t *testing.T) {
 			j.joinIslands("AAB").transfersProgressInsideAndAcrossAtOnce()
 			j.allReduce(float32s, 6_500_017, sum, layout{})
 		},
+		"the butterfly": func(j *job) {
+			j.options.Env = append(j.options.Env, algorithm("butterfly"), "CUDA_DEVICE_MAX_CONNECTIONS=1")
+			j.joinIslands("AABhr").takesEveryRootAndSize()
+			j.endsWithTheSameBits()
+		},
+		"the butterfly in graphs": func(j *job) {
+			j.options.Env = append(j.options.Env, algorithm("butterfly"))
+			j.joinIslands("AABB").replaysGraphs()
+		},
 		"ranks that disagree": func(j *job) {
 			j.joinIslands("AAAB").disagree(500_000, 500_001, float32s.Code, sum)
 			j.abortAll(j.ranks[1:2])

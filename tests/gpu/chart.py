@@ -1,10 +1,18 @@
-"""Draws the rate and the time of an all-reduce against its size."""
+"""Draws what the benchmarks have measured."""
 
 from pathlib import Path
 
 from contenders import GIB, KIB, MIB, label
 from matplotlib import rc_context
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+
+Grid = dict[str, dict[int, float]]  # by collective and size
+
+
+def save(figure: Figure, path: Path) -> None:
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
 
 
 def draw(path: Path, title: str, curves: dict[str, dict[int, float]], limit: float) -> None:
@@ -28,5 +36,20 @@ def draw(path: Path, title: str, curves: dict[str, dict[int, float]], limit: flo
         axes.grid(which="both", alpha=0.3)
     figure.suptitle(f"Float32 all-reduce: {title}")
     figure.legend(loc="outside right center")
-    with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(path)
+    save(figure, path)
+
+
+def draw_grids(path: Path, grids: dict[str, Grid]) -> None:
+    """Takes shares of the best Socket's time."""
+    figure = Figure(figsize=(8, 2.3 * len(grids)), layout="constrained")
+    for axes, (name, grid) in zip(figure.subplots(len(grids)), grids.items(), strict=True):
+        shares, sizes = [list(row.values()) for row in grid.values()], next(iter(grid.values()))
+        axes.imshow(shares, cmap="coolwarm", norm=LogNorm(1 / 4, 4), aspect="auto")
+        axes.set_xticks(range(len(sizes)), [label(size) for size in sizes])
+        axes.set_yticks(range(len(grid)), list(grid))
+        axes.set_title(name)
+        for y, row in enumerate(shares):
+            for x, share in enumerate(row):
+                axes.text(x, y, f"{share:.2f}", ha="center", va="center")
+    figure.suptitle("Time, as a share of the best-tuned NCCL Socket's")
+    save(figure, path)

@@ -18,6 +18,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 LIB = HERE.parents[1] / "dist" / "lib"
 OUT = HERE.parents[1] / "out"
+IN_LIBRARY = {"HETLINK_ALGORITHM": "library"}  # which the cost model spares a slow one
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 PORTS = random.sample(range(21000, 32000), 4000)
 

@@ -18,7 +18,7 @@ class Hazards(unittest.TestCase):
             (letters, ending): (
                 ["hazards.py", "late", ending],
                 len(letters),
-                launch.islands(letters, "tcp", HETLINK_TIMEOUT="4"),
+                launch.islands(letters, "tcp", HETLINK_TIMEOUT="4", **launch.IN_LIBRARY),
             )
             for letters in ("ab", "aab")
             for ending in ("destroy", "exit")
@@ -30,7 +30,7 @@ class Hazards(unittest.TestCase):
                 )
 
     def test_abort_passes_no_half_result_to_a_rank_that_hears_late(self):
-        env = launch.islands("aab", "shm", TORCH_NCCL_ASYNC_ERROR_HANDLING="0")
+        env = launch.islands("aab", "shm", TORCH_NCCL_ASYNC_ERROR_HANDLING="0", **launch.IN_LIBRARY)
         self.assertFalse(launch.run(["hazards.py", "unheard"], 3, env)[1]["went_on"])
 
     def test_jax_goes_through_hetlink(self):

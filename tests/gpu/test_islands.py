@@ -20,6 +20,9 @@ class SharedGPU(unittest.TestCase):
         for letter, rank in zip(letters, ranks, strict=True):
             sent = zip(letters, rank.get("sent", [0] * 4), strict=True)
             expected += sum(size for other, size in sent if other != letter)
+        if name == "graph":  # a tail goes by the butterfly, which sends it 8 times and not twice
+            runs, size = ranks[0]["sums"]
+            expected += 6 * runs * (size % {"aabb": 64, "aaba": 96}[letters])
         if name == "ddp inside an island":
             expected = 0
         crossed = sum(rank["crossed"] for rank in ranks)
@@ -32,9 +35,16 @@ class SharedGPU(unittest.TestCase):
     def test_workloads_on_the_backend(self):
         self.check_workloads(launch.backend, (("aabb", "tcp"), ("aaba", "shm")))
 
+    def test_workloads_by_the_algorithms_that_the_model_chooses(self):
+        command = ["islands.py", str(self.replays)]
+        jobs = {case: (command, 4, launch.islands(*case)) for case in SharedGPU.cases}
+        for (letters, lane), results in launch.run_all(jobs):
+            with self.subTest(letters, lane=lane):
+                launch.assert_carried(results(), lane, 10_000_000)
+
     def check_workloads(self, route, cases):
         command = ["islands.py", str(self.replays)]
-        jobs = {case: (command, 4, route(*case)) for case in cases}
+        jobs = {case: (command, 4, route(*case, **launch.IN_LIBRARY)) for case in cases}
         for (letters, lane), results in launch.run_all(jobs):
             with self.subTest(letters, lane=lane):
                 results = results()

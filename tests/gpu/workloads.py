@@ -201,5 +201,6 @@ def graph(replays):
             assert torch.equal(x, 4 * expected), f"the eager call after replay {turn}"
     runs = replays + eager
     block = runs * 4 * count
-    # The short sum goes without NCCL, so two ranks also trade it inside their islands.
-    return {"reduced": 4 * block + runs * 12, "spread": 8 * block + runs * 48, "sent": [block] * 4}
+    # The short sum goes by the butterfly, in which each of the four ranks sends it twice.
+    sizes = {"reduced": 4 * block, "spread": 8 * block + runs * 8 * 12, "sent": [block] * 4}
+    return {**sizes, "sums": (runs, 16 * count)}
