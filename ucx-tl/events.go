@@ -39,6 +39,7 @@ func (q *events) message(from *connection, id uint64, bytes []byte) {
 // drain has the shim read the cells that come before a connection's next message.
 func (q *events) drain(from *connection) {
 	from.draining++
+	from.peer.unread++
 	q.waiting.Push(event{drained: from, told: C.struct_hl_uct_event{
 		kind: C.HL_EVENT_CELLS, buffer: C.uintptr_t(uintptr(unsafe.Pointer(from.shortcut.shim))), size: C.size_t(from.next),
 	}})
@@ -77,6 +78,8 @@ func (q *events) hand(to *port) (count int) {
 			continue
 		case next.from != nil:
 			next.from.peer.unread--
+		case next.drained != nil:
+			next.drained.peer.unread--
 		case next.told.kind == C.HL_EVENT_DONE:
 			next.ep.untold--
 		}

@@ -46,7 +46,8 @@ type iface struct {
 	// Only the worker runs the first. The engine runs the second too, for a worker that does not.
 	forWorker, forAnyone readyList
 	polled, armed        atomic.Bool
-	accesses             atomic.Int32 // puts and gets that have yet to wake the worker
+	accesses             atomic.Int32                  // puts and gets that have yet to wake the worker
+	dueAt                atomic.Pointer[atomic.Uint64] // the port's word, for as long as there is a port
 	wake, handback       endpoint.Bell
 
 	ctx     context.Context
@@ -66,6 +67,7 @@ func openInterface(device string, p *port) (i *iface, err error) {
 		i.name = i.listener.LocalName()
 	}
 	*(*endpoint.ShortName)(unsafe.Pointer(&p.name)) = i.name.Short()
+	i.dueAt.Store(word(&p.due))
 	i.forWorker.call, i.forAnyone.call = i.ring, func() { i.due(); i.wake.Ring() }
 	i.ctx, i.stop = context.WithCancel(context.Background())
 	i.background(i.accept)
@@ -223,6 +225,7 @@ func (i *iface) close() {
 	for _, e := range left {
 		e.destroy()
 	}
+	i.dueAt.Store(new(atomic.Uint64))
 	i.listener.Close()
 	i.locked(func() {
 		i.forAnyone.run() // a peer's flush may be waiting for its answer

@@ -180,7 +180,12 @@ func (p *peer) answerIdle() {
 func (c *connection) lookAhead() {
 	for n := c.next; n < c.reposts; n++ {
 		p, _ := c.slot(n)
-		if !p.over() || p.Err() != nil || p.Tag() >= tagMessage || c.shortcut.hasCellBefore(n) || (p.Tag() == tagResumes && !c.peer.hasMoved) {
+		if !p.over() || p.Err() != nil || p.Tag() >= tagMessage || (p.Tag() == tagResumes && !c.peer.hasMoved) {
+			return
+		}
+		if c.shortcut.hasCellBefore(n) { // the shim reads it without a word, so the engine looks again after a nap
+			c.peer.iface.polled.Store(true)
+			c.questions.stir()
 			return
 		}
 		c.peer.hasMoved = c.peer.hasMoved || p.Tag() == tagMoved

@@ -16,7 +16,7 @@ import (
 // shortcut lets the shims of two interfaces on one host pass short active messages through shared memory, without
 // entering Go. It lies beside a connection, and shim/shortcut.c says how the two stay in order. Go decides when it is used:
 //
-//   - The receiver opens it while its worker polls that connection. Otherwise the sender takes the connection, whose link wakes the worker.
+//   - The receiver opens it while its worker polls that connection and has not armed. Otherwise the sender takes the connection, whose link wakes the worker.
 //   - The shim leaves Go out of a progress call while every line that is polled has a shortcut, and nothing is due.
 //
 // A connection without one has nil.
@@ -60,14 +60,16 @@ func (s *shortcut) announceAccess() {
 	}
 }
 
-// hasCellBefore reports whether the shim has yet to read one that was sent before the connection's nth message. Any thread may ask.
+// hasCellBefore reports whether the shim has yet to read one that was sent before the connection's nth message, or may have. Any thread may ask.
 func (s *shortcut) hasCellBefore(n int) bool {
 	if s == nil {
 		return false
 	}
-	next := word(&s.shim.consumed).Load()
+	consumed := word(&s.shim.consumed)
+	next := consumed.Load()
 	cell := &s.shim.in.cells[next%C.HL_UCT_CELLS]
-	return atomic.LoadUint32((*uint32)(&cell.number)) == uint32(next+1) && int32(uint32(cell.messages)-uint32(n)) <= 0
+	due := atomic.LoadUint32((*uint32)(&cell.number)) == uint32(next+1) && int32(uint32(cell.messages)-uint32(n)) <= 0
+	return due || consumed.Load() != next // the shim is reading, and the cell may be a later one already
 }
 
 // setOpen tells the sender whether anybody looks. After closing it, the caller must look once more.
@@ -117,7 +119,7 @@ func (c *connection) closeShortcut() {
 
 // due has the shim's next progress call enter Go.
 func (i *iface) due() {
-	if due := word(&i.port.due); due.Load() == 0 {
+	if due := i.dueAt.Load(); due.Load() == 0 {
 		due.Store(1)
 	}
 }
@@ -143,7 +145,7 @@ func (i *iface) publish() {
 		if now := C.uint64_t(word(&c.shortcut.shim.in.accesses).Load()); now != c.shortcut.shim.accesses {
 			c.shortcut.shim.accesses, i.lively = now, lingers
 		}
-		if c.shortcut.setOpen(true); i.waiting.Len() == 0 {
+		if c.shortcut.setOpen(!i.armed.Load()); i.waiting.Len() == 0 {
 			c.shortcut.shim.handled = C.uint64_t(c.next)
 		}
 		i.port.shortcuts[count], count, quiet = c.shortcut.shim, count+1, quiet && c.held == nil

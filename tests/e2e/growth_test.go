@@ -185,3 +185,24 @@ func BenchmarkIdle(b *testing.B) {
 		}
 	})
 }
+
+// BenchmarkIdleGroups has 200 communicators of four GPU ranks, each of which has made a call.
+func BenchmarkIdleGroups(b *testing.B) {
+	const groups, watch = 200, 10 * time.Second
+	benchEachLane(b, func(b *testing.B, lane string) {
+		gpu := benchmarkedGPU()
+		j := newJob(b, harness.Lanes(lane)).join(gpu, gpu, gpu, gpu)
+		buffers := j.allocate(404)
+		for range groups - 1 {
+			j.among(j.split(make([][2]int, len(j.ranks))...), 0, 1, 2, 3).timedSum(buffers, 404)
+		}
+		r := j.ranks[0]
+		time.Sleep(time.Second)
+		start, _ := activity(j, r)
+		time.Sleep(watch)
+		end, _ := activity(j, r)
+		j.carried(lane, groups*404)
+		b.ReportMetric(100*(end-start).Seconds()/watch.Seconds(), "%-of-a-core")
+		b.ReportMetric(float64(j.metric(r, pinnedBytes))/groups/(1<<20), "MiB-pinned/group")
+	})
+}

@@ -210,6 +210,7 @@ func TestUCXKeepsTheOrderOfAFlood(t *testing.T) {
 func TestUCXKeepsTheOrderOfShortAndLongMessagesAndWakesForBoth(t *testing.T) {
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
 		require.Greater(t, sentIn(t, u.run(t, "mixed", harness.Lanes(lane)), lane), 1<<20)
+		require.Greater(t, sentIn(t, u.run(t, "armed", harness.Lanes(lane)), lane), 4*8)
 	})
 }
 
@@ -224,6 +225,7 @@ func TestUCXDeliversWhatWasSentBeforeAClose(t *testing.T) {
 func TestUCXFlushWaitsUntilThePeersWorkerHasHadItsMessages(t *testing.T) {
 	eachUCX(t, func(t *testing.T, u ucx, lane string) {
 		require.Greater(t, sentIn(t, u.run(t, "flushing", harness.Lanes(lane)), lane), 4*8)
+		require.Greater(t, sentIn(t, u.run(t, "flushing_behind", harness.Lanes(lane)), lane), 3000)
 	})
 }
 

@@ -12,7 +12,7 @@
 
 // Each allocation takes the first free window of inaccessible addresses. Its
 // bytes lie at the same place in a second such space.
-enum { WINDOWS = 1024, MAPPINGS = 2048, ANONYMOUS = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE };
+enum { WINDOWS = 2048, MAPPINGS = 2048, ANONYMOUS = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE };
 static const uint64_t WINDOW = 6ull << 30, SPACE = WINDOWS * (6ull << 30);
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

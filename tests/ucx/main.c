@@ -1,4 +1,5 @@
 // ucx <scenario> [<vendor of side 0> <vendor of side 1>]
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <string.h>
@@ -146,6 +147,46 @@ static void flushing(void) {
         if (meet(), side == 0) MUST(await(late ? ucp_ep_flush_nbx(ep, &plain) : request) == UCS_OK);
         meet();
     }
+}
+
+// Both sides have had short messages, so that the next may take a shortcut.
+static void warm_up(W word) {
+    for (W i = 0; i < 3; i++) swap(allocate(8), word, 8, i), meet_working();
+    MUST(await(ucp_ep_flush_nbx(ep, &plain)) == UCS_OK), meet_working(), meet();
+}
+
+static void dawdle(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *unused) { meet(), usleep(50000); }
+
+// The flush comes while side 1 is in the callback of a long message, with a short one behind it. Then side 1 makes no more calls.
+static void flushing_behind(void) {
+    start(UCS_THREAD_MODE_SINGLE), connect_workers();
+    W bytes = allocate(3000);
+    warm_up(bytes);
+    if (side == 0) {
+        MUST(await(post_send(bytes, 3000, 1)) == UCS_OK && await(post_send(bytes, 8, 2)) == UCS_OK);
+        meet(), meet(), MUST(await(ucp_ep_flush_nbx(ep, &plain)) == UCS_OK);
+    } else {
+        ucp_request_param_t slow = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK, .cb.recv = dawdle};
+        void *first = ucp_tag_recv_nbx(worker, (void *)bytes, 3000, 1, ~0ull, &slow), *second = post_receive(bytes, 8, 2);
+        meet(), MUST(await(first) == UCS_OK && await(second) == UCS_OK);
+    }
+    meet();
+}
+
+// Side 1 progresses once more after it has armed, as another of its threads might.
+static void armed(void) {
+    int bell;
+    wakes = true;
+    start(UCS_THREAD_MODE_SINGLE), connect_workers();
+    W word = allocate(8);
+    warm_up(word);
+    if (side == 0) return meet(), MUST(await(post_send(word, 8, 1)) == UCS_OK), meet();
+    void *request = post_receive(word, 8, 1);
+    MUST(ucp_worker_get_efd(worker, &bell) == UCS_OK);
+    while (ucp_worker_progress(worker) > 0 || ucp_worker_arm(worker) != UCS_OK) continue;
+    ucp_worker_progress(worker), meet();
+    MUST(poll(&(struct pollfd){.fd = bell, .events = POLLIN}, 1, 20000) == 1 && await(request) == UCS_OK);
+    meet();
 }
 
 enum { REGION = 5000011, LONG = 1000003, GUARD = 4096 };
@@ -311,7 +352,7 @@ int main(int count, char **arguments) {
         SCENARIO(sizes),      SCENARIO(gigabyte),   SCENARIO(flood),     SCENARIO(passive), SCENARIO(fenced),
         SCENARIO(put_beyond), SCENARIO(get_before), SCENARIO(put_stale), SCENARIO(killed),  SCENARIO(exited),
         SCENARIO(closed),     SCENARIO(closing),    SCENARIO(atomics),   SCENARIO(both_ways), SCENARIO(overtaking),
-        SCENARIO(flushing),   SCENARIO(endless),    SCENARIO(mixed),
+        SCENARIO(flushing),   SCENARIO(endless),    SCENARIO(mixed),      SCENARIO(armed),   SCENARIO(flushing_behind),
     };
     if (count == 4) vendors[0] = arguments[2], vendors[1] = arguments[3];
     for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++)

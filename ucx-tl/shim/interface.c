@@ -125,7 +125,6 @@ static unsigned progress(uct_iface_h iface) {
     if (i->progressing) return 0; // from a callback, while its message is being read
     i->progressing = true;
     unsigned total = hl_poll_shortcuts(i);
-    if (total > 0) __atomic_thread_fence(__ATOMIC_SEQ_CST); // Go may have left a flush unanswered for those cells
     if (hl_needs_go(i)) total += take_events(i);
     i->progressing = false;
     return ucs_list_is_empty(&i->waiting) ? total : total + hl_resume(i);
