@@ -34,11 +34,12 @@ type Communicator struct {
 	audit      *audit
 	journal    *journal
 
-	calling    sync.Mutex // one call at a time; a host rank holds it throughout
-	schedule   sched.Schedule
-	group      sched.Group
-	scratch    exec.Scratch
-	streamless *streamless // nil unless a GPU rank has no streams
+	calling       sync.Mutex // one call at a time; a host rank holds it throughout
+	schedule      sched.Schedule
+	group         sched.Group
+	scratch       exec.Scratch
+	islandScratch uint64      // what the algorithms have asked for
+	streamless    *streamless // nil unless a GPU rank has no streams
 
 	leaving, freeing sync.Once
 }
@@ -59,12 +60,9 @@ func (c *Communicator) Collective(call sched.Call, stream uintptr) error {
 }
 
 // run is for a caller that holds calling.
-func (c *Communicator) run(collective sched.Collective, stream gpu.Stream) (err error) {
-	how := c.topology.Choose(collective)
-	if collective.Scratch, err = c.scratch.Reserve(c.self.Device, c.topology.ScratchFor(how)); err != nil {
-		return err
-	}
-	if err := c.schedule.Collective(c.topology, collective, how); err != nil {
+func (c *Communicator) run(collective sched.Collective, stream gpu.Stream) error {
+	collective.Scratch = c.islandScratch
+	if err := c.schedule.Collective(c.topology, collective, c.topology.Choose(collective)); err != nil {
 		return err
 	}
 	return c.execute(stream, nil)

@@ -43,7 +43,7 @@ func (c *Communicator) exchangeOn(stream gpu.Stream, others []uintptr, pattern w
 	if err := c.group.Sort(c.topology, transfers); err != nil {
 		return err
 	}
-	aside, err := c.scratch.Grow(c.self.Device, c.group.Untangle(pattern.Kind() == wire.AllToAll))
+	aside, err := c.scratch.Reserve(c.self.Device, c.group.Untangle(pattern.Kind() == wire.AllToAll))
 	if err != nil {
 		return fault.KindOf(err).Errorf("a receive overlaps a send, which must then go from a copy: %w", err)
 	}

@@ -207,7 +207,7 @@ func (c *Communicator) hearNext() {
 	}
 }
 
-// settle gives the algorithms their paths, and a rank in an island its library's communicator.
+// settle gives the algorithms what they need, and a rank in an island its library's communicator.
 func (c *Communicator) settle(ctx context.Context, j *bootstrap.Joining, paths []sched.Path) error {
 	mates := c.topology.Mates()
 	id, err := c.self.shareID(ctx, j, len(mates) > 1 && mates[0] == c.topology.Rank)
@@ -215,6 +215,9 @@ func (c *Communicator) settle(ctx context.Context, j *bootstrap.Joining, paths [
 		return err
 	}
 	defer c.health.failWith(ctx)()
+	if c.islandScratch, err = c.scratch.Reserve(c.self.Device, c.topology.ScratchSize()); err != nil {
+		return err
+	}
 	if err := c.connect(paths); err != nil || len(mates) == 1 {
 		return err
 	}

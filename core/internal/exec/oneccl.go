@@ -46,7 +46,7 @@ func (e *Executor) runDetoured(s *sched.Schedule, g vendorccl.Group, p sched.Par
 	if written > 0 && device.Holds(p.Receive) {
 		out = 0
 	}
-	at, err := d.scratch.Grow(e.device, roundUp(in, wire.ChunkAlign)+out)
+	at, err := d.scratch.Reserve(e.device, roundUp(in, wire.ChunkAlign)+out)
 	if err != nil {
 		return err
 	}

@@ -19,6 +19,9 @@ func (s *Scratch) Reserve(device gpu.Device, size uint64) (address uint64, err e
 	if size <= s.size {
 		return s.address, nil
 	}
+	if s.size > 0 {
+		size = roundUp(size, 1<<max(bits.Len64(size)-2, 0)) // so that it is seldom outgrown
+	}
 	var free func()
 	if g, ok := device.(gpu.GPU); ok {
 		address, free, err = g.Alloc(size)
@@ -32,14 +35,6 @@ func (s *Scratch) Reserve(device gpu.Device, size uint64) (address uint64, err e
 	}
 	s.address, s.size, s.frees = address, size, append(s.frees, free)
 	return address, nil
-}
-
-// Grow is Reserve for a need that may rise little by little.
-func (s *Scratch) Grow(device gpu.Device, size uint64) (address uint64, err error) {
-	if s.size > 0 && size > s.size {
-		size = roundUp(size, 1<<max(bits.Len64(size)-2, 0)) // so that it is seldom outgrown
-	}
-	return s.Reserve(device, size)
 }
 
 // Free belongs inside gpu.Release.

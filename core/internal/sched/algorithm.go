@@ -24,7 +24,7 @@ type algorithm struct {
 	// paths, if set, returns those that build uses besides the ring's two. A rank makes them as it joins, so that no collective waits for that.
 	paths func(*Topology) []Path
 	// scratch, if set, returns the bytes of the device's memory that build uses.
-	scratch func(*Topology, Collective) uint64
+	scratch func(*Topology) uint64
 }
 
 const never = time.Duration(math.MaxInt64)
@@ -53,12 +53,22 @@ func (t *Topology) Paths() (all []Path) {
 	return all
 }
 
+// ScratchSize returns the bytes of the device's memory that any algorithm uses. A rank takes them as it joins: later
+// the program may hold all there is, and a driver may wait for kernels that in turn wait for this rank.
+func (t *Topology) ScratchSize() (most uint64) {
+	for _, a := range algorithms {
+		if a.scratch != nil {
+			most = max(most, a.scratch(t))
+		}
+	}
+	return most
+}
+
 // Choice is how a call is to run.
 type Choice struct {
 	by      *algorithm
 	variant int
 	cost    time.Duration
-	Scratch uint64 // bytes of the device's memory that it needs
 }
 
 // Choose returns the algorithm that has been asked for if that suits the call, and otherwise the quickest.
@@ -73,24 +83,7 @@ func (t *Topology) Choose(c Collective) Choice {
 			}
 		}
 	}
-	if best.by.scratch != nil {
-		best.Scratch = best.by.scratch(t, c)
-	}
 	return best
-}
-
-// ScratchFor returns the memory to have for a call. There are only two amounts, since what has been outgrown cannot be freed.
-func (t *Topology) ScratchFor(how Choice) uint64 {
-	const little = 2 << 20
-	switch {
-	case how.Scratch == 0:
-		return 0
-	case how.Scratch <= little:
-		return little
-	case len(t.islands) > 1:
-		return 3 * stageRoom(t)
-	}
-	return uint64(t.Stride)
 }
 
 // Collective replaces the schedule by a call's.

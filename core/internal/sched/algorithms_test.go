@@ -108,9 +108,8 @@ func (c *trial) cast(t require.TestingT, by *algorithm) bool {
 		if by.name == "butterfly" {
 			how.variant = c.variant % a.butterflyVariants(&a.call)
 		}
-		require.LessOrEqual(t, how.Scratch, a.ScratchFor(how))
 		require.NoError(t, s.Collective(a.Topology, a.call, how))
-		a.memory[scratchAt], a.steps, c.actors = make([]byte, how.Scratch), s.Steps, append(c.actors, a)
+		a.memory[scratchAt], a.steps, c.actors = make([]byte, a.ScratchSize()), s.Steps, append(c.actors, a)
 		a.review(a.Paths())
 	}
 	require.Len(t, choices, 1, "ranks choose different algorithms")

@@ -29,15 +29,16 @@ func init() {
 		}})
 }
 
-func butterflyScratch(_ *Topology, c Collective) uint64 {
-	if c.delivers() {
+// butterflyScratch is the longest reduce or reduce-scatter. Few ranks do as well in their ring with a longer one.
+func butterflyScratch(t *Topology) uint64 {
+	if t.dims == 0 {
 		return 0
 	}
-	return c.Total
+	return min(uint64(t.Stride), uint64(t.corners())*512<<10)
 }
 
 func offerButterfly(t *Topology, c Collective) (best int, cost time.Duration) {
-	if cost = never; t.dims == 0 || c.Total == 0 || butterflyScratch(t, c) > uint64(t.Stride) {
+	if cost = never; t.dims == 0 || c.Total == 0 || (!c.delivers() && c.Total > butterflyScratch(t)) {
 		return 0, never
 	}
 	for variant := range t.butterflyVariants(&c) {

@@ -32,7 +32,7 @@ type Collective struct {
 	DstStart, DstLen uint64
 	Total            uint64 // bytes in the buffer
 	Signature        wire.Signature
-	Scratch          uint64 // the address of the memory that its Choice asks for
+	Scratch          uint64 // the address of the memory that Topology.ScratchSize asks for
 	work.Reduction
 }
 

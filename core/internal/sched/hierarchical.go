@@ -58,8 +58,8 @@ func hierarchicalPaths(t *Topology) []Path {
 	return paths
 }
 
-func hierarchicalScratch(t *Topology, c Collective) uint64 {
-	if c.delivers() {
+func hierarchicalScratch(t *Topology) uint64 {
+	if len(t.islands) < 2 {
 		return 0
 	}
 	return 3 * stageRoom(t) // three stages are under way at once
@@ -82,7 +82,7 @@ func partners(t *Topology, island int) iter.Seq2[int, int] {
 
 func offerHierarchical(t *Topology, c Collective) (int, time.Duration) {
 	h := hierarchical{Topology: t, Collective: c, length: c.Total}
-	if len(t.islands) < 2 || !h.cutStages() {
+	if len(t.islands) < 2 || t.dims == 0 || !h.cutStages() {
 		return 0, never
 	}
 	islands, passes, hop, lanes := uint64(len(t.islands)), c.passes(), t.Near, uint64(t.narrowest)

@@ -61,7 +61,7 @@ func (n Network) valid() bool {
 }
 
 func (s Sizes) valid() bool {
-	return s.Geometry.valid() && s.MinChunk > 0 && s.MinChunk%ChunkAlign == 0 && s.Network.valid() &&
+	return s.Geometry.valid() && s.MinChunk > 0 && s.MinChunk <= 1<<20 && s.MinChunk%ChunkAlign == 0 && s.Network.valid() &&
 		s.Small >= 2*pageSize && s.Small <= 1<<20 && s.Stride >= s.Small && s.Stride <= 64<<20
 }
 
