@@ -211,7 +211,7 @@ bench-against: gpu-kit
 	$(PYTHON) tests/gpu/bench_against.py $(or $(OTHER),$(error OTHER is the dist/lib of the other build)) $(CASES)
 
 bench-growth: gpu-kit
-	$(ON_GPU) out/e2e.test -test.run '^TestGPUGarbage$$' -test.v -test.bench 'Growth|Idle' -test.benchtime 1x
+	$(ON_GPU) out/e2e.test -test.run '^TestGPUGarbage$$' -test.v -test.bench 'Growth|Idle$$' -test.benchtime 1x
 
 bench-transports: gpu-kit
 	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Send|Forwarding|UCX|Provider|Encryption' -test.benchtime 1x

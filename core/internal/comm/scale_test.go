@@ -78,7 +78,7 @@ func TestRanksOpenOnlyTheLinksThatTheyUse(t *testing.T) {
 }
 
 func BenchmarkManyRanks(b *testing.B) {
-	for _, size := range []int{16, 128, 1024} {
+	for _, size := range []int{16, 128, 512} {
 		b.Run(fmt.Sprint(size), func(b *testing.B) {
 			joining, reducing, each := crowd(b, size)
 			b.ReportMetric(joining.Seconds()*1e3/float64(size), "ms-to-join/rank")
