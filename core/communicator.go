@@ -80,7 +80,8 @@ func join(ctx context.Context, id ID, self comm.Self) (c *Communicator, libraryI
 	if err != nil {
 		return nil, nil, err
 	}
-	self.Island, self.HostID, self.Kernel, self.Algorithm, self.Interfaces = cfg.Island, cfg.Host, cfg.Kernel, cfg.Algorithm, cfg.Interfaces
+	self.Island, self.HostID, self.Kernel = cfg.Island, cfg.Host, cfg.Kernel
+	self.Algorithm, self.Interfaces, self.Sockets = cfg.Algorithm, cfg.Interfaces, cfg.Sockets
 	if root.IsPlace() && cfg.KeyFile == "" {
 		return nil, nil, errNoKey
 	}

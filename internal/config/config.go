@@ -38,6 +38,7 @@ type Config struct {
 	Island     string
 	Host       string
 	CommID     string
+	Sockets    bool // NCCL_NET names them
 	Dir        string
 	PrivateDir bool // Dir is the default, which nobody else may own or enter
 	Timeout    time.Duration

@@ -37,7 +37,7 @@ func TestDefaults(t *testing.T) {
 func TestValuesAsPeopleTypeThem(t *testing.T) {
 	c, err := load(t, map[string]string{
 		"HETLINK_LANES": ` "SHM, tcp" `, "HETLINK_IFNAME": "^lo", "NCCL_SOCKET_IFNAME": "eth", "HETLINK_PORTS": "4000 - 4010",
-		"HETLINK_ISLAND": "'a b'", "HETLINK_DIR": "/run/x\r", "HETLINK_TIMEOUT": "1.5", "HETLINK_LOG": "Debug", "NCCL_HOSTID": "h",
+		"HETLINK_ISLAND": "'a b'", "HETLINK_DIR": "/run/x\r", "HETLINK_TIMEOUT": "1.5", "HETLINK_LOG": "Debug", "NCCL_HOSTID": "h", "NCCL_NET": "Socket",
 		"HETLINK_ADVERTISE": " [2001:DB8::1]:5000", "HETLINK_KEY_FILE": `"/run/key"`, "HETLINK_ENCRYPT": "Yes", "HETLINK_KERNEL": "Off", "HETLINK_PACK": "on", "HETLINK_ALGORITHM": "Ring",
 		"NCCL_IB_HCA": "'=mlx5_0:1'", "NCCL_IB_GID_INDEX": " 3", "NCCL_IB_TC": "0x6a", "NCCL_IB_SL": "1", "NCCL_IB_TIMEOUT": "50", "NCCL_IB_DISABLE": "1",
 	})
@@ -45,7 +45,7 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 	require.Equal(t, Config{
 		[]string{"shm", "tcp"}, "^lo", RDMA{true, "=mlx5_0:1", 3, 106, 1, 31}, 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true, Off,
 		Off, // as it is encrypted
-		"ring", "a b", "h", "", "/run/x", false, 1500 * time.Millisecond, Endpoint{}, slog.LevelDebug,
+		"ring", "a b", "h", "", true, "/run/x", false, 1500 * time.Millisecond, Endpoint{}, slog.LevelDebug,
 	}, c)
 }
 

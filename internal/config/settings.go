@@ -1,6 +1,9 @@
 package config
 
-import "math"
+import (
+	"math"
+	"strings"
+)
 
 type setting struct {
 	name     string
@@ -84,6 +87,10 @@ var settings = []setting{{
 	name: "NCCL_HOSTID", parse: func(c *Config, v string) bool { c.Host = v; return len(v) <= 255 },
 	accepts: "a name of at most 255 bytes",
 	help:    "Stands in for the host when [islands](preload.md#islands) are formed",
+}, {
+	name: "NCCL_NET", parse: func(c *Config, v string) bool { c.Sockets = strings.EqualFold(v, "socket"); return true },
+	accepts: "the name of one of NCCL's networks",
+	help:    "With `Socket`, the [cost model](algorithms.md#the-cost-model) knows that the islands' libraries are slow between hosts",
 }, {
 	name: "NCCL_IB_DISABLE", fallback: "0", tolerant: true, parse: number(math.MinInt, math.MaxInt, func(c *Config, n int) { c.RDMA.Off = n != 0 }),
 	accepts: "0 or 1",

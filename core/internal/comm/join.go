@@ -2,7 +2,6 @@ package comm
 
 import (
 	"context"
-	"os"
 	"slices"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
@@ -31,6 +30,7 @@ type Self struct {
 	Kernel     config.Switch
 	Algorithm  string // that it asks for
 	Interfaces string // the filter for those that TCP uses
+	Sockets    bool   // NCCL or RCCL has been told to use those
 	Streamless bool
 	Light      bool // it only has the ranks meet, and so needs no FIFOs to speak of; see Equip
 	Stays      bool // even ranks that are one island get a communicator of ours
@@ -53,8 +53,8 @@ func (s Self) member(node *link.Node) (m wire.Member, err error) {
 	if node.Mapper() != nil {
 		m.Features |= wire.FeatureIPC
 	}
-	if devices, _ := os.ReadDir("/sys/class/infiniband"); len(devices) > 0 {
-		m.Features |= wire.FeatureRDMADevice
+	if s.Sockets && s.Library != nil && info.Vendor != wire.XPU {
+		m.Features |= wire.FeatureSockets
 	}
 	if g, isGPU := s.Device.(gpu.GPU); isGPU && exec.Excuse(g, s.Kernel) != nil {
 		m.Features |= wire.FeatureCopies

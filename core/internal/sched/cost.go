@@ -44,15 +44,17 @@ func rateNetwork(members []wire.Member, local, ipc bool) wire.Network {
 		rate = min(rate, cmp.Or(m.Speed/8, unknownRate))
 		nics[m.Machine] |= m.Address.NICs
 	}
-	n.Far, n.LibraryFar = wire.Hop{Latency: tcpLatency, Rate: min(rate, overLoopback.Rate)}, wire.Hop{Latency: tcpLatency, Rate: min(rate, socketRate)}
+	// A library may have a fast network that hetlink cannot even see, such as Slingshot.
+	n.Far, n.LibraryFar = wire.Hop{Latency: tcpLatency, Rate: min(rate, overLoopback.Rate)}, wire.Hop{Latency: rdmaLatency, Rate: betweenGPUs.Rate}
 	if all(func(m wire.Member) bool { return m.Address.NICs != 0 }) {
 		n.Far, n.NICs = wire.Hop{Latency: rdmaLatency, Rate: min(rate, stagedRate)}, wire.MaxNICs
 		for _, ports := range nics {
 			n.NICs = min(n.NICs, uint32(bits.OnesCount32(uint32(ports))))
 		}
-		n.LibraryFar = wire.Hop{Latency: rdmaLatency, Rate: rate}
-	} else if !all(func(m wire.Member) bool { return m.Features&wire.FeatureRDMADevice == 0 }) {
-		n.LibraryFar = wire.Hop{Latency: rdmaLatency, Rate: betweenGPUs.Rate} // a network that only the library can use
+		n.LibraryFar.Rate = rate
+	}
+	if !all(func(m wire.Member) bool { return m.Features&wire.FeatureSockets == 0 }) {
+		n.LibraryFar = wire.Hop{Latency: tcpLatency, Rate: min(rate, socketRate)}
 	}
 	if ipc {
 		n.Near = overIPC

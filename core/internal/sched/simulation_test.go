@@ -30,6 +30,8 @@ func (c cluster) topology() *Topology {
 		m := &members[rank]
 		if m.Speed, m.Address.Lanes = c.mbps, wire.OffersSHM|wire.OffersTCP; c.rdma {
 			m.Address.NICs = 1 << (rank % c.perHost)
+		} else {
+			m.Features = wire.FeatureSockets
 		}
 	}
 	return NewTopology(wire.Roster{Sizes: ChooseSizes(members, c.ranks == c.perHost), Members: members}, 0)
@@ -89,6 +91,21 @@ func TestCostModelChoosesNearlyTheQuickestSchedule(t *testing.T) {
 					assert.LessOrEqual(t, took, best*3/2, "%+v, %v: %s %d, and not %s %d", c, collective.Signature, chosen.by.name, chosen.variant, other.by.name, other.variant)
 				}
 			}
+		}
+	}
+}
+
+// hetlink has only TCP here, but the library may have Slingshot.
+func TestLongCallsStayInALibraryWhoseNetworkIsUnknown(t *testing.T) {
+	for features, want := range map[uint64]string{0: "inside", wire.FeatureSockets: "ring"} {
+		members := membersOf([][]int{{0, 1, 2, 3}}, []int{0, 0, 1, 1})
+		for rank := range members {
+			members[rank].Speed, members[rank].Features, members[rank].Address.Lanes = 100_000, features, wire.OffersSHM|wire.OffersTCP
+		}
+		topology := NewTopology(wire.Roster{Sizes: ChooseSizes(members, false), Members: members}, 0)
+		for _, kind := range kinds {
+			_, c := callOf(topology, kind, 64<<20)
+			require.Equal(t, want, topology.Choose(c).by.name, c.Signature)
 		}
 	}
 }

@@ -23,12 +23,12 @@ func (v Vendor) String() string { return nameOf(v, "host", "cuda", "rocm", "xpu"
 
 // The features of a member.
 const (
-	FeatureIPC        = 1 << iota // it may use the IPC lane
-	FeaturePeerFIFOs              // another GPU may write a FIFO that lies in its own
-	FeatureLight                  // it will make no collective on this communicator
-	FeatureStays                  // it wants a communicator of ours even if the ranks are one island
-	FeatureRDMADevice             // its host has one, which its library may use even if hetlink cannot
-	FeatureCopies                 // it expects to do without the kernel
+	FeatureIPC       = 1 << iota // it may use the IPC lane
+	FeaturePeerFIFOs             // another GPU may write a FIFO that lies in its own
+	FeatureLight                 // it will make no collective on this communicator
+	FeatureStays                 // it wants a communicator of ours even if the ranks are one island
+	FeatureSockets               // its library has been told to use TCP between hosts
+	FeatureCopies                // it expects to do without the kernel
 )
 
 // Member is what a rank tells the root, and the root tells every rank.
