@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -41,11 +42,20 @@ func output(t testing.TB, cmd *exec.Cmd) string {
 	return string(out)
 }
 
+var portsTried atomic.Int32
+
+// freePort stays below those that the kernel deals out, so that nothing takes it before the program that gets it.
 func freePort(t testing.TB) string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	require.NoError(t, listener.Close())
-	return fmt.Sprint(listener.Addr().(*net.TCPAddr).Port)
+	const first, count = 10_000, 22_000
+	for range count {
+		port := fmt.Sprint(first + (os.Getpid()*997+int(portsTried.Add(1)))%count)
+		if listener, err := net.Listen("tcp", "127.0.0.1:"+port); err == nil {
+			require.NoError(t, listener.Close())
+			return port
+		}
+	}
+	require.FailNow(t, "no port is free")
+	return ""
 }
 
 var built = harness.Built
