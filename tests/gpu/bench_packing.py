@@ -30,7 +30,7 @@ class Case(NamedTuple):
 
 
 TCP, SHM, NET = PRELOAD["tcp"], PRELOAD["shm"], PLUGIN["tcp"]
-ISLANDS = Contender("preload tcp", launch.islands("aabb", "tcp"), "tcp")
+ISLANDS = Contender("preload tcp", launch.islands("aabb", "tcp", **launch.IN_LIBRARY), "tcp")
 CASES = {
     "shaped": Case([0, 1], [10, 25], [TCP, NET], trains=True),
     "loopback": Case([0, 0], [0], [TCP, unpacked(TCP), NET, unpacked(NET), SHM, unpacked(SHM)]),
