@@ -119,8 +119,7 @@ func TestShortCallsPassNoLibraryAndLongOnesDo(t *testing.T) {
 func TestButterflyNamesRanksThatDisagree(t *testing.T) {
 	for _, other := range [][3]int{{101, float32s.Code, sum}, {1_000_000, float32s.Code, sum}, {100, int32s.Code, sum}, {100, float32s.Code, prod}} {
 		j := newJob(t, algorithm("auto")).joinIslands("ccr")
-		j.disagree(100, other[0], other[1], other[2])
-		j.abortAll(j.ranks)
+		j.abortAll(j.disagree(100, other[0], other[1], other[2]))
 	}
 }
 

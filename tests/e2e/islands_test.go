@@ -191,7 +191,8 @@ func (j *job) abortAll(ranks []*harness.Rank) {
 }
 
 // disagree has rank 1 make another call than its island's other ranks, who come before it.
-func (j *job) disagree(count, otherCount, otherType, otherOp int) {
+// It returns the ranks whose streams have the call. Any other had heard of the failure, and refused it.
+func (j *job) disagree(count, otherCount, otherType, otherOp int) (waiting []*harness.Rank) {
 	const room = 4 << 20
 	var calls []harness.Pending
 	for i, r := range j.ranks {
@@ -202,8 +203,12 @@ func (j *job) disagree(count, otherCount, otherType, otherOp int) {
 	theirs := fmt.Sprintf(`rank 1 \(.* called all-reduce \(%s\) of %d %s`, []string{"sum", "prod"}[otherOp], otherCount, `\w+`)
 	ours := fmt.Sprintf(`rank [02] \(.* called all-reduce \(sum\) of %d float32`, count)
 	for i, r := range j.ranks {
-		j.failedCall(r, calls[i], invalidUsage, fmt.Sprintf("%s, but %s|%[2]s, but %[1]s", theirs, ours))
+		if j.failedCall(r, calls[i], invalidUsage, fmt.Sprintf("%s, but %s|%[2]s, but %[1]s", theirs, ours)) {
+			waiting = append(waiting, r)
+		}
 	}
+	require.NotEmpty(j, waiting)
+	return waiting
 }
 
 func TestIslandsNameRanksThatDisagree(t *testing.T) {

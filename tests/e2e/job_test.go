@@ -181,14 +181,16 @@ func (j *job) asyncError(r *harness.Rank, code int, message string) {
 	require.Regexp(j, message, reply.Text)
 }
 
-// failedCall expects a collective to fail: in the call, or on a GPU perhaps later.
-func (j *job) failedCall(r *harness.Rank, call harness.Pending, code int, message string) {
+// failedCall expects a collective to fail: in the call, or on a GPU perhaps later. It reports whether it was later.
+func (j *job) failedCall(r *harness.Rank, call harness.Pending, code int, message string) (enqueued bool) {
 	j.Helper()
-	if reply := call.Wait(); reply.Code != 0 || r.Kind == harness.Host {
+	reply := call.Wait()
+	if reply.Code != 0 || r.Kind == harness.Host {
 		require.Equal(j, code, reply.Code, reply.Text)
 		require.Regexp(j, message, reply.Text)
 	}
 	j.asyncError(r, code, message)
+	return reply.Code == 0
 }
 
 func (j *job) metric(r *harness.Rank, name string) uint64 {
