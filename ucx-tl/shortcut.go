@@ -82,9 +82,6 @@ func (s *shortcut) setOpen(open bool) {
 
 // account adds to the metrics, and reports whether the shim has used the shortcut since the last time.
 func (s *shortcut) account() bool {
-	if s == nil {
-		return false
-	}
 	now := [2]uint64{word(&s.shim.sent).Load(), word(&s.shim.received).Load()}
 	if now == s.counted {
 		return false
