@@ -10,6 +10,9 @@ import (
 
 var accessName = regexp.MustCompile(`^(s|ds|flat|global|scratch|buffer)_(load|store|atomic_add|atomic_cmpswap)(_2addr)?_[bu](\d+)$`)
 
+// halfName marks a store from the upper half of a register, or a load into the lower one that keeps the upper.
+var halfName = regexp.MustCompile(`_d16(_hi)?`)
+
 // transfer is an instruction that moves data between registers and a memory.
 type transfer struct {
 	verb          string
@@ -18,6 +21,7 @@ type transfer struct {
 	address, base operand
 	offset        uint64
 	past          reach
+	half          bool
 }
 
 // piece is one lane's part of a transfer.
@@ -28,13 +32,13 @@ type piece struct {
 }
 
 func decodeAccess(s *statement) action {
-	m := accessName.FindStringSubmatch(s.name)
-	if m == nil {
+	m, half := accessName.FindStringSubmatch(halfName.ReplaceAllString(s.name, "")), halfName.FindString(s.name)
+	if m == nil || (half != "" && (m[2] == "load") != (half == "_d16")) {
 		return nil
 	}
 	space, o := m[1], s.operands
 	width, _ := strconv.Atoi(m[4])
-	t := &transfer{verb: m[2], size: width / 8, offset: s.number("offset")}
+	t := &transfer{verb: m[2], size: width / 8, offset: s.number("offset"), half: half != ""}
 	if t.verb == "load" || (t.verb != "store" && len(o) == map[string]int{"flat": 3, "global": 4}[space]) {
 		t.to, o = o[0], o[1:]
 	} else if space == "buffer" { // which names the data first
@@ -79,6 +83,9 @@ func (t *transfer) pieces(w *wave) []piece {
 		for j := range t.data.dwords {
 			binary.LittleEndian.PutUint32(p.bytes[4*j:], w.v[t.data.register+j][p.lane])
 		}
+		if t.half {
+			copy(p.bytes[:], p.bytes[2:])
+		}
 	}
 	return all
 }
@@ -87,7 +94,11 @@ func (t *transfer) pieces(w *wave) []piece {
 func (t *transfer) deliver(w *wave, pieces []piece) {
 	for i := range pieces {
 		for j := range t.to.dwords {
-			w.v[t.to.register+j][pieces[i].lane] = binary.LittleEndian.Uint32(pieces[i].bytes[4*j:])
+			to, value := &w.v[t.to.register+j][pieces[i].lane], binary.LittleEndian.Uint32(pieces[i].bytes[4*j:])
+			if t.half {
+				value |= *to &^ math.MaxUint16
+			}
+			*to = value
 		}
 	}
 }
@@ -151,6 +162,14 @@ func (t *transfer) useScratch(w *wave, frame uint64) {
 //go:norace
 func (t *transfer) issue(w *wave) {
 	pieces := t.pieces(w)
+	if len(pieces) > 0 && pieces[0].address >= ldsWindow {
+		for i := range pieces {
+			pieces[i].address -= ldsWindow
+		}
+		t.useLDS(w, pieces)
+		w.count(&access{returns: t.verb == "load"})
+		return
+	}
 	a := &access{from: math.MaxUint64, returns: t.to.kind != absent, deliver: func() { t.deliver(w, pieces) }}
 	for i := range pieces {
 		a.from, a.to = min(a.from, pieces[i].address), max(a.to, pieces[i].address+uint64(t.size))

@@ -36,7 +36,7 @@ var (
 	named = map[string]operand{
 		"vcc": sgpr(vcc, 2), "vcc_lo": sgpr(vcc, 1), "vcc_hi": sgpr(vcc+1, 1), "exec": sgpr(execMask, 2), "exec_lo": sgpr(execMask, 1), "exec_hi": sgpr(execMask+1, 1),
 		"flat_scratch_lo": sgpr(102, 1), "flat_scratch_hi": sgpr(103, 1), "m0": sgpr(m0, 1), "off": {},
-		"null": {kind: constant, register: null},
+		"null": {kind: constant, register: null}, "src_shared_base": {kind: constant, value: ldsWindow},
 	}
 	registers = regexp.MustCompile(`^(s|v|ttmp)\[?(\d+)(?::(\d+)\])?$`)
 )

@@ -18,6 +18,7 @@ type region struct {
 const (
 	regionShift = 33
 	regionLead  = 4096
+	ldsWindow   = 1 << 56 // the flat address of a block's LDS
 )
 
 // Map lets the GPU use memory of whole cache lines. The address depends only on the number of earlier calls.

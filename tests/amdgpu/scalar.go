@@ -23,9 +23,11 @@ var conditions = spelledOut(map[string]condition{
 	"and_b32 and_b64 andn2_b32 andn2_b64 or_b32 or_b64 orn2_b32 orn2_b64 nor_b32 nor_b64": nonzero,
 	"not_b32 not_b64 xor_b32 xor_b64 lshl_b32 lshl_b64 lshr_b32 lshr_b64 ashr_i32":        nonzero,
 	"add_u32 addc_u32 sub_u32 subb_u32 lshl1_add_u32 lshl2_add_u32":                       carry,
-	"add_i32 addk_i32": sumOverflows,
-	"sub_i32":          differenceOverflows,
-	"min_u32 max_u32":  tookFirst,
+	"ff1_i32_b32 ctz_i32_b32": unchanged,
+	"bcnt1_i32_b32":           nonzero,
+	"add_i32 addk_i32":        sumOverflows,
+	"sub_i32":                 differenceOverflows,
+	"min_u32 max_u32":         tookFirst,
 })
 
 // These have no vector form that works alike. A bit field's offset and width share an operand.

@@ -134,7 +134,7 @@ static void reduce_bytes(int type, int op, uint64_t scalar, bool starts, uint8_t
     for (size_t at = 0; at < size; at += 8) {
         u64 sum = 0, own = 0, length = size - at < 8 ? size - at : 8;
         memcpy(&sum, total + at, length), memcpy(&own, part + at, length);
-        sum = reduce(elements[type], (struct arithmetic){op, 0, starts ? 0 : TAKE, scalar}, sum, own);
+        sum = reduce(elements[type], (struct arithmetic){op, 0, starts ? 0 : TAKE, scalar, ANY_WAY}, sum, own);
         memcpy(total + at, &sum, length);
     }
 }

@@ -95,14 +95,14 @@ var (
 	guards = map[string][]scenario{
 		"is_cut": {lastWords}, "is_same_call": {otherCall}, "release": {shortRings}, "await_chunk": {shortRings}, "open_ring": {owedNotices},
 		"report_instead": {noDeadlock, deadlock}, "claim": {sendsAndRecvs}, "is_last_block": {shortRings}, "conclude": {shortRings},
-		"hetlink_kernel": {allReduces},
+		"run_tasks": {allReduces}, "look_for_slot": {briefs}, "run_errands": {briefs}, "hetlink_kernel": {briefs},
 	}
 )
 
 // withSwitches returns the kernel's source and its fences. In that source the ith fence has the fate that the C expression fate(i) has.
 func withSwitches(t *testing.T, fate func(i int) string) (source string, fences []fence) {
 	source = kernel.Source()
-	for _, name := range []string{"move.h", "fifo.h", "ring.h", "exchange.h", "launch.h"} {
+	for _, name := range []string{"move.h", "fifo.h", "ring.h", "exchange.h", "ending.h", "brief.h", "launch.h"} {
 		text, function, uses := string(must(os.ReadFile("kernel/"+name))(t)), "", map[fence]int{}
 		require.Contains(t, source, text)
 		source = strings.Replace(source, text, fenceOrFunction.ReplaceAllStringFunc(text, func(match string) string {
@@ -151,19 +151,25 @@ func mutator(t *testing.T, p processor) (mutate func(t *testing.T, i, fate int) 
 	}, fences
 }
 
-// isSpare says why a processor can do without a fence, or without its scope. Only the first is left out on gfx942.
+// isSpare says why a processor can do without a fence, or without its scope. Only the first three are left out on gfx942.
 func (p processor) isSpare(f fence, fate int) (why string) {
 	isRDNA := strings.HasPrefix(string(p), "gfx1")
 	switch {
 	case f.function == "advance" || f.function == "settle":
 		return "on AMD's GPUs every thread has a wider fence on the other side of the barrier"
+	case fate == removed && f == fence{"run_errands", "EVERY_THREAD_FENCE", 3}:
+		return "a wave waits for its flat accesses before it uses the LDS again, and the first thread then writes the L2 back"
+	case fate == narrowed && f == fence{"run_errands", "ACQUIRE_FENCE", 1}:
+		return "the counts that it acquires are in the device's memory"
 	case fate == narrowed && (p == "gfx1011" || p == "gfx1100") && f.macro != "DEVICE_FENCE":
 		return "the device's scope and the system's have the same instructions"
 	case fate == narrowed && p == "gfx90a" && f.macro == "EVERY_THREAD_FENCE":
 		return "no result depends on it, and the device's scope has no instruction of its own for withoutDeviceScope"
-	case fate == narrowed && isRDNA && f == fence{"is_last_block", "DEVICE_FENCE", 1}:
-		return "it only releases, for which a work-group's fence waits just as long"
-	case fate == removed && isRDNA && f == fence{"hetlink_kernel", "EVERY_THREAD_FENCE", 2}:
+	case isRDNA && f == fence{"is_last_block", "DEVICE_FENCE", 1}:
+		return "it only releases, and the barrier before it has waited just as long"
+	case (p == "gfx1011" || p == "gfx1100") && f.function == "conclude":
+		return "nothing needs a write-back, and the barrier after it waits for the thread's stores"
+	case fate == removed && isRDNA && f.macro == "EVERY_THREAD_FENCE" && f.nth == 2:
 		return "the barrier after it waits for the wave's accesses too, and the first thread then writes the L2 back"
 	}
 	return ""
@@ -182,6 +188,7 @@ func withoutDeviceScope(k *amdgpu.Kernel) *amdgpu.Kernel {
 var oneBlock = scenario{"one block", 4, 1, func(p *peers) {
 	p.mostBlocks = 1
 	p.allReduces()
+	p.briefs()
 }}
 
 func needsEveryFence(t *testing.T, p processor) {

@@ -20,6 +20,7 @@ var (
 	shortRings    = scenario{"short rings", 4, 40, (*peers).shortRings}
 	sendsAndRecvs = scenario{"sends and receives", 2, 40, (*peers).sendsAndReceives}
 	inPhases      = scenario{"phases", 4, 12, (*peers).inPhases}
+	briefs        = scenario{"brief launches", 2, 24, (*peers).briefs}
 	otherCall     = scenario{"another call", 2, 40, (*peers).otherCall}
 	held          = scenario{"a held launch", 2, 1, (*peers).held}
 	owedNotices   = scenario{"owed notices", 2 * gpu.MaxOwed, 16, (*peers).owedNotices}
@@ -27,7 +28,7 @@ var (
 	deadlock      = scenario{"a collective in place of a send", 2, 20, (*peers).deadlock}
 	noDeadlock    = scenario{"a collective after a send", 2, 20, (*peers).noDeadlock}
 
-	scenarios = []scenario{allReduces, shortRings, sendsAndRecvs, inPhases, otherCall, held, owedNotices, lastWords, deadlock, noDeadlock}
+	scenarios = []scenario{allReduces, shortRings, sendsAndRecvs, inPhases, briefs, otherCall, held, owedNotices, lastWords, deadlock, noDeadlock}
 )
 
 // keepsTheProtocol is the test that fails when a fence or a scope is missing. The mutants show that it would.
@@ -47,7 +48,7 @@ func keepsTheProtocol(t *testing.T, p processor, k *amdgpu.Kernel) {
 
 // Each invalidation costs all other work on the GPU its caches, so their number must not depend on how long the kernel waits.
 func pollsWithoutInvalidating(t *testing.T, k *amdgpu.Kernel) {
-	for _, s := range []scenario{shortRings, sendsAndRecvs, otherCall, held} {
+	for _, s := range []scenario{shortRings, sendsAndRecvs, briefs, otherCall, held} {
 		prompt, slow := s.peers(k, 0), s.peers(k, 0)
 		slow.slowness = 200
 		for _, p := range []*peers{prompt, slow} {
@@ -199,6 +200,31 @@ func (p *peers) inPhases() {
 	p.moved = [2]uint64{size, size}
 	p.launch(l)
 	expect(bytes.Equal(came, second), "a phase sees what earlier ones have written")
+}
+
+// Each launch swaps a buffer in place again and again, so the same waves read a slot twice. The first wave looks after none of those transfers.
+func (p *peers) briefs() {
+	const size, swaps = 4088, 3
+	p.threads, p.slowness = 384, min(8*p.slowness, 200)
+	for _, answers := range []bool{false, true} {
+		l := p.newLaunch()
+		address, got := p.buffer(size)
+		held, in, out := bytes.Clone(got), l.Transfers[work.FromPrev], l.Transfers[work.ToNext]
+		in.Dst, in.Size, in.Piece, in.Flags = address, size, 4096, work.Follows
+		out.Src, out.Size, out.Piece, out.Flags = address, size, 4096, work.Waits
+		for l.Signature, l.Count = wire.Signature(40+l.Serial), 0; l.Count < 2*swaps; l.Count += 2 {
+			in.First, out.First = l.Count/2, l.Count/2
+			l.Transfers[l.Count], l.Transfers[l.Count+1], p.toReceive = out, in, append(p.toReceive, chunk{held, l.Signature})
+			held = p.noise(size)
+			p.toSend, p.moved = append(p.toSend, chunk{held, l.Signature}), [2]uint64{p.moved[0] + size, p.moved[1] + size}
+		}
+		if answers { // so the kernel looks before a chunk has come
+			p.onTurn = func(uint64) { p.owed = uint64(len(p.toSend)) - p.received }
+		}
+		p.launch(l)
+		expect(p.Launch.Brief != 0, "the launch is a brief one")
+		expect(bytes.Equal(held, got), "a brief launch has what came last")
+	}
 }
 
 func (p *peers) otherCall() {

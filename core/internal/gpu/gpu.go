@@ -1,5 +1,5 @@
 // Package gpu owns the contract between the core and the processors that run
-// its work and hold its buffers. The backends live below it and may call work, mem and wire.
+// its work and hold its buffers. The backends live below it and share driver, kernel and copies.
 package gpu
 
 import (

@@ -49,7 +49,7 @@ const Identity = "identity"
 func Tests(b Backend) []Test {
 	tests := []Test{
 		{"reductions", reduces}, {"bad buffers", refusesBadBuffers}, {"abort", aborts}, {"mismatch", noticesAnotherCall},
-		{"exchanges", exchanges}, {"phases", worksInPhases}, {"sizes in memory", takesSizesFromMemory},
+		{"exchanges", exchanges}, {"phases", worksInPhases}, {"brief phases", worksInBriefPhases}, {"sizes in memory", takesSizesFromMemory},
 		{"packing", packs}, {"packed sums", sumsPacked}, {"packed sends", sendsPacked}, {"damaged chunks", refusesDamage},
 	}
 	if b.GPUs != nil {

@@ -157,14 +157,19 @@ func takesSizesFromMemory(b *bench) {
 }
 
 // worksInPhases adds a buffer to itself again and again, by way of a FIFO. That is one launch, whose notice comes after one that is owed.
-func worksInPhases(b *bench) {
-	const size, phases = 200_000, 6
+func worksInPhases(b *bench) { b.addInPhases(200_000) }
+
+// worksInBriefPhases has one chunk in each transfer, for which a kernel has a way of its own.
+func worksInBriefPhases(b *bench) { b.addInPhases(8_008) }
+
+func (b *bench) addInPhases(size uint64) {
+	const phases = 6
 	owing := b.lastStep(wire.Uint64, wire.Sum, 8, 0)
 	owing.Ring = work.Ring{Rounds: 1, Width: 1, Notices: work.OweNotice}
 	require.NoError(b, b.queue.Run(&owing, gpu.Stream{Own: true}))
 	b.awaitEnd(&owing)
 
-	x, loop, data := b.lastStep(wire.Uint64, wire.Sum, size, 0), b.fifo(wire.Geometry{Slots: 3, SlotSize: 64 << 10}), reference.Noise(size, 0)
+	x, loop, data := b.lastStep(wire.Uint64, wire.Sum, size, 0), b.fifo(wire.Geometry{Slots: 3, SlotSize: 64 << 10}), reference.Noise(int(size), 0)
 	x.Signature, x.Ring, x.Slots, x.SlotSize = 44, work.Ring{}, loop.Slots, loop.SlotSize
 	for i := range x.Count {
 		x.Transfers[i].Piece, x.Transfers[i].Flags = wire.ChunkAlign, work.OnRing
@@ -187,8 +192,8 @@ func worksInPhases(b *bench) {
 	require.NoError(b, <-returned)
 	b.awaitEnd(&x)
 	require.True(b, b.In.Freed(0) && b.In.Freed(1), "a kernel does not free its notices")
-	for at := 0; at < size; at += 8 {
+	for at := 0; at < len(data); at += 8 {
 		binary.LittleEndian.PutUint64(data[at:], binary.LittleEndian.Uint64(data[at:])<<phases)
 	}
-	require.True(b, bytes.Equal(data, b.get(b.dst, size)), "a phase does not see what earlier ones have written")
+	require.True(b, bytes.Equal(data, b.get(b.dst, len(data))), "a phase does not see what earlier ones have written")
 }

@@ -86,6 +86,8 @@ func (q *queue) Carry(l *work.Launch) bool {
 		t, e, geometry := &l.Transfers[i], &ends[i], wire.Geometry{Slots: l.Slots, SlotSize: l.SlotSize}
 		if t.Flags&work.OnRing != 0 {
 			geometry = q.In.Geometry
+		} else if t.Flags&work.Short != 0 {
+			geometry.SlotSize = work.ShortSlot
 		}
 		if *e = (end{Transfer: t, first: q.chunks[t.Way] + uint64(t.First)}); t.FIFO != 0 {
 			e.segment = *mem.Over(gpu.BytesAt(t.FIFO, uint64(geometry.FIFOSize())))

@@ -43,10 +43,13 @@ INLINE u32 narrow(struct element e, float f) {
      : (x) == (y)                 ? (((x_is_negative) != 0) == ((op) == MIN) ? (x) : (y))   \
      : (y) != (y) || ((op) == MAX ? (x) > (y) : (x) < (y)) ? (x) : (y))
 
+enum { ANY_WAY, ADD_SINGLES, ADD_HALVES, ADD_BFLOATS };
+
 // What a step does to each element.
 struct arithmetic {
     u32 op, ranks, does;
     u64 scale;
+    u32 way;
 };
 
 INLINE u64 reduce_integer(struct element e, struct arithmetic m, u64 taken, u64 own) {
@@ -73,7 +76,7 @@ INLINE u32 reduce_float(struct element e, struct arithmetic m, u32 taken, u32 ow
 }
 
 // Reduces the elements in one word of a chunk and one of this rank's source.
-OUTLINE u64 reduce(struct element e, struct arithmetic m, u64 taken, u64 own) {
+INLINE u64 reduce(struct element e, struct arithmetic m, u64 taken, u64 own) {
 #ifndef WITHOUT_DOUBLES
     if (e.kind == DOUBLE) {
         double x, y, scale;
@@ -95,7 +98,13 @@ OUTLINE u64 reduce(struct element e, struct arithmetic m, u64 taken, u64 own) {
     return result;
 }
 
-// Gradients are mostly summed in these three types, so each has a short way.
+// A struct would be passed on the stack, which every fence drops from the cache.
+OUTLINE u64 reduce_any(const struct element *e, u32 op, u32 ranks, u32 does, u64 scale, u64 taken, u64 own) {
+    struct arithmetic m = {op, ranks, does, scale, ANY_WAY};
+    return reduce(*e, m, taken, own);
+}
+
+// Gradients are mostly summed in three types, so each has a short way.
 
 INLINE u64 add_singles(u64 a, u64 b) {
     return code_of(float_of((u32)a) + float_of((u32)b)) |
@@ -114,7 +123,7 @@ OUTLINE u64 add_halves(u64 a, u64 b) { return add_shorts(10, 15, a, b); }
 OUTLINE u64 add_bfloats(u64 a, u64 b) { return add_shorts(7, 127, a, b); }
 
 INLINE u64 combine(const struct element *e, struct arithmetic m, u64 taken, u64 own) {
-    if (m.op == SUM && e->kind == SINGLE) return add_singles(taken, own);
-    if (m.op == SUM && e->bits == 16) return e->bias == 15 ? add_halves(taken, own) : add_bfloats(taken, own);
-    return reduce(*e, m, taken, own);
+    if (m.way == ADD_SINGLES) return add_singles(taken, own);
+    if (m.way == ANY_WAY) return reduce_any(e, m.op, m.ranks, m.does, m.scale, taken, own);
+    return m.way == ADD_HALVES ? add_halves(taken, own) : add_bfloats(taken, own);
 }

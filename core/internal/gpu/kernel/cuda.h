@@ -2,11 +2,13 @@
 
 #if defined(__CUDA__)
 #define KERNEL extern "C" __attribute__((global)) __attribute__((launch_bounds(512, 1)))
-#define THREAD ((u32)__nvvm_read_ptx_sreg_tid_x())
-#define THREADS ((u32)__nvvm_read_ptx_sreg_ntid_x())
+// The compiler would work out all that follows from this before the first turn, and spill it.
+#define THREAD ({ u32 thread; asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread)); thread; })
+#define THREADS 512u // as in kernel.go. A constant spares each task a division
 #define BLOCKS ((u32)__nvvm_read_ptx_sreg_nctaid_x())
-#define FETCH_ADD(p, n) ((u64)__nvvm_atom_add_gen_ll((i64 *)(p), (i64)(n)))
-#define SWAP_IF(p, from, to) ((u64)__nvvm_atom_cas_gen_ll((i64 *)(p), (i64)(from), (i64)(to)))
+// With a generic address, a thread would wait even for a result that it does not use.
+#define FETCH_ADD(p, n) ({ u64 old; asm volatile("atom.global.add.u64 %0, [%1], %2;" : "=l"(old) : "l"(p), "l"((u64)(n)) : "memory"); old; })
+#define SWAP_IF(p, from, to) ({ u64 old; asm volatile("atom.global.cas.b64 %0, [%1], %2, %3;" : "=l"(old) : "l"(p), "l"((u64)(from)), "l"((u64)(to)) : "memory"); old; })
 #define PAUSE()
 #define DEVICE_FENCE() __nvvm_membar_gl()
 #define SYSTEM_FENCE() __nvvm_membar_sys()

@@ -18,6 +18,8 @@ struct front {
 
 INLINE u64 *size_of(const struct launch *l, u32 i) { return (u64 *)AT(l->sizes_at + 8 * i, 8); }
 
+INLINE u32 ring_bits(const struct launch *l) { return l->transfers[0].flags & ON_RING ? 1 << TO_NEXT | 1 << FROM_PREV : 0; }
+
 INLINE u32 slots_of(const struct launch *l, const struct wiring *w, u32 flags) { return flags & ON_RING ? w->in_slots : l->slots; }
 
 // Reports whether a send has read the bytes of its nth chunk.
@@ -36,9 +38,40 @@ OUTLINE void report_instead(struct status *status, struct slot_header *other, u6
     poke(&status->instead, peek(&other->tag));
 }
 
+INLINE u64 signature_of(const struct launch *l, struct transfer x) { return l->signature | (l->sized ? transfer_signature(x.size) : 0); }
+
+INLINE u64 size_in(struct transfer x) { return (x.src || x.dst) && !(x.flags & ON_RING) ? x.size : 0; }
+
+// Looks once whether a chunk has its slot, and leaves a tag for is_same_call. Now and then it tells the host why not.
+INLINE int has_slot(const struct launch *l, const struct wiring *w, struct status *status, struct transfer x, struct slot_header *header, u64 chunk, u32 spins, u64 *tag) {
+    u32 lap = sends(x.way) ? slots_of(l, w, x.flags) : 0;
+    if (chunk < lap) return 1;
+    int cut = spins % 32 == 0 && is_cut(x.fifo, x.way); // first: what came before the cut still counts
+    vec seen = peek_pair(sends(x.way) ? &header->freed : &header->filled);
+    if (seen.lo > chunk - lap) return *tag = seen.hi, 1;
+    if (cut) poke(&status->starved, x.way + 1);
+    if (spins % 1024 == 0 && x.way == w->from_prev && l->sized) {
+        u64 taken = peek(chunks_on(w, w->in_way));
+        report_instead(status, header_of(header_at(w->in, w->in_slots, taken)), taken, header, chunk, signature_of(l, x));
+    }
+    return 0;
+}
+
+// Returns the task for one chunk of a transfer.
+INLINE struct task task_of(const struct launch *l, const struct wiring *w, struct transfer x, u64 chunk, u64 offset, u32 size) {
+    struct task t = task_at(l, 0, 0, 0, signature_of(l, x));
+    u32 slots = slots_of(l, w, x.flags), slot_size = x.flags & SHORT ? SHORT_SLOT : l->slot_size;
+    if (x.flags & ON_RING) x.src = x.dst = 0;
+    t.does = (sends(x.way) ? 0 : TAKE) | (x.src ? LOAD : 0) | (x.dst ? STORE : sends(x.way) ? GIVE : 0) | (x.flags & FINISHES ? FINISH : 0);
+    if (t.does & TAKE) take_from(&t, x.fifo, x.data, slots, slot_size, chunk);
+    if (t.does & GIVE) give_to(&t, x.fifo, x.data, slots, slot_size, chunk);
+    t.size = t.length = size, t.op = x.op, t.src = x.src ? x.src + offset : 0, t.dst = x.dst ? x.dst + offset : 0;
+    return t;
+}
+
 // One block compares the notices that earlier launches owe, and the others wait for that.
 INLINE int pay_notices(const struct launch *l, const struct wiring *w, struct status *status, struct state *state) {
-    u64 owed = peek(&state->owed);
+    u64 owed = ring_bits(l) ? peek(&state->owed) : 0;
     if (!owed) return 1;
     if (FETCH_ADD(&state->next_item, (u64)1) == 0) {
         for (u64 taken = peek(chunks_on(w, w->in_way)); owed; owed--)
@@ -54,8 +87,7 @@ INLINE int pay_notices(const struct launch *l, const struct wiring *w, struct st
 
 // Opens the next phase once all blocks have moved the chunks of the earlier ones.
 INLINE void advance(const struct launch *l, struct state *state, struct front *f) {
-    u32 ring = l->transfers[0].flags & ON_RING ? 1 << TO_NEXT | 1 << FROM_PREV : 0;
-    if (f->open & ~ring || f->next == l->count) return;
+    if (f->open & ~ring_bits(l) || f->next == l->count) return;
     if (BLOCKS > 1 && f->chunks) {
         if (peek(&state->ended) < f->chunks) return;
         DEVICE_FENCE();
@@ -68,36 +100,24 @@ INLINE void advance(const struct launch *l, struct state *state, struct front *f
 INLINE struct task claim(const struct launch *l, const struct wiring *w, struct status *status, struct state *state, struct front *f) {
     struct task t = task_at(l, 0, 0, 0, 0);
     if (peek(&state->aborted)) return t;
-    if (!f->next && l->transfers[0].flags & ON_RING && !pay_notices(l, w, status, state)) return poke(&state->aborted, 1), t;
+    if (!f->next && !pay_notices(l, w, status, state)) return poke(&state->aborted, 1), t;
     for (u32 spins = 1;; spins++) {
         advance(l, state, f);
         for (u32 k = 0; k < l->count; k++) {
             u32 i = f->turn = f->turn + 1 < l->count ? f->turn + 1 : 0;
             if (!(f->open >> i & 1)) continue;
             struct transfer x = l->transfers[i];
-            if (x.flags & ON_RING) x.src = x.dst = 0;
-            u64 n = peek(&state->claimed[i]), offset = n * x.piece, size = x.src || x.dst ? x.size : 0, chunk = 0;
-            u32 slots = slots_of(l, w, x.flags);
+            u64 n = peek(&state->claimed[i]), offset = n * x.piece, size = size_in(x), chunk = 0, tag = 0;
             if (n >> LAST_AT) {
                 f->open &= ~(1u << i), f->chunks += x.flags & ON_RING ? 0 : (u32)n;
                 continue;
             }
             if (n & LOOKING || SWAP_IF(&state->claimed[i], n, n | LOOKING) != n) continue;
-            t.signature = l->signature | (l->sized ? transfer_signature(x.size) : 0);
             struct slot_header *header = 0;
             if (x.fifo) {
                 chunk = peek(chunks_on(w, x.way)) + x.first + n;
-                int cut = spins % 32 == 0 && is_cut(x.fifo, x.way); // first: what came before the cut still counts
-                header = header_of(header_at(x.fifo, slots, chunk));
-                int waits = sends(x.way) ? chunk >= slots && peek(&header->freed) <= chunk - slots : peek(&header->filled) <= chunk;
-                if (waits) {
-                    if (cut) poke(&status->starved, x.way + 1);
-                    if (spins % 1024 == 0 && x.way == w->from_prev && l->sized) {
-                        u64 taken = peek(chunks_on(w, w->in_way));
-                        report_instead(status, header_of(header_at(w->in, w->in_slots, taken)), taken, header, chunk, t.signature);
-                    }
-                }
-                if (waits || (x.flags & FOLLOWS && !has_read(l, w, l->transfers[i - 1], n))) {
+                header = header_of(header_at(x.fifo, slots_of(l, w, x.flags), chunk));
+                if (!has_slot(l, w, status, x, header, chunk, spins, &tag) || (x.flags & FOLLOWS && !has_read(l, w, l->transfers[i - 1], n))) {
                     (void)SWAP_IF(&state->claimed[i], n | LOOKING, n);
                     continue;
                 }
@@ -106,12 +126,9 @@ INLINE struct task claim(const struct launch *l, const struct wiring *w, struct 
             if (x.flags & VARIABLE) size = least(size, sends(x.way) ? peek(size_of(l, i)) : offset + peek(&header->length));
             u64 length = least(size - least(offset, size), x.piece), is_last = x.flags & VARIABLE ? length < x.piece : offset + length == size;
             (void)SWAP_IF(&state->claimed[i], n | LOOKING, (n + 1) | is_last * (length + 1) << LAST_AT);
-            if (!sends(x.way) && !is_same_call(status, state, x.way, t.signature, peek(&header->tag))) return poke(&state->aborted, 1), t;
-            t.does = (sends(x.way) ? 0 : TAKE) | (x.src ? LOAD : 0) | (x.dst ? STORE : sends(x.way) ? GIVE : 0) | (x.flags & FINISHES ? FINISH : 0);
+            if (!sends(x.way) && !is_same_call(status, state, x.way, signature_of(l, x), header, tag)) return poke(&state->aborted, 1), t;
+            t = task_of(l, w, x, chunk, offset, (u32)length);
             if (BLOCKS > 1 && f->next < l->count && !(x.flags & ON_RING)) t.does |= AWAITED;
-            if (t.does & TAKE) take_from(&t, l, x.fifo, x.data, slots, chunk);
-            if (t.does & GIVE) give_to(&t, l, x.fifo, x.data, slots, chunk);
-            t.size = (u32)length, t.op = x.op, t.src = x.src ? x.src + offset : 0, t.dst = x.dst ? x.dst + offset : 0;
             return plan_packing(&t, l, i, i), t;
         }
         if (!f->open && f->next == l->count) return t;

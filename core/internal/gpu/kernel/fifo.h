@@ -17,11 +17,24 @@ struct task {
     u32 length, share; // as carry_packed takes them
 };
 
+// Where two words cannot be read as one, the second is given as 0.
+#ifndef peek_pair
+INLINE vec peek_pair(u64 *p) {
+    vec v = {peek(p), 0};
+    return v;
+}
+#endif
+
 INLINE u64 least(u64 a, u64 b) { return a < b ? a : b; }
 
 INLINE u64 *chunks_on(const struct wiring *w, u32 way) { return (u64 *)AT(w->state + sizeof(struct state) + 8 * (u64)way, 8); }
 
-INLINE u64 header_at(u64 fifo, u32 slots, u64 chunk) { return fifo + chunk % slots * sizeof(struct slot_header); }
+OUTLINE u32 remainder_of(u64 chunk, u32 slots) { return (u32)(chunk % slots); }
+
+// A division takes a lone thread as long as a read of device memory.
+INLINE u64 slot_of(u64 chunk, u32 slots) { return slots & (slots - 1) ? remainder_of(chunk, slots) : (u32)chunk & (slots - 1); }
+
+INLINE u64 header_at(u64 fifo, u32 slots, u64 chunk) { return fifo + slot_of(chunk, slots) * sizeof(struct slot_header); }
 
 INLINE struct slot_header *header_of(u64 address) { return (struct slot_header *)AT(address, sizeof(struct slot_header)); }
 
@@ -33,12 +46,12 @@ INLINE int is_cut(u64 fifo, u32 way) {
     return 1;
 }
 
-INLINE void take_from(struct task *t, const struct launch *l, u64 fifo, u64 data, u32 slots, u64 chunk) {
-    t->in_header = header_at(fifo, slots, chunk), t->in = data + chunk % slots * l->slot_size, t->taken = chunk;
+INLINE void take_from(struct task *t, u64 fifo, u64 data, u32 slots, u32 slot_size, u64 chunk) {
+    t->in_header = header_at(fifo, slots, chunk), t->in = data + slot_of(chunk, slots) * slot_size, t->taken = chunk;
 }
 
-INLINE void give_to(struct task *t, const struct launch *l, u64 fifo, u64 data, u32 slots, u64 chunk) {
-    t->out_header = header_at(fifo, slots, chunk), t->out = data + chunk % slots * l->slot_size, t->given = chunk;
+INLINE void give_to(struct task *t, u64 fifo, u64 data, u32 slots, u32 slot_size, u64 chunk) {
+    t->out_header = header_at(fifo, slots, chunk), t->out = data + slot_of(chunk, slots) * slot_size, t->given = chunk;
 }
 
 // Follows the wait for a task's slots. A length costs a read across the bus, so it is read only where chunks may be packed.
@@ -51,8 +64,10 @@ INLINE void await_abort(struct status *status) {
     while (!(peek(&status->control) & ABORT)) PAUSE();
 }
 
-// If the calls differ, this says so and waits for the abort.
-INLINE int is_same_call(struct status *status, struct state *state, u32 way, u64 ours, u64 theirs) {
+// Seen is what peek_pair gave for the slot's tag. If the calls differ, this says so and waits for the abort.
+INLINE int is_same_call(struct status *status, struct state *state, u32 way, u64 ours, struct slot_header *header, u64 seen) {
+    if (seen && seen == ours) return 1;
+    u64 theirs = peek(&header->tag);
     if (agrees(ours, theirs)) return 1;
     if (FETCH_ADD(&state->blamed, (u64)1) == 0) {
         poke(&status->ours, ours);
@@ -62,6 +77,14 @@ INLINE int is_same_call(struct status *status, struct state *state, u32 way, u64
     }
     await_abort(status);
     return 0;
+}
+
+INLINE u32 meter_of(u32 via, u32 way) { return 2 * via + way % 2; }
+
+// Counts the bytes that a task has had in its slots.
+INLINE void meter(const struct launch *l, struct state *state, struct task t, u32 saved) {
+    if (t.does & GIVE) (void)FETCH_ADD(&state->moved[meter_of(l->transfers[t.to].via, 0)], (u64)(t.size - saved));
+    if (t.does & TAKE) (void)FETCH_ADD(&state->moved[meter_of(l->transfers[t.from].via, 1)], (u64)t.length);
 }
 
 INLINE void release(struct task t, u32 saved) {

@@ -17,5 +17,7 @@
 #include "fifo.h"
 #include "ring.h"
 #include "exchange.h"
+#include "ending.h"
+#include "brief.h"
 #include "launch.h"
 #include "probe.h"

@@ -54,6 +54,9 @@ const (
 	// hostBlocks keep the bus to the host full, and leave most of the GPU to the job.
 	hostBlocks = 16
 	peerBlocks = 32
+
+	// briefBytes in a phase take one block about as long as several take to share them out.
+	briefBytes = 128 << 10
 )
 
 // Wiring is struct wiring.
@@ -108,18 +111,38 @@ func (a *Arguments) CheckTransfer(l *work.Transfer) error {
 	return cmp.Or(a.check("send", &l.Src, l.Size), a.check("receive", &l.Dst, l.Size))
 }
 
+// checkBuffers passes over the transfers whose buffers lie in those of the first two, if the GPU has the program's addresses for these.
+// Asking the driver about each would take as long as the launch.
+func (a *Arguments) checkBuffers(l *work.Launch) error {
+	src, dst := l.Transfers[work.ToNext].Src, l.Transfers[work.FromPrev].Dst
+	for i := range l.Count {
+		t := &l.Transfers[i]
+		if err := a.CheckTransfer(t); err != nil || (i == work.FromPrev && t.Flags&work.OnRing != 0 && t.Dst == dst && l.Transfers[work.ToNext].Src == src) {
+			return err
+		}
+	}
+	return nil
+}
+
 // Prepare takes a launch, and clears what a replay would repeat if it is being captured.
-func (a *Arguments) Prepare(from *work.Launch) (err error) {
+func (a *Arguments) Prepare(from *work.Launch) error {
 	if a.Capturing {
 		from.Serial, from.Signature = 0, from.Signature.Unnumbered()
 	}
 	a.Launch = *from
-	l, onGPU := &a.Launch, uint32(0)
+	l := &a.Launch
+	if l.Brief, a.Blocks = 0, blocksFor(l); isBrief(l) {
+		l.Brief, a.Blocks = 1, 1
+	}
+	return cmp.Or(a.checkBuffers(l), a.check("scalar's", &l.ScaleAt, uint64(l.Element.Bits/8)), a.check("sizes'", &l.SizesAt, 8*uint64(l.Count)))
+}
+
+func blocksFor(l *work.Launch) uint32 {
 	// A ring's items of one piece follow each other, so more blocks than pieces would only wait.
-	chunks, inPhase := uint64(l.Ring.Rounds)*uint64(l.Ring.Width), uint64(0)
+	chunks, inPhase, onGPU := uint64(l.Ring.Rounds)*uint64(l.Ring.Width), uint64(0), uint32(0)
 	for i := range l.Count {
 		t := &l.Transfers[i]
-		if err = cmp.Or(err, a.CheckTransfer(t)); l.Ring.Rounds == 0 {
+		if l.Ring.Rounds == 0 {
 			if t.Flags&work.Waits != 0 {
 				inPhase = 0
 			}
@@ -130,8 +153,23 @@ func (a *Arguments) Prepare(from *work.Launch) (err error) {
 			onGPU++
 		}
 	}
-	if a.Blocks = uint32(min(chunks, hostBlocks)); onGPU > min(l.Ring.Rounds, 1) { // a ring needs both of its FIFOs there
-		a.Blocks = uint32(min(chunks, peerBlocks))
+	if onGPU > min(l.Ring.Rounds, 1) { // a ring needs both of its FIFOs there
+		return uint32(min(chunks, peerBlocks))
 	}
-	return cmp.Or(err, a.check("scalar's", &l.ScaleAt, uint64(l.Element.Bits/8)), a.check("sizes'", &l.SizesAt, 8*uint64(l.Count)))
+	return uint32(min(chunks, hostBlocks))
+}
+
+// isBrief reports whether a launch suits brief.h.
+func isBrief(l *work.Launch) bool {
+	inPhase := uint64(0)
+	for i := range l.Count {
+		t := &l.Transfers[i]
+		if t.Flags&work.Waits != 0 {
+			inPhase = 0
+		}
+		if inPhase += t.Bytes(); l.Ring.Rounds > 0 || t.Chunks() > 1 || t.Flags&work.Variable != 0 || t.Packing != 0 || inPhase > briefBytes {
+			return false
+		}
+	}
+	return l.Count > 0
 }

@@ -62,6 +62,9 @@ func TestPTXAssemblesAndFitsTheDefaultStack(t *testing.T) {
 		report := run(t, ptxas, "-v", "-arch", arch, "-o", cubin, "kernel.ptx")
 		require.Contains(t, report, "bytes stack frame")
 		require.NotRegexp(t, `\d{4} bytes (stack frame|cumulative stack)`, report)
+		if arch == "sm_90" { // on which it has been tuned. Each fence drops the stack from the cache, which slows short calls
+			require.NotRegexp(t, `[1-9]\d* bytes stack frame`, report)
+		}
 		keepsTheScopes(t, run(t, drivertest.Dep(t, "nvdisasm/bin/nvdisasm"), "--print-code", cubin))
 	}
 }
@@ -71,7 +74,7 @@ func keepsTheScopes(t *testing.T, sass string) {
 	for ptx, parts := range map[string][]string{
 		"membar.sys": {"MEMBAR.SC.SYS"}, "membar.gl": {"MEMBAR.SC.GPU"}, "ld.volatile": {" LD", ".STRONG.SYS"}, "st.volatile": {" ST", ".STRONG.SYS"},
 	} {
-		require.GreaterOrEqual(t, countOf(sass, parts...), countOf(kernel.PTX, ptx), ptx)
+		require.GreaterOrEqual(t, countOf(sass, parts...), countOf(kernel.PTX, ptx)-countOf(kernel.PTX, ptx+".shared"), ptx)
 	}
 }
 

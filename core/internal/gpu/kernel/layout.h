@@ -1,9 +1,9 @@
 // Each of these mirrors its namesake in Go, where it is explained.
 enum { TAKE = 1, LOAD = 2, STORE = 4, GIVE = 8, FINISH = 16, PHASES = 5 };
 enum { ABORT = 1, HOLD = 2 };
-enum { FINISHES = 1, FOLLOWS = 2, VARIABLE = 4, WAITS = 8, ON_RING = 16, TO_NEXT = 0, FROM_PREV = 1 };
+enum { FINISHES = 1, FOLLOWS = 2, VARIABLE = 4, WAITS = 8, ON_RING = 16, SHORT = 32, TO_NEXT = 0, FROM_PREV = 1 };
 enum { GIVE_NOTICE = 1, TAKE_NOTICE = 2, OWE_NOTICE = 4, MAX_OWED = 16 };
-enum { PROXIED, VIAS = 3, MAX_TRANSFERS = 32 };
+enum { PROXIED, VIAS = 3, MAX_TRANSFERS = 32, SHORT_SLOT = 16 << 10 };
 enum { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM };
 enum { SIGNED, UNSIGNED, SINGLE, DOUBLE, NARROW };
 
@@ -32,7 +32,8 @@ struct transfer {
 
 struct launch {
     u64 serial, signature, sizes_at;
-    u32 count, slots, slot_size, sized;
+    u32 count, slots, slot_size;
+    u16 sized, brief;
     struct reduction reduction;
     struct ring ring;
     struct transfer transfers[MAX_TRANSFERS];

@@ -6,14 +6,18 @@
 #endif
 
 OUTLINE vec load_bytes(const u8 *p, u32 size) {
-    vec v = {0, 0};
-    for (u32 i = 0; i < size && i < 8; i++) v.lo |= (u64)p[i] << 8 * i;
-    for (u32 i = 8; i < size && i < 16; i++) v.hi |= (u64)p[i] << 8 * (i - 8);
+    u32 word[4] = {0, 0, 0, 0};
+    if (((u64)p | size) % 4 == 0) {
+        UNROLL for (u32 i = 0; i < 4; i++) if (4 * i < size) word[i] = ((const u32 *)p)[i];
+    } else {
+        UNROLL for (u32 i = 0; i < 16; i++) if (i < size) word[i / 4] |= (u32)p[i] << 8 * (i % 4);
+    }
+    vec v = {word[0] | (u64)word[1] << 32, word[2] | (u64)word[3] << 32};
     return v;
 }
 
 OUTLINE void store_bytes(u8 *p, u32 size, vec v) {
-    for (u32 i = 0; i < size && i < 16; i++) p[i] = (u8)((i < 8 ? v.lo : v.hi) >> 8 * (i % 8));
+    UNROLL for (u32 i = 0; i < 16; i++) if (i < size) p[i] = (u8)((i < 8 ? v.lo : v.hi) >> 8 * (i % 8));
 }
 
 // Where a piece comes from and goes to; what the step does not use is NULL.
@@ -75,14 +79,21 @@ INLINE u32 carry_plainly(struct places to, u32 at, u32 stride) {
 }
 
 INLINE struct arithmetic arithmetic_of(const struct reduction *r, u32 op, u32 does) {
-    struct arithmetic m = {op, r->ranks, does, r->scale};
-    if (r->scale_at) m.scale = load_bytes(AT(r->scale_at, r->element.bits / 8), r->element.bits / 8).lo;
+    const struct element *e = &r->element;
+    u32 way = op != SUM ? ANY_WAY : e->kind == SINGLE ? ADD_SINGLES : e->bits != 16 ? ANY_WAY : e->bias == 15 ? ADD_HALVES : ADD_BFLOATS;
+    struct arithmetic m = {op, r->ranks, does, r->scale, way};
+    if (r->scale_at) m.scale = load_bytes(AT(r->scale_at, e->bits / 8), e->bits / 8).lo;
     return m;
 }
 
-INLINE void carry(const struct element *e, struct arithmetic m, struct places to) {
-    u32 stride = 16 * THREADS, at = 16 * THREAD;
-    int is_plain = to.in ? !to.src || (m.op == SUM && e->kind == SINGLE) : to.src && m.op < AVG;
+// A thread starts at its own place.
+INLINE void carry(const struct element *e, struct arithmetic m, struct places to, u32 at) {
+    u32 stride = 16 * THREADS;
+    if (to.size <= stride) { // its time is that of its instructions
+        deliver(e, m, to, at, fetch(to, at));
+        return;
+    }
+    int is_plain = to.in ? !to.src || m.way == ADD_SINGLES : to.src && m.op < AVG;
     if (is_plain && ((u64)to.src | (u64)to.dst) % 16 == 0) at = carry_plainly(to, at, stride);
     for (; at < to.size; at += 4 * stride) {
         // Four reads of each kind in flight for each thread hide the bus's latency.

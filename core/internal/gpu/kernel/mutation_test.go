@@ -25,7 +25,7 @@ type mutation struct {
 
 // removals has one mutation for each fence and barrier in what all vendors share.
 func removals(t *testing.T) (all []mutation) {
-	for _, file := range []string{"move.h", "fifo.h", "ring.h", "exchange.h", "launch.h"} {
+	for _, file := range []string{"move.h", "fifo.h", "ring.h", "exchange.h", "ending.h", "brief.h", "launch.h"} {
 		text := string(contentOf(t, file))
 		for _, at := range regexp.MustCompile(`\b(\w+_FENCE|BARRIER)\(\);`).FindAllStringIndex(text, -1) {
 			all = append(all, mutation{file, at[0], text[at[0]:at[1]], ";"})
@@ -76,8 +76,8 @@ func TestAnyWeakerKernelIsNoticedForNVIDIA(t *testing.T) {
 		"return *(volatile u64 *)p", "return *p",
 		"*(volatile u64 *)p = v", "*p = v",
 		"ld.volatile.global", "ld.global",
-		"__nvvm_atom_add_gen_ll", "__nvvm_atom_cta_add_gen_ll",
-		"__nvvm_atom_cas_gen_ll", "__nvvm_atom_cta_cas_gen_ll")
+		"atom.global.add", "atom.cta.global.add",
+		"atom.global.cas", "atom.cta.global.cas")
 	eachMutant(t, "kernel.ptx", mutations, func(_ *testing.T, code []byte) error { return nvidia.check(readPTX(string(code))) })
 }
 

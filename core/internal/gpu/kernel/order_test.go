@@ -15,7 +15,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 )
 
-// A rule says that one access comes right after another, with a fence in between.
+// A rule says that one access comes right after another, with the fence in between if it names one.
 type rule struct {
 	from, fence, to string // from may be anything
 	// The two also meet where they need no fence, or on a path that no launch takes.
@@ -30,8 +30,10 @@ var protocol = []rule{
 	{from: "store owed signature", fence: "SYSTEM", to: "store owed chunk"},
 	{from: "load filled", fence: "SYSTEM", to: "load filled", sometimes: true},
 	{from: "store awaited", fence: "SYSTEM", to: "load tag"},
-	{from: "store moved", fence: "SYSTEM", to: "store done"},
-	{from: "load filled", fence: "ACQUIRE", to: "atomic claimed", sometimes: true},
+	{from: "store moved", fence: "SYSTEM", to: "barrier"},
+	{from: "barrier", to: "store done"},
+	{from: "load claimed", to: "atomic claimed"},
+	{from: "store aborted", fence: "EVERY_THREAD", to: "barrier", sometimes: true},
 	{fence: "DEVICE", to: "atomic ended"},
 	{from: "load ended", fence: "DEVICE", to: "load claimed", sometimes: true},
 	{fence: "DEVICE", to: "atomic blocks_done"},
@@ -40,8 +42,8 @@ var protocol = []rule{
 	{from: "load slot", fence: "EVERY_THREAD", to: "barrier"},
 }
 
-// barriers are two for each task, and those that a packed tile passes.
-const barriers = 2 + 10
+// barriers are two for each task, three in a brief launch, one at the end, and those that a packed tile passes.
+const barriers = 2 + 3 + 1 + 10
 
 // target is compiled code and what its GPUs need of it.
 type target struct {
@@ -63,7 +65,10 @@ func intel(f kernel.Family) target {
 	t.rules = []rule{
 		{from: "barrier", fence: "EVERY_THREAD", to: "load slot"},
 		{from: "load in wait_above", fence: "POLL", to: "load in wait_above"},
-		{from: "load in wait_above", fence: "ACQUIRE", to: "load tag", sometimes: true},
+		{from: "load in wait_above", fence: "ACQUIRE", to: "load tag"},
+		{from: "load in has_slot", fence: "ACQUIRE", to: "atomic claimed", sometimes: true},
+		{from: "load in has_slot", fence: "ACQUIRE", to: "load tag", sometimes: true},
+		{from: "barrier", fence: "ACQUIRE", to: "load aborted", sometimes: true},
 		{from: "load in is_cut", fence: "ACQUIRE", to: "load in wait_above", sometimes: true},
 	}
 	return t

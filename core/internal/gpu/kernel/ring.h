@@ -10,8 +10,8 @@ INLINE u32 notices_out(const struct ring *p) { return p->notices & GIVE_NOTICE; 
 
 INLINE struct task task_at(const struct launch *l, u32 does, u64 taken, u64 given, u64 signature) {
     struct task t = {0, 0, 0, 0, 0, 0, 0, 0, signature, 0, does, l->reduction.op, 0, 0, 0, 0};
-    if (does & TAKE) take_from(&t, l, l->transfers[FROM_PREV].fifo, l->transfers[FROM_PREV].data, l->slots, taken);
-    if (does & GIVE) give_to(&t, l, l->transfers[TO_NEXT].fifo, l->transfers[TO_NEXT].data, l->slots, given);
+    if (does & TAKE) take_from(&t, l->transfers[FROM_PREV].fifo, l->transfers[FROM_PREV].data, l->slots, l->slot_size, taken);
+    if (does & GIVE) give_to(&t, l->transfers[TO_NEXT].fifo, l->transfers[TO_NEXT].data, l->slots, l->slot_size, given);
     return t;
 }
 
@@ -41,14 +41,6 @@ INLINE struct task item_of(const struct launch *l, u32 i, struct place at) {
     return t;
 }
 
-// Where two words cannot be read as one, the second is given as 0.
-#ifndef peek_pair
-INLINE vec peek_pair(u64 *p) {
-    vec v = {peek(p), 0};
-    return v;
-}
-#endif
-
 // Waits until *flag exceeds n, and leaves it and the next word in *seen, which may already have them.
 // If the side that would raise it is cut off, it says so and waits for the abort.
 INLINE int wait_above(struct status *status, u64 *flag, vec *seen, u64 n, u64 fifo, u32 way) {
@@ -64,7 +56,7 @@ INLINE int wait_above(struct status *status, u64 *flag, vec *seen, u64 n, u64 fi
 INLINE int await_chunk(struct status *status, struct state *state, struct slot_header *in, vec filled, u64 n, u64 fifo, u32 way, u64 signature) {
     if (!wait_above(status, &in->filled, &filled, n, fifo, way)) return 0;
     ACQUIRE_FENCE();
-    return filled.hi == signature || is_same_call(status, state, way, signature, peek(&in->tag));
+    return is_same_call(status, state, way, signature, in, filled.hi);
 }
 
 // Each read of a header crosses the bus, so both start before either is looked at.

@@ -17,7 +17,8 @@ type Launch struct {
 	Signature              wire.Signature // 0 in a Ring that only orders streams
 	SizesAt                uint64         // the address of a uint64 for each transfer; see Variable
 	Count, Slots, SlotSize uint32
-	Sized                  uint32 // each transfer adds its size to the signature
+	Sized                  uint16 // each transfer adds its size to the signature
+	Brief                  uint16 // for the kernel's queue to set; see brief.h
 	Reduction                     // but without a Ring each transfer has its own Op
 	Ring                   Ring
 	Transfers              [MaxTransfers]Transfer
@@ -49,7 +50,12 @@ const (
 	// OnRing marks a Ring's two transfers at the start of an exchange. They are notices on the ring's FIFOs, and belong to no
 	// phase. Their buffers hold those of the other transfers, apart from scratch memory. Notices that are owed come before anything.
 	OnRing
+	// Short says that the transfer's slots have only ShortSlot bytes.
+	Short
 )
+
+// ShortSlot is the size of the slots between two ranks whose library carries all but their short sends.
+const ShortSlot = 16 << 10
 
 // Transfer is a send, which has no Dst; a receive, which reduces what comes with its
 // Src if it has one; or a copy, which is a send to a Dst and has no FIFO. With
