@@ -32,6 +32,13 @@ func allowed(cost float32) bool { return cost >= 0 }
 
 func (t costTable) of(algorithm int) []float32 { return t.costs[algorithm*t.protocols:][:t.protocols] }
 
+// forbid does nothing to an algorithm that this NCCL lacks.
+func (t costTable) forbid(algorithm int) {
+	for i := algorithm * t.protocols; i < min((algorithm+1)*t.protocols, len(t.costs)); i++ {
+		t.costs[i] = -1
+	}
+}
+
 // cheapest returns the algorithm that NCCL will take, or -1.
 func (t costTable) cheapest() int {
 	best, algorithm := float32(0), -1
@@ -49,11 +56,10 @@ func tune(hosts, ranks int, bytes uint64, t costTable) (channels int) {
 	if hosts <= 1 { // the network is not used
 		return 0
 	}
-	// A tree of two ranks has a ring's hops, but uses one direction at a time.
+	// Between two ranks all have a ring's hops. But a tree uses one direction at a time, and PAT takes up to three times as long.
 	if ranks == 2 && bytes >= ringFrom && slices.ContainsFunc(t.of(ring), allowed) {
-		for protocol := range t.protocols {
-			t.of(tree)[protocol] = -1
-		}
+		t.forbid(tree)
+		t.forbid(pat)
 	}
 	if bytes <= untunedUpTo || bytes >= untunedFrom || !slices.Contains([]int{tree, ring, pat}, t.cheapest()) {
 		return 0

@@ -242,6 +242,7 @@ func TestNetTunerGivesSmallCollectivesFewerChannels(t *testing.T) {
 			"one host: T0 T0 T0 T0 T0 T0 T0",
 			"NVLS: N0 N0 N0 N0 N0 N0 N0",
 			"PAT: P0 P2 P2 P2 P4 P7 P0",
+			"PAT for two: P0 P2 R2 R2 R4 R7 R0",
 			"nothing allowed: -0 -0 -0 -0 -0 -0 -0",
 		}, newJob(t).net("tuner", version)[0].lines("tuned"))
 	}

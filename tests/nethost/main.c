@@ -246,6 +246,7 @@ static void tuner(void) {
     show_tuning("one host", 2, 1, 0, true);
     show_tuning("NVLS", 4, 2, 4, true);
     show_tuning("PAT", 4, 4, 6, true);
+    show_tuning("PAT for two", 2, 2, 6, true);
     show_tuning("nothing allowed", 2, 2, -1, false);
 }
 
