@@ -123,6 +123,10 @@ func TestGPUIslands(t *testing.T) {
 			j.options.Env = append(j.options.Env, algorithm("butterfly"))
 			j.joinIslands("AABB").replaysGraphs()
 		},
+		"sends of every length": func(j *job) {
+			j.options.Env = append(j.options.Env, algorithm("auto"))
+			j.joinIslands("AAB").sendsOfEveryLength()
+		},
 		"ranks that disagree": func(j *job) {
 			j.joinIslands("AAAB").disagree(500_000, 500_001, float32s.Code, sum)
 			j.abortAll(j.ranks[1:2])

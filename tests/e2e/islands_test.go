@@ -26,7 +26,7 @@ func (j *job) addIslands(letters string) *job {
 		case letter == 'i':
 			j.addWithOneCCL()
 		case unicode.IsUpper(letter):
-			j.addWithLibrary(realCUDA, island, fmt.Sprint("NCCL_HOSTID=", i), "NCCL_SOCKET_IFNAME=lo", "NCCL_NET=Socket")
+			j.addWithLibrary(realCUDA, island, fmt.Sprint("NCCL_HOSTID=", i), "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "NCCL_NET_PLUGIN=none")
 		case letter >= 'r':
 			j.addWithLibrary(harness.SimROCm6, island)
 		default:

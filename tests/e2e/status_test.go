@@ -84,6 +84,19 @@ func TestStatusNamesOnlyThePeersOfTheOldestCall(t *testing.T) {
 	require.Regexp(t, `rank 0: in sends and receives for [1-9].*s\n +waiting for rank 1 \(rocm, on .*\)\n$`, j.status())
 }
 
+func TestStatusDoesNotBlameARankThatHasAShortSend(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, algorithm("auto")).joinIslands("ccr")
+	j.allToAllInPlace(8)
+	r := j.ranks[0]
+	at := j.upload(r, noise(200, 0))
+	r.Call("ncclGroupStart")
+	r.Call("ncclSend", at, 100, uint8s.Code, 1, r.Comm, r.Stream)
+	r.Call("ncclRecv", at+100, 100, uint8s.Code, 2, r.Comm, r.Stream)
+	j.ok(r.Call("ncclGroupEnd"))
+	j.statusSays(`rank 0: in sends and receives for .*\n +waiting for rank 2 \(rocm, on .*\)\n$`)
+}
+
 func TestStatusDoesNotBlameARankForItsReplays(t *testing.T) {
 	t.Parallel()
 	j := newJob(t).join(mixed...)

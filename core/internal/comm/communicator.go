@@ -1,5 +1,5 @@
 // Package comm owns a communicator's life and health: joining, calls, splitting, failing and ending.
-// It calls bootstrap, connector, exec, sched and vendorccl.
+// It calls bootstrap, connector, exec, gpu, link, sched and vendorccl.
 //
 // For each call, sched makes the steps and exec launches them. The rest of this package watches:
 //

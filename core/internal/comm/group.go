@@ -22,11 +22,11 @@ import (
 func (c *Communicator) Connect(transfers []sched.Transfer) error {
 	c.beginCall(0)
 	defer c.endCall()
-	if err := c.group.Sort(c.topology, transfers); err != nil {
+	if err := c.group.Sort(c.topology, transfers, c.connectors.IsDirect); err != nil {
 		return err
 	}
 	lacking, fromPrev := c.group.Lacking(c.topology, c.connectors.Has)
-	return c.connectGroup(lacking, wire.TransferSignature(fromPrev))
+	return c.connectGroup(lacking, nil, wire.TransferSignature(fromPrev))
 }
 
 // Exchange runs transfers together, ordered with every one of the streams. The pattern is the collective that they make up, if any.
@@ -40,7 +40,7 @@ func (c *Communicator) Exchange(pattern wire.Signature, transfers []sched.Transf
 }
 
 func (c *Communicator) exchangeOn(stream gpu.Stream, others []uintptr, pattern wire.Signature, transfers []sched.Transfer) error {
-	if err := c.group.Sort(c.topology, transfers); err != nil {
+	if err := c.group.Sort(c.topology, transfers, c.connectors.IsDirect); err != nil {
 		return err
 	}
 	aside, err := c.scratch.Reserve(c.self.Device, c.group.Untangle(pattern.Kind() == wire.AllToAll))
@@ -53,13 +53,16 @@ func (c *Communicator) exchangeOn(stream gpu.Stream, others []uintptr, pattern w
 	}
 	lacking, fromPrev := c.group.Lacking(c.topology, c.connectors.Has)
 	c.schedule.Group(c.topology, &c.group, signature, aside)
+	opening := &c.group
 	// A bad buffer must neither wait for a peer nor reach the library, where it would end the job.
 	for i := 0; i < len(transfers) && (len(lacking) > 0 || c.schedule.UsesLibrary()); i++ {
-		if _, err := c.executor.Check(sched.WorkOf(transfers[i]), stream); err != nil {
+		if capturing, err := c.executor.Check(sched.WorkOf(transfers[i]), stream); err != nil {
 			return err
+		} else if capturing {
+			opening = nil
 		}
 	}
-	if err := c.connectGroup(lacking, signature|wire.TransferSignature(fromPrev)); err != nil || len(c.schedule.Steps) == 0 {
+	if err := c.connectGroup(lacking, opening, signature|wire.TransferSignature(fromPrev)); err != nil || len(c.schedule.Steps) == 0 {
 		return err
 	}
 	return c.execute(stream, others)
@@ -92,9 +95,9 @@ func (c *Communicator) enterPattern(pattern wire.Signature, transfers []sched.Tr
 }
 
 // connectGroup looks out for a previous rank that has made a collective in place of its first send, as the queue does for later ones.
-func (c *Communicator) connectGroup(paths []sched.Path, awaited wire.Signature) error {
+func (c *Communicator) connectGroup(paths []sched.Path, opening *sched.Group, awaited wire.Signature) error {
 	if !slices.Contains(paths, sched.Path{Peer: c.topology.Prev()}) {
-		return c.connect(paths)
+		return c.connect(paths, opening)
 	}
 	var looking sync.WaitGroup
 	ctx, stop := context.WithCancel(c.peers.Alive)
@@ -117,15 +120,15 @@ func (c *Communicator) connectGroup(paths []sched.Path, awaited wire.Signature) 
 			}
 		}
 	})
-	return c.connect(paths)
+	return c.connect(paths, opening)
 }
 
-func (c *Communicator) connect(paths []sched.Path) error {
+func (c *Communicator) connect(paths []sched.Path, opening *sched.Group) error {
 	h := c.health
 	if err := h.diagnose(); err != nil || len(paths) == 0 {
 		return err
 	}
-	c.connectors.Connect(paths, func(made *connector.Connector, err error) {
+	c.connectors.Connect(paths, opening, func(made *connector.Connector, err error) {
 		switch {
 		case err != nil:
 			_ = h.failOwn(c.peers.Blame(made.Peer, err))

@@ -8,7 +8,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/hetlink/hetlink/core/internal/connector"
 	"github.com/hetlink/hetlink/core/internal/exec"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -55,6 +57,14 @@ func (in *Inspector) progress(asker int) wire.Progress {
 		Collectives: collectives, InCall: age > 0, Captured: in.journal.captured.Load(), Final: final, Calls: in.health.ownCalls(),
 		Sent: dueOn(in.health.connectors, asker, true), Received: dueOn(in.health.connectors, asker, false),
 	}
+}
+
+// dueOn returns the chunks of a program's transfers that have been launched to or from a peer.
+func dueOn(connectors *connector.Set, peer int, sends bool) uint64 {
+	if c := connectors.On(work.WayOf(peer, sends)); c != nil {
+		return c.Due.Load()
+	}
+	return 0
 }
 
 // Report describes the communicator, unless it is closed. If the key is its own and it is in a collective, it asks the other ranks too.
@@ -127,8 +137,8 @@ func (in *Inspector) awaitedPeers() (peers []report.Member) {
 
 func (in *Inspector) hasPassed(d exec.Due) bool {
 	c, h := d.Connector, in.health
-	if receipts := h.connectors.On(h.topology.Way(sched.Path{Plane: sched.ReceiptPlane, Peer: c.Peer})); c.Sends && receipts != nil {
-		return receipts.Receipts.Load() >= d.Chunks
+	if receipts := h.connectors.On(h.topology.Way(sched.Path{Plane: sched.ReceiptPlane, Peer: c.Peer})); c.Sends && d.Notice > 0 && receipts != nil {
+		return receipts.Receipts.Load() >= d.Notice
 	}
 	return c.HasPassed(d.Chunks)
 }

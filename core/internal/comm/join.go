@@ -218,7 +218,7 @@ func (c *Communicator) settle(ctx context.Context, j *bootstrap.Joining, paths [
 	if c.islandScratch, err = c.scratch.Reserve(c.self.Device, c.topology.ScratchSize()); err != nil {
 		return err
 	}
-	if err := c.connect(paths); err != nil || len(mates) == 1 {
+	if err := c.connect(paths, nil); err != nil || len(mates) == 1 {
 		return err
 	}
 	return c.health.island.Join(c.peers.Alive, c.self.Library, id, slices.Index(mates, c.topology.Rank), len(mates))

@@ -21,17 +21,10 @@ type receipts struct {
 
 func (c *Communicator) receipts() receipts { return receipts{c.health, c.executor} }
 
-// owes reports whether the peer has yet to ask for all that was sent to it.
+// owes reports whether the peer has yet to ask for all that the library has sent it.
 func (r receipts) owes(c *connector.Connector) bool {
-	return c.Receipts.Load() < dueOn(r.connectors, c.Peer, true)
-}
-
-// dueOn returns the chunks of a program's transfers that have been launched to or from a peer.
-func dueOn(connectors *connector.Set, peer int, sends bool) uint64 {
-	if c := connectors.On(work.WayOf(peer, sends)); c != nil {
-		return c.Due.Load()
-	}
-	return 0
+	to := r.connectors.On(work.WayOf(c.Peer, true))
+	return to != nil && c.Receipts.Load() < to.Notices.Load()
 }
 
 // give answers a peer until the channel ends.

@@ -25,13 +25,16 @@ type Connector struct {
 	FIFO gpu.FIFO // complete once Stands
 
 	Due      atomic.Uint64 // chunks that have been launched, outside graphs
+	Notices  atomic.Uint64 // among those, each of which stands for a transfer through the island's library
 	Receipts atomic.Uint64 // that this rank has given on it
 
 	channel atomic.Pointer[link.Channel]
 	gone    atomic.Pointer[error]
 	stands  atomic.Bool
-	shared  bool // the peer has the same FIFO mapped
-	short   bool // see sched.Topology.IsShort
+	shared  bool   // the peer has the same FIFO mapped
+	short   bool   // see sched.Topology.IsShort
+	opening uint32 // transfers that are launched as soon as it stands
+	direct  bool   // see Set.IsDirect
 	held    []func()
 
 	pack      config.Switch
@@ -45,8 +48,8 @@ func (c *Connector) Channel() *link.Channel { return c.channel.Load() }
 // Stands reports whether the FIFO is ready.
 func (c *Connector) Stands() bool { return c.stands.Load() }
 
-// Carries reports whether the FIFO is ready, and for bytes rather than notices.
-func (c *Connector) Carries() bool { return c.Stands() && !c.short }
+// Carries reports whether the FIFO is ready, and for bytes rather than notices alone.
+func (c *Connector) Carries() bool { return c.Stands() && (!c.short || c.direct) }
 
 // Asks reports whether a slot is free only once the peer has answered its chunk. Such a FIFO is always proxied.
 func (c *Connector) Asks() bool { return c.Plane == sched.ReceiptPlane }

@@ -52,9 +52,7 @@ func (s *Set) add(paths []sched.Path) []*Connector {
 	for _, p := range paths {
 		if way := s.topology.Way(p); next.byWay[way] == nil {
 			c := &Connector{Path: p, short: s.topology.IsShort(p), pack: s.peers.Node.Pack()}
-			if c.FIFO.Geometry = s.topology.GeometryOf(p.Plane); c.short {
-				c.FIFO.SlotSize = sched.NoticeSlot
-			}
+			c.FIFO.Geometry = s.topology.GeometryOn(p)
 			next.all, next.byWay[way] = append(next.all, c), c
 		}
 	}
@@ -67,6 +65,13 @@ func (s *Set) On(way work.Way) *Connector { return s.index.Load().byWay[way] }
 
 // Has reports whether there is one.
 func (s *Set) Has(way work.Way) bool { return s.On(way) != nil }
+
+// IsDirect reports whether short transfers on a way may pass the island's library by. The first ones go through it, since it waits on the host
+// when it connects two ranks, and a program expects that only of its first. So both ends must have begun with as many, and outside a graph.
+func (s *Set) IsDirect(way work.Way) bool {
+	c := s.On(way)
+	return c != nil && c.direct
+}
 
 // All returns every connector, starting with Next and Prev.
 func (s *Set) All() []*Connector { return s.index.Load().all }
@@ -104,11 +109,9 @@ func (s *Set) setup(c *Connector) setup {
 // stand puts a connector to work at once, since its peer does not wait for the others.
 func (s *Set) stand(ctx context.Context, c *Connector) error {
 	setup := s.setup(c)
-	onGPUs, err := setup.greet(ctx)
-	if err != nil || (c.Asks() && !c.Sends) {
+	if err := setup.greet(ctx); err != nil || (c.Asks() && !c.Sends) {
 		return err
 	}
-	c.onGPUs = onGPUs
 	if err := setup.makeFIFO(ctx); err != nil {
 		return err
 	}
@@ -153,9 +156,13 @@ func (s *Set) ConnectRing(ctx context.Context) error {
 }
 
 // Connect makes the connectors that the set lacks, which waits for each peer to do the same. It calls made for each as soon as it stands or has failed.
-func (s *Set) Connect(paths []sched.Path, made func(*Connector, error)) {
+// The opening group, unless it is nil, is launched next and outside a graph.
+func (s *Set) Connect(paths []sched.Path, opening *sched.Group, made func(*Connector, error)) {
 	var making sync.WaitGroup
 	for _, c := range s.add(paths) {
+		if opening != nil {
+			c.opening = uint32(opening.Count(s.topology.Way(c.Path)))
+		}
 		making.Go(func() { made(c, s.connect(s.peers.Alive, c)) })
 	}
 	making.Wait()

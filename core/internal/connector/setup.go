@@ -1,8 +1,10 @@
 package connector
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"sync"
 
@@ -26,14 +28,17 @@ type setup struct {
 	self, peer wire.Member
 }
 
-// greet waits for the peer, since what follows has time limits. It reports whether a GPU works on the FIFO at both ends.
-func (s setup) greet(ctx context.Context) (onGPUs bool, err error) {
-	var own []byte
+// greet waits for the peer, since what follows has time limits, and finds what both ends have in common.
+func (s setup) greet(ctx context.Context) error {
+	own := binary.LittleEndian.AppendUint32([]byte{0}, s.opening)
 	if _, isGPU := s.device.(gpu.GPU); isGPU {
-		own = []byte{1}
+		own[0] = 1
 	}
 	theirs, failed, err := s.agree(ctx, nil, own)
-	return len(own) > 0 && len(theirs) > 0, cmp.Or(failed, err)
+	if len(theirs) == len(own) {
+		s.onGPUs, s.direct = own[0]&theirs[0] != 0, s.opening > 0 && bytes.Equal(own[1:], theirs[1:])
+	}
+	return cmp.Or(failed, err)
 }
 
 // makeFIFO fails only if the channel does, or there is no memory even for a proxied one.

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/connector"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/internal/fifo"
 )
 
@@ -12,6 +13,7 @@ import (
 type Due struct {
 	Connector     *connector.Connector
 	Chunks        uint64
+	Notice        uint64 // its number on the connector from 1, if the island's library carries it
 	serial, added uint64
 }
 
@@ -21,13 +23,17 @@ type Dues struct {
 	queue fifo.Queue[Due]
 }
 
-func (d *Dues) enter(c *connector.Connector, chunks, serial, done uint64) {
+func (d *Dues) enter(c *connector.Connector, t *work.Transfer, serial, done uint64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for d.queue.Len() > 0 && d.queue.At(0).serial <= done {
 		d.queue.Pop()
 	}
-	d.queue.Push(Due{c, c.Due.Add(chunks), serial, chunks})
+	due := Due{Connector: c, Chunks: c.Due.Add(t.Chunks()), serial: serial, added: t.Chunks()}
+	if t.Bytes() == 0 {
+		due.Notice = c.Notices.Add(1)
+	}
+	d.queue.Push(due)
 }
 
 // undo is for a launch that was refused or captured.
@@ -37,6 +43,7 @@ func (d *Dues) undo(serial uint64) {
 	for ; d.queue.Len() > 0 && d.queue.At(d.queue.Len()-1).serial == serial; d.queue.DropNewest() {
 		last := d.queue.At(d.queue.Len() - 1)
 		last.Connector.Due.Add(-last.added)
+		last.Connector.Notices.Add(-min(last.Notice, 1))
 	}
 }
 

@@ -1,5 +1,5 @@
 // Package exec runs any schedule: it launches the steps on a GPU's stream or runs them on the host, and
-// calls the island's library between them. It calls connector, vendorccl, sched and gpu.
+// calls the island's library between them. It calls bootstrap, connector, vendorccl, sched and gpu.
 package exec
 
 import (
@@ -128,7 +128,7 @@ func (e *Executor) fill(s *sched.Schedule, step *sched.Step) {
 			continue
 		}
 		if t.FIFO, t.Data, t.Via = c.FIFO.Address, c.FIFO.Data, c.Via(); c.Plane == sched.UserPlane {
-			e.Dues.enter(c, t.Chunks(), l.Serial, e.status.Done.Load()) // first, because a host rank stays in the launch
+			e.Dues.enter(c, t, l.Serial, e.status.Done.Load()) // first, because a host rank stays in the launch
 		}
 		switch r := &l.Ring; {
 		case !c.Stands() || t.Flags&work.Variable != 0:

@@ -1,5 +1,5 @@
 // Package lane owns the contract between the core and the ways of moving bytes.
-// The lanes live below it and may call gpu, sys, mem and wire. Only package all names them.
+// The lanes live below it and call nothing above the link, nor the link itself. Only package all names them.
 package lane
 
 import (

@@ -69,8 +69,8 @@ func (t *Topology) butterflyTime(c *Collective, variant int) (took time.Duration
 	}
 	if c.blocks() && variant > 0 {
 		took += step(t.toMirror, c.Total>>t.dims)
-	} else if c.rooted() { // its root waits for a notice, which in the ring it need not
-		took += time.Duration(t.Near.Latency)
+	} else if c.rooted() { // its root waits for a notice, and so cannot run ahead as it does in the ring
+		took += 2 * time.Duration(t.Near.Latency)
 	}
 	for dim, e := range t.along {
 		switch {

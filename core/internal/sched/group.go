@@ -54,7 +54,8 @@ func (g *Group) Check(t *Topology, transfers []Transfer) error {
 }
 
 // Sort checks the transfers and gives each its turn, which is the nth send to a peer and the nth receive from it.
-func (g *Group) Sort(t *Topology, transfers []Transfer) error {
+// Short ones inside an island pass the library by, on the ways for which both ends have agreed on that.
+func (g *Group) Sort(t *Topology, transfers []Transfer, isDirect func(work.Way) bool) error {
 	if err := g.Check(t, transfers); err != nil {
 		return err
 	}
@@ -64,12 +65,27 @@ func (g *Group) Sort(t *Topology, transfers []Transfer) error {
 	clear(g.counts)
 	for _, x := range transfers {
 		if w := WorkOf(x); x.Bytes > 0 {
-			g.moves = append(g.moves, move{w, g.counts[w.Way]<<32 | uint64((t.Rank+x.Peer)%t.Size), t.IsMate(x.Peer) && !t.InOneCCL()})
+			if t.IsShort(Path{UserPlane, x.Peer, x.Sends}) {
+				w.Flags = work.Short
+			}
+			inside := w.Flags == work.Short && (x.Bytes > t.longestDirect() || !isDirect(w.Way))
+			g.moves = append(g.moves, move{w, g.counts[w.Way]<<32 | uint64((t.Rank+x.Peer)%t.Size), inside})
 			g.counts[w.Way]++
 		}
 	}
 	slices.SortFunc(g.moves, func(a, b move) int { return cmp.Or(cmp.Compare(a.turn, b.turn), cmp.Compare(a.Way, b.Way)) })
 	return g.pairCopies(t.Rank)
+}
+
+// Count returns how many of its transfers are on a way.
+func (g *Group) Count(way work.Way) uint64 { return g.counts[way] }
+
+// longestDirect is the longest send inside an island that the FIFO carries. Through the library it would wait for more launches and a receipt.
+func (t *Topology) longestDirect() uint64 {
+	if t.wish == Library {
+		return 0
+	}
+	return uint64(t.Small)
 }
 
 // pairCopies makes one transfer of a send to this rank itself and its receive.
@@ -112,7 +128,7 @@ func (g *Group) Lacking(t *Topology, has func(work.Way) bool) (paths []Path, fro
 }
 
 // Group replaces the schedule by a group's, which uses the memory at scratch that Untangle has asked for.
-// The library carries the bytes that stay inside the island, beside an exchange that has a notice for each.
+// The library carries the long sends that stay inside the island, beside an exchange that has a notice for each.
 func (s *Schedule) Group(t *Topology, g *Group, signature wire.Signature, scratch uint64) {
 	s.reset()
 	s.signature, s.Sized = signature, true

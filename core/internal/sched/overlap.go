@@ -49,7 +49,7 @@ func (g *Group) Untangle(swaps bool) (room uint64) {
 			continue
 		}
 		if next := &g.moves[min(i+1, len(g.moves)-1)]; swaps && !m.inside && m.Dst == 0 && next.turn == m.turn && next.Dst == m.Src && next.Size == m.Size {
-			next.Flags = work.Follows
+			next.Flags |= work.Follows
 			continue
 		}
 		g.tangled, room = append(g.tangled, i), room+roundUp(m.Size, wire.ChunkAlign)

@@ -12,8 +12,8 @@ import (
 type Plane int
 
 type planeTraits struct {
-	geometry    func(*Topology) wire.Geometry
-	shortInside bool // inside an island it carries notices, and at most NoticeSlot bytes
+	geometry   func(*Topology) wire.Geometry
+	slotInside uint32 // unless it is 0, the size of a slot between ranks whose library carries the bulk
 }
 
 var planes []planeTraits
@@ -29,8 +29,8 @@ func newPlane(p Plane, traits planeTraits) Plane {
 
 // The planes outside any algorithm.
 var (
-	UserPlane    = newPlane(0, planeTraits{toAnyRank, true}) // a program's sends and receives
-	ReceiptPlane = newPlane(5, planeTraits{toAnyRank, true}) // its sends are questions, and its receives have no FIFO
+	UserPlane    = newPlane(0, planeTraits{toAnyRank, work.ShortSlot}) // a program's sends and receives
+	ReceiptPlane = newPlane(5, planeTraits{toAnyRank, noticeSlot})     // its sends are questions, and its receives have no FIFO
 )
 
 func toAnyRank(t *Topology) wire.Geometry { return shareOut(t.Geometry, t.Size-1) }
@@ -59,9 +59,18 @@ func (t *Topology) Dials(p Path) bool {
 	return p.Sends
 }
 
-// IsShort reports whether a path's slots have only NoticeSlot bytes.
+// IsShort reports whether a path leaves the bulk to the island's library, and so has shorter slots than the rest of its plane.
 func (t *Topology) IsShort(p Path) bool {
-	return planes[p.Plane].shortInside && t.IsMate(p.Peer) && (p.Plane != UserPlane || !t.InOneCCL())
+	return planes[p.Plane].slotInside != 0 && t.IsMate(p.Peer) && (p.Plane != UserPlane || !t.InOneCCL())
+}
+
+// GeometryOn returns the shape of a path's FIFO.
+func (t *Topology) GeometryOn(p Path) wire.Geometry {
+	g := t.GeometryOf(p.Plane)
+	if t.IsShort(p) {
+		g.SlotSize = planes[p.Plane].slotInside
+	}
+	return g
 }
 
 // FromPrev returns the ring's path to this rank.
@@ -70,8 +79,8 @@ func (t *Topology) FromPrev() Path { return Path{RingPlane, t.Prev(), false} }
 // ToNext returns the ring's path from it.
 func (t *Topology) ToNext() Path { return Path{RingPlane, t.Next(), true} }
 
-// NoticeSlot is the size of a slot that carries only notices.
-const NoticeSlot = 1 << 10
+// noticeSlot is the size of a slot that carries only notices.
+const noticeSlot = 1 << 10
 
 // ChooseSizes is for the root. Local says that every rank shares memory with it.
 func ChooseSizes(members []wire.Member, local bool) wire.Sizes {

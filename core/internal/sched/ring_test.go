@@ -158,7 +158,7 @@ func TestExchangesOfAnySizeEnd(t *testing.T) {
 		waiting, running := make([][]Step, size), make([][]work.Transfer, size)
 		for r := range size {
 			topology, g, s := &Topology{Rank: r, Size: size, Sizes: defaults}, new(Group), new(Schedule)
-			require.NoError(t, g.Sort(topology, transfers[r]))
+			require.NoError(t, g.Sort(topology, transfers[r], nil))
 			require.Zero(t, g.Untangle(false))
 			s.Group(topology, g, 0, 0)
 			waiting[r] = s.Steps
@@ -231,7 +231,7 @@ func TestSchedulesNeedNoAllocation(t *testing.T) {
 				}
 			}
 		}
-		if g.Sort(topology, transfers) != nil || g.Untangle(false) == 0 {
+		if g.Sort(topology, transfers, nil) != nil || g.Untangle(false) == 0 {
 			t.Fail()
 		}
 		s.Group(topology, g, 0, scratchAt)

@@ -175,6 +175,9 @@ func (s *Schedule) extend(t *Topology, step *Step, moves []move) {
 	g, first := step.Geometry, len(s.transfers)-len(step.Transfers)
 	for _, m := range moves {
 		m.Piece = uint32(min(max(roundUp(divideUp(m.Size, uint64(g.Slots/2)), wire.ChunkAlign), uint64(t.MinChunk)), uint64(g.SlotSize)))
+		if m.Flags&work.Short != 0 {
+			m.Piece = work.ShortSlot
+		}
 		for _, earlier := range s.transfers[first:] {
 			if earlier.Way == m.Way {
 				m.First += uint32(earlier.Chunks())

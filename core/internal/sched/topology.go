@@ -51,7 +51,7 @@ func NewTopology(roster wire.Roster, rank int) *Topology {
 	if t.Size > 2 && members[0].Features&wire.FeatureLight == 0 {
 		t.cube = newCube(hosts)
 	}
-	if islands := findIslands(members); len(islands) < t.Size && !shareAProcess(members) {
+	if islands := findIslands(members); len(islands) < t.Size && !shareAProcess(members) && (t.wish == Library || gainFromLibraries(members, islands)) {
 		t.settle(islands, hosts)
 	}
 	return t
@@ -187,4 +187,19 @@ func shareAProcess(members []wire.Member) bool {
 	}
 	slices.Sort(nodes)
 	return len(slices.Compact(nodes)) < len(members)
+}
+
+// gainFromLibraries reports false if all that they would do is carry bytes over TCP, which the kernel and the proxy do faster.
+func gainFromLibraries(members []wire.Member, islands [][]int) bool {
+	for _, island := range islands {
+		machines := map[string]bool{}
+		for _, rank := range island {
+			m := members[rank]
+			if m.Features&wire.FeatureCopies != 0 || machines[m.Machine] || (len(island) > 1 && m.Features&wire.FeatureSockets == 0) {
+				return true
+			}
+			machines[m.Machine] = true
+		}
+	}
+	return len(islands) == 1
 }

@@ -1,5 +1,5 @@
 // Package tagged owns sends and receives among a communicator's ranks that match by tag, and not by the order of
-// all calls. None waits for another, or for a collective. It calls endpoint, bootstrap and wire.
+// all calls. None waits for another, or for a collective. It calls endpoint, bootstrap, link, gpu and wire.
 //
 // Each direction that is used has an endpoint. A send offers its buffer there, and passes the ticket in a
 // message with its tag. The receiver takes the payload once a receive matches, or sooner if it is short and no receive comes.

@@ -1,4 +1,4 @@
-// Package all knows every lane, so that nothing above it has to. A new lane is a folder beside this one, and a line in Open.
+// Package all knows every lane, so that nothing above it has to. docs/extending.md says how to add one.
 package all
 
 import (
