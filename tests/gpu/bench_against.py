@@ -34,8 +34,8 @@ class Kind(NamedTuple):
 KINDS = {
     "plugin": Kind(launch.net_plugin, 2, [SWEEP, STEP]),
     "preload": Kind(launch.hetlink, 2, [SWEEP, EVERY, STEP]),
-    "aabb": Kind(functools.partial(launch.islands, "aabb"), 4, [FEW, FEW]),
-    "aaba": Kind(functools.partial(launch.islands, "aaba"), 4, [FEW, FEW]),
+    "aabb": Kind(functools.partial(launch.islands, "aabb", **launch.ON_SOCKETS), 4, [FEW, FEW]),
+    "aaba": Kind(functools.partial(launch.islands, "aaba", **launch.ON_SOCKETS), 4, [FEW, FEW]),
     "plugin-tail": Kind(launch.net_plugin, 2, [TAIL]),
     "preload-tail": Kind(launch.hetlink, 2, [TAIL]),
 }

@@ -49,8 +49,9 @@ def four_ranks() -> None:
     names = ["8 B", "all-reduce", "all-gather", "reduce-scatter"]
     columns = {"Socket": measure(names, 4, launch.nccl_socket())}
     for letters, lane in (("aabb", "tcp"), ("aabb", "shm"), ("aaba", "shm")):
-        columns[f"{letters}, {lane}"] = measure(names, 4, launch.islands(letters, lane), lane)
-    report("Four ranks, with NCCL's Socket inside the islands", columns)
+        env = launch.islands(letters, lane, **launch.ON_SOCKETS)
+        columns[f"{letters}, {lane}"] = measure(names, 4, env, lane)
+    report("Four ranks", columns)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,9 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 LIB = HERE.parents[1] / "dist" / "lib"
 OUT = HERE.parents[1] / "out"
-IN_LIBRARY = {"HETLINK_ALGORITHM": "library"}  # which the cost model spares a slow one
+IN_LIBRARY = {"HETLINK_ALGORITHM": "library"}  # even for short calls
+ON_SOCKETS = {"NCCL_NET": "Socket"}  # so the cost model knows that the library is slow
+ONLY_SOCKETS = {"NCCL_IB_DISABLE": "1", "NCCL_NET_PLUGIN": "none", "NCCL_SOCKET_IFNAME": "lo"}
 ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 PORTS = random.sample(range(21000, 32000), 4000)
 
@@ -38,7 +40,7 @@ def gloo() -> Env:
 
 def nccl_socket(**settings: str) -> Env:
     """Real NCCL, which takes the ranks for different hosts and so allows one GPU."""
-    fixed = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo"}
+    fixed = {**ON_SOCKETS, "NCCL_SOCKET_IFNAME": "lo"}
     return lambda rank: {"NCCL_HOSTID": f"host{rank}", **fixed, **settings}
 
 
@@ -60,8 +62,8 @@ def hetlink(lane: str | None = None, **settings: str) -> Env:
 
 def islands(letters: str, lane: str, **settings: str) -> Env:
     """The preload, with real NCCL among the ranks that have the same letter."""
-    inside, across = nccl_socket(), hetlink(lane, **settings)
-    return lambda rank: {**inside(rank), **across(rank), "HETLINK_ISLAND": letters[rank]}
+    across = hetlink(lane, **ONLY_SOCKETS, **settings)
+    return lambda r: {**across(r), "NCCL_HOSTID": f"host{r}", "HETLINK_ISLAND": letters[r]}
 
 
 def backend(letters: str, lane: str, **settings: str) -> Env:

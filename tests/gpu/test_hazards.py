@@ -39,7 +39,7 @@ class Hazards(unittest.TestCase):
 
             def env(rank, letters=letters):
                 own = {"HETLINK_ISLAND": letters[rank], "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-                return {**routed(rank), "NCCL_NET": "Socket", **own}
+                return {**routed(rank), **launch.ONLY_SOCKETS, **own}
 
             with self.subTest(letters):
                 results = launch.run(["jax_psum.py"], len(letters), env, timeout=90)
