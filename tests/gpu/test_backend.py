@@ -22,7 +22,8 @@ class Backend(unittest.TestCase):
                 assert_carried(results(), case[2], cases[case])
 
     def test_one_island_goes_to_nccl(self):
-        for result in launch.run(["scenarios.py", "collectives"], 2, backend("aa", "shm")):
+        env = backend("aa", "shm", **launch.IN_LIBRARY)
+        for result in launch.run(["scenarios.py", "collectives"], 2, env):
             self.assertLess(0, launch.sent(result, "shm"), "hetlink did not introduce the ranks")
             self.assertLess(launch.sent(result, "shm"), 100_000, "hetlink carried the data")
 
