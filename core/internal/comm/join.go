@@ -2,6 +2,7 @@ package comm
 
 import (
 	"context"
+	"log/slog"
 	"slices"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
@@ -164,7 +165,7 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 	}
 	logging.Log.Info("joined a communicator", "rank", t.Rank, "ranks", t.Size, "vendor", j.Members[t.Rank].Vendor.String(),
 		"from", connectors.Prev.String(), "to", connectors.Next.String(), "islands", t.String())
-	if t.Rank == 0 && !self.Light {
+	if t.Rank == 0 && !self.Light && logging.Log.Enabled(ctx, slog.LevelInfo) {
 		logging.Log.Info("chose algorithms", "all_reduce", t.Choices(wire.AllReduce), "all_gather", t.Choices(wire.AllGather),
 			"reduce_scatter", t.Choices(wire.ReduceScatter), "broadcast", t.Choices(wire.Broadcast), "reduce", t.Choices(wire.Reduce))
 	}

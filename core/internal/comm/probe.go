@@ -18,7 +18,8 @@ type prober struct{ c *Communicator }
 
 // probeRoom returns the bytes of the status's scratch room that it uses.
 func probeRoom(t *sched.Topology, paths []sched.Path) int {
-	return max((len(paths)+3)*sched.TokenSize, int(t.LibraryProbe()))
+	const own, onRing = 1, 2 // tokens
+	return max((own+onRing+len(paths))*sched.TokenSize, int(t.LibraryProbe()))
 }
 
 func (p prober) probe(ctx context.Context) error {

@@ -17,7 +17,7 @@ import (
 // barrierRadix ranks meet in one round.
 const barrierRadix = 8
 
-var barrierPlane = newPlane(4, planeTraits{sliceGeometry, noticeSlot}) // so that one launch has a barrier and what follows it
+var barrierPlane = newPlane(4, planeTraits{geometry: sliceGeometry, slotInside: noticeSlot}) // so that one launch has a barrier and what follows it
 
 // barrierRound yields the paths of the round in which ranks meet those a multiple of stride away.
 func barrierRound(t *Topology, stride int) iter.Seq[Path] {

@@ -39,6 +39,9 @@ func rateNetwork(members []wire.Member, local, ipc bool) wire.Network {
 	all := func(has func(wire.Member) bool) bool {
 		return !slices.ContainsFunc(members, func(m wire.Member) bool { return !has(m) })
 	}
+	some := func(feature uint64) bool {
+		return slices.ContainsFunc(members, func(m wire.Member) bool { return m.Features&feature != 0 })
+	}
 	n, rate, nics := wire.Network{Near: overLoopback, LibraryNear: betweenGPUs, NICs: 1, Launch: kernelLaunch}, uint32(1<<32-1), map[string]wire.NICs{}
 	for _, m := range members {
 		rate = min(rate, cmp.Or(m.Speed/8, unknownRate))
@@ -53,7 +56,7 @@ func rateNetwork(members []wire.Member, local, ipc bool) wire.Network {
 		}
 		n.LibraryFar.Rate = rate
 	}
-	if !all(func(m wire.Member) bool { return m.Features&wire.FeatureSockets == 0 }) {
+	if some(wire.FeatureSockets) {
 		n.LibraryFar = wire.Hop{Latency: tcpLatency, Rate: min(rate, socketRate)}
 	}
 	if ipc {
@@ -64,7 +67,7 @@ func rateNetwork(members []wire.Member, local, ipc bool) wire.Network {
 	if local { // whatever NCCL_HOSTID says
 		n.Far, n.NICs = n.Near, wire.MaxRanks
 	}
-	if !all(func(m wire.Member) bool { return m.Features&wire.FeatureCopies == 0 }) {
+	if some(wire.FeatureCopies) {
 		n.Near.Rate, n.Far.Rate, n.Launch = min(n.Near.Rate, copiedRate), min(n.Far.Rate, copiedRate), copyLaunch
 	}
 	return n

@@ -47,7 +47,7 @@ func (q *cube) cornerOf(rank int) int { return max(rank/2, rank-q.folded) }
 func (q *cube) mirror(corner int) int { return int(bits.Reverse32(uint32(corner)) >> (32 - q.dims)) }
 
 // cubePlane's FIFOs together pin a quarter of what the ring's do, unless there are so many that each would be too short.
-var cubePlane = newPlane(3, planeTraits{geometry: func(t *Topology) wire.Geometry {
+var cubePlane = newPlane(3, planeTraits{bothWays: true, geometry: func(t *Topology) wire.Geometry {
 	peers := t.dims + min(t.folded, 1)
 	room := t.Slots * t.SlotSize / 4 >> bits.Len(uint(peers-1))
 	slots := min(max(room/t.MinChunk, 8), 16)

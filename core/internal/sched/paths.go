@@ -14,6 +14,7 @@ type Plane int
 type planeTraits struct {
 	geometry   func(*Topology) wire.Geometry
 	slotInside uint32 // unless it is 0, the size of a slot between ranks whose library carries the bulk
+	bothWays   bool   // each path has one in the other direction
 }
 
 var planes []planeTraits
@@ -29,8 +30,8 @@ func newPlane(p Plane, traits planeTraits) Plane {
 
 // The planes outside any algorithm.
 var (
-	UserPlane    = newPlane(0, planeTraits{toAnyRank, work.ShortSlot}) // a program's sends and receives
-	ReceiptPlane = newPlane(5, planeTraits{toAnyRank, noticeSlot})     // its sends are questions, and its receives have no FIFO
+	UserPlane    = newPlane(0, planeTraits{geometry: toAnyRank, slotInside: work.ShortSlot}) // a program's sends and receives
+	ReceiptPlane = newPlane(5, planeTraits{geometry: toAnyRank, slotInside: noticeSlot})     // its sends are questions, and its receives have no FIFO
 )
 
 func toAnyRank(t *Topology) wire.Geometry { return shareOut(t.Geometry, t.Size-1) }
@@ -51,9 +52,9 @@ func (t *Topology) Way(p Path) work.Way { return work.WayOf(int(p.Plane)*t.Size+
 // Ways returns the first number that no path has.
 func (t *Topology) Ways() int { return 2 * len(planes) * t.Size }
 
-// Dials reports whether this rank opens a path's channel. The sender does, but neighbours in the cube leave both to the lower, and so share a link.
+// Dials reports whether this rank opens a path's channel. The sender does, but ranks that trade both ways leave both to the lower, and so share a link.
 func (t *Topology) Dials(p Path) bool {
-	if p.Plane == cubePlane {
+	if planes[p.Plane].bothWays {
 		return t.Rank < p.Peer
 	}
 	return p.Sends
