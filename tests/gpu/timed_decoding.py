@@ -6,19 +6,17 @@ import statistics
 import sys
 import time
 
+import decoder
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
-from transformers.distributed import DistributedConfig
 
-PROMPT, TOKENS = 16, 24
+PROMPT, TOKENS = 16, 12
 
 
 def main() -> None:
     os.environ["LOCAL_RANK"] = "0"  # by which transformers picks the GPU
     dist.init_process_group("nccl", device_id=0)
-    split = DistributedConfig(tp_size=dist.get_world_size())
-    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], distributed_config=split)
+    model = decoder.load(sys.argv[1])
     given, cache, tokens, times = torch.arange(PROMPT, device=model.device)[None], None, [], []
     with torch.no_grad():
         for _ in range(TOKENS):
