@@ -173,6 +173,15 @@ func TestShortSendsMeetHoweverTheirFirstWasMade(t *testing.T) {
 	j.ok(sent)
 }
 
+func TestAllToAllInPlaceAfterASendOneWay(t *testing.T) {
+	j := newJob(t, algorithm("auto"), "SIM_JITTER=300").joinIslands("ccr")
+	send := j.transfer(j.ranks[0], "ncclSend", 1, 8)
+	j.ok(j.transfer(j.ranks[1], "ncclRecv", 0, 8))
+	j.ok(send)
+	j.allToAllInPlace(64 << 10)
+	j.finish()
+}
+
 func TestSenderWaitsForNoReceiptOfAShortSend(t *testing.T) {
 	j := newJob(t, algorithm("auto")).joinIslands("ccr")
 	j.allToAll(func(int, int) int { return 100_000 }, true)

@@ -48,7 +48,7 @@ func (g *Group) Untangle(swaps bool) (room uint64) {
 		if m.Src == 0 || !g.isOverwritten(m.Src, m.Size) {
 			continue
 		}
-		if next := &g.moves[min(i+1, len(g.moves)-1)]; swaps && !m.inside && m.Dst == 0 && next.turn == m.turn && next.Dst == m.Src && next.Size == m.Size {
+		if next := &g.moves[min(i+1, len(g.moves)-1)]; swaps && !m.inside && !next.inside && m.Dst == 0 && next.turn == m.turn && next.Dst == m.Src && next.Size == m.Size {
 			next.Flags |= work.Follows
 			continue
 		}

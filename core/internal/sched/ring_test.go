@@ -250,3 +250,12 @@ func TestPackageImportsNoIO(t *testing.T) {
 		return ours
 	}())
 }
+
+// A library's receive would not wait for a send that the FIFO carries.
+func TestSwapInPlaceGoesFromACopyIfALibraryHasEitherWay(t *testing.T) {
+	topology, g := amongIslands([][]int{{0, 1}, {2}}, 0), new(Group)
+	for direct, room := range map[[2]bool]uint64{{true, true}: 0, {true, false}: 1024, {false, true}: 1024, {false, false}: 1024} {
+		require.NoError(t, g.Sort(topology, []Transfer{{1, true, srcAt, 1024}, {1, false, srcAt, 1024}}, func(way work.Way) bool { return direct[way%2] }))
+		require.Equal(t, room, g.Untangle(true), direct)
+	}
+}
