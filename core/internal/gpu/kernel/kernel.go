@@ -55,7 +55,7 @@ const (
 	hostBlocks = 16
 	peerBlocks = 32
 
-	// briefBytes in a phase take one block about as long as several take to share them out.
+	// briefBytes is the most in a phase that is left to one block: a least chunk each way.
 	briefBytes = 128 << 10
 )
 
@@ -112,7 +112,7 @@ func (a *Arguments) CheckTransfer(l *work.Transfer) error {
 }
 
 // checkBuffers passes over the transfers whose buffers lie in those of the first two, if the GPU has the program's addresses for these.
-// Asking the driver about each would take as long as the launch.
+// Asking the driver about each would slow a short call.
 func (a *Arguments) checkBuffers(l *work.Launch) error {
 	src, dst := l.Transfers[work.ToNext].Src, l.Transfers[work.FromPrev].Dst
 	for i := range l.Count {
