@@ -231,7 +231,7 @@ func TestSchedulesNeedNoAllocation(t *testing.T) {
 				}
 			}
 		}
-		if g.Sort(topology, transfers, nil) != nil || g.Untangle(false) == 0 {
+		if g.Sort(topology, transfers, func(work.Way) bool { return false }) != nil || g.Untangle(false) == 0 {
 			t.Fail()
 		}
 		s.Group(topology, g, 0, scratchAt)
