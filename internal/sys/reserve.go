@@ -11,13 +11,17 @@ import (
 
 // reserve is a descriptor that is given up in order to tell a dialer that there are no others.
 var reserve = struct {
-	sync.Mutex
+	sync.RWMutex
 	fd C.int
 }{fd: -1}
 
 func keepReserve() {
 	reserve.Lock()
 	defer reserve.Unlock()
+	refillReserve()
+}
+
+func refillReserve() {
 	if reserve.fd < 0 {
 		reserve.fd = C.hl_socket(unix.AF_UNIX)
 	}
@@ -25,9 +29,9 @@ func keepReserve() {
 
 // AcceptOnReserve lends f a connection that is waiting, although Accept has no descriptor for it. It reports whether there was one.
 func (s *Socket) AcceptOnReserve(f func(*Socket)) bool {
-	defer keepReserve()
 	reserve.Lock()
 	defer reserve.Unlock()
+	defer refillReserve()
 	if reserve.fd >= 0 {
 		CloseOwned(int(reserve.fd))
 		reserve.fd = -1

@@ -77,6 +77,8 @@ func Listen(addr unix.Sockaddr) (*Socket, error) {
 func (s *Socket) Accept() (*Socket, error) {
 	var result C.int
 	if err := s.raw.Read(func(fd uintptr) bool {
+		reserve.RLock() // or this could take the descriptor that another listener has just given up, and keep it
+		defer reserve.RUnlock()
 		result = C.hl_accept(C.int(fd))
 		return result != -C.int(unix.EAGAIN)
 	}); err != nil {
