@@ -23,11 +23,11 @@ type mutation struct {
 	old, new string
 }
 
-// removals has one mutation for each fence and barrier in what all vendors share.
-func removals(t *testing.T) (all []mutation) {
+// removals has one mutation for each barrier in what all vendors share, and for each fence of the kinds that a pattern matches.
+func removals(t *testing.T, kinds string) (all []mutation) {
 	for _, file := range []string{"move.h", "fifo.h", "ring.h", "exchange.h", "ending.h", "brief.h", "launch.h"} {
 		text := string(contentOf(t, file))
-		for _, at := range regexp.MustCompile(`\b(\w+_FENCE|BARRIER)\(\);`).FindAllStringIndex(text, -1) {
+		for _, at := range regexp.MustCompile(`\b((`+kinds+`)_FENCE|BARRIER)\(\);`).FindAllStringIndex(text, -1) {
 			all = append(all, mutation{file, at[0], text[at[0]:at[1]], ";"})
 		}
 	}
@@ -43,26 +43,17 @@ func replacements(t *testing.T, file string, pairs ...string) (all []mutation) {
 	return all
 }
 
-func isSamePTX(code string) bool {
-	_, body, _ := strings.Cut(kernel.PTX, "\n") // the first line has the source's hash
-	return strings.HasSuffix(code, body)
-}
-
-// eachMutant makes a file from each of a vendor's mutations and from each removal, and wants an error from check.
+// eachMutant makes a file from each of a vendor's mutations, and wants an error from check.
 func eachMutant(t *testing.T, file string, mutations []mutation, check func(*testing.T, []byte) error) {
 	drivertest.Dep(t, "llvm/bin/clang-15")
-	for _, m := range append(mutations, removals(t)...) {
+	for _, m := range mutations {
 		text, dir := string(contentOf(t, m.file)), t.TempDir()
 		t.Run(fmt.Sprintf("%s:%d %s", m.file, 1+strings.Count(text[:m.at], "\n"), m.old), func(t *testing.T) {
 			t.Parallel()
 			require.NoError(t, os.CopyFS(dir, os.DirFS(".")))
 			require.NoError(t, os.WriteFile(filepath.Join(dir, m.file), []byte(text[:m.at]+m.new+text[m.at+len(m.old):]), 0o600))
 			run(t, "make", "-C", harness.Root(), "-f", "build/kernels.mk", file, "KERNEL="+dir+"/kernel", "KERNELS_TO="+dir)
-			code := contentOf(t, dir, file)
-			if m.new == ";" && isSamePTX(string(code)) {
-				return // it was only for other vendors
-			}
-			err := check(t, code)
+			err := check(t, contentOf(t, dir, file))
 			require.Error(t, err, "no rule needs this")
 			t.Log(err)
 		})
@@ -78,6 +69,7 @@ func TestAnyWeakerKernelIsNoticedForNVIDIA(t *testing.T) {
 		"ld.volatile.global", "ld.global",
 		"atom.global.add", "atom.cta.global.add",
 		"atom.global.cas", "atom.cta.global.cas")
+	mutations = append(mutations, removals(t, "SYSTEM|DEVICE")...) // the others are nothing here
 	eachMutant(t, "kernel.ptx", mutations, func(_ *testing.T, code []byte) error { return nvidia.check(readPTX(string(code))) })
 }
 
@@ -96,6 +88,7 @@ func TestAnyWeakerKernelIsNoticedForIntel(t *testing.T) {
 		"0, v, UNCACHED", "0, v, 0",
 		"ulong2 *)p, 0, UNCACHED", "ulong2 *)p, 0, 0")
 	mutations = append(mutations, replacements(t, "launch.h", "barrier(CLK_LOCAL_MEM_FENCE);", "")...)
+	mutations = append(mutations, removals(t, `\w+`)...)
 	eachMutant(t, "kernel.spv", mutations, func(t *testing.T, code []byte) error {
 		if os.Getenv("HETLINK_TEST_LONG") != "" { // the machine code must show it too
 			require.Error(t, errors.Join(checkXe(t, "pvc", kernel.XeHPC.Adapt(code)), checkXe(t, "dg2-g10", kernel.XeHPG.Adapt(code))))
