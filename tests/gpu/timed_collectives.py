@@ -34,11 +34,9 @@ def check(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:
         raise SystemExit(f"wrong result of {name}")
 
 
-def collectives(
-    rank: int, ranks: int, names: list[str], size: int = BYTES, calls: int = 5
-) -> dict[str, float]:
-    """The size is that of a rank's largest buffer, as in nccl-tests."""
-    pattern = floats(size // 4)
+def collectives(rank: int, ranks: int, names: list[str]) -> dict[str, float]:
+    """A rank's largest buffer has BYTES, as in nccl-tests."""
+    pattern = floats(BYTES // 4)
     own, x, first = pattern * (rank + 1), torch.empty_like(pattern), rank == 0
     total, parts, part = pattern * (ranks * (ranks + 1) // 2), list(x.chunk(ranks)), len(x) // ranks
     mine = pattern.chunk(ranks)[rank]
@@ -74,7 +72,7 @@ def collectives(
     times = {}
     for name, (call, expected) in cases.items():
         if name in names:
-            times[name] = timed(call, lambda: x.copy_(own), 101 if name == "8 B" else calls)
+            times[name] = timed(call, lambda: x.copy_(own), 101 if name == "8 B" else 5)
             check(name, x[: len(expected)], expected)
     return times
 
