@@ -27,6 +27,12 @@ func swaps(t *Topology, c *Collective) bool {
 	return c.Kind == wire.AllReduce && t.Size == 2 && c.Total < uint64(min(t.MinChunk, t.SlotSize)) && c.addsAsItSends()
 }
 
+// halves reports whether a segment is quicker as two chunks. Over TCP the proxies carry such halves
+// on their own threads, while a longer chunk waits for a thread to wake at each end.
+func (t *Topology) halves(segment uint64) bool {
+	return t.hop(t.ring).Latency >= overLoopback.Latency && divideUp(segment, wire.MaxCopied) == 2
+}
+
 // offerRing takes every call.
 func offerRing(t *Topology, c Collective) (int, time.Duration) {
 	steps, segment, hop := c.passes()*time.Duration(t.Size-1), c.Total/uint64(t.Size), t.hop(t.ring)
@@ -110,6 +116,9 @@ func lay(t *Topology, r *work.Ring, phases ...phase) {
 	// A round fills half the FIFO, so one step can drain while the next fills.
 	width := uint64(t.Slots / 2)
 	pieces := max(divideUp(r.Segment, uint64(t.SlotSize)), min(r.Segment/uint64(t.MinChunk), width))
+	if isSwap := r.Segments == 1 && r.Steps > 1; t.halves(r.Segment) && !isSwap {
+		pieces = max(pieces, 2)
+	}
 	rounds := divideUp(pieces, width)
 	width = divideUp(pieces, rounds)
 	r.Piece = uint32(roundUp(divideUp(r.Segment, rounds*width), wire.ChunkAlign))

@@ -145,6 +145,20 @@ func TestRingsEndAndCoverEveryByteOnce(t *testing.T) {
 	})
 }
 
+func TestRingHalvesASegmentOnlyWhereThatSparesAThread(t *testing.T) {
+	shared := ChooseSizes([]wire.Member{{Address: wire.Address{Lanes: wire.OffersSHM}}}, true)
+	piece := func(sizes wire.Sizes, segment uint64) uint32 {
+		return ringOf(t, &Topology{Size: 2, Sizes: sizes}, Call{Kind: wire.AllGather, Type: wire.Uint8, Src: srcAt, Dst: dstAt, Count: segment}).Piece
+	}
+	for segment, overTCP := range map[uint64]uint32{32 << 10: 32 << 10, 48 << 10: 24 << 10, 64 << 10: 32 << 10, 96 << 10: 96 << 10} {
+		require.Equal(t, overTCP, piece(defaults, segment))
+		require.EqualValues(t, segment, piece(shared, segment))
+	}
+	// In a swap, one block might overwrite the half that another has yet to send.
+	sum := ringOf(t, &Topology{Size: 2, Sizes: defaults}, Call{Kind: wire.AllReduce, Type: wire.Float32, Src: srcAt, Dst: srcAt, Count: 12 << 10})
+	require.EqualValues(t, 48<<10, sum.Piece)
+}
+
 // FIFOs hold nothing here, so a send and its receive must be in running launches at once.
 func TestExchangesOfAnySizeEnd(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
