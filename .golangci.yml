@@ -17,6 +17,7 @@ linters:
           files: ["!**/cmd/libhetlink/**"]
           deny:
             - pkg: github.com/hetlink/hetlink/preload
+            - pkg: github.com/hetlink/hetlink/mpi
             - pkg: github.com/hetlink/hetlink/nccl-net
             - pkg: github.com/hetlink/hetlink/ccl-provider
             - pkg: github.com/hetlink/hetlink/ucx-tl

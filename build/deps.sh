@@ -74,6 +74,9 @@ test)
     from_debian ucx-1.13 libucx0=1.13.1-1 libucx-dev=1.13.1-1 ucx-utils=1.13.1-1
     for version in 1.16.0 1.18.1 1.20.1; do from_conda "ucx-${version%.*}" --no-deps "ucx=$version"; done
     from_conda mpi openmpi=5.0.11 libfabric=2.6.0 ucx=1.22.0 ucc=1.8.0
+    from_conda openmpi-4 openmpi=4.1.6
+    from_conda mpich mpich=5.0.2
+    from_conda mpich-3 mpich=3.4.3
     from_conda sycl dpcpp_impl_linux-64=2025.3.2 intel-opencl-rt=2025.3.2
     from_conda torch pytorch-cpu=2.13.0 python=3.12 pip wheel
     from_conda nccl --no-deps nccl # the newest, whose exports the preload must keep up with

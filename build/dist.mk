@@ -1,7 +1,7 @@
 # The product, under dist/. Its libraries find each other wherever it is moved.
 PROGRAMS := dist/bin/hetlink dist/libexec/hetlink-nvml
 DIST_INFO := dist/lib/python/hetlink-$(VERSION).dist-info
-DIST := $(PROGRAMS) dist/share/hetlink/alerts.yml dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/lib/libhetlink-python.so dist/include/hetlink.h \
+DIST := $(PROGRAMS) dist/share/hetlink/alerts.yml dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/lib/libhetlink-mpi.so dist/lib/libhetlink-python.so dist/include/hetlink.h \
 	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so) \
 	$(addprefix dist/lib/,$(wildcard python/hetlink/*.py python/hetlink/py.typed)) \
 	$(addprefix $(DIST_INFO)/,METADATA entry_points.txt)
@@ -61,6 +61,11 @@ SHIM_CC = $(CC) $(WARNINGS) $(CFLAGS) -shared -fPIC -fvisibility=hidden -DRELEAS
 dist/lib/libhetlink-preload.so: $(call shim,preload)
 	@mkdir -p $(@D)
 	$(SHIM_CC)
+
+# An error handler's exception passes through it.
+dist/lib/libhetlink-mpi.so: $(call shim,mpi)
+	@mkdir -p $(@D)
+	$(SHIM_CC) -fexceptions -ftls-model=initial-exec
 
 # The adapters' signatures are NCCL's, whether they need each argument or not.
 # RCCL takes one tuner, and has its own.

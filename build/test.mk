@@ -11,7 +11,7 @@ SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h tests/sim/streams.h $(KERNEL).cu $(KERN
 SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -o $@
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	out/sim/nvml/libnvidia-ml.so.1 out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
-	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi) $(if $(wildcard .deps/sycl/.pin),out/sycl) \
+	$(if $(wildcard .deps/fabric/.pin),out/fabric) $(if $(wildcard .deps/mpi/.pin),out/mpi out/on-gpus-mpi) $(if $(wildcard .deps/mpich/.pin),out/on-gpus-mpich) $(if $(wildcard .deps/sycl/.pin),out/sycl) \
 	$(if $(wildcard .deps/ucx-1.13/.pin),out/ucx) $(if $(and $(wildcard .deps/sycl/.pin),$(wildcard .deps/torch/.pin)),out/libtorch_device.so) \
 	out/libreport.so $(if $(wildcard .deps/verbs/.pin),out/sim/verbs/libibverbs.so.1) \
 	out/sim/sycl8/libsycl.so.8 out/sim/sycl9/libsycl.so.9 out/sim/ccl2021/libccl.so.2 out/sim/ccl2022/libccl.so.2 out/sim/intel/libccl.so.2 out/sim/libbound.so out/sim/libtorch_xpu.so out/sim/libucp_asserting.so \
@@ -76,12 +76,16 @@ out/nethost out/fabric out/ucx: tests/rank/freeze.h
 out/rank out/nethost:
 	$(CC) $(WARNINGS) $(CFLAGS) -o $@ $(filter %.c,$^) -ldl -pthread
 
-out/fabric: $(filter-out %/mpi.c,$(wildcard tests/fabric/*)) tests/rank/device.c
+out/fabric: $(wildcard tests/fabric/*) tests/rank/device.c
 	$(CC) $(WARNINGS) $(CFLAGS) -isystem $(FABRIC_INCLUDE) -o $@ $(filter %.c,$^) -ldl \
 		-L$(FABRIC_LIB) -lfabric -Wl,-rpath-link,$(FABRIC_LIB):.deps/fabric/lib/x86_64-linux-gnu
 
-out/mpi: tests/fabric/mpi.c
+out/mpi: tests/mpi/ordinary.c
 	$(CC) $(WARNINGS) $(CFLAGS) -isystem .deps/mpi/include -o $@ $< -ldl -L.deps/mpi/lib -lmpi -Wl,-rpath,$(CURDIR)/.deps/mpi/lib
+
+# One for each ABI.
+out/on-gpus-%: $(filter-out %/ordinary.c,$(wildcard tests/mpi/*.[ch])) $(wildcard tests/rank/device.*)
+	$(CC) $(WARNINGS) $(CFLAGS) -isystem .deps/$*/include -o $@ $(filter %.c,$^) -ldl -pthread -L.deps/$*/lib -lmpi -Wl,-rpath-link,.deps/$*/lib,-z,lazy
 
 # Against the oldest UCX, so that it runs on all.
 out/ucx: tests/ucx/main.c tests/ucx/side.c tests/ucx/side.h $(wildcard tests/rank/device.*)

@@ -58,7 +58,7 @@ type Member struct {
 	// that it can take. Only hetlink's own front ends have one; others leave it nil.
 	Library vendorccl.Library
 	// Streamless lets a GPU's calls have 0 for a stream, and then take the host's memory
-	// as well. Their results are there after Wait. Only an Intel GPU may then have a Library.
+	// as well. Their results are there after Wait.
 	Streamless bool
 }
 

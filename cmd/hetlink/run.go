@@ -21,7 +21,8 @@ Routes:
   preload     NVIDIA and AMD ranks through NCCL and RCCL, vLLM included
   net         the network of one vendor's NCCL or RCCL
   torch       PyTorch's process groups, for CPU or Intel ranks or a static NCCL
-  ucx         UCX, and Open MPI on it
+  mpi         GPU buffers in the calls of any Open MPI or MPICH
+  ucx         UCX, and Open MPI on it; it brings mpi along
   libfabric   libfabric, and Open MPI or oneCCL on it
   oneccl      oneCCL's C API`
 

@@ -8,6 +8,7 @@ import (
 	_ "github.com/hetlink/hetlink/cabi"
 	_ "github.com/hetlink/hetlink/ccl-provider/fabric"
 	_ "github.com/hetlink/hetlink/ccl-provider/oneccl"
+	_ "github.com/hetlink/hetlink/mpi"
 	_ "github.com/hetlink/hetlink/nccl-net"
 	_ "github.com/hetlink/hetlink/preload"
 	_ "github.com/hetlink/hetlink/ucx-tl"

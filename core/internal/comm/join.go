@@ -43,8 +43,6 @@ func (s Self) member(node *link.Node) (m wire.Member, err error) {
 		return m, fault.Argument.Errorf("a communicator has 1 to %d ranks, not %d", wire.MaxRanks, s.Size)
 	case s.Rank < 0 || s.Rank >= s.Size:
 		return m, fault.Argument.Errorf("rank %d is not one of the ranks 0 to %d", s.Rank, s.Size-1)
-	case s.Streamless && s.Library != nil && s.Device.Info().Vendor != wire.XPU:
-		return m, fault.Argument.Errorf("a rank without streams cannot offer a library")
 	}
 	info := s.Device.Info()
 	m = wire.Member{Rank: uint32(s.Rank), Size: uint32(s.Size), Vendor: info.Vendor, GPU: info.UUID, Island: s.Island, Algorithm: s.Algorithm, Speed: speedOf(node, s.Interfaces)}

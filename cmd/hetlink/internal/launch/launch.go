@@ -14,7 +14,7 @@ import (
 )
 
 // Routes are the names that a user may give.
-var Routes = []string{"preload", "net", "torch", "ucx", "libfabric", "oneccl"}
+var Routes = []string{"preload", "net", "torch", "mpi", "ucx", "libfabric", "oneccl"}
 
 // Request is what a user asks for.
 type Request struct {
@@ -58,7 +58,7 @@ func Prepare(r Request) (*Plan, error) {
 		return nil, fmt.Errorf("no search path can hold %s, which has a colon or a semicolon; move that folder", r.Tree)
 	}
 	p.file("lib/libhetlink.so")
-	for i, add := range []func(){p.preload, p.net, p.torch, p.ucx, p.libfabric, p.oneCCL} {
+	for i, add := range []func(){p.preload, p.net, p.torch, p.mpi, p.ucx, p.libfabric, p.oneCCL} {
 		if slices.Contains(p.Routes, Routes[i]) {
 			add()
 		}
@@ -94,6 +94,8 @@ func (p *Plan) torch() {
 // keepBranches stops the newest HIP from running a small graph's branches in turn, where RCCL's transfers would wait behind hetlink's.
 func (p *Plan) keepBranches() { p.insist("DEBUG_HIP_GRAPH_MIN_OVERLAP", "0") }
 
+func (p *Plan) mpi() { p.preloads(p.file("lib/libhetlink-mpi.so")) }
+
 func (p *Plan) ucx() {
 	version := p.UCX
 	if version == "" {
@@ -107,6 +109,7 @@ func (p *Plan) ucx() {
 		p.fail("the job's UCX is %s, and this hetlink has a transport for %s; build one with make UCX_PREFIX=...", version, cmp.Or(strings.Join(built, ", "), "none"))
 		return
 	}
+	p.mpi() // or a collective would touch GPU buffers with the CPU. It does nothing in a program without MPI
 	p.preloads(p.file("lib/ucx/" + libs.Minor(version) + "/libuct_hetlink.so.0"))
 	p.choose("UCX_TLS")
 	// Open MPI uses UCX only for transports and devices that it knows.
