@@ -10,6 +10,8 @@ enum { HL_MPI_WORDS = 13 };
 // Go's answer for a call that it leaves to the MPI library. MPI's own codes are not negative.
 enum { HL_MPI_PASS = -1 };
 
+enum { HL_MPI_LISTS = 1 << HL_MPI_WORDS };
+
 // The class MPI_ERR_OTHER.
 enum { HL_OPEN_MPI_ERR_OTHER = 16, HL_MPICH_ERR_OTHER = 15 };
 
@@ -26,6 +28,8 @@ struct hl_mpi {
 struct hl_mpi_function {
     const char *name;
     int arity;
+    int counts;     // if it has large ones: a bit for each argument that is one, or HL_MPI_LISTS
+    void *narrow;   // its form without them, if the library has only that
     void *next;     // the definition that the shim's hides, if there is one
     uint32_t known; // 1 + its place in Go's table
 };
@@ -38,6 +42,7 @@ struct hl_mpi_call {
     struct hl_mpi *mpi;
     struct hl_mpi_function *function;
     struct hl_mpi_words words;
+    void *taker; // the library's function for those, if it has one
 };
 
 // A function ignores the words that it does not take.

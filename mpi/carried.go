@@ -24,7 +24,8 @@ type carried struct {
 	op               core.Op
 	sent, received   []piece // of each block; the first is empty for a call in place
 
-	arrived uint8 // what the ranks reduce to wait for each other
+	arrived uint8  // what the ranks reduce to wait for each other
+	aside   []byte // see reduceScatter
 	detours []*detour
 	done    chan struct{}
 	err     error

@@ -5,7 +5,6 @@ import (
 
 	"github.com/hetlink/hetlink/core"
 	"github.com/hetlink/hetlink/core/endpoint"
-	"github.com/hetlink/hetlink/internal/span"
 )
 
 // MPI's collectives in terms of the core's. What is only copied goes as bytes, since ranks may give it different types.
@@ -56,11 +55,14 @@ func allGather(k *carried) error {
 	return nil
 }
 
-// reduceScatter in place leaves a rank's result in its own block, from where MPI wants it at the buffer's start.
+// reduceScatter in place goes by way of the host, since MPI wants the result where another rank's input is.
 func reduceScatter(k *carried) (err error) {
 	inputs, result := k.sent, k.received[0]
 	if len(inputs) == 0 {
-		inputs, result = k.received, k.received[k.rank]
+		if inputs, result = k.received, k.received[k.rank]; result.address != inputs[0].address && result.size > 0 {
+			k.aside = make([]byte, result.size)
+			result.address = addressOf(&k.aside[0])
+		}
 	}
 	areEven := !slices.ContainsFunc(inputs, func(p piece) bool { return p.size != result.size })
 	if areEven {
@@ -73,28 +75,13 @@ func reduceScatter(k *carried) (err error) {
 		}
 		err = k.Reduce(k.call(inputs[rank], to), k.op, rank)
 	}
-	if err != nil || result.address == k.received[0].address {
+	if err != nil || k.aside == nil {
 		return err
 	}
 	if err = k.Wait(); err != nil {
 		return err
 	}
-	return moveDown(k.received[0].address, result)
-}
-
-func moveDown(to uintptr, from piece) error {
-	if !span.Of(uint64(to), from.size).Overlaps(span.Of(uint64(from.address), from.size)) {
-		return endpoint.Copy(to, from.address, from.size)
-	}
-	bytes := make([]byte, from.size)
-	source, err := endpoint.Locate(from.address, from.size)
-	if err == nil {
-		err = source.Fetch(bytes)
-	}
-	if source.Address = uint64(to); err == nil {
-		err = source.Store(bytes)
-	}
-	return err
+	return endpoint.Copy(inputs[0].address, result.address, result.size)
 }
 
 // exchange takes the collectives in which each block goes from one rank to one other.

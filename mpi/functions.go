@@ -68,6 +68,7 @@ const (
 type kind struct {
 	arguments       string
 	run             func(*call) int
+	standIn         func(*call) int // for a library that lacks it
 	sends, receives shape
 	carry           carrier // for a collective that hetlink can run
 
@@ -236,8 +237,6 @@ func defineRefused() {
 		"Win_create":            "host _ n _ comm _",
 		"Win_attach":            "win host _",
 		"Buffer_attach":         "host n",
-		"Comm_attach_buffer":    "comm host n",
-		"Session_attach_buffer": "_ host n",
 		"Psend_init Precv_init": "host _ _ _ _ _ comm _ _",
 	} {
 		define(names, kind{run: refuse}, arguments)
@@ -249,9 +248,12 @@ func defineRequests() {
 	define("Waitall", kind{run: waitForAll}, "reqs req _")
 	define("Test", kind{run: testAll}, "req flag _")
 	define("Request_get_status", kind{run: testByValue}, "_ flag _")
-	define("Testall Request_get_status_all", kind{run: testAll}, "reqs req flag _")
-	define("Testany Request_get_status_any", kind{run: testSome}, "reqs req index flag _")
-	define("Testsome Request_get_status_some", kind{run: testSome}, "reqs req index _ _")
+	define("Testall", kind{run: testAll}, "reqs req flag _")
+	define("Testany", kind{run: testSome}, "reqs req index flag _")
+	define("Testsome", kind{run: testSome}, "reqs req index _ _")
+	define("Request_get_status_all", kind{run: testAll, standIn: getStatusOfAll}, "reqs req flag status")
+	define("Request_get_status_any", kind{run: testSome, standIn: getStatusOfSome}, "reqs req index flag status")
+	define("Request_get_status_some", kind{run: testSome, standIn: getStatusOfSome}, "reqs req index _ status")
 	define("Waitany", kind{run: waitForAny}, "reqs req index status")
 	define("Waitsome", kind{run: waitForSome}, "reqs req index _ _")
 	define("Start", kind{run: start}, "req")

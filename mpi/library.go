@@ -26,7 +26,7 @@ type library struct {
 	shim  *C.struct_hl_mpi
 	found nccl.Functions
 
-	handleSize                               uintptr
+	handleSize, statusSize, errorInStatus    uintptr
 	world, self, nullComm                    uintptr
 	nullType, byteType, intType, nullRequest uintptr
 	max, inPlace, noStatus                   uintptr
@@ -44,10 +44,12 @@ func useLibrary(mpi *C.struct_hl_mpi) {
 		l := &lib
 		l.shim = mpi
 		if mpi.is_open_mpi {
-			l.handleSize, l.inPlace, l.noStatus, l.otherError = 8, 1, 0, C.HL_OPEN_MPI_ERR_OTHER
+			l.handleSize, l.statusSize, l.errorInStatus = 8, 24, 8
+			l.inPlace, l.noStatus, l.otherError = 1, 0, C.HL_OPEN_MPI_ERR_OTHER
 			l.procNull, l.root, l.cartesian, l.graph, l.named = -2, -4, 1, 2, 0
 		} else {
-			l.handleSize, l.inPlace, l.noStatus, l.otherError = 4, ^uintptr(0), 1, C.HL_MPICH_ERR_OTHER
+			l.handleSize, l.statusSize, l.errorInStatus = 4, 20, 16
+			l.inPlace, l.noStatus, l.otherError = ^uintptr(0), 1, C.HL_MPICH_ERR_OTHER
 			l.procNull, l.root, l.cartesian, l.graph, l.named = -1, -3, 2, 1, 1
 		}
 		l.world, l.self = l.constant("mpi_comm_world", C.HL_MPICH_COMM_WORLD), l.constant("mpi_comm_self", 0x44000001)

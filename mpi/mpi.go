@@ -47,7 +47,7 @@ func hlgo_mpi(from *C.struct_hl_mpi_call) C.int {
 	useLibrary(from.mpi)
 	c := calls.Get().(*call)
 	defer calls.Put(c)
-	*c = call{next: from.function.next, words: *(*words)(unsafe.Pointer(&from.words)), sent: c.sent.emptied(), received: c.received.emptied()}
+	*c = call{next: from.taker, words: *(*words)(unsafe.Pointer(&from.words)), sent: c.sent.emptied(), received: c.received.emptied()}
 	result := pass
 	c.fail(cabi.Guard(func() error {
 		c.function = functionOf(from.function)

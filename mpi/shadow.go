@@ -68,7 +68,7 @@ func (c *call) shade(s *side) *shadow {
 	if c.err != nil {
 		return nil
 	}
-	sh.all, sh.memory = run{start, end - start}, c.allocate(end-start+alignment)
+	sh.all, sh.memory = run{start, end - start}, c.allocate(end-start+2*alignment)
 	sh.copy = uintptr(sh.memory) - uintptr(start)
 	sh.copy += (sh.original - sh.copy) % alignment
 	return sh

@@ -4,11 +4,8 @@ import (
 	"cmp"
 	"math"
 	"os"
-	"strings"
 	"sync"
 	"unsafe"
-
-	"github.com/hetlink/hetlink/internal/fault"
 )
 
 // staged is a call that the library runs on shadows.
@@ -27,6 +24,10 @@ func (c *call) runStaged() int {
 	c.received.reads = c.received.reads || (c.message && !counted)
 	st := &staged{sent: c.shade(&c.sent), received: c.shade(&c.received), counted: counted}
 	if st.sent != nil {
+		// With large offsets the two may meet by chance, and the library would take that for a call in place.
+		if st.received != nil && st.received.copy == st.sent.copy {
+			st.sent.copy += alignment
+		}
 		c.set(c.sent.buffer, st.sent.copy)
 	}
 	if st.received != nil {
@@ -77,58 +78,6 @@ func (st *staged) store(c *call, code int, status uintptr) error {
 func (st *staged) free() {
 	st.sent.free()
 	st.received.free()
-}
-
-// forward makes the call on the library.
-func (c *call) forward(st *staged) int {
-	if c.next == nil {
-		c.narrow(st)
-	}
-	if c.err != nil {
-		return 0
-	}
-	return invoke(c.next, c.words)
-}
-
-// narrow stands in for large counts that the library lacks. A program such as mpi4py
-// uses them wherever it finds their names, and it finds the shim's.
-func (c *call) narrow(st *staged) {
-	if c.next = lib.symbol(strings.TrimSuffix(c.name, "_c")); c.next == nil {
-		c.fail(fault.Unsupported.Errorf("this MPI library does not have it"))
-		return
-	}
-	fit := func(count int64) int32 {
-		if int64(int32(count)) != count {
-			c.fail(fault.Unsupported.Errorf("this MPI library has no large counts, which %d needs", count))
-		}
-		return int32(count)
-	}
-	list := func(r role, length int) {
-		if c.has(r) && length > 0 {
-			short := make([]int32, length)
-			for i := range short {
-				short[i] = fit(nth(c.word(r), 8, i))
-			}
-			st.narrowed = append(st.narrowed, short)
-			c.set(r, addressOf(&short[0]))
-		}
-	}
-	for i, r := range c.roles {
-		if r == otherCount {
-			fit(int64(c.words[i]))
-		}
-	}
-	for _, s := range []*side{&c.sent, &c.received} {
-		switch count := s.buffer + sendCount - sendBuffer; {
-		case len(s.blocks) == 0 || count == c.longSize:
-		case s.shape <= each:
-			fit(c.count(count))
-		case s.shape != own || len(c.sent.blocks) == 0: // which shares its list with the other side
-			if list(count, s.peers); s.shape != typed || !c.neighbours {
-				list(s.buffer+sendOffsets-sendBuffer, s.peers)
-			}
-		}
-	}
 }
 
 // usesUCX reports whether all of Open MPI's messages go through hetlink's transport, as `--route ucx` has them.

@@ -21,12 +21,12 @@ static int start(struct hl_mpi_call *call) {
     int own = may_use_a_gpu(), any = 0;
     struct hl_mpi_words words = {{(uintptr_t)&own, (uintptr_t)&any, 1, handle("ompi_mpi_int", HL_MPICH_INT), handle("ompi_mpi_op_max", HL_MPICH_MAX),
                                   handle("ompi_mpi_comm_world", HL_MPICH_COMM_WORLD)}};
-    result = hl_forward(&(struct hl_mpi_call){&hl_mpi, &(struct hl_mpi_function){.name = "PMPI_Allreduce"}, words});
+    result = hl_forward(&(struct hl_mpi_call){.function = &(struct hl_mpi_function){.name = "PMPI_Allreduce"}, .words = words});
     hl_mpi.job_has_gpus = any;
     return result;
 }
 
-#define START(...) start(&(struct hl_mpi_call){&hl_mpi, &(struct hl_mpi_function){.name = __func__}, {{__VA_ARGS__}}})
+#define START(...) start(&(struct hl_mpi_call){.function = &(struct hl_mpi_function){.name = __func__}, .words = {{__VA_ARGS__}}})
 
 EXPORT int MPI_Init(uintptr_t count, uintptr_t arguments) { return START(count, arguments); }
 EXPORT int PMPI_Init(uintptr_t count, uintptr_t arguments) { return START(count, arguments); }
@@ -47,5 +47,5 @@ EXPORT int MPIX_Query_ze_support(void) { return supports(__func__); }
 // MPICH's, whose kinds are CUDA, Level Zero and HIP.
 EXPORT int MPIX_GPU_query_support(unsigned kind, int *supported) {
     if (hl_knows_mpi() && kind < 3 && supported) return *supported = 1, 0;
-    return hl_forward(&(struct hl_mpi_call){&hl_mpi, &(struct hl_mpi_function){.name = __func__}, {{kind, (uintptr_t)supported}}});
+    return hl_forward(&(struct hl_mpi_call){.function = &(struct hl_mpi_function){.name = __func__}, .words = {{kind, (uintptr_t)supported}}});
 }
