@@ -88,7 +88,7 @@ out/on-gpus-%: $(filter-out %/ordinary.c,$(wildcard tests/mpi/*.[ch])) $(wildcar
 	$(CC) $(WARNINGS) $(CFLAGS) -isystem .deps/$*/include -o $@ $(filter %.c,$^) -ldl -pthread -L.deps/$*/lib -lmpi -Wl,-rpath-link,.deps/$*/lib,-z,lazy
 
 # Against the oldest UCX, so that it runs on all.
-out/ucx: tests/ucx/main.c tests/ucx/side.c tests/ucx/side.h $(wildcard tests/rank/device.*)
+out/ucx: tests/ucx/main.c tests/ucx/kv.c tests/ucx/side.c tests/ucx/side.h $(wildcard tests/rank/device.*)
 	$(CC) $(WARNINGS) -Wno-unused-parameter $(CFLAGS) -isystem .deps/ucx-1.13/usr/include -o $@ $(filter %.c,$^) -ldl -pthread \
 		-L$(UCX_LIB) -lucp -lucs -Wl,-rpath-link,$(UCX_LIB):$(FABRIC_LIB)
 
@@ -196,7 +196,7 @@ bench-simulation:
 bench-cpu:
 	@build/deps.sh test
 	@$(MAKE) --no-print-directory -j2 rig
-	$(GO) test ./tests/e2e -v -timeout 1h -run - -bench 'Provider|TorchBackend|UCX|Encryption|Growth|Idle|Join' -benchtime 1x
+	$(GO) test ./tests/e2e -v -timeout 1h -run - -bench 'Provider|TorchBackend|UCX|KV|MPI|Encryption|Growth|Idle|Join' -benchtime 1x
 
 # One at a time, even under -j, or they would measure each other.
 BENCHMARKS := bench-packing bench-grid bench-decoding bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-transports bench-growth
@@ -218,7 +218,7 @@ bench-growth: gpu-kit
 	$(ON_GPU) out/e2e.test -test.run '^TestGPUGarbage$$' -test.v -test.bench 'Growth|Idle$$' -test.benchtime 1x
 
 bench-transports: gpu-kit
-	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Send|Forwarding|UCX|Provider|Encryption' -test.benchtime 1x
+	$(ON_GPU) out/e2e.test -test.run - -test.v -test.bench 'Send|Forwarding|UCX|KV|Provider|Encryption' -test.benchtime 1x
 	@dir=$$(mktemp -d /tmp/hetlink-bench.XXXXXX) && for role in send receive; do \
 		HETLINK_LANES=tcp HETLINK_IFNAME==lo out/nethost $(CURDIR)/dist/lib/libnccl-net-hetlink.so 12 test_cost $$role $$dir & \
 	done | sed -n 's/^test takes/plugin tcp: test on an unfinished request takes/p'; rm -r $$dir

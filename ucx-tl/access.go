@@ -10,8 +10,8 @@ import (
 	"github.com/hetlink/hetlink/internal/logging"
 )
 
-// window is how many puts and gets an ep may have in flight.
-const window = 64
+// window bounds the weight of the puts and gets that an ep has in flight. One that cannot be batched is heavy.
+const window, heavy = endpoint.Queued, endpoint.Queued / 64
 
 // operation is a put, a get or an atomic. UCP would make an atomic of active messages, which no
 // fence orders with a get, and which would have the target's CPU touch a GPU's memory.
@@ -20,6 +20,7 @@ type operation struct {
 	buffer uintptr
 	size   uint64
 	then   callback
+	weight int
 }
 
 // initiator runs an ep's puts and gets on an endpoint of their own, so that cancelling them harms no other ep.
@@ -29,10 +30,11 @@ type initiator struct {
 	operations     fifo.Queue[*operation]
 	spare          endpoint.Spares[operation]
 	started, ended uint64
+	weight         int
 }
 
 // access starts an operation, whose callback follows once it has ended.
-func (e *ep) access(buffer uintptr, size uint64, then callback, start func(*endpoint.Request, endpoint.Buffer) error) error {
+func (e *ep) access(buffer uintptr, size uint64, then callback, remoteGPU bool, start func(*endpoint.Request, endpoint.Buffer) error) error {
 	b, err := locate(buffer, size)
 	if err != nil {
 		return err
@@ -50,8 +52,11 @@ func (e *ep) access(buffer uintptr, size uint64, then callback, start func(*endp
 	if err := start(&op.Request, b); err != nil {
 		return err
 	}
-	if c := e.peer.sender; c != nil {
-		c.shortcut.announceAccess()
+	if op.weight = heavy; b.GPU != nil || (remoteGPU && size > endpoint.MaxShort) {
+		op.weight = 1
+	}
+	if e.weight += op.weight; e.peer.sender != nil {
+		e.peer.sender.shortcut.announceAccess()
 	}
 	e.operations.Push(op)
 	e.started, e.payloads = e.started+1, e.payloads+1
@@ -71,7 +76,7 @@ func (e *ep) progress() {
 			e.fail(blame(e.end, err))
 			err = e.failure
 		}
-		e.ended, e.payloads = e.ended+1, e.payloads-1
+		e.ended, e.payloads, e.weight = e.ended+1, e.payloads-1, e.weight-op.weight
 		e.iface.done(e, op.then, op.buffer, op.size, err)
 		e.spare.Put(op)
 	}

@@ -63,7 +63,7 @@ func (e *ep) refresh() {
 	}
 	switch e.fenced = e.fenced && e.ended < e.started; {
 	case e.failure != nil:
-	case e.peer.canSend() && !e.fenced && e.started-e.ended < window:
+	case e.peer.canSend() && !e.fenced && e.weight < window:
 		e.state.gate = gateOpen
 	case e.state.gate == gateOpen:
 		e.state.gate = gateShut

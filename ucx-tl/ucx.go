@@ -185,7 +185,7 @@ func (e *ep) dispatch(call *C.struct_hl_uct_call) (status, error) {
 // translate starts a put, a get or an atomic. One that is copied, or has no result, is done as far as its caller can tell.
 func (e *ep) translate(call *C.struct_hl_uct_call) (status, error) {
 	at, copied := endpoint.Remote{Key: uint64(call.key), Address: uint64(call.address)}, call.verb == C.HL_UCT_PUT_COPIED
-	err := e.access(uintptr(call.buffer), uint64(call.size), call.callback, func(r *endpoint.Request, b endpoint.Buffer) error {
+	err := e.access(uintptr(call.buffer), uint64(call.size), call.callback, at.OnGPU(), func(r *endpoint.Request, b endpoint.Buffer) error {
 		switch call.verb {
 		case C.HL_UCT_ATOMIC:
 			return e.end.Atomic(r, b, at, endpoint.Change{Kind: uint64(call.id), Operand: uint64(call.operand), Expected: uint64(call.expected)})

@@ -78,6 +78,14 @@ func (*arena) NewCopier() (gpu.Copier, error) { return copier{}, nil }
 func (copier) Done() (bool, error)            { return true, nil }
 func (copier) Close()                         {}
 
+// batches counts the calls to StartAll.
+var batches atomic.Int64
+
+func (c copier) StartAll(b *gpu.Batch) error {
+	batches.Add(1)
+	return b.Each(c.Start)
+}
+
 func (copier) Start(dst, src, size uint64) error {
 	copy(gpu.BytesAt(dst, size), gpu.BytesAt(src, size))
 	return nil

@@ -15,6 +15,9 @@ const MaxShort = wire.MaxShortPut
 // Remote is a place in memory that the peer has registered.
 type Remote struct{ Key, Address uint64 }
 
+// OnGPU reports whether that is a GPU's.
+func (r Remote) OnGPU() bool { return wire.VendorOfKey(r.Key) != wire.Host }
+
 // Ticket stands for a buffer that has been offered.
 type Ticket = wire.Ticket
 
@@ -66,6 +69,11 @@ func (e *Endpoint) request(r *Request, tag uint64, b Buffer, at Remote) error {
 type initiator struct {
 	queue
 	worker worker
+
+	// The step's own.
+	posted         int // headers in flight
+	batches        [flying]batch
+	filled, landed int // how many of those so far
 }
 
 func (in *initiator) add(r *Request, tag uint64, at Remote) {
@@ -80,11 +88,8 @@ func (in *initiator) add(r *Request, tag uint64, at Remote) {
 func (in *initiator) step() {
 	c, refused := in.ready()
 	for in.collect(); c != nil || refused != nil; {
-		for ; in.started < min(in.requests.Len(), inFlight); in.started++ {
-			r := in.requests.At(in.started)
-			if r.header.refused = refused; refused == nil {
-				in.post(c, r)
-			}
+		for in.started < in.requests.Len() && in.posted < inFlight && in.start(c, refused) {
+			in.posted++
 		}
 		if in.started == 0 {
 			return
@@ -97,17 +102,47 @@ func (in *initiator) step() {
 		if in.trouble(err); !over {
 			return
 		}
-		in.pop().endAccess(err)
+		if in.posted--; r.batched > 0 {
+			in.landed++
+		}
+		for range max(r.batched, 1) {
+			in.pop().endAccess(err)
+		}
 	}
 }
 
-func (in *initiator) post(c *channels, r *Request) {
+// start reports false while the next request waits for an earlier batch.
+func (in *initiator) start(c *channels, refused error) bool {
+	r, b := in.requests.At(in.started), &in.batches[in.filled%flying]
+	if r.header.refused, r.batched = refused, 0; refused == nil && r.mayBatch(c) {
+		if in.filled-in.landed == flying {
+			return false
+		}
+		b.fill(&in.queue, c)
+		r.batched, in.filled = len(b.buffers), in.filled+1
+	}
+	if in.started += max(r.batched, 1); refused == nil {
+		in.post(c, r, b)
+	}
+	return true
+}
+
+func (r *Request) mayShare(c *channels) bool {
+	return r.access.Vendor == wire.VendorOfKey(r.access.Key) && c.mayShare()
+}
+
+func (in *initiator) post(c *channels, r *Request, b *batch) {
 	on, a, puts := c.requests[0], &r.access, r.tag == wire.TagPut
 	onGPU := a.ViaDevices(r.tag)
-	a.Shares = onGPU && a.Vendor == wire.VendorOfKey(a.Key) && c.mayShare()
 	if !onGPU || puts { // or the payload is answer enough
 		r.answer.Receive(on, r.answerRoom(), in.poke)
 	}
+	if r.batched > 1 {
+		r.header.Send(on, b.header, r.tag-wire.TagPut+wire.TagPuts, true, in.poke)
+		in.worker.add(&r.job, together(b.buffers, puts), &in.actor)
+		return
+	}
+	a.Shares = onGPU && r.mayShare(c)
 	a.Append(r.room[:0])
 	switch r.header.Send(on, r.room, r.tag, true, in.poke); {
 	case onGPU:

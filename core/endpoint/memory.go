@@ -77,6 +77,12 @@ func Copy(dst, src uintptr, size uint64) error {
 		copy(to.bytes(), from.bytes())
 		return nil
 	}
+	return withSpace(g, func(space *gpu.Workspace) error {
+		return space.Copy(to.Address, from.Address, size, node.Timeout(), nil)
+	})
+}
+
+func withSpace(g gpu.GPU, use func(*gpu.Workspace) error) error {
 	known, found := idleSpaces.Load(g)
 	if !found {
 		known, _ = idleSpaces.LoadOrStore(g, make(chan *gpu.Workspace, 1024)) // more than there are threads
@@ -87,12 +93,48 @@ func Copy(dst, src uintptr, size uint64) error {
 	default:
 		space = &gpu.Workspace{GPU: g}
 	}
-	err = space.Copy(to.Address, from.Address, size, node.Timeout(), nil)
+	err := use(space)
 	select {
 	case known.(chan *gpu.Workspace) <- space:
 	default:
 	}
 	return err
+}
+
+// Run is bytes that follow each other, at an offset.
+type Run struct{ Offset, Size int64 }
+
+// CopyRuns copies parts of a program's buffer to the same offsets in memory of the caller's or, with stores, back. They may lie anywhere.
+func CopyRuns(buffer, own uintptr, runs []Run, stores bool) error {
+	node, err := process.Running()
+	if err != nil {
+		return err
+	}
+	var g gpu.GPU
+	var batch gpu.Batch
+	flush := func(space *gpu.Workspace) error { return space.CopyAll(&batch, node.Timeout(), nil) }
+	for _, r := range runs {
+		b, err := Check(buffer+uintptr(r.Offset), uint64(r.Size), stores)
+		if err == nil && g != nil && (b.GPU != g || len(batch.Size) == wire.MaxBatch) {
+			err = withSpace(g, flush)
+		}
+		to, from := uint64(own)+uint64(r.Offset), b.Address
+		if stores {
+			to, from = from, to
+		}
+		switch g = b.GPU; {
+		case err != nil:
+			return err
+		case g == nil:
+			copy(gpu.BytesAt(to, b.Size), gpu.BytesAt(from, b.Size))
+		default:
+			batch.Add(to, from, b.Size)
+		}
+	}
+	if g == nil {
+		return nil
+	}
+	return withSpace(g, flush)
 }
 
 // Fetch copies the start of the buffer to bytes of Go's.

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"math/rand/v2"
 	"runtime"
-	"slices"
 	"sync"
 	"time"
 
@@ -31,7 +30,7 @@ type region struct {
 	grants int
 
 	mu     sync.Mutex
-	users  []*Endpoint
+	users  map[*Endpoint]int
 	closed bool
 }
 
@@ -39,7 +38,7 @@ var regions sync.Map // by key
 
 // Register returns a key of 61 random bits and the memory's vendor. Whoever has it may use the memory, on any endpoint that serves.
 func Register(b Buffer, grants int) (key uint64) {
-	for r, taken := (&region{Buffer: b, grants: grants}), true; taken; {
+	for r, taken := (&region{Buffer: b, grants: grants, users: map[*Endpoint]int{}}), true; taken; {
 		// Go's generator is ChaCha8, seeded by the kernel. UCX keeps 0 and all ones for itself.
 		key = wire.MakeKey(1+rand.Uint64N(wire.KeyNumbers-2), b.vendor())
 		_, taken = regions.LoadOrStore(key, r)
@@ -68,7 +67,7 @@ func hold(tag uint64, a wire.Access, user *Endpoint) (*region, error) {
 		case r.grants&grant == 0:
 			refusal = "its remote key does not allow that"
 		default:
-			r.users = append(r.users, user)
+			r.users[user]++
 			return r, nil
 		}
 	}
@@ -79,8 +78,9 @@ func (r *region) letGo(user *Endpoint) {
 	if r != nil {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		at := slices.Index(r.users, user)
-		r.users = slices.Delete(r.users, at, at+1)
+		if r.users[user]--; r.users[user] == 0 {
+			delete(r.users, user)
+		}
 	}
 }
 
@@ -88,8 +88,9 @@ func (r *region) letGo(user *Endpoint) {
 func (r *region) close() *Endpoint {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.closed = true; len(r.users) > 0 {
-		return r.users[0]
+	r.closed = true
+	for user := range r.users {
+		return user
 	}
 	return nil
 }

@@ -28,7 +28,8 @@ type Request struct {
 	room                    []byte // for its header
 	word                    [8]byte
 	header, payload, answer Slot
-	region                  *region
+	batched                 int       // how many requests its header has, if it is the first of a batch
+	regions                 []*region // that it holds
 	accessErr               error
 	accessing               atomic.Bool
 

@@ -45,6 +45,7 @@ type responder struct {
 	room    []byte
 	header  Slot
 	current *Request // has a put's payload, or anything on a GPU. The next header waits for it
+	several []Buffer // of that, if it is a batch
 	answers fifo.Queue[*Request]
 	spare   Spares[Request]
 	drained bool
@@ -139,7 +140,7 @@ func (rs *responder) serve(on *Channel, ended bool) error {
 		case rs.room == nil && rs.notify == nil:
 			rs.room = make([]byte, wire.AccessSize)
 		case rs.room == nil:
-			rs.room = make([]byte, wire.AccessSize+MaxShort)
+			rs.room = make([]byte, max(wire.AccessSize+MaxShort, wire.AccessSize*wire.MaxBatch))
 		case !rs.header.Done():
 			return nil
 		case rs.header.Err() != nil:
@@ -155,6 +156,9 @@ func (rs *responder) serve(on *Channel, ended bool) error {
 
 func (rs *responder) handle(on *Channel) error {
 	tag := rs.header.Tag()
+	if tag == wire.TagPuts || tag == wire.TagGets {
+		return rs.handleBatch(tag-wire.TagPuts+wire.TagPut, rs.room[:rs.header.Size()])
+	}
 	a, extra, err := wire.ParseAccess(tag, rs.room[:rs.header.Size()])
 	if err != nil {
 		return errMalformed
@@ -190,6 +194,29 @@ func (rs *responder) handle(on *Channel) error {
 	return nil
 }
 
+// handleBatch refuses all of it or none.
+func (rs *responder) handleBatch(tag uint64, header []byte) error {
+	r := rs.spare.Get()
+	r.clearAccess()
+	for r.tag, rs.several = tag, rs.several[:0]; len(rs.several) == 0 || len(header) > 0; {
+		a, rest, err := wire.CutBatch(header)
+		if err != nil {
+			r.letGo(rs.Endpoint)
+			return errMalformed
+		}
+		b, err := rs.hold(r, tag, a)
+		if err != nil {
+			r.letGo(rs.Endpoint)
+			return err
+		}
+		header, rs.several = rest, append(rs.several, b)
+	}
+	rs.serving.Add(1)
+	rs.current = r
+	rs.worker.add(&r.job, together(rs.several, tag == wire.TagGet), &rs.actor)
+	return nil
+}
+
 // claim returns the memory that a request is for, and a Request that holds it. The key says truly whose that is.
 func (rs *responder) claim(tag uint64, a wire.Access) (r *Request, b Buffer, err error) {
 	if tag == wire.TagTake {
@@ -201,17 +228,30 @@ func (rs *responder) claim(tag uint64, a wire.Access) (r *Request, b Buffer, err
 		delete(rs.offers, a.Key)
 		return r, Buffer{r.buffer.GPU, r.buffer.Address, a.Size}, nil
 	}
+	r = rs.spare.Get()
+	r.clearAccess()
+	b, err = rs.hold(r, tag, a)
+	return r, b, err
+}
+
+func (rs *responder) hold(r *Request, tag uint64, a wire.Access) (Buffer, error) {
 	if rs.notify == nil {
-		return nil, b, errMalformed
+		return Buffer{}, errMalformed
 	}
 	held, err := hold(tag, a, rs.Endpoint)
 	if err != nil {
-		return nil, b, logged(err)
+		return Buffer{}, logged(err)
 	}
-	r = rs.spare.Get()
-	r.clearAccess()
-	r.region = held
-	return r, Buffer{held.GPU, a.Address, a.Size}, nil
+	r.regions = append(r.regions, held)
+	return Buffer{held.GPU, a.Address, a.Size}, nil
+}
+
+func (r *Request) letGo(user *Endpoint) {
+	for _, held := range r.regions {
+		held.letGo(user)
+	}
+	clear(r.regions)
+	r.regions = r.regions[:0]
 }
 
 // logged is for a refusal, which the program here would not hear of otherwise.
@@ -223,8 +263,7 @@ func logged(err error) error {
 // answer is never eager for an offer, so that one which is done has arrived.
 func (rs *responder) answer(on *Channel, r *Request, bytes []byte) {
 	if r.tag != wire.TagGet { // which still reads it
-		r.region.letGo(rs.Endpoint)
-		r.region = nil
+		r.letGo(rs.Endpoint)
 	}
 	r.answer.Send(on, bytes, wire.TagDone, r.tag != wire.TagTake, rs.poke)
 	rs.answers.Push(r)
@@ -235,8 +274,7 @@ func (rs *responder) finish(r *Request, err error) {
 		r.endAccess(err)
 		return
 	}
-	r.region.letGo(rs.Endpoint)
-	r.region = nil
+	r.letGo(rs.Endpoint)
 	rs.spare.Put(r)
 	rs.notify(nil)
 }

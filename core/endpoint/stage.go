@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/host"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/internal/fault"
 )
@@ -15,10 +16,11 @@ const (
 	probeSize = 4096
 )
 
-// stage is pinned memory through which one worker meets one GPU.
+// stage is pinned memory through which one worker meets one GPU, or in which it joins a batch of the host's buffers.
 type stage struct {
 	gpu.Pinned
 	space      gpu.Workspace
+	copies     gpu.Batch
 	timeout    time.Duration
 	giveUp     func(error)
 	registered map[bool]bool // for receives and for sends
@@ -38,7 +40,10 @@ func (w *worker) stage(g gpu.GPU, size int) (s *stage, err error) {
 	}
 	s = &stage{space: gpu.Workspace{GPU: g}, registered: map[bool]bool{}, timeout: w.node.Timeout(), giveUp: w.Fail}
 	w.stages[key], w.spaces = s, append(w.spaces, &s.space)
-	if s.Pinned, err = s.space.Stage(size); err == nil {
+	if g == nil {
+		s.Pinned, err = gpu.NewPinned(host.Device{}, size)
+		s.space.Hold(s.Pinned.Close)
+	} else if s.Pinned, err = s.space.Stage(size); err == nil {
 		err = s.probe(g)
 	}
 	s.broken = err

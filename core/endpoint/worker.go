@@ -16,10 +16,11 @@ import (
 
 // task is work that waits for a GPU, on this side or the other.
 type task struct {
-	buffer Buffer
-	sends  bool
-	shares bool   // both sides try the IPC lane
-	short  []byte // if set, only copy between this and the buffer
+	buffer  Buffer
+	several []Buffer // if set, the buffer stands for these and has no address
+	sends   bool
+	shares  bool   // both sides try the IPC lane
+	short   []byte // if set, only copy between this and the buffer
 }
 
 type job struct {
@@ -144,7 +145,7 @@ var staged sync.Once
 // A GPU's memory is registered anew each time: a cache would keep it open to the peer, and alive after a free.
 func (w *worker) direct(t task, from uint64) (release func()) {
 	b := t.buffer
-	if b.Size-from < link.DirectFrom || !w.channel.CanPlace() || (b.GPU == nil && !w.node.Fabric().MayBorrow()) {
+	if b.Size-from < link.DirectFrom || t.several != nil || !w.channel.CanPlace() || (b.GPU == nil && !w.node.Fabric().MayBorrow()) {
 		return nil
 	}
 	release, err := w.channel.Register(lane.Buffer{Address: b.Address + from, Size: b.Size - from, Receives: !t.sends, GPU: b.GPU})
@@ -164,11 +165,20 @@ func (w *worker) pipeline(t task, from uint64) (err error) {
 	var s *stage
 	if release := w.direct(t, from); release != nil {
 		defer release()
-	} else if b.GPU != nil && count > 0 {
+	} else if (b.GPU != nil || t.several != nil) && count > 0 {
 		if s, err = w.stage(b.GPU, slots*wire.PieceSize); err != nil {
 			return err
 		}
 		s.register(w.channel, !t.sends)
+	}
+	scattered := cursor{rest: t.several}
+	move := func(p piece) error {
+		if t.several != nil {
+			return w.scatter(p, &scattered, t.sends)
+		} else if t.sends {
+			return p.fetch()
+		}
+		return p.store()
 	}
 	cut := func(n uint64) (*link.Request, piece) {
 		offset := from + n*wire.PieceSize
@@ -178,7 +188,7 @@ func (w *worker) pipeline(t task, from uint64) (err error) {
 		for ; started < min(count, ended+slots) && err == nil; started++ {
 			if r, p := cut(started); !t.sends {
 				err = w.channel.Receive(r, p.bytes)
-			} else if err = p.fetch(); err == nil {
+			} else if err = move(p); err == nil {
 				err = w.channel.Send(r, p.bytes, wire.TagPayload)
 			}
 		}
@@ -191,7 +201,7 @@ func (w *worker) pipeline(t task, from uint64) (err error) {
 		case r.Tag() != wire.TagPayload || r.Size() != len(p.bytes):
 			err = errMalformed
 		default:
-			err = p.store()
+			err = move(p)
 		}
 		if err != nil {
 			w.trouble(err)

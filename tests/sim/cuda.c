@@ -21,6 +21,7 @@ typedef struct { char reserved[64]; } CUipcMemHandle;
 typedef struct { int type, id; } CUmemLocation;
 typedef struct { int type, requestedHandleTypes; CUmemLocation location; } CUmemAllocationProp;
 typedef struct { CUmemLocation location; int flags; } CUmemAccessDesc;
+typedef struct { int srcAccessOrder; } CUmemcpyAttributes;
 enum { CUDA_ERROR_NOT_INITIALIZED = 3, CUDA_ERROR_NO_DEVICE = 100, CUDA_ERROR_INVALID_IMAGE = 200, CUDA_ERROR_INVALID_CONTEXT = 201 };
 enum { CU_POINTER_ATTRIBUTE_CONTEXT = 1, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_POINTER };
 enum { CU_POINTER_ATTRIBUTE_BUFFER_ID = 7, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9, CU_MEMORYTYPE_HOST = 1, CU_MEMORYTYPE_DEVICE };
@@ -164,6 +165,17 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstr
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) { return IN_CONTEXT(sim_copy(GPU, stream, to, from, size)); }
+
+// Its copies have no order, so they run backwards. The fault is a platform that refuses it.
+CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *attributes, size_t *firsts, size_t kinds,
+                            size_t *failed, CUstream stream) {
+    int order = kinds == 1 && *firsts == 0 ? (int)attributes->srcAccessOrder : 0;
+    int result = !stream || !count || order < 1 || order > 3 || sim_capture_of(stream, NULL) || sim_has_fault("no-batches") ? SIM_INVALID : SIM_OK;
+    *failed = SIZE_MAX;
+    for (size_t i = count; !result && i-- > 0;)
+        if ((result = sizes[i] ? IN_CONTEXT(sim_copy_in_batch(GPU, stream, to[i], from[i], sizes[i], i + 1 < count)) : SIM_INVALID)) *failed = i;
+    return result;
+}
 
 CUresult cuStreamWriteValue64_v2(CUstream stream, CUdeviceptr at, cuuint64_t value, unsigned flags) {
     return IN_CONTEXT(flags ? SIM_INVALID : sim_word(GPU, stream, (uint64_t *)sim_reach(at, 8), value, false));

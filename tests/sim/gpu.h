@@ -21,6 +21,7 @@
 //   mirror       an import is a private copy
 //   drop         writes to an import are seen only by the writer
 //   endless      a copy that touches an import waits until this fault is lifted
+//   no-batches   a batch of copies is refused
 //   stall        so does every copy
 //   compress     a copy to the GPU only notes a constant end, so that a NIC does not see it
 //   blind        a kernel never sees the host change a flag that it has read
@@ -92,6 +93,7 @@ int sim_stream_check(int gpu, void *stream);
 int sim_stream_query(int gpu, void *stream);
 int sim_stream_sync(int gpu, void *stream);
 void sim_device_sync(void);
+int sim_copy_in_batch(int gpu, void *stream, uint64_t to, uint64_t from, size_t size, bool follows); // only the first is delayed
 int sim_copy(int gpu, void *stream, uint64_t to, uint64_t from, size_t size);
 int sim_memset(int gpu, void *stream, uint64_t device, int value, size_t size);
 int sim_word(int gpu, void *stream, uint64_t *word, uint64_t value, bool awaits); // or writes

@@ -44,7 +44,7 @@ static void perform(struct op op) {
         await(op.awaited);
         return;
     }
-    usleep(20); // long enough to catch a caller that does not wait
+    if (op.kind != COPY || !op.value) usleep(20); // long enough to catch a caller that does not wait
     while (op.kind == HANG && (sim_has_fault("stall") || sim_has_fault("endless"))) usleep(10000);
     if (getenv("SIM_JITTER")) usleep(random() * getpid() % atoi(getenv("SIM_JITTER")));
     for (uint64_t since = sim_milliseconds(); op.kind == AWAIT_WORD && __atomic_load_n((uint64_t *)op.to, __ATOMIC_ACQUIRE) != op.value; usleep(20))
@@ -148,9 +148,11 @@ static void *operand(uint64_t address, size_t size, bool *imported) {
     return sim_reach(p.device, size);
 }
 
-int sim_copy(int gpu, void *stream, uint64_t to, uint64_t from, size_t size) {
+int sim_copy(int gpu, void *stream, uint64_t to, uint64_t from, size_t size) { return sim_copy_in_batch(gpu, stream, to, from, size, false); }
+
+int sim_copy_in_batch(int gpu, void *stream, uint64_t to, uint64_t from, size_t size, bool follows) {
     bool imported = false;
-    struct op op = {.kind = COPY, .to = operand(to, size, &imported), .from = operand(from, size, &imported), .size = size};
+    struct op op = {.kind = COPY, .to = operand(to, size, &imported), .from = operand(from, size, &imported), .size = size, .value = follows};
     if (sim_has_fault("stall") || (imported && sim_has_fault("endless"))) op.kind = HANG;
     int result = op.to && op.from ? sim_stream_extend(gpu, stream, &op, NULL) : SIM_INVALID;
     bool blocks = !sim_unified && !sim_is_on_gpu(op.to) && !sim_is_on_gpu(op.from) && !sim_capture_of(stream, NULL); // in CUDA and HIP

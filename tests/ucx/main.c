@@ -12,12 +12,6 @@
 enum { LARGEST = 64 << 20 };
 
 static const ucp_request_param_t plain;
-static const char *vendors[2] = {"host", "host"};
-
-static void use_device(void) {
-    device = device_of(vendors[side]);
-    MUST((strcmp(vendors[side], "xpu") == 0 ? ze_select(0, &(W){0}, &(W){0}) : device->open(0)) == 0);
-}
 
 static void swap(W out, W in, size_t size, W seed) {
     fill(out, size, 2 * seed + side);
@@ -353,6 +347,7 @@ int main(int count, char **arguments) {
         SCENARIO(put_beyond), SCENARIO(get_before), SCENARIO(put_stale), SCENARIO(killed),  SCENARIO(exited),
         SCENARIO(closed),     SCENARIO(closing),    SCENARIO(atomics),   SCENARIO(both_ways), SCENARIO(overtaking),
         SCENARIO(flushing),   SCENARIO(endless),    SCENARIO(mixed),      SCENARIO(armed),   SCENARIO(flushing_behind),
+        SCENARIO(kv_gets),    SCENARIO(kv_puts),    SCENARIO(kv_by_hand),
     };
     if (count == 4) vendors[0] = arguments[2], vendors[1] = arguments[3];
     for (size_t i = 0; count > 1 && i < sizeof scenarios / sizeof *scenarios; i++)

@@ -17,6 +17,7 @@ ucp_worker_h worker;
 ucp_ep_h ep;
 volatile ucs_status_t failure;
 bool handles_errors = true, wakes;
+const char *vendors[2] = {"host", "host"};
 
 static int line;
 static const ucp_request_param_t plain;
@@ -46,10 +47,15 @@ void start(ucs_thread_mode_t mode) {
     side = (other = fork()) == 0;
     line = ends[side], close(ends[!side]);
     if (side == 1) prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_STREAM | UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64};
+    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_STREAM | UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64};
     if (wakes) features.features |= UCP_FEATURE_WAKEUP;
     MUST(ucp_init(&features, NULL, &context) == UCS_OK);
     MUST(ucp_worker_create(context, &(ucp_worker_params_t){.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = mode}, &worker) == UCS_OK);
+}
+
+void use_device(void) {
+    device = device_of(vendors[side]);
+    MUST((strcmp(vendors[side], "xpu") == 0 ? ze_select(0, &(W){0}, &(W){0}) : device->open(0)) == 0);
 }
 
 static void on_failure(void *unused, ucp_ep_h failed, ucs_status_t status) { failure = status; }
@@ -108,7 +114,7 @@ ucs_status_t await(ucs_status_ptr_t request) {
 void *post_send(W buffer, size_t size, ucp_tag_t tag) { return ucp_tag_send_nbx(ep, (void *)buffer, size, tag, &plain); }
 void *post_receive(W buffer, size_t size, ucp_tag_t tag) { return ucp_tag_recv_nbx(worker, (void *)buffer, size, tag, ~0ull, &plain); }
 
-static W stream(void) {
+W stream(void) {
     static __thread W made;
     if (!made) MUST(device->stream(&made) == 0);
     return made;
@@ -119,7 +125,7 @@ W allocate(size_t size) {
     return MUST(device->alloc(&buffer, size) == 0), buffer;
 }
 
-static W *pattern(size_t size, W seed) {
+W *pattern(size_t size, W seed) {
     W *words = scratch(size + 8);
     for (size_t i = 0; i <= size / 8; i++) words[i] = (i + 1) * 0x9e3779b97f4a7c15 + seed * 0x0101010101010101;
     return words;

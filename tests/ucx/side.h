@@ -18,8 +18,10 @@ extern ucp_worker_h worker;
 extern ucp_ep_h ep;
 extern volatile ucs_status_t failure; // what the error callback was told
 extern bool handles_errors, wakes;
+extern const char *vendors[2];
 
 void start(ucs_thread_mode_t mode); // forks
+void use_device(void);
 void connect_workers(void);
 void connect_sockets(void);
 void finish(void);
@@ -38,5 +40,9 @@ void *post_receive(W buffer, size_t size, ucp_tag_t tag);
 W allocate(size_t size);
 void fill(W buffer, size_t size, W seed);
 bool holds(W buffer, size_t size, W seed);
+W *pattern(size_t size, W seed); // in scratch memory of 8 bytes more
+W stream(void);
+
+void kv_gets(void), kv_puts(void), kv_by_hand(void);
 
 #endif

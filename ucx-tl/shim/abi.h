@@ -129,7 +129,7 @@ struct estimate {
 };
 enum { HAS_OPERATION = 1, ASKS_BEFORE_SEND = 1 << 5, ASKS_ON_RECEIVE = 1 << 7, ASKS_BANDWIDTH = 1 << 8 };
 enum { FAST_CALLBACK = 1 }; // a last argument of ucs_callbackq_add, which later versions ignore
-enum { AM_ZCOPY = 2, PUT_ZCOPY = 5, GET_ZCOPY = 8 };
+enum { AM_ZCOPY = 2, PUT_BCOPY = 4, PUT_ZCOPY = 5, GET_BCOPY = 7, GET_ZCOPY = 8 };
 
 // uct_iface_internal_ops_t, which has room at its end for what older ones lack.
 struct interface_functions {

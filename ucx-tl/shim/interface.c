@@ -58,7 +58,8 @@ static ucs_status_t estimate(struct interface *i, struct estimate *e) {
     ucs_status_t status = ucx.uct_base_iface_estimate_perf(i, e);
     int operation = i->go && e->field_mask & HAS_OPERATION ? e->operation : -1;
     if (operation == AM_ZCOPY && e->field_mask & ASKS_BANDWIDTH) e->bandwidth.dedicated /= 4;
-    if ((operation == PUT_ZCOPY || operation == GET_ZCOPY) && e->field_mask & ASKS_BEFORE_SEND) e->before_send += i->device.access;
+    if ((operation == PUT_ZCOPY || operation == GET_ZCOPY || operation == GET_BCOPY) && e->field_mask & ASKS_BEFORE_SEND) e->before_send += i->device.access;
+    if (operation == PUT_BCOPY && e->field_mask & ASKS_BEFORE_SEND) e->before_send += i->device.access / 2; // or UCP cuts long puts into short ones
     if (!i->go && e->field_mask & ASKS_ON_RECEIVE) e->on_receive = 0; // a copy has no receiver, and UCP asserts so
     return status;
 }

@@ -43,8 +43,9 @@ func (c interpretedCopier) Start(dst, src, size uint64) error {
 	return nil
 }
 
-func (interpretedCopier) Done() (bool, error) { return true, nil }
-func (interpretedCopier) Close()              {}
+func (c interpretedCopier) StartAll(b *gpu.Batch) error { return b.Each(c.Start) }
+func (interpretedCopier) Done() (bool, error)           { return true, nil }
+func (interpretedCopier) Close()                        {}
 
 type interpretedQueue struct {
 	gpu.Queue

@@ -13,11 +13,33 @@ import (
 	"github.com/hetlink/hetlink/internal/logging"
 )
 
-// Copier runs one copy at a time, between any memory that its GPU can use.
+// Copier runs one copy or one batch at a time, between any memory that its GPU can use.
 type Copier interface {
 	Start(dst, src, size uint64) error
+	// StartAll may fail after it has started some, and Done then waits for those.
+	StartAll(*Batch) error
 	Done() (bool, error)
 	Close()
+}
+
+// Batch is copies that may run in any order, as three lists of one length.
+type Batch struct{ Dst, Src, Size []uint64 }
+
+// Add joins a copy to the one before it where it can.
+func (b *Batch) Add(dst, src, size uint64) {
+	if i := len(b.Size) - 1; i >= 0 && b.Dst[i]+b.Size[i] == dst && b.Src[i]+b.Size[i] == src {
+		b.Size[i] += size
+		return
+	}
+	b.Dst, b.Src, b.Size = append(b.Dst, dst), append(b.Src, src), append(b.Size, size)
+}
+
+// Each stops at the first error.
+func (b *Batch) Each(start func(dst, src, size uint64) error) (err error) {
+	for i := 0; i < len(b.Size) && err == nil; i++ {
+		err = start(b.Dst[i], b.Src[i], b.Size[i])
+	}
+	return err
 }
 
 // ErrEndless means that a Probe is still running.
@@ -53,15 +75,21 @@ func (w *Workspace) Stage(size int) (Pinned, error) {
 	return p, err
 }
 
-func (w *Workspace) start(dst, src, size uint64) (err error) {
-	if w.Endless != nil {
+func (w *Workspace) open() (err error) {
+	if w.Endless != nil || w.copier != nil {
 		return w.Endless
 	}
-	if w.copier == nil {
-		if w.copier, err = w.GPU.NewCopier(); err != nil {
-			return err
-		}
-		w.Hold(w.copier.Close)
+	copier, err := w.GPU.NewCopier()
+	if err == nil {
+		w.copier = copier
+		w.Hold(copier.Close)
+	}
+	return err
+}
+
+func (w *Workspace) start(dst, src, size uint64) error {
+	if err := w.open(); err != nil {
+		return err
 	}
 	return w.copier.Start(dst, src, size)
 }
@@ -100,12 +128,31 @@ func (w *Workspace) Copy(dst, src, size uint64, limit time.Duration, giveUp func
 	if err := w.start(dst, src, size); err != nil {
 		return err
 	}
+	return w.finish(limit, giveUp)
+}
+
+// CopyAll is Copy for a batch, which it empties.
+func (w *Workspace) CopyAll(b *Batch, limit time.Duration, giveUp func(error)) error {
+	defer func() { *b = Batch{b.Dst[:0], b.Src[:0], b.Size[:0]} }()
+	switch len(b.Size) {
+	case 0:
+		return nil
+	case 1:
+		return w.Copy(b.Dst[0], b.Src[0], b.Size[0], limit, giveUp)
+	}
+	if err := w.open(); err != nil {
+		return err
+	}
+	return cmp.Or(w.copier.StartAll(b), w.finish(limit, giveUp))
+}
+
+func (w *Workspace) finish(limit time.Duration, giveUp func(error)) error {
 	var overdue error
 	for wait := limit; ; wait, limit = limit, 2*limit {
 		if ended, err := await(w.copier, wait); ended {
 			return cmp.Or(overdue, err)
 		}
-		logging.Log.Warn("still waiting for a copy on the GPU, which no driver can cancel", "bytes", size, "after", limit)
+		logging.Log.Warn("still waiting for a copy on the GPU, which no driver can cancel", "after", limit)
 		if overdue == nil && giveUp != nil {
 			overdue = fault.Device.Errorf("a copy on the GPU did not end within %v", limit)
 			giveUp(overdue)

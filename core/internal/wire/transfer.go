@@ -5,6 +5,7 @@ const (
 	MaxInline   = 64 << 10 // a message up to this size is sent whole
 	MaxShortPut = 8 << 10  // and so is a put
 	PieceSize   = 1 << 20  // a payload from or to a GPU goes in these
+	MaxBatch    = 1024     // puts or gets in one request
 	MaxNote     = 128      // bounds a Note
 )
 
@@ -18,6 +19,8 @@ const (
 	TagPut      = 18 // requests: an Access, whose payload follows
 	TagGet      = 19 // requests: an Access
 	TagTake     = 20 // requests: an Access with a ticket's key
+	TagPuts     = 26 // requests: the Accesses of several, whose payloads follow as one
+	TagGets     = 27
 	TagDone     = 21 // requests, backwards: an answer, with the payload of a get or a take
 	TagPayload  = 22 // requests or devices
 
@@ -91,6 +94,15 @@ func ParseAccess(tag uint64, b []byte) (a Access, extra []byte, err error) {
 		return a, extra, nil
 	}
 	return a, nil, ErrMalformed
+}
+
+// CutBatch decodes the first access of several puts or gets. Each has bytes, and one of its buffers on a GPU.
+func CutBatch(b []byte) (a Access, rest []byte, err error) {
+	a, _, err = ParseAccess(TagGet, b[:min(len(b), AccessSize)])
+	if err != nil || !a.ViaDevices(TagGet) || a.Shares {
+		return a, nil, ErrMalformed
+	}
+	return a, b[AccessSize:], nil
 }
 
 // Note is what the two ends tell each other about a payload between GPUs.

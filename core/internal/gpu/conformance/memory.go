@@ -83,3 +83,21 @@ func seesHostMemory(b *bench) {
 		require.True(b, bytes.Equal(data, shared.Bytes[3:][:size]), "the GPU and the host see different bytes in pinned memory")
 	}
 }
+
+// Pieces of any length and alignment go to the GPU in reverse order, and come back the same way.
+func copiesBatches(b *bench) {
+	const pieces, stride = 40, room / 2 / 40
+	sent, back := b.stage.Bytes[:room/2], b.stage.Bytes[room/2:]
+	copy(sent, reference.Noise(len(sent), 1))
+	want := bytes.Clone(back)
+	var there, home gpu.Batch
+	for i := range uint64(pieces) {
+		at, size, onGPU := i*stride+i%3, 1+i*i*i%(stride-4), b.dst+(pieces-i)*stride+i%5
+		there.Add(onGPU, b.stage.Address+at, size)
+		home.Add(b.stage.Address+room/2+at, onGPU, size)
+		copy(want[at:], sent[at:][:size])
+	}
+	require.NoError(b, b.space.CopyAll(&there, b.Patience, nil))
+	require.NoError(b, b.space.CopyAll(&home, b.Patience, nil))
+	require.True(b, bytes.Equal(want, back), "a batch of copies gives other bytes")
+}

@@ -44,6 +44,10 @@ func TestDeclarationsMatchNVIDIAsHeader(t *testing.T) {
 		"offsetof(CUmemAllocationProp, requestedHandleTypes)": unsafe.Offsetof(properties{}.handleTypes),
 		"offsetof(CUmemAllocationProp, location.id)":          unsafe.Offsetof(properties{}.ordinal),
 		"sizeof(CUipcMemHandle)":                              64,
+		"CU_MEMCPY_SRC_ACCESS_ORDER_STREAM":                   inStreamOrder,
+		"CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE":          overlapsCompute,
+		"sizeof(CUmemcpyAttributes)":                          unsafe.Sizeof(copyAttributes{}),
+		"offsetof(CUmemcpyAttributes, flags)":                 unsafe.Offsetof(copyAttributes{}.flags),
 		"sizeof(CUuuid)":                                      16,
 	}, "-isystem", drivertest.Dep(t, "cuda/targets/x86_64-linux/include"))
 }

@@ -20,11 +20,14 @@ const (
 	handleTypeFD        = 1
 	locationDevice      = 1
 	accessReadWrite     = 3
+	inStreamOrder       = 1
+	overlapsCompute     = 1
 )
 
 var (
 	cuPointerProperties = library.Func("cuPointerGetAttributes", "ippl")
 	cuMemcpyAsync       = library.Func("cuMemcpyAsync", "lllp")
+	cuMemcpyBatch       = library.Optional("cuMemcpyBatchAsync", "ppplpplpp")
 	cuRangeHandle       = library.Optional("cuMemGetHandleForAddressRange", "pllil")
 
 	// Virtual memory, as under PyTorch's expandable segments.
@@ -82,6 +85,30 @@ func (context) Alloc(size uint64) (address uint64, free func(), err error) {
 
 func (context) Copy(dst, src, size uint64, stream uintptr) error {
 	return cuMemcpyAsync.Call(uintptr(dst), uintptr(src), uintptr(size), stream)
+}
+
+// copyAttributes is CUmemcpyAttributes.
+type copyAttributes struct {
+	order int32
+	hints [4]int32
+	flags uint32
+}
+
+// CopyAll makes one call from CUDA 12.8 on. Unlike a kernel of ours, the copy engines neither take
+// multiprocessors from the job nor wait for its kernels, and no module has to load in mid-job.
+func (c context) CopyAll(b *gpu.Batch, stream uintptr) error {
+	s := driver.Borrow()
+	defer s.Return()
+	q := driver.As[struct {
+		copyAttributes
+		from, failed uintptr
+	}](s)
+	q.order, q.flags = inStreamOrder, overlapsCompute
+	if cuMemcpyBatch.Exists() && cuMemcpyBatch.Status(driver.Ptr(&b.Dst[0]), driver.Ptr(&b.Src[0]), driver.Ptr(&b.Size[0]), uintptr(len(b.Size)),
+		driver.Ptr(&q.copyAttributes), driver.Ptr(&q.from), 1, driver.Ptr(&q.failed), stream) == 0 {
+		return nil
+	}
+	return b.Each(func(dst, src, size uint64) error { return c.Copy(dst, src, size, stream) })
 }
 
 func (context) Export(base uint64, h *gpu.Handle) (func(), error) {

@@ -30,6 +30,7 @@ type Vendor interface {
 	// These do the work of their namesakes in gpu, with the GPU current.
 	Alloc(size uint64) (address uint64, free func(), err error)
 	Copy(dst, src, size uint64, stream uintptr) error
+	CopyAll(b *gpu.Batch, stream uintptr) error
 	Export(base uint64, h *gpu.Handle) (done func(), err error)
 	Import(h gpu.Handle) (address uint64, unmap func(), err error)
 	DMABuf(address, size uint64) (gpu.DMABuf, error)

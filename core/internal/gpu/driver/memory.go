@@ -121,6 +121,10 @@ func (c *copier) Start(dst, src, size uint64) error {
 	return c.aside(func() error { return c.vendor.Copy(dst, src, size, c.stream) })
 }
 
+func (c *copier) StartAll(b *gpu.Batch) error {
+	return c.aside(func() error { return c.vendor.CopyAll(b, c.stream) })
+}
+
 func (c *copier) Done() (done bool, err error) {
 	err = c.aside(func() error {
 		code := c.calls.StreamQuery.Status(c.stream)

@@ -89,6 +89,10 @@ func (device) Copy(dst, src, size uint64, stream uintptr) error {
 	return hipMemcpyAsync.Call(uintptr(dst), uintptr(src), uintptr(size), copyDefault, stream)
 }
 
+func (d device) CopyAll(b *gpu.Batch, stream uintptr) error {
+	return b.Each(func(dst, src, size uint64) error { return d.Copy(dst, src, size, stream) })
+}
+
 func (device) Export(base uint64, h *gpu.Handle) (func(), error) { return calls.ExportIPC(base, h) }
 
 // Import hides the exporter's process id if it equals ours, as it may in

@@ -98,7 +98,25 @@ func (c *copier) Start(dst, src, size uint64) (err error) {
 	return zeCopy.Call(c.list, uintptr(dst), uintptr(src), uintptr(size), c.ended, 0, 0)
 }
 
+func (c *copier) StartAll(b *gpu.Batch) error {
+	event, err := c.event()
+	if c.ended = 0; err != nil {
+		return err
+	}
+	err = b.Each(func(dst, src, size uint64) error {
+		return zeCopy.Call(c.list, uintptr(dst), uintptr(src), uintptr(size), 0, 0, 0)
+	})
+	if lost := zeBarrier.Call(c.list, event, 0, 0); lost != nil {
+		return lost
+	}
+	c.ended = event
+	return err
+}
+
 func (c *copier) Done() (bool, error) {
+	if c.ended == 0 {
+		return true, nil
+	}
 	if done, err := isSignalled(c.ended); !done {
 		return false, err
 	}
