@@ -22,15 +22,19 @@ import (
 
 // program returns a command that needs a fetched package, if one is named. Its traffic stays on loopback.
 func program(t testing.TB, needs, path string, env []string, args ...string) *exec.Cmd {
-	if _, err := os.Stat(harness.Dep(needs)); err != nil && needs != "" {
-		t.Skip("needs", harness.Dep(needs))
-	}
+	needDep(t, needs)
 	ctx, cancel := context.WithTimeout(t.Context(), 2*harness.Patience)
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, path, args...)
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) } // a launcher then ends its ranks
 	cmd.Env = slices.Concat(os.Environ(), []string{"HETLINK_IFNAME=lo", "HETLINK_DIR=" + harness.SocketDir(t), "CUDA_VISIBLE_DEVICES="}, env)
 	return cmd
+}
+
+func needDep(t testing.TB, folder string) {
+	if _, err := os.Stat(harness.Dep(folder)); err != nil && folder != "" {
+		t.Skip("needs", harness.Dep(folder))
+	}
 }
 
 func output(t testing.TB, cmd *exec.Cmd) string {

@@ -21,8 +21,9 @@ type ucx struct{ version, folder, prefix string }
 
 var (
 	ucx13, ucx16, ucx22 = ucx{"1.13", "ucx-1.13", "usr"}, ucx{"1.16", "ucx-1.16", ""}, ucx{"1.22", "mpi", ""}
+	ucx20               = ucx{"1.20", "ucx-1.20", ""}
 
-	everyUCX = []ucx{ucx13, ucx16, {"1.18", "ucx-1.18", ""}, {"1.20", "ucx-1.20", ""}, ucx22}
+	everyUCX = []ucx{ucx13, ucx16, {"1.18", "ucx-1.18", ""}, ucx20, ucx22}
 )
 
 func (u ucx) shim() string { return built("dist/lib/ucx/" + u.version + "/libuct_hetlink.so.0") }
@@ -86,9 +87,11 @@ func TestUCXListsTheTransport(t *testing.T) {
 }
 
 func TestUCXShimHarmsNothingElse(t *testing.T) {
-	out, err := ucx16.command(t, ucx16.tool("ucx_info"), []string{"LD_PRELOAD=" + ucx22.shim()}, "-d").CombinedOutput()
+	alone := filepath.Join(t.TempDir(), "libuct_hetlink.so.0") // with no transport beside it to hand over to
+	output(t, program(t, "mpi", "cp", nil, ucx22.shim(), alone))
+	out, err := ucx16.command(t, ucx16.tool("ucx_info"), []string{"LD_PRELOAD=" + alone}, "-d").CombinedOutput()
 	require.NoError(t, err)
-	require.Regexp(t, `this transport is for UCX 1.22, but .* is of UCX 1.16.0. Use the one in lib/ucx/1.16`, string(out))
+	require.Regexp(t, `this transport is for UCX 1.22, but .* is of UCX 1.16.0. That needs lib/ucx/1.16`, string(out))
 	require.NotContains(t, string(out), "Transport: hetlink")
 	require.Contains(t, string(out), "Transport: self")
 
@@ -192,6 +195,9 @@ func TestGPUUCX(t *testing.T) {
 		env := []string{harness.Lanes(lane), "CUDA_VISIBLE_DEVICES=0"}
 		require.Greater(t, sentIn(t, u.run(t, "sizes cuda cuda", env...), lane), sizesTotal*99/100)
 		require.Greater(t, sentIn(t, u.run(t, "passive cuda cuda", env...), lane), 14_000_000)
+		for _, scenario := range []string{"kv_gets", "kv_puts"} {
+			require.Greater(t, sentIn(t, u.run(t, scenario+" cuda cuda", append(env, "KV_WITHOUT_ERRORS=1")...), lane), kvTotal/3) // IPC takes only the whole layers
+		}
 	}
 }
 

@@ -1,6 +1,7 @@
 // Finds the process's UCX and joins it, as a module that UCX loads or as a preloaded library.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <glob.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -27,26 +28,19 @@ int64_t hl_to_go(struct hl_uct_call *call) {
     return UCS_ERR_IO_ERROR;
 }
 
-// Only libucp knows the version. A program of plain UCT has not loaded it, but it lies beside libuct.
-static void ask_version(void *caller, const char *uct_path, unsigned version[3]) {
+// Opens the library of UCX's that lies beside another. A wheel renames each to stem-hash.so.
+static void *open_beside(const char *other, const char *stem) {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%.*slibucp.so.0", (int)(basename(uct_path) - uct_path), uct_path);
-    void *ucp = dlopen(path, RTLD_LAZY);
-    void (*ask)(unsigned *, unsigned *, unsigned *) = ucp || caller ? dlsym(ucp ?: caller, "ucp_get_version") : NULL;
-    if (ask) ask(&version[0], &version[1], &version[2]);
+    int folder = basename(other) - other;
+    snprintf(path, sizeof path, "%.*s%s.so.0", folder, other, stem);
+    void *library = dlopen(path, RTLD_LAZY);
+    glob_t found;
+    snprintf(path, sizeof path, "%.*s%s-*.so*", folder, other, stem);
+    if (!library && glob(path, 0, NULL, &found) == 0) library = dlopen(found.gl_pathv[0], RTLD_LAZY), globfree(&found);
+    return library;
 }
 
-static void join(void *caller, void *uct_function) {
-    Dl_info uct;
-    unsigned version[3] = {0};
-    if (!uct_function || !dladdr(uct_function, &uct)) return;
-    ask_version(caller, uct.dli_fname, version);
-    if (version[0] != UCT_VERNO_MAJOR || version[1] != UCT_VERNO_MINOR) {
-        fprintf(stderr, "hetlink: this transport is for UCX %d.%d, but %s is of UCX %u.%u.%u. Use the one in lib/ucx/%u.%u, which make builds for the UCX that it finds\n",
-                UCT_VERNO_MAJOR, UCT_VERNO_MINOR, uct.dli_fname, version[0], version[1], version[2], version[0], version[1]);
-        return;
-    }
-    void *library = dlopen(uct.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+static void bind_and_register(void *library, const char *path) {
     const char *lacking = NULL;
 #define BIND_OBJECT(name) \
     if (!(ucx.name = dlsym(library, #name))) lacking = #name;
@@ -56,32 +50,66 @@ static void join(void *caller, void *uct_function) {
     ucx.uct_iface_base_query_v2 = dlsym(library, "uct_iface_base_query_v2");
     ucx.uct_base_rkey_compare = dlsym(library, "uct_base_rkey_compare");
     if (lacking)
-        fprintf(stderr, "hetlink: %s has no %s, so its transport is left out\n", uct.dli_fname, lacking);
+        fprintf(stderr, "hetlink: %s has no %s, so its transport is left out\n", path, lacking);
     else
         hl_register();
 }
 
-typedef ucs_status_t query_function(uct_component_h **, unsigned *);
-
-// Returns UCX's own uct_query_components. A program may have loaded UCX locally, and then only our caller sees it.
-static query_function *join_once(void *return_address) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static query_function *own;
-    pthread_mutex_lock(&lock);
-    if (!own) {
-        void *caller = hl_object_of(return_address);
-        void *uct = dlopen("libuct.so.0", RTLD_LAZY | RTLD_NOLOAD);
-        void *found = uct ? dlsym(uct, "uct_query_components") : caller ? dlsym(caller, "uct_query_components") : NULL;
-        if (found != uct_query_components) join(caller, own = found);
-    }
-    pthread_mutex_unlock(&lock);
-    return own;
+// Takes a libuct of this transport's version. Another version's transport may have handed it over.
+EXPORT void hetlink_private_uct_join(void *library, const char *path) {
+    static void *joined;
+    void *earlier = __sync_val_compare_and_swap(&joined, NULL, library);
+    if (!earlier) bind_and_register(library, path);
+    else if (earlier != library) fprintf(stderr, "hetlink: the process has a second UCX %d.%d in %s, which the transport stays out of\n", UCT_VERNO_MAJOR, UCT_VERNO_MINOR, path);
 }
 
+// Only libucp knows the version, and a program of plain UCT has not loaded it.
+static void join(void *library, const char *path, void *caller) {
+    unsigned major = 0, minor = 0, patch = 0;
+    void *ucp = open_beside(path, "libucp") ?: caller;
+    void (*ask)(unsigned *, unsigned *, unsigned *) = ucp ? dlsym(ucp, "ucp_get_version") : NULL;
+    if (ask) ask(&major, &minor, &patch);
+    if (major == UCT_VERNO_MAJOR && minor == UCT_VERNO_MINOR) return hetlink_private_uct_join(library, path);
+    char name[64];
+    snprintf(name, sizeof name, "../%u.%u/libuct_hetlink.so.0", major, minor);
+    void *other = hl_open_beside(name);
+    __typeof__(hetlink_private_uct_join) *theirs = other ? dlsym(other, "hetlink_private_uct_join") : NULL;
+    if (theirs) return theirs(library, path);
+    fprintf(stderr, "hetlink: this transport is for UCX %d.%d, but %s is of UCX %u.%u.%u. That needs lib/ucx/%u.%u, which make builds for the UCX that it finds\n",
+            UCT_VERNO_MAJOR, UCT_VERNO_MINOR, path, major, minor, patch, major, minor);
+}
+
+// Returns the libuct that a function of its own lies in. A process may have two, such as MPI's and a wheel's.
+static void *join_once(void *function, void *caller) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static void *seen[8];
+    Dl_info uct;
+    void *library = hl_object_of(function);
+    if (!library || !dladdr(function, &uct)) return NULL;
+    pthread_mutex_lock(&lock);
+    for (size_t i = 0; i < sizeof seen / sizeof *seen && seen[i] != library; i++)
+        if (!seen[i]) {
+            join(seen[i] = library, uct.dli_fname, caller);
+            break;
+        }
+    pthread_mutex_unlock(&lock);
+    return library;
+}
+
+#define ONLY_IN_LIBUCT "uct_component_register"
+
 // Whoever uses UCT starts here, which spares the preloaded library a constructor.
+// This finds the libuct that the loader would have: a global one, or else one that only the caller sees.
 EXPORT ucs_status_t uct_query_components(uct_component_h **components, unsigned *count) {
-    query_function *own = join_once(__builtin_return_address(0));
+    void *caller = hl_object_of(__builtin_return_address(0));
+    void *library = join_once(dlsym(RTLD_NEXT, ONLY_IN_LIBUCT) ?: caller ? dlsym(caller, ONLY_IN_LIBUCT) : NULL, caller);
+    __typeof__(uct_query_components) *own = library ? dlsym(library, __func__) : NULL;
     return own ? own(components, count) : UCS_ERR_NO_DEVICE;
 }
 
-EXPORT ucs_status_t ucs_module_global_init(void) { return join_once(NULL), UCS_OK; }
+// The caller is libucs.
+EXPORT ucs_status_t ucs_module_global_init(void) {
+    Dl_info ucs;
+    void *library = dladdr(__builtin_return_address(0), &ucs) ? open_beside(ucs.dli_fname, "libuct") : NULL;
+    return join_once(library ? dlsym(library, ONLY_IN_LIBUCT) : NULL, NULL), UCS_OK;
+}

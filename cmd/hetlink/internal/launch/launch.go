@@ -100,13 +100,18 @@ func (p *Plan) ucx() {
 	version := p.UCX
 	if version == "" {
 		found, err := libs.Study(p.Command).Find("libucp.so.0")
-		if version = found.Version; version == "" {
-			p.fail("cannot tell which UCX the job loads (%w); name its version, as in --ucx 1.16", cmp.Or(err, errNoUCX))
+		if err != nil {
+			p.fail("cannot tell which UCX the job has (%w); name it, as in --ucx 1.16", err)
 			return
 		}
+		version = found.Version
+	}
+	if built := UCXVersions(p.Tree); version == "" && len(built) > 0 {
+		version = built[0] // which hands over to the right one
+		p.warn("libucp.so.0 is not found, so the route ucx takes effect only if the job brings its own UCX, as NIXL's wheels do")
 	}
 	if built := UCXVersions(p.Tree); !slices.Contains(built, libs.Minor(version)) {
-		p.fail("the job's UCX is %s, and this hetlink has a transport for %s; build one with make UCX_PREFIX=...", version, cmp.Or(strings.Join(built, ", "), "none"))
+		p.fail("the job's UCX is %s, and this hetlink has a transport for %s; build one with make UCX_PREFIX=...", cmp.Or(version, "not found"), cmp.Or(strings.Join(built, ", "), "none"))
 		return
 	}
 	p.mpi() // or a collective would touch GPU buffers with the CPU. It does nothing in a program without MPI
@@ -117,8 +122,6 @@ func (p *Plan) ucx() {
 	p.insist("OMPI_MCA_pml_ucx_tls", "any")
 	p.insist("OMPI_MCA_pml_ucx_devices", "any")
 }
-
-var errNoUCX = fmt.Errorf("libucp.so.0 is not found")
 
 // UCXVersions lists those that a tree has a transport for.
 func UCXVersions(tree string) []string {
