@@ -199,7 +199,7 @@ bench-cpu:
 	$(GO) test ./tests/e2e -v -timeout 1h -run - -bench 'Provider|TorchBackend|UCX|KV|MPI|Encryption|Growth|Idle|Join' -benchtime 1x
 
 # One at a time, even under -j, or they would measure each other.
-BENCHMARKS := bench-packing bench-grid bench-decoding bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-transports bench-growth
+BENCHMARKS := bench-packing bench-grid bench-decoding bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-mpi bench-transports bench-growth
 .PHONY: $(BENCHMARKS)
 bench:
 	@$(MAKE) --no-print-directory -j1 bench-host $(BENCHMARKS)
@@ -207,7 +207,7 @@ bench:
 bench-all-reduce: gpu-kit
 	$(PYTHON) tests/gpu/bench.py
 
-bench-packing bench-grid bench-decoding bench-tail bench-collectives bench-training bench-backend: bench-%: gpu-kit
+bench-packing bench-grid bench-decoding bench-tail bench-collectives bench-training bench-backend bench-mpi: bench-%: gpu-kit
 	$(PYTHON) tests/gpu/bench_$*.py
 
 .PHONY: bench-against

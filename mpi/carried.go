@@ -77,6 +77,8 @@ func (k *carried) start() {
 		earlier.awaitEarlier()
 		if k.err = k.hosts.AllReduce(core.Call{Send: addressOf(&k.arrived), Receive: addressOf(&k.arrived), Count: 1, Type: core.Uint8}, core.Max); k.err == nil {
 			k.run()
+		} else {
+			k.abort()
 		}
 	}()
 }

@@ -29,9 +29,9 @@ type communicator struct {
 	freed             atomic.Bool
 
 	// The same on all its ranks.
-	mayJoin bool
-	owes    bool // an agreement, since a long call was staged for want of one
-	joined  *joined
+	asked, mayJoin bool // not before MPI_Init, which a program with sessions may call late
+	owes           bool // an agreement, since a long call was staged for want of one
+	joined         *joined
 
 	missed core.Device // this rank's GPU in such a call
 }
@@ -71,7 +71,7 @@ func (c *call) communicator() *communicator {
 	if m.peers, m.isInter = m.size, c.answer("PMPI_Comm_test_inter", handle) != 0; m.isInter {
 		m.peers = int(c.answer("PMPI_Comm_remote_size", handle))
 	}
-	if m.mayJoin = lib.jobHasGPUs() && !m.isInter && m.size > 1 && c.isInWorld(handle); c.err == nil {
+	if c.err == nil {
 		c.comm = m
 		onComms.give(c, handle, communicators.Add(m))
 	}
@@ -94,6 +94,9 @@ func (c *call) isInWorld(handle uintptr) bool {
 // isCarried makes the ranks' decision on a collective.
 func (c *call) isCarried() bool {
 	m, blocks := c.comm, !c.has(request)
+	if !m.asked {
+		m.asked, m.mayJoin = true, !m.isInter && m.size > 1 && c.isInWorld(m.handle)
+	}
 	if !m.mayJoin {
 		return false
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
@@ -21,12 +22,11 @@ type datatype struct {
 	runs []run // of one element, once they are known
 }
 
-// run is bytes that follow each other, at an offset.
-type run struct{ offset, size int64 }
+type run = endpoint.Run
 
 func appendRun(runs []run, r run) []run {
-	if last := len(runs) - 1; last >= 0 && runs[last].offset+runs[last].size == r.offset {
-		runs[last].size += r.size
+	if last := len(runs) - 1; last >= 0 && runs[last].Offset+runs[last].Size == r.Offset {
+		runs[last].Size += r.Size
 		return runs
 	}
 	return append(runs, r)
@@ -101,7 +101,7 @@ func (c *call) runsOf(t *datatype) []run {
 	case t.runs != nil:
 		return t.runs
 	case t.size == t.reach:
-		t.runs = []run{{t.first, t.size}}
+		t.runs = []run{{Offset: t.first, Size: t.size}}
 		return t.runs
 	case t.size > math.MaxInt32 || t.reach > longestReach:
 		c.fail(fault.Unsupported.Errorf("a datatype with gaps is too large for GPU memory: it has %d bytes, spread over %d", t.size, t.reach))
@@ -129,7 +129,7 @@ func (c *call) runsOf(t *datatype) []run {
 		if size < 0 {
 			size = len(rest)
 		}
-		t.runs, rest = append(t.runs, run{t.first + t.reach - int64(len(rest)), int64(size)}), rest[size:]
+		t.runs, rest = append(t.runs, run{Offset: t.first + t.reach - int64(len(rest)), Size: int64(size)}), rest[size:]
 	}
 }
 

@@ -124,7 +124,7 @@ func define(names string, k kind, more string) {
 func functionOf(from *C.struct_hl_mpi_function) *function {
 	known := (*uint32)(unsafe.Pointer(&from.known))
 	if atomic.LoadUint32(known) == 0 {
-		name := strings.TrimPrefix(C.GoString(from.name), "P")
+		name := strings.NewReplacer("PMPI_", "MPI_", "MPIX_", "MPI_").Replace(C.GoString(from.name))
 		place, found := places[name]
 		if !found || len(functions[place].roles) != int(from.arity) {
 			panic(fmt.Sprintf("the shim's %s of %d arguments is not in the table", name, from.arity))
@@ -141,6 +141,7 @@ func init() {
 	defineRefused()
 	defineRequests()
 	define("Barrier", kind{run: barrier}, "comm")
+	define("Session_finalize", kind{run: endSession}, "_")
 	define("Finalize", kind{run: finalize}, "")
 }
 

@@ -133,7 +133,10 @@ func (c *call) read(s *side, plus role, how shape, peers int) bool {
 			b.offset = nth(c.word(sendOffsets+plus), c.typedOffsetSize(), i)
 		}
 		if s.blocks = append(s.blocks, b); b.bytes() > 0 && !located {
-			s.device = c.deviceOf(s.address + uintptr(b.offset+b.first))
+			first := s.address + uintptr(b.offset+b.first)
+			if s.device = c.deviceOf(first); !isGPU(s.device) && b.reach > b.size { // it may join unrelated addresses
+				s.device = c.deviceOf(first + uintptr(b.reach-1))
+			}
 			located = how != typed || isGPU(s.device) // blocks with types of their own may lie anywhere
 		}
 	}

@@ -150,23 +150,39 @@ type attribute struct {
 	create, get, set string
 	forget           unsafe.Pointer
 
-	once sync.Once
-	key  uintptr
+	making sync.Mutex
+	key    atomic.Uintptr // plus 1
 }
 
 // of returns 0 if the object has no value yet.
 func (a *attribute) of(c *call, object uintptr) uintptr {
-	a.once.Do(func() {
-		try(a.create, uintptr(C.hl_mpi_callbacks.copy_nothing), uintptr(a.forget), c.out(0), 0)
-		a.key = uintptr(c.answers[0])
-	})
-	if c.ask(a.get, object, a.key, c.out(0), c.out(1)); c.answers[1] == 0 {
+	if a.key.Load() == 0 {
+		a.making.Lock()
+		if a.key.Load() == 0 && try(a.create, uintptr(C.hl_mpi_callbacks.copy_nothing), uintptr(a.forget), c.out(0), 0) == 0 {
+			a.key.Store(1 + uintptr(c.answers[0]))
+		}
+		a.making.Unlock()
+	}
+	if c.ask(a.get, object, a.key.Load()-1, c.out(0), c.out(1)); c.answers[1] == 0 {
 		return 0
 	}
 	return uintptr(c.answers[0])
 }
 
-func (a *attribute) give(c *call, object, value uintptr) { c.ask(a.set, object, a.key, value) }
+func (a *attribute) give(c *call, object, value uintptr) { c.ask(a.set, object, a.key.Load()-1, value) }
+
+// endSession forgets the keys and the codes, which Open MPI drops with its last session. If others remain, new ones do no harm.
+func endSession(c *call) int {
+	code := c.forward(nil)
+	if c.answer("PMPI_Initialized") == 0 || c.answer("PMPI_Finalized") != 0 {
+		onComms.key.Store(0)
+		datatypes.key.Store(0)
+		codes.Lock()
+		defer codes.Unlock()
+		codes.byText = nil
+	}
+	return code
+}
 
 var (
 	doNothing          = C.hl_mpi_callbacks.do_nothing

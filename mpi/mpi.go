@@ -19,6 +19,7 @@ import (
 
 	"github.com/hetlink/hetlink/cabi"
 	"github.com/hetlink/hetlink/core"
+	"github.com/hetlink/hetlink/core/endpoint"
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
@@ -123,7 +124,7 @@ func (c *call) usesGPU() bool { return isGPU(c.sent.device) || isGPU(c.received.
 // refuse takes a call whose buffers the library uses at times that the preload cannot see.
 func refuse(c *call) int {
 	for i, r := range c.roles {
-		if r == hostBuffer && isGPU(c.deviceOf(c.words[i])) {
+		if r == hostBuffer && !c.libraryTakes(c.words[i]) {
 			c.fail(fault.Unsupported.Errorf("it cannot take GPU memory, which %#x is; copy the data to the host", c.words[i]))
 		}
 	}
@@ -135,3 +136,20 @@ func refuse(c *call) int {
 
 //export hlgo_mpi_forget
 func hlgo_mpi_forget(handle C.uintptr_t) { cabi.Logged(func() { forgetHandle(uintptr(handle)) }) }
+
+// libraryTakes reports whether the CPU may touch an address, or the library was built for its GPU.
+func (c *call) libraryTakes(address uintptr) bool {
+	device := c.deviceOf(address)
+	if !isGPU(device) || endpoint.IsManaged(address) {
+		return true
+	}
+	if isOn := lib.symbol("opal_cuda_support"); isOn != nil && !*(*bool)(isOn) { // Open MPI 4 answers by how it was built
+		return false
+	}
+	for _, name := range map[string][]string{"cuda": {"cuda"}, "rocm": {"rocm", "hip"}, "xpu": {"ze"}}[device.Vendor()] {
+		if query := lib.symbol("MPIX_Query_" + name + "_support"); query != nil && invoke(query, words{}) != 0 {
+			return true
+		}
+	}
+	return false
+}

@@ -109,6 +109,7 @@ func (c *call) isOpen(handle uintptr) bool {
 
 // open returns the places of the call's unfinished requests.
 func (c *call) open(places []int) []int {
+	c.freeDetached()
 	for list, length := c.list(); length > 0; length-- {
 		if c.isOpen(list.at(length - 1)) {
 			places = append(places, length-1)

@@ -51,24 +51,24 @@ func (c *call) shade(s *side) *shadow {
 			continue
 		}
 		runs := c.runsOf(b.datatype)
-		if len(runs) == 1 && runs[0].size == b.extent {
-			sh.runs = appendRun(sh.runs, run{b.offset + b.first, b.count * b.extent})
+		if len(runs) == 1 && runs[0].Size == b.extent {
+			sh.runs = appendRun(sh.runs, run{Offset: b.offset + b.first, Size: b.count * b.extent})
 			continue
 		}
 		for i := range b.count {
 			for _, r := range runs {
-				sh.runs = appendRun(sh.runs, run{b.offset + i*b.extent + r.offset, r.size})
+				sh.runs = appendRun(sh.runs, run{Offset: b.offset + i*b.extent + r.Offset, Size: r.Size})
 			}
 		}
 	}
 	start, end := int64(math.MaxInt64), int64(math.MinInt64)
 	for _, r := range sh.runs {
-		start, end = min(start, r.offset), max(end, r.offset+r.size)
+		start, end = min(start, r.Offset), max(end, r.Offset+r.Size)
 	}
 	if c.err != nil {
 		return nil
 	}
-	sh.all, sh.memory = run{start, end - start}, c.allocate(end-start+2*alignment)
+	sh.all, sh.memory = run{Offset: start, Size: end - start}, c.allocate(end-start+2*alignment)
 	sh.copy = uintptr(sh.memory) - uintptr(start)
 	sh.copy += (sh.original - sh.copy) % alignment
 	return sh
@@ -79,10 +79,10 @@ func (sh *shadow) fetch() error {
 	if sh == nil || !sh.reads {
 		return nil
 	}
-	if len(sh.runs) > 1 && int64(len(sh.runs))*gapPerCopy >= sh.all.size && copyRuns(sh.copy, sh.original, sh.all) == nil {
+	if len(sh.runs) > 1 && int64(len(sh.runs))*gapPerCopy >= sh.all.Size && sh.move(false, sh.all) == nil {
 		return nil // or else a gap may lie between two allocations
 	}
-	return copyRuns(sh.copy, sh.original, sh.runs...)
+	return sh.move(false, sh.runs...)
 }
 
 // store never writes a gap, which the GPU or another receive may be using. One run is cut to so many bytes.
@@ -91,9 +91,9 @@ func (sh *shadow) store(most int64) error {
 	case sh == nil || !sh.writes:
 		return nil
 	case len(sh.runs) == 1:
-		return copyRuns(sh.original, sh.copy, run{sh.all.offset, min(sh.all.size, most)})
+		return sh.move(true, run{Offset: sh.all.Offset, Size: min(sh.all.Size, most)})
 	}
-	return copyRuns(sh.original, sh.copy, sh.runs...)
+	return sh.move(true, sh.runs...)
 }
 
 func (sh *shadow) free() {
@@ -102,11 +102,6 @@ func (sh *shadow) free() {
 	}
 }
 
-func copyRuns(to, from uintptr, runs ...run) error {
-	for _, r := range runs {
-		if err := endpoint.Copy(to+uintptr(r.offset), from+uintptr(r.offset), uint64(r.size)); err != nil {
-			return err
-		}
-	}
-	return nil
+func (sh *shadow) move(stores bool, runs ...run) error {
+	return endpoint.CopyRuns(sh.original, sh.copy, runs, stores)
 }

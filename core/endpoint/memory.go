@@ -61,6 +61,9 @@ func Check(address uintptr, size uint64, write bool) (b Buffer, err error) {
 // HasDriver reports whether the process has loaded any vendor's driver. That changes only when it loads a library.
 func HasDriver() bool { return process.HasDriver() }
 
+// IsManaged reports whether the CPU may touch an address, although it is a GPU's.
+func IsManaged(address uintptr) bool { return process.IsManaged(uint64(address)) }
+
 // idleSpaces has a channel of them for each GPU, so that threads copy side by side.
 var idleSpaces sync.Map
 

@@ -34,8 +34,9 @@
 #define AT(i) (1 << i)
 #define LISTS HL_MPI_LISTS
 
-// It blocks, starts with a request, or is persistent with an info and a request.
-#define COLLECTIVE(name, started, n, one_more, two_more, counts) WIDE(name, n, counts) WIDE(started, one_more, counts) WIDE(name##_init, two_more, counts)
+// It blocks, starts with a request, or is persistent with an info and a request. Open MPI 4 has the last as an extension.
+#define COLLECTIVE(name, started, n, one_more, two_more, counts) \
+    WIDE(name, n, counts) WIDE(started, one_more, counts) WIDE(name##_init, two_more, counts) DEFINE(MPIX_##name##_init, two_more, HL_ALWAYS, 0)
 
 COLLECTIVE(Bcast, Ibcast, 5, 6, 7, AT(1))
 COLLECTIVE(Gather, Igather, 8, 9, 10, AT(1) | AT(4))
@@ -87,4 +88,5 @@ REQUESTS(Test, 3) REQUESTS(Testall, 4) REQUESTS(Testany, 5) REQUESTS(Testsome, 5
 REQUESTS(Request_get_status, 3) REQUESTS(Request_get_status_all, 4) REQUESTS(Request_get_status_any, 5) REQUESTS(Request_get_status_some, 5)
 REQUESTS(Start, 1) REQUESTS(Startall, 2) REQUESTS(Request_free, 1)
 
+BOTH(Session_finalize, 1, HL_IF_LOADED, 0)
 BOTH(Finalize, 0, HL_AT_THE_END, 0)

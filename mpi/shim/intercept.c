@@ -60,7 +60,7 @@ static int ask_go(struct hl_mpi_call *call) {
 
 static bool needs_go(enum hl_need need) {
     if (need == HL_FOR_REQUESTS) return __atomic_load_n(&hl_mpi.tracked, __ATOMIC_RELAXED);
-    if (need == HL_AT_THE_END) return hl_loaded("hetlink_private_mpi");
+    if (need != HL_ALWAYS) return hl_loaded("hetlink_private_mpi");
     return hl_mpi.job_has_gpus || hl_has_driver();
 }
 

@@ -5,7 +5,7 @@
 #include "../call.h"
 
 // When a call needs Go, in a process that may meet a GPU at all.
-enum hl_need { HL_ALWAYS, HL_FOR_REQUESTS, HL_AT_THE_END };
+enum hl_need { HL_ALWAYS, HL_FOR_REQUESTS, HL_IF_LOADED, HL_AT_THE_END };
 
 extern struct hl_mpi hl_mpi;
 

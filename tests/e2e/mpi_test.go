@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"os"
 	"os/exec"
 	"regexp"
 	"slices"
@@ -90,12 +91,29 @@ func TestMPIUsesTheIslandsLibraries(t *testing.T) {
 	openMPI5.passes(t, "mpi", "islands", "cuda+ cuda+", algorithm("library"))
 }
 
+func TestMPILeavesManagedMemoryToTheLibrary(t *testing.T) {
+	mpich5.passes(t, "mpi", "managed", "cuda cuda", "SIM_FAULT=managed")
+}
+
+func TestMPIWorksFromThreadsAndInSessions(t *testing.T) {
+	for _, m := range []mpi{openMPI5, mpich5} {
+		m.passes(t, "mpi", "threads", "cuda rocm host")
+		m.passes(t, "mpi", "sessions", "cuda host")
+	}
+}
+
 func TestMPIWithoutAGPUNeverLoadsGo(t *testing.T) {
+	for _, sign := range []string{"/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/sys/module/i915", "/sys/module/xe"} {
+		if _, err := os.Stat(sign); err == nil {
+			t.Skip("this machine has a GPU")
+		}
+	}
 	openMPI5.passes(t, "mpi", "collectives,messages,without-go", "host host host")
 }
 
 func TestRouteUCXBringsMPIAlong(t *testing.T) {
 	openMPI5.passes(t, "ucx", "islands,messages", everyVendor)
+	require.Positive(t, sentIn(t, openMPI5.passes(t, "ucx", "messages,report", "cuda cuda"), "ipc"), "the preload has staged what UCX could take")
 }
 
 // BenchmarkMPI times short calls on host buffers in turns: without the preload, in a job without GPUs, and in one with.

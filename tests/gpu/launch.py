@@ -148,11 +148,31 @@ def run(
                 for rank, text in enumerate(errors)
             )
             raise RuntimeError(f"{command} ended with {codes}\n{tails}")
-        results = []
-        for log, error in zip(logs, errors, strict=True):
-            *_, result, observed = (x for x in log.read_text().splitlines() if x.startswith("{"))
-            results.append({**json.loads(result), "metrics": json.loads(observed), "log": error})
-        return results
+        return [result_of(log) for log in logs]
+
+
+def result_of(log: Path) -> Result:
+    *_, result, observed = (x for x in log.read_text().splitlines() if x.startswith("{"))
+    errors = log.with_suffix(".err").read_text()
+    return {**json.loads(result), "metrics": json.loads(observed), "log": errors}
+
+
+def run_mpi(command: list[str], size: int, env: Env, btl: str = "vader") -> list[Result]:
+    """The same as one job of Open MPI's, with its own preload in place of any that env has."""
+    options = f"--allow-run-as-root --oversubscribe --bind-to none --mca btl self,{btl}"
+    argv = ["mpirun", *f"{options} --mca pml ob1 --mca btl_tcp_if_include lo".split()]
+    with tempfile.TemporaryDirectory() as folder:
+        logs = [Path(folder, str(rank)) for rank in range(size)]
+        for rank, log in enumerate(logs):
+            settings = env(rank)
+            if "LD_PRELOAD" in settings:
+                settings["LD_PRELOAD"] = str(LIB / "libhetlink-mpi.so")
+            argv += ["-n", "1", "sh", "-c", f'exec "$@" >{log} 2>{log}.err', "sh", "env"]
+            argv += [f"{name}={value}" for name, value in settings.items()]
+            argv += [sys.executable, str(HERE / "observe.py"), *command, ":"]
+        if subprocess.run(["timeout", "180", *argv[:-1]], env=inherited(), check=False).returncode:
+            raise RuntimeError([x.read_text()[-2500:] for x in Path(folder).glob("*.err")])
+        return [result_of(log) for log in logs]
 
 
 def run_all(

@@ -1,5 +1,7 @@
 // Each collective runs twice: on host buffers in a communicator that never sees a GPU, and so in the
 // library alone, and then on the ranks' own memory. Every byte of the two receive buffers must agree, gaps too.
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,13 +51,16 @@ static void await(MPI_Request *request) {
     CHECK(*request == MPI_REQUEST_NULL);
 }
 
+// Open MPI 4 has those as an extension.
+#define INIT(name) ((__typeof__(MPI_##name##_init) *)dlsym(RTLD_DEFAULT, is_old ? "MPIX_" #name "_init" : "MPI_" #name "_init"))
+
 #define CALL(name, started, ...)                                                                  \
     do {                                                                                          \
         MPI_Request request;                                                                      \
         if (form == BLOCKING) MPI_##name(__VA_ARGS__, comm);                                      \
         if (form == LARGE) IN_LARGE(name, __VA_ARGS__, comm);                                     \
         if (form == STARTED) MPI_##started(__VA_ARGS__, comm, &request), await(&request);         \
-        if (form == PERSISTENT) MPI_##name##_init(__VA_ARGS__, comm, MPI_INFO_NULL, &request), await(&request); \
+        if (form == PERSISTENT) INIT(name)(__VA_ARGS__, comm, MPI_INFO_NULL, &request), await(&request); \
     } while (0)
 
 #define AT_ROOT(value, otherwise) (me == root ? (value) : (otherwise))
@@ -172,7 +177,7 @@ static void fill_ints(void *to, size_t bytes) {
     for (size_t i = 0; i < bytes / sizeof(int); i++) ((int *)to)[i] = (i * 2654435761u + 40503u * rank) % 100003;
 }
 
-static void check_way(long sent, bool carried) { CHECK(over_ucx || (carried ? sent >= 2 * n : sent == 0)); }
+static void check_way(long sent, bool carried) { CHECK(carried ? sent >= 2 * n : sent == 0); }
 
 static MPI_Datatype number;
 static MPI_Op op;
@@ -225,7 +230,7 @@ void collectives(void) {
     for (size_t i = 0; i < sizeof all / sizeof *all; i++)
         for (int turn = 0; turn < FORMS + 1; turn++) {
             form = turn < FORMS ? (enum form)turn : (enum form)(i % FORMS), n = turn < FORMS && turn != PERSISTENT ? LONG : SHORT, root = (i + turn) % ranks;
-            if (form == PERSISTENT && is_old) continue;
+            if (form == PERSISTENT && is_old && !dlsym(RTLD_DEFAULT, "PMPIX_Bcast_init")) continue;
             snprintf(doing, sizeof doing, "%s of %d in form %d", all[i].name, n, form);
             enum where where = turn == 0 ? IN_OWN_MEMORY : (enum where)((i + turn + rank) % 3 * (rank > 0)); // ranks disagree on it
             long sent = compare(all[i].run, fill_ints, reference, tested, where);

@@ -12,12 +12,12 @@
 #include "rank.h"
 
 int rank, ranks;
-bool has_gpu, is_old, over_ucx;
+bool has_gpu, is_old;
 char doing[200];
 
 static const char *vendor;
 static void *library;
-static W stream;
+static __thread W stream;
 
 void fail(const char *file, int line, const char *condition) {
     fprintf(stderr, "rank %d, %s: %s:%d: %s\n", rank, doing, file, line, condition);
@@ -55,7 +55,7 @@ static char *load_driver(const char *word) {
     return CHECK(!device->count(&(W){0})), name;
 }
 
-static void open_device(void) {
+void open_device(void) {
     char *name = load_driver(vendor);
     CHECK(!(strcmp(name, "xpu") ? device->open(has_gpu) : ze_select(1, &(W){0}, &(W){0})) && !device->stream(&stream));
     if (strchr(vendor, '+')) CHECK((library = dlopen(strcmp(name, "cuda") ? "librccl.so.1" : "libnccl.so.2", RTLD_NOW)));
@@ -65,6 +65,12 @@ static void queries(void) {
     const char *names[] = {"MPIX_Query_cuda_support", "MPIX_Query_rocm_support", "MPIX_Query_hip_support", "MPIX_Query_ze_support"};
     for (int i = 0; i < 4; i++) CHECK(((int (*)(void))dlsym(RTLD_DEFAULT, names[i]))() == 1);
     for (int kind = 0, yes = 0; kind < 3; kind++, yes = 0) CHECK(!((int (*)(int, int *))dlsym(RTLD_DEFAULT, "MPIX_GPU_query_support"))(kind, &yes) && yes);
+}
+
+// Other scenarios show that it passes bytes right. This one is for a test that asks which lane took them.
+static void report(void) {
+    static char text[1 << 16];
+    ((size_t (*)(char *, size_t))dlsym(hetlink(), "hetlink_metrics"))(text, sizeof text), fputs(text, stdout);
 }
 
 static void without_go(void) { CHECK(!hetlink()); }
@@ -87,6 +93,7 @@ static void *run(void *scenarios) {
     static const struct { const char *name; void (*run)(void); } all[] = {
         {"collectives", collectives}, {"communicators", communicators}, {"late", late_peers}, {"mismatch", mismatch}, {"messages", messages},
         {"refusals", refusals},       {"queries", queries},             {"islands", islands}, {"latency", latency},   {"without-go", without_go},
+        {"managed", managed},         {"threads", threads},             {"report", report},
     };
     open_device();
     for (char *name; (name = strsep((char **)&scenarios, ","));) {
@@ -102,11 +109,12 @@ int main(int count, char **args) {
     // No device file tells of a simulated GPU. One rank's driver is enough, and the others load theirs late, as Python does.
     const char *launched_as = getenv("OMPI_COMM_WORLD_RANK") ?: getenv("PMI_RANK");
     if (!strcmp(launched_as, "0")) load_driver(args[2]);
-    int level;
-    MPI_Init_thread(&count, &args, MPI_THREAD_SERIALIZED, &level);
+    if (!strcmp(args[1], "sessions")) return rank = atoi(launched_as), ranks = count - 2, vendor = args[2 + rank], open_device(), sessions(), 0;
+    int level, asked = strstr(args[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED;
+    MPI_Init_thread(&count, &args, asked, &level);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank), MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-    CHECK(level >= MPI_THREAD_SERIALIZED && count == 2 + ranks);
-    vendor = args[2 + rank], is_old = !dlsym(RTLD_DEFAULT, "MPI_Session_init"), over_ucx = getenv("OMPI_MCA_pml_ucx_tls");
+    CHECK(level >= asked && count == 2 + ranks);
+    vendor = args[2 + rank], is_old = !dlsym(RTLD_DEFAULT, "MPI_Session_init");
     pthread_t worker;
     CHECK(!pthread_create(&worker, NULL, run, args[1]) && !pthread_join(worker, NULL));
     return MPI_Finalize();

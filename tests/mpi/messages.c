@@ -115,6 +115,19 @@ static void halo(int width) {
     clear();
 }
 
+// One type has an int of the host's and one of the GPU's. It arrives, or is refused for the distance between them.
+static void spanning(void) {
+    static int on_host;
+    MPI_Datatype both;
+    MPI_Aint at[2];
+    MPI_Get_address(&on_host, at), MPI_Get_address(got, at + 1), MPI_Type_create_hindexed_block(2, 1, at, MPI_INT, &both), MPI_Type_commit(&both);
+    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+    char text[MPI_MAX_ERROR_STRING];
+    int code = MPI_Unpack((int[]){7, value(rank, 0)}, 8, &(int){0}, MPI_BOTTOM, 1, both, MPI_COMM_SELF);
+    MPI_Error_string(code, text, &(int){0}), MPI_Type_free(&both);
+    CHECK(code ? strstr(text, "too large for GPU memory") != NULL : on_host == 7), holds(rank, !code);
+}
+
 static void says(int code, const char *cause) {
     char text[MPI_MAX_ERROR_STRING];
     int length;
@@ -169,8 +182,16 @@ void refusals(void) {
         says(MPI_Win_create(own, 64, 1, MPI_INFO_NULL, comm, &(MPI_Win){0}), "hetlink: MPI_Win_create: it cannot take GPU memory");
         says(MPI_Send(own, 1 << 28, MPI_INT, next, 0, comm), "hetlink: MPI_Send: ");
         says(MPI_Request_free(&request), "hetlink: MPI_Request_free: an unfinished request that writes to GPU memory cannot be freed");
+        spanning();
         CHECK(MPI_Send(own, -1, MPI_INT, next, 0, comm) && MPI_Send(own, 1, MPI_DATATYPE_NULL, next, 0, comm) && MPI_Bcast(own, 1, MPI_INT, ranks, comm));
     }
     MPI_Win_fence(0, window), MPI_Barrier(comm), CHECK(!MPI_Send(own, 5, MPI_INT, next, 0, comm) && !MPI_Wait(&request, MPI_STATUS_IGNORE)), holds(previous, 5);
     MPI_Win_free(&window), MPI_Comm_free(&comm), release(own), release(got);
+}
+
+// A window may lie on memory that the CPU can touch.
+void managed(void) {
+    MPI_Win window;
+    begin(), CHECK(!MPI_Win_create(own, 64, 1, MPI_INFO_NULL, WORLD, &window));
+    MPI_Win_free(&window), release(own), release(got);
 }

@@ -12,8 +12,7 @@ extern char doing[200]; // for that message
 
 extern int rank, ranks;
 extern bool has_gpu;
-extern bool is_old;   // the library has nothing of MPI 4
-extern bool over_ucx; // so hetlink has every message, and its metrics prove nothing
+extern bool is_old; // the library has nothing of MPI 4
 
 // A copy of host bytes, on this rank's GPU or else in its own memory.
 void *upload(const void *bytes, size_t size);
@@ -26,6 +25,7 @@ void synchronize(void);
 long sent_by_all(void);
 
 void collectives(void), communicators(void), late_peers(void), mismatch(void), latency(void);
-void messages(void), refusals(void);
+void messages(void), refusals(void), managed(void), threads(void), sessions(void);
+void open_device(void);
 
 #endif

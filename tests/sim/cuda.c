@@ -24,7 +24,7 @@ typedef struct { CUmemLocation location; int flags; } CUmemAccessDesc;
 typedef struct { int srcAccessOrder; } CUmemcpyAttributes;
 enum { CUDA_ERROR_NOT_INITIALIZED = 3, CUDA_ERROR_NO_DEVICE = 100, CUDA_ERROR_INVALID_IMAGE = 200, CUDA_ERROR_INVALID_CONTEXT = 201 };
 enum { CU_POINTER_ATTRIBUTE_CONTEXT = 1, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_POINTER };
-enum { CU_POINTER_ATTRIBUTE_BUFFER_ID = 7, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9, CU_MEMORYTYPE_HOST = 1, CU_MEMORYTYPE_DEVICE };
+enum { CU_POINTER_ATTRIBUTE_BUFFER_ID = 7, CU_POINTER_ATTRIBUTE_IS_MANAGED, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_MEMORYTYPE_HOST = 1, CU_MEMORYTYPE_DEVICE };
 enum { CU_MEMHOSTREGISTER_DEVICEMAP = 2, CU_MEMHOSTALLOC_DEVICEMAP = 2, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1 };
 enum { CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1, CU_MEM_LOCATION_TYPE_DEVICE = 1, CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3 };
 #endif
@@ -97,6 +97,8 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
             *(void **)out[i] = known && p.kind != SIM_VIRTUAL ? &contexts[p.gpu] : NULL;
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
             *(int *)out[i] = !known ? 0 : p.host ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+        else if (attributes[i] == CU_POINTER_ATTRIBUTE_IS_MANAGED)
+            *(int *)out[i] = known && sim_has_fault("managed");
         else if (attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
             *(int *)out[i] = known ? p.gpu : -2;
         else

@@ -21,8 +21,9 @@
 //   mirror       an import is a private copy
 //   drop         writes to an import are seen only by the writer
 //   endless      a copy that touches an import waits until this fault is lifted
-//   no-batches   a batch of copies is refused
 //   stall        so does every copy
+//   no-batches   a batch of copies is refused
+//   managed      CUDA calls all its memory managed
 //   compress     a copy to the GPU only notes a constant end, so that a NIC does not see it
 //   blind        a kernel never sees the host change a flag that it has read
 //   stale        nor data

@@ -49,6 +49,9 @@ func OrHost(g gpu.GPU) gpu.Device {
 // HasDriver reports whether the process has loaded any vendor's driver.
 func HasDriver() bool { return cuda.IsLoaded() || hip.IsLoaded() || ze.IsLoaded() }
 
+// IsManaged is about memory that has an Owner. The other vendors' managed memory counts as the host's.
+func IsManaged(address uint64) bool { return cuda.IsManaged(address) }
+
 // Owner asks the drivers that the process has loaded whose memory an address is. It returns nil for the host's.
 func Owner(address uint64) (gpu.GPU, error) {
 	for _, find := range []func(uint64) (gpu.GPU, error){cuda.Find, hip.Find, ze.Find} {

@@ -48,6 +48,7 @@ func TestDeclarationsMatchNVIDIAsHeader(t *testing.T) {
 		"CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE":          overlapsCompute,
 		"sizeof(CUmemcpyAttributes)":                          unsafe.Sizeof(copyAttributes{}),
 		"offsetof(CUmemcpyAttributes, flags)":                 unsafe.Offsetof(copyAttributes{}.flags),
+		"CU_POINTER_ATTRIBUTE_IS_MANAGED":                     attributeManaged,
 		"sizeof(CUuuid)":                                      16,
 	}, "-isystem", drivertest.Dep(t, "cuda/targets/x86_64-linux/include"))
 }

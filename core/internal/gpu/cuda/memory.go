@@ -13,6 +13,7 @@ import (
 const (
 	attributeContext    = 1
 	attributeMemoryType = 2
+	attributeManaged    = 8
 	attributeOrdinal    = 9
 	memoryTypeDevice    = 2
 	rangeHandleDMABuf   = 1
@@ -69,6 +70,17 @@ func Find(address uint64) (gpu.GPU, error) {
 		return At(q.ordinal)
 	}
 	return device(q.owner)
+}
+
+// IsManaged reports whether an address is from cuMemAllocManaged.
+func IsManaged(address uint64) bool {
+	if ok, _ := library.Ready(loaded.Handle()); !ok {
+		return false
+	}
+	s := driver.Borrow()
+	defer s.Return()
+	s[0], s[1] = attributeManaged, uint64(driver.Ptr(&s[2]))
+	return cuPointerProperties.Status(1, driver.Ptr(&s[0]), driver.Ptr(&s[1]), uintptr(address)) == 0 && s[2] != 0
 }
 
 // Alloc prefers virtual memory for what will be exported. Its handles cross PID
