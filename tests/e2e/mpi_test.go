@@ -118,12 +118,13 @@ func TestRouteUCXBringsMPIAlong(t *testing.T) {
 
 // BenchmarkMPI times short calls on host buffers in turns: without the preload, in a job without GPUs, and in one with.
 func BenchmarkMPI(b *testing.B) {
+	spinning := []string{"OMPI_MCA_mpi_yield_when_idle=0", "MPIR_CVAR_POLLS_BEFORE_YIELD=0", "MPIR_CVAR_ENABLE_HEAVY_YIELD=0"} // each rank has a core
 	row := regexp.MustCompile(`(?m)^(\w+) takes (\d+)$`)
 	for _, m := range []mpi{openMPI5, mpich5} {
 		times := map[string][3][]uint64{}
 		for range 9 {
 			for i, job := range [][2]string{{"", "host host"}, {"mpi", "host host"}, {"mpi", "cuda cuda"}} {
-				for _, found := range row.FindAllStringSubmatch(m.passes(b, job[0], "latency", job[1]), -1) {
+				for _, found := range row.FindAllStringSubmatch(m.passes(b, job[0], "latency", job[1], spinning...), -1) {
 					took, _ := strconv.ParseUint(found[2], 10, 64)
 					all := times[found[1]]
 					all[i] = append(all[i], took)
