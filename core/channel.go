@@ -86,10 +86,10 @@ func (c *Channel) Close(ctx context.Context) error { return c.e.Close(ctx) }
 // Abort ends the channel now, with an error for both sides. It needs no peer.
 func (c *Channel) Abort(reason error) { c.e.Abort(reason) }
 
-// Deregister makes peers let go of a GPU's buffer that was sent, so that
+// Deregister makes peers and NICs let go of a GPU's buffer that was sent or received, so that
 // freeing it returns the memory at once. Nothing else depends on it.
 func Deregister(buffer uintptr, size uint64) {
-	if node := process.Node(); node != nil && node.Mapper() != nil {
-		node.Mapper().Deregister(uint64(buffer), size)
+	if node := process.Node(); node != nil {
+		node.Deregister(uint64(buffer), size)
 	}
 }

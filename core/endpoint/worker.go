@@ -142,13 +142,18 @@ func await(r *link.Request) error { return r.Wait(context.Background()) }
 var staged sync.Once
 
 // direct lets RDMA use the rest of a payload in place, or returns nil.
-// A GPU's memory is registered anew each time: a cache would keep it open to the peer, and alive after a free.
 func (w *worker) direct(t task, from uint64) (release func()) {
 	b := t.buffer
 	if b.Size-from < link.DirectFrom || t.several != nil || !w.channel.CanPlace() || (b.GPU == nil && !w.node.Fabric().MayBorrow()) {
 		return nil
 	}
-	release, err := w.channel.Register(lane.Buffer{Address: b.Address + from, Size: b.Size - from, Receives: !t.sends, GPU: b.GPU})
+	var err error
+	if b.GPU != nil {
+		err = w.node.Fabric().Allows(b.GPU, false)
+	}
+	if err == nil {
+		release, err = w.channel.RegisterBriefly(lane.Buffer{Address: b.Address + from, Size: b.Size - from, Receives: !t.sends, GPU: b.GPU})
+	}
 	if err != nil {
 		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
 		staged.Do(func() {

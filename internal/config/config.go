@@ -68,6 +68,12 @@ type RDMA struct {
 	Filter                     string
 	GIDIndex                   int // -1 to choose
 	Traffic, Level, AckTimeout uint8
+	Retries                    uint8
+	PKey                       uint16 // its index
+	Pairs                      int    // for large chunks, on each rail; 0 to choose
+	ECE, Relaxed               bool
+	// DirectLevel is how far from a GPU a NIC may be for GPUDirect, in NCCL's words: LOC, PIX, PXB, PHB or SYS. It is empty if unset.
+	DirectLevel string
 }
 
 var yeses, noes = []string{"on", "1", "true", "yes", "y"}, []string{"off", "0", "false", "no", "n"}
@@ -156,6 +162,17 @@ func number(lowest, highest int64, set func(*Config, int)) func(*Config, string)
 		set(c, int(n))
 		return err == nil && lowest <= n && n <= highest
 	}
+}
+
+// parseDirectLevel takes NCCL's names, of which several mean the same between a GPU and a NIC on PCI, and its older numbers.
+func parseDirectLevel(c *Config, value string) bool {
+	c.RDMA.DirectLevel = map[string]string{
+		"LOC": "LOC", "NVL": "LOC", "NVB": "LOC", "C2C": "LOC", "PIX": "PIX", "PXB": "PXB", "P2C": "PXB", "PXN": "PXB", "PHB": "PHB", "SYS": "SYS",
+	}[strings.ToUpper(value)]
+	if n, err := strconv.ParseUint(leadingNumber.FindString(value), 0, 64); err == nil {
+		c.RDMA.DirectLevel = []string{"LOC", "PIX", "PXB", "PHB", "SYS"}[min(n, 4)]
+	}
+	return value == "" || c.RDMA.DirectLevel != ""
 }
 
 func parsePorts(c *Config, value string) (valid bool) {

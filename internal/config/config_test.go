@@ -30,7 +30,7 @@ func TestDefaults(t *testing.T) {
 	c, err := load(t, map[string]string{"NCCL_SOCKET_IFNAME": "eth"})
 	require.NoError(t, err)
 	require.Equal(t, Config{
-		Lanes: []string{"ipc", "shm", "rdma", "tcp"}, Interfaces: "eth", RDMA: RDMA{GIDIndex: -1, AckTimeout: 15}, Dir: c.Dir, PrivateDir: true, Timeout: 30 * time.Second, Log: slog.LevelWarn,
+		Lanes: []string{"ipc", "shm", "rdma", "tcp"}, Interfaces: "eth", RDMA: RDMA{GIDIndex: -1, AckTimeout: 20, Retries: 7, ECE: true, Relaxed: true}, Dir: c.Dir, PrivateDir: true, Timeout: 30 * time.Second, Log: slog.LevelWarn,
 	}, c)
 }
 
@@ -40,10 +40,11 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 		"HETLINK_ISLAND": "'a b'", "HETLINK_DIR": "/run/x\r", "HETLINK_TIMEOUT": "1.5", "HETLINK_LOG": "Debug", "NCCL_HOSTID": "h", "NCCL_NET": "Socket",
 		"HETLINK_ADVERTISE": " [2001:DB8::1]:5000", "HETLINK_KEY_FILE": `"/run/key"`, "HETLINK_ENCRYPT": "Yes", "HETLINK_KERNEL": "Off", "HETLINK_PACK": "on", "HETLINK_ALGORITHM": "Ring",
 		"NCCL_IB_HCA": "'=mlx5_0:1'", "NCCL_IB_GID_INDEX": " 3", "NCCL_IB_TC": "0x6a", "NCCL_IB_SL": "1", "NCCL_IB_TIMEOUT": "50", "NCCL_IB_DISABLE": "1",
+		"NCCL_IB_RETRY_CNT": "3", "NCCL_IB_PKEY": "2", "NCCL_IB_QPS_PER_CONNECTION": "64", "NCCL_IB_ECE_ENABLE": "0", "NCCL_IB_PCI_RELAXED_ORDERING": "0", "NCCL_NET_GDR_LEVEL": "3",
 	})
 	require.NoError(t, err)
 	require.Equal(t, Config{
-		[]string{"shm", "tcp"}, "^lo", RDMA{true, "=mlx5_0:1", 3, 106, 1, 31}, 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true, Off,
+		[]string{"shm", "tcp"}, "^lo", RDMA{true, "=mlx5_0:1", 3, 106, 1, 31, 3, 2, 12, false, false, "PHB"}, 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true, Off,
 		Off, // as it is encrypted
 		"ring", "a b", "h", "", true, "/run/x", false, 1500 * time.Millisecond, Endpoint{}, slog.LevelDebug,
 	}, c)
@@ -74,7 +75,7 @@ func TestNumbersAreReadAsNCCLReadsThem(t *testing.T) {
 	for value, off := range map[string]bool{"true": false, "2": true, "1 # for now": true, "0x0": false, "-1": true} {
 		c, err := load(t, map[string]string{"NCCL_IB_DISABLE": value, "NCCL_IB_GID_INDEX": "auto", "NCCL_IB_TIMEOUT": "256", "NCCL_IB_TC": "010"})
 		require.NoError(t, err)
-		require.Equal(t, RDMA{Off: off, GIDIndex: -1, Traffic: 8, AckTimeout: 15}, c.RDMA, value)
+		require.Equal(t, RDMA{Off: off, GIDIndex: -1, Traffic: 8, AckTimeout: 20, Retries: 7, ECE: true, Relaxed: true}, c.RDMA, value)
 	}
 }
 
@@ -94,13 +95,13 @@ func TestEarlierFilesWinAndTheEnvironmentOverAll(t *testing.T) {
 	t.Setenv("NCCL_IB_TIMEOUT", "21")
 	c, err := Load()
 	require.NoError(t, err)
-	require.Equal(t, RDMA{Filter: "home", GIDIndex: 7, Traffic: 5, Level: 1, AckTimeout: 21}, c.RDMA)
+	require.Equal(t, RDMA{Filter: "home", GIDIndex: 7, Traffic: 5, Level: 1, AckTimeout: 21, Retries: 7, ECE: true, Relaxed: true}, c.RDMA)
 	require.Equal(t, "^docker,lo", c.Interfaces)
 
 	t.Setenv("NCCL_CONF_FILE", home+"/named")
 	c, err = Load()
 	require.NoError(t, err)
-	require.Equal(t, RDMA{Filter: "system", GIDIndex: -1, Traffic: 5, Level: 3, AckTimeout: 21}, c.RDMA)
+	require.Equal(t, RDMA{Filter: "system", GIDIndex: -1, Traffic: 5, Level: 3, AckTimeout: 21, Retries: 7, ECE: true, Relaxed: true}, c.RDMA)
 }
 
 func TestWarningIsALogLevel(t *testing.T) {

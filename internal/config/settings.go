@@ -112,8 +112,32 @@ var settings = []setting{{
 	accepts: "a level from 0 to 15, or -1",
 	help:    "RDMA's service level",
 }, {
-	// Seven tries 134 ms apart show a dead path within about a second. The field has five bits.
-	name: "NCCL_IB_TIMEOUT", fallback: "15", tolerant: true, parse: number(0, 255, func(c *Config, n int) { c.RDMA.AckTimeout = uint8(min(n, 31)) }),
+	// Tries 4.3 s apart outlast congestion. The field has five bits.
+	name: "NCCL_IB_TIMEOUT", fallback: "20", tolerant: true, parse: number(0, 255, func(c *Config, n int) { c.RDMA.AckTimeout = uint8(min(n, 31)) }),
 	accepts: "a number from 0 to 255",
 	help:    "The NIC tries again after 4.096 µs times two to this power, of at most 31",
+}, {
+	name: "NCCL_IB_RETRY_CNT", fallback: "7", tolerant: true, parse: number(0, 7, func(c *Config, n int) { c.RDMA.Retries = uint8(n) }),
+	accepts: "a number from 0 to 7",
+	help:    "How often the NIC tries again",
+}, {
+	name: "NCCL_IB_PKEY", fallback: "0", tolerant: true, parse: number(0, math.MaxUint16, func(c *Config, n int) { c.RDMA.PKey = uint16(n) }),
+	accepts: "an index from 0 to 65535",
+	help:    "The partition key's place in a port's table",
+}, {
+	name: "NCCL_IB_QPS_PER_CONNECTION", fallback: "0", tolerant: true, parse: number(0, 128, func(c *Config, n int) { c.RDMA.Pairs = min(n, 12) }), unset: "1 to 8, by the cores",
+	accepts: "a number from 1 to 128",
+	help:    "Queue pairs for large messages between two ports, of at most 12",
+}, {
+	name: "NCCL_IB_ECE_ENABLE", fallback: "1", tolerant: true, parse: number(math.MinInt, math.MaxInt, func(c *Config, n int) { c.RDMA.ECE = n != 0 }),
+	accepts: "0 or 1",
+	help:    "Lets two NICs agree on their vendor's options, such as congestion control",
+}, {
+	name: "NCCL_IB_PCI_RELAXED_ORDERING", fallback: "2", tolerant: true, parse: number(0, 2, func(c *Config, n int) { c.RDMA.Relaxed = n != 0 }),
+	accepts: "0, 1 or 2",
+	help:    "With 0, a NIC writes payloads to memory in strict order",
+}, {
+	name: "NCCL_NET_GDR_LEVEL", tolerant: true, parse: parseDirectLevel, unset: "`PXB` for collectives, `SYS` for messages",
+	accepts: "LOC, PIX, PXB, PHB or SYS, or a number from 0 to 4",
+	help:    "How far from a GPU its NICs may be for [GPUDirect](rdma.md#gpudirect)",
 }}

@@ -77,7 +77,21 @@ type Peer struct {
 	Member
 	Lane  string `json:"lane"`
 	Sends bool   `json:"sends"`
+	// For a GPU's FIFO to another host: InUse or why not, and that in words.
+	GPUDirect string `json:"gpudirect,omitempty"`
+	Cause     string `json:"cause,omitempty"`
 }
+
+// The states of GPUDirect.
+const (
+	InUse    = "in_use"
+	NoRDMA   = "no_rdma"
+	NoKernel = "no_kernel"
+	TooFar   = "too_far"
+	Unfit    = "unfit"
+	NoRoom   = "no_room"
+	Broken   = "broken"
+)
 
 // Call is a rank's oldest that has not ended.
 type Call struct {

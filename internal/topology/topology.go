@@ -33,6 +33,9 @@ func Locate(link string) Place {
 	return Place{path, strings.Split(hops, "/"), Read(path, "numa_node")}
 }
 
+// oneSwitch is the distance of two devices that each lie under a port of their own.
+const oneSwitch = 4
+
 // Distances beyond any number of hops under one switch.
 const (
 	sameRoot = 100 + iota
@@ -60,13 +63,19 @@ func (p Place) Distance(other Place) int {
 // Relation names a Distance as nvidia-smi does: one switch, several, a root complex, a NUMA node, or none of those in common.
 func (p Place) Relation(other Place) string {
 	switch d := p.Distance(other); {
-	case d <= 4: // each lies under a port of its own
+	case d <= oneSwitch:
 		return "PIX"
 	case d < sameRoot:
 		return "PXB"
 	default:
 		return [...]string{"PHB", "NODE", "SYS"}[d-sameRoot]
 	}
+}
+
+// IsWithin takes one of NCCL's levels, in which PHB is all under one CPU, and LOC is nothing.
+func (p Place) IsWithin(level string, other Place) bool {
+	d := p.Distance(other)
+	return map[string]bool{"PIX": d <= oneSwitch, "PXB": d < sameRoot, "PHB": d < far, "SYS": true}[level]
 }
 
 // Switches returns the folders of the switch ports above a device.

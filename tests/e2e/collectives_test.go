@@ -45,6 +45,9 @@ func (j *job) exchange(function string, l layout, inputs [][]byte, want []byte, 
 			from = to + uint64(i*stride)
 		}
 		calls = append(calls, r.Send(j.where, slices.Concat([]any{"call", function, from, to}, args, []any{r.Comm, r.Stream})...))
+		if i == 0 && j.afterFirst != nil {
+			j.afterFirst()
+		}
 	}
 	for i, r := range j.ranks {
 		j.ok(calls[i])

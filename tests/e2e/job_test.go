@@ -74,6 +74,8 @@ type job struct {
 	where    harness.Where
 	aligned  bool // buffers start at multiples of 8, as a vendor's library needs
 	messages int  // so far, which seeds the next
+
+	afterFirst func() // runs when only the first rank has made a collective call
 }
 
 func newJob(t testing.TB, env ...string) *job {

@@ -16,9 +16,9 @@ import (
 
 const directToHost, directToGPU = `hetlink_rdma_direct_bytes_total{memory="host"}`, `hetlink_rdma_direct_bytes_total{memory="gpu"}`
 
-// withNICs returns a job whose processes load the simulated libibverbs.
+// withNICs returns a job whose processes load the simulated libibverbs. Its NICs give up after 130 ms.
 func withNICs(t testing.TB, env ...string) *job {
-	j := newJob(t, append([]string{harness.Lanes("rdma")}, env...)...)
+	j := newJob(t, append([]string{harness.Lanes("rdma"), "NCCL_IB_TIMEOUT=12"}, env...)...)
 	j.options.Wrapper = []string{"sh", "-c", fmt.Sprintf(`LD_LIBRARY_PATH=$LD_LIBRARY_PATH:%s exec "$0" "$@"`, filepath.Dir(harness.SimVerbs(t)))}
 	return j
 }

@@ -82,8 +82,20 @@ func (n NIC) Set(file, text string) { n.Write(text, "class/infiniband", n.Name, 
 // Clear removes one.
 func (n NIC) Clear(file string) { require.NoError(n.t, os.Remove(n.file(file))) }
 
-// Carried returns the bytes that the NIC has received.
-func (n NIC) Carried() uint64 {
-	count, _ := os.ReadFile(n.file("carried")) // none until it is opened
-	return binary.LittleEndian.Uint64(append(count, make([]byte, 8)...))
+// Counts are a NIC's, over all processes.
+type Counts struct {
+	Received uint64 // bytes, from others
+	OnHost   uint64 // bytes that it has read or written in the host's memory
+	Agreed   uint64 // queue pairs with options of its vendor's
+	Relaxed  uint64 // regions with relaxed ordering
 }
+
+// Counts returns zeros until the NIC has been opened.
+func (n NIC) Counts() (c Counts) {
+	counts, _ := os.ReadFile(n.file("carried"))
+	_, _ = binary.Decode(counts, binary.LittleEndian, &c)
+	return c
+}
+
+// Carried returns the bytes that the NIC has received.
+func (n NIC) Carried() uint64 { return n.Counts().Received }

@@ -11,7 +11,7 @@
 #ifdef SIM_VENDOR_HEADERS
 #include <cuda.h>
 #else
-typedef int CUresult, CUdevice, CUpointer_attribute, CUstreamCaptureStatus, CUstreamCaptureMode, CUmemAllocationHandleType, CUmemRangeHandleType;
+typedef int CUresult, CUdevice, CUdevice_attribute, CUpointer_attribute, CUstreamCaptureStatus, CUstreamCaptureMode, CUmemAllocationHandleType, CUmemRangeHandleType;
 typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
 typedef void *CUcontext, *CUstream, *CUevent, *CUmodule, *CUfunction, *CUgraph, *CUgraphNode, *CUgraphExec, *CUuserObject;
 typedef void (*CUhostFn)(void *);
@@ -45,6 +45,11 @@ CUresult cuInit(unsigned flags) { return flags ? SIM_INVALID : sim_gpus() == 0 ?
 CUresult cuGetErrorName(CUresult code, const char **name) { return SET(name, code == 2 ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR"); }
 CUresult cuDeviceGetCount(int *count) { return AFTER_INIT(SET(count, sim_gpus())); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return AFTER_INIT(ordinal >= 0 && ordinal < sim_gpus() ? SET(device, ordinal) : SIM_INVALID); }
+// An Ampere, or else a Hopper. Both say that they order a NIC's writes for their own kernels, which NCCL believes only of the second.
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    enum { MAJOR = 75, WRITE_ORDERING = 118 };
+    return AFTER_INIT(device >= sim_gpus() ? SIM_INVALID : SET(value, (int)attribute == MAJOR ? 8 + sim_has_fault("ordered") : (int)attribute == WRITE_ORDERING ? 100 : 0));
+}
 CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) { return AFTER_INIT((sim_uuid(device, uuid->bytes), SIM_OK)); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *ctx, CUdevice device) { return AFTER_INIT(device < sim_gpus() ? SET(ctx, (CUcontext)&contexts[device]) : SIM_INVALID); }
 CUresult cuCtxGetCurrent(CUcontext *ctx) { return AFTER_INIT(SET(ctx, depth ? (CUcontext)stack[depth - 1] : NULL)); }
@@ -57,7 +62,7 @@ CUresult cuMemFree_v2(CUdeviceptr address) { return IN_CONTEXT(sim_free(address,
 CUresult cuMemHostUnregister(void *host) { return IN_CONTEXT(sim_free((uint64_t)host, SIM_PINNED)); }
 CUresult cuMemFreeHost(void *host) { return IN_CONTEXT(sim_free((uint64_t)host, SIM_HOST)); }
 
-CUresult cuDeviceGetPCIBusId(char *out, int room, CUdevice device) { return AFTER_INIT((snprintf(out, room, "0000:%02X:00.0", SIM_FIRST_BUS + device), SIM_OK)); }
+CUresult cuDeviceGetPCIBusId(char *out, int room, CUdevice device) { return AFTER_INIT((snprintf(out, room, "0000:%02X:00.0", sim_bus(device)), SIM_OK)); }
 
 CUresult cuMemGetHandleForAddressRange(void *fd, CUdeviceptr address, size_t size, CUmemRangeHandleType type, unsigned long long flags) {
     uint64_t offset;

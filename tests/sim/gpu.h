@@ -7,6 +7,8 @@
 //   SIM_ONE_QUEUE=1  all streams of one priority share one hardware queue
 //   SIM_BLOCKING=1   a launch returns when its kernel has ended
 //   SIM_JITTER=n     each operation starts up to so many microseconds late
+//   SIM_BUS=n        its place on PCI is bus 0xa0 + n
+//   SIM_STAND_IN     a GPU's addresses are the host's too, so that a real NIC takes them
 //   SIM_WATCHDOG=n   a kernel that runs for so many milliseconds ends the process; by default only Intel's have one, and 0 is none
 //   SIM_LONGEST_WAIT=n  so does a stream that waits for the host so long, as under i915's limit on a request
 //   SIM_FAULT=a,b    ways to misbehave, read anew each time:
@@ -49,7 +51,7 @@ enum { SIM_CAPTURE_SPOILT = 901, SIM_CAPTURE_UNJOINED = 904 };
 extern const char *const sim_visibility[]; // each driver's variables, outermost first
 int sim_gpus(void);
 void sim_uuid(int gpu, char out[16]);
-enum { SIM_FIRST_BUS = 0xa0 }; // a GPU is function 0 of device 0 on the bus that its ordinal adds to this
+int sim_bus(int gpu); // it is function 0 of device 0 there
 bool sim_has_fault(const char *name);
 uint64_t sim_milliseconds(void);
 

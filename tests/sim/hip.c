@@ -49,7 +49,7 @@ hipError_t hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device) {
     return note(SIM_OK);
 }
 
-hipError_t hipDeviceGetPCIBusId(char *out, int room, int device) { return snprintf(out, room, "0000:%02x:00.0", SIM_FIRST_BUS + device), note(SIM_OK); }
+hipError_t hipDeviceGetPCIBusId(char *out, int room, int device) { return snprintf(out, room, "0000:%02x:00.0", sim_bus(device)), note(SIM_OK); }
 
 #if SIM_ROCM >= 6
 // In truth this is in a library that HIP depends on.

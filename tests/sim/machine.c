@@ -33,6 +33,8 @@ void sim_uuid(int gpu, char out[16]) {
     snprintf(out, 16, "%d", physical[gpu] + (id ? atoi(id) : SIM_GPUS * getpid()));
 }
 
+int sim_bus(int gpu) { return 0xa0 + gpu + atoi(getenv("SIM_BUS") ?: "0"); }
+
 bool sim_has_fault(const char *name) {
     for (const char *list = getenv("SIM_FAULT"); list && *list; list += *list == ',') {
         size_t length = strcspn(list, ",");

@@ -110,6 +110,7 @@ static int place(int gpu, int fd, enum sim_kind kind, uint64_t *address) {
     int result = p.size ? sim_reserve(p.size, &p.device) : SIM_INVALID;
     if (result) return result;
     uint8_t *bytes = attach(&p, fd);
+    if (getenv("SIM_STAND_IN") && mmap((void *)p.device, p.size, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED, fd, 0) == MAP_FAILED) abort();
     if (kind == SIM_DEVICE) memset(bytes, 0xa5, p.size); // nothing promises zeros
     return *address = p.device, add(p, bytes);
 }
@@ -170,6 +171,7 @@ int sim_free(uint64_t address, enum sim_kind kind) {
     pthread_mutex_unlock(&lock);
     if (m.p.fd >= 0) close(m.p.fd);
     if (!m.p.host) mmap(shadow(m.p.base), m.p.size, PROT_NONE, ANONYMOUS | MAP_FIXED, -1, 0);
+    if (!m.p.host && getenv("SIM_STAND_IN")) mmap((void *)m.p.base, m.p.size, PROT_NONE, ANONYMOUS | MAP_FIXED, -1, 0);
     if (m.p.host && m.bytes != (uint8_t *)m.p.host) free(m.bytes);
     if (kind == SIM_HOST) free((void *)m.p.host);
     return kind == SIM_VIRTUAL || m.p.base == m.p.host ? SIM_OK : sim_unreserve(m.p.base);

@@ -65,7 +65,7 @@ ze_result_t zeDeviceGetModuleProperties(ze_device_handle_t device, ze_device_mod
 }
 
 ze_result_t zeDevicePciGetPropertiesExt(ze_device_handle_t device, ze_pci_ext_properties_t *p) {
-    return CHECKED(sim_ze_gpu(device) >= 0, SET(&p->address, (__typeof__(p->address)){.bus = SIM_FIRST_BUS + sim_ze_gpu(device)}));
+    return CHECKED(sim_ze_gpu(device) >= 0, SET(&p->address, (__typeof__(p->address)){.bus = sim_bus(sim_ze_gpu(device))}));
 }
 
 // The first group only copies, so a caller that assumes group 0 runs kernels fails.

@@ -92,14 +92,7 @@ func (in *Inspector) describe() (r report.Communicator, open bool) {
 		if err := cmp.Or(h.failed, h.lost); err != nil {
 			r.Error = err.Error()
 		}
-		for _, c := range h.connectors.All() {
-			if !c.Carries() {
-				continue
-			}
-			if p := (report.Peer{Member: in.member(c.Peer), Lane: c.Traffic().Lane, Sends: c.Sends}); !slices.Contains(r.Peers, p) {
-				r.Peers = append(r.Peers, p)
-			}
-		}
+		r.Peers = in.peers()
 		e, age, collectives := in.journal.oldest(in.status.Done.Load())
 		r.Collectives = collectives
 		switch g := in.journal.regrouping.Load(); {
@@ -112,6 +105,36 @@ func (in *Inspector) describe() (r report.Communicator, open bool) {
 		}
 	})
 	return r, open
+}
+
+// Neighbours returns those to or from which the rank has a FIFO.
+func (in *Inspector) Neighbours() (all []report.Peer) {
+	in.health.unlessLeft(func() { all = in.peers() })
+	return all
+}
+
+// peers lets any obstacle stand for all FIFOs with one peer. The caller holds health's mu.
+func (in *Inspector) peers() (all []report.Peer) {
+	for _, c := range in.health.connectors.All() {
+		if !c.Carries() {
+			continue
+		}
+		p := report.Peer{Member: in.member(c.Peer), Lane: c.Traffic().Lane, Sends: c.Sends}
+		i := slices.IndexFunc(all, func(other report.Peer) bool {
+			return other.Rank == p.Rank && other.Lane == p.Lane && other.Sends == p.Sends
+		})
+		if i < 0 {
+			i, all = len(all), append(all, p)
+		}
+		switch applies, why := c.GPUDirect(); {
+		case !applies || in.health.peers.Members[in.health.topology.Rank].Vendor == wire.Host:
+		case why != nil:
+			all[i].GPUDirect, all[i].Cause = why.Reason, why.Cause.Error()
+		default:
+			all[i].GPUDirect = cmp.Or(all[i].GPUDirect, report.InUse)
+		}
+	}
+	return all
 }
 
 // awaitedPeers returns those of the oldest call, which is an exchange. The caller holds health's mu.

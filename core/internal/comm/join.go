@@ -57,6 +57,8 @@ func (s Self) member(node *link.Node) (m wire.Member, err error) {
 	}
 	if g, isGPU := s.Device.(gpu.GPU); isGPU && exec.Excuse(g, s.Kernel) != nil {
 		m.Features |= wire.FeatureCopies
+	} else if !s.Light && connector.ObstacleFor(node, s.Device) == nil {
+		m.Features |= wire.FeatureDirect
 	}
 	if s.Light {
 		m.Features |= wire.FeatureLight

@@ -5,7 +5,7 @@
 //
 //	ipc      the slots lie in the reader's GPU, and only their headers in shared memory
 //	shared   the whole FIFO lies in shared memory
-//	proxied  each rank has a FIFO, and their proxies carry the chunks over a channel
+//	proxied  each rank has a FIFO, and their proxies carry the chunks over a channel; direct.go has it with GPUDirect
 package connector
 
 import (
@@ -36,6 +36,9 @@ type Connector struct {
 	opening uint32 // transfers that are launched as soon as it stands
 	direct  bool   // see Set.IsDirect
 	held    []func()
+
+	onGPU    *onGPU // with GPUDirect
+	obstacle atomic.Pointer[Obstacle]
 
 	pack      config.Switch
 	onGPUs    bool // kernels work on both ends

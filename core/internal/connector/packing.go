@@ -19,6 +19,7 @@ const bestShare = 95
 const (
 	blockRate   = 3.5e9 // at which one of the kernel's blocks packs and its peer's then unpacks
 	busRate     = 36e9  // at which kernels cross the bus
+	directRate  = 50e9  // not measured: a port of 400 Gbit/s
 	unknownRate = 3e9   // of a TCP link that has yet to carry a large chunk
 	// mostAtOnce chunks are packed or unpacked while others travel.
 	mostAtOnce = 32
@@ -48,6 +49,8 @@ func (c *Connector) rate() float64 {
 	switch channel := c.Channel(); {
 	case c.shared:
 		return busRate
+	case c.onGPU != nil && c.obstacle.Load() == nil: // no chunk crosses the bus to the host
+		return cmp.Or(channel.Rate(), directRate)
 	case channel.CanPlace():
 		return min(cmp.Or(channel.Rate(), busRate), busRate)
 	default:

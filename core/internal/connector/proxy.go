@@ -21,13 +21,14 @@ type Proxy struct {
 	finished atomic.Uint64 // requests
 	seen     uint64
 	polling  bool
+	recaller recaller
 }
 
 // pump is one FIFO and its channel.
 type pump struct {
+	*Connector
 	channel  *link.Channel
 	fifo     mem.FIFO
-	sends    bool
 	polls    bool           // it is the first on its link
 	requests []link.Request // one for each slot
 	question *link.Request  // if the requests are for the answers
@@ -35,8 +36,11 @@ type pump struct {
 	ended    bool
 }
 
+// Serve names the words of the launches that work on the FIFOs, before any connector stands.
+func (x *Proxy) Serve(words *gpu.Words) { x.recaller.words = words }
+
 func (x *Proxy) add(c *Connector, byKernel bool) {
-	p := &pump{channel: c.Channel(), fifo: c.FIFO.FIFO, sends: c.Sends, requests: make([]link.Request, c.FIFO.Slots)}
+	p := &pump{Connector: c, channel: c.Channel(), fifo: c.FIFO.FIFO, requests: make([]link.Request, c.FIFO.Slots)}
 	if c.Asks() {
 		p.question = &link.Request{Eager: true}
 	}
@@ -50,8 +54,14 @@ func (x *Proxy) add(c *Connector, byKernel bool) {
 		switch {
 		case request.Err() != nil:
 			return
-		case p.sends:
+		case p.Sends && p.onGPU != nil:
+			p.fifo.Away(chunk).Store(0) // which a short transfer leaves alone
+			fallthrough
+		case p.Sends:
 			p.fifo.Free(chunk)
+		case p.onGPU != nil:
+			p.locate(chunk, request)
+			fallthrough
 		default:
 			p.fifo.Publish(chunk, request.Size(), request.Tag())
 		}
@@ -60,6 +70,9 @@ func (x *Proxy) add(c *Connector, byKernel bool) {
 	}
 	for i := range p.requests {
 		p.requests[i].OnDone, p.requests[i].Steady, p.requests[i].Final = onDone, p.fifo.IsOwn(), byKernel
+		if c.onGPU != nil && c.Sends {
+			p.requests[i].Recall = func() ([]byte, error) { return x.recaller.recall(p, uint64(i)) }
+		}
 	}
 	p.postAll() // before the pool has it, which may be asleep
 	x.adding.Lock()
@@ -89,12 +102,12 @@ func (x *Proxy) Step() bool {
 }
 
 func (p *pump) postAll() {
-	for p.post() {
+	for direct := p.onGPU != nil && p.steer(); p.post(direct); {
 		p.posted++
 	}
 }
 
-func (p *pump) post() bool {
+func (p *pump) post(direct bool) bool {
 	var err error
 	switch n, request := p.posted, &p.requests[p.posted%uint64(p.fifo.Slots)]; {
 	case p.ended:
@@ -104,10 +117,18 @@ func (p *pump) post() bool {
 			return false
 		}
 		err = cmp.Or(p.channel.Receive(request, nil), p.channel.Send(p.question, nil, 0))
-	case p.question == nil && p.sends && p.fifo.Filled(n):
-		err = p.channel.Send(request, p.fifo.Chunk(n), p.fifo.Tag(n))
-	case !p.sends && p.fifo.HasRoom(n):
-		err = p.channel.Receive(request, p.fifo.Slot(n))
+	case p.question == nil && p.Sends && p.fifo.Filled(n):
+		chunk := p.fifo.Chunk(n)
+		if p.onGPU != nil && p.fifo.Away(n).Load() != 0 {
+			chunk = p.gpuSlot(n)[:len(chunk)]
+		}
+		err = p.channel.Send(request, chunk, p.fifo.Tag(n))
+	case !p.Sends && p.fifo.HasRoom(n):
+		slot := p.fifo.Slot(n)
+		if request.Aside = nil; direct {
+			slot, request.Aside = p.gpuSlot(n), slot
+		}
+		err = p.channel.Receive(request, slot)
 	default:
 		return false
 	}

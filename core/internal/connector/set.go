@@ -27,6 +27,7 @@ type Set struct {
 	device   gpu.Device
 	peers    *bootstrap.Peers
 	topology *sched.Topology
+	obstacle *Obstacle
 	index    atomic.Pointer[index]
 }
 
@@ -38,7 +39,7 @@ type index struct {
 
 // NewSet returns one in which nothing stands yet. The device is the one that works on the FIFOs.
 func NewSet(device gpu.Device, peers *bootstrap.Peers, t *sched.Topology) *Set {
-	s := &Set{Proxy: new(Proxy), device: device, peers: peers, topology: t}
+	s := &Set{Proxy: new(Proxy), device: device, peers: peers, topology: t, obstacle: ObstacleFor(peers.Node, device)}
 	s.index.Store(&index{byWay: map[work.Way]*Connector{}})
 	ring := s.add([]sched.Path{t.ToNext(), t.FromPrev()})
 	s.Next, s.Prev = ring[0], ring[1]
@@ -114,6 +115,9 @@ func (s *Set) stand(ctx context.Context, c *Connector) error {
 	}
 	if err := setup.makeFIFO(ctx); err != nil {
 		return err
+	}
+	if !c.shared {
+		setup.tryDirect(s.obstacle)
 	}
 	if c.stands.Store(true); !c.shared {
 		_, byKernel := s.device.(gpu.GPU)

@@ -3,6 +3,7 @@
 package exec
 
 import (
+	"math"
 	"sync/atomic"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
@@ -130,12 +131,24 @@ func (e *Executor) fill(s *sched.Schedule, step *sched.Step) {
 		if t.FIFO, t.Data, t.Via = c.FIFO.Address, c.FIFO.Data, c.Via(); c.Plane == sched.UserPlane {
 			e.Dues.enter(c, t, l.Serial, e.status.Done.Load()) // first, because a host rank stays in the launch
 		}
-		switch r := &l.Ring; {
-		case !c.Stands() || t.Flags&work.Variable != 0:
-		case r.Rounds > 0:
-			t.Packing = c.Packing(r.Total, uint64(r.Rounds)*uint64(r.Width))
-		default:
-			t.Packing = c.Packing(t.Bytes(), t.Chunks())
+		if !c.Stands() {
+			continue
+		}
+		bytes, chunks := l.Ring.Total, uint64(l.Ring.Rounds)*uint64(l.Ring.Width)
+		if l.Ring.Rounds == 0 {
+			bytes, chunks = t.Bytes(), t.Chunks()
+		}
+		if t.Flags&work.Variable == 0 {
+			t.Packing = c.Packing(bytes, chunks)
+		}
+		// The ends of a variable transfer may have different limits.
+		if (s.IsProbe || (t.Flags&work.Variable != 0 && !c.Sends)) && bytes > 0 {
+			bytes = math.MaxUint64
+		}
+		if c.IsDirect(bytes) {
+			if t.Flags |= work.Direct; c.Sends {
+				l.Ring.Hasty = 0
+			}
 		}
 	}
 }

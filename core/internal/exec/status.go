@@ -26,6 +26,7 @@ type Status struct {
 // NewStatus returns one with so many bytes of scratch room.
 func NewStatus(device gpu.Device, rank int, connectors *connector.Set, scratch int) (*Status, error) {
 	words, err := gpu.NewStatus(device, scratch)
+	connectors.Proxy.Serve(words.Words)
 	return &Status{Status: words, connectors: connectors, rank: rank}, err
 }
 

@@ -93,7 +93,7 @@ var (
 
 	// guards has the scenarios in which a function's fences matter. For any other function all are tried.
 	guards = map[string][]scenario{
-		"is_cut": {lastWords}, "is_same_call": {otherCall}, "release": {shortRings}, "await_chunk": {shortRings}, "open_ring": {owedNotices},
+		"is_cut": {lastWords}, "recall": {recalled}, "is_same_call": {otherCall}, "release": {shortRings}, "await_chunk": {shortRings}, "open_ring": {owedNotices},
 		"report_instead": {noDeadlock, deadlock}, "claim": {sendsAndRecvs}, "is_last_block": {shortRings}, "conclude": {shortRings},
 		"run_tasks": {allReduces}, "look_for_slot": {briefs}, "run_errands": {briefs}, "hetlink_kernel": {briefs},
 	}

@@ -30,6 +30,9 @@ type peers struct {
 	moved             [2]uint64 // as in the status, once the launch is done
 	owed              uint64    // chunks that the kernel may leave to a later launch
 
+	away    uint64 // unless it is 0, the kernel's chunks lie in its own memory until they are recalled
+	recalls bool
+
 	onTurn func(address uint64)
 	stalls bool // the kernel may report that it cannot go on
 }
@@ -98,7 +101,7 @@ func (p *peers) turn(address uint64) {
 	p.onTurn(address)
 	expect(p.stalls || p.status.Mismatched.Load()|p.status.Starved.Load()|p.status.Instead.Load() == 0, "the kernel reports no stall")
 	for n := p.received; n < p.received+uint64(p.out.Slots) && n < uint64(len(p.toReceive)); n++ {
-		if want := p.toReceive[n]; p.out.Filled(n) {
+		if want := p.toReceive[n]; p.out.Filled(n) && p.away == 0 {
 			expect(p.out.Tag(n) == uint64(want.tag) && bytes.Equal(p.out.Chunk(n), want.bytes), "a filled slot has its chunk")
 		}
 	}
@@ -110,13 +113,29 @@ func (p *peers) turn(address uint64) {
 		}
 		expect(p.received == uint64(len(p.toReceive)), "a launch that is done has seen its chunks leave")
 	}
-	if p.out.Filled(p.received) && p.isReady() {
+	if p.out.Filled(p.received) && p.hasLeft() {
 		p.out.Free(p.received)
 		p.received++
 	}
 	if p.sent+p.owed < uint64(len(p.toSend)) && p.in.HasRoom(p.sent) && p.isReady() {
 		p.send()
 	}
+}
+
+func (p *peers) hasLeft() bool {
+	n := p.received
+	switch slot := p.out.Data + n%uint64(p.out.Slots)*uint64(p.out.SlotSize); {
+	case p.away == 0:
+		return p.isReady()
+	case !p.recalls:
+		expect(p.out.Away(n).Swap(0) == p.away, "a chunk says where it lies")
+		p.status.Recall(slot, slot+p.away, uint64(len(p.out.Chunk(n))))
+		p.recalls = true
+	case !p.status.IsRecalling():
+		expect(bytes.Equal(p.out.Chunk(n), p.toReceive[n].bytes), "a chunk that has been recalled is in its slot")
+		p.recalls = false
+	}
+	return !p.recalls
 }
 
 func (p *peers) send() {

@@ -27,8 +27,9 @@ var (
 	lastWords     = scenario{"a chunk and then a cut", 2, 40, (*peers).lastWords}
 	deadlock      = scenario{"a collective in place of a send", 2, 20, (*peers).deadlock}
 	noDeadlock    = scenario{"a collective after a send", 2, 20, (*peers).noDeadlock}
+	recalled      = scenario{"recalls", 2, 12, (*peers).recalled}
 
-	scenarios = []scenario{allReduces, shortRings, sendsAndRecvs, inPhases, briefs, otherCall, held, owedNotices, lastWords, deadlock, noDeadlock}
+	scenarios = []scenario{allReduces, shortRings, sendsAndRecvs, inPhases, briefs, otherCall, held, owedNotices, lastWords, deadlock, noDeadlock, recalled}
 )
 
 // keepsTheProtocol is the test that fails when a fence or a scope is missing. The mutants show that it would.
@@ -313,4 +314,14 @@ func (p *peers) noDeadlock() {
 	p.beforeFirstRead(p.ring.Address+wire.SlotFilled, func() { p.ring.Publish(0, 0, collectiveTag) })
 	p.launch(l)
 	check()
+}
+
+// No NIC takes the chunks from the GPU's memory, so each has to come back while the kernel waits for a slot or for its end.
+func (p *peers) recalled() {
+	slots, _ := p.buffer(uint64(p.out.Slots * p.out.SlotSize))
+	p.away, p.threads = slots-p.out.Data, 32
+	p.out.Offer(p.away)
+	l, _ := p.ringLaunch(oneStep(work.Load|work.Give, 7))
+	l.Transfers[work.ToNext].Flags = work.Direct
+	p.launch(l)
 }

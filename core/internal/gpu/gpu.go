@@ -32,6 +32,8 @@ type Info struct {
 	// SeesPeers says that a running kernel sees what another GPU writes to its
 	// memory. Some of AMD's need a flush that only the writer can make.
 	SeesPeers bool
+	// OrdersWrites says that a kernel sees what a NIC has written to its memory before a completion, without a flush.
+	OrdersWrites bool
 	// OwnHostMemory says that what no other process shares should come from AllocHost, and not be pinned.
 	OwnHostMemory bool
 }
@@ -95,6 +97,8 @@ type Stream struct {
 const (
 	Abort = 1 << iota // stop waiting, and do nothing further
 	Hold              // start nothing until Abort; see Wiring.Wary
+
+	recallAt = iota // from here on they number a recall, while there is one
 )
 
 // Words is how the proxy and a running launch talk. It is struct status in the kernel.
@@ -114,6 +118,26 @@ type Words struct {
 	Owed [MaxOwed]struct{ Chunk, Signature atomic.Uint64 }
 
 	Damaged atomic.Uint64 // as Starved, for a packed chunk that cannot be read
+
+	recallFrom, recallTo, recallSize atomic.Uint64
+	recalled                         atomic.Uint64 // the number of the last that is done
+}
+
+// Recall has a launch that waits copy a chunk between slots, which needs no call to a driver. IsRecalling must have said no.
+func (w *Words) Recall(dst, src, size uint64) {
+	w.recallFrom.Store(src)
+	w.recallTo.Store(dst)
+	w.recallSize.Store(size)
+	w.Control.Or((w.recalled.Load() + 1) << recallAt)
+}
+
+// IsRecalling reports whether that copy is still to end. One thread at a time may use the two.
+func (w *Words) IsRecalling() bool {
+	if w.recalled.Load() < w.Control.Load()>>recallAt {
+		return true
+	}
+	w.Control.And(Abort | Hold)
+	return false
 }
 
 // MaxOwed is how many notices may be owed, if that is at most half the FIFO.

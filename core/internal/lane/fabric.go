@@ -20,6 +20,12 @@ type Fabric interface {
 	Register(Peer, Buffer) (Registration, error)
 	// Prove probes a GPU, the first time. It fails if no port reaches its memory, and reports whether one does by dma-buf.
 	Prove(gpu.GPU) (dmaBuf bool, err error)
+	// Allows says why the settings keep GPUDirect from a GPU, if they do. Unless one is set, a FIFO needs its ports nearby, and a message does not.
+	Allows(g gpu.GPU, forFIFO bool) error
+	// Reaches fails unless each of a GPU's nearest ports has passed Prove.
+	Reaches(gpu.GPU) error
+	// Pairs returns how many connections for large chunks the settings want on a rail, or 0.
+	Pairs() int
 	// MayBorrow reports whether the host's memory may be registered unasked.
 	MayBorrow() bool
 }
@@ -62,14 +68,15 @@ type Registration interface {
 	Close()
 }
 
-// Placer is a Conn that writes into the peer's registered memory. What it writes next follows those bytes.
+// Placer is a Conn that writes into the peer's registered memory. What it writes next follows those
+// bytes: the peer reads it only once they are there, and its GPU can see them.
 type Placer interface {
-	// Aim prepares the write of part of a buffer to an address, and reports whether it has keys to both.
-	Aim(from Registration, part []byte, address uint64, keys wire.Keys) bool
+	// CanAim reports whether it has keys to a buffer and to one of the peer's. Any goroutine may ask.
+	CanAim(from Registration, keys wire.Keys) bool
+	// Aim prepares the write of part of that buffer to an address, and reports as CanAim does.
+	Aim(from Registration, part []byte, address uint64, keys wire.Keys, toGPU bool) bool
 	// TryPlace adds that write to the next TryWrite, and reports whether there was room.
 	TryPlace() (bool, error)
-	// Flush returns once a GPU can see all that the peer has placed in its buffer.
-	Flush(Registration) error
 	// Halt returns once the connection touches no more memory. It may first give what was written some time to leave.
 	Halt(drain bool)
 	// IsUnanswered reports whether one of its errors means that the whole path is dead.

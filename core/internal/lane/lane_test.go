@@ -31,7 +31,7 @@ type rails struct {
 
 func newRails(t *testing.T) rails {
 	drivertest.UseNICs(t, "10.0.0.1")
-	fast, err := rdma.New(config.RDMA{GIDIndex: -1, AckTimeout: 15}, time.Minute)
+	fast, err := rdma.New(config.RDMA{GIDIndex: -1, AckTimeout: 15, Retries: 6, ECE: true, Relaxed: true}, time.Minute)
 	require.NoError(t, err)
 	t.Cleanup(fast.Close)
 	return rails{tcp.Lane{Interfaces: "=lo"}, fast}

@@ -49,6 +49,7 @@ type Channel struct {
 	lentUntil          time.Duration
 	regions            []*region
 	keys               wire.Keys             // room for those of one
+	distrusted         uint64                // the messages before it are not placed from or in a GPU
 	landings           *[wire.Window]landing // by message
 }
 
@@ -56,10 +57,10 @@ type Channel struct {
 func (c *Channel) Lane() lane.Info { return *c.link.conns.current() }
 
 // CanPlace reports whether that lane writes registered memory in place.
-func (c *Channel) CanPlace() bool {
-	primary := c.link.conns.primary.Load()
-	return primary != nil && primary.rail != nil
-}
+func (c *Channel) CanPlace() bool { return c.link.conns.isOnRail() }
+
+// PollAll has a caller that polls move the large chunks too, while they are placed. That takes it less time than waking a goroutine.
+func (c *Channel) PollAll() { c.link.poller.places.Store(true) }
 
 // Family returns the channel that was dialed or accepted, and then its siblings. An error on one ends them all.
 func (c *Channel) Family() []*Channel { return c.family }

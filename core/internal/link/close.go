@@ -100,7 +100,7 @@ func (c *Channel) release(connections []*connection) {
 	l.mu.Lock()
 	defer l.unlock()
 	for _, region := range c.regions {
-		region.Withdraw()
+		region.withdraw(c)
 	}
 	// The Close may have overtaken acknowledgements on other connections.
 	for c.sends.Len() > 0 && c.sends.At(0).seq < c.peerHas {

@@ -31,6 +31,11 @@ func (cs *connections) current() *lane.Info {
 	return &cs.link.info
 }
 
+func (cs *connections) isOnRail() bool {
+	primary := cs.primary.Load()
+	return primary != nil && primary.rail != nil
+}
+
 // install puts a connection to work. The caller holds mu.
 func (cs *connections) install(id uint32, number uint8, conn lane.Conn, origin netip.Addr) {
 	l := cs.link

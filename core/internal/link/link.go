@@ -43,6 +43,7 @@ type link struct {
 	frames    frames
 	striper   striper
 	trials    trials
+	cache     cache // with its own lock
 	poller    poller
 	liveness  liveness
 	reconnect reconnector // the dialer's only
@@ -112,6 +113,7 @@ func (l *link) lost(cause error) {
 
 func (l *link) dismantle() {
 	l.node.forget(l)
+	l.cache.close()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.liveness.checker.Stop(); len(l.channels.byID) > 0 && errors.Is(context.Cause(l.ctx), ErrLost) {

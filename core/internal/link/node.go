@@ -152,12 +152,15 @@ func (n *presence) forget(l *link) {
 	maps.DeleteFunc(n.dialed, func(_ target, d *dialing) bool { return d.link == l })
 }
 
+func (n *Node) links() []*link {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return slices.AppendSeq(slices.Collect(maps.Values(n.accepted)), maps.Values(n.opened))
+}
+
 // Links describes those that stand.
 func (n *Node) Links() (all []report.Link) {
-	n.mu.Lock()
-	links := slices.AppendSeq(slices.Collect(maps.Values(n.accepted)), maps.Values(n.opened))
-	n.mu.Unlock()
-	for _, l := range links {
+	for _, l := range n.links() {
 		l.mu.Lock()
 		families := 0
 		for _, c := range l.channels.byID {

@@ -24,16 +24,42 @@ const DirectFrom = 4 << 20
 type region struct {
 	lane.Buffer
 	lane.Registration
+	shared *entry // which is that, if other channels may have it too
 }
 
-func (l *link) register(b lane.Buffer) (*region, error) {
-	registration, err := l.node.fabric.Register(l.fabric, b)
-	return &region{b, registration}, err
+func (l *link) register(b lane.Buffer) (r *region, err error) {
+	r = &region{Buffer: b}
+	if b.GPU != nil {
+		r.shared, err = l.take(b)
+	}
+	if r.shared != nil {
+		r.Registration = r.shared.Registration
+	} else if err == nil {
+		r.Registration, err = l.node.fabric.Register(l.fabric, b)
+	}
+	return r, err
+}
+
+// withdraw follows the end of a channel. It spares what others use, unless the peer may still reach for it. The caller holds mu.
+func (r *region) withdraw(c *Channel) {
+	uses := func(request *Request) bool { return request.region == r }
+	if r.shared == nil {
+		r.Withdraw()
+	} else if slices.ContainsFunc(c.recvs.Items(), uses) || slices.ContainsFunc(c.sends.Items(), uses) {
+		r.shared.Withdraw()
+	}
 }
 
 // Register lets RDMA use a buffer in place, until release is called or the channel ends. No
 // request may use it after release. Only registered memory may lie on a GPU, and only that can fail.
-func (c *Channel) Register(b lane.Buffer) (release func(), err error) {
+func (c *Channel) Register(b lane.Buffer) (release func(), err error) { return c.register(b, false) }
+
+// RegisterBriefly is Register for one message. That of a GPU's buffer lingers, since the next message may well have the same.
+func (c *Channel) RegisterBriefly(b lane.Buffer) (release func(), err error) {
+	return c.register(b, true)
+}
+
+func (c *Channel) register(b lane.Buffer, lingers bool) (release func(), err error) {
 	l := c.link
 	switch {
 	case b.GPU != nil && l.node.fabric == nil:
@@ -46,16 +72,18 @@ func (c *Channel) Register(b lane.Buffer) (release func(), err error) {
 		return nil, err
 	}
 	l.mu.Lock()
-	c.regions = append(c.regions, made)
-	ended := c.err != nil
-	if l.mu.Unlock(); ended {
-		made.Withdraw()
+	if c.regions = append(c.regions, made); c.err != nil {
+		made.withdraw(c)
 	}
+	l.mu.Unlock()
 	return func() {
 		l.mu.Lock()
 		c.regions = slices.DeleteFunc(c.regions, func(other *region) bool { return other == made })
-		l.mu.Unlock()
-		made.Close()
+		if l.mu.Unlock(); made.shared != nil {
+			l.giveUp(made.shared, lingers)
+		} else {
+			made.Close()
+		}
 	}, nil
 }
 
@@ -112,8 +140,10 @@ func (c *Channel) advertise(r *Request) {
 	switch {
 	case !r.region.Receives:
 		return
-	case r.onGPU() != nil:
+	case r.onGPU() != nil && r.Aside != nil:
 		h.Tag = wire.PlaceOnGPU
+	case r.onGPU() != nil:
+		h.Tag = wire.PlaceOnGPU | wire.PlaceAlways
 	case r.Watched || len(r.buf) <= smallMessage: // not every NIC writes the host's memory in order
 		return
 	}
@@ -127,7 +157,7 @@ func (c *Channel) advertise(r *Request) {
 type landing struct {
 	next          uint64 // the message after it
 	address, size uint64
-	onGPU         bool
+	onGPU, always bool
 	keys          [wire.MaxKeys]byte // no domain has the number 0
 }
 
@@ -136,7 +166,7 @@ func (c *Channel) onPlace(h *wire.Header, keys []byte) {
 		c.landings = new([wire.Window]landing)
 	}
 	if at := &c.landings[h.Seq%wire.Window]; h.Seq >= at.next {
-		*at = landing{next: h.Seq + 1, address: h.Offset, size: h.Size, onGPU: h.Tag&wire.PlaceOnGPU != 0}
+		*at = landing{next: h.Seq + 1, address: h.Offset, size: h.Size, onGPU: h.Tag&wire.PlaceOnGPU != 0, always: h.Tag&wire.PlaceAlways != 0}
 		copy(at.keys[:], keys)
 	}
 	c.credit = max(c.credit, h.Seq+1)
@@ -149,19 +179,38 @@ func (c *Channel) landingOf(r *Request) *landing {
 		return nil
 	}
 	at := &c.landings[r.seq%wire.Window]
-	if at.next != r.seq+1 || r.size > at.size || (r.size <= smallMessage && !at.onGPU && r.onGPU() == nil) {
+	switch {
+	case at.next != r.seq+1 || r.size > at.size:
+		return nil
+	case r.onGPU() == nil && r.size <= smallMessage && !at.always:
+		return nil
+	case r.seq < c.distrusted && (at.onGPU || r.onGPU() != nil):
 		return nil
 	}
 	return at
 }
 
+// suits reports whether a connection can place a chunk, unless the primary cannot either. An address
+// that was sent before a rail came has no key for that, and a copy of a GPU's bytes is slow.
+func (s *connection) suits(f *frame) bool {
+	at, primary := f.channel.landingOf(f.request), s.link.conns.primary.Load()
+	if at == nil || s.rail == nil || primary == s || primary == nil || primary.rail == nil {
+		return true
+	}
+	from := f.request.region.Registration
+	return s.rail.CanAim(from, at.keys[:]) || !primary.rail.CanAim(from, at.keys[:])
+}
+
 // aim decides how the current frame's payload travels. The caller holds writing and the link's mu.
 func (s *connection) aim(f *frame) {
 	out := &s.out
-	// A replay may be due to a key that the peer has withdrawn, and must not break the next connection too.
-	if at := f.channel.landingOf(f.request); at != nil && s.rail != nil && !f.replayed {
-		out.placing = s.rail.Aim(f.request.region.Registration, f.payload, at.address+f.Offset, at.keys[:])
+	// A replay may be due to a key that is withdrawn or to a GPU that the NIC no longer reaches, and must not break the next connections too.
+	if f.replayed {
+		f.channel.distrusted = f.channel.credit
+	} else if at := f.channel.landingOf(f.request); at != nil && s.rail != nil {
+		out.placing = s.rail.Aim(f.request.region.Registration, f.payload, at.address+f.Offset, at.keys[:], at.onGPU)
 	}
+	f.fromGPU = out.placing && f.request.onGPU() != nil
 	if out.placing {
 		out.payload = nil
 	} else {
@@ -170,12 +219,17 @@ func (s *connection) aim(f *frame) {
 }
 
 // fetch replaces a payload on a GPU by a copy. The caller holds writing.
-func (s *connection) fetch() error {
+func (s *connection) fetch() (err error) {
 	out, l := &s.out, s.link
-	out.bounce = slices.Grow(out.bounce[:0], len(out.payload))[:len(out.payload)]
-	err := out.source.Fetch(out.bounce, out.payload)
+	var copied []byte
+	if recall := s.current.request.Recall; recall != nil {
+		copied, err = recall()
+	} else {
+		out.bounce = slices.Grow(out.bounce[:0], len(out.payload))[:len(out.payload)]
+		copied, err = out.bounce, out.source.Fetch(out.bounce, out.payload)
+	}
 	if err == nil {
-		out.payload, out.source = out.bounce, nil
+		out.payload, out.source = copied, nil
 		return nil
 	}
 	l.mu.Lock()
@@ -189,23 +243,16 @@ type connectionFault struct{ error }
 
 func (f connectionFault) Unwrap() error { return f.error }
 
-// onPlaced checks a placed chunk, and makes it visible. If that fails, it comes again.
-// The caller holds mu, which is given up while a GPU is waited for.
+// onPlaced checks a placed chunk.
 func (s *connection) onPlaced(r *Request) error {
-	if s.rail == nil || !r.advertised {
+	switch {
+	case s.rail == nil || !r.advertised:
 		return errors.New("a chunk was placed without an address")
-	}
-	region := r.onGPU()
-	if region == nil {
+	case r.onGPU() == nil:
 		metrics.PlacedHost.Add(uint64(s.in.Length))
-		return nil
+	default:
+		metrics.PlacedGPU.Add(uint64(s.in.Length))
 	}
-	s.link.mu.Unlock()
-	defer s.link.mu.Lock()
-	if err := s.rail.Flush(region.Registration); err != nil {
-		return connectionFault{err}
-	}
-	metrics.PlacedGPU.Add(uint64(s.in.Length))
 	return nil
 }
 

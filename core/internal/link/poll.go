@@ -12,6 +12,7 @@ type poller struct {
 	link      *link
 	polled    atomic.Bool                   // a caller is reading the primary itself
 	due       atomic.Bool                   // and would find something to send
+	places    atomic.Bool                   // see Channel.PollAll
 	others    atomic.Pointer[[]*connection] // the connections that such a caller may read too
 	reminder  *time.Timer                   // runs remind
 	reminding bool
@@ -38,15 +39,19 @@ func (po *poller) poll() {
 
 // help reads large chunks beside their goroutines, which take longer to wake than a chunk to copy.
 func (po *poller) help() {
-	if others := po.others.Load(); others != nil && !po.link.node.crowded {
+	if others := po.others.Load(); others != nil && !po.movesAll() {
 		for _, s := range *others {
 			s.tryRead(batch)
 		}
 	}
 }
 
+func (po *poller) movesAll() bool {
+	return po.link.node.crowded || (po.places.Load() && po.link.conns.isOnRail())
+}
+
 func (po *poller) polledOthers() []*connection {
-	if others := po.others.Load(); others != nil && po.link.node.crowded {
+	if others := po.others.Load(); others != nil && po.movesAll() {
 		return *others
 	}
 	return nil

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -17,7 +18,7 @@ import (
 // How a link on TCP gains rails: paths whose connections are on RDMA. While it has
 // one, its TCP connections only stand by. A rail's connections end and are replayed as any others.
 
-// railPatience covers registering memory, and the NIC's retries of a probe.
+// railPatience covers registering memory, and the probe.
 const railPatience = 10 * time.Second
 
 func (p *path) isRail() bool { return p.number >= wire.FirstRail }
@@ -46,7 +47,7 @@ func (r *reconnector) wantedOnRail(p *path) int {
 	l := r.link
 	strict, index := l.paths.rails[:wire.Rails(r.peer.own, r.peer.theirs)], int(p.number-wire.FirstRail)
 	hopeful := func(p *path) bool { return p.connections > 0 || p.failures == 0 }
-	switch {
+	switch asked := l.node.fabric.Pairs(); {
 	case l.paths.card == nil: // until then the acceptor may not know the link
 		return 0
 	case l.conns.fast == len(l.conns.live): // a rail's connections start on an address that is known to work
@@ -54,15 +55,15 @@ func (r *reconnector) wantedOnRail(p *path) int {
 	case p.number == wire.SpareRail && slices.ContainsFunc(strict, hopeful):
 		return 0
 	case p.number == wire.SpareRail && r.wide:
-		return 1 + l.node.bulkConnections
+		return 1 + cmp.Or(asked, l.node.bulkConnections)
 	case p.number == wire.SpareRail:
 		return 1
 	case index >= len(strict):
 		return 0
 	case r.wide && index == 0:
-		return 1 + max(l.node.bulkConnections/len(strict), 1)
+		return 1 + cmp.Or(asked, l.node.bulkConnections/len(strict), 1)
 	case r.wide: // two, so that it still has one for large chunks if it takes the primary
-		return max(l.node.bulkConnections/len(strict), 2)
+		return cmp.Or(asked, max(l.node.bulkConnections/len(strict), 2))
 	case slices.ContainsFunc(strict[:index], hopeful):
 		return 0
 	}
@@ -151,7 +152,7 @@ func (l *link) reportRail(p *path, cause error) {
 
 // leaveRail draws the conclusions from the end of a rail's connection. The caller holds mu.
 func (s *connection) leaveRail(cause error) {
-	if l := s.link; s.rail.IsUnanswered(cause) && l.ctx.Err() == nil {
+	if l := s.link; (s.rail.IsUnanswered(cause) || errors.Is(cause, errSilent)) && l.ctx.Err() == nil {
 		l.reportRail(s.path, cause)
 		for _, other := range l.conns.live {
 			if other.path == s.path { // each would take as long to find out

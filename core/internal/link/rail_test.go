@@ -30,7 +30,7 @@ func onRails(t *testing.T, crowded bool) *pair {
 	p := &pair{T: t, ctx: ctx}
 	for i := range p.nodes {
 		drivertest.UseNICs(t, fmt.Sprint("10.0.0.", i+1), fmt.Sprint("10.1.0.", i+1))
-		fast, err := rdma.New(config.RDMA{GIDIndex: -1, AckTimeout: 15}, time.Minute)
+		fast, err := rdma.New(config.RDMA{GIDIndex: -1, AckTimeout: 15, Retries: 6, ECE: true, Relaxed: true}, time.Minute)
 		require.NoError(t, err)
 		p.nodes[i], err = newNode([]lane.Lane{fast, tcp.Lane{Interfaces: "=lo"}}, handshake.Options{Timeout: patient}, config.Auto)
 		require.NoError(t, err)

@@ -80,8 +80,11 @@ func (c *Channel) claim(h *wire.Header) (*Request, error) {
 			return nil, nil //nolint:nilerr // only this channel is at fault, not the link
 		}
 	}
-	if r.whole || h.Size != r.size || r.claimed+uint64(h.Length) > r.size || (h.Length == 0 && r.size > 0) {
+	if r.whole || h.Size != r.size || r.claimed+uint64(h.Length) > r.size || (h.Length == 0 && r.size > 0) || (r.Aside != nil && uint64(h.Length) != r.size) {
 		return nil, fmt.Errorf("the chunks of message %d do not add up", h.Seq)
+	}
+	if r.Aside != nil && !h.Placed {
+		r.buf, r.region, r.advertised, r.wentAside = r.Aside, nil, false, true
 	}
 	if r.claimed += uint64(h.Length); h.Size > smallMessage && !h.Eager {
 		c.link.reconnect.widen()

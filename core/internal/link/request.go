@@ -33,6 +33,11 @@ type Request struct {
 	// Watched says that a receive's buffer is read while it fills, so no byte may
 	// appear before those below it in the same 128.
 	Watched bool
+	// Aside, if set on a receive of one chunk on a GPU, is host memory that takes the message unless that is written in place.
+	Aside []byte
+	// Recall, if set on a send of one chunk on a GPU, returns a copy in host memory, for when it cannot be read in
+	// place. It may wait, but not once the channel has ended.
+	Recall func() ([]byte, error)
 
 	done atomic.Bool
 	wake lane.Bell
@@ -48,7 +53,8 @@ type Request struct {
 	begun, whole   bool
 	region         *region // that buf lies in, if any
 	borrowed       bool    // it is this request's own
-	advertised     bool    // the peer has the address
+	wentAside      bool
+	advertised     bool // the peer has the address
 	err            error
 }
 
@@ -56,7 +62,7 @@ func (r *Request) reset(c *Channel, buf []byte) {
 	if r.wake == nil {
 		r.wake = lane.NewBell()
 	}
-	r.channel, r.buf, r.err, r.advertised = c, buf, nil, false
+	r.channel, r.buf, r.err, r.advertised, r.wentAside = c, buf, nil, false, false
 	r.size, r.tag, r.claimed, r.moved, r.begun, r.whole = 0, 0, 0, 0, false, false
 	r.done.Store(false)
 }
@@ -116,6 +122,9 @@ func (r *Request) Err() error { return r.err }
 
 // Size returns the length of a done request's message.
 func (r *Request) Size() int { return int(r.size) }
+
+// WentAside reports whether a done receive's message is in its Aside.
+func (r *Request) WentAside() bool { return r.wentAside }
 
 // Tag returns the tag of a done request's message.
 func (r *Request) Tag() uint64 { return r.tag }

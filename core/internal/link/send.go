@@ -90,6 +90,9 @@ func (c *Channel) delivered(f *frame, on *metrics.Traffic) {
 		c.eagerOut--
 	} else {
 		on.Sent.AddPacked(uint64(f.Length), uint64(f.saved))
+		if f.fromGPU {
+			metrics.SentFromGPU.Add(uint64(f.Length))
+		}
 		f.request.advance(uint64(f.Length))
 	}
 	for c.sends.Len() > 0 && c.sends.At(0).whole {
@@ -115,6 +118,7 @@ type frame struct {
 	couldPack bool
 	saved     uint32 // by packing, when it was last written
 	replayed  bool
+	fromGPU   bool             // it was placed from there
 	cameOn    *metrics.Traffic // for a message that is parked
 	gauged    bool             // it counts as in flight on its path
 	own       []byte           // room for a copy of the payload, kept when the frame is recycled

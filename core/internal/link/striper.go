@@ -128,7 +128,7 @@ func (st *striper) seizeBulk() *connection {
 
 // releaseBulk calls a writer to the chunks that were left for a poller.
 func (st *striper) releaseBulk() {
-	if st.link.node.crowded && st.bulk.Len() > 0 {
+	if (st.link.node.crowded || st.link.poller.places.Load()) && st.bulk.Len() > 0 {
 		st.link.poller.polled.Store(false)
 		st.wakeBulk()
 	}

@@ -70,6 +70,11 @@ func (s *connection) nextChunk() *frame {
 		c := l.striper.bulk.Pop()
 		if c.inTurn = false; c.err == nil {
 			f := c.cut()
+			if !s.suits(f) {
+				l.frames.urgent.Push(f)
+				c.schedule()
+				continue
+			}
 			f.cutAt = metrics.Now()
 			if f.gauged = len(l.striper.carriers) > 1; f.gauged {
 				s.path.depart(f.Length, time.Now())

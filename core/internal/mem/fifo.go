@@ -46,6 +46,12 @@ func (r FIFO) Chunk(n uint64) []byte {
 	return r.Slot(n)[:min(r.word(n, wire.SlotLength).Load(), uint64(r.SlotSize))]
 }
 
+// Away returns the word that says how far from its slot chunk n lies. It counts only in a transfer that is work.Direct.
+func (r FIFO) Away(n uint64) *atomic.Uint64 { return r.word(n, wire.SlotAway) }
+
+// Offer has a GPU put its next chunks so far from their slots.
+func (r FIFO) Offer(away uint64) { r.word(0, wire.SlotOffered).Store(away) }
+
 // Free gives the slot of chunk n back to the producer.
 func (r FIFO) Free(n uint64) { r.word(n, wire.SlotFreed).Store(n + 1) }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/prometheus/common/expfmt"
 
 	"github.com/hetlink/hetlink/internal/release"
+	"github.com/hetlink/hetlink/internal/report"
 )
 
 // sample is the metrics at one moment.
@@ -24,7 +25,7 @@ func (s sample) Collect(to chan<- prometheus.Metric) {
 	}
 }
 
-// add takes a label and its value, or none.
+// add takes labels, and then their values.
 func (s *sample) add(kind prometheus.ValueType, name, help string, value float64, label ...string) {
 	desc := prometheus.NewDesc(name, help, label[:len(label)/2], nil)
 	*s = append(*s, prometheus.MustNewConstMetric(desc, kind, value, label[len(label)/2:]...))
@@ -38,7 +39,17 @@ func (s *sample) gauge(name, help string, value float64, label ...string) {
 	s.add(prometheus.GaugeValue, name, help, value, label...)
 }
 
-func take(oldestCall time.Duration) (s sample) {
+func take(oldestCall time.Duration, peers []report.Peer) (s sample) {
+	direct := map[[4]string]float64{} // a rank's number means something only within its communicator
+	for _, p := range peers {
+		if p.GPUDirect != "" {
+			direct[[4]string{strings.ToValidUTF8(p.Host, "?"), strconv.Itoa(p.Rank), map[bool]string{true: "to", false: "from"}[p.Sends], p.GPUDirect}]++
+		}
+	}
+	for values, count := range direct {
+		s.gauge("hetlink_gpudirect_peers", "Communicators in which GPUDirect to or from a rank on another host is in this state.", count,
+			append([]string{"peer_host", "peer_rank", "direction", "state"}, values[:]...)...)
+	}
 	for _, t := range Lanes {
 		s.counter("hetlink_sent_bytes_total", "Payload bytes sent.", &t.Sent, "lane", t.Lane)
 		s.counter("hetlink_received_bytes_total", "Payload bytes received.", &t.Received, "lane", t.Lane)
@@ -53,6 +64,11 @@ func take(oldestCall time.Duration) (s sample) {
 	}
 	for memory, count := range map[string]*atomic.Uint64{"host": &PlacedHost, "gpu": &PlacedGPU} {
 		s.counter("hetlink_rdma_direct_bytes_total", "Payload bytes that RDMA wrote straight into a receive's buffer.", count, "memory", memory)
+	}
+	s.counter("hetlink_rdma_sent_from_gpu_bytes_total", "Payload bytes that RDMA read straight from a GPU.", &SentFromGPU)
+	s.counter("hetlink_rdma_flushes_total", "Reads that made a GPU see what RDMA had written.", &Flushes)
+	for result, count := range map[string]*atomic.Uint64{"hit": &RegistrationHits, "miss": &RegistrationMisses} {
+		s.counter("hetlink_rdma_cache_lookups_total", "Times a GPU's buffer was looked for among those that are registered.", count, "result", result)
 	}
 	for result, count := range map[string]*atomic.Uint64{"hit": &CacheHits, "miss": &CacheMisses} {
 		s.counter("hetlink_ipc_cache_lookups_total", "Times a GPU allocation was looked for among those that a peer has mapped.", count, "result", result)
@@ -84,9 +100,9 @@ func take(oldestCall time.Duration) (s sample) {
 var ContentType = string(expfmt.NewFormat(expfmt.TypeTextPlain))
 
 // Text renders every metric in the Prometheus text format.
-func Text(oldestCall time.Duration) string {
+func Text(oldestCall time.Duration, peers []report.Peer) string {
 	registry := prometheus.NewRegistry() // never the default one, which a Go host has too
-	registry.MustRegister(take(oldestCall))
+	registry.MustRegister(take(oldestCall, peers))
 	families, _ := registry.Gather() // a test shows that the names and labels agree
 	var text, plain strings.Builder
 	for _, family := range families {

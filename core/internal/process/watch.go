@@ -32,10 +32,11 @@ func accounted() (all []*comm.Communicator) {
 // Metrics returns the process's metrics in the Prometheus text format.
 func Metrics() string {
 	var oldest time.Duration
+	var peers []report.Peer
 	for _, c := range accounted() {
-		oldest = max(oldest, c.OldestCall())
+		oldest, peers = max(oldest, c.OldestCall()), append(peers, c.Neighbours()...)
 	}
-	return metrics.Text(oldest)
+	return metrics.Text(oldest, peers)
 }
 
 func describe(ctx context.Context, ask string) report.Process {

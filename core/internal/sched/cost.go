@@ -54,7 +54,9 @@ func rateNetwork(members []wire.Member, local, ipc bool) wire.Network {
 		for _, ports := range nics {
 			n.NICs = min(n.NICs, uint32(bits.OnesCount32(uint32(ports))))
 		}
-		n.LibraryFar.Rate = rate
+		if n.LibraryFar.Rate = rate; all(func(m wire.Member) bool { return m.Features&wire.FeatureDirect != 0 }) {
+			n.Far.Rate = rate
+		}
 	}
 	if some(wire.FeatureSockets) {
 		n.LibraryFar = wire.Hop{Latency: tcpLatency, Rate: min(rate, socketRate)}

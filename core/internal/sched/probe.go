@@ -12,7 +12,7 @@ const TokenSize = 8
 // that of the ith path into the ith place after it. All sends come first, so no rank waits for a chain of others.
 func (s *Schedule) Probe(t *Topology, paths []Path, address uint64) {
 	s.reset()
-	s.NeedsEveryRank, s.signature = true, wire.TransferSignature(TokenSize)
+	s.NeedsEveryRank, s.IsProbe, s.signature = true, true, wire.TransferSignature(TokenSize)
 	for _, sends := range []bool{true, false} {
 		for on := range Plane(len(planes)) {
 			for i, p := range paths {

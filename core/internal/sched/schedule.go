@@ -18,6 +18,8 @@ type Schedule struct {
 	Steps []Step
 	// NeedsEveryRank is false if the call can end although some rank has gone.
 	NeedsEveryRank bool
+	// IsProbe has short transfers take the way of long ones, so that it is tried.
+	IsProbe bool
 
 	// What all its steps have in common; see work.Launch.
 	signature wire.Signature // of the exchanges

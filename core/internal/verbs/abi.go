@@ -74,10 +74,20 @@ type pairAttributes struct {
 	level                             uint8
 	_                                 [2]byte
 	global, routePort                 uint8
-	_                                 [39]byte
+	_                                 [33]byte
+	pkey                              uint16
+	_                                 [4]byte
 	reads, peerReads, rnrTimer, port  uint8
 	timeout, retries, notReadyRetries uint8
 	_                                 [11]byte
+}
+
+// ECE is the options of a queue pair that its vendor defines. The zero value is none.
+type ECE struct{ Vendor, Options, _ uint32 }
+
+type asyncEvent struct {
+	port, _ int32
+	kind, _ int32
 }
 
 // Span is registered memory, with its local key.
@@ -133,6 +143,8 @@ const (
 	LocalWrite  Access = 1
 	RemoteWrite Access = 2
 	RemoteRead  Access = 4
+	// Relaxed lets writes pass each other on PCIe, though no completion passes them. A NIC without it ignores it.
+	Relaxed Access = 1 << 20
 )
 
 // Opcode says what a piece of work does.
@@ -159,6 +171,8 @@ const (
 	toInit, toReceiving, toSending = 0x39, 0x129181, 0x12e01
 
 	statusRetriesExceeded = 12
+
+	eventDeviceFatal, eventPortDown = 8, 10
 )
 
 var (
@@ -177,9 +191,13 @@ var (
 	destroyChannel = library.Func("ibv_destroy_comp_channel", "p")
 	getEvent       = library.Func("ibv_get_cq_event", "ppp")
 	ackEvents      = library.Func("ibv_ack_cq_events", "pi")
+	getAsyncEvent  = library.Func("ibv_get_async_event", "pp")
+	ackAsyncEvent  = library.Func("ibv_ack_async_event", "p")
+	queryECE       = library.Optional("ibv_query_ece", "pp")
+	setECE         = library.Optional("ibv_set_ece", "pp")
 	allocDomain    = library.Func("ibv_alloc_pd", "p")
 	freeDomain     = library.Func("ibv_dealloc_pd", "p")
-	register       = library.Func("ibv_reg_mr", "ppli")
+	register       = library.Func("ibv_reg_mr_iova2", "pplli")
 	registerDMABuf = library.Optional("ibv_reg_dmabuf_mr", "plllii")
 	deregister     = library.Func("ibv_dereg_mr", "p")
 	createQueue    = library.Func("ibv_create_cq", "pippi")

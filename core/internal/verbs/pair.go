@@ -43,7 +43,6 @@ const (
 )
 
 const (
-	retries         = 6 // Soft-RoCE takes 7 for endless ones
 	notReadyForEver = 7
 	notReadyPause   = 12 // 0.64 ms
 )
@@ -71,7 +70,7 @@ type Pair struct {
 
 // NewPair returns a pair on which receives may be posted. Its peer gets the given access to the domain's memory.
 // After a Step that arms it, the next completion rings the bell.
-func (d Domain) NewPair(port uint8, access Access, bell func()) (_ *Pair, err error) {
+func (d Domain) NewPair(port uint8, pkey uint16, access Access, bell func()) (_ *Pair, err error) {
 	p, context := &Pair{device: d.Device, port: port}, at[contextHead](d.context)
 	p.step = C.hl_step{
 		post_send: C.word(context.postSend), post_receive: C.word(context.postReceive), notify: C.word(context.notify), poll: C.word(context.poll),
@@ -103,7 +102,7 @@ func (d Domain) NewPair(port uint8, access Access, bell func()) (_ *Pair, err er
 		return nil, err
 	}
 	p.Number = at[pairHead](pair).number
-	if err = p.modify(&pairAttributes{state: stateInit, port: port, access: uint32(access)}, toInit); err != nil {
+	if err = p.modify(&pairAttributes{state: stateInit, port: port, pkey: pkey, access: uint32(access)}, toInit); err != nil {
 		return nil, err
 	}
 	return p, nil
@@ -112,6 +111,21 @@ func (d Domain) NewPair(port uint8, access Access, bell func()) (_ *Pair, err er
 func (p *Pair) modify(a *pairAttributes, mask uintptr) error {
 	defer runtime.KeepAlive(a)
 	return check(modifyPair, uintptr(p.step.pair), driver.Ptr(a), mask)
+}
+
+// ECE returns what the pair supports or, once it is connected, what it uses.
+func (p *Pair) ECE() ECE {
+	e := new(ECE)
+	if !queryECE.Exists() || queryECE.Status(uintptr(p.step.pair), driver.Ptr(e)) != 0 {
+		return ECE{}
+	}
+	return *e
+}
+
+// SetECE comes before Connect. It reports false for none, and for another vendor's.
+func (p *Pair) SetECE(e ECE) bool {
+	defer runtime.KeepAlive(&e)
+	return e.Vendor != 0 && setECE.Exists() && setECE.Status(uintptr(p.step.pair), driver.Ptr(&e)) == 0
 }
 
 // Route leads to another pair.
@@ -125,6 +139,7 @@ type Route struct {
 	MTU, Traffic uint8
 	Level        uint8 // of service
 	Timeout      uint8 // a packet goes again after 4.096 us times 2 to this power
+	Retries      uint8
 }
 
 // Connect makes the pair ready to send.
@@ -138,7 +153,7 @@ func (p *Pair) Connect(r Route) error {
 	if err := p.modify(a, toReceiving); err != nil {
 		return err
 	}
-	return p.modify(&pairAttributes{state: stateSending, sendPSN: r.OwnPSN, timeout: r.Timeout, retries: retries, notReadyRetries: notReadyForEver, reads: 1}, toSending)
+	return p.modify(&pairAttributes{state: stateSending, sendPSN: r.OwnPSN, timeout: r.Timeout, retries: r.Retries, notReadyRetries: notReadyForEver, reads: 1}, toSending)
 }
 
 // Work is a send, a write or a read.

@@ -59,8 +59,9 @@ type Device struct {
 	Ports uint8
 
 	context, channel uintptr
-	events           *os.File
+	events           []*os.File
 	listening        sync.WaitGroup
+	event            struct{ queue, unused uintptr }
 
 	mu    sync.Mutex
 	bells map[uintptr]func() // by completion queue
@@ -110,15 +111,39 @@ func (d *Device) open(handle uintptr) (err error) {
 	for _, fd := range d.descriptors() {
 		sys.Own(fd)
 	}
-	fd, err := sys.DupOwned(int(at[channelHead](d.channel).fd))
-	if err != nil {
+	if err = d.watch(at[channelHead](d.channel).fd, d.ringBells); err != nil {
 		d.Close()
+	}
+	return err
+}
+
+// watch calls drain whenever a descriptor may have events, until Close.
+func (d *Device) watch(descriptor int32, drain func()) error {
+	fd, err := sys.DupOwned(int(descriptor))
+	if err != nil {
 		return err
 	}
 	_ = unix.SetNonblock(fd, true) // it is open
-	d.events = os.NewFile(uintptr(fd), d.Name)
-	d.listening.Go(d.listen)
+	file := os.NewFile(uintptr(fd), d.Name)
+	raw, _ := file.SyscallConn() // fails only for a nil file
+	d.events = append(d.events, file)
+	d.listening.Go(func() { _ = raw.Read(func(uintptr) bool { drain(); return false }) })
 	return nil
+}
+
+// OnDown has f called with the number of each port that goes down, which a queue pair would find out only after its last retry.
+func (d *Device) OnDown(f func(port uint8)) error {
+	event := new(asyncEvent)
+	return d.watch(at[contextHead](d.context).eventFD, func() {
+		for getAsyncEvent.Status(d.context, driver.Ptr(event)) == 0 {
+			ackAsyncEvent.Status(driver.Ptr(event))
+			for i := range d.Ports {
+				if event.kind == eventDeviceFatal || (event.kind == eventPortDown && event.port == int32(i)+1) {
+					f(i + 1)
+				}
+			}
+		}
+	})
 }
 
 func (d *Device) descriptors() []int {
@@ -127,31 +152,26 @@ func (d *Device) descriptors() []int {
 	return slices.DeleteFunc(all, func(fd int) bool { return fd < 0 })
 }
 
-// listen rings the bell of each armed queue that has had a completion.
-func (d *Device) listen() {
-	raw, _ := d.events.SyscallConn() // fails only for a nil file
-	event := new(struct{ queue, unused uintptr })
-	_ = raw.Read(func(uintptr) bool {
-		for getEvent.Status(d.channel, driver.Ptr(&event.queue), driver.Ptr(&event.unused)) == 0 {
-			ackEvents.Status(event.queue, 1)
-			d.mu.Lock()
-			bell := d.bells[event.queue]
-			if d.mu.Unlock(); bell != nil {
-				bell()
-			}
+// ringBells rings that of each armed queue that has had a completion.
+func (d *Device) ringBells() {
+	for event := &d.event; getEvent.Status(d.channel, driver.Ptr(&event.queue), driver.Ptr(&event.unused)) == 0; {
+		ackEvents.Status(event.queue, 1)
+		d.mu.Lock()
+		bell := d.bells[event.queue]
+		if d.mu.Unlock(); bell != nil {
+			bell()
 		}
-		return false
-	})
+	}
 }
 
 // Close follows that of all that was made on the device.
 func (d *Device) Close() {
-	if d.events != nil {
-		raw, _ := d.events.SyscallConn() // fails only for a nil file
+	for _, file := range d.events {
+		raw, _ := file.SyscallConn() // fails only for a nil file
 		_ = raw.Control(func(fd uintptr) { sys.Disown(int(fd)) })
-		_ = d.events.Close()
-		d.listening.Wait()
+		_ = file.Close()
 	}
+	d.listening.Wait()
 	for _, fd := range d.descriptors() {
 		sys.Disown(fd)
 	}
@@ -219,7 +239,7 @@ func registered(handle uintptr, err error) (Memory, error) {
 
 // Register pins the host's memory, or a GPU's if a peer-memory module knows the address.
 func (d Domain) Register(address, size uint64, access Access) (Memory, error) {
-	return registered(register.Make(d.handle, uintptr(address), uintptr(size), uintptr(access)))
+	return registered(register.Make(d.handle, uintptr(address), uintptr(size), uintptr(address), uintptr(access)))
 }
 
 // RegisterDMABuf registers the memory at an offset in a dma-buf, under the given address.

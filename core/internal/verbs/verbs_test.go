@@ -32,11 +32,13 @@ func TestDeclarationsMatchTheHeader(t *testing.T) {
 		"(IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)":                                                            toInit,
 		"(IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER)": toReceiving,
 		"(IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)":                   toSending,
+		"IBV_ACCESS_RELAXED_ORDERING": uintptr(Relaxed), "IBV_EVENT_DEVICE_FATAL": eventDeviceFatal, "IBV_EVENT_PORT_ERR": eventPortDown,
 		"(sizeof(struct ibv_port_attr) <= 64)": 1, "64": unsafe.Sizeof(pa),
 	}
 	for name, size := range map[string]uintptr{
 		"device": unsafe.Sizeof(d), "device_attr": unsafe.Sizeof(da), "qp_init_attr": unsafe.Sizeof(pr), "qp_attr": unsafe.Sizeof(a), "sge": unsafe.Sizeof(s),
 		"recv_wr": unsafe.Sizeof(r), "send_wr": unsafe.Sizeof(w), "wc": unsafe.Sizeof(wc), "gid_entry": unsafe.Sizeof(g),
+		"ece": unsafe.Sizeof(ECE{}), "async_event": unsafe.Sizeof(asyncEvent{}),
 	} {
 		values["sizeof(struct ibv_"+name+")"] = size
 	}
@@ -61,6 +63,7 @@ func TestDeclarationsMatchTheHeader(t *testing.T) {
 		"qp_attr, max_rd_atomic": unsafe.Offsetof(a.reads), "qp_attr, max_dest_rd_atomic": unsafe.Offsetof(a.peerReads),
 		"qp_attr, min_rnr_timer": unsafe.Offsetof(a.rnrTimer), "qp_attr, port_num": unsafe.Offsetof(a.port), "qp_attr, timeout": unsafe.Offsetof(a.timeout),
 		"qp_attr, retry_cnt": unsafe.Offsetof(a.retries), "qp_attr, rnr_retry": unsafe.Offsetof(a.notReadyRetries),
+		"qp_attr, pkey_index": unsafe.Offsetof(a.pkey), "ece, options": unsafe.Offsetof(ECE{}.Options), "async_event, event_type": unsafe.Offsetof(asyncEvent{}.kind),
 		"sge, length": unsafe.Offsetof(s.Length), "sge, lkey": unsafe.Offsetof(s.Key),
 		"recv_wr, next": unsafe.Offsetof(r.next), "recv_wr, sg_list": unsafe.Offsetof(r.span), "recv_wr, num_sge": unsafe.Offsetof(r.spans),
 		"send_wr, next": unsafe.Offsetof(w.next), "send_wr, sg_list": unsafe.Offsetof(w.span), "send_wr, num_sge": unsafe.Offsetof(w.spans),
@@ -72,8 +75,8 @@ func TestDeclarationsMatchTheHeader(t *testing.T) {
 	} {
 		values["offsetof(struct ibv_"+field+")"] = offset
 	}
-	// The header hides two of the exported functions behind macros.
-	prelude := "#include <infiniband/verbs.h>\n#undef ibv_reg_mr\n#undef ibv_query_port\n"
+	// The header hides one of the exported functions behind a macro.
+	prelude := "#include <infiniband/verbs.h>\n#undef ibv_query_port\n"
 	drivertest.Check(t, prelude, library.Funcs, values, "-isystem", drivertest.Dep(t, "verbs/usr/include"))
 }
 

@@ -8,6 +8,7 @@ const (
 	SlotFilled     = 0 // 1 + the number of the last chunk written
 	SlotTag        = 8 // next to it, so that a GPU gets both in one read
 	SlotLength     = 16
+	SlotAway       = 40 // how far from the slot the chunk lies, if that is in the GPU's memory
 	SlotFreed      = 64 // 1 + the number of the last chunk consumed
 	SlotHeaderSize = 128
 
@@ -17,6 +18,8 @@ const (
 	// And where each side counts the bytes that packing has saved it.
 	SlotProducerSaved = 32
 	SlotConsumerSaved = 80
+	// And the SlotAway that the consumer wants for the next chunks.
+	SlotOffered = 88
 )
 
 const pageSize = 4096

@@ -37,14 +37,15 @@ type GID struct {
 
 // Offer describes one end of an RDMA connection. The dialer's comes first.
 type Offer struct {
-	Pair, PSN uint32
-	Domain    uint32 // names the keys that this pair takes
-	Probe     uint64 // where the peer writes its probe
-	ProbeKey  uint32
-	LID       uint16
-	MTU       uint8
-	Global    bool  // packets must carry GIDs
-	GIDs      []GID // best first; the acceptor's has one
+	Pair, PSN             uint32
+	Domain                uint32 // names the keys that this pair takes
+	Probe                 uint64 // where the peer writes its probe
+	ProbeKey              uint32
+	LID                   uint16
+	MTU                   uint8
+	Global                bool   // packets must carry GIDs
+	ECEVendor, ECEOptions uint32 // the dialer's wish, and then what the acceptor has made of it; 0 for none
+	GIDs                  []GID  // best first; the acceptor's has one
 
 	Wanted  NICs   // the dialer's: of the acceptor's ports
 	Spare   bool   // others will do
@@ -56,7 +57,7 @@ type Offer struct {
 
 // fields lists what comes before the GIDs.
 func (o *Offer) fields() []any {
-	return []any{&o.Pair, &o.PSN, &o.Domain, &o.Probe, &o.ProbeKey, &o.LID, &o.MTU, &o.Global, &o.Wanted, &o.Spare, &o.Port, &o.Turn, &o.Traffic, &o.Chosen}
+	return []any{&o.Pair, &o.PSN, &o.Domain, &o.Probe, &o.ProbeKey, &o.LID, &o.MTU, &o.Global, &o.Wanted, &o.Spare, &o.Port, &o.Turn, &o.Traffic, &o.Chosen, &o.ECEVendor, &o.ECEOptions}
 }
 
 // Append encodes the offer.
@@ -81,8 +82,11 @@ func ParseOffer(b []byte) (o Offer, err error) {
 	return o, r.err()
 }
 
-// PlaceOnGPU is the bit in a Place frame's tag which says that even a short message is best written.
-const PlaceOnGPU = 1
+// The bits in a Place frame's tag.
+const (
+	PlaceOnGPU  = 1
+	PlaceAlways = 2 // even a short message from the host's memory is best written
+)
 
 // Keys is the payload of a Place frame: for each of some domains, its number and the key to the buffer.
 type Keys []byte

@@ -29,6 +29,7 @@ const (
 	FeatureStays                 // it wants a communicator of ours even if the ranks are one island
 	FeatureSockets               // its library has been told to use TCP between hosts
 	FeatureCopies                // it expects to do without the kernel
+	FeatureDirect                // its FIFOs to other hosts can lie in its GPU's memory
 )
 
 // Member is what a rank tells the root, and the root tells every rank.

@@ -64,11 +64,11 @@ func TestGoldenMessages(t *testing.T) {
 	require.Equal(t, &Reason{fault.Usage, "a?b"}, ParseReason(golden(t, "02 0300 611b62")))
 }
 
-var offer = Offer{1, 2, 3, 4, 5, 6, 5, true, []GID{{2, netip.MustParseAddr("192.0.2.1")}}, 7, true, 8, 9, 10, 11}
+var offer = Offer{1, 2, 3, 4, 5, 6, 5, true, 12, 13, []GID{{2, netip.MustParseAddr("192.0.2.1")}}, 7, true, 8, 9, 10, 11}
 
 func TestGoldenRDMA(t *testing.T) {
 	roundTrip(t, Address{Node: 1, NICs: 0x800102}, parseAddress, "0100000000000000 "+strings.Repeat("00", 16)+" 0000 00 01  03 020180")
-	roundTrip(t, offer, ParseOffer, "01000000 02000000 03000000 0400000000000000 05000000 0600 05 01 07000000 01 0800 09 0a 0b 01  02 00000000000000000000ffffc0000201")
+	roundTrip(t, offer, ParseOffer, "01000000 02000000 03000000 0400000000000000 05000000 0600 05 01 07000000 01 0800 09 0a 0b 0c000000 0d000000 01  02 00000000000000000000ffffc0000201")
 	keys := Keys{}.Add(1, 2).Add(3, 4)
 	require.EqualValues(t, golden(t, "01000000 02000000 03000000 04000000"), keys)
 	key, found := keys.Of(3)

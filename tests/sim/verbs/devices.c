@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <sys/mman.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include "sim.h"
@@ -16,7 +17,10 @@ static int open_in(struct nic *nic, const char *file, int flags) {
     return open(path, flags | O_CLOEXEC, 0600);
 }
 
+bool is_hollow(void) { return sim_has_fault("hollow"); }
+
 bool nic_has(struct nic *nic, const char *file) {
+    if (is_hollow()) return false;
     int fd = open_in(nic, file, O_RDONLY);
     return fd >= 0 && close(fd) == 0;
 }
@@ -70,21 +74,37 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
     struct nic *nic = calloc(1, sizeof *nic);
     nic->device = *device;
     nic->context = (struct ibv_context){
-        &nic->device, {.poll_cq = poll_cq, .req_notify_cq = notify_cq, .post_send = post_send, .post_recv = post_recv}, .cmd_fd = -1, .async_fd = -1};
+        &nic->device, {.poll_cq = poll_cq, .req_notify_cq = notify_cq, .post_send = post_send, .post_recv = post_recv}, .cmd_fd = -1,
+        .async_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC)};
+    struct timespec now_and_then = {0, 150 * 1000 * 1000};
+    MUST(timerfd_settime(nic->context.async_fd, 0, &(struct itimerspec){now_and_then, now_and_then}, NULL) == 0);
+    nic->pkey = atoi(read_in(nic, "pkey", text));
+    sscanf(read_in(nic, "ece", text), "%u %u", &nic->ece.vendor_id, &nic->ece.options);
     nic->mtu = atoi(read_in(nic, "mtu", text)) ?: IBV_MTU_4096;
     if (sscanf(read_in(nic, "lossless", text), "%d %d", &nic->class, &nic->level) != 2) nic->class = -1;
     add_addresses(nic, read_in(nic, "address", text));
     int fd = open_in(nic, "carried", O_RDWR | O_CREAT);
-    MUST(ftruncate(fd, 8) == 0 && (nic->carried = mmap(NULL, 8, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) != MAP_FAILED && close(fd) == 0);
+    MUST(ftruncate(fd, sizeof *nic->carried) == 0 && (nic->carried = mmap(NULL, sizeof *nic->carried, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) != MAP_FAILED && close(fd) == 0);
     return &nic->context;
 }
 
 int ibv_close_device(struct ibv_context *context) {
     struct nic *nic = (struct nic *)context;
     MUST(nic->objects == 0);
-    munmap(nic->carried, 8), free(nic);
+    munmap(nic->carried, sizeof *nic->carried), close(context->async_fd), free(nic);
     return 0;
 }
+
+// It looks at the port with each tick of the descriptor.
+int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
+    struct nic *nic = (struct nic *)context;
+    while (read(context->async_fd, &(uint64_t){0}, 8) == 8)
+        if (nic_has(nic, "down") != nic->was_down)
+            return SET(event, ((struct ibv_async_event){.element.port_num = 1, (nic->was_down ^= 1) ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE}));
+    return -1;
+}
+
+void ibv_ack_async_event(struct ibv_async_event *event) {}
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *out) { return SET(out, (struct ibv_device_attr){.phys_port_cnt = 1}); }
 

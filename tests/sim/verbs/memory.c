@@ -19,6 +19,7 @@ static struct region {
 
 struct held {
     struct region *region;
+    struct ibv_qp *qp; // NULL once it has left the NIC for a GPU
     uint8_t *to;
     size_t size;
     struct held *next;
@@ -65,12 +66,14 @@ static struct ibv_mr *add(struct region made) {
         made.mr.context = made.mr.pd->context, made.mr.lkey = ++last_key, made.mr.rkey = ~last_key, made.next = regions;
         *(regions = r = malloc(sizeof made)) = made;
         locked += made.on_gpu ? 0 : made.mr.length, made.mr.pd->handle++;
+        COUNT(NIC(made.mr.pd), relaxed, !!(made.access & IBV_ACCESS_RELAXED_ORDERING));
     }
     pthread_mutex_unlock(&sim_lock);
     return r ? &r->mr : REFUSE(ENOMEM);
 }
 
-struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t size, int access) {
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t size, uint64_t iova, unsigned access) {
+    MUST(iova == (uint64_t)address);
     uint8_t *bytes = on_gpu((uint64_t)address, size);
     if (bytes && sim_has_fault("no-peermem")) return REFUSE(EFAULT);
     return add((struct region){{.pd = pd, .addr = address, .length = size}, bytes ?: address, .access = access, .on_gpu = bytes});
@@ -87,16 +90,28 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t size
     return add((struct region){{.pd = pd, .addr = (void *)address, .length = size}, mapping + offset, file.st_size, mapping, access, true, NULL});
 }
 
-// Lets the held writes land, or drops those to one region, which then nobody has flushed.
+// Lets the writes land that have left the NIC, or drops all to one region.
 static void settle(struct held **list, struct region *dropped) {
     for (struct held *h; (h = *list);) {
-        if (dropped && h->region != dropped) {
+        if (dropped ? h->region != dropped : h->qp != NULL) {
             list = &h->next;
             continue;
         }
         if (!dropped) memcpy(h->to, h->bytes, h->size);
         *list = h->next, free(h);
     }
+}
+
+void memory_catch_up(struct ibv_qp *qp, bool flushes) {
+    for (struct held **list = &NIC(qp)->held, *h; (h = *list);) {
+        if (h->qp == qp && !h->region->on_gpu) {
+            memcpy(h->to, h->bytes, h->size), *list = h->next, free(h);
+            continue;
+        }
+        if (h->qp == qp) h->qp = NULL;
+        list = &h->next;
+    }
+    if (flushes || sim_has_fault("ordered")) settle(&NIC(qp)->held, NULL);
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr) {
@@ -114,7 +129,8 @@ int ibv_dereg_mr(struct ibv_mr *mr) {
 static struct region *find(struct ibv_pd *pd, uint32_t key, int access, uint64_t *address, size_t size) {
     struct region *r = regions;
     while (r && key != (access & (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE) ? r->mr.rkey : r->mr.lkey)) r = r->next;
-    if (!r || r->mr.pd != pd || (r->access & access) != access) return NULL;
+    if (!r || r->mr.pd != pd || (r->access & access) != access || (r->on_gpu && nic_has(NIC(pd), "no-gpu"))) return NULL;
+    COUNT(NIC(pd), on_host, r->on_gpu ? 0 : size);
     *address -= (uint64_t)r->mr.addr;
     return *address <= r->mr.length && size <= r->mr.length - *address ? r : NULL;
 }
@@ -122,22 +138,20 @@ static struct region *find(struct ibv_pd *pd, uint32_t key, int access, uint64_t
 bool memory_read(struct ibv_pd *pd, uint32_t key, int access, uint64_t address, void *to, size_t size) {
     struct region *r = find(pd, key, access, &address, size);
     if (!r) return false;
-    if (r->on_gpu) settle(&NIC(pd)->held, NULL);
+    if (r->on_gpu && !(r->access & IBV_ACCESS_RELAXED_ORDERING)) settle(&NIC(pd)->held, NULL);
     r->on_gpu && sim_has_fault("stale-reads") ? memset(to, 0, size) : memcpy(to, r->bytes + address, size);
     return true;
 }
 
-bool memory_write(struct ibv_pd *pd, uint32_t key, int access, uint64_t address, const void *from, size_t size) {
-    struct region *r = find(pd, key, access, &address, size);
+bool memory_write(struct ibv_qp *qp, uint32_t key, int access, uint64_t address, const void *from, size_t size) {
+    struct region *r = find(qp->pd, key, access, &address, size);
     if (!r) return false;
-    if (!r->on_gpu) {
-        memcpy(r->bytes + address, from, size);
-        if (access & IBV_ACCESS_REMOTE_WRITE && sim_has_fault("mangle")) r->bytes[address + size - 1] ^= 1;
-    } else if (!sim_has_fault("lost-writes") && !(r->mapping && sim_has_fault("lost-dmabuf-writes"))) {
-        struct held **last = &NIC(pd)->held, *h = malloc(sizeof *h + size);
-        while (*last) last = &(*last)->next;
-        *(*last = h) = (struct held){r, r->bytes + address, size, NULL};
-        memcpy(h->bytes, from, size);
-    }
+    if (!(access & IBV_ACCESS_REMOTE_WRITE)) return memcpy(r->bytes + address, from, size), true; // which a completion follows
+    if (r->on_gpu && (sim_has_fault("lost-writes") || (r->mapping && sim_has_fault("lost-dmabuf-writes")))) return true;
+    struct held **place = &NIC(qp)->held, *h = malloc(sizeof *h + size);
+    while (*place && !(r->access & IBV_ACCESS_RELAXED_ORDERING)) place = &(*place)->next;
+    *h = (struct held){r, qp, r->bytes + address, size, *place}, *place = h;
+    memcpy(h->bytes, from, size);
+    if (!r->on_gpu && sim_has_fault("mangle")) h->bytes[size - 1] ^= 1;
     return true;
 }

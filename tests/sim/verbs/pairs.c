@@ -20,15 +20,19 @@ struct pair {
     struct ibv_qp_attr attr;
     int listener, in, out, threads;
     bool closing;
+    struct ibv_ece ece;
+    struct pair *next;
     unsigned send_room, receive_room, sends_posted, sends_done, silent, receives_posted, receives_done;
     struct work sends[MOST_WORK], receives[MOST_WORK];
 };
+
+static struct pair *pairs;
 
 struct packet {
     struct ibv_send_wr wr;
     struct ibv_ah_attr to;
     struct ibv_gid_entry from;
-    uint32_t pair, psn, mtu, size;
+    uint32_t pair, psn, mtu, size, pkey, options;
 };
 
 static struct sockaddr_un name_of(uint32_t number) {
@@ -62,6 +66,7 @@ static bool is_for(struct pair *p, struct packet *packet) {
     int network = own->gid.raw[0] ? 0 : 12;
     if (p->qp.state < IBV_QPS_RTR || p->qp.state == IBV_QPS_ERR || packet->pair != p->attr.dest_qp_num || packet->psn != p->attr.rq_psn) return false;
     if (packet->mtu != p->attr.path_mtu || packet->mtu > (unsigned)nic->mtu || from->gid_type != own->gid_type) return false;
+    if (packet->pkey != (unsigned)nic->pkey || p->attr.pkey_index != nic->pkey || packet->options != p->ece.options) return false;
     if (nic->class >= 0 && (packet->to.grh.traffic_class != nic->class || packet->to.sl != nic->level)) return false;
     if (nic->lid) return packet->to.dlid == nic->lid && (packet->to.is_global || !nic_has(nic, "grh"));
     return packet->to.is_global && packet->to.grh.hop_limit > 1 && own->gid_type == IBV_GID_TYPE_ROCE_V2 && own->gid.raw[0] != 0xfe &&
@@ -71,18 +76,19 @@ static bool is_for(struct pair *p, struct packet *packet) {
 static int serve(struct pair *p, struct packet *packet, uint8_t *bytes) {
     struct ibv_send_wr *wr = &packet->wr;
     if (!is_for(p, packet) || !works(p)) return NO_ANSWER;
-    if (packet->pair != p->qp.qp_num) __atomic_add_fetch(NIC(&p->qp)->carried, packet->size, __ATOMIC_RELAXED);
+    if (packet->pair != p->qp.qp_num) COUNT(NIC(&p->qp), received, packet->size);
+    if (wr->opcode != IBV_WR_RDMA_WRITE) memory_catch_up(&p->qp, false);
     if (wr->opcode == IBV_WR_SEND_WITH_IMM) {
         MUST(p->receives_done != p->receives_posted);
         struct ibv_sge *room = &p->receives[p->receives_done % MOST_WORK].span;
-        MUST(packet->size <= room->length && memory_write(p->qp.pd, room->lkey, IBV_ACCESS_LOCAL_WRITE, room->addr, bytes, packet->size));
+        MUST(packet->size <= room->length && memory_write(&p->qp, room->lkey, IBV_ACCESS_LOCAL_WRITE, room->addr, bytes, packet->size));
         return finish_receive(p, (struct ibv_wc){.byte_len = packet->size, .imm_data = wr->imm_data, .wc_flags = IBV_WC_WITH_IMM}), IBV_WC_SUCCESS;
     }
     MUST(wr->opcode == IBV_WR_RDMA_WRITE || wr->opcode == IBV_WR_RDMA_READ);
     int access = wr->opcode == IBV_WR_RDMA_READ ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
     if (p->attr.qp_access_flags & access &&
         (wr->opcode == IBV_WR_RDMA_READ ? memory_read(p->qp.pd, wr->wr.rdma.rkey, access, wr->wr.rdma.remote_addr, bytes, packet->size)
-                                        : memory_write(p->qp.pd, wr->wr.rdma.rkey, access, wr->wr.rdma.remote_addr, bytes, packet->size)))
+                                        : memory_write(&p->qp, wr->wr.rdma.rkey, access, wr->wr.rdma.remote_addr, bytes, packet->size)))
         return IBV_WC_SUCCESS;
     return fail(p), IBV_WC_REM_ACCESS_ERR;
 }
@@ -111,40 +117,56 @@ static void *answer(void *pair) {
     return leave(p);
 }
 
+static struct packet packet_of(struct pair *p, struct work *w) {
+    return (struct packet){w->wr, p->attr.ah_attr, NIC(&p->qp)->gids[p->attr.ah_attr.grh.sgid_index], p->qp.qp_num, p->attr.sq_psn, p->attr.path_mtu,
+                           w->span.length, p->attr.pkey_index, p->ece.options};
+}
+
 // Gives the lock up while it waits.
+static int travel(struct pair *p, struct packet *packet, uint8_t *bytes) {
+    bool reads = packet->wr.opcode == IBV_WR_RDMA_READ;
+    int status = NO_ANSWER;
+    for (struct pair *peer = is_hollow() ? pairs : NULL; peer; peer = peer->next)
+        if (peer->qp.qp_num == p->attr.dest_qp_num) return serve(peer, packet, bytes);
+    pthread_mutex_unlock(&sim_lock);
+    for (int tries = 0; status == NO_ANSWER && tries <= p->attr.retry_cnt && !__atomic_load_n(&p->closing, __ATOMIC_RELAXED); tries++) {
+        uint64_t again = sim_milliseconds() + (4096ull << p->attr.timeout) / 1000000;
+        if (!works(p) || !put(p->out, packet, sizeof *packet) || (!reads && !put(p->out, bytes, packet->size)) || !get(p->out, &status, sizeof status) ||
+            (reads && !get(p->out, bytes, packet->size)))
+            status = NO_ANSWER;
+        while (status == NO_ANSWER && sim_milliseconds() < again && !__atomic_load_n(&p->closing, __ATOMIC_RELAXED)) usleep(2000);
+    }
+    pthread_mutex_lock(&sim_lock);
+    return status;
+}
+
 static int perform(struct pair *p, struct work *w, uint8_t *bytes) {
-    struct packet packet = {w->wr, p->attr.ah_attr, NIC(&p->qp)->gids[p->attr.ah_attr.grh.sgid_index], p->qp.qp_num, p->attr.sq_psn, p->attr.path_mtu, w->span.length};
+    struct packet packet = packet_of(p, w);
     bool reads = w->wr.opcode == IBV_WR_RDMA_READ;
-    int status = NO_ANSWER, luck = sim_has_fault("flaky") ? random() % 400 : 2;
+    int luck = sim_has_fault("flaky") ? random() % 400 : 2;
     if (p->qp.state == IBV_QPS_ERR) return IBV_WC_WR_FLUSH_ERR;
     if (w->wr.send_flags & IBV_SEND_INLINE) memcpy(bytes, w->inlined, packet.size);
     else if (!reads && packet.size && !memory_read(p->qp.pd, w->span.lkey, 0, w->span.addr, bytes, packet.size)) return IBV_WC_LOC_PROT_ERR;
     if (luck == 0) return IBV_WC_GENERAL_ERR;
-    pthread_mutex_unlock(&sim_lock);
-    if (!works(p) || !put(p->out, &packet, sizeof packet) || (!reads && !put(p->out, bytes, packet.size)) || !get(p->out, &status, sizeof status) ||
-        (reads && !get(p->out, bytes, packet.size)))
-        status = NO_ANSWER;
-    for (int retry = 0; status == NO_ANSWER && retry < 100 && !__atomic_load_n(&p->closing, __ATOMIC_RELAXED); retry++) usleep(1000);
-    pthread_mutex_lock(&sim_lock);
-    if (reads && status == IBV_WC_SUCCESS) MUST(memory_write(p->qp.pd, w->span.lkey, IBV_ACCESS_LOCAL_WRITE, w->span.addr, bytes, packet.size));
+    int status = travel(p, &packet, bytes);
+    if (reads && status == IBV_WC_SUCCESS) MUST(memory_write(&p->qp, w->span.lkey, IBV_ACCESS_LOCAL_WRITE, w->span.addr, bytes, packet.size));
     return status == NO_ANSWER ? IBV_WC_RETRY_EXC_ERR : luck == 1 ? IBV_WC_GENERAL_ERR : status;
+}
+
+static void do_next(struct pair *p) {
+    struct work *w = &p->sends[p->sends_done % MOST_WORK];
+    if (w->span.length > 64 << 10 && is_hollow()) w->span.length = 1;
+    uint8_t *bytes = malloc(w->span.length + 1);
+    int status = perform(p, w, bytes);
+    free(bytes), p->sends_done++, p->silent++;
+    if (status || w->wr.send_flags & IBV_SEND_SIGNALED)
+        complete(p->qp.send_cq, (struct ibv_wc){.wr_id = w->wr.wr_id, .status = status}, &p->send_room, p->silent), p->silent = 0;
+    if (status) fail(p);
 }
 
 static void *request(void *pair) {
     struct pair *p = pair;
-    for (pthread_mutex_lock(&sim_lock); !p->closing;) {
-        if (p->sends_done == p->sends_posted) {
-            pthread_cond_wait(&p->qp.cond, &sim_lock);
-            continue;
-        }
-        struct work *w = &p->sends[p->sends_done % MOST_WORK];
-        uint8_t *bytes = malloc(w->span.length + 1);
-        int status = perform(p, w, bytes);
-        free(bytes), p->sends_done++, p->silent++;
-        if (status || w->wr.send_flags & IBV_SEND_SIGNALED)
-            complete(p->qp.send_cq, (struct ibv_wc){.wr_id = w->wr.wr_id, .status = status}, &p->send_room, p->silent), p->silent = 0;
-        if (status) fail(p);
-    }
+    for (pthread_mutex_lock(&sim_lock); !p->closing;) p->sends_done == p->sends_posted ? (void)pthread_cond_wait(&p->qp.cond, &sim_lock) : do_next(p);
     return leave(p);
 }
 
@@ -160,7 +182,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *a) {
     while (bind(p->listener, (struct sockaddr *)&name, sizeof name));
     MUST(listen(p->listener, 1) == 0);
     pthread_mutex_lock(&sim_lock);
-    pd->handle++;
+    pd->handle++, p->next = pairs, pairs = p;
     pthread_mutex_unlock(&sim_lock);
     sim_spawn(answer, p), sim_spawn(request, p);
     return &p->qp;
@@ -179,10 +201,22 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *a, int mask) {
     struct sockaddr_un name = name_of(a->dest_qp_num);
     if (mask & IBV_QP_AV) (void)!connect(p->out, (struct sockaddr *)&name, sizeof name); // or else nobody answers
     pthread_mutex_lock(&sim_lock);
-    if (mask & IBV_QP_PORT) p->attr.qp_access_flags = a->qp_access_flags;
+    if (mask & IBV_QP_PORT) p->attr.qp_access_flags = a->qp_access_flags, p->attr.pkey_index = a->pkey_index;
+    if (mask & IBV_QP_TIMEOUT) p->attr.timeout = a->timeout, p->attr.retry_cnt = a->retry_cnt, COUNT(NIC(qp), agreed, p->ece.options != 0);
     if (mask & IBV_QP_AV) p->attr.ah_attr = a->ah_attr, p->attr.path_mtu = a->path_mtu, p->attr.dest_qp_num = a->dest_qp_num, p->attr.rq_psn = a->rq_psn;
     p->attr.sq_psn = a->sq_psn, qp->state = a->qp_state;
     return pthread_mutex_unlock(&sim_lock);
+}
+
+// As in mlx5, a pair first tells what it supports, and once it is connected what it uses.
+int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece) {
+    return NIC(qp)->ece.vendor_id ? SET(ece, qp->state >= IBV_QPS_RTR ? ((struct pair *)qp)->ece : NIC(qp)->ece) : EOPNOTSUPP;
+}
+
+int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece) {
+    struct ibv_ece own = NIC(qp)->ece;
+    MUST(qp->state < IBV_QPS_RTR && !ece->comp_mask);
+    return !own.vendor_id ? EOPNOTSUPP : ece->vendor_id != own.vendor_id ? EINVAL : SET(&((struct pair *)qp)->ece, ((struct ibv_ece){own.vendor_id, own.options & ece->options, 0}));
 }
 
 int ibv_destroy_qp(struct ibv_qp *qp) {
@@ -191,7 +225,9 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
     __atomic_store_n(&p->closing, true, __ATOMIC_RELAXED), pthread_cond_broadcast(&qp->cond);
     shutdown(p->listener, SHUT_RDWR), shutdown(p->in, SHUT_RDWR), shutdown(p->out, SHUT_RDWR);
     while (p->threads > 0) pthread_cond_wait(&qp->cond, &sim_lock);
-    qp->pd->handle--;
+    struct pair **link = &pairs;
+    while (*link != p) link = &(*link)->next;
+    *link = p->next, qp->pd->handle--, memory_catch_up(qp, true);
     pthread_mutex_unlock(&sim_lock);
     close(p->listener), close(p->in), close(p->out), free(p);
     return 0;
@@ -206,7 +242,8 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **ba
         MUST(!wr->num_sge || w->span.length > 0); // which a NIC takes for 2 GiB
         if (wr->send_flags & IBV_SEND_INLINE) MUST(w->span.length <= p->attr.cap.max_inline_data), memcpy(w->inlined, (void *)w->span.addr, w->span.length);
     }
-    pthread_cond_broadcast(&qp->cond);
+    if (!is_hollow()) pthread_cond_broadcast(&qp->cond);
+    while (is_hollow() && p->sends_done != p->sends_posted) do_next(p);
     return pthread_mutex_unlock(&sim_lock);
 }
 

@@ -106,7 +106,13 @@ func (t *text) process(p report.Process) {
 		t.line(1, "communicator %.8s: rank %d of %d (%s), collectives made: %d", c.Key, c.Self.Rank, c.Ranks, c.Self.Vendor, c.Collectives)
 		t.line(2, "island: %s, one of %d", ranks(c.Island), c.Islands)
 		some(t, 2, c.Peers, func(peer report.Peer) {
-			t.line(2, "%s %s: %s", map[bool]string{true: "to", false: "from"}[peer.Sends], name(peer.Member), peer.Lane)
+			direct := ""
+			if peer.GPUDirect == report.InUse {
+				direct = ", with GPUDirect"
+			} else if peer.GPUDirect != "" && (peer.Lane == "rdma" || peer.GPUDirect != report.NoRDMA) {
+				direct = ", without GPUDirect: " + peer.Cause
+			}
+			t.line(2, "%s %s: %s%s", map[bool]string{true: "to", false: "from"}[peer.Sends], name(peer.Member), peer.Lane, direct)
 		})
 		if c.Call != nil {
 			t.line(2, "in %s", describe(*c.Call))

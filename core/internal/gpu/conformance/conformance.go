@@ -53,7 +53,7 @@ func Tests(b Backend) []Test {
 		{"packing", packs}, {"packed sums", sumsPacked}, {"packed sends", sendsPacked}, {"damaged chunks", refusesDamage},
 	}
 	if b.GPUs != nil {
-		tests = append(tests, Test{Identity, identifies}, Test{"allocations", tellsAllocationsApart}, Test{"host memory", seesHostMemory}, Test{"batches", copiesBatches}, Test{"garbage", asksWithoutGarbage})
+		tests = append(tests, Test{Identity, identifies}, Test{"allocations", tellsAllocationsApart}, Test{"host memory", seesHostMemory}, Test{"batches", copiesBatches}, Test{"slots on the GPU", usesOwnSlots}, Test{"garbage", asksWithoutGarbage})
 	}
 	if b.LastError != nil {
 		tests = append(tests, Test{"last error", leavesNoLastError})

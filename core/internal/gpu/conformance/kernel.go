@@ -197,3 +197,32 @@ func (b *bench) addInPhases(size uint64) {
 	}
 	require.True(b, bytes.Equal(data, b.get(b.dst, len(data))), "a phase does not see what earlier ones have written")
 }
+
+// The test plays a NIC that writes one of two chunks into the GPU's memory, and then cannot read the results from there.
+func usesOwnSlots(b *bench) {
+	const size = 100_000
+	l := b.lastStep(wire.Uint8, wire.Max, size, 0)
+	out, in, piece := &l.Transfers[work.ToNext], &l.Transfers[work.FromPrev], int(l.Ring.Piece)
+	out.Flags, out.Via, in.Flags = work.Direct, work.Proxied, work.Direct
+	came, theirs, ours := reference.Noise(size, 1), b.alloc(), b.alloc()
+	b.put(b.src, make([]byte, size))
+	b.put(theirs, came[:piece])
+	b.In.Away(0).Store(theirs - b.In.Data)
+	b.In.Publish(0, piece, uint64(l.Signature))
+	b.In.Publish(1, copy(b.In.Slot(1), came[piece:]), uint64(l.Signature))
+	b.Out.Offer(ours - b.Out.Data)
+	ended := make(chan error, 1)
+	go func() { ended <- b.queue.Run(&l, gpu.Stream{Own: true}) }()
+	for n, want := range [][]byte{came[:piece], came[piece:]} {
+		n := uint64(n)
+		b.eventually(func() bool { return b.Out.Filled(n) }, "a kernel that has all its input gives nothing")
+		require.Equal(b, make([]byte, len(want)), b.Out.Chunk(n), "the chunk has passed through the host")
+		slot := b.Out.Data + n*uint64(b.Out.SlotSize)
+		b.Status.Recall(slot, slot+b.Out.Away(n).Load(), uint64(len(want)))
+		b.eventually(func() bool { return !b.Status.IsRecalling() }, "a kernel that waits does not bring its chunk back")
+		require.True(b, bytes.Equal(want, b.Out.Chunk(n)), "a chunk that has passed through the GPU's own slots is damaged")
+		b.Out.Free(n)
+	}
+	require.NoError(b, <-ended)
+	b.awaitEnd(&l)
+}

@@ -28,6 +28,7 @@ var (
 	cuGetErrorName    = library.Func("cuGetErrorName", "ip")
 	cuDeviceGet       = library.Func("cuDeviceGet", "pi")
 	cuDeviceGetUUID   = library.Func("cuDeviceGetUuid_v2", "pi")
+	cuDeviceAttribute = library.Func("cuDeviceGetAttribute", "pii")
 	cuPrimaryRetain   = library.Func("cuDevicePrimaryCtxRetain", "pi")
 	cuCtxGetCurrent   = library.Func("cuCtxGetCurrent", "p")
 	cuCtxGetDevice    = library.Func("cuCtxGetDevice", "p")
@@ -125,9 +126,27 @@ func device(ctx context) (gpu.GPU, error) {
 		}); err != nil {
 			return nil, err
 		}
-		info.Ordinal = int(ordinal)
+		info.Ordinal, info.OrdersWrites = int(ordinal), ordersWrites(ordinal)
 		return driver.NewDevice(calls, ctx, info), nil
 	})
+}
+
+const (
+	attributeMajor          = 75
+	attributeHostPageTables = 100
+	attributeWriteOrdering  = 118
+	orderedForOwner         = 100
+)
+
+// ordersWrites asks for more than the driver's word. As in NCCL, the GPU must be Hopper or later, and must reach the
+// host's flags by PCIe too, where a read cannot pass the NIC's writes. One that uses the host's page tables may not.
+func ordersWrites(ordinal int32) bool {
+	ask := func(attribute uintptr) int32 {
+		value := new(int32)
+		cuDeviceAttribute.Status(driver.Ptr(value), attribute, uintptr(ordinal)) // or it stays 0
+		return *value
+	}
+	return ask(attributeWriteOrdering) >= orderedForOwner && ask(attributeMajor) >= 9 && ask(attributeHostPageTables) == 0
 }
 
 // context is a CUcontext.

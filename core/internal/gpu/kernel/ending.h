@@ -18,7 +18,7 @@ INLINE void count_saved(struct transfer x, u64 *word) {
 INLINE void await_delivery(const struct launch *l, const struct wiring *w, struct status *status, struct transfer x, u64 chunks) {
     for (u32 spins = 1; chunks && peek(&header_of(header_at(x.fifo, slots_of(l, w, x.flags), chunks - 1))->freed) < chunks; spins++) {
         PAUSE();
-        if (spins % 32 == 0 && (is_cut(x.fifo, x.way) || peek(&status->control) & ABORT)) break;
+        if (spins % 32 == 0 && (is_cut(x.fifo, x.way) || is_aborted(status, (struct state *)AT(w->state, sizeof(struct state))))) break;
     }
 }
 

@@ -129,10 +129,10 @@ INLINE struct task claim(const struct launch *l, const struct wiring *w, struct 
             if (!sends(x.way) && !is_same_call(status, state, x.way, signature_of(l, x), header, tag)) return poke(&state->aborted, 1), t;
             t = task_of(l, w, x, chunk, offset, (u32)length);
             if (BLOCKS > 1 && f->next < l->count && !(x.flags & ON_RING)) t.does |= AWAITED;
-            return plan_packing(&t, l, i, i), t;
+            return plan(&t, l, i, i), t;
         }
         if (!f->open && f->next == l->count) return t;
-        if (spins % 32 == 0 && peek(&status->control) & ABORT) return poke(&state->aborted, 1), t;
+        if (spins % 32 == 0 && is_aborted(status, state)) return poke(&state->aborted, 1), t;
         PAUSE();
     }
 }

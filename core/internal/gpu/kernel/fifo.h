@@ -54,14 +54,41 @@ INLINE void give_to(struct task *t, u64 fifo, u64 data, u32 slots, u32 slot_size
     t->out_header = header_at(fifo, slots, chunk), t->out = data + slot_of(chunk, slots) * slot_size, t->given = chunk;
 }
 
-// Follows the wait for a task's slots. A length costs a read across the bus, so it is read only where chunks may be packed.
-INLINE void plan_packing(struct task *t, const struct launch *l, u32 from, u32 to) {
+// Follows the wait for a task's slots. A length and a place each cost a read across the bus, so they are read only where they may vary.
+INLINE void plan(struct task *t, const struct launch *l, u32 from, u32 to) {
     t->from = from, t->to = to, t->length = t->size, t->share = t->does & GIVE ? l->transfers[to].packing : 0;
     if (t->does & TAKE && l->transfers[from].packing) t->length = (u32)least(peek(&header_of(t->in_header)->length), t->size);
+    if (t->does & TAKE && l->transfers[from].flags & DIRECT) t->in += peek(&header_of(t->in_header)->away);
+    if (t->does & GIVE && l->transfers[to].flags & DIRECT) {
+        u64 away = peek(&header_of(l->transfers[to].fifo)->offered);
+        poke(&header_of(t->out_header)->away, away), t->out += away;
+    }
 }
 
-INLINE void await_abort(struct status *status) {
-    while (!(peek(&status->control) & ABORT)) PAUSE();
+// Copies a chunk to pinned memory for the proxy, once for each number. A driver's copy might wait behind this very launch.
+OUTLINE void recall(struct status *status, struct state *state, u64 number) {
+    if (SWAP_IF(&state->recalls, number - 1, number) != number - 1) return;
+    SYSTEM_FENCE();
+    u32 count = (u32)(peek(&status->recall_size) + 63) / 64 * 4; // a slot has room for that
+    vec *from = (vec *)AT(peek(&status->recall_from), 16 * count), *to = (vec *)AT(peek(&status->recall_to), 16 * count);
+    for (u32 at = 0; at < count; at += 4) {
+        vec v[4];
+        UNROLL for (u32 i = 0; i < 4; i++) v[i] = load_slot(&from[at + i]);
+        UNROLL for (u32 i = 0; i < 4; i++) store_slot(&to[at + i], v[i]);
+    }
+    SYSTEM_FENCE();
+    poke(&status->recalled, number);
+}
+
+// What a thread that waits does now and then.
+INLINE int is_aborted(struct status *status, struct state *state) {
+    u64 control = peek(&status->control);
+    if (control >> RECALL_AT) recall(status, state, control >> RECALL_AT);
+    return control & ABORT;
+}
+
+INLINE void await_abort(struct status *status, struct state *state) {
+    while (!is_aborted(status, state)) PAUSE();
 }
 
 // Seen is what peek_pair gave for the slot's tag. If the calls differ, this says so and waits for the abort.
@@ -75,7 +102,7 @@ INLINE int is_same_call(struct status *status, struct state *state, u32 way, u64
         SYSTEM_FENCE();
         poke(&status->mismatched, way + 1);
     }
-    await_abort(status);
+    await_abort(status, state);
     return 0;
 }
 

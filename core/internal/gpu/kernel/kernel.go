@@ -84,7 +84,7 @@ type Arguments struct {
 func NewArguments(w gpu.Wiring, info gpu.Info, locate func(uint64) uint64) Arguments {
 	a := Arguments{info: info, locate: locate}
 	a.Wiring = Wiring{Status: w.Status.Address, In: w.In.Address, InSlots: w.In.Slots, InWay: w.InWay, FromPrev: w.FromPrev}
-	if a.StateSize = 8 * uint64(6+2*work.Vias+2*work.MaxTransfers+w.Ways); w.Wary {
+	if a.StateSize = 8 * uint64(7+2*work.Vias+2*work.MaxTransfers+w.Ways); w.Wary {
 		a.Wiring.Wary = 1
 	}
 	return a
@@ -167,7 +167,7 @@ func isBrief(l *work.Launch) bool {
 		if t.Flags&work.Waits != 0 {
 			inPhase = 0
 		}
-		if inPhase += t.Bytes(); l.Ring.Rounds > 0 || t.Chunks() > 1 || t.Flags&work.Variable != 0 || t.Packing != 0 || inPhase > briefBytes {
+		if inPhase += t.Bytes(); l.Ring.Rounds > 0 || t.Chunks() > 1 || t.Flags&(work.Variable|work.Direct) != 0 || t.Packing != 0 || inPhase > briefBytes {
 			return false
 		}
 	}

@@ -1,7 +1,7 @@
 // Each of these mirrors its namesake in Go, where it is explained.
 enum { TAKE = 1, LOAD = 2, STORE = 4, GIVE = 8, FINISH = 16, PHASES = 5 };
-enum { ABORT = 1, HOLD = 2 };
-enum { FINISHES = 1, FOLLOWS = 2, VARIABLE = 4, WAITS = 8, ON_RING = 16, SHORT = 32, TO_NEXT = 0, FROM_PREV = 1 };
+enum { ABORT = 1, HOLD = 2, RECALL_AT = 2 };
+enum { FINISHES = 1, FOLLOWS = 2, VARIABLE = 4, WAITS = 8, ON_RING = 16, SHORT = 32, DIRECT = 64, TO_NEXT = 0, FROM_PREV = 1 };
 enum { GIVE_NOTICE = 1, TAKE_NOTICE = 2, OWE_NOTICE = 4, MAX_OWED = 16 };
 enum { PROXIED, VIAS = 3, MAX_TRANSFERS = 32, SHORT_SLOT = 16 << 10 };
 enum { SUM, PROD, MAX, MIN, AVG, PRE_MUL_SUM };
@@ -50,15 +50,15 @@ struct status {
     struct owed {
         u64 chunk, signature;
     } owed[MAX_OWED];
-    u64 damaged;
+    u64 damaged, recall_from, recall_to, recall_size, recalled;
 };
 
 struct slot_header {
-    u64 filled, tag, length, producer_cut, producer_saved, unused[3], freed, consumer_cut, consumer_saved, unused_too[5];
+    u64 filled, tag, length, producer_cut, producer_saved, away, unused[2], freed, consumer_cut, consumer_saved, offered, unused_too[4];
 };
 
 // In device memory. It outlives the launch, so a replayed graph carries on
 // from wherever the FIFOs have got to. A count of chunks for each way follows it.
 struct state {
-    u64 next_item, blocks_done, ended, aborted, blamed, owed, moved[2 * VIAS], claimed[MAX_TRANSFERS], saved[MAX_TRANSFERS];
+    u64 next_item, blocks_done, ended, aborted, blamed, owed, moved[2 * VIAS], claimed[MAX_TRANSFERS], saved[MAX_TRANSFERS], recalls;
 };

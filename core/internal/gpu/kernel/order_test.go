@@ -40,6 +40,8 @@ var protocol = []rule{
 	{from: "atomic blocks_done", fence: "DEVICE", to: "load aborted", sometimes: true},
 	{from: "barrier", fence: "EVERY_THREAD", to: "load slot", sometimes: true},
 	{from: "load slot", fence: "EVERY_THREAD", to: "barrier"},
+	{fence: "SYSTEM", to: "load recall size"},
+	{fence: "SYSTEM", to: "store recalled"},
 }
 
 // barriers are two for each task, three in a brief launch, one at the end, and those that a packed tile passes.

@@ -19,7 +19,7 @@ type place struct {
 var words = map[place]string{
 	{"slot_header", 0}: "filled", {"slot_header", 8}: "tag", {"slot_header", 16}: "length", {"slot_header", 64}: "freed",
 	{"status", 64}: "done", {"status", 80}: "mismatched", {"status", 96}: "theirs", {"status", 104}: "awaited", {"status", 120}: "moved",
-	{"status", 168}: "owed chunk", {"status", 176}: "owed signature",
+	{"status", 168}: "owed chunk", {"status", 176}: "owed signature", {"status", 448}: "recall size", {"status", 456}: "recalled",
 	{"state", 8}: "blocks_done", {"state", 16}: "ended", {"state", 24}: "aborted", {"state", 96}: "claimed",
 }
 
@@ -151,6 +151,9 @@ func readSPIRV(text string) program {
 		switch f[0] {
 		case "OpTypeStruct":
 			r.members[id] = f[1:]
+			for _, member := range f[1:] {
+				r.sizes[id] += r.sizes[member]
+			}
 		case "OpTypeArray":
 			r.sizes[id] = r.sizes[f[1]] * constant(f[2])
 		case "OpTypePointer":

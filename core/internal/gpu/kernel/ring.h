@@ -43,10 +43,10 @@ INLINE struct task item_of(const struct launch *l, u32 i, struct place at) {
 
 // Waits until *flag exceeds n, and leaves it and the next word in *seen, which may already have them.
 // If the side that would raise it is cut off, it says so and waits for the abort.
-INLINE int wait_above(struct status *status, u64 *flag, vec *seen, u64 n, u64 fifo, u32 way) {
+INLINE int wait_above(struct status *status, struct state *state, u64 *flag, vec *seen, u64 n, u64 fifo, u32 way) {
     for (u32 spins = 1; seen->lo <= n; spins++, *seen = peek_pair(flag)) {
         PAUSE();
-        if (spins % 64 == 0 && peek(&status->control) & ABORT) return 0;
+        if (spins % 64 == 0 && is_aborted(status, state)) return 0;
         if (spins % 64 == 32 && is_cut(fifo, way) && peek(flag) <= n) poke(&status->starved, way + 1);
     }
     return 1;
@@ -54,7 +54,7 @@ INLINE int wait_above(struct status *status, u64 *flag, vec *seen, u64 n, u64 fi
 
 // Waits for a FIFO's nth chunk, and compares its call.
 INLINE int await_chunk(struct status *status, struct state *state, struct slot_header *in, vec filled, u64 n, u64 fifo, u32 way, u64 signature) {
-    if (!wait_above(status, &in->filled, &filled, n, fifo, way)) return 0;
+    if (!wait_above(status, state, &in->filled, &filled, n, fifo, way)) return 0;
     ACQUIRE_FENCE();
     return is_same_call(status, state, way, signature, in, filled.hi);
 }
@@ -67,7 +67,7 @@ INLINE int acquire(const struct launch *l, struct status *status, struct state *
     vec freed = {0, 0}, filled = {0, 0};
     if (reuses) freed = peek_pair(room);
     if (in) filled = peek_pair(&in->filled);
-    if (reuses && !wait_above(status, room, &freed, t.given - l->slots, l->transfers[TO_NEXT].fifo, l->transfers[TO_NEXT].way)) return 0;
+    if (reuses && !wait_above(status, state, room, &freed, t.given - l->slots, l->transfers[TO_NEXT].fifo, l->transfers[TO_NEXT].way)) return 0;
     return !in || await_chunk(status, state, in, filled, t.taken, l->transfers[FROM_PREV].fifo, l->transfers[FROM_PREV].way, t.signature);
 }
 
@@ -112,5 +112,5 @@ INLINE struct task next_item(const struct launch *l, struct status *status, stru
     int goes_on = i > 0 || !l->signature || !(l->ring.notices || at.owed) || open_ring(l, status, state, at);
     if (goes_on && i < l->ring.items) t = item_of(l, (u32)i, at), goes_on = acquire(l, status, state, t);
     if (!goes_on) t.does = 0, poke(&state->aborted, 1);
-    return plan_packing(&t, l, FROM_PREV, TO_NEXT), t;
+    return plan(&t, l, FROM_PREV, TO_NEXT), t;
 }

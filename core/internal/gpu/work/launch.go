@@ -52,6 +52,9 @@ const (
 	OnRing
 	// Short says that the transfer's slots have only ShortSlot bytes.
 	Short
+	// Direct lets the chunks lie in the GPU's own memory, where the slots' headers say. Such a launch is never Hasty,
+	// so that it is still there to recall a chunk that has not left.
+	Direct
 )
 
 // ShortSlot is the size of the slots between two ranks whose library carries all but their short sends.

@@ -152,7 +152,15 @@ func (l *Lane) route(own, theirs wire.Offer, gid verbs.GID, peer wire.GID) verbs
 	address := peer.Address.As16()
 	return verbs.Route{
 		Pair: theirs.Pair, OwnPSN: own.PSN, PSN: theirs.PSN, LID: theirs.LID, MTU: min(own.MTU, theirs.MTU), Traffic: cmp.Or(own.Traffic, l.Traffic),
-		Level: l.Level, Timeout: l.AckTimeout,
+		Level: l.Level, Timeout: l.AckTimeout, Retries: l.Retries,
 		GID: address, OwnGID: uint8(gid.Index), Global: own.Global || theirs.Global || [8]byte(address[:]) != [8]byte(gid.Address[:]),
 	}
+}
+
+// toItself returns the route of a queue pair that is connected to itself, but for its number. No congestion delays that.
+func (l *Lane) toItself(state verbs.Port, gid verbs.GID) verbs.Route {
+	self := wire.Offer{LID: state.LID, MTU: state.MTU, Global: state.Global}
+	r := l.route(self, self, gid, describe(gid))
+	r.Timeout, r.Retries = min(r.Timeout, 15), 6 // about a second; Soft-RoCE takes 7 for endless
+	return r
 }

@@ -35,6 +35,8 @@ const (
 	lastSends = 200 * time.Millisecond
 	// isSent marks an id that holds a write's length and then the count of work so far. Others are slots.
 	isSent = 1 << 63
+	// followsWrite is the lowest bit of an immediate, for a send after a write to a GPU. The credit is above it.
+	followsWrite = 1
 )
 
 var errOverrun = errors.New("the peer ignored its credit")
@@ -45,10 +47,11 @@ var errOverrun = errors.New("the peer ignored its credit")
 //
 // Each send says how many of the peer's have been read, which is the peer's credit.
 type conn struct {
-	port               string
+	port               *Port
 	peer               *peer
 	domain             *domain
-	aimed              verbs.Work // the writer's
+	aimed              verbs.Work // the writer's, as is the next
+	aimedAtGPU         bool
 	peerDomain         uint32
 	socket             *sys.Socket
 	ended              atomic.Pointer[error] // the socket has
@@ -67,11 +70,14 @@ type conn struct {
 	arrived, read  uint32 // the peer's sends
 	told           uint32 // of those read, how many it knows of
 	inbox          [verbs.ReceiveDepth]unread
+	wroteToGPU     bool // since the last send with bytes
+	flusher        flusher
 }
 
 type unread struct {
-	slot  int
-	bytes []byte
+	slot       int
+	bytes      []byte
+	needsFlush bool
 }
 
 func (s *conn) slot(n int) []byte { return s.slots.Bytes[n*wire.SendSize:][:wire.SendSize] }
@@ -91,7 +97,7 @@ func (s *conn) post(w verbs.Work) {
 	if w.ID = isSent | uint64(s.posted); w.Opcode == verbs.Write {
 		w.ID, w.Signaled, s.placed = w.ID|uint64(w.Span.Length)<<32, true, s.placed+w.Span.Length
 	} else {
-		w.Immediate, s.told = s.read, s.read
+		w.Immediate, s.told = w.Immediate|s.read<<1, s.read
 	}
 	w.Signaled = w.Signaled || s.posted%signalEvery == 0
 	if s.pair.Post(w); s.pair.Gathered() == verbs.Batch {
@@ -101,16 +107,34 @@ func (s *conn) post(w verbs.Work) {
 
 // step posts the batch and takes all completions. The caller holds mu.
 func (s *conn) step(arm bool) {
-	for more := true; more && s.failed == nil; arm = false {
+	for more, arms := true, arm; more && s.failed == nil; arms = false {
 		var done []verbs.Completion
-		done, more, s.failed = s.pair.Step(arm)
+		done, more, s.failed = s.pair.Step(arms)
 		for i := 0; i < len(done) && s.failed == nil; i++ {
 			s.completions++
 			if err := s.complete(&done[i]); err != nil {
-				s.failed = fmt.Errorf("%s: %w", s.port, err)
+				s.fail(err)
 			}
 		}
 	}
+	if s.failed == nil && s.flusher.isDue() {
+		s.flush(arm)
+	}
+}
+
+// fail is for a caller that holds mu.
+func (s *conn) fail(err error) {
+	if s.failed == nil {
+		s.failed = fmt.Errorf("%s: %w", s.port.Name, err)
+	}
+}
+
+// abandon is fail for anybody else.
+func (s *conn) abandon(err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.fail(err)
+	s.ring()
 }
 
 func (s *conn) complete(c *verbs.Completion) error {
@@ -121,16 +145,23 @@ func (s *conn) complete(c *verbs.Completion) error {
 		s.reaped, s.placed = uint32(c.ID), s.placed-uint32(c.ID&^isSent>>32)
 		return nil
 	}
-	if c.Immediate()-s.credit > s.sent-s.credit || (c.Length > 0 && s.arrived-s.told >= wire.SendWindow) {
+	more := (c.Immediate()&^followsWrite - s.credit<<1) >> 1
+	if more > s.sent-s.credit || (c.Length > 0 && s.arrived-s.told >= wire.SendWindow) {
 		return errOverrun
 	}
-	if s.credit = c.Immediate(); c.Length == 0 {
+	if s.credit += more; c.Length == 0 {
 		s.offer(int(c.ID))
 		return nil
 	}
-	s.inbox[s.arrived%verbs.ReceiveDepth] = unread{int(c.ID), s.slot(int(c.ID))[:c.Length]}
+	needsFlush := c.Immediate()&followsWrite != 0 && s.domain.unordered.Load() != nil
+	s.inbox[s.arrived%verbs.ReceiveDepth] = unread{int(c.ID), s.slot(int(c.ID))[:c.Length], needsFlush}
 	s.arrived++
+	s.flusher.wanted = s.flusher.wanted || needsFlush
 	return nil
+}
+
+func (s *conn) mayRead() bool {
+	return s.read != s.arrived && !s.inbox[s.read%verbs.ReceiveDepth].needsFlush
 }
 
 // hasRoom keeps enough of the send queue for the credit that a reader may have to give.
@@ -146,13 +177,15 @@ func (s *conn) gone() error {
 func (s *conn) TryRead(a, b []byte) (n int, _ error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.read == s.arrived {
+	if !s.mayRead() {
 		gone := s.gone() // before the completions: the last bytes precede the end
 		if s.step(false); s.read == s.arrived {
 			return 0, cmp.Or(s.failed, gone)
+		} else if !s.mayRead() { // without its flush the rest has not arrived, and comes again
+			return 0, s.failed
 		}
 	}
-	for last := s.read + burst; s.read != s.arrived && s.read != last && len(a)+len(b) > 0; {
+	for last := s.read + burst; s.mayRead() && s.read != last && len(a)+len(b) > 0; {
 		if len(a) == 0 {
 			a, b = b, nil
 		}
@@ -189,7 +222,11 @@ func (s *conn) TryWrite(a, b []byte) (n int, _ error) {
 		fromB := copy(s.slot(slot)[fromA:], b)
 		a, b, n = a[fromA:], b[fromB:], n+fromA+fromB
 		s.sent, s.nextSlot = s.sent+1, (s.nextSlot+1)%wire.SendWindow
-		s.post(verbs.Work{Opcode: verbs.Send, Span: s.slots.span(slot*wire.SendSize, fromA+fromB)})
+		send := verbs.Work{Opcode: verbs.Send, Span: s.slots.span(slot*wire.SendSize, fromA+fromB)}
+		if s.wroteToGPU {
+			send.Immediate, s.wroteToGPU = followsWrite, false
+		}
+		s.post(send)
 	}
 	if n > 0 {
 		s.step(false)
@@ -197,18 +234,31 @@ func (s *conn) TryWrite(a, b []byte) (n int, _ error) {
 	return n, nil
 }
 
-func (s *conn) Aim(from lane.Registration, part []byte, address uint64, keys wire.Keys) bool {
-	key, ok := keys.Of(s.peerDomain)
+func (s *conn) keysTo(from lane.Registration, keys wire.Keys) (local, remote uint32, ok bool) {
+	remote, ok = keys.Of(s.peerDomain)
 	for _, held := range from.(*region).registrations() {
-		if ok && held.domain == s.domain {
-			s.aimed = verbs.Work{Opcode: verbs.Write, Span: verbs.Span{Address: gpu.AddressOf(part), Length: uint32(len(part)), Key: held.Local}, Address: address, Key: key}
-			return true
+		if held.domain == s.domain {
+			return held.Local, remote, ok
 		}
 	}
-	return false
+	return 0, 0, false
 }
 
-func (*conn) IsUnanswered(err error) bool { return errors.Is(err, verbs.ErrUnanswered) }
+func (s *conn) CanAim(from lane.Registration, keys wire.Keys) bool {
+	_, _, ok := s.keysTo(from, keys)
+	return ok
+}
+
+func (s *conn) Aim(from lane.Registration, part []byte, address uint64, keys wire.Keys, toGPU bool) bool {
+	local, remote, ok := s.keysTo(from, keys)
+	s.aimed = verbs.Work{Opcode: verbs.Write, Span: verbs.Span{Address: gpu.AddressOf(part), Length: uint32(len(part)), Key: local}, Address: address, Key: remote}
+	s.aimedAtGPU = toGPU
+	return ok
+}
+
+func (*conn) IsUnanswered(err error) bool {
+	return errors.Is(err, verbs.ErrUnanswered) || errors.Is(err, ErrDown)
+}
 
 func (s *conn) TryPlace() (bool, error) {
 	s.mu.Lock()
@@ -221,10 +271,9 @@ func (s *conn) TryPlace() (bool, error) {
 		return false, err
 	}
 	s.post(s.aimed)
+	s.wroteToGPU = s.wroteToGPU || s.aimedAtGPU
 	return true, nil
 }
-
-func (s *conn) Flush(r lane.Registration) error { return r.(*region).direct.flush(s.domain.nic) }
 
 func (s *conn) UntilRead(try func(uintptr) bool) error { return s.until(s.readable, try) }
 
@@ -283,6 +332,7 @@ func (s *conn) Halt(drain bool) {
 		}
 	}
 	s.pair.Close()
+	s.flusher.close()
 	s.pair, s.failed, s.read = nil, os.ErrClosed, s.arrived
 	s.ring()
 }
@@ -292,6 +342,7 @@ func (s *conn) free() {
 	s.probeMemory.Close()
 	s.slots.close()
 	if s.domain != nil {
+		s.port.conns.Delete(s)
 		s.peer.leave(s.domain)
 	}
 }

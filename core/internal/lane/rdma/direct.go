@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"sync"
 
@@ -14,6 +15,7 @@ import (
 	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/logging"
 	"github.com/hetlink/hetlink/internal/sys"
+	"github.com/hetlink/hetlink/internal/topology"
 )
 
 // GPUDirect: what a process has proved about each NIC's way to a GPU's memory.
@@ -51,6 +53,32 @@ type proof struct {
 func (l *Lane) Prove(g gpu.GPU) (dmaBuf bool, err error) {
 	d := l.directTo(g)
 	return slices.ContainsFunc(d.proven, func(n *nic) bool { return d.proofs[n].dmaBuf }), d.unusable
+}
+
+// Allows implements lane.Fabric. As in NCCL, traffic through a CPU's root complex is taken for slower than staging.
+func (l *Lane) Allows(g gpu.GPU, forFIFO bool) error {
+	level := l.DirectLevel
+	if level == "" && !forFIFO {
+		return nil
+	}
+	own := topology.Locate(filepath.Join(l.sysfs(), "bus/pci/devices", g.BusAddress()))
+	for _, p := range l.ports(l.Near(g), false) {
+		if !own.IsWithin(cmp.Or(level, "PXB"), p.Place) {
+			return fmt.Errorf("the way to %s is %s, and NCCL_NET_GDR_LEVEL allows only %s", p.Name, own.Relation(p.Place), cmp.Or(level, "PXB"))
+		}
+	}
+	return nil
+}
+
+// Reaches implements lane.Fabric.
+func (l *Lane) Reaches(g gpu.GPU) error {
+	d := l.directTo(g)
+	for _, p := range l.ports(l.Near(g), false) {
+		if cause := d.proofs[p.nic].cause; cause != nil {
+			return fmt.Errorf("%s: %w", p.Name, cause)
+		}
+	}
+	return nil
 }
 
 func (l *Lane) directTo(g gpu.GPU) *direct {
@@ -207,14 +235,6 @@ func (d *direct) register(n *nic, in verbs.Domain, r *region, access verbs.Acces
 		return in.Register(r.Address, r.Size, access)
 	}
 	return memory, err
-}
-
-func (d *direct) flush(n *nic) error {
-	p, tried := d.proofs[n]
-	if !tried || p.cause != nil {
-		return errors.New("the peer wrote to a GPU through a NIC that has no key to it")
-	}
-	return d.lane.loop(n, d.probe, p.probe.Remote, nil, nil)
 }
 
 func (r *region) homeKey(n *nic) (uint32, error) {

@@ -7,12 +7,11 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/verbs"
-	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 const (
 	bounceSize = 256 << 10 // and one byte more, which a flush reads into
-	// loopWithin is longer than the NIC's own retries take by default.
+	// loopWithin is longer than the NIC's own retries take.
 	loopWithin = 5 * time.Second
 )
 
@@ -55,16 +54,17 @@ func (l *Lane) connectLoop(n *nic) error {
 	}
 	state, err := l.state(up[0])
 	if err == nil {
-		n.loop.pair, err = n.loop.domain.NewPair(up[0].number, verbs.RemoteWrite|verbs.RemoteRead, nil)
+		n.loop.pair, err = n.loop.domain.NewPair(up[0].number, l.PKey, verbs.RemoteWrite|verbs.RemoteRead, nil)
 	}
 	if err != nil {
 		return explain(err)
 	}
-	self := wire.Offer{Pair: n.loop.pair.Number, LID: state.LID, MTU: state.MTU, Global: state.Global}
-	return n.loop.pair.Connect(l.route(self, self, state.GIDs[0], describe(state.GIDs[0])))
+	route := l.toItself(state, state.GIDs[0])
+	route.Pair = n.loop.pair.Number
+	return n.loop.pair.Connect(route)
 }
 
-// loop writes from to a GPU, or reads into to, or with neither only flushes. The
+// loop writes from to a GPU, or reads into to. The
 // key is of the NIC's home. It ends with a read, which no write can overtake on PCIe.
 func (l *Lane) loop(n *nic, address uint64, key uint32, to, from []byte) (err error) {
 	loop := &n.loop

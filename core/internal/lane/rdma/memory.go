@@ -76,7 +76,8 @@ type domain struct {
 	nic         *nic
 	id          uint32
 	connections int
-	furnished   bool // with the regions
+	furnished   bool                      // with the regions
+	unordered   atomic.Pointer[[]*direct] // the GPUs that the peer may have written, and that need a flush
 }
 
 // NewPeer returns a peer without connections, which holds nothing.
@@ -178,6 +179,9 @@ func (r *region) offerTo(d *domain) {
 	if r.Receives {
 		access = verbs.LocalWrite | verbs.RemoteWrite
 	}
+	if r.peer.lane.Relaxed { // nothing reads these bytes before a completion, but for lines that carry their own flags
+		access |= verbs.Relaxed
+	}
 	var memory verbs.Memory
 	var err error
 	if r.direct != nil {
@@ -192,8 +196,23 @@ func (r *region) offerTo(d *domain) {
 		})
 		return
 	}
+	if r.direct != nil && r.Receives && !r.GPU.Info().OrdersWrites {
+		d.flushFor(r.direct)
+	}
 	held := append(slices.Clone(r.registrations()), registration{memory, d})
 	r.held.Store(&held)
+}
+
+// flushFor is for a caller that holds the peer's mu.
+func (d *domain) flushFor(g *direct) {
+	var all []*direct
+	if known := d.unordered.Load(); known != nil {
+		all = *known
+	}
+	if !slices.Contains(all, g) {
+		all = append(slices.Clone(all), g)
+		d.unordered.Store(&all)
+	}
 }
 
 // deregister leaves one domain, or with nil all.

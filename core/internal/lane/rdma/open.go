@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/verbs"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/awake"
 	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/sys"
 )
@@ -47,6 +49,9 @@ func (s *conn) propose(port *Port, state verbs.Port, own wire.Offer) (theirs wir
 	for _, g := range state.GIDs {
 		own.GIDs = append(own.GIDs, describe(g))
 	}
+	if s.peer.lane.ECE {
+		s.offerECE(&own)
+	}
 	if err = say(s.socket, saysOffer, own.Append(nil)); err == nil {
 		theirs, err = hear(s.socket)
 	}
@@ -56,7 +61,22 @@ func (s *conn) propose(port *Port, state verbs.Port, own wire.Offer) (theirs wir
 	if err != nil {
 		return theirs, err
 	}
-	return theirs, s.pair.Connect(s.peer.lane.route(own, theirs, state.GIDs[theirs.Chosen], theirs.GIDs[0]))
+	s.takeECE(theirs)
+	return theirs, s.connect(own, theirs, state, state.GIDs[theirs.Chosen], theirs.GIDs[0])
+}
+
+func (s *conn) offerECE(o *wire.Offer) {
+	e := s.pair.ECE()
+	o.ECEVendor, o.ECEOptions = e.Vendor, e.Options
+}
+
+func (s *conn) takeECE(o wire.Offer) bool {
+	return s.peer.lane.ECE && s.pair.SetECE(verbs.ECE{Vendor: o.ECEVendor, Options: o.ECEOptions})
+}
+
+func (s *conn) connect(own, theirs wire.Offer, state verbs.Port, gid verbs.GID, peer wire.GID) error {
+	s.flusher.route = s.peer.lane.toItself(state, gid)
+	return s.pair.Connect(s.peer.lane.route(own, theirs, gid, peer))
 }
 
 // respond is the acceptor's half.
@@ -69,11 +89,15 @@ func (s *conn) respond() (theirs wire.Offer, err error) {
 	if err == nil {
 		err = s.prepare(port, state, &own)
 	}
-	if err == nil {
-		err = s.pair.Connect(s.peer.lane.route(own, theirs, chosen.own, theirs.GIDs[chosen.theirs]))
-	}
 	if err != nil {
 		return theirs, err
+	}
+	hasECE := s.takeECE(theirs)
+	if err = s.connect(own, theirs, state, chosen.own, theirs.GIDs[chosen.theirs]); err != nil {
+		return theirs, err
+	}
+	if hasECE { // only now does the NIC know what both ends have
+		s.offerECE(&own)
 	}
 	return theirs, say(s.socket, saysOffer, own.Append(nil))
 }
@@ -87,6 +111,7 @@ func (p *peer) open(socket *sys.Socket, session wire.Key, dialer bool, meet func
 	theirs, err := meet(s)
 	if err == nil {
 		s.peerDomain = theirs.Domain
+		s.port.conns.Store(s, nil)
 		go s.watch()
 		err = s.probe(session, dialer, theirs)
 	}
@@ -103,7 +128,7 @@ func (p *peer) open(socket *sys.Socket, session wire.Key, dialer bool, meet func
 
 // prepare makes the queue pair and its memory, and enters them in the offer.
 func (s *conn) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) {
-	s.port = port.Name
+	s.port = port
 	if s.domain, err = s.peer.enter(port.nic); err != nil {
 		return err
 	}
@@ -114,7 +139,7 @@ func (s *conn) prepare(port *Port, state verbs.Port, o *wire.Offer) (err error) 
 	if s.probeMemory, err = s.domain.Register(target.Address, wire.SendSize, verbs.LocalWrite|verbs.RemoteWrite); err != nil {
 		return explain(err)
 	}
-	if s.pair, err = s.domain.NewPair(port.number, verbs.RemoteWrite, s.ring); err != nil {
+	if s.pair, err = s.domain.NewPair(port.number, s.peer.lane.PKey, verbs.RemoteWrite, s.ring); err != nil {
 		return explain(err)
 	}
 	for slot := range verbs.ReceiveDepth {
@@ -141,15 +166,28 @@ func (s *conn) probe(session wire.Key, dialer bool, theirs wire.Offer) error {
 			s.mu.Lock()
 			s.post(verbs.Work{Opcode: verbs.Write, Span: s.slots.span(probeOut*wire.SendSize, wire.SendSize), Address: theirs.Probe, Key: theirs.ProbeKey})
 			s.mu.Unlock()
+			defer awake.AfterFunc(probeWithin, s.insistOnProbe)()
 			fallthrough
 		default:
 			err = s.await(s.writable, s.TryWrite)
 		}
 		if err != nil {
-			return fmt.Errorf("the probe on %s failed: %w", s.port, err)
+			return fmt.Errorf("the probe on %s failed: %w", s.port.Name, err)
 		}
 	}
 	return nil
+}
+
+// probeWithin is how long the peer's NIC has to answer. Its own retries would hold a job's start up on a path that leads nowhere.
+const probeWithin = 2 * time.Second
+
+func (s *conn) insistOnProbe() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.step(false); s.reaped == 0 {
+		s.fail(verbs.ErrUnanswered)
+	}
+	s.ring()
 }
 
 // await moves one byte. The socket's deadline ends the wait.

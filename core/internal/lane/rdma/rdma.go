@@ -53,6 +53,7 @@ type Port struct {
 	nic    *nic
 	number uint8
 	first  verbs.Port // a port that is down has no addresses to tell where it belongs
+	conns  sync.Map   // of *conn
 }
 
 // New opens the NICs that the filter chooses.
@@ -101,10 +102,21 @@ func (l *Lane) add(d *verbs.Device) (refusals error) {
 	}
 	if len(n.ports) == 0 {
 		d.Close()
-	} else {
-		l.nics = append(l.nics, n)
+		return refusals
 	}
-	return refusals
+	l.nics = append(l.nics, n)
+	return errors.Join(refusals, d.OnDown(n.abandon))
+}
+
+// abandon ends the connections on a port that has gone down. Their sockets tell the peers.
+func (n *nic) abandon(port uint8) {
+	for _, p := range n.ports {
+		for s := range p.conns.Range {
+			if p.number == port {
+				s.(*conn).abandon(fmt.Errorf("it %w", ErrDown))
+			}
+		}
+	}
 }
 
 // ErrDown means that a port is not active.
@@ -153,13 +165,18 @@ func (l *Lane) Near(g gpu.GPU) wire.NICs {
 	}
 	chosen := topology.Fastest(all)
 	if g != nil {
-		chosen = topology.Nearest(filepath.Join(l.nics[0].Sysfs, "../../.."), g.BusAddress(), all)
+		chosen = topology.Nearest(l.sysfs(), g.BusAddress(), all)
 	}
 	for _, i := range chosen {
 		l.near[g] |= 1 << i
 	}
 	return l.near[g]
 }
+
+func (l *Lane) sysfs() string { return filepath.Join(l.nics[0].Sysfs, "../../..") }
+
+// Pairs implements lane.Fabric.
+func (l *Lane) Pairs() int { return l.RDMA.Pairs }
 
 // Info implements lane.Lane.
 func (*Lane) Info() lane.Info { return lane.Info{Name: "rdma", Traffic: metrics.RDMA} }
