@@ -190,6 +190,10 @@ bench-host: out/host.test out/codec.test
 bench-ranks:
 	$(GO) test ./core/internal/comm -run - -bench ManyRanks -benchtime 1x
 
+.PHONY: bench-proxy
+bench-proxy: rig
+	$(GO) test -c -o out/connector.test ./core/internal/connector
+	taskset -c 0 out/connector.test -test.run - -test.bench Proxy -test.count 5
 bench-simulation:
 	$(GO) test ./core/internal/sched -run - -bench SimulatedClusters -benchtime 1x
 

@@ -17,6 +17,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane/all"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/netif"
+	"github.com/hetlink/hetlink/core/internal/process"
 	"github.com/hetlink/hetlink/core/internal/sockdir"
 	"github.com/hetlink/hetlink/internal/config"
 	"github.com/hetlink/hetlink/internal/report"
@@ -58,6 +59,9 @@ func RDMAPorts(cfg config.Config) (names []string, err error) {
 
 // Lanes returns the bytes that each has carried. A communicator's are all in them once that is closed.
 func Lanes() []report.Lane { return metrics.Report() }
+
+// Peers returns those of the process's communicators.
+func Peers() []report.Peer { return process.Peers() }
 
 // GPU is one with its memory.
 type GPU = gpu.GPU

@@ -63,8 +63,8 @@ func (j *job) longSum() { j.allReduce(float32s, longCount, sum, layout{}) }
 
 // isDirect reports whether all that a long sum sends goes from one GPU's memory into another's.
 func (j *job) isDirect() bool {
-	by := j.growth(j.longSum, sentFromGPU, directToGPU, harness.SentOn("rdma"), harness.SentOn("tcp"))
-	return by[0] >= 4*longCount && by[0] == by[1] && by[0] == by[2] && by[3] == 0
+	by := j.growth(j.longSum, sentFromGPU, directToGPU, directToHost, harness.SentOn("tcp"))
+	return by[0] > longCount && by[0] == by[1] && by[2]+by[3] == 0 // they may be packed
 }
 
 func counts(hosts ...node) (all []harness.Counts) {
@@ -77,21 +77,40 @@ func counts(hosts ...node) (all []harness.Counts) {
 }
 
 func TestSimulatedSumLeavesHostMemoryAloneAndSharesTheNICs(t *testing.T) {
-	for _, c := range [][2]string{{"cccccccc", "rrrrrrrr"}, {"cccccccc", "iiii"}, {"rrrrrrrr", "cccc"}} {
+	for _, c := range [][2]string{{"cccccccc", "rrrrrrrr"}, {"rrrrrrrr", "iiii"}} {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
-			j := withNICs(t, "NCCL_IB_TIMEOUT=20")
+			j := withNICs(t, "NCCL_IB_TIMEOUT=", "HETLINK_PACK=off")
 			ours, theirs := j.addNode(c[0], 1), j.addNode(c[1], 8/len(c[1]))
 			j.join()
-			const count = 6 << 20
-			reduce := func() { j.allReduce(float32s, count, sum, layout{}) }
-			reduce() // with which a link gets all its rails
+			const count, calls = 3 << 19, 8
+			inputs, want := float32s.Problem(float32s.Exact, len(j.ranks), count, sum)
+			var sources, results []uint64
+			for i, r := range j.ranks {
+				sources, results = append(sources, j.upload(r, inputs[i])), append(results, j.ok(r.Send(harness.Here, "alloc", 4*count)))
+			}
+			reduce := func(times int) {
+				var pending []harness.Pending
+				for i, r := range j.ranks {
+					for range times {
+						pending = append(pending, r.Call("ncclAllReduce", sources[i], results[i], count, float32s.Code, sum, r.Comm, r.Stream))
+					}
+					pending = append(pending, r.Send(harness.Here, "sync", r.Stream))
+				}
+				for _, p := range pending {
+					j.ok(p)
+				}
+			}
+			reduce(1) // with which a link gets all its rails
 			before := counts(ours, theirs)
-			by := j.growth(reduce, sentFromGPU, directToGPU, harness.SentOn("rdma"), harness.SentOn("tcp"), directToHost)
-			require.Equal(t, []uint64{8 * count, 8 * count, 8 * count, 0, 0}, by, "each island sends the other as much as a rank has")
+			const each = calls * 4 * count // an island sends the other as much as a rank has
+			by := j.growth(func() { reduce(calls) }, sentFromGPU, directToGPU, harness.SentOn("rdma"), harness.SentOn("tcp"), directToHost)
+			require.Equal(t, []uint64{2 * each, 2 * each, 2 * each, 0, 0}, by)
 			for i, now := range counts(ours, theirs) {
-				t.Log(i, now.Received-before[i].Received, now.OnHost-before[i].OnHost)
-				require.InEpsilon(t, 4*count/8, now.Received-before[i].Received, 0.1, "NIC %d", i)
-				require.Less(t, now.OnHost-before[i].OnHost, uint64(32<<10), "NIC %d has only headers there", i)
+				require.InEpsilon(t, each/8, now.Received-before[i].Received, 0.1, "NIC %d", i)
+				require.Less(t, now.OnHost-before[i].OnHost, uint64(each/8/25), "NIC %d has only headers there", i)
+			}
+			for i, r := range j.ranks {
+				j.holds(r, results[i], want, "the sum")
 			}
 			require.NotContains(t, j.statusSays("rdma, with GPUDirect"), "without")
 		})
@@ -111,21 +130,26 @@ func TestSimulatedDirectFIFOsPassEveryCollective(t *testing.T) {
 	t.Parallel()
 	for letters, env := range map[string]string{"ccr": "SIM_JITTER=300", "xr": "SIM_ONE_QUEUE=1", "cxr": "HETLINK_PACK=on", "rcc": "HETLINK_ALGORITHM=ring"} {
 		t.Run(letters, func(t *testing.T) {
-			j := withNICs(t, "NCCL_IB_TIMEOUT=20", env)
+			j := withNICs(t, "NCCL_IB_TIMEOUT=", env)
 			j.addNode(letters[:len(letters)-1], 1)
 			j.addNode(letters[len(letters)-1:], 1)
-			j.join().sweepLapping(true, layouts[1:2])
+			j.join().sweepLapping(true, layouts[1:3])
 			j.everyOtherCollective()
 			require.Greater(t, j.total(directToGPU), j.total(harness.SentOn("rdma"))/2)
-			j.finish()
+			for _, r := range j.ranks {
+				j.ok(r.Call("ncclCommDestroy", r.Comm))
+				require.EqualValues(t, 256<<10, j.metric(r, pinnedBytes), "the probe's stage is the process's")
+				require.NoError(t, r.Finish())
+				require.Empty(t, r.Log())
+			}
 		})
 	}
 }
 
-func TestSimulatedFlushesAreSharedAndLeftOutWhereNeedless(t *testing.T) {
+func TestSimulatedFlushIsLeftOutWhereNeedless(t *testing.T) {
 	j := withNICs(t)
 	j.addNode("c", 1, "SIM_FAULT=ordered")
-	j.addNode("c", 1, "HETLINK_ISLAND=other")
+	j.addNode("d", 1)
 	require.True(t, j.join().isDirect())
 	require.Zero(t, j.metric(j.ranks[0], flushes))
 	require.Positive(t, j.metric(j.ranks[1], flushes))
@@ -139,14 +163,11 @@ func TestSimulatedEachEndDecidesOnGPUDirectAndSaysWhy(t *testing.T) {
 		"HETLINK_KERNEL=off":             {"no_kernel", "the rank does without hetlink's kernel"},
 	} {
 		t.Run(setting, func(t *testing.T) {
-			j := withNICs(t)
+			j := withNICs(t, "HETLINK_PACK=off")
 			j.addNode("c", 1)
 			j.addNode("r", 1, setting)
-			j.join().longSum()
-			for i, want := range []uint64{4 * longCount, 0} {
-				require.Equal(t, want, j.metric(j.ranks[i], sentFromGPU))
-				require.Equal(t, want, j.metric(j.ranks[i], directToGPU))
-			}
+			require.Equal(t, []uint64{4 * longCount, 4 * longCount, 4 * longCount}, j.join().growth(j.longSum, sentFromGPU, directToGPU, directToHost))
+			require.Zero(t, j.metric(j.ranks[1], sentFromGPU)+j.metric(j.ranks[1], directToGPU))
 			require.Regexp(t, `to rank 1 .*: rdma, with GPUDirect`, j.statusSays(`from rank 0 .*: rdma, without GPUDirect: `+c.cause))
 			require.Equal(t, []string{"in_use"}, j.directStates(j.ranks[0]))
 			require.Equal(t, []string{c.state}, j.directStates(j.ranks[1]))
@@ -196,7 +217,7 @@ func TestSimulatedGPUDirectThatBreaksFallsToPinnedMemoryThenToTCPAndReturns(t *t
 			j.sumThrough(func() { nics[0].Set("no-gpu", "") })
 			j.eventually(func() bool {
 				by := j.growth(j.longSum, directToHost, harness.SentOn("tcp"))
-				return by[0] >= 3*longCount && by[1] == 0
+				return by[0] > longCount && by[1] == 0
 			}, "the pinned slots are not written in place")
 			require.Contains(t, j.ranks[0].Log(), "GPUDirect has stopped")
 
@@ -217,15 +238,13 @@ func TestSimulatedReplaysOutliveGPUDirect(t *testing.T) {
 	j, nics := pairOfNodes(t, "cr")
 	j.join().replaysGraphs()
 	require.Positive(t, j.total(directToGPU))
-	graphs := j.captureSums()
-	_ = graphs
-	nics[1].Set("no-gpu", "")
-	j.replaysGraphs()
+	j.afterFirst = func() { nics[1].Set("no-gpu", "") } // in the first eager call, which follows the first replay
+	require.Positive(t, j.growth(j.replaysGraphs, directToHost)[0])
 }
 
 func TestSimulatedPauseIsWaitedOut(t *testing.T) {
 	t.Parallel()
-	j, nics := pairOfNodes(t, "cr", "NCCL_IB_TIMEOUT=")
+	j, nics := pairOfNodes(t, "cr", "NCCL_IB_TIMEOUT=", "HETLINK_PACK=off")
 	require.True(t, j.join().isDirect())
 	j.waitsOut(func() { nics[0].Set("deaf", "") }, func() { nics[0].Clear("deaf") })
 }

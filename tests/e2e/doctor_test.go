@@ -153,3 +153,15 @@ func TestGPUDoctor(t *testing.T) {
 	require.True(t, os.SameFile(want, got), "PyTorch does not load %s", nccl)
 	require.NotContains(t, fmt.Sprint(e.Findings), " error ")
 }
+
+func TestDoctorSaysWhetherCollectivesUseGPUDirect(t *testing.T) {
+	t.Parallel()
+	for setting, says := range map[string]string{
+		"NCCL_NET_GDR_LEVEL=SYS": `GPUDirect passed its probe on cuda GPU 1, and collectives use it`,
+		"NCCL_NET_GDR_LEVEL=":    `on cuda GPU 0, but collectives do without it: the way to sim0 is SYS`,
+		"SIM_FAULT=lost-writes":  `no NIC reaches the memory of cuda GPU 0: .*probe came back damaged`,
+	} {
+		env := withSimNIC(t, withSimCUDA("HETLINK_LANES=rdma", "NCCL_NET_GDR_LEVEL=SYS", setting), harness.Sim("cuda"))
+		require.Regexp(t, says, strings.Join(strings.Fields(output(t, hetlink(t, env, "doctor"))), " "))
+	}
+}

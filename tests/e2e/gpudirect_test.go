@@ -138,3 +138,38 @@ func TestSimulatedPluginKeepsItsPromisesOnRDMA(t *testing.T) {
 		require.Len(t, end.lines("moved"), 3, "later connections work")
 	}
 }
+
+func TestSimulatedRegistrationIsKeptUntilItsMemoryIsFreed(t *testing.T) {
+	eachOf(t, gpus, func(j *job, kind harness.Kind) {
+		j = withRDMA(j.TB)
+		from, to := j.add(harness.Host), j.add(kind)
+		lookups := func() [2]uint64 {
+			return [2]uint64{j.metric(to, `hetlink_rdma_cache_lookups_total{result="hit"}`), j.metric(to, `hetlink_rdma_cache_lookups_total{result="miss"}`)}
+		}
+		a, b := j.connect(from, to)
+		c, d := j.connect(from, to)
+		pass := func(from, to end, room uint64) {
+			j.messages++
+			data := noise(directSize, j.messages)
+			receive := j.post(to, "receive", room, directSize)
+			j.ok(from.wait(j.post(from, "send", j.upload(from.Rank, data), directSize)))
+			j.ok(to.wait(receive))
+			j.holds(to.Rank, room, data, "the message")
+		}
+		room := j.ok(to.Send(harness.Here, "alloc", directSize))
+		pass(a, b, room)
+		pass(a, b, room)
+		pass(c, d, room)
+		require.Equal(j, [2]uint64{2, 1}, lookups(), "channels share it")
+
+		j.ok(to.Send(harness.Here, "free", room))
+		require.Equal(j, room, j.ok(to.Send(harness.Here, "alloc", directSize)), "the address has not come back")
+		pass(a, b, room)
+		require.Equal(j, [2]uint64{2, 2}, lookups())
+
+		j.ok(to.API("hetlink_deregister", room, directSize))
+		pass(a, b, room)
+		require.Equal(j, [2]uint64{2, 3}, lookups())
+		require.EqualValues(j, 5*directSize, j.metric(to, directToGPU))
+	})
+}

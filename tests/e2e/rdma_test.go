@@ -85,7 +85,7 @@ func TestRDMAStagesAGPUThatItCannotReach(t *testing.T) {
 	j.carriedOnly(a.Rank, "rdma")
 	require.Zero(t, j.metric(b.Rank, directToGPU))
 	require.EqualValues(t, 70_000+4<<20, j.metric(b.Rank, directToHost), "into the stage")
-	require.Regexp(t, `GPUDirect RDMA is off; staging through pinned memory.*by dma-buf: .*peer-memory module: ibv_reg_mr: bad address`, b.Log())
+	require.Regexp(t, `GPUDirect RDMA is off; staging through pinned memory.*by dma-buf: .*peer-memory module: ibv_reg_mr_iova2: bad address`, b.Log())
 }
 
 func (j *job) carriedOnly(r *harness.Rank, lane string) {

@@ -39,8 +39,8 @@ func sharedDir(t testing.TB) string {
 var remote = built("tests/rdma/remote.sh")
 
 // betweenGuests starts a rank in each.
-func betweenGuests(t testing.TB, here, there harness.Kind) *job {
-	j := newJob(t, harness.Lanes("rdma"), "HETLINK_IFNAME=eth0")
+func betweenGuests(t testing.TB, here, there harness.Kind, env ...string) *job {
+	j := newJob(t, append(env, harness.Lanes("rdma"), "HETLINK_IFNAME=eth0")...)
 	j.options.Dir = sharedDir(t)
 	j.add(here)
 	j.options.Wrapper = []string{remote}
@@ -65,6 +65,23 @@ func TestSoftRoCEPortThatGoesDownFailsOverToTCPAndBack(t *testing.T) {
 	down, up := func() { setPort(t, "down") }, func() { setPort(t, "up") }
 	j.survives(a, b, 24, down, up)
 	j.survives(b, a, 24, down, up)
+}
+
+// The simulated GPUs' memory is the host's here, so that Soft-RoCE registers it.
+func TestSoftRoCEWritesFromGPUToGPUThroughAPauseAndAnOutage(t *testing.T) {
+	j := betweenGuests(t, harness.SimCUDA, harness.SimROCm6, "SIM_STAND_IN=1", "NCCL_NET_GDR_LEVEL=SYS", "HETLINK_PACK=off").join()
+	t.Cleanup(func() { setPort(t, "up") })
+	require.True(t, j.isDirect())
+	require.Positive(t, j.total(flushes))
+
+	neighbour := func(args ...string) func() {
+		return func() { output(t, exec.Command("arp", args...)) }
+	}
+	j.waitsOut(neighbour("-s", "10.0.1.2", "02:00:00:00:00:99"), neighbour("-d", "10.0.1.2"))
+
+	require.Positive(t, j.growth(func() { j.sumThrough(func() { setPort(t, "down") }) }, harness.SentOn("tcp"))[0])
+	setPort(t, "up")
+	j.eventually(j.isDirect, "GPUDirect does not return")
 }
 
 func TestSoftRoCEDeviceIsNotKeptByAForkedChild(t *testing.T) {

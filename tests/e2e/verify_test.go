@@ -90,6 +90,9 @@ func TestVerifyPassesOnEachSimulatedVendor(t *testing.T) {
 			v := verified(t, env, 0, "--late=1s", exactly(cases...))
 			v.has("ok", cases...)
 			require.Contains(t, v.text(), "hetlink    "+release.Version)
+			if name == "NVIDIA" {
+				require.Regexp(t, `collectives/nvidia1\+amd1/rdma .* MiB by GPUDirect`, v.text())
+			}
 		})
 	}
 	all.run(t, "Intel as a job has it", func(t *testing.T) {
@@ -131,6 +134,10 @@ var simulatedFaults = func() map[string]namedFault {
 		"no-dmabuf":          {direct, 0, `in one way only: .*dma_buf=false.*ibv_reg_dmabuf_mr`},
 		"no-peermem":         {direct, 0, `in one way only: .*peer_memory=false.*ibv_reg_mr`},
 		"lost-dmabuf-writes": {direct, 0, `in one way only: .*dma_buf=false.*came back damaged`},
+		"ordered":            {"collectives/nvidia0+host/rdma", 0, ``},
+		"hollow":             {direct, 1, `FAILED +messages`},
+		"no-batches":         {"conformance/nvidia0/batches", 0, ``},
+		"managed":            {near, 0, ``},
 		"old-kernel":         {direct, 0, `before Linux 5.12`},
 		"lost-writes":        {direct, 3, noDirect + `came back damaged`},
 		"stale-reads":        {direct, 3, noDirect + `came back damaged`},

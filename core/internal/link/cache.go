@@ -52,7 +52,8 @@ func (l *link) take(b lane.Buffer) (*entry, error) {
 		return e.GPU == b.GPU && e.allocation == a && e.Receives == b.Receives && !e.withdrawn.Load() && e.Address <= b.Address && b.Address+b.Size <= e.Address+e.Size
 	}); i >= 0 {
 		metrics.RegistrationHits.Add(1)
-		e, c.entries = c.entries[i], slices.Delete(c.entries, i, i+1)
+		e = c.entries[i]
+		c.entries = slices.Delete(c.entries, i, i+1)
 	} else {
 		metrics.RegistrationMisses.Add(1)
 		c.drop(func(old *entry) bool { return old.allocation != a && old.overlaps(a.Base, a.Size) }) // it has been freed

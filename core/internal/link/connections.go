@@ -56,6 +56,11 @@ func (cs *connections) install(id uint32, number uint8, conn lane.Conn, origin n
 	// Both sides thus choose the same primary, and give it back to the best path.
 	slices.SortStableFunc(cs.live, func(a, b *connection) int { return cmp.Compare(a.path.rank(), b.path.rank()) })
 	cs.regroup()
+	if s.rail != nil && p.connections == 1 {
+		for _, c := range l.channels.byID {
+			c.advertiseAgain()
+		}
+	}
 	l.node.host.Running.Go(s.reader)
 	l.node.host.Running.Go(s.writer)
 }

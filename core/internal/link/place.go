@@ -134,9 +134,9 @@ func (r *Request) onGPU() *region {
 	return nil
 }
 
-// advertise sends the address of the newest receive, if a write there would be of use.
-func (c *Channel) advertise(r *Request) {
-	h := wire.Header{Kind: wire.Place, Channel: c.id, Seq: c.posted() - 1, Offset: gpu.AddressOf(r.buf), Size: uint64(len(r.buf))}
+// advertise sends the address of a receive, if a write there would be of use.
+func (c *Channel) advertise(r *Request, seq uint64) {
+	h := wire.Header{Kind: wire.Place, Channel: c.id, Seq: seq, Offset: gpu.AddressOf(r.buf), Size: uint64(len(r.buf))}
 	switch {
 	case !r.region.Receives:
 		return
@@ -148,8 +148,17 @@ func (c *Channel) advertise(r *Request) {
 		return
 	}
 	if c.keys = r.region.Keys(c.keys[:0]); len(c.keys) > 0 {
-		r.advertised, c.granted = true, c.posted()
+		r.advertised, c.granted = true, max(c.granted, seq+1)
 		c.link.frames.urgent.Push(c.link.frames.copyFrame(h, c.keys, nil))
+	}
+}
+
+// advertiseAgain gives the peer the keys of a new rail. A FIFO's receives were posted long before.
+func (c *Channel) advertiseAgain() {
+	for i, r := range c.recvs.Items() {
+		if r.advertised && !r.begun && c.err == nil {
+			c.advertise(r, c.recvsDone+uint64(i))
+		}
 	}
 }
 
@@ -165,7 +174,7 @@ func (c *Channel) onPlace(h *wire.Header, keys []byte) {
 	if c.landings == nil {
 		c.landings = new([wire.Window]landing)
 	}
-	if at := &c.landings[h.Seq%wire.Window]; h.Seq >= at.next {
+	if at := &c.landings[h.Seq%wire.Window]; h.Seq+1 >= at.next {
 		*at = landing{next: h.Seq + 1, address: h.Offset, size: h.Size, onGPU: h.Tag&wire.PlaceOnGPU != 0, always: h.Tag&wire.PlaceAlways != 0}
 		copy(at.keys[:], keys)
 	}

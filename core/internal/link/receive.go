@@ -33,7 +33,7 @@ func (c *Channel) Receive(r *Request, buf []byte) error {
 		_ = c.fill(&early.Header, early.payload, early.cameOn) // a fresh receive cannot be at odds with a whole message
 		c.link.frames.recycle(early)
 	} else if r.region != nil {
-		c.advertise(r)
+		c.advertise(r, c.posted()-1)
 	}
 	c.grant()
 	return nil

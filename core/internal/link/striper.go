@@ -1,6 +1,7 @@
 package link
 
 import (
+	"slices"
 	"time"
 
 	"github.com/hetlink/hetlink/internal/fifo"
@@ -32,6 +33,25 @@ type gauge struct {
 	flight      float64 // bytes
 	bytes, busy float64 // and seconds
 	since       time.Time
+	lead        float64 // by how many bytes it has carried more than the carrier with the least
+}
+
+// A chunk crosses a rail in less time than its acknowledgement takes to be noticed, so a rail's rate says little. The one with the least
+// in flight takes the next chunk, which passes over a slow or congested one. Its lead counts for a few chunks, so equal rails get equal shares.
+const heaviestLead, longestLead = 4 * chunkSize, 64 * chunkSize
+
+func (g *gauge) burden() float64 { return g.flight + min(g.lead, heaviestLead) }
+
+func (st *striper) depart(on *path, bytes uint32) {
+	on.depart(bytes, time.Now())
+	on.lead += float64(bytes)
+	least := on.lead
+	for _, p := range st.carriers {
+		least = min(least, p.lead)
+	}
+	for _, p := range st.carriers {
+		p.lead = min(p.lead-least, longestLead)
+	}
 }
 
 func (g *gauge) rate() float64 { return g.bytes / max(g.busy, 1e-9) }
@@ -58,7 +78,12 @@ func (g *gauge) arrive(bytes uint32, now time.Time) {
 // always does, and another if the rest would not be done without it sooner.
 func (s *connection) mayCut() bool {
 	l, p := s.link, s.path
-	if len(l.striper.carriers) < 2 || p.isStale(time.Now()) {
+	switch {
+	case len(l.striper.carriers) < 2:
+		return true
+	case p.isRail():
+		return !slices.ContainsFunc(l.striper.carriers, func(other *path) bool { return other.burden() < p.burden() })
+	case p.isStale(time.Now()):
 		return true
 	}
 	var flight, rate, fastest float64

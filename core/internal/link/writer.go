@@ -77,7 +77,7 @@ func (s *connection) nextChunk() *frame {
 			}
 			f.cutAt = metrics.Now()
 			if f.gauged = len(l.striper.carriers) > 1; f.gauged {
-				s.path.depart(f.Length, time.Now())
+				l.striper.depart(s.path, f.Length)
 			}
 			c.schedule()
 			return f

@@ -32,11 +32,18 @@ func accounted() (all []*comm.Communicator) {
 // Metrics returns the process's metrics in the Prometheus text format.
 func Metrics() string {
 	var oldest time.Duration
-	var peers []report.Peer
 	for _, c := range accounted() {
-		oldest, peers = max(oldest, c.OldestCall()), append(peers, c.Neighbours()...)
+		oldest = max(oldest, c.OldestCall())
 	}
-	return metrics.Text(oldest, peers)
+	return metrics.Text(oldest, Peers())
+}
+
+// Peers returns those to or from which any communicator has a FIFO.
+func Peers() (all []report.Peer) {
+	for _, c := range accounted() {
+		all = append(all, c.Neighbours()...)
+	}
+	return all
 }
 
 func describe(ctx context.Context, ask string) report.Process {

@@ -19,7 +19,7 @@ struct pair {
     struct ibv_qp qp;
     struct ibv_qp_attr attr;
     int listener, in, out, threads;
-    bool closing;
+    bool working, closing;
     struct ibv_ece ece;
     struct pair *next;
     unsigned send_room, receive_room, sends_posted, sends_done, silent, receives_posted, receives_done;
@@ -157,8 +157,9 @@ static void do_next(struct pair *p) {
     struct work *w = &p->sends[p->sends_done % MOST_WORK];
     if (w->span.length > 64 << 10 && is_hollow()) w->span.length = 1;
     uint8_t *bytes = malloc(w->span.length + 1);
+    p->working = true;
     int status = perform(p, w, bytes);
-    free(bytes), p->sends_done++, p->silent++;
+    free(bytes), p->working = false, p->sends_done++, p->silent++;
     if (status || w->wr.send_flags & IBV_SEND_SIGNALED)
         complete(p->qp.send_cq, (struct ibv_wc){.wr_id = w->wr.wr_id, .status = status}, &p->send_room, p->silent), p->silent = 0;
     if (status) fail(p);
@@ -166,7 +167,7 @@ static void do_next(struct pair *p) {
 
 static void *request(void *pair) {
     struct pair *p = pair;
-    for (pthread_mutex_lock(&sim_lock); !p->closing;) p->sends_done == p->sends_posted ? (void)pthread_cond_wait(&p->qp.cond, &sim_lock) : do_next(p);
+    for (pthread_mutex_lock(&sim_lock); !p->closing;) p->working || p->sends_done == p->sends_posted ? (void)pthread_cond_wait(&p->qp.cond, &sim_lock) : do_next(p);
     return leave(p);
 }
 
@@ -243,7 +244,7 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **ba
         if (wr->send_flags & IBV_SEND_INLINE) MUST(w->span.length <= p->attr.cap.max_inline_data), memcpy(w->inlined, (void *)w->span.addr, w->span.length);
     }
     if (!is_hollow()) pthread_cond_broadcast(&qp->cond);
-    while (is_hollow() && p->sends_done != p->sends_posted) do_next(p);
+    while (is_hollow() && !p->working && p->sends_done != p->sends_posted) do_next(p);
     return pthread_mutex_unlock(&sim_lock);
 }
 

@@ -45,6 +45,7 @@ type Rank struct {
 	Vendor    string `json:"vendor"`
 	GPU       int    `json:"gpu"` // -1 for none
 	GPUDirect bool   `json:"gpudirect"`
+	Staged    string `json:"staged,omitempty"` // why its collectives over RDMA do without that
 }
 
 // Row is one operation at one size.

@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -91,6 +92,11 @@ func (r *rank) join() (err error) {
 	self := Rank{Rank: r.Rank, Vendor: r.device.Vendor(), GPU: r.device.Ordinal()}
 	self.Host, _ = os.Hostname()
 	err = r.device.Use(func() { self.GPUDirect, _ = endpoint.GPUDirect() })
+	for _, peer := range inspect.Peers() {
+		if peer.Lane == "rdma" {
+			self.Staged = cmp.Or(self.Staged, peer.Cause)
+		}
+	}
 	r.tell(event{Rank: &self})
 	return err
 }

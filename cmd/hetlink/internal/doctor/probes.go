@@ -25,8 +25,10 @@ var (
 	laneFellBack = advice{"lanes", Warning, "Jobs would work, on a slower lane.", "Fix what the message names. For more, run `HETLINK_LOG=info hetlink bench --max 1M`."}
 	laneFailed   = advice{"lanes", Error, "A job that takes this lane would fail in the same way.", "Fix what the message names, or leave the lane out of HETLINK_LANES."}
 	noKernel     = advice{"gpus", Warning, "Its collectives use the driver's copies and the CPU, which is slower.", "Fix what the message names, or report it with `hetlink verify`."}
-	noGPUDirect  = advice{"lanes", Warning, "The net plugin and channels stage GPU buffers through host memory.",
-		"Use a driver with dma-buf or load nvidia-peermem, and heed any findings on ACS, the IOMMU and the BAR. `HETLINK_LOG=info hetlink bench --max 1M` gives the cause."}
+	noGPUDirect  = advice{"lanes", Warning, "What it sends to other machines is staged through host memory.",
+		"Use a driver with dma-buf or load nvidia-peermem, and heed any findings on ACS, the IOMMU and the BAR."}
+	stagedFIFOs = advice{"lanes", Note, "Its collectives with other machines are staged through host memory.",
+		"If the cause is the distance, try NCCL_NET_GDR_LEVEL=SYS and compare with `hetlink bench`."}
 )
 
 // withoutKernel is how the core warns of a GPU that cannot run the kernel.
@@ -106,10 +108,7 @@ func (r *Report) probe(lane string, where bench.Job, over []string) {
 		return
 	}
 	for _, m := range withoutKernel.FindAllStringSubmatch(log, -1) {
-		found := fmt.Sprintf("%s GPU %s does without hetlink's kernel: %s", m[1], m[2], m[3])
-		if !slices.ContainsFunc(r.Findings, func(f Finding) bool { return f.Found == found }) {
-			r.add(noKernel, "%s", found)
-		}
+		r.addOnce(noKernel, "%s GPU %s does without hetlink's kernel: %s", m[1], m[2], m[3])
 	}
 	first, second := result.Ranks[0], result.Ranks[1]
 	switch {
@@ -125,10 +124,27 @@ func (r *Report) probe(lane string, where bench.Job, over []string) {
 		_, cause, _ := strings.Cut(strings.SplitN(log, "\n", 2)[0], "msg=")
 		r.add(laneFellBack, "%s: the bytes took another lane: %s", lane, cause)
 	}
-	if lane == "rdma" && !where.Host && first.GPUDirect {
-		r.ok("lanes", "rdma: GPUDirect passed its probe")
-	} else if lane == "rdma" && !where.Host {
-		r.add(noGPUDirect, "rdma: no NIC reaches the memory of %s GPU %d", first.Vendor, first.GPU)
+	if lane == "rdma" && !where.Host {
+		r.judgeGPUDirect(first)
+		r.judgeGPUDirect(second)
+	}
+}
+
+func (r *Report) judgeGPUDirect(rank bench.Rank) {
+	switch gpu := fmt.Sprintf("%s GPU %d", rank.Vendor, rank.GPU); {
+	case rank.GPU < 0:
+	case !rank.GPUDirect:
+		r.addOnce(noGPUDirect, "rdma: no NIC reaches the memory of %s: %s", gpu, rank.Staged)
+	case rank.Staged != "":
+		r.addOnce(stagedFIFOs, "rdma: GPUDirect passed its probe on %s, but collectives do without it: %s", gpu, rank.Staged)
+	default:
+		r.addOnce(advice{topic: "lanes", level: OK}, "rdma: GPUDirect passed its probe on %s, and collectives use it", gpu)
+	}
+}
+
+func (r *Report) addOnce(a advice, format string, args ...any) {
+	if found := fmt.Sprintf(format, args...); !slices.ContainsFunc(r.Findings, func(f Finding) bool { return f.Found == found }) {
+		r.add(a, "%s", found)
 	}
 }
 

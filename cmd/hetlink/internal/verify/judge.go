@@ -68,6 +68,7 @@ var (
 func judge(c testCase, outcomes map[int]outcome) result {
 	r, sent, trouble := result{Name: c.name, Verdict: Passed}, map[string]uint64{}, map[string]bool{}
 	var causes []string
+	var direct uint64
 	for _, number := range slices.Sorted(maps.Keys(outcomes)) {
 		o := outcomes[number]
 		if o.Skipped != "" { // whatever its peer has made of that
@@ -79,6 +80,7 @@ func judge(c testCase, outcomes map[int]outcome) result {
 		for lane, bytes := range o.Counted.Sent {
 			sent[lane] += bytes
 		}
+		direct += o.Counted.Direct
 		for series := range o.Counted.Trouble {
 			trouble[series] = true
 		}
@@ -93,6 +95,9 @@ func judge(c testCase, outcomes map[int]outcome) result {
 	}
 	if r.tally(c.lane, sent) && r.Verdict != Failed {
 		r.note(Finding, "the bytes did not take "+c.lane)
+	}
+	if direct > 0 {
+		r.Sent += ", " + humanize.IBytes(direct) + " by GPUDirect"
 	}
 	for _, series := range slices.Sorted(maps.Keys(trouble)) {
 		r.note(Finding, series+" is not 0")

@@ -132,6 +132,7 @@ func (a *attempt) play(order rank.Order, path string, hear func(rank.Event)) err
 	if a.isAcross() {
 		env = a.trial.Across(a.lane)
 	}
+	env = append(env, "NCCL_NET_GDR_LEVEL="+cmp.Or(os.Getenv("NCCL_NET_GDR_LEVEL"), "SYS")) // so that it is tried even where it would be slow
 	if a.kernel != "" {
 		env = append(env, "HETLINK_KERNEL="+a.kernel)
 	}

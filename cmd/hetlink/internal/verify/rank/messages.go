@@ -7,7 +7,7 @@ import (
 	"github.com/hetlink/hetlink/core"
 )
 
-// messages go both ways on a channel, as those of the net plugin, UCX and libfabric do. Only they use GPUDirect RDMA.
+// messages go both ways on a channel, as those of the net plugin, UCX and libfabric do.
 func (r *rank) messages() error {
 	r.begin("opening a channel")
 	channel, err := r.connect()

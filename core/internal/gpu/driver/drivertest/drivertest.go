@@ -58,7 +58,7 @@ func Exports(t *testing.T, path string, funcs []*driver.Func) {
 }
 
 // UseNICs gives what is opened next a simulated machine with a NIC for each address, unless the test runs on Soft-RoCE.
-func UseNICs(t *testing.T, addresses ...string) {
+func UseNICs(t testing.TB, addresses ...string) {
 	if harness.InGuest() {
 		return
 	}
