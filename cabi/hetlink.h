@@ -78,7 +78,7 @@ hetlink_status hetlink_wait(hetlink_request request, int timeout_ms, size_t *siz
 hetlink_status hetlink_channel_close(hetlink_channel channel);
 hetlink_status hetlink_channel_abort(hetlink_channel channel);
 
-/* A peer on this host may keep a GPU buffer that was sent to it mapped for a
+/* A peer on this host, or a NIC, may keep a GPU buffer that it has moved for a
  * while. After this it does not, so freeing the buffer returns its memory at
  * once, unless its GPU is busy for over two seconds. Results never depend on this call. */
 hetlink_status hetlink_deregister(const void *buffer, size_t size);

@@ -302,3 +302,24 @@ func TestSimulatedNICsOfTwoVendorsDoWithoutOptions(t *testing.T) {
 		require.Zero(t, nics[0][0].Counts().Agreed)
 	}
 }
+
+func TestSimulatedFIFOThatStartsOnTCPGetsGPUDirectLater(t *testing.T) {
+	j, nics := pairOfNodes(t, "cr")
+	j.join().sumThrough(func() { nics[1].Set("deaf", "") }) // after the GPUs' probes
+	require.False(t, j.join().isDirect())
+	nics[1].Clear("deaf")
+	j.eventually(j.isDirect, "the FIFO keeps to pinned memory")
+}
+
+func TestSimulatedRailThatPausesHoldsUpNoOther(t *testing.T) {
+	both, nics := machines(t, "10.0.0.%d", "10.1.0.%d")
+	j := withNICs(t, "NCCL_IB_TIMEOUT=", "NCCL_IB_QPS_PER_CONNECTION=1", "HETLINK_TIMEOUT=1h")
+	a, b := j.across(both, harness.Host)
+	j.comesToUse(a, b, nics[1], "sim0 sim1")
+	nics[1][1].Set("deaf", "")
+	const size = 32 << 20
+	before, p := nics[1][0].Carried(), j.prepare(a.Rank, b.Rank, size)
+	j.post(b, "receive", p.result, size)
+	j.post(a, "send", p.source, size)
+	require.Eventually(t, func() bool { return nics[1][0].Carried()-before > size*3/4 }, 20*time.Second, 10*time.Millisecond, "the NIC gives up only after 34 s")
+}

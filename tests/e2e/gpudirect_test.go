@@ -167,7 +167,7 @@ func TestSimulatedRegistrationIsKeptUntilItsMemoryIsFreed(t *testing.T) {
 		pass(a, b, room)
 		require.Equal(j, [2]uint64{2, 2}, lookups())
 
-		j.ok(to.API("hetlink_deregister", room, directSize))
+		j.ok(to.API("deregister", room, directSize))
 		pass(a, b, room)
 		require.Equal(j, [2]uint64{2, 3}, lookups())
 		require.EqualValues(j, 5*directSize, j.metric(to, directToGPU))

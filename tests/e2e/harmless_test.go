@@ -91,7 +91,7 @@ func TestLibrariesExportOnlyTheirAPI(t *testing.T) {
 		"libhetlink-preload.so": "^(p?(nccl|msccl)[A-Z]|(dlsym|hetlink_private_vendor)$)", "libhetlink.so": "^hetlink_(private_|(" + strings.Join(declared(t), "|") + ")$)",
 		"libnccl-net-hetlink.so": `^nccl(Net|Tuner)Plugin_v\d+$`, "librccl-net-hetlink.so": `^ncclNetPlugin_v\d+$`,
 		"libfabric/libhetlink-fi.so": "^fi_prov_ini$", "libhetlink-ccl.so": "^oneccl[A-Z]", "libhetlink-python.so": "^hetlink_private_(load|enter|leave)$",
-		"ucx/1.22/libuct_hetlink.so.0": "^(uct_query_components|ucs_module_global_init)$",
+		"ucx/1.22/libuct_hetlink.so.0": "^(uct_query_components|ucs_module_global_init|hetlink_private_uct_join)$",
 	} {
 		library, err := elf.Open(filepath.Join(filepath.Dir(harness.Preload()), file))
 		if os.IsNotExist(err) && strings.Contains(file, "/") { // then its own tests are skipped

@@ -110,7 +110,7 @@ func TestBusyPortOrIdleScrapersDoNotFailTheJob(t *testing.T) {
 
 func TestMetricsAndAlertsPassPromtoolAndAreInTheManual(t *testing.T) {
 	t.Parallel()
-	text := scrape(t, newJob(t, "HETLINK_METRICS="+freePort(t)).join(hosts(2)...).endpoints()[0])
+	text := scrape(t, newJob(t, "HETLINK_METRICS="+freePort(t), harness.Lanes("tcp")).join(harness.SimCUDA, harness.Host).endpoints()[0])
 	promtool(t, text, "check", "metrics")
 	promtool(t, "", "check", "rules", built("dist/share/hetlink/alerts.yml"))
 	promtool(t, "", "test", "rules", built("tests/e2e/testdata/alerts_test.yml"))

@@ -135,7 +135,7 @@ var simulatedFaults = func() map[string]namedFault {
 		"no-peermem":         {direct, 0, `in one way only: .*peer_memory=false.*ibv_reg_mr`},
 		"lost-dmabuf-writes": {direct, 0, `in one way only: .*dma_buf=false.*came back damaged`},
 		"ordered":            {"collectives/nvidia0+host/rdma", 0, ``},
-		"hollow":             {direct, 1, `FAILED +messages`},
+		"hollow":             {direct, 1, `wrong result: .* are as before the call`},
 		"no-batches":         {"conformance/nvidia0/batches", 0, ``},
 		"managed":            {near, 0, ``},
 		"old-kernel":         {direct, 0, `before Linux 5.12`},

@@ -1,7 +1,6 @@
 package connector
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"sync"
@@ -73,6 +72,8 @@ type onGPU struct {
 	slots  []byte // which the CPU never touches
 	away   uint64 // from the pinned ones
 	misses atomic.Bool
+	// For a recall, which holds up its link. The peer gives a connection up after half the time-out.
+	patience time.Duration
 
 	// The proxy's own.
 	until, rest time.Duration
@@ -84,7 +85,7 @@ func (s setup) tryDirect(obstacle *Obstacle) {
 	if s.short || s.Asks() || s.FIFO.SlotSize <= mostPinned || s.FIFO.SlotSize > wire.MaxPacked || s.Channel().Lane().Local {
 		return
 	}
-	if obstacle == nil && !s.Channel().CanPlace() {
+	if obstacle == nil && !s.Channel().MayPlace() {
 		obstacle = noRail
 	}
 	if s.obstacle.Store(obstacle); obstacle != nil {
@@ -97,8 +98,12 @@ func (s setup) tryDirect(obstacle *Obstacle) {
 		var release func()
 		if release, err = s.Channel().Register(lane.Buffer{Address: address, Size: size, Receives: !s.Sends, GPU: g}); err == nil {
 			s.held = append(s.held, free, release)
-			s.onGPU = &onGPU{slots: gpu.BytesAt(address, size), away: address - s.FIFO.Data}
-			s.FIFO.Offer(s.onGPU.away)
+			s.onGPU = &onGPU{slots: gpu.BytesAt(address, size), away: address - s.FIFO.Data, patience: s.peers.Node.Timeout() / 3}
+			if s.Channel().CanPlace() {
+				s.FIFO.Offer(s.onGPU.away)
+			} else {
+				s.obstacle.Store(noRail)
+			}
 			s.Channel().PollAll()
 			return
 		}
@@ -142,7 +147,7 @@ func (p *pump) steer() bool {
 	}
 	if p.obstacle.Store(is); is == nil {
 		p.fifo.Offer(d.away)
-	} else if p.fifo.Offer(0); was == nil {
+	} else if p.fifo.Offer(0); is == missed && was == nil { // the link tells of a rail's end, unless the peer has only left
 		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
 		broken.Do(func() {
 			go logging.Log.Warn("GPUDirect has stopped; staging through pinned memory, and trying it again", "peer", p.channel.Peer(), "cause", is.Cause)
@@ -178,21 +183,29 @@ func (r *recaller) recall(p *pump, slot uint64) ([]byte, error) {
 	r.Lock()
 	defer r.Unlock()
 	chunk, pinned := p.fifo.Chunk(slot), p.FIFO.Data+slot*uint64(p.fifo.SlotSize)
-	if err := r.await(p.channel); err != nil { // for an earlier one that was given up
+	if err := r.await(p); err != nil { // for an earlier one that was given up
 		return nil, err
 	}
 	r.words.Recall(pinned, pinned+p.onGPU.away, uint64(len(chunk)))
-	return chunk, r.await(p.channel)
+	return chunk, r.await(p)
 }
 
-var errAborted = fault.Remote.Errorf("the call was aborted")
+var (
+	errAborted  = fault.Remote.Errorf("the call was aborted")
+	errNoKernel = fault.Device.Errorf("no NIC can read it, and its kernel does not answer")
+)
 
-func (r *recaller) await(on *link.Channel) error {
+func (r *recaller) await(p *pump) (err error) {
 	var backoff spin.Backoff
 	defer backoff.Reset()
 	for ; r.words.IsRecalling(); backoff.Pause() {
-		if err := on.Err(); err != nil || r.words.Control.Load()&gpu.Abort != 0 {
-			return fmt.Errorf("a chunk is left on the GPU: %w", cmp.Or(err, errAborted))
+		if err = p.channel.Err(); err == nil && r.words.Control.Load()&gpu.Abort != 0 {
+			err = errAborted
+		} else if err == nil && backoff.Waited() > p.onGPU.patience {
+			err = errNoKernel
+		}
+		if err != nil {
+			return fmt.Errorf("a chunk is left on the GPU: %w", err)
 		}
 	}
 	return nil

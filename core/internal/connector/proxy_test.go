@@ -13,6 +13,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/hetlink/hetlink/core/internal/bootstrap"
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/cuda"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
@@ -59,8 +60,8 @@ func newDirectFIFO(b testing.TB) *directFIFO {
 	require.NoError(b, err)
 
 	proxy := new(Proxy)
-	end := func(channel *link.Channel, sends bool) *Connector {
-		s := setup{Connector: new(Connector), device: device}
+	end := func(node *link.Node, channel *link.Channel, sends bool) *Connector {
+		s := setup{Connector: new(Connector), device: device, peers: &bootstrap.Peers{Node: node}}
 		s.Sends, s.FIFO.Geometry = sends, g
 		s.channel.Store(channel)
 		pinned, err := gpu.NewPinned(device, g.FIFOSize())
@@ -78,7 +79,7 @@ func newDirectFIFO(b testing.TB) *directFIFO {
 		})
 		return s.Connector
 	}
-	return &directFIFO{from: end(dialed, true), to: end(accepted, false), proxy: proxy, device: device}
+	return &directFIFO{from: end(nodes[0], dialed, true), to: end(nodes[1], accepted, false), proxy: proxy, device: device}
 }
 
 // pass calls fill before it raises a chunk's flag, and take as soon as it sees the flag at the other end.
@@ -119,6 +120,20 @@ func TestChunkIsInTheGPUWhenItsFlagIs(t *testing.T) {
 		require.NoError(t, space.Copy(stage.Address, slot(f.to, n), size, harness.Patience, nil))
 		require.True(t, bytes.Equal(reference.Noise(size, int(n)), stage.Bytes[:size]), "chunk %d has stale bytes", n)
 	})
+}
+
+func TestChunkThatNeitherNICNorKernelMovesIsAnError(t *testing.T) {
+	t.Setenv("HETLINK_TIMEOUT", "3")
+	f := newDirectFIFO(t)
+	status, err := gpu.NewStatus(f.device, 0)
+	require.NoError(t, err)
+	f.proxy.Serve(status.Words)
+	require.NoError(t, os.WriteFile(filepath.Join(os.Getenv("SIM_SYSFS"), "class/infiniband/sim0/no-gpu"), nil, 0o600))
+	f.from.FIFO.Away(0).Store(f.from.onGPU.away)
+	f.from.FIFO.Publish(0, 100_000, 0)
+	f.proxy.Step()
+	require.Eventually(t, func() bool { return f.from.Channel().Err() != nil }, harness.Patience, time.Millisecond)
+	require.ErrorIs(t, f.from.Channel().Err(), errNoKernel)
 }
 
 // TestSimulatedNICShowsABrokenRule builds that test against a lane that breaks one.

@@ -64,6 +64,8 @@ type Registration interface {
 	Fetch(to, part []byte) error
 	// Withdraw returns once no connection can touch it. A write that is under way breaks its connection.
 	Withdraw()
+	// Renew does that too, and then gets new keys.
+	Renew()
 	// Close withdraws it and lets go of the memory.
 	Close()
 }

@@ -3,7 +3,6 @@ package link
 import (
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -30,12 +29,19 @@ type entry struct {
 	allocation gpu.Allocation
 	users      int
 	idleSince  time.Duration
-	withdrawn  atomic.Bool
+	keyless    bool // and so of no use to anybody else
 }
 
-func (e *entry) Withdraw() {
-	e.withdrawn.Store(true)
-	e.Registration.Withdraw()
+// revoke voids the keys that the peer has. Any other users get new ones. The caller holds the link's mu.
+func (l *link) revoke(e *entry) {
+	l.cache.mu.Lock()
+	defer l.cache.mu.Unlock()
+	if e.keyless = e.users < 2; e.keyless {
+		e.Withdraw()
+	} else {
+		e.Renew()
+		l.advertiseAgain()
+	}
 }
 
 // take returns nil for a buffer that is not in one allocation.
@@ -49,7 +55,7 @@ func (l *link) take(b lane.Buffer) (*entry, error) {
 	defer c.mu.Unlock()
 	e := &entry{Buffer: b, allocation: a}
 	if i := slices.IndexFunc(c.entries, func(e *entry) bool {
-		return e.GPU == b.GPU && e.allocation == a && e.Receives == b.Receives && !e.withdrawn.Load() && e.Address <= b.Address && b.Address+b.Size <= e.Address+e.Size
+		return e.GPU == b.GPU && e.allocation == a && e.Receives == b.Receives && !e.keyless && e.Address <= b.Address && b.Address+b.Size <= e.Address+e.Size
 	}); i >= 0 {
 		metrics.RegistrationHits.Add(1)
 		e = c.entries[i]
@@ -57,12 +63,24 @@ func (l *link) take(b lane.Buffer) (*entry, error) {
 	} else {
 		metrics.RegistrationMisses.Add(1)
 		c.drop(func(old *entry) bool { return old.allocation != a && old.overlaps(a.Base, a.Size) }) // it has been freed
-		if e.Registration, err = l.node.fabric.Register(l.fabric, b); err != nil {
+		if err = l.fill(e); err != nil || e.keyless {                                                // the idle ones may have used up the GPU's BAR
+			if c.drop(func(*entry) bool { return true }); err == nil {
+				e.Close()
+			}
+			err = l.fill(e)
+		}
+		if err != nil {
 			return nil, err
 		}
 	}
 	e.users, c.entries = e.users+1, append(c.entries, e)
 	return e, nil
+}
+
+func (l *link) fill(e *entry) (err error) {
+	e.Registration, err = l.node.fabric.Register(l.fabric, e.Buffer)
+	e.keyless = err == nil && l.conns.isOnRail() && len(e.Keys(nil)) == 0
+	return err
 }
 
 func (e *entry) overlaps(address, size uint64) bool {
@@ -80,7 +98,7 @@ func (l *link) giveUp(e *entry, lingers bool) {
 	}
 	c.drop(func(other *entry) bool {
 		idle--
-		return idle >= mostIdle || (other == e && (!lingers || c.closed || e.withdrawn.Load()))
+		return idle >= mostIdle || (other == e && (!lingers || c.closed || e.keyless))
 	})
 	if c.expiry == nil && len(c.entries) > 0 {
 		c.expireLater(patience)

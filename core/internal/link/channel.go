@@ -59,6 +59,9 @@ func (c *Channel) Lane() lane.Info { return *c.link.conns.current() }
 // CanPlace reports whether that lane writes registered memory in place.
 func (c *Channel) CanPlace() bool { return c.link.conns.isOnRail() }
 
+// MayPlace reports whether it could do so later.
+func (c *Channel) MayPlace() bool { return c.link.fabric != nil }
+
 // PollAll has a caller that polls move the large chunks too, while they are placed. That takes it less time than waking a goroutine.
 func (c *Channel) PollAll() { c.link.poller.places.Store(true) }
 

@@ -99,14 +99,14 @@ func (c *Channel) release(connections []*connection) {
 	c.outlastLoans()
 	l.mu.Lock()
 	defer l.unlock()
-	for _, region := range c.regions {
-		region.withdraw(c)
-	}
 	// The Close may have overtaken acknowledgements on other connections.
 	for c.sends.Len() > 0 && c.sends.At(0).seq < c.peerHas {
 		r := c.sends.Pop()
 		l.conns.current().Traffic.Sent.Add(r.size - r.moved)
 		r.complete(nil)
+	}
+	for _, region := range c.regions {
+		region.withdraw(c)
 	}
 	c.undelivered = c.sends.Len() > 0 || (c.eagerOut > 0 && c.peerHas < c.nextSeq)
 	for c.sends.Len() > 0 {

@@ -72,6 +72,7 @@ type connection struct {
 	current           *frame // being written; changing it takes writing too
 	bulky             bool   // it is for large chunks
 	idle              bool   // the writer would take a large chunk
+	full              bool   // a rail has no room for the current one
 	silence           time.Duration
 	delivered         uint64 // bytes, at the last check
 	still, unanswered int    // checks since that changed; of those, with an answer due
@@ -87,6 +88,7 @@ func (s *connection) lose(cause error) {
 
 func (s *connection) stop(cause error) {
 	l := s.link
+	s.stepAside()
 	s.reading.Lock()
 	// A write fails as soon as the peer has exited, with its last messages unread.
 	for i := 0; i < lastBatches && l.ctx.Err() == nil && s.read(batch); {

@@ -57,9 +57,7 @@ func (cs *connections) install(id uint32, number uint8, conn lane.Conn, origin n
 	slices.SortStableFunc(cs.live, func(a, b *connection) int { return cmp.Compare(a.path.rank(), b.path.rank()) })
 	cs.regroup()
 	if s.rail != nil && p.connections == 1 {
-		for _, c := range l.channels.byID {
-			c.advertiseAgain()
-		}
+		l.advertiseAgain()
 	}
 	l.node.host.Running.Go(s.reader)
 	l.node.host.Running.Go(s.writer)

@@ -46,7 +46,7 @@ func (r *region) withdraw(c *Channel) {
 	if r.shared == nil {
 		r.Withdraw()
 	} else if slices.ContainsFunc(c.recvs.Items(), uses) || slices.ContainsFunc(c.sends.Items(), uses) {
-		r.shared.Withdraw()
+		c.link.revoke(r.shared)
 	}
 }
 
@@ -153,11 +153,13 @@ func (c *Channel) advertise(r *Request, seq uint64) {
 	}
 }
 
-// advertiseAgain gives the peer the keys of a new rail. A FIFO's receives were posted long before.
-func (c *Channel) advertiseAgain() {
-	for i, r := range c.recvs.Items() {
-		if r.advertised && !r.begun && c.err == nil {
-			c.advertise(r, c.recvsDone+uint64(i))
+// advertiseAgain gives the peer new keys. A FIFO's receives were posted long before. The caller holds mu.
+func (l *link) advertiseAgain() {
+	for _, c := range l.channels.byID {
+		for i, r := range c.recvs.Items() {
+			if r.region != nil && !r.begun && c.err == nil {
+				c.advertise(r, c.recvsDone+uint64(i))
+			}
 		}
 	}
 }

@@ -82,7 +82,9 @@ func (s *connection) mayCut() bool {
 	case len(l.striper.carriers) < 2:
 		return true
 	case p.isRail():
-		return !slices.ContainsFunc(l.striper.carriers, func(other *path) bool { return other.burden() < p.burden() })
+		return !slices.ContainsFunc(l.striper.bulky, func(other *connection) bool {
+			return !other.full && !other.dead.Load() && other.path.burden() < p.burden()
+		})
 	case p.isStale(time.Now()):
 		return true
 	}
@@ -96,6 +98,17 @@ func (s *connection) mayCut() bool {
 		return p.flight == 0
 	}
 	return p.rate() >= fastest || l.striper.hasWaiting((p.flight+chunkSize)/p.rate()*rate-flight)
+}
+
+// stepAside leaves the chunks to other rails, which may have been waiting for this connection to take its share.
+func (s *connection) stepAside() {
+	if l := s.link; s.rail != nil {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if s.full = true; l.striper.bulk.Len() > 0 {
+			l.striper.wakeBulk()
+		}
+	}
 }
 
 // hasWaiting reports whether so many bytes of large messages could be sent now.

@@ -96,7 +96,7 @@ func (s *connection) pick(takeBulk bool) bool {
 	} else {
 		defer l.unlock()
 	}
-	s.current = nil
+	s.current, s.full = nil, false
 	s.settle()
 	for out.header = out.raw[:0]; len(out.payload) == 0 && !out.placing && len(out.header) < len(out.raw); {
 		if f := s.next(takeBulk); f != nil {
@@ -217,6 +217,9 @@ func (s *connection) writer() {
 		for {
 			s.writing.Lock()
 			more, full := s.write(true)
+			if full {
+				s.stepAside()
+			}
 			if s.writing.Unlock(); !more || full {
 				return !more
 			}

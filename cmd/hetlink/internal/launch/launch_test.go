@@ -12,7 +12,7 @@ import (
 
 func newTree(t *testing.T) string {
 	tree := harness.NewSysfs(t)
-	for _, file := range strings.Fields(`libhetlink.so libhetlink-preload.so libnccl-net-hetlink.so libhetlink-ccl.so python/x
+	for _, file := range strings.Fields(`libhetlink.so libhetlink-preload.so libnccl-net-hetlink.so libhetlink-ccl.so libhetlink-mpi.so python/x
 		libfabric/libhetlink-fi.so ucx/1.16/libuct_hetlink.so.0`) {
 		tree.Write("", "lib", file)
 	}
@@ -50,7 +50,7 @@ func TestRoutesKeepWhatTheUserHad(t *testing.T) {
 		{"net", []string{"LD_LIBRARY_PATH=/a b::/c", "NCCL_NET=Socket"}, []string{"LD_LIBRARY_PATH=@:/a b::/c", "NCCL_NET=hetlink", "NCCL_NET_PLUGIN=hetlink"}, 1},
 		{"net", nil, []string{"LD_LIBRARY_PATH=@"}, 0},
 		{"torch", []string{"PYTHONPATH=src", "HETLINK_TORCH_REPLACES=gloo"}, []string{"PYTHONPATH=@/python:src", "HETLINK_TORCH_REPLACES=nccl,xccl,ccl,gloo"}, 0},
-		{"ucx", []string{"UCX_TLS=self"}, []string{"UCX_TLS=hetlink,self", "LD_PRELOAD=@/ucx/1.16/libuct_hetlink.so.0"}, 1},
+		{"ucx", []string{"UCX_TLS=self"}, []string{"UCX_TLS=hetlink,self", "LD_PRELOAD=@/ucx/1.16/libuct_hetlink.so.0:@/libhetlink-mpi.so"}, 1},
 		{"ucx", []string{"UCX_TLS=^ib"}, []string{"UCX_TLS=hetlink", "OMPI_MCA_pml=ucx"}, 1},
 		{"libfabric", []string{"FI_PROVIDER_PATH=/p"}, []string{"FI_PROVIDER_PATH=@/libfabric:/p", "FI_PROVIDER=hetlink", "CCL_ATL_TRANSPORT=ofi"}, 0},
 	} {

@@ -69,13 +69,9 @@ INLINE void plan(struct task *t, const struct launch *l, u32 from, u32 to) {
 OUTLINE void recall(struct status *status, struct state *state, u64 number) {
     if (SWAP_IF(&state->recalls, number - 1, number) != number - 1) return;
     SYSTEM_FENCE();
-    u32 count = (u32)(peek(&status->recall_size) + 63) / 64 * 4; // a slot has room for that
+    u32 count = (u32)(peek(&status->recall_size) + 15) / 16; // a slot has room for that
     vec *from = (vec *)AT(peek(&status->recall_from), 16 * count), *to = (vec *)AT(peek(&status->recall_to), 16 * count);
-    for (u32 at = 0; at < count; at += 4) {
-        vec v[4];
-        UNROLL for (u32 i = 0; i < 4; i++) v[i] = load_slot(&from[at + i]);
-        UNROLL for (u32 i = 0; i < 4; i++) store_slot(&to[at + i], v[i]);
-    }
+    for (u32 at = 0; at < count; at++) store_slot(&to[at], load_slot(&from[at])); // more at once would cost every caller registers
     SYSTEM_FENCE();
     poke(&status->recalled, number);
 }
@@ -87,8 +83,9 @@ INLINE int is_aborted(struct status *status, struct state *state) {
     return control & ABORT;
 }
 
-INLINE void await_abort(struct status *status, struct state *state) {
-    while (!is_aborted(status, state)) PAUSE();
+// The call has failed, so no chunk is worth recalling.
+INLINE void await_abort(struct status *status) {
+    while (!(peek(&status->control) & ABORT)) PAUSE();
 }
 
 // Seen is what peek_pair gave for the slot's tag. If the calls differ, this says so and waits for the abort.
@@ -102,7 +99,7 @@ INLINE int is_same_call(struct status *status, struct state *state, u32 way, u64
         SYSTEM_FENCE();
         poke(&status->mismatched, way + 1);
     }
-    await_abort(status, state);
+    await_abort(status);
     return 0;
 }
 

@@ -21,7 +21,7 @@ INLINE void settle(const struct launch *l, struct status *status, struct state *
     struct task t = ledger->task;
     if (saved == DAMAGED) {
         poke(&status->damaged, l->transfers[t.from].way + 1);
-        await_abort(status, state);
+        await_abort(status);
         poke(&state->aborted, ledger->aborted = 1);
         return;
     }

@@ -19,7 +19,7 @@ import (
 
 // How many fences the machine code has once all is inlined. A change to the kernel may change
 // these. The rules in order_test.go say where the fences belong; this shows that the compiler keeps them.
-const systemFences, everyThreadFences, deviceFences, acquireFences = 18, 5, 4, 21
+const systemFences, everyThreadFences, deviceFences, acquireFences = 40, 5, 4, 21
 
 // mostPrivate is how many bytes of memory a hardware thread of 16 lanes may take. Spilled registers are up to half
 // of it, and the compiler rounds up to a power of two. A copy of the launch for each lane would add 30 KiB.

@@ -157,12 +157,26 @@ func (l *Lane) Register(to lane.Peer, b lane.Buffer) (lane.Registration, error) 
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.regions = append(p.regions, r)
-	for _, d := range p.domains {
+	r.offer()
+	return r, nil
+}
+
+// offer is for a caller that holds the peer's mu.
+func (r *region) offer() {
+	for _, d := range r.peer.domains {
 		if d.furnished {
 			r.offerTo(d)
 		}
 	}
-	return r, nil
+}
+
+func (r *region) Renew() {
+	if p := r.peer; p != nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		r.deregister(nil)
+		r.offer()
+	}
 }
 
 func (r *region) registrations() []registration {

@@ -75,8 +75,10 @@ func (s *conn) takeECE(o wire.Offer) bool {
 }
 
 func (s *conn) connect(own, theirs wire.Offer, state verbs.Port, gid verbs.GID, peer wire.GID) error {
-	s.flusher.route = s.peer.lane.toItself(state, gid)
-	return s.pair.Connect(s.peer.lane.route(own, theirs, gid, peer))
+	l, flushes := s.peer.lane, &s.flusher.route
+	*flushes = l.toItself(state, gid)
+	flushes.Timeout, flushes.Retries = l.AckTimeout, l.Retries // a paused port may hold those back too, and nobody waits for them
+	return s.pair.Connect(l.route(own, theirs, gid, peer))
 }
 
 // respond is the acceptor's half.
