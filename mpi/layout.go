@@ -127,9 +127,10 @@ func (c *call) read(s *side, plus role, how shape, peers int) bool {
 		if b.count < 0 || b.datatype == nil {
 			return false
 		}
-		if how == listed {
+		switch how {
+		case listed:
 			b.offset = nth(c.word(sendOffsets+plus), c.countSize(), i) * b.extent
-		} else if how == typed {
+		case typed:
 			b.offset = nth(c.word(sendOffsets+plus), c.typedOffsetSize(), i)
 		}
 		if s.blocks = append(s.blocks, b); b.bytes() > 0 && !located {

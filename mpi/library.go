@@ -158,7 +158,7 @@ type attribute struct {
 func (a *attribute) of(c *call, object uintptr) uintptr {
 	if a.key.Load() == 0 {
 		a.making.Lock()
-		if a.key.Load() == 0 && try(a.create, uintptr(C.hl_mpi_callbacks.copy_nothing), uintptr(a.forget), c.out(0), 0) == 0 {
+		if a.key.Load() == 0 && try(a.create, uintptr(callbacks.copy_nothing), uintptr(a.forget), c.out(0), 0) == 0 {
 			a.key.Store(1 + uintptr(c.answers[0]))
 		}
 		a.making.Unlock()
@@ -185,8 +185,9 @@ func endSession(c *call) int {
 }
 
 var (
-	doNothing          = C.hl_mpi_callbacks.do_nothing
-	forgetCommunicator = C.hl_mpi_callbacks.forget_communicator
+	callbacks          = C.hl_mpi_callbacks
+	doNothing          = callbacks.do_nothing
+	forgetCommunicator = callbacks.forget_communicator
 )
 
 // raise gives the call's error to the program's handler, under a code whose text is the cause.

@@ -3,6 +3,7 @@ package endpoint
 import (
 	"bytes"
 	"math/rand/v2"
+	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -15,6 +16,7 @@ import (
 func (p *pair) queueUp(post func()) {
 	in := &p.ends[0].initiator
 	for !in.calls.CompareAndSwap(0, 1) {
+		runtime.Gosched()
 	}
 	post()
 	in.calls.Store(0)

@@ -42,7 +42,7 @@ func (w *worker) stage(g gpu.GPU, size int) (s *stage, err error) {
 	w.stages[key], w.spaces = s, append(w.spaces, &s.space)
 	if g == nil {
 		s.Pinned, err = gpu.NewPinned(host.Device{}, size)
-		s.space.Hold(s.Pinned.Close)
+		s.space.Hold(s.Close)
 	} else if s.Pinned, err = s.space.Stage(size); err == nil {
 		err = s.probe(g)
 	}

@@ -1,4 +1,4 @@
-"""One rank of an MPI job on CuPy's arrays. It checks every collective or, given a size, times one."""
+"""One MPI rank on CuPy's arrays. It checks every collective or, given a size, times one."""
 
 import ctypes
 import json

@@ -131,15 +131,16 @@ func (c *Connector) GPUDirect() (applies bool, why *Obstacle) {
 func (p *pump) steer() bool {
 	d, was := p.onGPU, p.obstacle.Load()
 	var is *Obstacle
-	if d.misses.Load() && d.misses.Swap(false) && was == nil && p.channel.CanPlace() {
+	switch {
+	case d.misses.Load() && d.misses.Swap(false) && was == nil && p.channel.CanPlace():
 		now := metrics.Now()
 		if d.rest = min(2*d.rest, longestRest); now-d.until > longestRest || d.rest == 0 {
 			d.rest = firstRest
 		}
 		d.until, is = now+d.rest, missed
-	} else if !p.channel.CanPlace() {
+	case !p.channel.CanPlace():
 		is = noRail
-	} else if was != nil && metrics.Now() < d.until {
+	case was != nil && metrics.Now() < d.until:
 		is = missed
 	}
 	if is == was {

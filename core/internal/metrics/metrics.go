@@ -100,21 +100,22 @@ var callNames = [...]string{
 
 // The process's other counters.
 var (
-	Fallbacks                            [len(reasonNames)]atomic.Uint64
-	Calls                                [len(callNames)]atomic.Uint64
-	PlacedHost                           atomic.Uint64
-	PlacedGPU                            atomic.Uint64
-	SentFromGPU                          atomic.Uint64
-	Flushes                              atomic.Uint64
-	RegistrationHits, RegistrationMisses atomic.Uint64
-	CacheHits                            atomic.Uint64
-	CacheMisses                          atomic.Uint64
-	Refused                              atomic.Uint64
-	Lost                                 atomic.Uint64
-	Reconnects                           atomic.Uint64
-	Retries                              atomic.Uint64
-	Pinned                               atomic.Int64
-	Imports                              atomic.Int64
+	Fallbacks          [len(reasonNames)]atomic.Uint64
+	Calls              [len(callNames)]atomic.Uint64
+	PlacedHost         atomic.Uint64
+	PlacedGPU          atomic.Uint64
+	SentFromGPU        atomic.Uint64
+	Flushes            atomic.Uint64
+	RegistrationHits   atomic.Uint64
+	RegistrationMisses atomic.Uint64
+	CacheHits          atomic.Uint64
+	CacheMisses        atomic.Uint64
+	Refused            atomic.Uint64
+	Lost               atomic.Uint64
+	Reconnects         atomic.Uint64
+	Retries            atomic.Uint64
+	Pinned             atomic.Int64
+	Imports            atomic.Int64
 )
 
 // Rank is 1 + the process's rank in its first communicator.

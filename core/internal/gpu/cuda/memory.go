@@ -102,7 +102,7 @@ func (context) Copy(dst, src, size uint64, stream uintptr) error {
 // copyAttributes is CUmemcpyAttributes.
 type copyAttributes struct {
 	order int32
-	hints [4]int32
+	_     [4]int32 // hints
 	flags uint32
 }
 
