@@ -63,7 +63,7 @@ var (
 	}, "|"))
 	// A queue or a pool allocates while it grows, and so does a pooled object at its first use. None does so in every round.
 	grows = regexp.MustCompile(`growslice|moveSlice|maps\.|sync\.\(\*Pool\)|Spares\[|ze\.\(\*stream\)\.event |` +
-		`\(\*Request\)\.(reset|begin) |newFrame|spillRoom|newBatch|workers\)\.run|limitTo|cancelCtx\)\.Done`)
+		`\(\*[Rr]equest\)\.(reset|begin) |newFrame|spillRoom|newBatch|workers\)\.run|limitTo|cancelCtx\)\.Done`)
 )
 
 // leavesNoGarbage expects that no process allocates at all during work, except where something grows.
