@@ -118,8 +118,8 @@ func (s setup) tryDirect(obstacle *Obstacle) {
 
 var roomless, broken sync.Once
 
-// IsDirect reports whether a transfer of so many bytes is work.Direct.
-func (c *Connector) IsDirect(bytes uint64) bool { return c.onGPU != nil && bytes > mostPinned }
+// UsesGPUSlots reports whether a transfer of so many bytes is work.Direct.
+func (c *Connector) UsesGPUSlots(bytes uint64) bool { return c.onGPU != nil && bytes > mostPinned }
 
 // GPUDirect reports whether the FIFO could have it at all, and then why it does not, or nil.
 func (c *Connector) GPUDirect() (applies bool, why *Obstacle) {

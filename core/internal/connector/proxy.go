@@ -54,15 +54,15 @@ func (x *Proxy) add(c *Connector, byKernel bool) {
 		switch {
 		case request.Err() != nil:
 			return
-		case p.Sends && p.onGPU != nil:
-			p.fifo.Away(chunk).Store(0) // which a short transfer leaves alone
-			fallthrough
 		case p.Sends:
+			if p.onGPU != nil {
+				p.fifo.Away(chunk).Store(0) // which a short transfer leaves alone
+			}
 			p.fifo.Free(chunk)
-		case p.onGPU != nil:
-			p.locate(chunk, request)
-			fallthrough
 		default:
+			if p.onGPU != nil {
+				p.locate(chunk, request)
+			}
 			p.fifo.Publish(chunk, request.Size(), request.Tag())
 		}
 		chunk++

@@ -145,7 +145,7 @@ func (e *Executor) fill(s *sched.Schedule, step *sched.Step) {
 		if (s.IsProbe || (t.Flags&work.Variable != 0 && !c.Sends)) && bytes > 0 {
 			bytes = math.MaxUint64
 		}
-		if onlyNotices := c.Sends && l.Ring.Rounds > 0 && l.Ring.Gives == 0; c.IsDirect(bytes) && !onlyNotices {
+		if onlyNotices := c.Sends && l.Ring.Rounds > 0 && l.Ring.Gives == 0; c.UsesGPUSlots(bytes) && !onlyNotices {
 			if t.Flags |= work.Direct; c.Sends {
 				l.Ring.Hasty = 0
 			}

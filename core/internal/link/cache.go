@@ -17,10 +17,10 @@ const mostIdle = 64
 // use, so an address that was freed and has come back misses. A registration that lingers keeps freed memory
 // from returning and its range open to the peer, so it goes once it has been idle for a third of the time-out.
 type cache struct {
-	mu      sync.Mutex // held while the fabric registers
-	entries []*entry   // the one that was used last comes last
-	expiry  *time.Timer
-	closed  bool
+	mu       sync.Mutex // held while the fabric registers
+	entries  []*entry   // the one that was used last comes last
+	expiring bool       // a timer runs
+	closed   bool
 }
 
 type entry struct {
@@ -100,7 +100,7 @@ func (l *link) giveUp(e *entry, lingers bool) {
 		idle--
 		return idle >= mostIdle || (other == e && (!lingers || c.closed || e.keyless))
 	})
-	if c.expiry == nil && len(c.entries) > 0 {
+	if !c.expiring && len(c.entries) > 0 {
 		c.expireLater(patience)
 	}
 }
@@ -117,11 +117,12 @@ func (c *cache) drop(goes func(*entry) bool) {
 }
 
 func (c *cache) expireLater(patience time.Duration) {
-	c.expiry = time.AfterFunc(patience/2, func() {
+	c.expiring = true
+	time.AfterFunc(patience/2, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.drop(func(e *entry) bool { return metrics.Now()-e.idleSince >= patience/2 })
-		if c.expiry = nil; slices.ContainsFunc(c.entries, func(e *entry) bool { return e.users == 0 }) {
+		if c.expiring = false; slices.ContainsFunc(c.entries, func(e *entry) bool { return e.users == 0 }) {
 			c.expireLater(patience)
 		}
 	})

@@ -32,15 +32,18 @@ func accounted() (all []*comm.Communicator) {
 // Metrics returns the process's metrics in the Prometheus text format.
 func Metrics() string {
 	var oldest time.Duration
-	for _, c := range accounted() {
+	open := accounted()
+	for _, c := range open {
 		oldest = max(oldest, c.OldestCall())
 	}
-	return metrics.Text(oldest, Peers())
+	return metrics.Text(oldest, peersOf(open))
 }
 
 // Peers returns those to or from which any communicator has a FIFO.
-func Peers() (all []report.Peer) {
-	for _, c := range accounted() {
+func Peers() []report.Peer { return peersOf(accounted()) }
+
+func peersOf(open []*comm.Communicator) (all []report.Peer) {
+	for _, c := range open {
 		all = append(all, c.Neighbours()...)
 	}
 	return all

@@ -106,11 +106,12 @@ func (p *Plan) ucx() {
 		}
 		version = found.Version
 	}
-	if built := UCXVersions(p.Tree); version == "" && len(built) > 0 {
+	built := UCXVersions(p.Tree)
+	if version == "" && len(built) > 0 {
 		version = built[0] // which hands over to the right one
 		p.warn("libucp.so.0 is not found, so the route ucx takes effect only if the job brings its own UCX, as NIXL's wheels do")
 	}
-	if built := UCXVersions(p.Tree); !slices.Contains(built, libs.Minor(version)) {
+	if !slices.Contains(built, libs.Minor(version)) {
 		p.fail("the job's UCX is %s, and this hetlink has a transport for %s; build one with make UCX_PREFIX=...", cmp.Or(version, "not found"), cmp.Or(strings.Join(built, ", "), "none"))
 		return
 	}

@@ -157,10 +157,8 @@ func (l *Lane) route(own, theirs wire.Offer, gid verbs.GID, peer wire.GID) verbs
 	}
 }
 
-// toItself returns the route of a queue pair that is connected to itself, but for its number. No congestion delays that.
+// toItself returns the route of a queue pair that is connected to itself, but for its number.
 func (l *Lane) toItself(state verbs.Port, gid verbs.GID) verbs.Route {
 	self := wire.Offer{LID: state.LID, MTU: state.MTU, Global: state.Global}
-	r := l.route(self, self, gid, describe(gid))
-	r.Timeout, r.Retries = min(r.Timeout, 15), 6 // about a second; Soft-RoCE takes 7 for endless
-	return r
+	return l.route(self, self, gid, describe(gid))
 }

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"sync"
 
@@ -15,7 +14,6 @@ import (
 	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/logging"
 	"github.com/hetlink/hetlink/internal/sys"
-	"github.com/hetlink/hetlink/internal/topology"
 )
 
 // GPUDirect: what a process has proved about each NIC's way to a GPU's memory.
@@ -57,14 +55,13 @@ func (l *Lane) Prove(g gpu.GPU) (dmaBuf bool, err error) {
 
 // Allows implements lane.Fabric. As in NCCL, traffic through a CPU's root complex is taken for slower than staging.
 func (l *Lane) Allows(g gpu.GPU, forFIFO bool) error {
-	level := l.DirectLevel
-	if level == "" && !forFIFO {
+	if l.DirectLevel == "" && !forFIFO {
 		return nil
 	}
-	own := topology.Locate(filepath.Join(l.sysfs(), "bus/pci/devices", g.BusAddress()))
+	level, own := cmp.Or(l.DirectLevel, "PXB"), l.placeOf(g)
 	for _, p := range l.ports(l.Near(g), false) {
-		if !own.IsWithin(cmp.Or(level, "PXB"), p.Place) {
-			return fmt.Errorf("the way to %s is %s, and NCCL_NET_GDR_LEVEL allows only %s", p.Name, own.Relation(p.Place), cmp.Or(level, "PXB"))
+		if !own.IsWithin(level, p.Place) {
+			return fmt.Errorf("the way to %s is %s, and NCCL_NET_GDR_LEVEL allows only %s", p.Name, own.Relation(p.Place), level)
 		}
 	}
 	return nil

@@ -61,6 +61,7 @@ func (l *Lane) connectLoop(n *nic) error {
 	}
 	route := l.toItself(state, state.GIDs[0])
 	route.Pair = n.loop.pair.Number
+	route.Timeout, route.Retries = min(route.Timeout, 15), 6 // about a second, since a thread waits; Soft-RoCE takes 7 for endless
 	return n.loop.pair.Connect(route)
 }
 

@@ -75,9 +75,8 @@ func (s *conn) takeECE(o wire.Offer) bool {
 }
 
 func (s *conn) connect(own, theirs wire.Offer, state verbs.Port, gid verbs.GID, peer wire.GID) error {
-	l, flushes := s.peer.lane, &s.flusher.route
-	*flushes = l.toItself(state, gid)
-	flushes.Timeout, flushes.Retries = l.AckTimeout, l.Retries // a paused port may hold those back too, and nobody waits for them
+	l := s.peer.lane
+	s.flusher.route = l.toItself(state, gid)
 	return s.pair.Connect(l.route(own, theirs, gid, peer))
 }
 

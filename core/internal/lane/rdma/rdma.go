@@ -35,9 +35,10 @@ type Lane struct {
 	all     []*Port
 	nics    []*nic
 
-	mu   sync.Mutex
-	gpus map[gpu.GPU]*direct
-	near map[gpu.GPU]wire.NICs // since finding them reads every PCI device
+	mu     sync.Mutex
+	gpus   map[gpu.GPU]*direct
+	near   map[gpu.GPU]wire.NICs      // since finding them reads every PCI device
+	places map[gpu.GPU]topology.Place // since every large message may ask
 }
 
 type nic struct {
@@ -63,7 +64,7 @@ func New(o config.RDMA, timeout time.Duration) (*Lane, error) {
 		passed = append(passed, name)
 		return slices.ContainsFunc([]uint8{1, 2, 3, 4}, func(port uint8) bool { return matches(o.Filter, name, port) })
 	})
-	l := &Lane{RDMA: o, Timeout: timeout, gpus: map[gpu.GPU]*direct{}, near: map[gpu.GPU]wire.NICs{}}
+	l := &Lane{RDMA: o, Timeout: timeout, gpus: map[gpu.GPU]*direct{}, near: map[gpu.GPU]wire.NICs{}, places: map[gpu.GPU]topology.Place{}}
 	slices.SortFunc(devices, func(a, b *verbs.Device) int { return cmp.Or(len(a.Name)-len(b.Name), strings.Compare(a.Name, b.Name)) })
 	for _, d := range devices {
 		refusals = errors.Join(refusals, l.add(d))
@@ -171,6 +172,15 @@ func (l *Lane) Near(g gpu.GPU) wire.NICs {
 		l.near[g] |= 1 << i
 	}
 	return l.near[g]
+}
+
+func (l *Lane) placeOf(g gpu.GPU) topology.Place {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if _, known := l.places[g]; !known {
+		l.places[g] = topology.Locate(filepath.Join(l.sysfs(), "bus/pci/devices", g.BusAddress()))
+	}
+	return l.places[g]
 }
 
 func (l *Lane) sysfs() string { return filepath.Join(l.nics[0].Sysfs, "../../..") }
