@@ -19,8 +19,7 @@ sample+='|SimulatedGPUDirectForEveryVendor|StatusNamesTheRankThatIsMissing|Short
 # The detector cannot see from a test into the processes that it starts, so those load a library that has it built in.
 under_the_detector() {
     make -s out/race/libhetlink.so || return
-    HETLINK_TEST_LIB=out/race GORACE="$GORACE log_path=$PWD/out/race/report" run -run "^Test($sample)\$" ./tests/e2e || return
-    ! grep -hs '' out/race/report.* | grep ''
+    HETLINK_TEST_LIB=out/race GORACE="$GORACE log_path=$PWD/out/race/report" run -run "^Test($sample)\$" ./tests/e2e
 }
 
 quick() {
@@ -38,6 +37,7 @@ everything() {
     return "$failed"
 }
 
+rm -f out/race/report.*
 "${1:-everything}" | tee out/test.log | grep --line-buffered -vE '^(=== |\?|PASS$| +--- PASS)'
 status=${PIPESTATUS[0]}
 
@@ -48,6 +48,13 @@ count() { grep -c -- "--- $1" out/test.log; }
 [ -z "$skipped" ] || printf '\nSkipped:\n%s\n' "$skipped"
 printf '\nThe tests on a real GPU are separate: make test-gpu. So are those on Soft-RoCE: make test-rdma\n'
 echo "$(count PASS) passed, $(count FAIL) failed, $(count SKIP) skipped"
+# Last, so that the end of a log has the cause, which no test's line shows.
+grep -E '^(FAIL\s|panic: )' out/test.log
+if compgen -G 'out/race/report.*' >/dev/null; then
+    grep -h -A8 -E ' at 0x[0-9a-f]+ by ' out/race/report.*
+    echo "The libraries have a data race. The whole reports are in out/race." >&2
+    exit 1
+fi
 if [ -n "$skipped" ] && [ "${STRICT-}" = 1 ]; then
     echo "STRICT=1 allows no skips." >&2
     exit 1

@@ -164,9 +164,9 @@ func (p *pump) gpuSlot(n uint64) []byte {
 // locate tells the kernel where a chunk has arrived.
 func (p *pump) locate(n uint64, r *link.Request) {
 	away := uint64(0)
-	if r.Aside != nil && !r.WentAside() {
+	if r.Landed() {
 		away = p.onGPU.away
-	} else if r.Aside != nil && r.Size() > mostPinned {
+	} else if r.WentAside() && r.Size() > mostPinned {
 		p.onGPU.misses.Store(true)
 	}
 	p.fifo.Away(n).Store(away)

@@ -123,12 +123,10 @@ func (p *pump) post(direct bool) bool {
 			chunk = p.gpuSlot(n)[:len(chunk)]
 		}
 		err = p.channel.Send(request, chunk, p.fifo.Tag(n))
+	case !p.Sends && p.fifo.HasRoom(n) && direct:
+		err = p.channel.ReceiveOrAside(request, p.gpuSlot(n), p.fifo.Slot(n))
 	case !p.Sends && p.fifo.HasRoom(n):
-		slot := p.fifo.Slot(n)
-		if request.Aside = nil; direct {
-			slot, request.Aside = p.gpuSlot(n), slot
-		}
-		err = p.channel.Receive(request, slot)
+		err = p.channel.Receive(request, p.fifo.Slot(n))
 	default:
 		return false
 	}

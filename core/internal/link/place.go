@@ -140,7 +140,7 @@ func (c *Channel) advertise(r *Request, seq uint64) {
 	switch {
 	case !r.region.Receives:
 		return
-	case r.onGPU() != nil && r.Aside != nil:
+	case r.onGPU() != nil && r.aside != nil:
 		h.Tag = wire.PlaceOnGPU
 	case r.onGPU() != nil:
 		h.Tag = wire.PlaceOnGPU | wire.PlaceAlways

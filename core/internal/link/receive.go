@@ -12,12 +12,16 @@ import (
 // Receive posts buf for the next message, which may be shorter. Eager messages
 // that have arrived can be received even after the channel has ended. If r has
 // a Choose, buf is nil or the only buffer that it will give.
-func (c *Channel) Receive(r *Request, buf []byte) error {
+func (c *Channel) Receive(r *Request, buf []byte) error { return c.ReceiveOrAside(r, buf, nil) }
+
+// ReceiveOrAside is Receive for one chunk on a GPU. Aside is host memory that takes the message unless that is written in place.
+func (c *Channel) ReceiveOrAside(r *Request, buf, aside []byte) error {
 	c.link.mu.Lock()
 	defer c.link.poller.unlockForPoller()
 	if err := c.admit(r, buf, true); err != nil {
 		return err
 	}
+	r.aside = aside
 	early := c.parked[c.posted()]
 	if early != nil {
 		if err := r.begin(&early.Header); err != nil {
@@ -80,11 +84,11 @@ func (c *Channel) claim(h *wire.Header) (*Request, error) {
 			return nil, nil //nolint:nilerr // only this channel is at fault, not the link
 		}
 	}
-	if r.whole || h.Size != r.size || r.claimed+uint64(h.Length) > r.size || (h.Length == 0 && r.size > 0) || (r.Aside != nil && uint64(h.Length) != r.size) {
+	if r.whole || h.Size != r.size || r.claimed+uint64(h.Length) > r.size || (h.Length == 0 && r.size > 0) || (r.aside != nil && uint64(h.Length) != r.size) {
 		return nil, fmt.Errorf("the chunks of message %d do not add up", h.Seq)
 	}
-	if r.Aside != nil && !h.Placed {
-		r.buf, r.region, r.advertised, r.wentAside = r.Aside, nil, false, true
+	if r.aside != nil && !h.Placed {
+		r.buf, r.region, r.advertised, r.wentAside = r.aside, nil, false, true
 	}
 	if r.claimed += uint64(h.Length); h.Size > smallMessage && !h.Eager {
 		c.link.reconnect.widen()

@@ -33,8 +33,6 @@ type Request struct {
 	// Watched says that a receive's buffer is read while it fills, so no byte may
 	// appear before those below it in the same 128.
 	Watched bool
-	// Aside, if set on a receive of one chunk on a GPU, is host memory that takes the message unless that is written in place.
-	Aside []byte
 	// Recall, if set on a send of one chunk on a GPU, returns a copy in host memory, for when it cannot be read in
 	// place. It may wait, but not once the channel has ended.
 	Recall func() ([]byte, error)
@@ -44,7 +42,7 @@ type Request struct {
 
 	// Guarded by the link's mu until done.
 	channel        *Channel
-	buf            []byte
+	buf, aside     []byte
 	seq, size, tag uint64
 	started        time.Duration // a send, if it is timed
 	mustAsk        bool          // a send that gets credit only if it asks
@@ -62,7 +60,7 @@ func (r *Request) reset(c *Channel, buf []byte) {
 	if r.wake == nil {
 		r.wake = lane.NewBell()
 	}
-	r.channel, r.buf, r.err, r.advertised, r.wentAside = c, buf, nil, false, false
+	r.channel, r.buf, r.aside, r.err, r.advertised, r.wentAside = c, buf, nil, nil, false, false
 	r.size, r.tag, r.claimed, r.moved, r.begun, r.whole = 0, 0, 0, 0, false, false
 	r.done.Store(false)
 }
@@ -123,8 +121,11 @@ func (r *Request) Err() error { return r.err }
 // Size returns the length of a done request's message.
 func (r *Request) Size() int { return int(r.size) }
 
-// WentAside reports whether a done receive's message is in its Aside.
+// WentAside reports whether a done receive's message is in the memory that it had aside.
 func (r *Request) WentAside() bool { return r.wentAside }
+
+// Landed reports whether a done receive that had memory aside did not need it.
+func (r *Request) Landed() bool { return r.aside != nil && !r.wentAside }
 
 // Tag returns the tag of a done request's message.
 func (r *Request) Tag() uint64 { return r.tag }
