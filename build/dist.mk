@@ -1,9 +1,9 @@
 # The product, under dist/. Its libraries find each other wherever it is moved.
 PROGRAMS := dist/bin/hetlink dist/libexec/hetlink-nvml
 DIST_INFO := dist/lib/python/hetlink-$(VERSION).dist-info
-DIST := $(PROGRAMS) dist/share/hetlink/alerts.yml dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/lib/libhetlink-mpi.so dist/lib/libhetlink-python.so dist/include/hetlink.h \
+DIST := $(PROGRAMS) dist/share/hetlink/alerts.yml dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/lib/libhetlink-mpi.so dist/lib/libhetlink-python.so dist/include/hetlink.h dist/include/hetlink_experts.h \
 	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so) \
-	$(addprefix dist/lib/,$(wildcard python/hetlink/*.py python/hetlink/py.typed)) \
+	$(addprefix dist/lib/,$(wildcard python/hetlink/*.py python/hetlink/stand_ins/*.py python/hetlink/py.typed)) \
 	$(addprefix $(DIST_INFO)/,METADATA entry_points.txt)
 
 # The provider is built against libfabric's headers: those that the tests fetch, or else the system's.
@@ -95,7 +95,7 @@ dist/lib/hetlink/lib%-net.so: dist/lib/lib%-net-hetlink.so
 	@mkdir -p $(@D)
 	$(CC) -shared -nostdlib -o $@ -Wl,-soname,$(@F),--no-as-needed $<
 
-dist/include/hetlink.h: cabi/hetlink.h
+dist/include/%: cabi/%
 	install -D -m 644 $< $@
 
 dist/lib/python/%: python/%

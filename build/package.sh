@@ -53,7 +53,7 @@ END
 # Python compiles the package in place when root imports it, which would keep the folder from being removed.
 cat >stage/DEBIAN/prerm <<'END'
 #!/bin/sh
-rm -rf "${DPKG_ROOT-}/opt/hetlink/lib/python/hetlink/__pycache__"
+rm -rf "${DPKG_ROOT-}/opt/hetlink/lib/python/hetlink/__pycache__" "${DPKG_ROOT-}/opt/hetlink/lib/python/hetlink/stand_ins/__pycache__"
 END
 chmod 755 stage/DEBIAN/prerm
 chmod -R u=rwX,go=rX,a-s stage

@@ -7,7 +7,7 @@ ZE_INCLUDE := .deps/ze-old/usr/include
 
 SIM_GPU := $(patsubst %,tests/sim/%.c,machine memory handles streams graphs caches kernel)
 SIM_ZE := tests/sim/ze.c tests/sim/ze_lists.c
-SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h tests/sim/streams.h $(KERNEL).cu $(KERNEL_PARTS)
+SIM_INPUTS := $(SIM_GPU) tests/sim/gpu.h tests/sim/streams.h $(wildcard $(KERNELS_FROM)/*.cu $(KERNELS_FROM)/*.h)
 SIM_CC = @mkdir -p $(@D) && $(CC) $(WARNINGS) $(CFLAGS) -ffp-contract=off -fno-strict-aliasing -shared -fPIC -pthread -o $@
 RIG := out/rank out/nethost out/sim/cuda/libcuda.so.1 out/sim/libnccl.so.2 out/sim/librccl.so.1 \
 	out/sim/nvml/libnvidia-ml.so.1 out/sim/xpu/libze_loader.so.1 $(if $(wildcard $(ZE_INCLUDE)),out/sim/libze_sim.so) out/example \
@@ -203,7 +203,7 @@ bench-cpu:
 	$(GO) test ./tests/e2e -v -timeout 1h -run - -bench 'Provider|TorchBackend|UCX|KV|MPI|Encryption|Growth|Idle|Join' -benchtime 1x
 
 # One at a time, even under -j, or they would measure each other.
-BENCHMARKS := bench-packing bench-grid bench-decoding bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-mpi bench-transports bench-growth
+BENCHMARKS := bench-packing bench-grid bench-decoding bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-mpi bench-experts bench-transports bench-growth
 .PHONY: $(BENCHMARKS)
 bench:
 	@$(MAKE) --no-print-directory -j1 bench-host $(BENCHMARKS)
@@ -211,7 +211,7 @@ bench:
 bench-all-reduce: gpu-kit
 	$(PYTHON) tests/gpu/bench.py
 
-bench-packing bench-grid bench-decoding bench-tail bench-collectives bench-training bench-backend bench-mpi: bench-%: gpu-kit
+bench-packing bench-grid bench-decoding bench-tail bench-collectives bench-training bench-backend bench-mpi bench-experts: bench-%: gpu-kit
 	$(PYTHON) tests/gpu/bench_$*.py
 
 .PHONY: bench-against

@@ -125,6 +125,18 @@ hetlink_status hetlink_group_abort(hetlink_group group, const char *cause) { ret
 
 hetlink_status hetlink_group_close(hetlink_group group, int timeout_ms) { return TO_GO(HL_GROUP_CLOSE, .handle = group, .timeout = timeout_ms); }
 
+hetlink_status hetlink_experts_measure(hetlink_group group, const hetlink_experts_call *call, int timeout_ms, hetlink_experts_needs *needs) {
+    return TO_GO(HL_EXPERTS_MEASURE, .handle = group, .token = call, .timeout = timeout_ms, .out = (uint64_t *)needs);
+}
+
+hetlink_status hetlink_experts_start(hetlink_group group, const hetlink_experts_call *call, void *stream, int timeout_ms, uint64_t *ticket) {
+    return TO_GO(HL_EXPERTS_START, .handle = group, .token = call, .stream = AT(stream), .timeout = timeout_ms, .out = ticket);
+}
+
+hetlink_status hetlink_experts_finish(hetlink_group group, uint64_t ticket, int timeout_ms) {
+    return TO_GO(HL_EXPERTS_FINISH, .handle = group, .tag = ticket, .timeout = timeout_ms);
+}
+
 #define OF_HANDLE(name, verb) \
     hetlink_status name(uint64_t handle) { return TO_GO(verb, .handle = handle); }
 

@@ -40,6 +40,9 @@ var verbs = [C.HL_API_VERBS]func(*apiCall) error{
 	C.HL_GROUP_STATUS:        on(&groups, "group", func(_ *apiCall, g *core.Group) error { return g.Err() }),
 	C.HL_GROUP_ABORT:         on(&groups, "group", abortGroup),
 	C.HL_GROUP_CLOSE:         on(&groups, "group", closeGroup),
+	C.HL_EXPERTS_MEASURE:     on(&groups, "group", measureExperts),
+	C.HL_EXPERTS_START:       on(&groups, "group", startExperts),
+	C.HL_EXPERTS_FINISH:      on(&groups, "group", finishExperts),
 }
 
 var statuses = map[error]C.int{

@@ -2,7 +2,7 @@
 #ifndef HETLINK_API_H
 #define HETLINK_API_H
 
-#include "hetlink.h"
+#include "hetlink_experts.h"
 #include "nccl/result.h"
 
 enum hl_api_verb {
@@ -31,6 +31,9 @@ enum hl_api_verb {
     HL_GROUP_STATUS,
     HL_GROUP_ABORT,
     HL_GROUP_CLOSE,
+    HL_EXPERTS_MEASURE,
+    HL_EXPERTS_START,
+    HL_EXPERTS_FINISH,
     HL_API_VERBS,
 };
 

@@ -140,6 +140,18 @@ func (g *Group) Start(calls func(*Communicator) error, limit time.Duration, awai
 	return j.task, nil
 }
 
+// Do is Start for calls that a host rank waits for.
+func (g *Group) Do(calls func(*Communicator) error, limit time.Duration) error {
+	g.starting.Lock()
+	onHost := g.device.gpu == nil
+	g.starting.Unlock()
+	task, err := g.Start(calls, limit, onHost)
+	if task == nil {
+		return err
+	}
+	return task.Wait(context.Background())
+}
+
 func (g *Group) failure() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()

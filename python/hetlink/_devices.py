@@ -18,6 +18,13 @@ def kinds() -> list[str]:
     return [kind for kind in GPUS if getattr(torch, kind).is_available()]
 
 
+def current() -> torch.device:
+    """Returns this thread's GPU, or the host."""
+    for kind in kinds():
+        return torch.device(kind, getattr(torch, kind).current_device())
+    return HOST
+
+
 def is_gpu(device: torch.device) -> bool:
     return device.type in GPUS
 

@@ -17,6 +17,7 @@ from ._calls import Calls, Operation, Reduction, Transfer, write
 from ._devices import HOST
 from ._extents import apart
 from ._forms import collective
+from ._meeting import share_id
 from ._ranks import Ranks
 from ._register import NAME
 from ._work import Base, IntoLists, Message, Several
@@ -81,7 +82,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._name = self._description = ""
         self._block: list[Base] | None = None
         self._sequence = self.splits = 0
-        self._ranks = Ranks(store, rank, size, timeout.total_seconds(), name == "gloo")
+        limit = timeout.total_seconds()
+        self._ranks = Ranks(share_id(store, rank, size, limit), rank, size, limit, name == "gloo")
 
     def _start(self, title: str, inputs: Tensors, start: Callable[[], Base]) -> Base:
         if torch.autograd._profiler_enabled():

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,6 @@ from ._api import Error
 from ._backlog import Backlog, Pending
 from ._calls import Calls, Operation, Transfer
 from ._devices import HOST
-from ._meeting import share_id
 from ._stream import Stream
 from ._threads import Threads
 from ._work import Base, Message, Request
@@ -27,7 +26,7 @@ WATCH_EVERY, AT_EXIT = 0.1, 2  # seconds
 
 
 class Ranks:
-    def __init__(self, store: Any, rank: int, size: int, timeout: float, on_host: bool):
+    def __init__(self, unique_id: bytes, rank: int, size: int, timeout: float, on_host: bool):
         self.timeout = timeout
         self.named_index: int | None = None  # of the GPU, if the program has named one
         self.threads, self.backlog = Threads(), Backlog()
@@ -39,7 +38,7 @@ class Ranks:
         self._look_at = 1  # so many of those
         self._kept: list[object] = []
         self._closed = threading.Event()
-        self._id = share_id(store, rank, size, timeout)
+        self._id = unique_id
         self._handle = _api.make("group_join", self._id, rank, size, _api.milliseconds(timeout))
         atexit.register(self._exit)
 
@@ -49,8 +48,34 @@ class Ranks:
             return self._stream.device
         if given := next((x.device for x in tensors if _devices.is_gpu(x.device)), None):
             return given
-        kind, index = self._gpus[0], self.named_index
-        return torch.device(kind, getattr(torch, kind).current_device() if index is None else index)
+        index = self.named_index
+        return _devices.current() if index is None else torch.device(self._gpus[0], index)
+
+    def _stream_on(self, device: torch.device) -> Stream:
+        if not self._stream:
+            self._stream = Stream(self._handle, self._id, device, self._record)
+            self.threads.run(self._watch)
+        return self._stream
+
+    def own_stream(self, device: torch.device) -> Any:
+        """Makes this the group's GPU, and returns the stream that it has there."""
+        return self._stream_on(device).stream
+
+    def _require_open(self) -> None:
+        if self._closed.is_set():
+            raise Error("the group has been destroyed")
+
+    def measure(self, call: object, needs: object) -> None:
+        self._require_open()
+        _api.call("experts_measure", self._handle, call, _api.milliseconds(self.timeout), needs)
+
+    @contextlib.contextmanager
+    def using(self, stream: Any) -> Iterator[tuple[int, int, int]]:
+        """Gives the core's names for the group and for any stream of its GPU, and the time-out."""
+        with self._order:
+            self._require_open()
+            with self._stream.using(stream) if self._stream else contextlib.nullcontext(0) as name:
+                yield self._handle, name, _api.milliseconds(self.timeout)
 
     def _record(self, operation: Operation, device: torch.device) -> Calls:
         calls = Calls(self._rank, self._size, device)
@@ -63,8 +88,7 @@ class Ranks:
     ) -> Base:
         tensors, time = [*outputs, *inputs], _api.milliseconds(limit)
         with self._order:
-            if self._closed.is_set():
-                raise Error("the group has been destroyed")
+            self._require_open()
             device = self._gpu_for(tensors) if self._gpus else HOST
             if _devices.is_capturing(device):
                 stream = self._capturing(tensors)
@@ -78,13 +102,11 @@ class Ranks:
                     calls = self._record(operation, device)  # its copies were made too soon
                 handle = _api.make("group_start", self._handle, *calls.array(), 0, time)
             else:
-                if not self._stream:
-                    self._stream = Stream(self._handle, self._id, device, self._record)
-                    self.threads.run(self._watch)
+                stream = self._stream_on(device)
                 self._await_earlier(outputs, inputs, staged := True)
                 if all(x.device == device for x in tensors):
-                    return self._stream.enqueue(operation, outputs, tensors, time)
-                calls, handle = self._stream.start(operation, time)
+                    return stream.enqueue(operation, outputs, tensors, time)
+                calls, handle = stream.start(operation, time)
             work = Request(self, handle, calls, outputs)
             self.backlog.add(Pending(work, outputs, inputs, staged))
             return work

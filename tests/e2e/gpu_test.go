@@ -60,6 +60,9 @@ func TestGPU(t *testing.T) {
 			j.replaysGraphs()
 		},
 		"graphs":                                 func(j *job, _ string) { j.join(realCUDA, realCUDA).replaysGraphs() },
+		"experts":                                func(j *job, _ string) { j.expertsOn(realCUDA, harness.Host, realCUDA).everyMode(4, 90) },
+		"experts in a graph":                     func(j *job, _ string) { j.expertsOn(realCUDA, realCUDA).replaysAnyRouting() },
+		"experts with hooks":                     func(j *job, _ string) { j.expertsOn(realCUDA, realCUDA).sendsAlone() },
 		"an all-to-all that meets an all-reduce": func(j *job, _ string) { j.join(harness.Host, realCUDA).receiveMeetsAllReduce(true) },
 		"several streams": func(j *job, _ string) {
 			j.join(realCUDA, realCUDA).staysOrderedAcrossStreams()

@@ -57,6 +57,15 @@ func TestTorchBackendKeepsXPUTensorsOnTheGPU(t *testing.T) {
 	require.Equal(t, 3, strings.Count(torchrun(t, 3, "xpu.py", env...), "stayed on the GPU"))
 }
 
+// The ranks with only a CPU also train a model, to the loss that all-to-all calls give.
+func TestDeepEPsAPIServesItsCallers(t *testing.T) {
+	t.Parallel()
+	routed := strings.Split(output(t, hetlink(t, nil, "run", "--route", "ep", "env", "-0")), "\x00")
+	for devices, env := range map[string][]string{"cpu,cpu,cpu": {harness.Lanes("tcp")}, "xpu,cpu,xpu": syclOnSimulatedGPU()} {
+		require.Equal(t, 3, strings.Count(torchrun(t, 3, "experts.py "+devices, append(routed, env...)...), `"losses"`))
+	}
+}
+
 func TestTorchBackendTrainsOnAfterAKill(t *testing.T) {
 	t.Parallel()
 	for _, how := range []string{"destroy", "shrink"} { // without torchrun, which would end the survivors

@@ -179,6 +179,13 @@ static int do_words(struct request *r) {
     return r->value = (W)array, 0;
 }
 
+// host <size> <the first bytes, in hexadecimal> gives the address of host memory.
+static int do_host(struct request *r) {
+    unsigned char *bytes = calloc(1, number(r, 0));
+    for (size_t i = 0; i < strlen(word(r, 1)) / 2; i++) sscanf(word(r, 1) + 2 * i, "%2hhx", &bytes[i]);
+    return r->value = (W)bytes, 0;
+}
+
 static int do_word_at(struct request *r) { return r->value = ((W *)number(r, 0))[number(r, 1)], 0; }
 static int do_handle(struct request *r) { return signal(number(r, 0), on_term) == SIG_ERR; }
 static int do_tidy(struct request *r) { return r->value = 0, atexit(tidy_up); }
@@ -213,7 +220,7 @@ static const struct {
     COMMAND(meet), COMMAND(start), COMMAND(receive_from), COMMAND(sender),
     COMMAND(api), COMMAND(api_id), COMMAND(join), COMMAND(listen), COMMAND(dial), COMMAND(churn), COMMAND(time_sends), COMMAND(time_copies),
     COMMAND(ccl_id), COMMAND(ccl_init), COMMAND(ccl_device), COMMAND(copy), COMMAND(fill), COMMAND(check),
-    COMMAND(growing_id), COMMAND(token), COMMAND(no_signal_stack), COMMAND(block),
+    COMMAND(growing_id), COMMAND(token), COMMAND(no_signal_stack), COMMAND(block), COMMAND(host),
 };
 
 static void *answer(void *arg) {

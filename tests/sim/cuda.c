@@ -205,7 +205,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) { return IN_CONTEXT(sim_e
 CUresult cuEventQuery(CUevent event) { return IN_CONTEXT(sim_event_query(event)); }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-    if (!strstr(image, ".entry hetlink_kernel(")) return CUDA_ERROR_INVALID_IMAGE;
+    if (!strstr(image, ".entry hetlink_")) return CUDA_ERROR_INVALID_IMAGE;
     return IN_CONTEXT(SET(module, (CUmodule)stack[depth - 1]));
 }
 

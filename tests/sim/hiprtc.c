@@ -8,7 +8,7 @@ enum { OK = 0, INVALID_INPUT = 3, INVALID_OPTION = 5, CODE_SIZE = 256 };
 const char *hiprtcGetErrorString(int code) { return code == OK ? "HIPRTC_SUCCESS" : "HIPRTC_ERROR"; }
 
 int hiprtcCreateProgram(char **program, const char *source, const char *name, int headers, void *texts, void *names) {
-    if (!strstr(source, "hetlink_kernel(") || !name || headers || texts || names) return INVALID_INPUT;
+    if (!strstr(source, "KERNEL void hetlink_") || !name || headers || texts || names) return INVALID_INPUT;
     *program = calloc(1, CODE_SIZE);
     return OK;
 }

@@ -16,7 +16,7 @@ static __thread struct block {
     struct running *launch;
     struct sim_cache *cache;
     uint64_t deadline;
-    unsigned blocks, fiber, finished;
+    unsigned number, blocks, fiber, finished;
     ucontext_t scheduler, fibers[FIBERS];
 } *block;
 
@@ -37,6 +37,7 @@ static void pause_block(void) {
 #define AT(address, size) sim_bytes(address, size)
 #define THREAD (block->fiber)
 #define THREADS FIBERS
+#define BLOCK (block->number)
 #define BLOCKS (block->blocks)
 #define BARRIER() swapcontext(&block->fibers[block->fiber], &block->scheduler)
 #define TILE_BARRIER() BARRIER()
@@ -52,11 +53,14 @@ static void pause_block(void) {
 #define load_slot(p) (block->cache ? (vec){cached(&(p)->lo), cached(&(p)->hi)} : *(p))
 
 #include "../../core/internal/gpu/kernel/kernel.cu"
+#define WITH_KERNEL
+#include "../../core/internal/gpu/kernel/experts.cu"
 
 struct running {
     struct launch launch;
     struct wiring wiring;
     u64 probe[2]; // its arguments, if it is that kernel
+    struct routing routing; // likewise
     struct sim_cache *cache;
     uint64_t deadline;
     unsigned blocks, started;
@@ -66,6 +70,8 @@ static void run_fiber(void) {
     struct running *l = block->launch;
     if (l->probe[0])
         hetlink_probe(l->probe[0], l->probe[1]);
+    else if (l->routing.does)
+        hetlink_experts(l->routing);
     else
         hetlink_kernel(l->launch, l->wiring);
     block->finished++;
@@ -82,8 +88,8 @@ static void *run_blocks(void *arg) {
     struct running *launch = arg;
     char *stacks = malloc(FIBERS * STACK);
     block = malloc(sizeof *block);
-    while (FETCH_ADD(&launch->started, 1) < launch->blocks) {
-        *block = (struct block){.launch = launch, .cache = launch->cache, .deadline = launch->deadline, .blocks = launch->blocks};
+    for (unsigned started; (started = FETCH_ADD(&launch->started, 1)) < launch->blocks;) {
+        *block = (struct block){.number = launch->blocks - 1 - started, .launch = launch, .cache = launch->cache, .deadline = launch->deadline, .blocks = launch->blocks};
         for (int i = 0; i < FIBERS; i++) start_fiber(&block->fibers[i], stacks + i * STACK);
         while (block->finished == 0)
             for (block->fiber = 0; block->fiber < FIBERS; block->fiber++) swapcontext(&block->scheduler, &block->fibers[block->fiber]);
@@ -95,11 +101,13 @@ static void *run_blocks(void *arg) {
 }
 
 void *sim_function(const char *name) {
+    if (strcmp(name, "hetlink_experts") == 0) return hetlink_experts;
     return strcmp(name, "hetlink_kernel") == 0 ? (void *)hetlink_kernel : strcmp(name, "hetlink_probe") == 0 ? (void *)hetlink_probe : NULL;
 }
 
 size_t sim_parameter_size(void *function, unsigned index) {
     if (function == hetlink_probe) return sizeof(u64);
+    if (function == hetlink_experts) return index ? 0 : sizeof(struct routing);
     return function != hetlink_kernel ? 0 : index ? sizeof(struct wiring) : sizeof(struct launch);
 }
 
@@ -107,7 +115,7 @@ static void run_launch(void *argument) {
     struct running *launch = argument;
     pthread_t second;
     unsigned limit = getenv("SIM_WATCHDOG") ? (unsigned)atoi(getenv("SIM_WATCHDOG")) : sim_watchdog;
-    launch->cache = sim_cache_open(), launch->deadline = limit ? sim_milliseconds() + limit : 0;
+    launch->cache = launch->routing.does ? NULL : sim_cache_open(), launch->deadline = limit ? sim_milliseconds() + limit : 0;
     bool two = launch->blocks > 1 && pthread_create(&second, NULL, run_blocks, launch) == 0;
     run_blocks(launch);
     if (two) pthread_join(second, NULL);
@@ -116,8 +124,9 @@ static void run_launch(void *argument) {
 
 int sim_kernel_launch(int gpu, void *stream, void *function, unsigned blocks, void **params) {
     struct running launch = {.blocks = blocks};
-    void *into[] = {&launch.launch, &launch.wiring, &launch.probe[0], &launch.probe[1]};
-    for (int i = 0; i < 2; i++) memcpy(into[i + 2 * (function == hetlink_probe)], params[i], sim_parameter_size(function, i));
+    void *into[] = {&launch.launch, &launch.wiring, &launch.probe[0], &launch.probe[1], &launch.routing};
+    int first = function == hetlink_probe ? 2 : function == hetlink_experts ? 4 : 0;
+    for (int i = 0; i < 2 && sim_parameter_size(function, i); i++) memcpy(into[first + i], params[i], sim_parameter_size(function, i));
     return sim_call(gpu, stream, run_launch, &launch, sizeof launch);
 }
 

@@ -87,7 +87,7 @@ ze_result_t zeCommandListAppendMemoryFill(ze_command_list_handle_t list, void *t
 ze_result_t zeCommandListAppendLaunchKernel(ze_command_list_handle_t list, ze_kernel_handle_t handle, const ze_group_count_t *groups, ORDERING) {
     struct kernel *k = LIVE(kernel, handle, function);
     if (sim_ze_mapped_for && !(sim_ze_mapped_for >> sim_stream_gpu(list) & 1)) abort(); // it would fault on its FIFOs
-    if (!computes(list) || !k->indirect || !k->set[0] || !k->set[1] || groups->groupCountY * groups->groupCountZ != 1) return result_of(SIM_INVALID);
+    if (!computes(list) || !k->indirect || !k->set[0] || (!k->set[1] && sim_parameter_size(k->function, 1)) || groups->groupCountY * groups->groupCountZ != 1) return result_of(SIM_INVALID);
     return APPEND(sim_launch(sim_stream_gpu(list), list, k->function, groups->groupCountX, k->threads, (void *[]){k->arguments[0], k->arguments[1]}));
 }
 

@@ -1,5 +1,5 @@
 // Package comm owns a communicator's life and health: joining, calls, splitting, failing and ending.
-// It calls bootstrap, connector, exec, gpu, link, sched and vendorccl.
+// It calls bootstrap, connector, exec, experts, gpu, link, sched and vendorccl.
 //
 // For each call, sched makes the steps and exec launches them. The rest of this package watches:
 //
@@ -38,8 +38,9 @@ type Communicator struct {
 	schedule      sched.Schedule
 	group         sched.Group
 	scratch       exec.Scratch
-	islandScratch uint64      // what the algorithms have asked for
-	streamless    *streamless // nil unless a GPU rank has no streams
+	islandScratch uint64        // what the algorithms have asked for
+	streamless    *streamless   // nil unless a GPU rank has no streams
+	experts       *expertRunner // nil until its first call
 
 	leaving, freeing sync.Once
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/codec"
 	"github.com/hetlink/hetlink/core/internal/exec"
+	"github.com/hetlink/hetlink/core/internal/experts"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
 )
@@ -30,6 +31,11 @@ func (h *health) failOnLocked(stall exec.Stall) error {
 		return h.failLocked(cmp.Or(h.lost, stall.With.Gone()))
 	case stall.Damaged:
 		return h.failLocked(fmt.Errorf("from %s: %w", h.peers.Name(stall.With.Peer), codec.ErrDamaged))
+	case stall.Complaint != 0:
+		return h.failLocked(h.peers.Ours(experts.Explain(stall.Complaint)))
+	case stall.Misfit:
+		return h.failLocked(fault.Usage.Errorf("%s has got more or fewer tokens from %s than its route says: a call must have the route and the choices of its dispatch",
+			h.peers.Name(h.topology.Rank), h.peers.Name(stall.With.Peer)))
 	case ours.IsTransfer() && theirs.IsTransfer():
 		format = "%s receives a %s, but %s sends a %s"
 	case ours.IsTransfer():

@@ -110,6 +110,9 @@ func (c *Communicator) free() {
 			if c.scratch.Free(); c.streamless != nil {
 				c.streamless.staging.Free()
 			}
+			if c.experts != nil {
+				c.experts.free()
+			}
 			c.status.Close() // first, since it reads the FIFOs
 			c.connectors.Free()
 			c.health.island.End(false) // last, because a library waits for its graphs and its other ranks

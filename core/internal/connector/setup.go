@@ -1,7 +1,6 @@
 package connector
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/binary"
@@ -14,6 +13,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/logging"
 )
 
@@ -30,15 +30,23 @@ type setup struct {
 
 // greet waits for the peer, since what follows has time limits, and finds what both ends have in common.
 func (s setup) greet(ctx context.Context) error {
-	own := binary.LittleEndian.AppendUint32([]byte{0}, s.opening)
-	if _, isGPU := s.device.(gpu.GPU); isGPU {
-		own[0] = 1
+	type greeting struct {
+		OnGPU   bool
+		Opening uint32
+		wire.Geometry
 	}
-	theirs, failed, err := s.agree(ctx, nil, own)
-	if len(theirs) == len(own) {
-		s.onGPUs, s.direct = own[0]&theirs[0] != 0, s.opening > 0 && bytes.Equal(own[1:], theirs[1:])
+	own, their := greeting{Opening: s.opening, Geometry: s.FIFO.Geometry}, greeting{}
+	_, own.OnGPU = s.device.(gpu.GPU)
+	said, _ := binary.Append(nil, binary.LittleEndian, own) // its size is fixed
+	heard, failed, err := s.agree(ctx, nil, said)
+	if err = cmp.Or(failed, err); err != nil {
+		return err
 	}
-	return cmp.Or(failed, err)
+	if _, err = binary.Decode(heard, binary.LittleEndian, &their); err != nil || own.Geometry != their.Geometry {
+		return fault.Usage.Errorf("the ranks made different calls: their first low-latency dispatches differ in the most tokens, their width or their choices")
+	}
+	s.onGPUs, s.direct = own.OnGPU && their.OnGPU, s.opening > 0 && own.Opening == their.Opening
+	return nil
 }
 
 // makeFIFO fails only if the channel does, or there is no memory even for a proxied one.

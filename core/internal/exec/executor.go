@@ -115,7 +115,7 @@ func (e *Executor) tie(s *sched.Schedule, streams []uintptr) (err error) {
 // fill makes the next launch of a step, with the addresses of its FIFOs.
 func (e *Executor) fill(s *sched.Schedule, step *sched.Step) {
 	l := &e.next
-	l.Serial, l.Signature, l.Reduction, l.Ring, l.Sized = e.launched.Load()+1, step.Signature, s.Reduction, step.Ring, 0
+	l.Serial, l.Signature, l.Reduction, l.Ring, l.SpansAt, l.Sized = e.launched.Load()+1, step.Signature, s.Reduction, step.Ring, s.SpansAt, 0
 	if l.Slots, l.SlotSize = step.Geometry.Slots, step.Geometry.SlotSize; s.Sized {
 		l.Sized = 1
 	}
@@ -145,7 +145,9 @@ func (e *Executor) fill(s *sched.Schedule, step *sched.Step) {
 		if (s.IsProbe || (t.Flags&work.Variable != 0 && !c.Sends)) && bytes > 0 {
 			bytes = math.MaxUint64
 		}
-		if onlyNotices := c.Sends && l.Ring.Rounds > 0 && l.Ring.Gives == 0; c.UsesGPUSlots(bytes) && !onlyNotices {
+		// A trade that is hasty must leave the GPU free while its chunks fly, so it could not recall one.
+		onlyNotices, held := l.Ring.Rounds > 0 && l.Ring.Gives == 0, l.Ring.Rounds == 0 && l.Ring.Hasty != 0
+		if c.UsesGPUSlots(bytes) && (!c.Sends || (!onlyNotices && !held)) {
 			if t.Flags |= work.Direct; c.Sends {
 				l.Ring.Hasty = 0
 			}

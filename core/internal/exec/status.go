@@ -1,6 +1,7 @@
 package exec
 
 import (
+	"cmp"
 	"sync"
 	"sync/atomic"
 
@@ -8,6 +9,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
@@ -46,7 +48,9 @@ func (s *Status) Aborted() bool { return s.Control.Load()&gpu.Abort != 0 }
 type Stall struct {
 	With         *connector.Connector // nil if there is no stall
 	Starved      bool                 // the peer is gone
-	Damaged      bool                 // one of its chunks is. With neither, the calls differ
+	Damaged      bool                 // one of its chunks is
+	Misfit       bool                 // it has sent more or less than its span says
+	Complaint    work.Complaint       // about this rank's own call. With none of these, the calls differ
 	Ours, Theirs wire.Signature
 }
 
@@ -61,6 +65,10 @@ func (s *Status) Stall() Stall {
 		return differ(s.connectors.On(work.Way(s.Mismatched.Load()-1)), &s.Ours, &s.Theirs)
 	case s.Damaged.Load() != 0:
 		return Stall{With: s.connectors.On(work.Way(s.Damaged.Load() - 1)), Damaged: true}
+	case int64(s.Misfit.Load()) < 0:
+		return Stall{With: prev, Complaint: work.Complaint(s.Misfit.Load())}
+	case s.Misfit.Load() != 0: // a copy has no connector
+		return Stall{With: cmp.Or(s.connectors.On(work.Way(s.Misfit.Load()-1)), &connector.Connector{Path: sched.Path{Peer: s.rank}}), Misfit: true}
 	case s.IsDeadlocked():
 		return differ(prev, &s.Awaited, &s.Instead)
 	case s.Starved.Load() != 0:

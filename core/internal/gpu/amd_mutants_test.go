@@ -101,7 +101,7 @@ var (
 
 // withSwitches returns the kernel's source and its fences. In that source the ith fence has the fate that the C expression fate(i) has.
 func withSwitches(t *testing.T, fate func(i int) string) (source string, fences []fence) {
-	source = kernel.Source()
+	source = kernel.Main.Source()
 	for _, name := range []string{"move.h", "fifo.h", "ring.h", "exchange.h", "ending.h", "brief.h", "launch.h"} {
 		text, function, uses := string(must(os.ReadFile("kernel/"+name))(t)), "", map[fence]int{}
 		require.Contains(t, source, text)

@@ -153,8 +153,9 @@ func (p *peers) exchangeLaunch(size, comes uint64) (_ *work.Launch, check func()
 	const piece = 2048
 	l := p.newLaunch()
 	address, got := p.buffer(size)
-	sizesAt, sizes := p.buffer(16)
-	l.SizesAt, l.Sized = sizesAt, 1
+	spansAt, spans := p.buffer(2 * work.SpanSize)
+	_, _ = binary.Encode(spans[work.SpanSize:], binary.LittleEndian, work.Span{Size: size})
+	l.SpansAt, l.Ranks, l.Sized = spansAt, 1, 1
 	out, in := &l.Transfers[0], &l.Transfers[1]
 	out.Src, out.Size, out.Piece = address, size, piece
 	in.Dst, in.Size, in.Piece, in.Flags = address, size, piece, work.Follows|work.Variable
@@ -168,7 +169,7 @@ func (p *peers) exchangeLaunch(size, comes uint64) (_ *work.Launch, check func()
 	}
 	p.moved[0], p.moved[1] = p.moved[0]+size, p.moved[1]+comes
 	return l, func() {
-		expect(bytes.Equal(want, got) && binary.LittleEndian.Uint64(sizes[8:]) == comes, "a receive has its bytes and its size")
+		expect(bytes.Equal(want, got) && binary.LittleEndian.Uint64(spans[2*work.SpanSize-8:]) == comes, "a receive has its bytes and its size")
 	}
 }
 

@@ -25,9 +25,9 @@ var isLong = os.Getenv("HETLINK_TEST_LONG") == "1"
 // Each processor has a process of its own, as hipRTC compiles one program at a time and brings its own LLVM.
 func TestAMDMachineCode(t *testing.T) {
 	if p := processor(os.Getenv("HETLINK_TEST_PROCESSOR")); p != "" {
-		k := p.compile(t, kernel.Source())
+		k := p.compile(t, kernel.Main.Source())
 		t.Run("interpreter", func(t *testing.T) { isStrictAndRepeatable(t, k) })
-		t.Run("conformance", func(t *testing.T) { suite(t, backend{Device: newInterpreted(k)}) })
+		t.Run("conformance", func(t *testing.T) { suite(t, backend{Device: newInterpreted(k)}, "experts") }) // whose kernel has no flags to get wrong
 		t.Run("protocol", func(t *testing.T) { keepsTheProtocol(t, p, k) })
 		t.Run("polling", func(t *testing.T) { pollsWithoutInvalidating(t, k) })
 		t.Run("write-backs", func(t *testing.T) { awaitsEveryWriteBack(t, k) })

@@ -19,6 +19,8 @@ type Device interface {
 	// Open returns a queue that works on the wiring's memory. It loads all
 	// code too, so that Run never has to.
 	Open(Wiring) (Queue, error)
+	// NewRouter loads the experts' kernel.
+	NewRouter() (Router, error)
 	// Use runs f with this device as the calling thread's current one.
 	Use(f func()) error
 }
@@ -80,6 +82,16 @@ type Queue interface {
 	Close(unused func())
 }
 
+// Router runs the experts' kernel. One thread at a time may call it.
+type Router interface {
+	// Reaches reports whether the kernel can use a buffer at its address. Route checks nothing.
+	Reaches(address, size uint64, written bool) bool
+	// Route puts a launch on a caller's stream, and orders it with nothing else. The host's ignores the stream and returns when done.
+	Route(r *work.Routing, stream uintptr) error
+	// Close belongs inside Release.
+	Close()
+}
+
 // Sharer is a Queue that can share its streams with a vendor's library.
 type Sharer interface {
 	// Private returns the stream that Own stands for.
@@ -121,6 +133,8 @@ type Words struct {
 
 	recallFrom, recallTo, recallSize atomic.Uint64
 	recalled                         atomic.Uint64 // the number of the last that is done
+
+	Misfit atomic.Uint64 // as Starved, for a work.Span that does not fit; or its work.Complaint
 }
 
 // Recall has a launch that waits copy a chunk between slots, which needs no call to a driver. IsRecalling must have said no.

@@ -35,8 +35,8 @@ var (
 // clDevice runs the committed SPIR-V on a CPU, where a kernel may use any address.
 type clDevice struct {
 	host.Device
-	queue    uintptr
-	function uintptr
+	queue             uintptr
+	function, experts uintptr
 }
 
 func openCL(t *testing.T) gpu.Device {
@@ -52,15 +52,37 @@ func openCL(t *testing.T) gpu.Device {
 		return object
 	}
 	context := create(clContext, 0, 1, driver.Ptr(&device), 0, 0)
-	code := kernel.SPIRV(kernel.Portable, true)
-	program := create(clProgram, context, driver.Ptr(&code[0]), uintptr(len(code)))
-	runtime.KeepAlive(code)
-	require.NoError(t, clBuild.Call(program, 0, 0, 0, 0, 0))
-	d := clDevice{queue: create(clQueue, context, device, 0)}
-	name, free := driver.CString(kernel.Name)
-	defer free()
-	d.function = create(clKernel, program, name)
-	return d
+	load := func(m kernel.Module, name string) uintptr {
+		code := m.SPIRV(kernel.Portable, true)
+		program := create(clProgram, context, driver.Ptr(&code[0]), uintptr(len(code)))
+		runtime.KeepAlive(code)
+		require.NoError(t, clBuild.Call(program, 0, 0, 0, 0, 0))
+		symbol, free := driver.CString(name)
+		defer free()
+		return create(clKernel, program, symbol)
+	}
+	return clDevice{queue: create(clQueue, context, device, 0), function: load(kernel.Main, kernel.Name), experts: load(kernel.Experts, kernel.ExpertsName)}
+}
+
+// clRouter has as many threads as a GPU.
+type clRouter struct {
+	gpu.Router
+	clDevice
+	routing      work.Routing
+	global, size uintptr
+}
+
+func (d clDevice) NewRouter() (gpu.Router, error) {
+	onHost, err := d.Device.NewRouter()
+	return &clRouter{Router: onHost, clDevice: d, size: kernel.Threads}, err
+}
+
+func (r *clRouter) Route(routing *work.Routing, _ uintptr) error {
+	defer runtime.KeepAlive(r)
+	r.routing, r.global = *routing, r.size*uintptr(routing.Blocks())
+	return errors.Join(
+		clArgument.Call(r.experts, 0, unsafe.Sizeof(r.routing), driver.Ptr(&r.routing)),
+		clLaunch.Call(r.queue, r.experts, 1, 0, driver.Ptr(&r.global), driver.Ptr(&r.size), 0, 0, 0))
 }
 
 type clRunner struct {

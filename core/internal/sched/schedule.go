@@ -24,6 +24,7 @@ type Schedule struct {
 	// What all its steps have in common; see work.Launch.
 	signature wire.Signature // of the exchanges
 	Sized     bool
+	SpansAt   uint64
 	Type      wire.Type
 	Reduction work.Reduction
 

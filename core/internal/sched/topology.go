@@ -17,6 +17,8 @@ type Topology struct {
 	cube        // without dimensions if the ring does as well
 	wish string // the algorithm that some rank has asked for
 
+	held wire.Geometry // of the heldPlane, once it is known
+
 	hosts int
 	ring  edges
 	lap   time.Duration // the latencies of all those edges

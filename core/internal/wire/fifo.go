@@ -22,7 +22,8 @@ const (
 	SlotOffered = 88
 )
 
-const pageSize = 4096
+// PageSize divides the size of a slot.
+const PageSize = 4096
 
 // Geometry is the shape of a FIFO.
 type Geometry struct {
@@ -31,7 +32,7 @@ type Geometry struct {
 }
 
 func (g Geometry) valid() bool {
-	return g.Slots >= 2 && g.Slots <= Window && g.SlotSize > 0 && g.SlotSize%pageSize == 0 &&
+	return g.Slots >= 2 && g.Slots <= Window && g.SlotSize > 0 && g.SlotSize%PageSize == 0 &&
 		uint64(g.Slots)*uint64(g.SlotSize) <= 64<<20
 }
 
@@ -65,12 +66,12 @@ func (n Network) valid() bool {
 
 func (s Sizes) valid() bool {
 	return s.Geometry.valid() && s.MinChunk > 0 && s.MinChunk <= 1<<20 && s.MinChunk%ChunkAlign == 0 && s.Network.valid() &&
-		s.Small >= 2*pageSize && s.Small <= 1<<20 && s.Stride >= s.Small && s.Stride <= 64<<20
+		s.Small >= 2*PageSize && s.Small <= 1<<20 && s.Stride >= s.Small && s.Stride <= 64<<20
 }
 
 // DataOffset returns where the first slot starts, after the headers.
 func (g Geometry) DataOffset() int {
-	return (int(g.Slots)*SlotHeaderSize + pageSize - 1) / pageSize * pageSize
+	return (int(g.Slots)*SlotHeaderSize + PageSize - 1) / PageSize * PageSize
 }
 
 // FIFOSize returns the size of a FIFO's segment.

@@ -16,6 +16,8 @@ const (
 	AllToAll      Collective = 3
 	Broadcast     Collective = 4
 	AllGather     Collective = 5
+	Dispatch      Collective = 6 // see ExpertSignature
+	Combine       Collective = 7
 	AllReduce     Collective = 8
 	ReduceScatter Collective = 16
 	Reduce        Collective = 24
@@ -23,7 +25,7 @@ const (
 
 var collectiveNames = map[Collective]string{
 	Transfer: "transfer", Gather: "gather", Scatter: "scatter", AllToAll: "all-to-all", Broadcast: "broadcast",
-	AllGather: "all-gather", AllReduce: "all-reduce", ReduceScatter: "reduce-scatter", Reduce: "reduce",
+	AllGather: "all-gather", AllReduce: "all-reduce", ReduceScatter: "reduce-scatter", Reduce: "reduce", Dispatch: "dispatch", Combine: "combine",
 }
 
 // MaxBytes bounds the buffer of one collective.
@@ -198,6 +200,9 @@ func (s Signature) String() string { return s.describe(true) }
 
 func (s Signature) describe(rooted bool) string {
 	c, count, unit := s.Kind(), uint64(s&countMask), "bytes"
+	if c == Dispatch || c == Combine {
+		return s.describeExperts()
+	}
 	text, size := collectiveNames[c], uint64(1)
 	if c >= AllReduce {
 		text += fmt.Sprintf(" (%v)", Op(s>>kindAt&7))

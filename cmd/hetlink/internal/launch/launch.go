@@ -14,7 +14,7 @@ import (
 )
 
 // Routes are the names that a user may give.
-var Routes = []string{"preload", "net", "torch", "mpi", "ucx", "libfabric", "oneccl"}
+var Routes = []string{"preload", "net", "torch", "ep", "mpi", "ucx", "libfabric", "oneccl"}
 
 // Request is what a user asks for.
 type Request struct {
@@ -58,7 +58,7 @@ func Prepare(r Request) (*Plan, error) {
 		return nil, fmt.Errorf("no search path can hold %s, which has a colon or a semicolon; move that folder", r.Tree)
 	}
 	p.file("lib/libhetlink.so")
-	for i, add := range []func(){p.preload, p.net, p.torch, p.mpi, p.ucx, p.libfabric, p.oneCCL} {
+	for i, add := range []func(){p.preload, p.net, p.torch, p.ep, p.mpi, p.ucx, p.libfabric, p.oneCCL} {
 		if slices.Contains(p.Routes, Routes[i]) {
 			add()
 		}
@@ -89,6 +89,15 @@ func (p *Plan) torch() {
 	}
 	p.insist("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") // which is how PyTorch finds the package
 	p.keepBranches()
+}
+
+// ep brings a route for the job's process groups along, since those have the same mix of ranks.
+func (p *Plan) ep() {
+	if !slices.ContainsFunc(p.Routes, func(route string) bool { return route == "preload" || route == "torch" || route == "net" }) {
+		p.preload()
+	}
+	p.prepend("PYTHONPATH", p.file("lib/python"), ":")
+	p.prepend("PYTHONPATH", filepath.Dir(p.file("lib/python/hetlink/stand_ins/deep_ep.py")), ":")
 }
 
 // keepBranches stops the newest HIP from running a small graph's branches in turn, where RCCL's transfers would wait behind hetlink's.

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 )
 
@@ -50,7 +51,11 @@ func Tests(b Backend) []Test {
 	tests := []Test{
 		{"reductions", reduces}, {"bad buffers", refusesBadBuffers}, {"abort", aborts}, {"mismatch", noticesAnotherCall},
 		{"exchanges", exchanges}, {"phases", worksInPhases}, {"brief phases", worksInBriefPhases}, {"sizes in memory", takesSizesFromMemory},
-		{"packing", packs}, {"packed sums", sumsPacked}, {"packed sends", sendsPacked}, {"damaged chunks", refusesDamage},
+		{"too much for a span", misfits(4, [4]work.Span{2: {Size: 100}, 3: {Size: 99}})},
+		{"too little for a span", misfits(4, [4]work.Span{2: {Size: 100}, 3: {Size: 200, Least: 101}})},
+		{"span beyond its buffer", misfits(2, [4]work.Span{{Size: 100}, {Start: tradeRoom - 99, Size: 100}})},
+		{"complaint in a span", misfits(1<<63|7, [4]work.Span{2: {Size: 1<<63 | 7}})},
+		{"packing", packs}, {"packed sums", sumsPacked}, {"packed sends", sendsPacked}, {"damaged chunks", refusesDamage}, {"experts", routesTokens},
 	}
 	if b.GPUs != nil {
 		tests = append(tests, Test{Identity, identifies}, Test{"allocations", tellsAllocationsApart}, Test{"host memory", seesHostMemory}, Test{"batches", copiesBatches}, Test{"slots on the GPU", usesOwnSlots}, Test{"garbage", asksWithoutGarbage})
@@ -90,7 +95,7 @@ func (*alone) Helper()            {}
 func (*alone) FailNow()           { runtime.Goexit() }
 func (t *alone) Cleanup(f func()) { t.cleanups = append(t.cleanups, f) }
 
-var inChecks = regexp.MustCompile(`(bench|kernel|memory|packing)\.go:\d+`)
+var inChecks = regexp.MustCompile(`(bench|experts|kernel|memory|packing)\.go:\d+`)
 
 // Errorf makes one line of testify's table, with the message first and the place last.
 func (t *alone) Errorf(format string, args ...any) {

@@ -74,7 +74,7 @@ func refusesBadBuffers(b *bench) {
 		func(p *work.Launch) { p.Transfers[work.ToNext].Src = 0x1000 },
 		func(p *work.Launch) { p.Transfers[work.FromPrev].Dst = 0x1000 },
 		func(p *work.Launch) { p.ScaleAt = 0x1000 },
-		func(p *work.Launch) { p.SizesAt = 0x1000 },
+		func(p *work.Launch) { p.SpansAt = 0x1000 },
 		func(p *work.Launch) { p.Transfers[work.FromPrev].Size = 1<<39 + 1<<30 },
 	} {
 		p := b.lastStep(wire.Int32, wire.PreMulSum, 1024, 0)
@@ -133,26 +133,55 @@ func exchanges(b *bench) {
 	}
 }
 
-// The same launch moves as much as the device's memory says each time, and never more than its limit.
+// tradeLaunch sends to itself through a FIFO, as the second of two ranks, and copies as the first. It leaves the spans to its caller.
+func (b *bench) tradeLaunch() work.Launch {
+	b.launches++
+	x := work.Launch{Serial: b.launches, SpansAt: b.scalar, Count: 3, Slots: b.In.Slots, SlotSize: b.In.SlotSize, Reduction: work.Reduction{Ranks: 2}}
+	own := work.Transfer{Src: b.src, Dst: b.dst, Size: tradeRoom, Piece: 16 << 10, Way: work.WayOf(0, true), Flags: work.Variable}
+	send := own
+	send.Dst, send.FIFO, send.Data, send.Way, send.Via = 0, b.In.Address, b.In.Data, work.WayOf(1, true), work.Shared
+	receive := send
+	receive.Src, receive.Dst, receive.Way = 0, b.dst, work.WayOf(1, false)
+	copy(x.Transfers[:], []work.Transfer{receive, own, send})
+	return x
+}
+
+const tradeRoom = 320 << 10
+
+func (b *bench) putSpans(spans [4]work.Span) {
+	b.put(b.scalar, must(binary.Append(nil, binary.LittleEndian, spans))(b))
+}
+
+// The same launch moves what the device's memory says each time.
 func takesSizesFromMemory(b *bench) {
-	const limit, piece = 160 << 10, 16 << 10
-	x := work.Launch{SizesAt: b.scalar, Count: 2, Sized: 1, Slots: b.In.Slots, SlotSize: b.In.SlotSize}
-	x.Transfers[0] = work.Transfer{Size: limit, FIFO: b.In.Address, Data: b.In.Data, Piece: piece, Via: work.Shared, Flags: work.Variable}
-	x.Transfers[1] = x.Transfers[0]
-	x.Transfers[0].Dst, x.Transfers[0].Way, x.Transfers[1].Src, x.Transfers[1].Way = b.dst, work.WayOf(1, false), b.src, work.WayOf(1, true)
+	const half = tradeRoom / 2
 	total := uint64(0)
-	for turn, size := range []uint64{100_003, 0, 1, piece, 5 * piece, limit, limit + 1, 1 << 63} {
-		data, moved := reference.Noise(2*limit, turn), min(size, limit)
+	for turn, size := range []uint64{100_003, 0, 1, 16 << 10, 80 << 10, half} {
+		x, data, want := b.tradeLaunch(), reference.Noise(tradeRoom, turn), make([]byte, tradeRoom)
+		spans := [4]work.Span{{Start: 48, Size: size / 2}, {Start: half + 16, Size: half - 16}, {Start: half, Size: size}, {Size: half, Least: size}}
 		b.put(b.src, data)
-		b.put(b.dst, make([]byte, 2*limit))
-		b.put(b.scalar, binary.LittleEndian.AppendUint64(make([]byte, 8), size))
-		x.Serial, total = uint64(turn+1), total+moved
+		b.put(b.dst, want)
+		b.putSpans(spans)
 		require.NoError(b, b.queue.Run(&x, gpu.Stream{Own: true}))
 		b.awaitEnd(&x)
 		b.eventually(b.queue.Idle, "the driver does not report the end of a kernel")
-		clear(data[moved:])
-		require.True(b, bytes.Equal(data, b.get(b.dst, len(data))), "a transfer of %d bytes arrived damaged", size)
-		require.Equal(b, [2]uint64{moved, total}, [2]uint64{binary.LittleEndian.Uint64(b.get(b.scalar, 8)), b.Status.Moved[work.Shared][1].Load()})
+		copy(want, data[half:][:size])
+		copy(want[half+16:], data[48:][:size/2])
+		require.True(b, bytes.Equal(want, b.get(b.dst, len(want))), "a transfer of %d bytes arrived damaged", size)
+		must(binary.Decode(b.get(b.scalar, 4*work.SpanSize), binary.LittleEndian, &spans))(b)
+		total += size
+		require.Equal(b, [3]uint64{size / 2, size, total}, [3]uint64{spans[1].Got, spans[3].Got, b.Status.Moved[work.Shared][1].Load()})
+	}
+}
+
+// misfits returns a check that a launch stops, says why, and writes nothing.
+func misfits(want uint64, spans [4]work.Span) func(*bench) {
+	return func(b *bench) {
+		b.put(b.src, reference.Noise(tradeRoom, 0))
+		b.put(b.dst, make([]byte, 2*tradeRoom))
+		b.putSpans(spans)
+		b.stuck(b.tradeLaunch(), func() bool { return b.Status.Misfit.Load() == want })
+		require.True(b, bytes.Equal(make([]byte, 2*tradeRoom), b.get(b.dst, 2*tradeRoom)), "what does not fit its span is written")
 	}
 }
 

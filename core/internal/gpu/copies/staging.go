@@ -47,7 +47,7 @@ func (s *staging) place(l *work.Launch) error {
 func (s *staging) lay(l *work.Launch) {
 	s.before, s.after, s.used = s.before[:0], s.after[:0], 0
 	s.whole(&l.ScaleAt, uint64(l.Element.Bits/8), true, false)
-	s.whole(&l.SizesAt, 8*uint64(l.Count), true, true)
+	s.whole(&l.SpansAt, l.SpansSize(), true, true)
 	if r := &l.Ring; r.Rounds > 0 && l.Count > 0 {
 		s.parts(r, work.Load, &l.Transfers[work.ToNext].Src, &r.SrcStart)
 		s.parts(r, work.Store, &l.Transfers[work.FromPrev].Dst, &r.DstStart)

@@ -163,7 +163,7 @@ func (context) Locate(s *driver.Scratch, address uint64) uint64 {
 	return s[0]
 }
 
-func (context) Code() (string, error) { return kernel.PTX, nil }
+func (context) Code(m kernel.Module) (string, error) { return m.PTX(), nil }
 
 func (context) CanCapture() error { return nil }
 

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 )
 
 // Vendor is what differs between CUDA and HIP, for one GPU.
@@ -18,8 +19,8 @@ type Vendor interface {
 	Leave(scratch *Scratch, previous uintptr)
 	// Locate returns the address at which the GPU sees a byte, or 0 if it cannot.
 	Locate(scratch *Scratch, address uint64) uint64
-	// Code returns the kernel in a form that ModuleLoad takes.
-	Code() (string, error)
+	// Code returns a module in a form that ModuleLoad takes.
+	Code(kernel.Module) (string, error)
 	// CanCapture says why graphs would not work, although their calls exist.
 	CanCapture() error
 	// These need the GPU current.
@@ -86,7 +87,7 @@ type Device struct {
 	calls  *Calls
 	vendor Vendor
 	info   gpu.Info
-	module Cache[struct{}, uintptr]
+	module Cache[kernel.Module, uintptr]
 
 	mu     sync.Mutex
 	closed []*queue // but a graph still refers to them
@@ -155,8 +156,8 @@ func (d *Device) call(f *Func, args ...uintptr) error {
 }
 
 // function needs the GPU current.
-func (d *Device) function(name string) (function uintptr, err error) {
-	module, err := d.module.Get(struct{}{}, d.loadModule)
+func (d *Device) function(m kernel.Module, name string) (function uintptr, err error) {
+	module, err := d.module.Get(m, d.loadModule)
 	if err != nil {
 		return 0, err
 	}
@@ -166,8 +167,8 @@ func (d *Device) function(name string) (function uintptr, err error) {
 	return function, err
 }
 
-func (d *Device) loadModule(struct{}) (module uintptr, err error) {
-	code, err := d.vendor.Code()
+func (d *Device) loadModule(m kernel.Module) (module uintptr, err error) {
+	code, err := d.vendor.Code(m)
 	if err == nil {
 		image, _ := CString(code) // never freed: a driver may load from it lazily
 		err = d.calls.ModuleLoad.Call(Ptr(&module), image)

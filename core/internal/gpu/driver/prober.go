@@ -15,7 +15,7 @@ type prober struct {
 // NewProber implements gpu.GPU.
 func (d *Device) NewProber() (gpu.Prober, error) {
 	p := new(prober)
-	err := d.aside(func() (err error) { p.function, err = d.function(kernel.ProbeName); return err })
+	err := d.aside(func() (err error) { p.function, err = d.function(kernel.Main, kernel.ProbeName); return err })
 	if err == nil {
 		p.copier, err = d.newCopier()
 	}

@@ -82,7 +82,7 @@ func (q *queue) open(w gpu.Wiring) error {
 
 func (q *queue) load(w gpu.Wiring) (err error) {
 	if !w.ByCopies {
-		q.function, err = q.Device.function(kernel.Name)
+		q.function, err = q.Device.function(kernel.Main, kernel.Name)
 		return err
 	}
 	gate, err := q.newGate()

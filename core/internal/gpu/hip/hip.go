@@ -11,6 +11,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
 )
@@ -150,7 +151,9 @@ func (device) NewPrivateStream(stream *uintptr) error {
 	return hipStreamCreate.Call(driver.Ptr(stream), driver.StreamNonBlocking, low)
 }
 
-func (d device) Code() (string, error) { return compile(d.arch, findCompiler) }
+func (d device) Code(m kernel.Module) (string, error) {
+	return Compile(m.Source(), d.arch, findCompiler)
+}
 
 // CanCapture needs executable graphs to keep their graph's user objects, or a live one would look gone.
 func (device) CanCapture() error {

@@ -57,18 +57,20 @@ func TestRealRuntimeHasEverySymbol(t *testing.T) {
 func TestRealCompilerBuildsTheKernel(t *testing.T) {
 	path := drivertest.Dep(t, "rocm/lib/libhiprtc.so.6")
 	for _, arch := range []string{"gfx1011", "gfx90a:sramecc+:xnack-", "gfx942", "gfx1100"} {
-		code, err := compile(arch, func() driver.Handle { return driver.Load(path) })
-		require.NoError(t, err)
-		object, err := elf.NewFile(strings.NewReader(code))
-		require.NoError(t, err)
-		require.Equal(t, elf.EM_AMDGPU, object.Machine)
-		require.Contains(t, code, kernel.Name+".kd")
-		require.Contains(t, code, "amdhsa--"+arch)
+		for module, name := range map[kernel.Module]string{kernel.Main: kernel.Name, kernel.Experts: kernel.ExpertsName} {
+			code, err := Compile(module.Source(), arch, func() driver.Handle { return driver.Load(path) })
+			require.NoError(t, err)
+			object, err := elf.NewFile(strings.NewReader(code))
+			require.NoError(t, err)
+			require.Equal(t, elf.EM_AMDGPU, object.Machine)
+			require.Contains(t, code, name+".kd")
+			require.Contains(t, code, "amdhsa--"+arch)
+		}
 	}
 }
 
 func TestMissingCompilerIsNamed(t *testing.T) {
-	_, err := compile("gfx90a", func() driver.Handle { return driver.Load("libm.so.6") })
+	_, err := Compile(kernel.Main.Source(), "gfx90a", func() driver.Handle { return driver.Load("libm.so.6") })
 	require.ErrorIs(t, err, fault.Device)
 	require.ErrorContains(t, err, "libhiprtc was not found")
 }

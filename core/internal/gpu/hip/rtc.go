@@ -7,7 +7,6 @@ import (
 	"sync"
 
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
-	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
@@ -40,11 +39,6 @@ func findCompiler() driver.Handle {
 
 // Optimisation is how the kernel is compiled. A fused multiply and add would round unlike other vendors' GPUs.
 var Optimisation = [...]string{"-O3", "-ffp-contract=off"}
-
-// compile returns the kernel's code object for one architecture.
-func compile(arch string, find func() driver.Handle) (string, error) {
-	return Compile(kernel.Source(), arch, find)
-}
 
 // Compile returns a source's code object, from the hipRTC that find returns.
 func Compile(source, arch string, find func() driver.Handle) (string, error) {

@@ -22,11 +22,11 @@ func (*queue) Check(t work.Transfer, _ gpu.Stream) (capturing bool, err error) {
 	return false, nil
 }
 
-// checkWords is Check for the scalar and the sizes.
+// checkWords is Check for the scalar and the spans.
 func checkWords(l *work.Launch) error {
 	switch {
-	case l.SizesAt != 0 && !Usable(l.SizesAt, 8*uint64(l.Count), true):
-		return fault.Argument.Errorf("the sizes at %#x are not writable host memory, and this rank has no GPU", l.SizesAt)
+	case l.SpansAt != 0 && !Usable(l.SpansAt, l.SpansSize(), true):
+		return fault.Argument.Errorf("the spans at %#x are not writable host memory, and this rank has no GPU", l.SpansAt)
 	case l.ScaleAt != 0 && !Usable(l.ScaleAt, uint64(l.Element.Bits/8), false):
 		return fault.Argument.Errorf("the scalar at %#x is not readable host memory, and this rank has no GPU", l.ScaleAt)
 	}

@@ -1,7 +1,7 @@
 package host
 
 import (
-	"encoding/binary"
+	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
@@ -58,19 +58,24 @@ func (q *queue) advance(l *work.Launch, i int, unsent bool) bool {
 	case unsent:
 		return true
 	}
-	size, word := min(uint64(e.Piece), e.Bytes()-e.bytes), gpu.BytesAt(l.SizesAt+8*uint64(i), min(l.SizesAt, 8))
-	if variable && sends {
-		size = min(size, binary.LittleEndian.Uint64(word)-e.bytes)
-	} else if variable {
-		size = min(size, uint64(len(e.fifo.Chunk(n))))
+	size, src, dst := min(uint64(e.Piece), e.Bytes()-e.bytes), e.Src+e.bytes, e.Dst+e.bytes
+	if variable {
+		if sends {
+			size = min(uint64(e.Piece), spanOf(l, e.Way).Size-e.bytes)
+		} else {
+			size = uint64(min(e.Piece, uint32(len(e.fifo.Chunk(n)))))
+		}
+		if (e.Src != 0 && !q.enterSpan(l, e, e.Way, &src, size)) || (e.Dst != 0 && !q.enterSpan(l, e, e.Way|1, &dst, size)) {
+			return false
+		}
 	}
 	var own []byte
 	if l.Op = uint32(e.Op); e.Src != 0 {
-		own = gpu.BytesAt(e.Src+e.bytes, size)
+		own = gpu.BytesAt(src, size)
 	}
 	switch does := uint32(e.Flags&work.Finishes) * work.Finish; {
 	case e.FIFO == 0:
-		carry(&l.Reduction, does, nil, own, nil, gpu.BytesAt(e.Dst+e.bytes, size))
+		carry(&l.Reduction, does, nil, own, nil, gpu.BytesAt(dst, size))
 	case sends:
 		carry(&l.Reduction, does, nil, own, e.fifo.Slot(n)[:size], nil)
 		e.fifo.Publish(n, int(size), uint64(signature))
@@ -79,12 +84,30 @@ func (q *queue) advance(l *work.Launch, i int, unsent bool) bool {
 		if !whole {
 			return false
 		}
-		carry(&l.Reduction, does, data, own, nil, gpu.BytesAt(e.Dst+e.bytes, size))
+		carry(&l.Reduction, does, data, own, nil, gpu.BytesAt(dst, size))
 		e.fifo.Free(n)
 	}
 	e.done, e.bytes = e.done+1, e.bytes+size
-	if e.ended = size < uint64(e.Piece) || (!variable && e.bytes == e.Bytes()); e.ended && variable && !sends {
-		binary.LittleEndian.PutUint64(word, e.bytes)
+	if e.ended = size < uint64(e.Piece) || (!variable && e.bytes == e.Bytes()); e.ended && variable && e.Dst != 0 {
+		spanOf(l, e.Way|1).Got = e.bytes
 	}
 	return true
+}
+
+func spanOf(l *work.Launch, way work.Way) *work.Span {
+	return (*work.Span)(unsafe.Add(nil, l.SpansAt+work.SpanSize*uint64(uint32(way)%(2*l.Ranks))))
+}
+
+// enterSpan moves the address of a variable transfer's next chunk to its span. If it does not fit, it says so in the status.
+func (q *queue) enterSpan(l *work.Launch, e *end, way work.Way, address *uint64, size uint64) bool {
+	switch s, total := spanOf(l, way), e.bytes+size; {
+	case int64(s.Size) < 0:
+		q.Status.Misfit.Store(s.Size)
+	case s.Start > e.Size || s.Size > e.Size-s.Start || total > s.Size || (!way.Sends() && size < uint64(e.Piece) && total < s.Least):
+		q.Status.Misfit.Store(uint64(way) + 1)
+	default:
+		*address += s.Start
+		return true
+	}
+	return false
 }

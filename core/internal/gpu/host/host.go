@@ -1,5 +1,5 @@
 // Package host owns the device of a rank without a GPU. It does on the
-// caller's thread what the kernel does on a GPU, and calls gpu, codec and mem.
+// caller's thread what the kernel does on a GPU, and calls gpu, kernel, codec and mem.
 package host
 
 import (

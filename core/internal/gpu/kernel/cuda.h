@@ -5,6 +5,7 @@
 // The compiler would work out all that follows from this before the first turn, and spill it.
 #define THREAD ({ u32 thread; asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread)); thread; })
 #define THREADS 512u // as in kernel.go. A constant spares each task a division
+#define BLOCK ((u32)__nvvm_read_ptx_sreg_ctaid_x())
 #define BLOCKS ((u32)__nvvm_read_ptx_sreg_nctaid_x())
 // With a generic address, a thread would wait even for a result that it does not use.
 #define FETCH_ADD(p, n) ({ u64 old; asm volatile("atom.global.add.u64 %0, [%1], %2;" : "=l"(old) : "l"(p), "l"((u64)(n)) : "memory"); old; })

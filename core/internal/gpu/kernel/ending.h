@@ -35,7 +35,7 @@ INLINE void count_chunks(const struct launch *l, const struct wiring *w, struct 
             u64 claimed = peek(&state->claimed[i]);
             chunks = (u32)claimed;
             poke(&state->claimed[i], 0);
-            if (x.flags & VARIABLE && !sends(x.way)) poke(size_of(l, i), (chunks - 1) * x.piece + (claimed >> LAST_AT) - 1);
+            if (x.flags & VARIABLE && x.dst) poke(&span_of(l, x.way | 1)->got, (chunks - 1) * x.piece + (claimed >> LAST_AT) - 1);
         }
         if (x.fifo) (void)FETCH_ADD(chunks_on(w, x.way), chunks); // which, unlike a peek, nothing waits for
         if (x.packing) count_saved(x, &state->saved[i]);

@@ -16,7 +16,18 @@ struct front {
     u32 turn;
 };
 
-INLINE u64 *size_of(const struct launch *l, u32 i) { return (u64 *)AT(l->sizes_at + 8 * i, 8); }
+INLINE struct span *span_of(const struct launch *l, u32 way) {
+    return (struct span *)AT(l->spans_at + sizeof(struct span) * (way % (2 * l->reduction.ranks)), sizeof(struct span));
+}
+
+// Moves one of a variable transfer's buffers to its span. Returns 0, or the status's misfit.
+INLINE u64 enter_span(const struct launch *l, u32 way, u64 *buffer, u64 room, u64 size, u64 is_last) {
+    struct span *s = span_of(l, way);
+    u64 start = peek(&s->start), most = peek(&s->size);
+    *buffer += start;
+    if (most >> 63) return most;
+    return start > room || most > room - start || size > most || (is_last && size < peek(&s->least)) ? way + 1 : 0;
+}
 
 INLINE u32 ring_bits(const struct launch *l) { return l->transfers[0].flags & ON_RING ? 1 << TO_NEXT | 1 << FROM_PREV : 0; }
 
@@ -123,10 +134,15 @@ INLINE struct task claim(const struct launch *l, const struct wiring *w, struct 
                 }
                 ACQUIRE_FENCE();
             }
-            if (x.flags & VARIABLE) size = least(size, sends(x.way) ? peek(size_of(l, i)) : offset + peek(&header->length));
+            if (x.flags & VARIABLE) size = sends(x.way) ? peek(&span_of(l, x.way)->size) : offset + least(peek(&header->length), x.piece);
             u64 length = least(size - least(offset, size), x.piece), is_last = x.flags & VARIABLE ? length < x.piece : offset + length == size;
             (void)SWAP_IF(&state->claimed[i], n | LOOKING, (n + 1) | is_last * (length + 1) << LAST_AT);
             if (!sends(x.way) && !is_same_call(status, state, x.way, signature_of(l, x), header, tag)) return poke(&state->aborted, 1), t;
+            if (x.flags & VARIABLE) {
+                u64 misfit = x.src ? enter_span(l, x.way, &x.src, x.size, size, 0) : 0;
+                if (!misfit && x.dst) misfit = enter_span(l, x.way | 1, &x.dst, x.size, size, is_last);
+                if (misfit) return poke(&status->misfit, misfit), await_abort(status), poke(&state->aborted, 1), t;
+            }
             t = task_of(l, w, x, chunk, offset, (u32)length);
             if (BLOCKS > 1 && f->next < l->count && !(x.flags & ON_RING)) t.does |= AWAITED;
             return plan(&t, l, i, i), t;

@@ -4,6 +4,7 @@
 #define KERNEL extern "C" __global__ __launch_bounds__(512)
 #define THREAD threadIdx.x
 #define THREADS blockDim.x
+#define BLOCK blockIdx.x
 #define BLOCKS gridDim.x
 #define FETCH_ADD(p, n) atomicAdd(p, n)
 #define SWAP_IF(p, from, to) atomicCAS(p, from, to)

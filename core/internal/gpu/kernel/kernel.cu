@@ -9,6 +9,7 @@
 #include "hip.h"
 #include "opencl.h"
 #include "layout.h"
+#include "floats.h"
 #include "arithmetic.h"
 #include "signature.h"
 #include "move.h"

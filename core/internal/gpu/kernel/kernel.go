@@ -13,39 +13,17 @@ package kernel
 
 import (
 	"cmp"
-	"embed"
-	"strings"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
-var (
-	//go:embed kernel.cu *.h
-	sources embed.FS
-
-	// PTX is Source compiled for every NVIDIA GPU from Pascal on.
-	//
-	//go:embed kernel.ptx
-	PTX string
-)
-
-// Source returns what kernel.cu includes as one text, for HIP to compile at run time.
-func Source() string {
-	var text []byte
-	top, _ := sources.ReadFile("kernel.cu") // embedded files are there
-	for line := range strings.Lines(string(top)) {
-		if name, found := strings.CutPrefix(line, "#include "); found {
-			part, _ := sources.ReadFile(strings.Trim(name, "\"\n"))
-			text = append(text, part...)
-		}
-	}
-	return string(text)
-}
-
 // Name is the kernel's in the code. It takes a work.Launch and the Wiring.
 const Name = "hetlink_kernel"
+
+// ExpertsName is that of the experts' kernel, which takes a work.Routing.
+const ExpertsName = "hetlink_experts"
 
 // How to launch them.
 const (
@@ -134,7 +112,7 @@ func (a *Arguments) Prepare(from *work.Launch) error {
 	if l.Brief, a.Blocks = 0, blocksFor(l); isBrief(l) {
 		l.Brief, a.Blocks = 1, 1
 	}
-	return cmp.Or(a.checkBuffers(l), a.check("scalar's", &l.ScaleAt, uint64(l.Element.Bits/8)), a.check("sizes'", &l.SizesAt, 8*uint64(l.Count)))
+	return cmp.Or(a.checkBuffers(l), a.check("scalar's", &l.ScaleAt, uint64(l.Element.Bits/8)), a.check("spans'", &l.SpansAt, l.SpansSize()))
 }
 
 func blocksFor(l *work.Launch) uint32 {

@@ -18,8 +18,10 @@ import (
 )
 
 func TestPTXIsFresh(t *testing.T) {
-	first, _, _ := strings.Cut(kernel.PTX, "\n")
-	require.Contains(t, first, fmt.Sprintf("%x", sha256.Sum256([]byte(kernel.Source()))), "run make kernels")
+	for _, m := range []kernel.Module{kernel.Main, kernel.Experts} {
+		first, _, _ := strings.Cut(m.PTX(), "\n")
+		require.Contains(t, first, fmt.Sprintf("%x", sha256.Sum256([]byte(m.Source()))), "run make kernels")
+	}
 }
 
 var spirvFiles = []string{"kernel.spv", "kernel-no-doubles.spv"}
@@ -34,7 +36,7 @@ func TestKernelsAreReproduced(t *testing.T) {
 	drivertest.Dep(t, "llvm/bin/clang-15")
 	fresh := t.TempDir()
 	run(t, "make", "-C", harness.Root(), "kernels", "KERNELS_TO="+fresh)
-	for _, name := range append(spirvFiles, "kernel.ptx") {
+	for _, name := range append(spirvFiles, "kernel.ptx", "experts.ptx", "experts.spv") {
 		run(t, "cmp", name, filepath.Join(fresh, name))
 	}
 }
@@ -42,15 +44,17 @@ func TestKernelsAreReproduced(t *testing.T) {
 func TestSPIRVIsValid(t *testing.T) {
 	for f := range kernel.XeHPC + 1 {
 		for _, doubles := range []bool{false, true} {
-			run(t, drivertest.Dep(t, "llvm/bin/spirv-val"), fileWith(t, kernel.SPIRV(f, doubles)))
+			run(t, drivertest.Dep(t, "llvm/bin/spirv-val"), fileWith(t, kernel.Main.SPIRV(f, doubles)))
 		}
+		run(t, drivertest.Dep(t, "llvm/bin/spirv-val"), fileWith(t, kernel.Experts.SPIRV(f, false)))
 	}
 }
 
 func TestArgumentsHaveGosSizes(t *testing.T) {
 	for i, size := range []uintptr{unsafe.Sizeof(work.Launch{}), unsafe.Sizeof(kernel.Wiring{})} {
-		require.Contains(t, kernel.PTX, fmt.Sprintf("%s_param_%d[%d]", kernel.Name, i, size))
+		require.Contains(t, kernel.Main.PTX(), fmt.Sprintf("%s_param_%d[%d]", kernel.Name, i, size))
 	}
+	require.Contains(t, kernel.Experts.PTX(), fmt.Sprintf("%s_param_0[%d]", kernel.ExpertsName, unsafe.Sizeof(work.Routing{})))
 	require.LessOrEqual(t, unsafe.Sizeof(work.Launch{})+unsafe.Sizeof(kernel.Wiring{}), uintptr(2048))
 }
 
@@ -66,6 +70,7 @@ func TestPTXAssemblesAndFitsTheDefaultStack(t *testing.T) {
 			require.NotRegexp(t, `[1-9]\d* bytes stack frame`, report)
 		}
 		keepsTheScopes(t, run(t, drivertest.Dep(t, "nvdisasm/bin/nvdisasm"), "--print-code", cubin))
+		require.Contains(t, run(t, ptxas, "-v", "-arch", arch, "-o", cubin, "experts.ptx"), " 0 bytes stack frame")
 	}
 }
 
@@ -74,12 +79,12 @@ func keepsTheScopes(t *testing.T, sass string) {
 	for ptx, parts := range map[string][]string{
 		"membar.sys": {"MEMBAR.SC.SYS"}, "membar.gl": {"MEMBAR.SC.GPU"}, "ld.volatile": {" LD", ".STRONG.SYS"}, "st.volatile": {" ST", ".STRONG.SYS"},
 	} {
-		require.GreaterOrEqual(t, countOf(sass, parts...), countOf(kernel.PTX, ptx)-countOf(kernel.PTX, ptx+".shared"), ptx)
+		require.GreaterOrEqual(t, countOf(sass, parts...), countOf(kernel.Main.PTX(), ptx)-countOf(kernel.Main.PTX(), ptx+".shared"), ptx)
 	}
 }
 
 // Half a vector crosses the bus in a packet of its own.
 func TestPTXWritesSlotsInWholeVectors(t *testing.T) {
-	require.Zero(t, countOf(kernel.PTX, "st.u64")+countOf(kernel.PTX, "st.global.u64"))
-	require.Positive(t, countOf(kernel.PTX, "st.v2.u64"))
+	require.Zero(t, countOf(kernel.Main.PTX(), "st.u64")+countOf(kernel.Main.PTX(), "st.global.u64"))
+	require.Positive(t, countOf(kernel.Main.PTX(), "st.v2.u64"))
 }

@@ -30,8 +30,12 @@ struct transfer {
     u8 via, op, flags, packing;
 };
 
+struct span {
+    u64 start, size, least, got;
+};
+
 struct launch {
-    u64 serial, signature, sizes_at;
+    u64 serial, signature, spans_at;
     u32 count, slots, slot_size;
     u16 sized, brief;
     struct reduction reduction;
@@ -50,7 +54,7 @@ struct status {
     struct owed {
         u64 chunk, signature;
     } owed[MAX_OWED];
-    u64 damaged, recall_from, recall_to, recall_size, recalled;
+    u64 damaged, recall_from, recall_to, recall_size, recalled, misfit;
 };
 
 struct slot_header {

@@ -52,7 +52,7 @@ func eachMutant(t *testing.T, file string, mutations []mutation, check func(*tes
 			t.Parallel()
 			require.NoError(t, os.CopyFS(dir, os.DirFS(".")))
 			require.NoError(t, os.WriteFile(filepath.Join(dir, m.file), []byte(text[:m.at]+m.new+text[m.at+len(m.old):]), 0o600))
-			run(t, "make", "-C", harness.Root(), "-f", "build/kernels.mk", file, "KERNEL="+dir+"/kernel", "KERNELS_TO="+dir)
+			run(t, "make", "-C", harness.Root(), "-f", "build/kernels.mk", file, "KERNELS_FROM="+dir, "KERNELS_TO="+dir)
 			err := check(t, contentOf(t, dir, file))
 			require.Error(t, err, "no rule needs this")
 			t.Log(err)

@@ -63,8 +63,8 @@ func (g xeGPU) platform() string {
 	return []string{"xe", "xehpg", "xehpc"}[g.family()]
 }
 
-// compileXe returns the kernel's machine code, and what the compiler tells the driver about it.
-func compileXe(t *testing.T, device string, code []byte) (assembly, info string) {
+// compileXe returns a kernel's machine code, and what the compiler tells the driver about it.
+func compileXe(t *testing.T, device, name string, code []byte) (assembly, info string) {
 	input := fileWith(t, code)
 	intelTool(t, "ocloc", "compile", "-q", "-spirv_input", "-file", input, "-device", device, "-options", kernel.SPIRVFlags,
 		"--format", "zebin", "-output_no_suffix", "-out_dir", filepath.Dir(input), "-output", "zebin")
@@ -79,9 +79,9 @@ func compileXe(t *testing.T, device string, code []byte) (assembly, info string)
 		require.NoError(t, err)
 		return data
 	}
-	_, info, _ = strings.Cut(string(section(".ze_info")), " "+kernel.Name+"\n")
+	_, info, _ = strings.Cut(string(section(".ze_info")), " "+name+"\n")
 	info = regexp.MustCompile(`(?m)^( {2}- name:|\w)`).Split(info, 2)[0]
-	return intelTool(t, "iga64", "-d", "-p", xeGPUOf(t, device).platform(), "-Xprint-ldst", fileWith(t, section(".text."+kernel.Name))), info
+	return intelTool(t, "iga64", "-d", "-p", xeGPUOf(t, device).platform(), "-Xprint-ldst", fileWith(t, section(".text."+name))), info
 }
 
 var (
@@ -102,7 +102,7 @@ func privateBytes(info string) (total int) {
 
 // checkXe returns what is wrong with the machine code that Intel's compiler makes.
 func checkXe(t *testing.T, device string, code []byte) (err error) {
-	assembly, info := compileXe(t, device, code)
+	assembly, info := compileXe(t, device, kernel.Name, code)
 	want := func(ok bool, format string, args ...any) {
 		if !ok {
 			err = errors.Join(err, fmt.Errorf(device+": "+format, args...))
@@ -160,7 +160,9 @@ func TestIntelsCompilerKeepsFlagsUncachedAndFencesWide(t *testing.T) {
 		tried[g] = true
 		t.Run(device, func(t *testing.T) {
 			t.Parallel()
-			require.NoError(t, checkXe(t, device, kernel.SPIRV(g.family(), g.hasDoubles())))
+			require.NoError(t, checkXe(t, device, kernel.Main.SPIRV(g.family(), g.hasDoubles())))
+			_, info := compileXe(t, device, kernel.ExpertsName, kernel.Experts.SPIRV(g.family(), false))
+			require.LessOrEqual(t, privateBytes(info), mostPrivate)
 		})
 	}
 }

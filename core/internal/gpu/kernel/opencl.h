@@ -10,11 +10,12 @@
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static
 #define SHARED local
-#define AT(address, size) ((u8 *)(global u8 *)(address))
+#define AT(address, size) ((void)(size), (u8 *)(global u8 *)(address))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define TILE_BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define THREAD ((u32)get_local_id(0))
 #define THREADS ((u32)get_local_size(0))
+#define BLOCK ((u32)get_group_id(0))
 #define BLOCKS ((u32)get_num_groups(0))
 
 // From IGCBiF_Intrinsics_Lsc.cl in Intel's compiler: a cache policy, scopes, and what a fence does to the caches.

@@ -119,7 +119,7 @@ func contentOf(t *testing.T, path ...string) []byte {
 }
 
 func TestCompiledKernelsKeepTheFlagProtocol(t *testing.T) {
-	require.NoError(t, nvidia.check(readPTX(kernel.PTX)))
+	require.NoError(t, nvidia.check(readPTX(kernel.Main.PTX())))
 	for _, name := range spirvFiles {
 		require.NoError(t, checkSPIRV(t, contentOf(t, name)), name)
 	}

@@ -23,6 +23,6 @@ typedef struct __attribute__((aligned(16))) { u64 lo, hi; } vec;
 #define INLINE static __attribute__((device)) inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((device)) __attribute__((noinline))
 #define SHARED __attribute__((shared))
-#define AT(address, size) ((u8 *)(address))
+#define AT(address, size) ((void)(size), (u8 *)(address))
 #define BARRIER() __syncthreads()
 #endif

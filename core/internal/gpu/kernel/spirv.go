@@ -2,19 +2,10 @@ package kernel
 
 import (
 	"bytes"
-	_ "embed" // for the SPIR-V
 	"encoding/binary"
 	"iter"
 	"slices"
 	"strings"
-)
-
-var (
-	//go:embed kernel.spv
-	spirv []byte
-
-	//go:embed kernel-no-doubles.spv
-	spirvWithoutDoubles []byte
 )
 
 // SPIRVFlags keep the driver's compiler from taking addresses for 32-bit offsets.
@@ -53,14 +44,6 @@ func (f Family) callee(name string) string {
 		return builtin + "fence_global_untyped"
 	}
 	return name
-}
-
-// SPIRV returns Source compiled for Level Zero. Some GPUs' compilers refuse any float64.
-func SPIRV(f Family, doubles bool) []byte {
-	if doubles {
-		return f.Adapt(spirv)
-	}
-	return f.Adapt(spirvWithoutDoubles)
 }
 
 // Adapt returns a copy of the code with the family's calls. A branch would not do, since the

@@ -15,7 +15,7 @@ const MaxTransfers = 32
 type Launch struct {
 	Serial                 uint64         // goes to the status at the end, unless it is 0
 	Signature              wire.Signature // 0 in a Ring that only orders streams
-	SizesAt                uint64         // the address of a uint64 for each transfer; see Variable
+	SpansAt                uint64         // the address of two for each of the Ranks: the Span to it, and the one from it
 	Count, Slots, SlotSize uint32
 	Sized                  uint16 // each transfer adds its size to the signature
 	Brief                  uint16 // for the kernel's queue to set; see brief.h
@@ -42,8 +42,8 @@ const (
 const (
 	Finishes = 1 << iota // as a step of a Ring with Finish
 	Follows              // it receives each chunk into bytes that the transfer before it must first send
-	// Variable makes Size only a limit. A send reads its size from its word at SizesAt when it runs, and ends with a
-	// short chunk. A receive goes by the lengths in the slots, and leaves its size there. It must be the last on its way.
+	// Variable has a transfer move only the part of its buffers that its Span names when it runs. A send ends with a
+	// short chunk, and a receive goes by the lengths in the slots. A copy has both spans. It must be alone on its way.
 	Variable
 	// Waits starts a phase: this transfer and those after it begin once all earlier ones have read and written their buffers.
 	Waits
@@ -56,6 +56,19 @@ const (
 	// so that it is still there to recall a chunk that has not left.
 	Direct
 )
+
+// Span is in the device's memory, and struct span in the kernel. One that does not fit its buffer, or what comes, stops the launch.
+type Span struct {
+	Start      uint64
+	Size       uint64 // for a receive, at most. It may be a Complaint
+	Least, Got uint64 // of a receive
+}
+
+// SpanSize is that of a Span.
+const SpanSize = 32
+
+// SpansSize returns the bytes at SpansAt.
+func (l *Launch) SpansSize() uint64 { return 2 * SpanSize * uint64(l.Ranks) }
 
 // ShortSlot is the size of the slots between two ranks whose library carries all but their short sends.
 const ShortSlot = 16 << 10

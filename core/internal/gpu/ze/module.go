@@ -9,17 +9,14 @@ import (
 
 const typeIPVersion = 0x1000f
 
-// module returns the kernel's code, which is built once for a GPU.
-func (d *device) module() (uintptr, error) { return d.modules.Get(kernel.SPIRVFlags, d.buildModule) }
-
-func (d *device) buildModule(options string) (module uintptr, err error) {
+func (d *device) buildModule(m kernel.Module) (module uintptr, err error) {
 	family, err := d.family()
 	if err != nil {
 		return 0, err
 	}
-	code := kernel.SPIRV(family, d.doubles)
+	code := m.SPIRV(family, d.doubles)
 	defer runtime.KeepAlive(code)
-	flags, free := driver.CString(options)
+	flags, free := driver.CString(kernel.SPIRVFlags)
 	defer free()
 	descriptor := &moduleDescriptor{head: head{stype: typeModule}, size: uintptr(len(code)), code: driver.Ptr(&code[0]), buildFlags: flags}
 	defer runtime.KeepAlive(descriptor)

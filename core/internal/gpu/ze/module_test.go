@@ -37,9 +37,9 @@ func TestEachGPUGetsItsFamilysCode(t *testing.T) {
 		"Max 1550, old driver":   {"0bd5", kernel.XeHPC},
 	} {
 		t.Setenv("SIM_ZE_GPU", c.ids)
-		module, err := g.(*device).buildModule(kernel.SPIRVFlags)
+		module, err := g.(*device).buildModule(kernel.Main)
 		require.NoError(t, err)
-		want := kernel.SPIRV(c.want, true)
+		want := kernel.Main.SPIRV(c.want, true)
 		require.True(t, bytes.Equal(want, gpu.BytesAt(uint64(module), uint64(len(want)))), name) // a simulated module is a copy of its code
 	}
 }

@@ -18,7 +18,7 @@ type prober struct {
 func (d *device) NewProber() (_ gpu.Prober, err error) {
 	p := &prober{groups: [3]uint32{1, 1, 1}}
 	if p.stream, err = d.newStream(d.computes); err == nil {
-		p.function, err = d.newKernel(kernel.ProbeName)
+		p.function, err = d.newKernel(kernel.Main, kernel.ProbeName)
 	}
 	if err != nil {
 		p.Close()

@@ -16,6 +16,8 @@ import (
 	"github.com/hetlink/hetlink/internal/fault"
 )
 
+var errNoList = fault.Argument.Errorf("the stream is NULL; on Level Zero it must be an immediate command list")
+
 type queue struct {
 	*stream
 	kernel.Arguments
@@ -50,8 +52,8 @@ func (d *device) Open(w gpu.Wiring) (gpu.Queue, error) {
 }
 
 // newKernel makes one for each user, since a kernel holds its arguments.
-func (d *device) newKernel(name string) (function uintptr, err error) {
-	module, err := d.module()
+func (d *device) newKernel(m kernel.Module, name string) (function uintptr, err error) {
+	module, err := d.modules.Get(m, d.buildModule)
 	if err != nil {
 		return 0, err
 	}
@@ -70,7 +72,7 @@ func (d *device) newKernel(name string) (function uintptr, err error) {
 }
 
 func (q *queue) createKernel() (err error) {
-	if q.function, err = q.newKernel(kernel.Name); err != nil {
+	if q.function, err = q.newKernel(kernel.Main, kernel.Name); err != nil {
 		return err
 	}
 	return zeSetArgument.Call(q.function, 1, unsafe.Sizeof(q.Wiring), driver.Ptr(&q.Wiring))
@@ -121,7 +123,7 @@ func (q *queue) Run(launch *work.Launch, stream gpu.Stream) error {
 	case stream.Own:
 		list = q.list
 	case list == 0:
-		return fault.Argument.Errorf("the stream is NULL; on Level Zero it must be an immediate command list")
+		return errNoList
 	}
 	if err := q.Prepare(launch); err != nil {
 		return err

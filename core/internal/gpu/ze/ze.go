@@ -15,6 +15,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/core/internal/gpu/kernel"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
 )
@@ -34,9 +35,9 @@ type device struct {
 	number           int // its place in state.devices, from 1
 	info             gpu.Info
 	doubles          bool
-	alone            func() (uintptr, error)       // returns a context that has no other GPU
-	computes, copies uint32                        // queue groups
-	modules          driver.Cache[string, uintptr] // by their build flags
+	alone            func() (uintptr, error) // returns a context that has no other GPU
+	computes, copies uint32                  // queue groups
+	modules          driver.Cache[kernel.Module, uintptr]
 }
 
 // Choose makes a GPU the calling thread's current one, which Level Zero itself
