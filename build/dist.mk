@@ -1,7 +1,7 @@
 # The product, under dist/. Its libraries find each other wherever it is moved.
 PROGRAMS := dist/bin/hetlink dist/libexec/hetlink-nvml
 DIST_INFO := dist/lib/python/hetlink-$(VERSION).dist-info
-DIST := $(PROGRAMS) dist/share/hetlink/alerts.yml dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/lib/libhetlink-mpi.so dist/lib/libhetlink-python.so dist/include/hetlink.h dist/include/hetlink_experts.h \
+DIST := $(PROGRAMS) dist/share/hetlink/alerts.yml dist/share/hetlink/NOTICES dist/lib/libhetlink.so dist/lib/libhetlink-preload.so dist/lib/libhetlink-ccl.so dist/lib/libhetlink-mpi.so dist/lib/libhetlink-python.so dist/include/hetlink.h dist/include/hetlink_experts.h \
 	$(foreach host,nccl rccl,dist/lib/lib$(host)-net-hetlink.so dist/lib/hetlink/lib$(host)-net.so) \
 	$(addprefix dist/lib/,$(wildcard python/hetlink/*.py python/hetlink/stand_ins/*.py python/hetlink/py.typed)) \
 	$(addprefix $(DIST_INFO)/,METADATA entry_points.txt)
@@ -48,6 +48,10 @@ dist/lib/libhetlink.so: $(GO_SOURCES)
 $(PROGRAMS): $(GO_SOURCES)
 	$(NEED_GO)
 	CGO_ENABLED=1 $(GO) build -ldflags='-s -w' -o $@ ./cmd/$(@F)
+
+dist/share/hetlink/NOTICES: build/notices.sh go.mod
+	$(NEED_GO)
+	@mkdir -p $(@D) && GO=$(GO) $< >$@
 
 dist/share/hetlink/%: build/%
 	install -D -m 644 $< $@

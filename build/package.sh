@@ -26,6 +26,7 @@ tar --create --owner=0 --group=0 --sort=name --use-compress-program='gzip -3' --
 # The wheel has a copy of its own of the library, beside the code that loads it.
 cp -r $tree/lib/python stage/wheel
 cp $tree/lib/libhetlink.so $tree/lib/libhetlink-python.so stage/wheel/hetlink/
+cp $tree/share/hetlink/NOTICES "stage/wheel/hetlink-$version.dist-info/"
 cat >"stage/wheel/hetlink-$version.dist-info/WHEEL" <<END
 Wheel-Version: 1.0
 Root-Is-Purelib: false

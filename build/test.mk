@@ -169,7 +169,7 @@ test-long:
 FAULTS ?= 10000
 SEED ?= 1
 soak: rig
-	HETLINK_TEST_FAULTS=$(FAULTS) HETLINK_TEST_SEED=$(SEED) $(GO) test -count=1 -timeout 0 -v -run '^TestSoak$$' ./tests/e2e
+	HETLINK_TEST_FAULTS=$(FAULTS) HETLINK_TEST_SEED=$(SEED) $(GO) test -count=1 -timeout 0 -v -run '^TestSoak' ./tests/e2e
 
 # All that the GPU targets need from Go, for a GPU machine that has none.
 gpu-kit: rig out/e2e.test out/gpu.test out/codec.test out/host.test out/demo
@@ -203,7 +203,7 @@ bench-cpu:
 	$(GO) test ./tests/e2e -v -timeout 1h -run - -bench 'Provider|TorchBackend|UCX|KV|MPI|Encryption|Growth|Idle|Join' -benchtime 1x
 
 # One at a time, even under -j, or they would measure each other.
-BENCHMARKS := bench-packing bench-grid bench-decoding bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-mpi bench-experts bench-transports bench-growth
+BENCHMARKS := bench-packing bench-grid bench-decoding bench-all-reduce bench-tail bench-collectives bench-training bench-backend bench-mpi bench-experts bench-uneven bench-transports bench-growth
 .PHONY: $(BENCHMARKS)
 bench:
 	@$(MAKE) --no-print-directory -j1 bench-host $(BENCHMARKS)
@@ -211,7 +211,7 @@ bench:
 bench-all-reduce: gpu-kit
 	$(PYTHON) tests/gpu/bench.py
 
-bench-packing bench-grid bench-decoding bench-tail bench-collectives bench-training bench-backend bench-mpi bench-experts: bench-%: gpu-kit
+bench-packing bench-grid bench-decoding bench-tail bench-collectives bench-training bench-backend bench-mpi bench-experts bench-uneven: bench-%: gpu-kit
 	$(PYTHON) tests/gpu/bench_$*.py
 
 .PHONY: bench-against

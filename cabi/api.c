@@ -133,8 +133,8 @@ hetlink_status hetlink_experts_start(hetlink_group group, const hetlink_experts_
     return TO_GO(HL_EXPERTS_START, .handle = group, .token = call, .stream = AT(stream), .timeout = timeout_ms, .out = ticket);
 }
 
-hetlink_status hetlink_experts_finish(hetlink_group group, uint64_t ticket, int timeout_ms) {
-    return TO_GO(HL_EXPERTS_FINISH, .handle = group, .tag = ticket, .timeout = timeout_ms);
+hetlink_status hetlink_experts_finish(hetlink_group group, uint64_t ticket, void *stream, int timeout_ms) {
+    return TO_GO(HL_EXPERTS_FINISH, .handle = group, .tag = ticket, .stream = AT(stream), .timeout = timeout_ms);
 }
 
 #define OF_HANDLE(name, verb) \

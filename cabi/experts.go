@@ -47,5 +47,5 @@ func startExperts(c *apiCall, g *core.Group) error {
 }
 
 func finishExperts(c *apiCall, g *core.Group) error {
-	return c.on(g, func(comm *core.Communicator) error { return comm.FinishExperts(uint64(c.tag)) })
+	return c.on(g, func(comm *core.Communicator) error { return comm.FinishExperts(uint64(c.tag), uintptr(c.stream)) })
 }

@@ -82,15 +82,17 @@ typedef struct {
 /* Gives what a call needs, from all but its device's buffers. A group's first call waits for all ranks. */
 hetlink_status hetlink_experts_measure(hetlink_group group, const hetlink_experts_call *call, int timeout_ms, hetlink_experts_needs *needs);
 
-/* Makes a call, after the group's earlier ones. A GPU puts it on the stream, and the host returns when it is done.
+/* Makes a call. A GPU puts it on the stream, which must be ordered after whatever has written its
+ * inputs and its route. The host returns when it is done.
  * With a ticket, a low-latency call only sends and then leaves the GPU free. It is complete after hetlink_experts_finish.
  *
  * An expert that is out of range makes HETLINK_COUNT fail on every rank, and harms nothing. Where no
  * host waits for the counts, that is the group's error, and so is a bounded dispatch that gets too many tokens. */
 hetlink_status hetlink_experts_start(hetlink_group group, const hetlink_experts_call *call, void *stream, int timeout_ms, uint64_t *ticket);
 
-/* Puts the rest of a call on the stream that it was started on, after the rest of any earlier one. */
-hetlink_status hetlink_experts_finish(hetlink_group group, uint64_t ticket, int timeout_ms);
+/* Puts the rest of a call on a stream, after the rest of any earlier one. Two calls can wait for this,
+ * and a third ends the oldest. None may wait while a graph with low-latency calls is replayed. */
+hetlink_status hetlink_experts_finish(hetlink_group group, uint64_t ticket, void *stream, int timeout_ms);
 
 #ifdef __cplusplus
 }

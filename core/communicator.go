@@ -81,7 +81,7 @@ func join(ctx context.Context, id ID, self comm.Self) (c *Communicator, libraryI
 		return nil, nil, err
 	}
 	self.Island, self.HostID, self.Kernel = cfg.Island, cfg.Host, cfg.Kernel
-	self.Algorithm, self.Interfaces, self.Sockets = cfg.Algorithm, cfg.Interfaces, cfg.Sockets
+	self.Algorithm, self.Interfaces, self.Sockets, self.Announces = cfg.Algorithm, cfg.Interfaces, cfg.Sockets, cfg.Announce
 	if root.IsPlace() && cfg.KeyFile == "" {
 		return nil, nil, errNoKey
 	}

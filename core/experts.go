@@ -19,5 +19,7 @@ func (c *Communicator) StartExperts(call *ExpertCall, stream uintptr, hold bool)
 	return c.c.StartExperts(call, stream, hold)
 }
 
-// FinishExperts puts what is left of a call, and of all before it, on their streams.
-func (c *Communicator) FinishExperts(ticket uint64) error { return c.c.FinishExperts(ticket) }
+// FinishExperts puts what is left of a call, and of all before it, on a stream.
+func (c *Communicator) FinishExperts(ticket uint64, stream uintptr) error {
+	return c.c.FinishExperts(ticket, stream)
+}

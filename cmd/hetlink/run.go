@@ -21,6 +21,7 @@ Routes:
   preload     NVIDIA and AMD ranks through NCCL and RCCL, vLLM included
   net         the network of one vendor's NCCL or RCCL
   torch       PyTorch's process groups, for CPU or Intel ranks or a static NCCL
+  ep          DeepEP's API for expert parallelism; it brings preload along, unless net or torch is given
   mpi         GPU buffers in the calls of any Open MPI or MPICH
   ucx         UCX, and Open MPI on it; it brings mpi along
   libfabric   libfabric, and Open MPI or oneCCL on it
@@ -30,17 +31,19 @@ Routes:
 func routed(c *cobra.Command, use func(variables []launch.Variable, command []string) error) *cobra.Command {
 	r := launch.Request{Getenv: os.Getenv}
 	c.Flags().SetInterspersed(false) // the job's flags are its own
-	c.Flags().StringSliceVarP(&r.Routes, "route", "r", []string{"preload"}, "one or more of "+strings.Join(launch.Routes, ", "))
+	c.Flags().StringSliceVarP(&r.Routes, "route", "r", nil, "one or more of "+strings.Join(launch.Routes, ", ")+"; the default is preload, with oneccl or mpi for a program that uses that")
 	c.Flags().StringVar(&r.UCX, "ucx", "", "the job's version of UCX, such as 1.16, if it is not the one that is found")
 	c.Long += "\n" + routesHelp
-	c.RunE = func(_ *cobra.Command, command []string) (err error) {
+	c.RunE = func(c *cobra.Command, command []string) (err error) {
 		if _, err = config.Load(); err != nil { // now, and not when the job first needs it
 			return err
 		}
 		if r.Tree, err = child.Tree(); err != nil {
 			return err
 		}
-		r.Command = command
+		if r.Command = command; !c.Flags().Changed("route") {
+			r.Routes = launch.DefaultRoutes(command)
+		}
 		plan, err := launch.Prepare(r)
 		if err != nil {
 			return err

@@ -155,7 +155,7 @@ func (w *worker) direct(t task, from uint64) (release func()) {
 		release, err = w.channel.RegisterBriefly(lane.Buffer{Address: b.Address + from, Size: b.Size - from, Receives: !t.sends, GPU: b.GPU})
 	}
 	if err != nil {
-		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
+		metrics.Fallbacks[metrics.NoGPUDirect].Note(err)
 		staged.Do(func() {
 			logging.Log.Info("staging a message through pinned memory", "lane", w.channel.Lane().Name, "cause", err)
 		})

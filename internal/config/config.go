@@ -44,6 +44,7 @@ type Config struct {
 	Timeout    time.Duration
 	Metrics    Endpoint
 	Log        slog.Level
+	Announce   bool
 }
 
 // Switch leaves a choice to hetlink, or makes it.
@@ -234,6 +235,13 @@ func parseEncrypt(c *Config, value string) bool {
 	value = strings.ToLower(value)
 	c.Encrypt = slices.Contains(yeses, value) || value == "tls"
 	return c.Encrypt || slices.Contains(noes, value)
+}
+
+func parseAnnounce(c *Config, value string) bool {
+	var s Switch
+	valid := s.parse(value) && s != Auto
+	c.Announce = s == On
+	return valid
 }
 
 func (s *Switch) parse(value string) bool {

@@ -46,7 +46,7 @@ func TestValuesAsPeopleTypeThem(t *testing.T) {
 	require.Equal(t, Config{
 		[]string{"shm", "tcp"}, "^lo", RDMA{true, "=mlx5_0:1", 3, 106, 1, 31, 3, 2, 12, false, false, "PHB"}, 4000, 4010, netip.MustParseAddrPort("[2001:db8::1]:5000"), "/run/key", true, Off,
 		Off, // as it is encrypted
-		"ring", "a b", "h", "", true, "/run/x", false, 1500 * time.Millisecond, Endpoint{}, slog.LevelDebug,
+		"ring", "a b", "h", "", true, "/run/x", false, 1500 * time.Millisecond, Endpoint{}, slog.LevelDebug, false,
 	}, c)
 }
 

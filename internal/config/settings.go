@@ -72,6 +72,10 @@ var settings = []setting{{
 	accepts: "error, warn, info or debug",
 	help:    "What goes to standard error. Falling back from `shm` to `tcp` is logged at `info`",
 }, {
+	name: "HETLINK_ANNOUNCE", fallback: "off", parse: parseAnnounce, unset: "`on` under `hetlink run`, else `off`",
+	accepts: "on or off",
+	help:    "Has rank 0 say in one line, at the start, what the job is made of and what it uses across islands",
+}, {
 	name:    "HETLINK_TORCH_REPLACES", // the Python package reads it
 	accepts: "a list such as nccl,xccl,ccl",
 	help:    "Backends for which PyTorch gets [hetlink's](pytorch-backend.md). Read when PyTorch is imported",

@@ -19,6 +19,9 @@ func init() { Level.Set(slog.LevelWarn) }
 // Log writes to standard error.
 var Log = slog.New(slog.NewTextHandler(stderr{}, &slog.HandlerOptions{Level: Level})).With("hetlink", os.Getpid())
 
+// Say writes one line for the user, whatever the level.
+func Say(line string) { _, _ = stderr{}.Write([]byte("hetlink: " + line + "\n")) } // it has nowhere else to go
+
 var lastReported atomic.Pointer[string]
 
 // Report logs an error, unless it is the sticky one that was just logged.

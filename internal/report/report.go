@@ -109,6 +109,46 @@ type Behind struct {
 	Unsure      bool   `json:"unsure,omitempty"`  // graphs make the counts useless, and it is only in no call
 }
 
+// Rank is what one says of itself to another, for `hetlink status --job`.
+type Rank struct {
+	Member
+	Trouble   string     `json:"trouble,omitempty"` // why it did not answer
+	Error     string     `json:"error,omitempty"`
+	Island    int        `json:"island"` // the first rank of it
+	Peers     []Peer     `json:"peers"`  // some that it sends to
+	Clock     float64    `json:"clock"`  // seconds since its process started
+	Time      Time       `json:"time"`
+	Lanes     []Lane     `json:"lanes"` // of its process
+	Fallbacks []Fallback `json:"fallbacks"`
+}
+
+// Time is the seconds that a device has been sampled for.
+type Time struct {
+	Computing float64 `json:"computing"` // outside calls
+	Moving    float64 `json:"moving"`
+	Waiting   float64 `json:"waiting"` // in a call in which nothing moves
+	// The latest of so many stretches between two calls, oldest first.
+	Stretches []float64 `json:"stretches,omitempty"`
+	Counted   uint64    `json:"counted"`
+	Chunks    uint64    `json:"chunks"` // that its calls have moved
+}
+
+// Total returns all of it.
+func (t Time) Total() float64 { return t.Computing + t.Moving + t.Waiting }
+
+// Fallback is a reason for which a preferred path was not used.
+type Fallback struct {
+	Reason string `json:"reason"`
+	Count  uint64 `json:"count"`
+	Cause  string `json:"cause"` // the first
+}
+
+// JobPath gives a Rank for each of the communicator that Ask names. They then sample their Time for the duration in Watch.
+const (
+	JobPath = "/job"
+	Watch   = "watch"
+)
+
 // A process answers an HTTP GET of Path on a socket in HETLINK_DIR whose name ends in Suffix.
 // The parameter Ask names a communicator that should fill in Behind.
 const (

@@ -38,7 +38,7 @@ _SIGNATURES = {
     "group_close": (c_uint64, c_int),
     "experts_measure": (c_uint64, c_void_p, c_int, c_void_p),
     "experts_start": (c_uint64, c_void_p, c_void_p, c_int, c_void_p),
-    "experts_finish": (c_uint64, c_uint64, c_int),
+    "experts_finish": (c_uint64, c_uint64, c_void_p, c_int),
 }
 
 

@@ -1,7 +1,7 @@
 """One call of hetlink_experts.h, and how it meets PyTorch's tensors and streams."""
 
+import contextlib
 import ctypes
-from types import TracebackType
 from typing import Any, NamedTuple
 
 import torch
@@ -53,39 +53,56 @@ def type_of(dtype: torch.dtype) -> int:
 
 
 class Call:
-    """Its block runs on the group's own stream if it is to overlap, or else on the current one."""
+    """A block that makes one, on the current stream or beside it on the group's own.
+
+    After an earlier event it cannot use the current stream's memory, which may be in use since.
+    """
 
     def __init__(
-        self, ranks: Ranks, device: torch.device, after: EventOverlap | None, overlaps: bool
+        self,
+        ranks: Ranks,
+        device: torch.device,
+        beside: bool = False,
+        overlaps: bool = False,
+        after: EventOverlap | None = None,
     ) -> None:
         self.words, self.tensors, self.event = Words(), list[Tensor](), EventOverlap()
         self._ranks, self._device, self._overlaps = ranks, device, overlaps
-        self._after = after.event if after else None
-        self._caller = _devices.current_stream(device) if _devices.is_gpu(device) else None
-        beside = self._caller is not None and (overlaps or self._after is not None)
-        self._stream = ranks.own_stream(device) if beside else self._caller
-        self._beside = _devices.module(device).stream(self._stream) if beside else None
+        self._caller: Any = None
+        self._stream: Any = None
+        self._after: EventHandle | None = None
+        if _devices.is_gpu(device):
+            self._caller, self._after = (
+                _devices.current_stream(device),
+                after.event if after else None,
+            )
+            self._stream = ranks.own_stream(device) if beside else self._caller
         self._made: list[Tensor] = []
+        self._leaving = contextlib.ExitStack()
 
     def __enter__(self) -> "Call":
-        if self._beside:
-            start = self._after or EventHandle()
-            self._beside.__enter__()
-            start.current_stream_wait()
+        if self._after:
+            self._after.hold_back(self._stream)
+            self._leaving.enter_context(_devices.module(self._device).stream(self._stream))
         return self
 
-    def __exit__(self, kind: Any, error: Any, trace: TracebackType | None) -> None:
-        end = EventOverlap(EventHandle()) if self._beside or self._overlaps else EventOverlap()
-        if self._beside:
-            self._beside.__exit__(kind, error, trace)
+    def __exit__(self, *_: object) -> None:
+        self._leaving.close()
+        if self._stream != self._caller:
+            self._share_tensors()
+            if not self._overlaps:
+                EventHandle(self._stream).hold_back(self._caller)
+        if self._overlaps:
+            self.event = EventOverlap(EventHandle(self._stream), self.event.extra_tensors)
+
+    def _share_tensors(self) -> None:
+        for x in self._made if self._after else ():
+            x.record_stream(self._caller)
+        if self._overlaps and _devices.is_capturing(self._device):
+            self.event.extra_tensors = tuple(self.tensors)  # or each would last the whole capture
+        elif self._overlaps:
             for x in self.tensors:
                 x.record_stream(self._stream)
-            for x in self._made:
-                x.record_stream(self._caller)
-        if self._overlaps:
-            self.event = end
-        else:
-            end.current_stream_wait()
 
     def set(self, **words: int) -> None:
         for name, value in words.items():
@@ -153,11 +170,13 @@ class Call:
         """Follows measure, and returns the ticket."""
         self.words.room_size, ticket = needs.room, ctypes.c_uint64()
         self.point("room", torch.empty(needs.room, dtype=torch.uint8, device=self._device))
+        if self._stream != self._caller and not self._after:
+            EventHandle(self._caller).hold_back(self._stream)
         with self._ranks.using(self._stream) as (group, stream, time):
             asked = ctypes.byref(ticket) if hold else None
             _api.call("experts_start", group, ctypes.byref(self.words), stream, time, asked)
         return ticket.value
 
     def finish(self, ticket: int) -> None:
-        with self._ranks.using(self._stream) as (group, _, time):
-            _api.call("experts_finish", group, ticket, time)
+        with self._ranks.using(self._stream) as (group, stream, time):
+            _api.call("experts_finish", group, ticket, stream, time)

@@ -10,14 +10,18 @@ from . import _devices
 class EventHandle:
     """The point that the current stream has got to. Without a GPU there is nothing to wait for."""
 
-    def __init__(self) -> None:
-        self._device = _devices.current()
-        on_gpu = _devices.is_gpu(self._device)
-        self._event = _devices.current_stream(self._device).record_event() if on_gpu else None
+    def __init__(self, stream: Any = None) -> None:
+        if stream is None and _devices.is_gpu(device := _devices.current()):
+            stream = _devices.current_stream(device)
+        self._stream, self._event = stream, None if stream is None else stream.record_event()
+
+    def hold_back(self, stream: Any) -> None:
+        if stream != self._stream:  # HIP crashes if a captured stream waits for its own event
+            stream.wait_event(self._event)
 
     def current_stream_wait(self) -> None:
-        if self._event:
-            _devices.current_stream(self._device).wait_event(self._event)
+        if self._stream is not None:
+            self.hold_back(_devices.current_stream(self._stream.device))
 
 
 class EventOverlap:

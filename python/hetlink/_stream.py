@@ -83,7 +83,8 @@ class Stream:
         with self.enqueuing:
             with _devices.handle_of(stream) as name:
                 yield name
-            self._expose(stream)
+            with self._module.stream(stream):  # since a hook may run under any other
+                self._expose(stream)
 
     def require_capturable(self, tensors: list[Tensor]) -> None:
         if self.device.type != "cuda":

@@ -7,7 +7,7 @@ import ctypes
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,7 @@ __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "topk_idx_t"]
 
 topk_idx_t = torch.int64
 
-Tokens = Tensor | tuple[Tensor, Tensor]  # values, or FP8 values and their scales
+Tokens: TypeAlias = Tensor | tuple[Tensor, Tensor]  # values, or FP8 values and their scales
 Hook = Callable[[], None] | None
 
 
@@ -123,18 +123,20 @@ class Buffer:
 
         self._device, timeout = _devices.current(), dist.default_pg_timeout.total_seconds()
         self._ranks = Ranks(ids[0], self.rank, self.group_size, timeout, on_host=False)
-        self._destroy = weakref.finalize(self, self._ranks.close, timeout)
+        self._destroy: Any = weakref.finalize(self, self._ranks.close, timeout)
         self._destroy.atexit = False
         self._held: list[tuple[int, Call]] = []  # whose tensors a hook has yet to fill
         self._next_combine: Tensor | None = None
-        if _devices.is_gpu(self._device):
-            self._ranks.own_stream(self._device)
-        call = self._call()  # which connects the ranks, and loads the kernel
+        call = self._call(None, False)  # which connects the ranks, and loads the kernel
         call.set(experts=self.group_size, choices=1)
         self._fp8: torch.dtype = getattr(torch, _api.TYPES[call.measure(core.LAYOUT).fp8])
 
-    def _call(self, after: EventOverlap | None = None, overlaps: bool = False) -> Call:
-        return Call(self._ranks, self._device, after, overlaps)
+    def _call(self, after: EventOverlap | None, overlaps: bool) -> Call:
+        """Those of the normal mode share one stream, and so keep their order."""
+        return Call(self._ranks, self._device, True, overlaps, after)
+
+    def _low_latency_call(self, overlaps: bool) -> Call:
+        return Call(self._ranks, self._device, overlaps, overlaps)
 
     def destroy(self) -> None:
         self._destroy()
@@ -313,7 +315,7 @@ class Buffer:
         (tokens, width), ranks = _rows_and_width("x", x), self.group_size
         route = Route(core.LOW_LATENCY, num_experts, tokens, num_max_dispatch_tokens_per_rank)
         local, rows, dtype = num_experts // ranks, ranks * route.most, x.dtype
-        with self._call(overlaps=async_finish and not return_recv_hook) as call:
+        with self._low_latency_call(async_finish and not return_recv_hook) as call:
             call.follow(route)
             _take_values(call, x, tokens)
             _take_choices(call, topk_idx, None, tokens)
@@ -357,14 +359,15 @@ class Buffer:
                 raise ValueError("hetlink: zero_copy needs get_next_low_latency_combine_buffer")
             x, self._next_combine = self._next_combine, None
         shape = handle.route.tokens, x.size(-1)
-        with self._call(overlaps=async_finish and not return_recv_hook) as call:
+        with self._low_latency_call(async_finish and not return_recv_hook) as call:
             call.follow(handle.route)
             _take_values(call, x, *handle.src_info.shape)
             _take_choices(call, topk_idx, topk_weights, handle.route.tokens)
             needs = call.measure(core.COMBINE)
             if out is None:
                 out = call.make("receive_values", x.dtype, *shape)
-            call.fill("receive_values", "out", out, x.dtype, *shape)
+            else:
+                call.fill("receive_values", "out", out, x.dtype, *shape)
             hook = self._start_low_latency(call, needs, return_recv_hook)
         return out, call.event, hook
 

@@ -176,7 +176,7 @@ func (l *layer) start(hold bool) {
 func (l *layer) finishAll() {
 	var ends []harness.Pending
 	for _, r := range l.all {
-		ends = append(ends, r.API("experts_finish", r.Comm, r.ticket, noLimit))
+		ends = append(ends, r.API("experts_finish", r.Comm, r.ticket, r.Stream, noLimit))
 	}
 	for _, end := range ends {
 		l.ok(end)

@@ -89,7 +89,7 @@ func (l *layer) everywhere(tokens int) {
 		r.picks = make([][]int64, tokens)
 		for t := range r.picks {
 			for rank := range l.choices {
-				r.picks[t] = append(r.picks[t], int64(rank*l.local()))
+				r.picks[t] = append(r.picks[t], int64(rank*l.local()%l.experts))
 			}
 		}
 	}
@@ -135,6 +135,17 @@ func (l *layer) replaysAnyRouting() {
 		p.checkDispatch()
 		p.checkCombine()
 	}
+}
+
+func TestLowLatencyCallOutlivesNoCaptureThatWasGivenUp(t *testing.T) {
+	t.Parallel()
+	l := newJob(t).layerOn(0, "cr")
+	l.everywhere(9)
+	p := l.newFastPass(9, 0)
+	p.run(true)
+	p.choose(p.dispatches)
+	l.capture(l.all[0].Rank, func() { l.ok(l.startOne(l.all[0], true)) })
+	p.run(false)
 }
 
 func TestLowLatencyGraphFollowsANewRoutingAtEachReplay(t *testing.T) {
@@ -268,7 +279,7 @@ func TestExpertCallsRefuseBadArgumentsAndHarmNothing(t *testing.T) {
 			l.refused(l.startOne(r, false), groupArgument, message)
 		}
 	}
-	l.refused(l.all[0].API("experts_finish", l.all[0].Comm, 99, noLimit), groupArgument, "no call has given the ticket 99")
+	l.refused(l.all[0].API("experts_finish", l.all[0].Comm, 99, l.all[0].Stream, noLimit), groupArgument, "no call has given the ticket 99")
 	p.run(true)
 }
 

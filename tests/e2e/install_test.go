@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"debug/buildinfo"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -20,6 +21,28 @@ func only(t testing.TB, pattern string) string {
 	return found[0]
 }
 
+// hasNotices wants one for each module that the files have inside.
+func hasNotices(t *testing.T, notices string, files ...string) {
+	text, err := os.ReadFile(notices)
+	require.NoError(t, err)
+	for _, file := range files {
+		info, err := buildinfo.ReadFile(file)
+		require.NoError(t, err)
+		require.NotEmpty(t, info.Deps)
+		for _, m := range info.Deps {
+			require.True(t, strings.Contains(string(text), m.Path+"@"+m.Version), "%s of %s", m.Path, file)
+		}
+	}
+}
+
+// servesPrograms builds the manual's example against a tree, and runs it.
+func servesPrograms(t *testing.T, tree string) {
+	hasNotices(t, tree+"/share/hetlink/NOTICES", tree+"/lib/libhetlink.so", tree+"/bin/hetlink", tree+"/libexec/hetlink-nvml")
+	hello := filepath.Join(t.TempDir(), "hello")
+	output(t, exec.Command("cc", built("examples/hello.c"), "-include", "hetlink_experts.h", "-I"+tree+"/include", "-L"+tree+"/lib", "-lhetlink", "-Wl,-rpath,"+tree+"/lib", "-o", hello))
+	require.NotEmpty(t, output(t, program(t, "", "bash", []string{"CUDA_VISIBLE_DEVICES="}, "-o", "pipefail", "-c", `"$0" first | "$0" second`, hello)))
+}
+
 func TestPackagesInstallAndCarryAJob(t *testing.T) {
 	t.Parallel()
 	packages, python := t.TempDir(), harness.Dep("torch/bin/python")
@@ -32,6 +55,7 @@ func TestPackagesInstallAndCarryAJob(t *testing.T) {
 		tree, loader := folder+"/hetlink-"+release.Version, glibc+"/ld-linux-x86-64.so.2"
 		j := underRun(t, tree+"/bin/hetlink", loader, "--library-path", strings.Join([]string{glibc, harness.Sim("cuda"), harness.Sim("rocm6")}, ":"))
 		j.reducesFrom(tree)
+		servesPrograms(t, tree)
 		require.Contains(t, proc(t, j.ranks[0], "maps"), glibc+"/libc")
 		j.finish()
 		require.Contains(t, output(t, exec.Command(loader, "--library-path", glibc, tree+"/bin/hetlink", "version")), release.Version)
@@ -48,6 +72,7 @@ func TestPackagesInstallAndCarryAJob(t *testing.T) {
 		j := underRun(t, root+"/usr/bin/hetlink")
 		j.reducesFrom(root + "/opt/hetlink")
 		j.finish()
+		servesPrograms(t, root+"/opt/hetlink")
 		verify := program(t, "", root+"/usr/bin/hetlink", oneSimGPU("PATH="), "verify", "--only", "exchanges|^graphs/nvidia0.host/shm$")
 		verify.Dir = t.TempDir()
 		require.Contains(t, output(t, verify), "\n2 ok, 0 with findings, 0 failed")
@@ -61,6 +86,7 @@ func TestPackagesInstallAndCarryAJob(t *testing.T) {
 		site := t.TempDir()
 		output(t, exec.Command(python, "-m", "pip", "install", "--no-index", "--disable-pip-version-check", "--target", site, only(t, packages+"/*.whl")))
 		require.Equal(t, 3, strings.Count(torchrun(t, 3, "collectives.py", "PYTHONPATH="+site, harness.Lanes("shm")), "matches"))
+		hasNotices(t, only(t, site+"/hetlink-*.dist-info/NOTICES"), site+"/hetlink/libhetlink.so")
 		const backend, preload = "_api._library();", "assert ctypes.CDLL(None).ncclGetUniqueId(ctypes.create_string_buffer(128)) == 0;"
 		const withoutPyTorch = "import ctypes, sys, types; p = sys.modules['p'] = types.ModuleType('p'); p.__path__ = sys.argv[1:]; from p import _api;"
 		for _, both := range []string{backend + preload, preload + backend} {

@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -30,7 +31,7 @@ func fails(t testing.TB, cmd *exec.Cmd, status int) string {
 
 // underRun returns a job whose ranks have the preload only from a tree's command.
 func underRun(t testing.TB, command string, wrapper ...string) *job {
-	j := newJob(t, "LD_PRELOAD=")
+	j := newJob(t, "LD_PRELOAD=", "HETLINK_ANNOUNCE=off")
 	j.options.Wrapper = append([]string{command, "run", "--"}, wrapper...)
 	return j
 }
@@ -111,4 +112,37 @@ func TestRunWarnsOfAStaticNCCL(t *testing.T) {
 	output(t, exec.Command("cc", "-o", path, path+".c"))
 	require.Contains(t, fails(t, hetlink(t, nil, "run", "env", path), 0), "the preload will not see its calls")
 	require.Equal(t, "warning", examine(t, nil, path).find("linked statically").Level)
+}
+
+func TestRunSaysOnceWhatIsInUse(t *testing.T) {
+	t.Parallel()
+	for letters, want := range map[string]string{
+		"ccrh": "4 ranks (1 host, 2 cuda, 1 rocm) in 3 islands; across them rank 0 uses shm. hetlink status --job shows more",
+		"rr":   "2 ranks (2 rocm) in one island, which the vendor's library carries",
+	} {
+		j := underRun(t, hetlinkPath)
+		j.options.Env = append(j.options.Env, "HETLINK_ANNOUNCE=")
+		j.joinIslands(letters).join()
+		for i, r := range j.ranks {
+			require.Equal(t, map[bool]string{true: "hetlink: " + want + "\n"}[i == 0], r.Log())
+		}
+	}
+}
+
+func TestRunChoosesItsDefaultRoutesByTheProgram(t *testing.T) {
+	t.Parallel()
+	folder := t.TempDir()
+	file := func(name, text string) string {
+		require.NoError(t, os.WriteFile(filepath.Join(folder, name), []byte(text), 0o600))
+		return filepath.Join(folder, name)
+	}
+	output(t, exec.Command("cc", "-o", folder+"/intel", file("intel.c", "int main(void) {}"), "-Wl,--no-as-needed", harness.Sim("intel/libccl.so.2")))
+	for command, want := range map[string]string{
+		"mpirun -n 2 " + built("out/on-gpus-mpi"): "mpi preload", "sh " + file("a.py", "from mpi4py import MPI"): "mpi preload",
+		built("out/rank"): "preload", "sh " + file("b.py", "import mpi4py, torch"): "preload", folder + "/intel": "ccl preload",
+	} {
+		printed := output(t, program(t, "mpi", hetlinkPath, nil, append([]string{"env", "--"}, strings.Fields(command)...)...))
+		preloads := regexp.MustCompile(`LD_PRELOAD=.*`).FindString(printed)
+		require.Equal(t, want, strings.TrimSpace(regexp.MustCompile(`[^:]*libhetlink-(\w+)\.so:?`).ReplaceAllString(preloads, "$1 ")), command)
+	}
 }

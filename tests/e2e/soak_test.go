@@ -10,8 +10,11 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -72,6 +75,73 @@ func statusKiB(t require.TestingT, r *harness.Rank, field string) uint64 {
 	return kiB
 }
 
+// With a threshold that moves, malloc keeps the test's freed buffers, in amounts that depend on the seed.
+const fixedMalloc = "MALLOC_MMAP_THRESHOLD_=131072"
+
+// randomCollectives has sizes for each algorithm.
+func (j *job) randomCollectives(rng *rand.Rand) {
+	j.allReduce(float32s, 1+rng.IntN(1<<rng.IntN(21)), sum, layout{})
+	j.allGather(uint8s, 1+rng.IntN(2<<20), layout{})
+	j.broadcast(uint8s, 1+rng.IntN(4<<20), rng.IntN(3), layout{})
+	size := 1 + rng.IntN(1<<20)
+	j.allToAll(func(from, to int) int { return size / (1 + from + 2*to) }, false)
+}
+
+// TestSoakOfProcesses suspends a rank in each call. Now and then it kills the last, and the others go on with a new one.
+func TestSoakOfProcesses(t *testing.T) {
+	faults, seed := number(t, "HETLINK_TEST_FAULTS", "200")/50, number(t, "HETLINK_TEST_SEED", "1")
+	onLanes(t, []string{"ipc", "tcp"}, func(j *job, _ string) {
+		j.options.Env = append(j.options.Env, "HETLINK_PACK=on", fixedMalloc)
+		j.joinIslands("ccrh")
+		var suspended, killed uint64
+		var resuming sync.WaitGroup
+		rng := rand.New(rand.NewPCG(seed, 1))
+		j.afterFirst = func() {
+			r, after, lasts := j.ranks[rng.IntN(len(j.ranks))], rng.IntN(3000), rng.IntN(40_000)
+			suspended++
+			resuming.Go(func() {
+				time.Sleep(time.Duration(after) * time.Microsecond)
+				r.Signal(syscall.SIGSTOP)
+				time.Sleep(time.Duration(lasts) * time.Microsecond)
+				r.Signal(syscall.SIGCONT)
+			})
+		}
+		j.soak(func() bool {
+			for range 1 + min(faults/8, 3) {
+				j.randomCollectives(rng)
+			}
+			resuming.Wait()
+			j.replaceTheLast(rng)
+			killed++
+			return suspended+killed < faults/2
+		}, faults >= 400)
+		j.Logf("%d suspensions and %d kills", suspended, killed)
+	})
+}
+
+// replaceTheLast kills it while the others are in a call.
+func (j *job) replaceTheLast(rng *rand.Rand) {
+	last := len(j.ranks) - 1
+	count := 1 + rng.IntN(1<<rng.IntN(20))
+	var buffers []uint64
+	var calls []harness.Pending
+	for i, r := range j.ranks[:last] {
+		buffers = append(buffers, j.upload(r, noise(4*count, 0)))
+		calls = append(calls, r.Call("ncclAllReduce", buffers[i], buffers[i], count, int32s.Code, sum, r.Comm, r.Stream))
+	}
+	j.ranks[last].Kill()
+	for i, r := range j.ranks[:last] {
+		j.failedCall(r, calls[i], remoteError, lostRank(last))
+	}
+	for i, r := range j.ranks[:last] {
+		j.ok(r.Call("ncclCommAbort", r.Comm))
+		j.ok(r.Send(harness.Here, "sync", r.Stream))
+		j.ok(r.Send(harness.Here, "free", buffers[i]))
+	}
+	j.ranks = j.ranks[:last]
+	j.joinIslands([]string{"h", "r", "x"}[rng.IntN(3)])
+}
+
 // TestSoak is short here, and long in `make soak`.
 func TestSoak(t *testing.T) {
 	t.Parallel()
@@ -88,20 +158,12 @@ func TestSoak(t *testing.T) {
 			for _, kind := range mixed {
 				x.add(kind)
 			}
-			j.join()
-			return func(rng *rand.Rand) {
-				j.allReduce(float32s, 1+rng.IntN(1<<rng.IntN(21)), sum, layout{})
-				j.allGather(uint8s, 1+rng.IntN(2<<20), layout{})
-				j.broadcast(uint8s, 1+rng.IntN(4<<20), rng.IntN(3), layout{})
-				size := 1 + rng.IntN(1<<20)
-				j.allToAll(func(from, to int) int { return size / (1 + from + 2*to) }, false)
-			}
+			return j.join().randomCollectives
 		},
 	} {
 		for _, encrypt := range []string{"off", "on"} {
 			t.Run(name+", encryption "+encrypt, func(t *testing.T) {
-				// With a threshold that moves, malloc keeps the test's freed buffers, in amounts that depend on the seed.
-				j := newJob(t, harness.Lanes("tcp"), "HETLINK_TIMEOUT=4", "HETLINK_ENCRYPT="+encrypt, "MALLOC_MMAP_THRESHOLD_=131072")
+				j := newJob(t, harness.Lanes("tcp"), "HETLINK_TIMEOUT=4", "HETLINK_ENCRYPT="+encrypt, "HETLINK_PACK=on", fixedMalloc)
 				s := &saboteur{seed: seed, encrypted: encrypt == "on"}
 				round, rng := traffic(j, j.newProxy(s.meddler)), rand.New(rand.NewPCG(seed, 0))
 				round(rng) // so that every link has found the proxy
@@ -116,6 +178,9 @@ func TestSoak(t *testing.T) {
 				t.Logf("%d faults, and %d reconnects of the first rank", s.count.Load(), j.metric(j.ranks[0], reconnects))
 				require.Greater(t, j.metric(j.ranks[0], reconnects), faults/40)
 				require.Positive(t, j.metric(j.ranks[0], "hetlink_retries_total"))
+				if name == "collectives" && encrypt == "off" {
+					require.Less(t, j.total("hetlink_sent_wire_bytes_total"), j.total("hetlink_sent_bytes_total"), "nothing was packed")
+				}
 			})
 		}
 	}

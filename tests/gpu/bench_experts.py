@@ -1,5 +1,7 @@
 """An expert layer between two ranks: hetlink.ep, beside all-to-all calls on NCCL's Socket."""
 
+import sys
+
 import launch
 from contenders import MIB, PRELOAD, SOCKET, TUNED, Contender, line
 
@@ -11,13 +13,15 @@ def timed(contender: Contender, how: str) -> dict[str, float]:
     if contender.lane:
         launch.assert_carried(ranks, contender.lane, 1000 * MIB)
     parts = ranks[0].keys() - {"metrics", "log"}
-    return {part: max(rank[part] for rank in ranks) for part in parts}
+    times = {part: max(rank[part] for rank in ranks) for part in sorted(parts)}
+    print(contender.name, times, file=sys.stderr)
+    return times
 
 
 def main() -> None:
     with launch.mps():
-        peers = [timed(contender, "all-to-all") for contender in (SOCKET, *TUNED)]
         ours = {lane: timed(contender, "buffer") for lane, contender in PRELOAD.items()}
+        peers = [timed(contender, "all-to-all") for contender in (SOCKET, *TUNED)]
     best = {part: min(peer[part] for peer in peers) for part in PARTS}
     print("Milliseconds; then the multiple of the best Socket's speed")
     print(line("", [*PARTS, *PARTS]))

@@ -77,7 +77,7 @@ def routed(route: str, lane: str) -> Env:
     argv = [str(LIB.parent / "bin" / "hetlink"), "run", "--route", route, "--", "env", "-0"]
     listed = subprocess.check_output(argv, env=inherited(), text=True).split("\0")[:-1]
     settings = dict(variable.split("=", 1) for variable in listed)
-    settings |= {"HETLINK_LANES": lane, "NCCL_SOCKET_IFNAME": "lo"}
+    settings |= {"HETLINK_LANES": lane, "NCCL_SOCKET_IFNAME": "lo", "HETLINK_ANNOUNCE": "off"}
     return lambda rank: {**settings, "NCCL_HOSTID": f"host{rank}", "HETLINK_ISLAND": str(rank)}
 
 

@@ -1,5 +1,6 @@
 """deep_ep as vLLM, SGLang and Megatron call it. The argument has each rank's device."""
 
+import faulthandler
 import json
 import os
 import sys
@@ -11,12 +12,11 @@ if DEVICE == "xpu":
     import xpu_device  # noqa: F401
 
 import deep_ep  # noqa: E402
+import hetlink  # noqa: E402
 import moe  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 from deep_ep.utils import EventHandle, EventOverlap  # noqa: E402
-
-import hetlink  # noqa: E402
 
 SIZE, LOCAL, WIDTH, CHOICES, MOST = int(os.environ["WORLD_SIZE"]), 2, 512, 3, 40
 EXPERTS = SIZE * LOCAL
@@ -165,15 +165,26 @@ def in_a_graph(buffer):
             got, picks, weights, handle, return_recv_hook=True
         )
         hook()
-        return summed
+        got, *_, handle, event = dispatch(
+            buffer,
+            x,
+            picks,
+            None,
+            buffer.capture(),
+            num_worst_tokens=SIZE * MOST,
+            async_finish=True,
+        )
+        return summed, buffer.combine(got, handle, previous_event=event)[0]
 
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        summed = layer()
+        summed, copies = layer()
     for seed in range(RANK + 1, 5 * SIZE + RANK, SIZE):
         for given, new in zip((x, picks, weights), own(seed), strict=True):
             given.copy_(new)
         graph.replay()
         came_back(summed, seed)
+        ranks = sum((picks // LOCAL == rank).any(1, keepdim=True) for rank in range(SIZE))
+        same(copies, (x.float() * ranks).bfloat16().cpu())
 
 
 def refusals(buffer):
@@ -195,6 +206,7 @@ def refusals(buffer):
 
 
 def main():
+    faulthandler.dump_traceback_later(55)
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
     group = dist.new_group(backend="gloo") if DEVICE == "cuda" else dist.group.WORLD
     hint = deep_ep.Buffer.get_combine_config(SIZE).get_nvl_buffer_size_hint(2 * WIDTH, SIZE)

@@ -2,6 +2,7 @@ package bootstrap
 
 import (
 	"context"
+	"time"
 
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -16,12 +17,18 @@ type Visitor struct {
 	Channel *link.Channel
 }
 
-// Serve takes visits until Leave. It answers those that ask for this rank's progress itself.
-func (p *Peers) Serve(progress func(asker int) wire.Progress) {
+// Answers are those to other ranks' questions.
+type Answers struct {
+	Progress func(asker int) wire.Progress
+	Report   func(watch time.Duration) []byte
+}
+
+// Serve takes visits until Leave. It answers the questions among them itself.
+func (p *Peers) Serve(answers Answers) {
 	p.running.Go(func() {
 		_ = acceptAll(p.listener, func(channel *link.Channel) { // it ends with Leave
 			p.running.Go(func() {
-				if err := p.keep(channel, progress); err != nil {
+				if err := p.keep(channel, answers); err != nil {
 					channel.Abort(err)
 				}
 			})
@@ -48,7 +55,7 @@ func (p *Peers) Leave(cause error) {
 }
 
 // keep returns once a call has taken the visitor. No call takes one that only watches.
-func (p *Peers) keep(channel *link.Channel, progress func(int) wire.Progress) error {
+func (p *Peers) keep(channel *link.Channel, answers Answers) error {
 	tag, raw, err := channel.Hear(p.present, wire.MaxMember)
 	if err != nil {
 		return err
@@ -72,7 +79,9 @@ func (p *Peers) keep(channel *link.Channel, progress func(int) wire.Progress) er
 	case wire.TagConnector, wire.TagMessages, wire.TagSplit, wire.TagRegroup, wire.TagGrow:
 		box = p.box(tag, int(v.Rank))
 	case wire.TagProgress:
-		return channel.Tell(p.present, tag, progress(int(v.Rank)).Append(nil))
+		return channel.Tell(p.present, tag, answers.Progress(int(v.Rank)).Append(nil))
+	case wire.TagReport:
+		return channel.Tell(p.present, tag, answers.Report(time.Duration(v.Color)*time.Second))
 	case wire.TagWatch:
 		life = p.lifeOf(uint64(v.Color))
 	default:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -132,22 +133,31 @@ func (p *Peers) Await(ctx context.Context, rank int, tag uint64) (Visitor, error
 }
 
 // AskProgress finds out how far a rank has got.
-func (p *Peers) AskProgress(ctx context.Context, rank int, patience time.Duration) (none wire.Progress, err error) {
+func (p *Peers) AskProgress(ctx context.Context, rank int, patience time.Duration) (wire.Progress, error) {
+	answer, err := p.ask(ctx, rank, patience, wire.TagProgress, 0, wire.MaxCalls)
+	if err != nil {
+		return wire.Progress{}, err
+	}
+	return wire.ParseProgress(answer)
+}
+
+// AskReport has a rank describe itself, and sample its time for so long.
+func (p *Peers) AskReport(ctx context.Context, rank int, watch time.Duration) ([]byte, error) {
+	return p.ask(ctx, rank, AskPatience, wire.TagReport, int32(min(watch/time.Second, math.MaxInt32)), wire.MaxReport)
+}
+
+func (p *Peers) ask(ctx context.Context, rank int, patience time.Duration, tag uint64, color int32, limit int) ([]byte, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("no answer within %v", patience))
 	defer cancel()
 	address := p.Members[rank].Address
 	address.NICs = 0 // one question is not worth a queue pair
 	channel, err := p.Node.Dial(ctx, address)
 	if errors.Is(err, link.ErrNotListening) {
-		return none, errors.New("it has left the communicator")
+		return nil, errors.New("it has left the communicator")
 	} else if err != nil {
-		return none, err
+		return nil, err
 	}
 	defer channel.Abort(ErrClosed)
-	_ = channel.Tell(ctx, wire.TagProgress, wire.Visit{Rank: uint32(p.rank)}.Append(nil)) // the channel keeps its error
-	answer, err := expect(ctx, channel, wire.TagProgress, wire.MaxCalls)
-	if err != nil {
-		return none, err
-	}
-	return wire.ParseProgress(answer)
+	_ = channel.Tell(ctx, tag, wire.Visit{Rank: uint32(p.rank), Color: color}.Append(nil)) // the channel keeps its error
+	return expect(ctx, channel, tag, limit)
 }

@@ -82,6 +82,7 @@ func (c *Communicator) leave(patience time.Duration) {
 		c.peers.Leave(cmp.Or(h.failure(), c.peers.Blame(c.topology.Rank, link.ErrPeerClosed)))
 		c.calling.Lock()
 		h.markLeft()
+		c.leaveTiming()
 		if c.calling.Unlock(); c.seat != nil {
 			c.seat.Leave()
 		}

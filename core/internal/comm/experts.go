@@ -3,6 +3,7 @@ package comm
 import (
 	"cmp"
 	"slices"
+	"sync"
 	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/experts"
@@ -14,6 +15,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/internal/fifo"
+	"github.com/hetlink/hetlink/internal/logging"
 )
 
 // expertRunner runs the plans of expert parallelism. The communicator's calling guards it.
@@ -23,14 +25,15 @@ type expertRunner struct {
 	router gpu.Router
 	pinned []gpu.Pinned // the hosts' tables, and then ever more room for reports
 
-	held    fifo.Queue[heldCall] // FIFOs keep their order, so these end in it
-	tickets uint64               // that of the last of them
+	held      fifo.Queue[heldCall] // FIFOs keep their order, so these end in it
+	tickets   uint64               // that of the last of them
+	capturing bool                 // the present call's stream is
 }
 
 // heldCall is the rest of a call that has only sent so far.
 type heldCall struct {
-	steps  []experts.Step // from its trade on
-	stream uintptr
+	steps    []experts.Step // from its trade on
+	captured bool
 }
 
 // withExperts makes a call, and the first time loads the experts' kernel.
@@ -86,13 +89,22 @@ func (c *Communicator) StartExperts(call *experts.Call, stream uintptr, hold boo
 	return ticket, err
 }
 
-// FinishExperts enqueues what is left of the calls up to a ticket's, each on its own stream.
-func (c *Communicator) FinishExperts(ticket uint64) error {
-	return c.withExperts(func(e *expertRunner) error {
+// FinishExperts enqueues what is left of the calls up to a ticket's.
+func (c *Communicator) FinishExperts(ticket uint64, stream uintptr) error {
+	return c.withExperts(func(e *expertRunner) (err error) {
 		if ticket > e.tickets {
 			return fault.Argument.Errorf("no call has given the ticket %d", ticket)
 		}
-		return e.leaveHeld(e.tickets - ticket)
+		if err = e.inspect(stream); err != nil {
+			return err
+		}
+		if later := e.tickets - ticket; later < uint64(e.held.Len()) {
+			if err = e.leaveHeld(later+1, stream); err == nil {
+				err = e.receive(e.held.Pop(), stream)
+			}
+			return err
+		}
+		return c.executor.Follow(gpu.Stream{Handle: stream}) // another call has ended it
 	})
 }
 
@@ -115,7 +127,7 @@ func wordsAt(name string, address, count uint64, written bool) ([]uint32, error)
 }
 
 func (e *expertRunner) plan(call *experts.Call) (_ experts.Plan, err error) {
-	setting := experts.Setting{Hosts: e.hosts, Tables: e.pinned[0].Address}
+	setting := experts.Setting{Hosts: e.hosts, TablesAt: e.pinned[0].Address}
 	switch err = e.hosts.Check(call); {
 	case err != nil || call.Kind == experts.Layout:
 	case call.Kind == experts.Count:
@@ -146,19 +158,33 @@ func (e *expertRunner) check(call *experts.Call, plan *experts.Plan, stream uint
 	if call.RoomSize < plan.Room || call.RouteSize < plan.Route {
 		return fault.Argument.Errorf("the room and the route have %d and %d bytes, and the call needs %d and %d", call.RoomSize, call.RouteSize, plan.Room, plan.Route)
 	}
+	if err := e.inspect(stream); err != nil {
+		return err
+	}
+	reaches := func(b experts.Buffer) bool {
+		if !e.capturing {
+			return e.router.Reaches(b.At, b.Size, b.Written)
+		}
+		_, err := e.c.executor.Check(work.Transfer{Src: b.At, Size: b.Size}, gpu.Stream{Handle: stream}) // which allows for a graph's own allocations
+		return err == nil
+	}
 	for _, b := range plan.Buffers {
-		if b.At == 0 || b.At%b.Align != 0 || b.Size > wire.MaxBytes || !e.router.Reaches(b.At, b.Size, b.Written) {
+		if b.At == 0 || b.At%b.Align != 0 || b.Size > wire.MaxBytes || !reaches(b) {
 			return fault.Argument.Errorf("the buffer for the %s (%d bytes at %#x) must be memory of this rank's device, aligned to %d bytes", b.Name, b.Size, b.At, b.Align)
 		}
 	}
-	capturing, err := e.c.executor.Check(work.Transfer{}, gpu.Stream{Handle: stream})
-	if err != nil || call.Kind != experts.Count {
-		return err
+	if call.Kind != experts.Count {
+		return nil
 	}
-	if capturing {
+	if e.capturing {
 		return fault.Usage.Errorf("a graph cannot capture a dispatch whose counts the host waits for; give it a worst-case size")
 	}
-	_, _, err = e.outputs(call)
+	_, _, err := e.outputs(call)
+	return err
+}
+
+func (e *expertRunner) inspect(stream uintptr) (err error) {
+	e.capturing, err = e.c.executor.Check(work.Transfer{}, gpu.Stream{Handle: stream})
 	return err
 }
 
@@ -178,7 +204,7 @@ func (e *expertRunner) run(steps []experts.Step, stream uintptr, hold bool) (err
 			err = c.exchangeOn(on, nil, wire.Uneven, s)
 		case *sched.Trade:
 			if hold, err = e.send(s, on, hold); hold && err == nil {
-				e.held.Push(heldCall{steps[i:], stream})
+				e.held.Push(heldCall{steps[i:], e.capturing})
 				e.tickets++
 				return nil
 			}
@@ -209,9 +235,14 @@ func (e *expertRunner) send(x *sched.Trade, stream gpu.Stream, hold bool) (held 
 		return false, err
 	}
 	if held = hold && c.topology.Holds(x); held {
-		err = e.leaveHeld(sched.MostHeld - 1)
+		err = e.leaveHeld(sched.MostHeld-1, stream.Handle)
 	} else if x.Longest > 0 {
-		err = e.leaveHeld(0)
+		err = e.leaveHeld(0, stream.Handle)
+	}
+	if hold && !held && x.Longest > 0 {
+		unheld.Do(func() {
+			logging.Log.Warn("a low-latency call is too large for its FIFOs to hold, so it receives at once and its hook overlaps nothing", "bytes", x.Longest)
+		})
 	}
 	if err != nil {
 		return false, err
@@ -220,19 +251,33 @@ func (e *expertRunner) send(x *sched.Trade, stream gpu.Stream, hold bool) (held 
 	return held, c.execute(stream, nil)
 }
 
-// leaveHeld ends the oldest calls, until only so many are left.
-func (e *expertRunner) leaveHeld(left uint64) (err error) {
-	for c := e.c; uint64(e.held.Len()) > left && err == nil; {
-		call := e.held.Pop()
-		c.schedule.Trade(c.topology, call.steps[0].(*sched.Trade), false, true)
-		if err = c.execute(gpu.Stream{Handle: call.stream}, nil); err == nil {
-			err = e.run(call.steps[1:], call.stream, false)
-		}
-		if err != nil {
-			err = c.health.failOwn(err)
+var unheld sync.Once
+
+// leaveHeld ends the oldest calls before their own hooks do, until only so many are left.
+func (e *expertRunner) leaveHeld(left uint64, stream uintptr) (err error) {
+	for uint64(e.held.Len()) > left && err == nil {
+		switch call := e.held.Pop(); {
+		case call.captured && !e.capturing: // its capture was given up, so it never sent
+		case e.capturing && !call.captured:
+			return e.c.health.failOwn(fault.Usage.Errorf("a graph captures a low-latency call while the hook of an earlier one, outside the graph, has not been called"))
+		default:
+			err = cmp.Or(e.receive(call, stream), e.c.executor.Follow(gpu.Stream{Handle: stream})) // which its hook's stream can follow
 		}
 	}
 	return err
+}
+
+func (e *expertRunner) receive(call heldCall, stream uintptr) error {
+	c := e.c
+	c.schedule.Trade(c.topology, call.steps[0].(*sched.Trade), false, true)
+	err := c.execute(gpu.Stream{Handle: stream}, nil)
+	if err == nil {
+		err = e.run(call.steps[1:], stream, false)
+	}
+	if err != nil {
+		return c.health.failOwn(err)
+	}
+	return nil
 }
 
 // read waits for a count, and gives the caller its results.

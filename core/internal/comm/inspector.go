@@ -3,6 +3,7 @@ package comm
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/connector"
 	"github.com/hetlink/hetlink/core/internal/exec"
+	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/sched"
@@ -20,17 +22,22 @@ import (
 // roundPatience is how long all ranks together may take to say how far they are.
 const roundPatience = 20 * time.Second
 
+var errNoTime = errors.New("there was no time left to ask it")
+
 // Inspector describes a communicator. It neither waits for a call nor touches a driver.
 type Inspector struct {
 	health  *health
 	journal *journal
 	status  *exec.Status
 	dues    *exec.Dues
+	device  gpu.Device
 	light   bool
 }
 
 // Key is the same on every rank.
 func (in *Inspector) Key() uint64 { return token(in.health.peers.Members[0]) }
+
+func (in *Inspector) keyText() string { return fmt.Sprintf("%016x", in.Key()) }
 
 // Account brings the metrics up to date.
 func (in *Inspector) Account() { in.status.Account() }
@@ -87,7 +94,7 @@ var regroupings = map[uint64]string{wire.TagSplit: "a split", wire.TagRegroup: "
 
 func (in *Inspector) describe() (r report.Communicator, open bool) {
 	h, t := in.health, in.health.topology
-	r = report.Communicator{Key: fmt.Sprintf("%016x", in.Key()), Self: in.member(t.Rank), Ranks: t.Size, Islands: t.Islands(), Island: t.Mates()}
+	r = report.Communicator{Key: in.keyText(), Self: in.member(t.Rank), Ranks: t.Size, Islands: t.Islands(), Island: t.Mates()}
 	open = h.unlessLeft(func() {
 		if err := cmp.Or(h.failed, h.lost); err != nil {
 			r.Error = err.Error()

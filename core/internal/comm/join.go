@@ -32,6 +32,7 @@ type Self struct {
 	Algorithm  string // that it asks for
 	Interfaces string // the filter for those that TCP uses
 	Sockets    bool   // NCCL or RCCL has been told to use those
+	Announces  bool   // as rank 0 of the job, it says what is in use
 	Streamless bool
 	Light      bool // it only has the ranks meet, and so needs no FIFOs to speak of; see Equip
 	Stays      bool // even ranks that are one island get a communicator of ours
@@ -101,8 +102,9 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (C
 	if err != nil {
 		return child, err
 	}
+	var members []wire.Member
 	if err = bootstrap.Join(ctx, node, root, member, func(j *bootstrap.Joining) (err error) {
-		if j.OneIsland {
+		if members = j.Members; j.OneIsland {
 			child.VendorID, err = self.shareID(ctx, j, self.Rank == 0)
 		} else {
 			child.Communicator, err = build(ctx, j, self)
@@ -110,6 +112,9 @@ func Join(ctx context.Context, node *link.Node, root wire.Address, self Self) (C
 		return err
 	}); err == nil {
 		metrics.Rank.CompareAndSwap(0, int64(1+self.Rank))
+		if self.Announces && !self.Light && self.Size > 1 && self.Rank == 0 && metrics.Rank.Load() == 1 {
+			announced.Do(func() { logging.Say(summary(members, child.Communicator)) })
+		}
 	}
 	return child, err
 }
@@ -143,11 +148,11 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 	c.health = &health{peers: j.Peers, topology: t, connectors: connectors, status: status, island: vendorccl.NewHandle(self.Device)}
 	c.audit = newAudit(c.health)
 	c.health.ownCalls = c.audit.latest
-	c.Inspector = &Inspector{health: c.health, journal: c.journal, status: status, light: self.Light}
+	c.Inspector = &Inspector{health: c.health, journal: c.journal, status: status, device: self.Device, light: self.Light}
 	if g, isGPU := self.Device.(gpu.GPU); isGPU && self.Streamless {
 		c.streamless = &streamless{c: c, staging: exec.Staging{GPU: g}}
 	}
-	j.Peers.Serve(c.progress)
+	j.Peers.Serve(bootstrap.Answers{Progress: c.progress, Report: c.reportRank})
 
 	for _, step := range []func(context.Context) error{
 		connectors.ConnectRing,
@@ -162,6 +167,9 @@ func build(ctx context.Context, j *bootstrap.Joining, self Self) (*Communicator,
 			c.Abort()
 			return nil, err
 		}
+	}
+	if !self.Light {
+		c.enterTiming()
 	}
 	logging.Log.Info("joined a communicator", "rank", t.Rank, "ranks", t.Size, "vendor", j.Members[t.Rank].Vendor.String(),
 		"from", connectors.Prev.String(), "to", connectors.Next.String(), "islands", t.String())

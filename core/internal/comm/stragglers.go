@@ -3,10 +3,8 @@ package comm
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
@@ -19,26 +17,16 @@ import (
 
 // findBehind returns the ranks that have not made a collective. The ring cannot tell, since all wait for their neighbours alike.
 func (in *Inspector) findBehind(ctx context.Context, number uint64) (behind []report.Behind, answers []wire.Progress) {
-	ctx, cancel := context.WithTimeoutCause(ctx, roundPatience, errors.New("there was no time left to ask it"))
-	defer cancel()
 	t := in.health.topology
-	all, answers, room := make([]report.Behind, t.Size), make([]wire.Progress, t.Size), make(chan struct{}, bootstrap.AskAtOnce)
-	var asking sync.WaitGroup
-	for rank := range all {
+	all, answers := make([]report.Behind, t.Size), make([]wire.Progress, t.Size)
+	in.askEach(ctx, func(ctx context.Context, rank int) {
+		var err error
 		if all[rank].Member = in.member(rank); rank == t.Rank {
 			answers[rank] = wire.Progress{Collectives: number, InCall: true, Captured: in.journal.captured.Load()}
-			continue
+		} else if answers[rank], err = in.health.peers.AskProgress(ctx, rank, bootstrap.AskPatience); err != nil {
+			all[rank].Trouble = err.Error()
 		}
-		room <- struct{}{}
-		asking.Go(func() {
-			var err error
-			if answers[rank], err = in.health.peers.AskProgress(ctx, rank, bootstrap.AskPatience); err != nil {
-				all[rank].Trouble = err.Error()
-			}
-			<-room
-		})
-	}
-	asking.Wait()
+	})
 	// One rank may replay what another calls anew, and then their counts differ for good.
 	uncounted := slices.ContainsFunc(answers, func(p wire.Progress) bool { return p.Captured })
 	for rank, b := range all {

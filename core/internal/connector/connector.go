@@ -43,6 +43,7 @@ type Connector struct {
 	pack      config.Switch
 	onGPUs    bool // kernels work on both ends
 	accounted uint64
+	seen      [2]uint64 // see Progress
 }
 
 // Channel returns the channel to the peer, or nil if there is none yet.
@@ -103,4 +104,15 @@ func (c *Connector) HasPassed(chunks uint64) bool {
 		return c.FIFO.Filled(chunks - 1)
 	}
 	return c.FIFO.Freed(chunks - 1)
+}
+
+// Progress returns how many chunks this rank's launches are done with, and how many the other end is. One thread at a time may call it.
+func (c *Connector) Progress() (own, others uint64) {
+	if c.Stands() && !c.Asks() {
+		c.seen = c.FIFO.Reached(c.seen)
+	}
+	if c.Sends {
+		return c.seen[0], c.seen[1]
+	}
+	return c.seen[1], c.seen[0]
 }

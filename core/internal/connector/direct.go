@@ -110,7 +110,7 @@ func (s setup) tryDirect(obstacle *Obstacle) {
 		gpu.Release(free)
 	}
 	s.obstacle.Store(&Obstacle{report.NoRoom, err})
-	metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
+	metrics.Fallbacks[metrics.NoGPUDirect].Note(err)
 	roomless.Do(func() {
 		logging.Log.Warn("a FIFO cannot lie in the GPU's memory; staging through pinned memory", "cause", err)
 	})
@@ -149,7 +149,7 @@ func (p *pump) steer() bool {
 	if p.obstacle.Store(is); is == nil {
 		p.fifo.Offer(d.away)
 	} else if p.fifo.Offer(0); is == missed && was == nil { // the link tells of a rail's end, unless the peer has only left
-		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
+		metrics.Fallbacks[metrics.NoGPUDirect].Note(is.Cause)
 		broken.Do(func() {
 			go logging.Log.Warn("GPUDirect has stopped; staging through pinned memory, and trying it again", "peer", p.channel.Peer(), "cause", is.Cause)
 		})

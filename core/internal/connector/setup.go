@@ -140,7 +140,7 @@ func (s setup) tryShared(ctx context.Context) error {
 	}
 	_, failed, err := s.agree(ctx, trouble, nil)
 	if s.shared = err == nil && failed == nil; err == nil && failed != nil {
-		metrics.Fallbacks[metrics.NoSharedFIFO].Add(1)
+		metrics.Fallbacks[metrics.NoSharedFIFO].Note(failed)
 		unshared.Do(func() { logging.Log.Warn("cannot share a FIFO; copying through the lane instead", "cause", failed) })
 	}
 	return err

@@ -43,7 +43,7 @@ func ByCopies(ctx context.Context, device gpu.Device, wish config.Switch, limit 
 	}
 	v.known, v.unfit = true, unfit
 	if info := g.Info(); unfit != nil && wish != config.Off {
-		metrics.Fallbacks[metrics.NoKernel].Add(1)
+		metrics.Fallbacks[metrics.NoKernel].Note(unfit)
 		logging.Log.Warn("collectives on this GPU use the driver's copies and the CPU, which is slower", "vendor", info.Vendor.String(), "gpu", info.Ordinal, "cause", unfit)
 	}
 	return unfit != nil, nil

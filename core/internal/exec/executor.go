@@ -89,6 +89,9 @@ func (e *Executor) Activity() (launches uint64, expected bool) {
 func (e *Executor) Execute(s *sched.Schedule, stream gpu.Stream, others []uintptr) error {
 	begun, err := false, e.tie(s, others)
 	for i := 0; i < len(s.Steps) && err == nil; i++ {
+		if e.next.Leaves = 0; s.LibraryFollows(i) {
+			e.next.Leaves = gpu.InLibrary
+		}
 		if step := &s.Steps[i]; step.Parts != nil {
 			begun, err = true, e.inside(s, step, stream)
 		} else if err = e.launch(s, step, stream); err == nil {
@@ -106,10 +109,17 @@ func (e *Executor) Execute(s *sched.Schedule, stream gpu.Stream, others []uintpt
 
 // tie orders streams with empty launches, since launches follow each other whatever their streams.
 func (e *Executor) tie(s *sched.Schedule, streams []uintptr) (err error) {
+	e.next.Leaves = 0
 	for i := 0; i < len(streams) && err == nil; i++ {
 		err = e.launch(s, &e.join, gpu.Stream{Handle: streams[i]})
 	}
 	return err
+}
+
+// Follow has a stream wait for all launches so far, and later ones for what it holds.
+func (e *Executor) Follow(stream gpu.Stream) error {
+	e.next.Leaves = 0
+	return e.launch(new(sched.Schedule), &e.join, stream)
 }
 
 // fill makes the next launch of a step, with the addresses of its FIFOs.

@@ -29,7 +29,7 @@ func (p *planner) byMask() work.Sort {
 func (p *planner) byHost() (s work.Sort, mates uint64) {
 	s = p.byMask()
 	s.ColumnOf, s.Columns, s.All = p.take(p.TablesSize()), uint32(len(p.on)), 0
-	p.add(Copy{s.ColumnOf, p.Setting.Tables, p.TablesSize()})
+	p.add(Copy{s.ColumnOf, p.TablesAt, p.TablesSize()})
 	return s, s.ColumnOf + 4*p.ranks
 }
 

@@ -35,9 +35,9 @@ type Buffer struct {
 // Setting is what a plan needs beside its call.
 type Setting struct {
 	*Hosts
-	Tables uint64   // where the device sees the Hosts' Tables
-	Report uint64   // and where it leaves the ReportSize bytes of a count
-	Counts []uint32 // of a counted route
+	TablesAt uint64   // where the device sees the Hosts' Tables
+	Report   uint64   // and where it leaves the ReportSize bytes of a count
+	Counts   []uint32 // of a counted route
 }
 
 // planner lays a call's memory out as it makes the steps. Where the caller has given none, only the sizes count.

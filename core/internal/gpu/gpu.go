@@ -113,6 +113,12 @@ const (
 	recallAt = iota // from here on they number a recall, while there is one
 )
 
+// The values of Words.Mark.
+const (
+	Running   = 1 + iota // a launch is
+	InLibrary            // one has ended whose call goes on
+)
+
 // Words is how the proxy and a running launch talk. It is struct status in the kernel.
 type Words struct {
 	Control atomic.Uint64 // the proxy writes only this
@@ -135,6 +141,8 @@ type Words struct {
 	recalled                         atomic.Uint64 // the number of the last that is done
 
 	Misfit atomic.Uint64 // as Starved, for a work.Span that does not fit; or its work.Complaint
+
+	Mark atomic.Uint64 // 0 between calls
 }
 
 // Recall has a launch that waits copy a chunk between slots, which needs no call to a driver. IsRecalling must have said no.

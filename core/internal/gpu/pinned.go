@@ -52,7 +52,7 @@ func NewPinned(d Device, size int) (Pinned, error) {
 	if p, err = allocHost(d.(GPU), size); err != nil {
 		return p, fmt.Errorf("%w; nor has the driver any of its own: %w", refused, err)
 	}
-	metrics.Fallbacks[metrics.NoPinning].Add(1)
+	metrics.Fallbacks[metrics.NoPinning].Note(refused)
 	refusal.Do(func() { logging.Log.Info("staging through the driver's own host memory", "cause", refused) })
 	return p, nil
 }

@@ -76,7 +76,7 @@ func Listen(lanes []lane.Dialable, o Options, owner Owner) (*Host, error) {
 	for i, ln := range lanes {
 		sockets, err := ln.Listen(&self)
 		if err != nil && i < len(lanes)-1 {
-			metrics.Fallbacks[metrics.LaneUnavailable].Add(1)
+			metrics.Fallbacks[metrics.LaneUnavailable].Note(err)
 			logging.Log.Warn("lane is unavailable; falling back", "lane", ln.Info().Name, "cause", err)
 			continue
 		}

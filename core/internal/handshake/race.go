@@ -206,7 +206,7 @@ func (h *Host) Reach(ctx context.Context, to wire.Address, class uint8, connecte
 		}
 		won := h.race(ctx, ln, addrs, to, class, connected)
 		if won.Err == nil && len(failures) > 0 {
-			metrics.Fallbacks[metrics.PeerNotLocal].Add(1)
+			metrics.Fallbacks[metrics.PeerNotLocal].Note(errors.New(strings.Join(failures, "; ")))
 			logging.Log.Info("falling back to another lane", "lane", ln.Info().Name, "cause", strings.Join(failures, "; "))
 		}
 		if won.Err == nil || errors.Is(won.Err, fault.Usage) {

@@ -140,12 +140,14 @@ func (l *link) reportRail(p *path, cause error) {
 		return
 	}
 	p.stalled = true
-	log, count := logging.Log.Warn, &l.node.fabric.Info().Traffic.Failovers
+	log := logging.Log.Warn
 	if l.dialer && p.proven == nil { // which will be so with every peer
-		log, count = logging.Log.Info, &metrics.Fallbacks[metrics.NoRail]
+		log = logging.Log.Info
 		unproven.Do(func() { log = logging.Log.Warn })
+		metrics.Fallbacks[metrics.NoRail].Note(cause)
+	} else {
+		l.node.fabric.Info().Traffic.Failovers.Add(1)
 	}
-	count.Add(1)
 	// Not under the lock, since standard error may block.
 	go log("a rail does not work; going on with any others or with tcp, and trying it again", "lane", l.node.fabric.Info().Name, "peer", l.name, "cause", cause)
 }

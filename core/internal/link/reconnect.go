@@ -145,7 +145,7 @@ func (r *reconnector) redial(p *path) {
 	}
 	l.mu.Unlock()
 	if isFirstFailure && l.ctx.Err() == nil && (p.number > 0 || !handshake.IsAbsent(a.Err)) {
-		metrics.Fallbacks[metrics.FewerConnections].Add(1)
+		metrics.Fallbacks[metrics.FewerConnections].Note(a.Err)
 		logging.Log.Info("going on with fewer connections", "lane", l.info.Name, "address", sys.Name(addr), "cause", a.Err)
 	}
 }

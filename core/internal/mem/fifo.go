@@ -58,6 +58,20 @@ func (r FIFO) Free(n uint64) { r.word(n, wire.SlotFreed).Store(n + 1) }
 // Freed reports whether the consumer is done with chunk n.
 func (r FIFO) Freed(n uint64) bool { return r.word(n, wire.SlotFreed).Load() > n }
 
+// Reached returns how many chunks have been published, and consumed, given counts that were true earlier.
+func (r FIFO) Reached(counts [2]uint64) [2]uint64 {
+	for i, field := range [2]int{wire.SlotFilled, wire.SlotFreed} {
+		for range r.Slots {
+			next := r.word(counts[i], field).Load()
+			if next <= counts[i] {
+				break
+			}
+			counts[i] = next
+		}
+	}
+	return counts
+}
+
 func (r FIFO) cut(producer bool) *atomic.Uint64 {
 	if producer {
 		return r.word(0, wire.SlotProducerCut)

@@ -73,25 +73,6 @@ var (
 	Lanes = []*Traffic{IPC, SHM, RDMA, TCP} // fastest first
 )
 
-// The reasons why a preferred path was not used. They index Fallbacks.
-const (
-	LaneUnavailable = iota
-	PeerNotLocal
-	FewerConnections
-	NoRail
-	NoIPC
-	NoSharedFIFO
-	NoPinning
-	NoZeroCopy
-	NoRegistration
-	NoGPUDirect
-	NoKernel
-)
-
-var reasonNames = [...]string{
-	"lane_unavailable", "peer_not_local", "fewer_streams", "no_rail", "no_ipc", "no_shared_ring", "no_pinning", "no_zero_copy", "no_registration", "no_gpudirect", "no_kernel",
-}
-
 // callNames are by kind. Every call that is made of transfers counts as the first.
 var callNames = [...]string{
 	wire.Transfer: "exchange", wire.Broadcast: "broadcast", wire.AllGather: "all_gather",
@@ -100,7 +81,6 @@ var callNames = [...]string{
 
 // The process's other counters.
 var (
-	Fallbacks          [len(reasonNames)]atomic.Uint64
 	Calls              [len(callNames)]atomic.Uint64
 	PlacedHost         atomic.Uint64
 	PlacedGPU          atomic.Uint64

@@ -39,9 +39,21 @@ func (s *sample) gauge(name, help string, value float64, label ...string) {
 	s.add(prometheus.GaugeValue, name, help, value, label...)
 }
 
-func take(oldestCall time.Duration, peers []report.Peer) (s sample) {
+// State is what the communicators say of themselves when the metrics are read.
+type State struct {
+	OldestCall time.Duration
+	Peers      []report.Peer
+	Times      map[int]report.Time // by GPU, or -1 for the host
+}
+
+func take(state State) (s sample) {
+	for gpu, t := range state.Times {
+		for name, seconds := range map[string]float64{"computing": t.Computing, "moving": t.Moving, "waiting": t.Waiting} {
+			s.add(prometheus.CounterValue, "hetlink_time_seconds_total", "Sampled time of a device: outside calls, moving data, or waiting for other ranks.", seconds, "gpu", "state", strconv.Itoa(gpu), name)
+		}
+	}
 	direct := map[[4]string]float64{} // a rank's number means something only within its communicator
-	for _, p := range peers {
+	for _, p := range state.Peers {
 		if p.GPUDirect != "" {
 			direct[[4]string{strings.ToValidUTF8(p.Host, "?"), strconv.Itoa(p.Rank), map[bool]string{true: "to", false: "from"}[p.Sends], p.GPUDirect}]++
 		}
@@ -85,7 +97,7 @@ func take(oldestCall time.Duration, peers []report.Peer) (s sample) {
 	s.counter("hetlink_reconnects_total", "Connections that took the place of a broken one.", &Reconnects)
 	s.counter("hetlink_retries_total", "Frames that were sent again because their connection broke.", &Retries)
 	s.counter("hetlink_lost_peers_total", "Links in use whose peer vanished or fell silent.", &Lost)
-	s.gauge("hetlink_oldest_call_seconds", "How long the oldest unfinished call on any communicator has been its oldest.", oldestCall.Seconds())
+	s.gauge("hetlink_oldest_call_seconds", "How long the oldest unfinished call on any communicator has been its oldest.", state.OldestCall.Seconds())
 	s.gauge("hetlink_goroutines", "Goroutines that exist.", float64(runtime.NumGoroutine()))
 	s.gauge("hetlink_pinned_bytes", "Host memory pinned for GPUs.", float64(Pinned.Load()))
 	s.gauge("hetlink_ipc_imports", "Allocations of other processes' GPUs that are mapped.", float64(Imports.Load()))
@@ -100,9 +112,9 @@ func take(oldestCall time.Duration, peers []report.Peer) (s sample) {
 var ContentType = string(expfmt.NewFormat(expfmt.TypeTextPlain))
 
 // Text renders every metric in the Prometheus text format.
-func Text(oldestCall time.Duration, peers []report.Peer) string {
+func Text(state State) string {
 	registry := prometheus.NewRegistry() // never the default one, which a Go host has too
-	registry.MustRegister(take(oldestCall, peers))
+	registry.MustRegister(take(state))
 	families, _ := registry.Gather() // a test shows that the names and labels agree
 	var text, plain strings.Builder
 	for _, family := range families {

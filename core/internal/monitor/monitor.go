@@ -35,6 +35,8 @@ type Source struct {
 	Metrics func() string
 	// Report has the communicator with the key, if any, ask its other ranks how far they are.
 	Report func(ctx context.Context, key string) report.Process
+	// Job has it ask them all to describe themselves, and to sample their time for so long.
+	Job func(ctx context.Context, key string, watch time.Duration) []report.Rank
 }
 
 // Start serves both for the rest of the process's life. Withdraw removes their trace from the file system.
@@ -85,6 +87,10 @@ func serveStatus(cfg config.Config, endpoint string, source Source) (path string
 		p := source.Report(r.Context(), r.URL.Query().Get(report.Ask))
 		p.Metrics = endpoint
 		_ = json.NewEncoder(w).Encode(p)
+	})
+	mux.HandleFunc("GET "+report.JobPath, func(w http.ResponseWriter, r *http.Request) {
+		watch, _ := time.ParseDuration(r.URL.Query().Get(report.Watch)) // or not at all
+		_ = json.NewEncoder(w).Encode(source.Job(r.Context(), r.URL.Query().Get(report.Ask), watch))
 	})
 	// HETLINK_DIR may be open to others, so the kernel's word on who asks decides.
 	serve(socket, (*sys.Socket).PeerIsOwner, mux)

@@ -41,7 +41,7 @@ func Start() (*link.Node, config.Config, error) {
 		}
 		if node, err = link.NewNode(cfg); err == nil {
 			state.node.Store(node)
-			state.unwatch = monitor.Start(cfg, monitor.Source{Node: node.ID(), Metrics: Metrics, Report: describe})
+			state.unwatch = monitor.Start(cfg, monitor.Source{Node: node.ID(), Metrics: Metrics, Report: describe, Job: askJob})
 		}
 	}
 	return node, cfg, err

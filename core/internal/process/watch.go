@@ -36,7 +36,7 @@ func Metrics() string {
 	for _, c := range open {
 		oldest = max(oldest, c.OldestCall())
 	}
-	return metrics.Text(oldest, peersOf(open))
+	return metrics.Text(metrics.State{OldestCall: oldest, Peers: peersOf(open), Times: comm.Times()})
 }
 
 // Peers returns those to or from which any communicator has a FIFO.
@@ -62,4 +62,13 @@ func describe(ctx context.Context, ask string) report.Process {
 	}
 	p.Lanes = metrics.Report()
 	return p
+}
+
+func askJob(ctx context.Context, key string, watch time.Duration) []report.Rank {
+	for _, c := range accounted() {
+		if ranks := c.AskJob(ctx, key, watch); ranks != nil {
+			return ranks
+		}
+	}
+	return nil
 }

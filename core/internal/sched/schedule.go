@@ -89,6 +89,12 @@ func (p Part) Touches(t *Topology) (read, written uint64) {
 	return p.Bytes, p.Bytes
 }
 
+// LibraryFollows reports whether the library works between a step and a later launch.
+func (s *Schedule) LibraryFollows(step int) bool {
+	rest := s.Steps[step+1:]
+	return len(rest) > 1 && rest[0].Parts != nil && slices.ContainsFunc(rest, func(later Step) bool { return later.Parts == nil })
+}
+
 // Copy replaces the schedule by one local step within another's call. An operation that scales does so.
 func (s *Schedule) Copy(t *Topology, within *Schedule, dst, src, size uint64, op wire.Op) {
 	s.reset()

@@ -13,10 +13,14 @@ const (
 
 	TagMessages = 28 // the channel and its siblings are an endpoint, for tagged messages to you
 	TagProgress = 29 // how many calls have you made? The answer has this tag too
+	TagReport   = 30 // describe yourself, and sample your time for the colour's seconds. Likewise, in JSON
 
 	TagConnector = 64 // plus a plane's number, below 32: make the connector from me on that plane
 	ToVisitor    = 32 // added to that: the one to me
 )
+
+// MaxReport bounds the answer to TagReport.
+const MaxReport = 64 << 10
 
 // Visit says who has opened a channel, and for a split what it wishes.
 type Visit struct {

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -15,6 +16,23 @@ import (
 
 // Routes are the names that a user may give.
 var Routes = []string{"preload", "net", "torch", "ep", "mpi", "ucx", "libfabric", "oneccl"}
+
+// DefaultRoutes returns those for a command whose user has named none. They go by the program and not by the machine, since all must agree.
+func DefaultRoutes(command []string) []string {
+	switch names := libs.Study(command).Names(); {
+	case usesOneCCL.Match(names):
+		return []string{"preload", "oneccl"}
+	case usesMPI.Match(names) && !usesNCCL.Match(names): // or it may only start its ranks with MPI, of which some have another route
+		return []string{"preload", "mpi"}
+	}
+	return []string{"preload"}
+}
+
+var (
+	usesOneCCL = regexp.MustCompile(`\blibccl\.so`)
+	usesMPI    = regexp.MustCompile(`\b(libmpi|mpi4py)`)
+	usesNCCL   = regexp.MustCompile(`(?i)[nr]ccl|torch|jax|tensorflow|horovod`)
+)
 
 // Request is what a user asks for.
 type Request struct {
@@ -58,6 +76,7 @@ func Prepare(r Request) (*Plan, error) {
 		return nil, fmt.Errorf("no search path can hold %s, which has a colon or a semicolon; move that folder", r.Tree)
 	}
 	p.file("lib/libhetlink.so")
+	p.set("HETLINK_ANNOUNCE", cmp.Or(p.get("HETLINK_ANNOUNCE"), "on"))
 	for i, add := range []func(){p.preload, p.net, p.torch, p.ep, p.mpi, p.ucx, p.libfabric, p.oneCCL} {
 		if slices.Contains(p.Routes, Routes[i]) {
 			add()

@@ -4,6 +4,7 @@ package libs
 import (
 	"bufio"
 	"debug/elf"
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
@@ -28,28 +29,37 @@ type Library struct {
 
 // Job is what can be learnt of a command line.
 type Job struct {
-	programs []string // its executables, the last one first: a launcher comes before what it launches
-	torch    string   // the library of its PyTorch that would call NCCL or RCCL
+	programs []string      // its executables, the last one first: a launcher comes before what it launches
+	torch    func() string // the library of its PyTorch that would call a collective library
+	scripts  []string      // of Python
 	linked   func() []string
 }
 
 // Study looks at a command line.
 func Study(command []string) (j Job) {
 	for i, word := range slices.Backward(command) {
+		if strings.HasSuffix(word, ".py") {
+			j.scripts = append(j.scripts, word)
+		}
 		if path, err := exec.LookPath(word); err == nil && (i == 0 || strings.Contains(word, "/") || isPython(word)) {
 			j.programs = append(j.programs, path)
-			if python := interpreter(path); j.torch == "" && isPython(python) {
-				j.torch = torchOf(python)
-			}
 		}
 	}
+	j.torch = sync.OnceValue(func() (torch string) {
+		for _, path := range j.programs {
+			if python := interpreter(path); torch == "" && isPython(python) {
+				torch = torchOf(python)
+			}
+		}
+		return torch
+	})
 	j.linked = sync.OnceValue(j.resolve)
 	return j
 }
 
 // resolve returns what the loader finds for all parts of the job.
 func (j Job) resolve() (linked []string) {
-	for _, path := range append(slices.Clone(j.programs), j.torch) {
+	for _, path := range append(slices.Clone(j.programs), j.torch()) {
 		if _, isELF := needs(path); isELF {
 			list, _ := child.Output([]string{"LD_PRELOAD="}, "ldd", path) // which fails for a static one
 			for _, match := range resolved.FindAllStringSubmatch(list, -1) {
@@ -88,7 +98,7 @@ func interpreter(program string) string {
 func torchOf(python string) string {
 	const where = "import sys; sys.path[:] = filter(None, sys.path); import importlib.util as u; print(u.find_spec('torch').origin)"
 	origin, err := child.Output([]string{"PYTHONDONTWRITEBYTECODE=1"}, python, "-c", where)
-	for _, name := range []string{"libtorch_cuda.so", "libtorch_hip.so"} {
+	for _, name := range []string{"libtorch_cuda.so", "libtorch_hip.so", "libtorch_xpu.so"} {
 		if path := filepath.Join(filepath.Dir(origin), "lib", name); err == nil && exists(path) {
 			return path
 		}
@@ -116,8 +126,8 @@ func (j Job) Static() string {
 	isCollective := func(name string) bool {
 		return strings.HasPrefix(name, "libnccl") || strings.HasPrefix(name, "librccl")
 	}
-	if libraries, isELF := needs(j.torch); isELF && !slices.ContainsFunc(libraries, isCollective) {
-		return j.torch
+	if libraries, isELF := needs(j.torch()); isELF && !slices.ContainsFunc(libraries, isCollective) {
+		return j.torch()
 	}
 	for _, path := range j.programs {
 		if f, err := elf.Open(path); err == nil {
@@ -129,6 +139,19 @@ func (j Job) Static() string {
 		}
 	}
 	return ""
+}
+
+// Names returns the libraries that its programs link with directly, and the text of its Python scripts.
+func (j Job) Names() (names []byte) {
+	for _, path := range j.programs {
+		libraries, _ := needs(path)
+		names = fmt.Appendln(names, libraries)
+	}
+	for _, path := range j.scripts {
+		text, _ := os.ReadFile(path) // or it names nothing
+		names = append(names, text...)
+	}
+	return names
 }
 
 // brings returns the files of a library that the job's own parts lead to.

@@ -14,14 +14,14 @@ var Python = []string{"python3"}
 // hipVariable passes the choice of a runtime to this program's subprocesses. It is no setting.
 const hipVariable = "_HETLINK_HIP"
 
-func (j Job) hasROCmTorch() bool { return filepath.Base(j.torch) == "libtorch_hip.so" }
+func (j Job) hasROCmTorch() bool { return filepath.Base(j.torch()) == "libtorch_hip.so" }
 
 // rocmWheels returns the libraries in AMD's own wheels. PyTorch loads those by their paths as it is imported, which ldd cannot see.
 func (j Job) rocmWheels() (paths []string) {
 	if !j.hasROCmTorch() {
 		return nil
 	}
-	site := filepath.Join(j.torch, "../../..")
+	site := filepath.Join(j.torch(), "../../..")
 	found, _ := fs.Glob(os.DirFS(site), "_rocm_sdk_[cl]*/lib/*.so*") // core and libraries; devel has copies that nothing loads
 	for _, name := range found {
 		paths = append(paths, filepath.Join(site, name))

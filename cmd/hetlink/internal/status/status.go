@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -62,27 +63,32 @@ type process struct {
 var errStranger = errors.New("it is another user's")
 
 func (p *process) ask(key string, patience time.Duration) (r report.Process, err error) {
+	err = p.get(report.Path, url.Values{report.Ask: {key}}, patience, &r)
+	return r, err
+}
+
+func (p *process) get(path string, query url.Values, patience time.Duration, answer any) error {
 	conn, err := net.DialTimeout("unix", p.path, patience)
 	if err != nil {
-		return r, err
+		return err
 	}
 	defer func() { _ = conn.Close() }()
 	var peer *unix.Ucred
 	raw, _ := conn.(*net.UnixConn).SyscallConn()
 	_ = raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
 	if err != nil || int(peer.Uid) != os.Geteuid() {
-		return r, errStranger
+		return errStranger
 	}
 	p.pid = int(peer.Pid)
 	client := http.Client{Timeout: patience, Transport: &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return conn, nil }}}
-	response, err := client.Get("http://process" + report.Path + "?" + report.Ask + "=" + key)
+	response, err := client.Get("http://process" + path + "?" + query.Encode())
 	if os.IsTimeout(err) {
-		return r, fmt.Errorf("no answer within %v", patience)
+		return fmt.Errorf("no answer within %v", patience)
 	} else if err != nil {
-		return r, err
+		return err
 	}
 	defer func() { _ = response.Body.Close() }()
-	return r, json.NewDecoder(io.LimitReader(response.Body, 64<<20)).Decode(&r)
+	return json.NewDecoder(io.LimitReader(response.Body, 64<<20)).Decode(answer)
 }
 
 // refresh asks again, and works out the rates since the last answer.
@@ -92,9 +98,13 @@ func (p *process) refresh() {
 	if p.at = time.Now(); p.pid != 0 { // as this namespace knows it
 		p.report.PID = p.pid
 	}
-	for i := range min(len(before.Lanes), len(p.report.Lanes)) {
-		lane, seconds := &p.report.Lanes[i], p.at.Sub(then).Seconds()
-		lane.SendRate, lane.ReceiveRate = float64(lane.Sent-before.Lanes[i].Sent)/seconds, float64(lane.Received-before.Lanes[i].Received)/seconds
+	setRates(p.report.Lanes, before.Lanes, p.at.Sub(then).Seconds())
+}
+
+func setRates(lanes, before []report.Lane, seconds float64) {
+	for i := range min(len(before), len(lanes)) {
+		l := &lanes[i]
+		l.SendRate, l.ReceiveRate = float64(l.Sent-before[i].Sent)/seconds, float64(l.Received-before[i].Received)/seconds
 	}
 }
 

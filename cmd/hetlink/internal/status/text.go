@@ -17,9 +17,15 @@ const shown = 16
 type text struct{ strings.Builder }
 
 func (t *text) line(depth int, format string, args ...any) {
-	line := fmt.Sprintf(format, args...)
-	// Names come from other processes, and must not drive the terminal.
-	t.WriteString(strings.Repeat("  ", depth) + strings.Map(func(r rune) rune { return max(r, ' ') }, line) + "\n")
+	t.WriteString(strings.Repeat("  ", depth) + plain(fmt.Sprintf(format, args...)) + "\n")
+}
+
+// plain keeps names, which come from other processes, from driving the terminal.
+func plain(s string) string { return strings.Map(func(r rune) rune { return max(r, ' ') }, s) }
+
+// lacksGPUDirect is false of a peer that nobody would expect to have it.
+func lacksGPUDirect(p report.Peer) bool {
+	return p.GPUDirect != "" && p.GPUDirect != report.InUse && (p.Lane == "rdma" || p.GPUDirect != report.NoRDMA)
 }
 
 func some[T any](t *text, depth int, all []T, show func(T)) {
@@ -109,7 +115,7 @@ func (t *text) process(p report.Process) {
 			direct := ""
 			if peer.GPUDirect == report.InUse {
 				direct = ", with GPUDirect"
-			} else if peer.GPUDirect != "" && (peer.Lane == "rdma" || peer.GPUDirect != report.NoRDMA) {
+			} else if lacksGPUDirect(peer) {
 				direct = ", without GPUDirect: " + peer.Cause
 			}
 			t.line(2, "%s %s: %s%s", map[bool]string{true: "to", false: "from"}[peer.Sends], name(peer.Member), peer.Lane, direct)

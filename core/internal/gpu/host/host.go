@@ -81,6 +81,8 @@ func (q *queue) Run(l *work.Launch, _ gpu.Stream) error {
 }
 
 func (q *queue) Carry(l *work.Launch) bool {
+	q.Status.Mark.Store(gpu.Running)
+	defer q.Status.Mark.Store(uint64(l.Leaves))
 	ends := q.ends[:l.Count]
 	for i := range ends {
 		t, e, geometry := &l.Transfers[i], &ends[i], wire.Geometry{Slots: l.Slots, SlotSize: l.SlotSize}

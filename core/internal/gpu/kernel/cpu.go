@@ -4,12 +4,14 @@ package kernel
 // An ISO mode keeps the compiler from fusing a multiply and an add, which would round unlike the GPUs.
 #cgo CFLAGS: -std=c11 -fno-strict-aliasing
 
+static unsigned first; // with a constant, the compiler would warn of the loops over earlier threads
+
 #define KERNEL static
 #define INLINE static inline
 #define SHARED
 #define AT(address, size) ((void)(size), (u8 *)(address))
 #define BARRIER()
-#define THREAD 0u
+#define THREAD first
 #define THREADS 1u
 #define BLOCK 0u
 #define BLOCKS 1u

@@ -89,6 +89,7 @@ KERNEL void hetlink_kernel(struct launch l, struct wiring w) {
         struct reduction reduction = {l.reduction.scale, l.reduction.scale_at, 0, l.reduction.ranks,
                                       {e->kind, e->bits, e->mantissa, e->bias, e->largest, e->infinity, e->overflow, e->nan}};
         ledger.reduction = reduction;
+        if (BLOCK == 0) poke(&status->mark, RUNNING);
         struct place at = {0, 0, 0};
         ledger.front.open = ledger.front.next = ledger.front.chunks = ledger.front.turn = 0;
         if (l.ring.rounds) at.taken = peek(chunks_on(&w, l.transfers[FROM_PREV].way)), at.given = peek(chunks_on(&w, l.transfers[TO_NEXT].way)), at.owed = peek(&state->owed);
@@ -102,5 +103,6 @@ KERNEL void hetlink_kernel(struct launch l, struct wiring w) {
     if (is_last) conclude(&l, &w, status, state);
     if (l.brief && !ledger.aborted) await_deliveries(&l, &w, status, &errands);
     BARRIER();
+    if (is_last) poke(&status->mark, l.leaves);
     if (is_last && l.serial) poke(&status->done, l.serial);
 }

@@ -1,6 +1,6 @@
 // Each of these mirrors its namesake in Go, where it is explained.
 enum { TAKE = 1, LOAD = 2, STORE = 4, GIVE = 8, FINISH = 16, PHASES = 5 };
-enum { ABORT = 1, HOLD = 2, RECALL_AT = 2 };
+enum { ABORT = 1, HOLD = 2, RECALL_AT = 2, RUNNING = 1 };
 enum { FINISHES = 1, FOLLOWS = 2, VARIABLE = 4, WAITS = 8, ON_RING = 16, SHORT = 32, DIRECT = 64, TO_NEXT = 0, FROM_PREV = 1 };
 enum { GIVE_NOTICE = 1, TAKE_NOTICE = 2, OWE_NOTICE = 4, MAX_OWED = 16 };
 enum { PROXIED, VIAS = 3, MAX_TRANSFERS = 32, SHORT_SLOT = 16 << 10 };
@@ -37,7 +37,8 @@ struct span {
 struct launch {
     u64 serial, signature, spans_at;
     u32 count, slots, slot_size;
-    u16 sized, brief;
+    u16 sized;
+    u8 brief, leaves;
     struct reduction reduction;
     struct ring ring;
     struct transfer transfers[MAX_TRANSFERS];
@@ -54,7 +55,7 @@ struct status {
     struct owed {
         u64 chunk, signature;
     } owed[MAX_OWED];
-    u64 damaged, recall_from, recall_to, recall_size, recalled, misfit;
+    u64 damaged, recall_from, recall_to, recall_size, recalled, misfit, mark;
 };
 
 struct slot_header {

@@ -18,7 +18,8 @@ type Launch struct {
 	SpansAt                uint64         // the address of two for each of the Ranks: the Span to it, and the one from it
 	Count, Slots, SlotSize uint32
 	Sized                  uint16 // each transfer adds its size to the signature
-	Brief                  uint16 // for the kernel's queue to set; see brief.h
+	Brief                  uint8  // for the kernel's queue to set; see brief.h
+	Leaves                 uint8  // the mark in the status at its end
 	Reduction                     // but without a Ring each transfer has its own Op
 	Ring                   Ring
 	Transfers              [MaxTransfers]Transfer

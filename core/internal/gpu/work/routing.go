@@ -30,9 +30,6 @@ type View struct{ At, Stride uint64 }
 // Nowhere is the place of what has none. Any place beyond the last row counts as this.
 const Nowhere = ^uint32(0)
 
-// Spoilt stands in a mask for a token that chooses an expert who does not exist.
-const Spoilt = 0xff
-
 // MaxChoices bounds the experts that one token chooses.
 const MaxChoices = 63
 
@@ -53,7 +50,7 @@ type Sort struct {
 
 	Counts, Tally uint64 // for each column. The tally is added to
 	Places        uint64
-	Flags         uint64 // a mask of the columns
+	Flags         uint64 // a mask of the columns, with 0xff for a token that chooses an expert out of range
 	Ranges        uint64 // for each column and Each rows: their count, and how many came before
 	Verdict       uint64 // a Complaint or 0, and then the Stamp
 	Stamp         uint64

@@ -72,7 +72,7 @@ func openRDMA(cfg config.Config) (*rdma.Lane, error) {
 	case errors.Is(err, rdma.ErrAbsent), cfg.RDMA.Off:
 		log = logging.Log.Debug
 	case !cfg.Encrypt:
-		if metrics.Fallbacks[metrics.LaneUnavailable].Add(1); !errors.Is(err, rdma.ErrDown) { // many a server has an unused port
+		if metrics.Fallbacks[metrics.LaneUnavailable].Note(err); !errors.Is(err, rdma.ErrDown) { // many a server has an unused port
 			log = logging.Log.Warn
 		}
 	}

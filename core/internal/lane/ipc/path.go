@@ -35,7 +35,7 @@ var explained sync.Map // of lane.Pair
 
 // FellBack implements lane.Mapper.
 func (Lane) FellBack(p lane.Pair, cause error) {
-	metrics.Fallbacks[metrics.NoIPC].Add(1)
+	metrics.Fallbacks[metrics.NoIPC].Note(cause)
 	if _, before := explained.LoadOrStore(p, nil); !before {
 		own := p.Own.Info()
 		logging.Log.Warn("lane ipc does not work here; staging through host memory",

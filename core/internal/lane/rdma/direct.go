@@ -106,7 +106,7 @@ func (d *direct) proveAll() {
 			continue
 		}
 		nearest = cmp.Or(nearest, fmt.Errorf("%s: %w", p.nic.Name, found.cause))
-		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
+		metrics.Fallbacks[metrics.NoGPUDirect].Note(found.cause)
 		log := logging.Log.Info
 		if errors.Is(found.cause, errDamaged) && len(d.proofs) == 1 {
 			log = logging.Log.Warn
@@ -276,7 +276,7 @@ func (r *region) movePiece(address uint64, to, from []byte) error {
 		}
 	}
 	lastResort.Do(func() {
-		metrics.Fallbacks[metrics.NoGPUDirect].Add(1)
+		metrics.Fallbacks[metrics.NoGPUDirect].Note(errors.New("no NIC reaches the GPU"))
 		go logging.Log.Warn("no NIC reaches the GPU; copying by its driver until one does") // not under the link's lock
 	})
 	return d.copy(address, to, from)

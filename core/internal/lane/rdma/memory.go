@@ -204,7 +204,7 @@ func (r *region) offerTo(d *domain) {
 		memory, err = d.Register(r.Address, r.Size, access)
 	}
 	if err != nil {
-		metrics.Fallbacks[metrics.NoRegistration].Add(1)
+		metrics.Fallbacks[metrics.NoRegistration].Note(err)
 		unpinned.Do(func() {
 			logging.Log.Warn("lane rdma cannot use a buffer in place; copying", "nic", d.Name, "cause", explain(err))
 		})

@@ -74,7 +74,7 @@ var explained sync.Once
 // refuse is for sandboxes that forbid the calls, and memory that a driver maps without pages.
 func (s *conn) refuse(cause error) {
 	s.refused = true
-	metrics.Fallbacks[metrics.NoZeroCopy].Add(1)
+	metrics.Fallbacks[metrics.NoZeroCopy].Note(cause)
 	explained.Do(func() { logging.Log.Info("lane tcp cannot send by reference; copying", "cause", cause) })
 }
 
