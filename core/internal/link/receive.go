@@ -2,7 +2,6 @@ package link
 
 import (
 	"fmt"
-	"unsafe"
 
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
@@ -154,26 +153,4 @@ func (c *Channel) arrived(r *Request, n uint64) {
 		next.complete(next.err)
 	}
 	c.grant()
-}
-
-// put is copy, but if the buffer is watched it stores upwards. NCCL's LL
-// protocols end each line with a flag, and neither Go's copy nor the kernel's
-// promises to write that last.
-func put(dst, src []byte, watched bool) int {
-	n := min(len(dst), len(src))
-	if !watched || n == 0 {
-		return copy(dst, src)
-	}
-	to, from := unsafe.Pointer(&dst[0]), unsafe.Pointer(&src[0])
-	i := 0
-	for ; i < n && (uintptr(to)+uintptr(i))%8 != 0; i++ {
-		dst[i] = src[i]
-	}
-	for ; i+8 <= n; i += 8 {
-		*(*uint64)(unsafe.Add(to, i)) = *(*uint64)(unsafe.Add(from, i))
-	}
-	for ; i < n; i++ {
-		dst[i] = src[i]
-	}
-	return n
 }
