@@ -68,10 +68,10 @@ func (h *Host) serve(ln lane.Dialable, listener *sys.Socket, shares int) {
 		switch {
 		case err == nil:
 			failing = 0
-			ctx, g := waiting.enter(h.Context)
+			ctx, p := waiting.enter(h.Context)
 			h.Running.Go(func() {
-				defer g.evict(nil)
-				h.answer(ctx, ln, socket, g)
+				defer p.evict(nil)
+				h.answer(ctx, ln, socket, p)
 			})
 		case errors.Is(err, os.ErrClosed) || h.Context.Err() != nil:
 			return

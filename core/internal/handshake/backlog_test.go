@@ -11,23 +11,23 @@ import (
 
 func TestFullBacklogEvictsStrangersSoonAndPeersLate(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		y, start := &backlog{room: 2, left: make(chan struct{}, 1)}, time.Now()
-		oldest, g := y.enter(t.Context())
-		g.expect([16]byte{1})
-		parrot, g := y.enter(t.Context())
-		g.expect([16]byte{1})
+		b, start := &backlog{room: 2, left: make(chan struct{}, 1)}, time.Now()
+		oldest, p := b.enter(t.Context())
+		p.expect([16]byte{1})
+		parrot, p := b.enter(t.Context())
+		p.expect([16]byte{1})
 
-		proven, second := y.enter(t.Context())
+		proven, second := b.enter(t.Context())
 		require.Equal(t, strangersGrace, time.Since(start))
 		require.ErrorIs(t, context.Cause(parrot), errEvicted)
 		second.expect([16]byte{2})
 		time.AfterFunc(time.Second, second.leave)
-		younger, g := y.enter(t.Context())
+		younger, p := b.enter(t.Context())
 		require.Equal(t, strangersGrace+time.Second, time.Since(start))
 		require.NoError(t, oldest.Err())
 
-		g.expect([16]byte{3})
-		y.enter(t.Context())
+		p.expect([16]byte{3})
+		b.enter(t.Context())
 		require.Equal(t, grace, time.Since(start))
 		require.ErrorIs(t, context.Cause(oldest), errEvicted)
 		require.NoError(t, proven.Err())
