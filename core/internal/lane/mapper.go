@@ -22,6 +22,11 @@ type Mapper interface {
 	Deregister(address, size uint64)
 }
 
+// Overlaps reports whether a buffer starts in an allocation or reaches into it, which is what Deregister goes by.
+func Overlaps(a gpu.Allocation, address, size uint64) bool {
+	return address-a.Base < a.Size || a.Base-address < size
+}
+
 // Pair is two GPUs, which may be one and the same.
 type Pair struct {
 	Own  gpu.GPU

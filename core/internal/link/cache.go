@@ -62,8 +62,8 @@ func (l *link) take(b lane.Buffer) (*entry, error) {
 		c.entries = slices.Delete(c.entries, i, i+1)
 	} else {
 		metrics.RegistrationMisses.Add(1)
-		c.drop(func(old *entry) bool { return old.allocation != a && old.overlaps(a.Base, a.Size) }) // it has been freed
-		if err = l.fill(e); err != nil || e.keyless {                                                // the idle ones may have used up the GPU's BAR
+		c.drop(func(old *entry) bool { return old.allocation != a && lane.Overlaps(old.allocation, a.Base, a.Size) }) // it has been freed
+		if err = l.fill(e); err != nil || e.keyless {                                                                 // the idle ones may have used up the GPU's BAR
 			if c.drop(func(*entry) bool { return true }); err == nil {
 				e.Close()
 			}
@@ -81,10 +81,6 @@ func (l *link) fill(e *entry) (err error) {
 	e.Registration, err = l.node.fabric.Register(l.fabric, e.Buffer)
 	e.keyless = err == nil && l.conns.isOnRail() && len(e.Keys(nil)) == 0
 	return err
-}
-
-func (e *entry) overlaps(address, size uint64) bool {
-	return address-e.allocation.Base < e.allocation.Size || e.allocation.Base-address < size
 }
 
 func (l *link) giveUp(e *entry, lingers bool) {
@@ -140,7 +136,7 @@ func (c *cache) close() {
 func (n *Node) Deregister(address, size uint64) {
 	for _, l := range n.links() {
 		l.cache.mu.Lock()
-		l.cache.drop(func(e *entry) bool { return e.overlaps(address, size) })
+		l.cache.drop(func(e *entry) bool { return lane.Overlaps(e.allocation, address, size) })
 		l.cache.mu.Unlock()
 	}
 	if n.mapper != nil {

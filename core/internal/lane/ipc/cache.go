@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
+	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -138,9 +139,7 @@ func (Lane) Deregister(address, size uint64) {
 			e := key.(*exporter)
 			e.mu.Lock()
 			defer e.mu.Unlock()
-			e.forget(true, func(a gpu.Allocation, _ *entry) bool {
-				return address-a.Base < a.Size || a.Base-address < size
-			})
+			e.forget(true, func(a gpu.Allocation, _ *entry) bool { return lane.Overlaps(a, address, size) })
 		})
 	}
 	asking.Wait()
