@@ -75,12 +75,10 @@ func hold(tag uint64, a wire.Access, user *Endpoint) (*region, error) {
 }
 
 func (r *region) letGo(user *Endpoint) {
-	if r != nil {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		if r.users[user]--; r.users[user] == 0 {
-			delete(r.users, user)
-		}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.users[user]--; r.users[user] == 0 {
+		delete(r.users, user)
 	}
 }
 

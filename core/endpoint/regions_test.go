@@ -15,7 +15,9 @@ func TestKeyGrantsItsRangeAndItsAccessUntilDeregistered(t *testing.T) {
 	user := new(Endpoint)
 	try := func(address, size uint64, tag uint64) error {
 		r, err := hold(tag, wire.Access{Key: key, Address: address, Size: size}, user)
-		r.letGo(user)
+		if err == nil {
+			r.letGo(user)
+		}
 		return err
 	}
 	require.NoError(t, try(start, size, wire.TagGet))
@@ -43,7 +45,9 @@ func FuzzRemoteKey(f *testing.F) {
 		h.Key ^= key // so that 0 is the right one
 		user := new(Endpoint)
 		r, err := hold(wire.TagGet, h, user)
-		r.letGo(user)
+		if err == nil {
+			r.letGo(user)
+		}
 		end := h.Address + h.Size
 		require.Equal(t, h.Key == key && start <= h.Address && h.Address <= end && end <= start+size, err == nil, "%+v: %v", h, err)
 	})
