@@ -178,7 +178,7 @@ func (h *Host) Connect(ctx, hope context.Context, ln lane.Dialable, addr unix.So
 	return a
 }
 
-// CanReach reports whether any lane has an address to an address, and whether a local one does. It dials nothing.
+// CanReach reports whether any lane leads to an address, and whether a local one does. It dials nothing.
 func (h *Host) CanReach(to wire.Address) (reachable, local bool) {
 	for _, ln := range h.lanes {
 		for _, addr := range ln.Addrs(to) {

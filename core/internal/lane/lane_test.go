@@ -41,11 +41,11 @@ func (r rails) Open(socket *sys.Socket, dialer bool, session wire.Key) (lane.Con
 	if !dialer {
 		return r.fast.NewPeer().Accept(socket, session)
 	}
-	plan, err := r.fast.NewPeer().ChoosePorts(1, 1, 0, 0, 0)
+	open, err := r.fast.NewPeer().ChoosePorts(1, 1, 0, 0, 0)
 	if err != nil {
 		return nil, err
 	}
-	return plan(socket, session)
+	return open(socket, session)
 }
 
 // conform runs a test on both ends of a connection of every lane. The test closes them.

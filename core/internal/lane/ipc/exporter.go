@@ -76,8 +76,8 @@ func (e *exporter) within(ctx context.Context, f func() error) error {
 	return fmt.Errorf("the path to the peer broke: %w", context.Cause(ctx))
 }
 
-// Verify has the other GPU read a probe from this one and write them back.
-// They are checked here, since a writer may see its own writes when nobody else does.
+// Verify has the other GPU read a probe from this one and write it back.
+// It is checked here, since a writer may see its own writes when nobody else does.
 func (e *exporter) Verify(ctx context.Context) error { return e.within(ctx, e.verify) }
 
 func (e *exporter) verify() error {

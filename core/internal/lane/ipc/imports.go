@@ -15,7 +15,7 @@ import (
 )
 
 // hung holds, by Pair, an importer whose copy has not ended. Another try would
-// leave another connection stuck.
+// leave another GPU stream stuck.
 var hung sync.Map
 
 // stillHung asks again, because the copy may only have stood behind a long kernel.

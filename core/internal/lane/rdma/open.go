@@ -27,15 +27,15 @@ func say(socket *sys.Socket, kind byte, message []byte) error {
 }
 
 func hear(socket *sys.Socket) (o wire.Offer, err error) {
-	var head [3]byte
-	if _, err = io.ReadFull(socket, head[:]); err != nil {
+	var header [3]byte
+	if _, err = io.ReadFull(socket, header[:]); err != nil {
 		return o, err
 	}
-	message := make([]byte, binary.LittleEndian.Uint16(head[1:]))
+	message := make([]byte, binary.LittleEndian.Uint16(header[1:]))
 	if _, err = io.ReadFull(socket, message); err != nil {
 		return o, err
 	}
-	if head[0] != saysOffer {
+	if header[0] != saysOffer {
 		return o, errors.New("in the peer: " + wire.ParseReason(message).Text)
 	}
 	return wire.ParseOffer(message)
