@@ -224,10 +224,12 @@ func (h *health) troubleAfter(backoff *spin.Backoff) error {
 
 // cutShort is for one who has seen the calls end: those that an abort releases count as done too.
 func (h *health) cutShort() error {
-	if !h.status.Aborted() {
-		return nil
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.left || h.status.Aborted() {
+		return h.failed
 	}
-	return h.failure()
+	return nil
 }
 
 // forgive keeps a failure that a shrink has dealt with out of Err and Close, since PyTorch asks the parent next. New calls still get it.

@@ -177,3 +177,12 @@ func TestAbortInMidFlightEndsEveryRank(t *testing.T) {
 		}
 	})
 }
+
+// Another thread's Abort may free the status just after HasEnded has read it.
+func TestCutShortReadsNoStatusThatIsGone(t *testing.T) {
+	eachRank(t, func(t *testing.T, c *Communicator) {
+		assert.NoError(t, sum(t, c, 1))
+		assert.NoError(t, c.Close())
+		assert.NoError(t, c.health.cutShort())
+	})
+}
