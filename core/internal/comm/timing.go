@@ -33,11 +33,21 @@ var timings = struct {
 // timing is one device's, over all its communicators.
 type timing struct {
 	report.Time
-	watched map[*Inspector]bool // each leaves before its status and its FIFOs go
-	others  uint64              // chunks that the other ends of its FIFOs have moved, which they do between its calls too
+	watched map[*Inspector]chunks // as last seen; each leaves before its status and its FIFOs go
 	// How long the present call has stood still, and how long there has been none, if the last one's end was seen.
 	stalled, stretch time.Duration
 	wasInCall        bool
+}
+
+// chunks are those that a communicator has moved, and that the other ends of its FIFOs have, which they do between its calls too.
+type chunks struct{ own, others uint64 }
+
+func (in *Inspector) chunks() (all chunks) {
+	for _, c := range in.health.connectors.All() {
+		own, others := c.Progress()
+		all.own, all.others = all.own+own, all.others+others
+	}
+	return all
 }
 
 // enterTiming has a communicator's calls count, until it leaves.
@@ -45,9 +55,9 @@ func (in *Inspector) enterTiming() {
 	timings.Lock()
 	defer timings.Unlock()
 	if timings.of[in.device] == nil {
-		timings.of[in.device] = &timing{watched: map[*Inspector]bool{}}
+		timings.of[in.device] = &timing{watched: map[*Inspector]chunks{}}
 	}
-	if timings.of[in.device].watched[in] = true; metrics.Timed.Load() {
+	if timings.of[in.device].watched[in] = in.chunks(); metrics.Timed.Load() {
 		startSampling()
 	}
 }
@@ -64,14 +74,11 @@ func (in *Inspector) leaveTiming() {
 func (in *Inspector) timeSoFar(more time.Duration) (so report.Time) {
 	timings.Lock()
 	defer timings.Unlock()
-	if t := timings.of[in.device]; t != nil {
-		if !timings.sampling {
-			t.Chunks, t.others = t.progress()
-		}
-		so, so.Stretches = t.Time, slices.Clone(t.Stretches)
-	}
 	timings.until = max(timings.until, metrics.Now()+more)
 	startSampling()
+	if t := timings.of[in.device]; t != nil {
+		so, so.Stretches = t.Time, slices.Clone(t.Stretches)
+	}
 	return so
 }
 
@@ -100,10 +107,14 @@ func accountAll() {
 }
 
 func startSampling() {
-	if !timings.sampling {
-		timings.sampling = true
-		go sample()
+	if timings.sampling {
+		return
 	}
+	for _, t := range timings.of {
+		t.catchUp()
+	}
+	timings.sampling = true
+	go sample()
 }
 
 func sample() {
@@ -134,25 +145,24 @@ func sample() {
 
 // look accounts for the time since the last, and reports whether there was a call.
 func (t *timing) look(passed time.Duration) bool {
-	own, others := t.progress()
+	moved, othersMoved := t.catchUp()
 	running, inLibrary := false, false
 	for in := range t.watched {
 		mark := in.status.Mark.Load()
 		running, inLibrary = running || mark == gpu.Running, inLibrary || mark == gpu.InLibrary
 	}
-	t.count(passed, running && !inLibrary && own == t.Chunks && others == t.others, running || inLibrary, own != t.Chunks)
-	t.Chunks, t.others = own, others
+	t.count(passed, running && !inLibrary && !moved && !othersMoved, running || inLibrary, moved)
 	return t.stretch == 0 && t.wasInCall
 }
 
-func (t *timing) progress() (own, others uint64) {
-	for in := range t.watched {
-		for _, c := range in.health.connectors.All() {
-			ours, theirs := c.Progress()
-			own, others = own+ours, others+theirs
-		}
+// catchUp counts the chunks since the last time, and reports which ends have moved any.
+func (t *timing) catchUp() (moved, othersMoved bool) {
+	for in, was := range t.watched {
+		now := in.chunks()
+		moved, othersMoved = moved || now.own != was.own, othersMoved || now.others != was.others
+		t.watched[in], t.Chunks = now, t.Chunks+now.own-was.own
 	}
-	return own, others
+	return moved, othersMoved
 }
 
 // count takes a sample. A call that began and ended since the last shows only by its chunks.
