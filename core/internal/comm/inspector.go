@@ -3,7 +3,6 @@ package comm
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -18,11 +17,6 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/report"
 )
-
-// roundPatience is how long all ranks together may take to say how far they are.
-const roundPatience = 20 * time.Second
-
-var errNoTime = errors.New("there was no time left to ask it")
 
 // Inspector describes a communicator. It neither waits for a call nor touches a driver.
 type Inspector struct {

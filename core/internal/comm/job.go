@@ -3,20 +3,17 @@ package comm
 import (
 	"context"
 	"encoding/json"
-	"fmt"
+	"errors"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/hetlink/hetlink/core/internal/bootstrap"
 	"github.com/hetlink/hetlink/core/internal/metrics"
-	"github.com/hetlink/hetlink/core/internal/sched"
-	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/report"
 )
 
-// How a job explains itself: to `hetlink status --job`, and in one line at its start.
+// How a job explains itself to `hetlink status --job`.
 
 // mostPeers bounds those that a rank reports, so that its answer fits a message.
 const mostPeers = 64
@@ -57,6 +54,11 @@ func (in *Inspector) AskJob(ctx context.Context, key string, watch time.Duration
 	return all
 }
 
+// roundPatience is how long all ranks together may take to say how far they are.
+const roundPatience = 20 * time.Second
+
+var errNoTime = errors.New("there was no time left to ask it")
+
 // askEach calls ask for every rank, a few at a time.
 func (in *Inspector) askEach(ctx context.Context, ask func(ctx context.Context, rank int)) {
 	ctx, cancel := context.WithTimeoutCause(ctx, roundPatience, errNoTime)
@@ -71,35 +73,4 @@ func (in *Inspector) askEach(ctx context.Context, ask func(ctx context.Context, 
 		})
 	}
 	asking.Wait()
-}
-
-var announced sync.Once
-
-// summary says what a communicator is made of, and what this rank uses across its islands. It has none of ours if there is only one.
-func summary(members []wire.Member, c *Communicator) string {
-	counts, vendors := map[wire.Vendor]int{}, []string{}
-	for _, m := range members {
-		counts[m.Vendor]++
-	}
-	for vendor := range wire.XPU + 1 {
-		if counts[vendor] > 0 {
-			vendors = append(vendors, fmt.Sprint(counts[vendor], " ", vendor))
-		}
-	}
-	firsts, ranks := sched.FirstMates(members), fmt.Sprintf("%d ranks (%s)", len(members), strings.Join(vendors, ", "))
-	islands := len(slices.Compact(slices.Sorted(slices.Values(firsts))))
-	if c == nil || islands == 1 {
-		return ranks + " in one island, which the vendor's library carries"
-	}
-	var lanes []string
-	for _, p := range c.Neighbours() {
-		if p.GPUDirect == report.InUse {
-			p.Lane += " with GPUDirect"
-		}
-		if firsts[p.Rank] != firsts[c.topology.Rank] {
-			lanes = append(lanes, p.Lane)
-		}
-	}
-	slices.Sort(lanes)
-	return fmt.Sprintf("%s in %d islands; across them rank 0 uses %s. hetlink status --job shows more", ranks, islands, strings.Join(slices.Compact(lanes), " and "))
 }
