@@ -31,7 +31,7 @@ type Supervisor interface {
 	HasFailed(*spin.Backoff) bool
 }
 
-// Executor runs one rank's schedules. One thread at a time may call Run and Check, and any the others.
+// Executor runs one rank's schedules. One thread at a time may call Execute, Follow and Check, and any the others.
 type Executor struct {
 	gpu.Queue
 	Dues Dues
@@ -87,7 +87,7 @@ func (e *Executor) Activity() (launches uint64, expected bool) {
 // Execute enqueues a schedule, ordered with the stream and with each of the others. On the host it returns when all is done.
 // An error after peers may have had a part of the call fails the communicator.
 func (e *Executor) Execute(s *sched.Schedule, stream gpu.Stream, others []uintptr) error {
-	begun, err := false, e.tie(s, others)
+	begun, err := false, e.tie(others)
 	for i := 0; i < len(s.Steps) && err == nil; i++ {
 		if e.next.Leaves = 0; s.LibraryFollows(i) {
 			e.next.Leaves = gpu.InLibrary
@@ -99,7 +99,7 @@ func (e *Executor) Execute(s *sched.Schedule, stream gpu.Stream, others []uintpt
 		}
 	}
 	if err == nil {
-		err = e.tie(s, others)
+		err = e.tie(others)
 	}
 	if err != nil && begun {
 		return e.supervisor.Fail(err)
@@ -108,10 +108,9 @@ func (e *Executor) Execute(s *sched.Schedule, stream gpu.Stream, others []uintpt
 }
 
 // tie orders streams with empty launches, since launches follow each other whatever their streams.
-func (e *Executor) tie(s *sched.Schedule, streams []uintptr) (err error) {
-	e.next.Leaves = 0
+func (e *Executor) tie(streams []uintptr) (err error) {
 	for i := 0; i < len(streams) && err == nil; i++ {
-		err = e.launch(s, &e.join, gpu.Stream{Handle: streams[i]})
+		err = e.Follow(gpu.Stream{Handle: streams[i]})
 	}
 	return err
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
-// Status is the memory through which the host and a rank's running launches talk. Only Control and Account may follow Close.
+// Status is the memory through which the host and a rank's running launches talk. Only Signal and Account may follow Close.
 type Status struct {
 	gpu.Status
 	connectors *connector.Set
