@@ -188,8 +188,7 @@ const scratchOffset = 512
 
 // NewStatus returns a status with so many bytes of scratch room.
 func NewStatus(d Device, scratch int) (Status, error) {
-	const page = 4096
-	p, err := NewPinned(d, (scratchOffset+scratch+page-1)/page*page)
+	p, err := NewPinned(d, (scratchOffset+scratch+wire.PageSize-1)/wire.PageSize*wire.PageSize)
 	if err != nil {
 		return Status{}, err
 	}
