@@ -17,7 +17,7 @@ const bestShare = 95
 
 // In bytes a second, as measured on an H200.
 const (
-	blockRate   = 3.5e9 // at which one of the kernel's blocks packs and its peer's then unpacks
+	packRate    = 3.5e9 // at which one of the kernel's blocks packs and its peer's then unpacks
 	busRate     = 36e9  // at which kernels cross the bus
 	directRate  = 50e9  // not measured: a port of 400 Gbit/s
 	unknownRate = 3e9   // of a TCP link that has yet to carry a large chunk
@@ -60,7 +60,7 @@ func (c *Connector) rate() float64 {
 
 // breakEven returns the share at which the time that packing saves on a path equals the time that it takes.
 func breakEven(pathRate float64, chunks uint64) codec.Share {
-	share := 256 * (1 - pathRate/(blockRate*float64(min(chunks, mostAtOnce))))
+	share := 256 * (1 - pathRate/(packRate*float64(min(chunks, mostAtOnce))))
 	if share < bestShare { // and even a sample takes time
 		return 0
 	}
