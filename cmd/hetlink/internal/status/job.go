@@ -110,6 +110,9 @@ func (j *Job) judge() {
 	}
 }
 
+// oneSample is the seconds that a rank may have been outside its calls without being seen there.
+const oneSample = 1e-3
+
 // costs returns how long each rank takes over the same work, or nil if that cannot be told.
 //
 // Time outside calls would overstate the difference, since a fast rank's backward pass runs while its first all-reduce
@@ -118,7 +121,7 @@ func (j *Job) costs() (costs []float64) {
 	var stretches [][]float64
 	steps := len(j.Ranks[0].Time.Stretches)
 	for _, r := range j.Ranks {
-		if r.Time.Computing <= 0 {
+		if r.Time.Computing+r.Time.Moving <= 0 { // it is silent, or stuck
 			return nil
 		}
 		own := slices.SortedFunc(slices.Values(r.Time.Stretches), func(a, b float64) int { return cmp.Compare(b, a) })
@@ -130,7 +133,7 @@ func (j *Job) costs() (costs []float64) {
 	}
 	var outside []float64
 	for i, r := range j.Ranks {
-		if outside = append(outside, r.Time.Computing/r.Time.Total()); steps > 0 && float64(steps)*stretches[i][steps/2] > r.Time.Computing/20 {
+		if outside = append(outside, max(r.Time.Computing, oneSample)/r.Time.Total()); steps > 0 && float64(steps)*stretches[i][steps/2] > r.Time.Computing/20 {
 			costs = append(costs, stretches[i][steps/2])
 		}
 	}

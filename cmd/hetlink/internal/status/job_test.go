@@ -1,6 +1,7 @@
 package status
 
 import (
+	"fmt"
 	"slices"
 	"testing"
 
@@ -37,9 +38,23 @@ func TestSharesOfRanksWhoseCallsAreTooCloseToTellApart(t *testing.T) {
 }
 
 func TestEvenRanksAndSilentOnesGetNoShares(t *testing.T) {
-	for _, other := range []report.Time{{Computing: 5.2, Moving: 4.8}, {}} {
+	for _, other := range []report.Time{{Computing: 5.2, Moving: 4.8}, {}, {Waiting: 10}} {
 		slowest, shares := judged(report.Time{Computing: 5, Moving: 5}, other)
 		require.Empty(t, slowest)
 		require.Equal(t, []float64{0, 0}, shares)
 	}
+}
+
+func TestSlowRankIsFoundBesideOneThatIsNeverSeenOutsideItsCalls(t *testing.T) {
+	slowest, _ := judged(report.Time{Waiting: 9, Moving: 1}, report.Time{Computing: 9, Moving: 1})
+	require.Equal(t, []int{1}, slowest)
+}
+
+func TestSilentRankShowsAmongManyFallbacks(t *testing.T) {
+	j := Job{Ranks: make([]Rank, 2*shown)}
+	for i := range j.Ranks {
+		j.Ranks[i].Rank = report.Rank{Member: report.Member{Rank: i}, Fallbacks: []report.Fallback{{Cause: fmt.Sprint("peer ", i)}}}
+	}
+	j.Ranks[0].Rank = report.Rank{Trouble: "no answer"}
+	require.Contains(t, j.Text(), "and 15 more\nSILENT: rank 0: no answer\n")
 }

@@ -21,16 +21,9 @@ func (j Job) Text() string {
 	}
 	t.line(0, "communicator %.8s, of %d ranks", j.Communicator, len(j.Ranks))
 	j.table(&t)
-	notes := map[string][]int{} // ranks, by what is to be said of them
-	for _, r := range j.Ranks {
-		for _, note := range r.notes() {
-			notes[note] = append(notes[note], r.Rank.Rank)
-		}
-	}
-	some(&t, 0, slices.Sorted(maps.Keys(notes)), func(note string) {
-		label, rest, _ := strings.Cut(note, " ")
-		t.line(0, "%s %s: %s", label, ranks(slices.Compact(notes[note])), rest)
-	})
+	j.note(&t, "FAILED", func(r Rank) []string { return []string{r.Error} })
+	j.note(&t, "FALLBACK", Rank.fallbacks)
+	j.note(&t, "SILENT", func(r Rank) []string { return []string{r.Trouble} })
 	j.verdict(&t)
 	return t.String()
 }
@@ -81,25 +74,32 @@ func (j Job) table(t *text) {
 	_ = w.Flush()
 }
 
-// notes each start with a label.
-func (r Rank) notes() (notes []string) {
-	if r.Trouble != "" {
-		notes = append(notes, "SILENT: "+r.Trouble)
+// note has a line for each cause, with the ranks that give it.
+func (j Job) note(t *text, label string, causes func(Rank) []string) {
+	byCause := map[string][]int{}
+	for _, r := range j.Ranks {
+		for _, cause := range causes(r) {
+			byCause[cause] = append(byCause[cause], r.Rank.Rank)
+		}
 	}
-	if r.Error != "" {
-		notes = append(notes, "FAILED: "+r.Error)
-	}
+	delete(byCause, "")
+	some(t, 0, slices.Sorted(maps.Keys(byCause)), func(cause string) {
+		t.line(0, "%s: %s: %s", label, ranks(slices.Compact(byCause[cause])), cause)
+	})
+}
+
+func (r Rank) fallbacks() (causes []string) {
 	for _, f := range r.Fallbacks {
 		if f.Reason != "peer_not_local" { // which every peer on another host is
-			notes = append(notes, fmt.Sprintf("FALLBACK: %s: %s", f.Reason, f.Cause))
+			causes = append(causes, f.Reason+": "+f.Cause)
 		}
 	}
 	for _, p := range r.Peers {
 		if lacksGPUDirect(p) {
-			notes = append(notes, "FALLBACK: without GPUDirect: "+p.Cause)
+			causes = append(causes, "without GPUDirect: "+p.Cause)
 		}
 	}
-	return notes
+	return causes
 }
 
 func (j Job) verdict(t *text) {
