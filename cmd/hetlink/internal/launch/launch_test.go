@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"os"
 	"os/exec"
 	"strings"
 	"testing"
@@ -104,4 +105,17 @@ func TestRoutesAreKnownHoweverTheyAreSpelt(t *testing.T) {
 	p, err := Prepare(Request{Tree: newTree(t), Routes: []string{"preload", " Torch"}, Getenv: func(string) string { return "" }})
 	require.NoError(t, err)
 	require.Equal(t, []string{"preload", "torch"}, p.Routes, "or the preload would advise the route that was given")
+}
+
+func TestDefaultRoutesFindAProgramAsItsLauncherWould(t *testing.T) {
+	folder := t.TempDir()
+	t.Chdir(folder)
+	out, err := exec.Command("sh", "-c", `mkdir bin && cc -shared -o libmpi.so -x c /dev/null &&
+		cc -shared -o here -x c /dev/null -L. -Wl,--no-as-needed -lmpi && cp here bin/installed`).CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	t.Setenv("PATH", folder+"/bin:"+os.Getenv("PATH"))
+	for _, program := range []string{"./here", "here", "installed"} {
+		require.Equal(t, []string{"preload", "mpi"}, DefaultRoutes([]string{"mpirun", "-n", "2", program}), program)
+	}
+	require.Equal(t, []string{"preload"}, DefaultRoutes([]string{"env", "true", "bin", ""}))
 }

@@ -31,16 +31,14 @@ type Library struct {
 type Job struct {
 	programs []string      // its executables, the last one first: a launcher comes before what it launches
 	torch    func() string // the library of its PyTorch that would call a collective library
-	scripts  []string      // of Python
+	words    []string
 	linked   func() []string
 }
 
 // Study looks at a command line.
 func Study(command []string) (j Job) {
+	j.words = command
 	for i, word := range slices.Backward(command) {
-		if strings.HasSuffix(word, ".py") {
-			j.scripts = append(j.scripts, word)
-		}
 		if path, err := exec.LookPath(word); err == nil && (i == 0 || strings.Contains(word, "/") || isPython(word)) {
 			j.programs = append(j.programs, path)
 		}
@@ -142,14 +140,18 @@ func (j Job) Static() string {
 }
 
 // Names returns the libraries that its programs link with directly, and the text of its Python scripts.
+// Any word may be a program here, since mpirun finds a bare name on the path or in the working directory.
 func (j Job) Names() (names []byte) {
-	for _, path := range j.programs {
+	for _, word := range j.words {
+		path, err := exec.LookPath(word)
+		if err != nil {
+			path, _ = exec.LookPath("./" + word)
+		}
 		libraries, _ := needs(path)
-		names = fmt.Appendln(names, libraries)
-	}
-	for _, path := range j.scripts {
-		text, _ := os.ReadFile(path) // or it names nothing
-		names = append(names, text...)
+		if names = fmt.Appendln(names, libraries); strings.HasSuffix(word, ".py") {
+			text, _ := os.ReadFile(word) // or it names nothing
+			names = append(names, text...)
+		}
 	}
 	return names
 }
