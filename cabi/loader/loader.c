@@ -36,6 +36,11 @@ void *hl_object_of(const void *address) {
     return address && dladdr(address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
 }
 
+bool hl_is_same_object(const void *a, const void *b) {
+    Dl_info first, second;
+    return a && dladdr(a, &first) && dladdr(b, &second) && first.dli_fbase == second.dli_fbase;
+}
+
 // A process has room for only one Go runtime, and the wheel's copy may have come first.
 static void *loaded(void) { return dlopen("libhetlink.so", RTLD_NOW | RTLD_NOLOAD); }
 

@@ -2,6 +2,8 @@
 #ifndef HETLINK_LOADER_H
 #define HETLINK_LOADER_H
 
+#include <stdbool.h>
+
 #define EXPORT __attribute__((visibility("default")))
 
 // Returns the front end's one entry point in libhetlink.so, or NULL with the cause in *error.
@@ -15,6 +17,7 @@ void *hl_open_beside(const char *name);
 
 // Opens the loaded object that an address lies in, if any.
 void *hl_object_of(const void *address);
+bool hl_is_same_object(const void *a, const void *b);
 
 // Returns what the process lacks for Go's runtime to start, or NULL.
 const char *hl_lacks_room(void);

@@ -14,7 +14,7 @@ static int init(void **comm, int nranks, const nccl_id *id, int rank, void *conf
     return ((int (*)(void **, int, nccl_id, int))symbol("ncclCommInitRank"))(comm, nranks, *id, rank);
 }
 
-static bool is_library(void *handle) { return dlsym(handle, "ncclCommInitRank") && dlsym(handle, "ncclGetVersion"); }
+static bool defines(void *handle, const char *name) { return dlsym(handle, name) && dlsym(handle, "ncclGetVersion"); }
 
 const struct hl_vendor *hl_loaded_vendor(void) {
     __typeof__(hetlink_private_vendor) *preloads = dlsym(RTLD_DEFAULT, "hetlink_private_vendor");
@@ -22,7 +22,7 @@ const struct hl_vendor *hl_loaded_vendor(void) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static struct hl_vendor vendor = {.init = init, .symbol = symbol, .invoke = hl_invoke};
     pthread_mutex_lock(&lock);
-    if (!library && (library = search_library(is_library))) {
+    if (!library && (library = search_library(defines))) {
         vendor.is_rccl = is_in_rccl(symbol("ncclCommInitRank"));
         ((int (*)(int *))symbol("ncclGetVersion"))(&vendor.version);
     }

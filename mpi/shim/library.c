@@ -1,41 +1,20 @@
 // Finds the process's MPI library and GPU drivers.
 #define _GNU_SOURCE
-#include <dlfcn.h>
-#include <limits.h>
-#include <link.h>
-#include <stdio.h>
-#include <string.h>
-
+#include "../../cabi/objects.h"
 #include "shim.h"
 
-static bool is_own(const void *address) {
-    Dl_info own, other;
-    return dladdr(&hl_mpi, &own) && dladdr(address, &other) && own.dli_fbase == other.dli_fbase;
+static bool is_own(const void *address) { return hl_is_same_object(address, &hl_mpi); }
+
+static bool defines(void *handle, const char *name) {
+    void *found = dlsym(handle, name);
+    return found && !is_own(found);
 }
 
-struct nth {
-    int skip;
-    char path[PATH_MAX];
-};
-
-static int name_nth(struct dl_phdr_info *info, size_t size, void *data) {
-    (void)size;
-    struct nth *nth = data;
-    return nth->skip-- == 0 && snprintf(nth->path, sizeof nth->path, "%s", info->dlpi_name) >= 0;
-}
-
-// Python loads MPI locally, where RTLD_NEXT does not look.
 static void *find_local(const char *name) {
     static void *library;
-    void *handle = __atomic_load_n(&library, __ATOMIC_ACQUIRE), *found = handle ? dlsym(handle, name) : NULL;
-    for (int skip = 0; !handle; skip++) {
-        struct nth nth;
-        if (nth.skip = skip, !dl_iterate_phdr(name_nth, &nth)) break;
-        if (!(handle = dlopen(nth.path, RTLD_LAZY | RTLD_NOLOAD))) continue;
-        if ((found = dlsym(handle, name)) && !is_own(found)) __atomic_store_n(&library, handle, __ATOMIC_RELEASE);
-        else dlclose(handle), handle = found = NULL;
-    }
-    return found;
+    void *handle = __atomic_load_n(&library, __ATOMIC_ACQUIRE);
+    if (!handle && (handle = search_objects(NULL, defines, name))) __atomic_store_n(&library, handle, __ATOMIC_RELEASE);
+    return handle ? dlsym(handle, name) : NULL;
 }
 
 void *hl_next(const char *name) {

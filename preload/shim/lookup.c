@@ -23,11 +23,6 @@ static __typeof__(dlsym) *next_dlsym(void) {
 
 void *hl_dlsym(void *handle, const char *name) { return next_dlsym()(handle, name); }
 
-bool hl_is_same_object(const void *a, const void *b) {
-    Dl_info first, second;
-    return a && dladdr(a, &first) && dladdr(b, &second) && first.dli_fbase == second.dli_fbase;
-}
-
 void *hl_own_symbol(const char *name) {
     static void *self;
     if (!__atomic_load_n(&self, __ATOMIC_RELAXED)) __atomic_store_n(&self, hl_object_of(&self), __ATOMIC_RELAXED);

@@ -40,7 +40,6 @@ bool hl_adopt_vendor(void *address); // reports whether that lies in the vendor'
 // lookup.c
 void *hl_dlsym(void *handle, const char *name); // the C library's
 void *hl_own_symbol(const char *name);
-bool hl_is_same_object(const void *a, const void *b);
 void *hl_choose_dlsym(void *handle, const char *name);
 
 // screen.c and stubs.c

@@ -11,14 +11,14 @@ static void *library;
 
 static bool is_self(void *address) { return hl_is_same_object(address, &library); }
 
-static bool is_library(void *handle) {
-    void *function = hl_dlsym(handle, "ncclCommInitRank");
+static bool defines(void *handle, const char *name) {
+    void *function = hl_dlsym(handle, name);
     return function && !is_self(function);
 }
 
 static void *find_library(void) {
     void *found = __atomic_load_n(&library, __ATOMIC_ACQUIRE);
-    if (!found && (found = search_library(is_library))) __atomic_store_n(&library, found, __ATOMIC_RELEASE);
+    if (!found && (found = search_library(defines))) __atomic_store_n(&library, found, __ATOMIC_RELEASE);
     return found;
 }
 
