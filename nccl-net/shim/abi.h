@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 enum { NET_LOG_WARN = 2, NET_LOG_INFO = 3, NET_LOG_INIT = 0x1, NET_LOG_NET = 0x10 };
-enum { NET_HOST_POINTER = 1, NET_GPU_POINTER = 2, NET_DMABUF_POINTER = 4, NET_NO_CLASS = -1, NET_NO_ID = -1 };
+enum { NET_HOST_POINTER = 1, NET_GPU_POINTER = 2, NET_NO_CLASS = -1, NET_NO_ID = -1 };
 
 // From version 9, *request arrives with this value if the GPU polls the buffer itself.
 #define NET_GPU_POLLS ((void *)1)
