@@ -86,7 +86,7 @@ func (c *Communicator) Manage(r *Request) error {
 	case r.verb == C.HL_DEREGISTER:
 	case r.out == nil:
 		return ErrNoResult
-	case r.verb == C.HL_REGISTER: // data goes through the rings, so there is nothing to keep
+	case r.verb == C.HL_REGISTER: // data goes through the FIFOs, so there is nothing to keep
 		*(*C.uintptr_t)(r.out) = r.send
 	case r.verb == C.HL_COUNT:
 		*(*C.int)(r.out) = C.int(c.Member.Size)
