@@ -86,7 +86,9 @@ func TestBytesThatChangeAfterAnAbortAreNotAccepted(t *testing.T) {
 	time.Sleep(200 * time.Millisecond)
 	j.ok(a.API("channel_abort", a.channel))
 	require.NoError(t, a.Put(from, noise(size, 2)))
-	if b.wait(receive).Wait().Code == 0 {
+	reply := b.wait(receive).Wait()
+	require.GreaterOrEqual(t, reply.Code, 0, reply.Text)
+	if reply.Code == 0 {
 		j.holds(b.Rank, to, data, "a message whose sender aborted")
 	}
 }

@@ -190,7 +190,11 @@ func TestAbortReleasesACallWithoutAnyPeer(t *testing.T) {
 				require.Eventually(j, func() bool { return len(call) > 0 || kind == harness.Host }, harness.Patience, time.Millisecond)
 				time.Sleep(200 * time.Millisecond)
 				j.ok(r.Call("ncclCommAbort", r.Comm))
-				require.Equal(j, kind == harness.Host, call.Wait().Code != 0)
+				if reply := call.Wait(); kind == harness.Host {
+					require.Positive(j, reply.Code, reply.Text)
+				} else {
+					require.NoError(j, reply.Err())
+				}
 				j.ok(r.Send(harness.Here, "sync", r.Stream))
 				require.NoError(j, r.Finish())
 

@@ -217,6 +217,7 @@ func TestKillLeavesNoMemoryBehind(t *testing.T) {
 	}
 	victim, survivor := j.ranks[0], j.ranks[2]
 	require.NotEmpty(t, shared(survivor))
+	require.NotEmpty(t, shared(victim))
 	for _, line := range shared(victim) {
 		require.Contains(t, line, "/memfd:hetlink (deleted)")
 	}

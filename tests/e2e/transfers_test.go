@@ -297,7 +297,7 @@ func TestAbortReleasesATransferThatWaitsForItsPeer(t *testing.T) {
 		call := r.Send(harness.Background, "call", function, j.upload(r, noise(8, 0)), 8, 0, 1, r.Comm, r.Stream)
 		time.Sleep(200 * time.Millisecond)
 		j.ok(r.Call("ncclCommAbort", r.Comm))
-		require.NotZero(t, call.Wait().Code)
+		require.Positive(t, call.Wait().Code)
 		j.holdsNothing(r)
 	}
 }
