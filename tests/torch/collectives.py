@@ -1,11 +1,11 @@
 """One rank: every collective on hetlink and on Gloo, whose results must be equal."""
 
-import ctypes
 import os
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from checks import fails, sent
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
 
@@ -53,9 +53,9 @@ def copies(group):
 def all_to_alls(group):
     out = data(2 * SIZE, 5)
     dist.all_to_all_single(out, data(2 * SIZE, 5, seed=1), group=group)
-    sent, received = [RANK * peer for peer in EVERYONE], [peer * RANK for peer in EVERYONE]
+    given, received = [RANK * peer for peer in EVERYONE], [peer * RANK for peer in EVERYONE]
     uneven = data(sum(received), 3)
-    dist.all_to_all_single(uneven, data(sum(sent), 3, seed=2), received, sent, group)
+    dist.all_to_all_single(uneven, data(sum(given), 3, seed=2), received, given, group)
     yield out, uneven
 
 
@@ -142,18 +142,7 @@ def refusals():
         (lambda: dist.broadcast(x, group_src=3), "root 3 is not one of 3 ranks"),
         (lambda: dist.recv(x, group_src=3), "there is no rank 3"),
     ):
-        try:
-            call()
-        except ValueError as error:
-            assert message in str(error), error
-        else:
-            raise AssertionError(message)
-
-
-def bytes_sent():
-    text = ctypes.create_string_buffer(1 << 16)
-    ctypes.CDLL("libhetlink.so").hetlink_metrics(text, ctypes.c_size_t(len(text)))
-    return sum(int(x.split()[1]) for x in text.value.splitlines() if x.startswith(b"hetlink_sent"))
+        fails(call, message, ValueError)
 
 
 def main():
@@ -166,7 +155,7 @@ def main():
         )
     refusals()
     beyond_gloo()
-    assert bytes_sent() > 35_000_000
+    assert sum(sent().values()) > 35_000_000
     dist.destroy_process_group()
     print("matches")
 

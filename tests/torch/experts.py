@@ -16,6 +16,7 @@ import hetlink  # noqa: E402
 import moe  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
+from checks import fails  # noqa: E402
 from deep_ep.utils import EventHandle, EventOverlap  # noqa: E402
 
 SIZE, LOCAL, WIDTH, CHOICES, MOST = int(os.environ["WORLD_SIZE"]), 2, 512, 3, 40
@@ -45,12 +46,7 @@ def same(x, expected):
 
 
 def raises(kind, message, call, *arguments, **keywords):
-    try:
-        call(*arguments, **keywords)
-    except kind as error:
-        assert message in str(error), error
-    else:
-        raise AssertionError(f"no error about {message}")
+    fails(lambda: call(*arguments, **keywords), message, kind)
 
 
 def dispatch(buffer, x, picks, weights=None, after=None, **keywords):

@@ -12,16 +12,8 @@ from pathlib import Path
 import hetlink
 import torch
 import torch.distributed as dist
+from checks import fails
 from torch.nn.parallel import DistributedDataParallel
-
-
-def fails(call, message, kind=hetlink.Error):
-    try:
-        call()
-    except kind as error:
-        assert re.search(message, str(error)), error
-    else:
-        raise AssertionError(f"no error like {message}")
 
 
 def without_room():

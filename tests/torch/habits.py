@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from faults import fails
+from checks import fails
 from torch.nn.parallel import DistributedDataParallel
 
 RANK = int(os.environ["RANK"])

@@ -12,7 +12,7 @@ import hetlink
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from faults import fails
+from checks import fails
 from hetlink import _backlog
 from torch._subclasses import FakeTensorMode
 from torch.distributed._tools import fake_collectives  # noqa: F401

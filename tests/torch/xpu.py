@@ -4,7 +4,6 @@ import contextlib
 import copy
 import ctypes
 import os
-import re
 import sys
 
 if int(os.environ["RANK"]) < 2:
@@ -12,6 +11,7 @@ if int(os.environ["RANK"]) < 2:
 
 import torch
 import torch.distributed as dist
+from checks import sent
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -25,13 +25,6 @@ def pattern(factor, count=COUNT, device=DEVICE):
 
 def holds(x, expected):
     assert torch.equal(x.cpu(), expected.cpu())
-
-
-def sent():
-    text = ctypes.create_string_buffer(1 << 16)
-    ctypes.CDLL("libhetlink.so", os.RTLD_NOLOAD).hetlink_metrics(text, ctypes.c_size_t(len(text)))
-    lanes = re.findall(r'hetlink_sent_bytes_total{lane="(\w+)"} (\d+)', text.value.decode())
-    return {lane: int(count) for lane, count in lanes}
 
 
 @contextlib.contextmanager
