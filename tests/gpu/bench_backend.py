@@ -3,10 +3,10 @@
 import statistics
 
 import launch
+from bench_training import GRADIENTS
 from contenders import ROUNDS, line
 
 ROUTES = {"preload": launch.islands, "backend": launch.backend}
-GRADIENTS = 15 * 4 * 120_000_000  # bytes of all steps, at least
 
 
 def step(env: launch.Env) -> float:

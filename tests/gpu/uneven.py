@@ -46,16 +46,23 @@ def train(model, samples, steps):
     return statistics.median(times)
 
 
+def status():
+    command = [launch.LIB.parent / "bin" / "hetlink", "status", "--job", "--json", "--interval=2s"]
+    job = json.loads(subprocess.check_output(command, env=launch.inherited()))["jobs"][0]
+    if "trouble" in job:
+        raise SystemExit(job["trouble"])
+    return job
+
+
 def main():
     dist.init_process_group("nccl")
     layers = nn.Sequential(*(Layer(WIDTH, WIDTH) for _ in range(8))).cuda()
     model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=8)
     train(model, BATCH // 2, 3)
-    command = [launch.LIB.parent / "bin" / "hetlink", "status", "--job", "--json", "--interval=2s"]
     with ThreadPoolExecutor() as pool:
-        asked = pool.submit(subprocess.check_output, command, env=launch.inherited())
+        asked = pool.submit(status) if dist.get_rank() == 0 else None
         before = train(model, BATCH // 2, 30)
-    jobs = json.loads(asked.result())["jobs"]
+    jobs = [asked.result() if asked else None]
     dist.broadcast_object_list(jobs)
     share = jobs[0]["ranks"][dist.get_rank()].get("share", 0.5)
     after = train(model, round(share * BATCH), 12)
