@@ -98,7 +98,7 @@ func TestGPUsThatCacheRegisteredMemory(t *testing.T) {
 }
 
 func TestFP8UnderPyTorchIsOCPOnEveryGPU(t *testing.T) {
-	j := newJob(t, "SIM_ARCH=gfx942:sramecc+:xnack-", "LD_PRELOAD="+harness.Preload()+":"+harness.Sim("libtorch_xpu.so"))
+	j := newJob(t, onMI300, "LD_PRELOAD="+harness.Preload()+":"+harness.Sim("libtorch_xpu.so"))
 	j.join(harness.SimROCm6, harness.SimROCm6)
 	for _, e := range elements[10:12] {
 		j.allReduce(e, 1021, prod, layout{})

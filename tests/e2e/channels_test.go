@@ -306,6 +306,22 @@ func TestBadCallsOfTheCAPIAreRefusedAndHarmNothing(t *testing.T) {
 	j.refused(a.API("channel_close", a.channel), apiArgument, "has ended")
 }
 
+// joinByCAPI is join through hetlink.h.
+func (j *job) joinByCAPI(kinds ...harness.Kind) *job {
+	for _, kind := range kinds {
+		j.add(kind)
+	}
+	var joins []harness.Pending
+	id := j.ranks[0].Do("api_id").Text
+	for i, r := range j.ranks {
+		joins = append(joins, r.Send(harness.Here, "join", len(j.ranks), i, id))
+	}
+	for i, r := range j.ranks {
+		r.Comm = j.ok(joins[i])
+	}
+	return j
+}
+
 // Ranks of the C API and of the preload share a communicator.
 func TestCommunicatorsOfTheCAPI(t *testing.T) {
 	j := newJob(t)

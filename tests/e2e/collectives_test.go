@@ -240,7 +240,7 @@ func TestLanesMixInOneCommunicator(t *testing.T) {
 	j.join(harness.Host).sweep(layouts[:2])
 	require.Greater(t, j.metric(local, harness.SentOn("tcp")), uint64(25<<20))
 	require.Greater(t, j.metric(j.ranks[2], harness.SentOn("shm")), uint64(25<<20))
-	require.Positive(t, j.metric(remote, "hetlink_fallbacks_total"))
+	require.Positive(t, j.metric(remote, fallbacks))
 	j.finish()
 }
 

@@ -124,13 +124,6 @@ func (l *layer) onHost(r *expertRank, size int, start []byte) uint64 {
 	return l.ok(r.Send(harness.Here, "host", size, hex.EncodeToString(start)))
 }
 
-func (l *layer) wordsAt(r *expertRank, address uint64, count int) (words []uint64) {
-	for i := range count {
-		words = append(words, l.ok(r.Send(harness.Here, "word_at", address, i)))
-	}
-	return words
-}
-
 func (l *layer) call(r *expertRank) uint64 {
 	b := bytesOf(r.expertCall)
 	return l.onHost(r, len(b), b)
@@ -143,11 +136,11 @@ func (l *layer) measure(kind uint64) {
 	for i, r := range l.all {
 		r.Does = kind
 		needs = append(needs, l.onHost(r, 32, nil))
-		ends = append(ends, r.API("experts_measure", r.Comm, l.call(r), noLimit, needs[i]))
+		ends = append(ends, r.API("experts_measure", r.Comm, l.call(r), forever, needs[i]))
 	}
 	for i, r := range l.all {
 		l.ok(ends[i])
-		words := l.wordsAt(r, needs[i], 4)
+		words := l.wordsAt(r.Rank, needs[i], 4)
 		r.received, r.Room, r.RoomSize, r.fp8 = int(words[0]), l.put(r, noise(int(words[2]), i)), words[2], reference.Elements[words[3]]
 		if r.Route == 0 {
 			r.Route, r.RouteSize = l.put(r, noise(int(words[1]), i)), words[1]
@@ -156,7 +149,7 @@ func (l *layer) measure(kind uint64) {
 }
 
 func (l *layer) startOne(r *expertRank, hold bool) harness.Pending {
-	return r.API("experts_start", r.Comm, l.call(r), r.Stream, noLimit, map[bool]any{true: "out", false: 0}[hold])
+	return r.API("experts_start", r.Comm, l.call(r), r.Stream, forever, map[bool]any{true: "out", false: 0}[hold])
 }
 
 func (l *layer) startAll(hold bool) (ends []harness.Pending) {
@@ -176,7 +169,7 @@ func (l *layer) start(hold bool) {
 func (l *layer) finishAll() {
 	var ends []harness.Pending
 	for _, r := range l.all {
-		ends = append(ends, r.API("experts_finish", r.Comm, r.ticket, r.Stream, noLimit))
+		ends = append(ends, r.API("experts_finish", r.Comm, r.ticket, r.Stream, forever))
 	}
 	for _, end := range ends {
 		l.ok(end)

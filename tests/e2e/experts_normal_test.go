@@ -53,7 +53,7 @@ func (l *layer) count(chosen []int32) {
 	l.readyToCount()
 	l.start(false)
 	for _, r := range l.all {
-		require.Equal(l, bytesOf(chosen[r.number*l.local():][:l.local()]), bytesOf(l.wordsAt(r, r.Arrived, (l.local()+1)/2))[:4*l.local()])
+		require.Equal(l, bytesOf(chosen[r.number*l.local():][:l.local()]), bytesOf(l.wordsAt(r.Rank, r.Arrived, (l.local()+1)/2))[:4*l.local()])
 	}
 }
 

@@ -220,7 +220,7 @@ func TestExpertOutOfRangeIsNamedAndWritesNothing(t *testing.T) {
 				l.load(flags, 0)
 				l.readyToCount()
 				for _, end := range l.startAll(false) {
-					l.refused(end, groupArgument, message)
+					l.refused(end, apiArgument, message)
 				}
 			}
 			l.everyMode(1, 9) // nothing is lost
@@ -242,7 +242,7 @@ func TestTooManyTokensAreNamedAndWriteNothing(t *testing.T) {
 			l.everywhere(9)
 			l.begin(lowLatency, 8)
 			l.all[0].Does = dispatchKind
-			l.refused(l.startOne(l.all[0], false), groupArgument, "9 tokens are more than the 8 that a rank may dispatch")
+			l.refused(l.startOne(l.all[0], false), apiArgument, "9 tokens are more than the 8 that a rank may dispatch")
 
 			l.begin(bounded, 9*len(ranks)-1)
 			l.lay()
@@ -276,10 +276,10 @@ func TestExpertCallsRefuseBadArgumentsAndHarmNothing(t *testing.T) {
 		p.choose(p.dispatches)
 		for _, r := range l.all {
 			spoil(&r.expertCall)
-			l.refused(l.startOne(r, false), groupArgument, message)
+			l.refused(l.startOne(r, false), apiArgument, message)
 		}
 	}
-	l.refused(l.all[0].API("experts_finish", l.all[0].Comm, 99, l.all[0].Stream, noLimit), groupArgument, "no call has given the ticket 99")
+	l.refused(l.all[0].API("experts_finish", l.all[0].Comm, 99, l.all[0].Stream, forever), apiArgument, "no call has given the ticket 99")
 	p.run(true)
 }
 

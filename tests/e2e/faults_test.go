@@ -20,9 +20,10 @@ func (j *job) startSum(r *harness.Rank, where harness.Where, count int) harness.
 }
 
 // forkChild gives the rank a child that outlives it.
-func (j *job) forkChild(r *harness.Rank) {
-	child := int(j.ok(r.Send(harness.Here, "fork")))
+func (j *job) forkChild(r *harness.Rank) (child int) {
+	child = int(j.ok(r.Send(harness.Here, "fork")))
 	j.Cleanup(func() { require.NoError(j, syscall.Kill(child, syscall.SIGKILL), "the child should have lived") })
+	return child
 }
 
 func (j *job) killedDuringACollective(victim int) {
@@ -251,7 +252,7 @@ func TestRanksThatMakeDifferentCallsAreTold(t *testing.T) {
 
 func TestFP8FamiliesAreCopiedButNeverReducedTogether(t *testing.T) {
 	j := newJob(t)
-	j.add(harness.SimROCm6, "SIM_ARCH=gfx942:sramecc+:xnack-")
+	j.add(harness.SimROCm6, onMI300)
 	j.join(harness.SimCUDA).broadcast(e4m3s, 1021, 0, layout{})
 	var calls []harness.Pending
 	for _, r := range j.ranks {

@@ -159,15 +159,12 @@ func TestCollectivesLeaveNoGarbage(t *testing.T) {
 
 // The PyTorch backend makes these calls.
 func TestCollectivesOfTheCAPILeaveNoGarbage(t *testing.T) {
-	j := newJob(t, harness.Lanes("shm"))
-	id := j.add(harness.SimCUDA).Do("api_id").Text
-	j.add(harness.Host)
-	joining := []harness.Pending{j.ranks[0].Send(harness.Here, "join", 2, 0, id), j.ranks[1].Send(harness.Here, "join", 2, 1, id)}
+	j := newJob(t, harness.Lanes("shm")).joinByCAPI(harness.SimCUDA, harness.Host)
 	var words, transfers []uint64 // a word to send, one to receive, and their sum
 	for i, r := range j.ranks {
 		const sends = 1 << 32
 		at := j.upload(r, []byte{byte(i + 1), 0, 0, 0, 11: 0})
-		r.Comm, words, transfers = j.ok(joining[i]), append(words, at), append(transfers, j.hostMemory(r, at, 4, 1-i+sends, at+4, 4, 1-i))
+		words, transfers = append(words, at), append(transfers, j.hostMemory(r, at, 4, 1-i+sends, at+4, 4, 1-i))
 	}
 	j.roundsLeaveNoGarbage(func() {
 		j.onAll(func(i int, r *harness.Rank) harness.Pending {

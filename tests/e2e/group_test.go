@@ -10,12 +10,7 @@ import (
 	"github.com/hetlink/hetlink/tests/harness"
 )
 
-// hetlink_status, and a timeout_ms.
-const (
-	groupArgument, groupUsage, groupRemote, groupPending = 1, 2, 3, -1
-
-	noLimit, anyRank = -1, -1
-)
+const anyRank = -1
 
 // hetlink_kind.
 const (
@@ -34,7 +29,7 @@ func (j *job) meet(kinds ...harness.Kind) *job {
 	}
 	var joins []harness.Pending
 	for i, id := 0, j.ranks[0].Do("api_id").Text; i < len(j.ranks); i++ {
-		joins = append(joins, j.ranks[i].Send(harness.Here, "meet", len(j.ranks), i, id, noLimit))
+		joins = append(joins, j.ranks[i].Send(harness.Here, "meet", len(j.ranks), i, id, forever))
 	}
 	for i, r := range j.ranks {
 		if r.Comm = j.ok(joins[i]); r.Kind != harness.Host {
@@ -49,7 +44,7 @@ func startSum(r *harness.Rank, at uint64, count, limit, awaited int) harness.Pen
 }
 
 func ends(r *harness.Rank, request uint64) harness.Pending {
-	return r.API("wait", request, noLimit, "out")
+	return r.API("wait", request, forever, "out")
 }
 
 // sumTwice awaits only the second of two calls.
@@ -60,8 +55,8 @@ func (j *job) sumTwice(count int) {
 		at = append(at, j.upload(r, repeated(count, 1)))
 	}
 	for i, r := range j.ranks {
-		startSum(r, at[i], count, noLimit, 0)
-		last = append(last, startSum(r, at[i], count, noLimit, 1))
+		startSum(r, at[i], count, forever, 0)
+		last = append(last, startSum(r, at[i], count, forever, 1))
 	}
 	for i, r := range j.ranks {
 		j.ok(ends(r, j.ok(last[i])))
@@ -71,7 +66,7 @@ func (j *job) sumTwice(count int) {
 
 func (j *job) closeGroups() {
 	for _, r := range j.ranks {
-		j.ok(r.API("group_close", r.Comm, noLimit))
+		j.ok(r.API("group_close", r.Comm, forever))
 		j.eventually(func() bool { return j.metric(r, pinnedBytes)+j.metric(r, imports) == 0 }, "memory is left")
 		require.NoError(j, r.Finish())
 		require.Empty(j, r.Log())
@@ -150,7 +145,7 @@ func (j *job) everyKind(count int) {
 			to = append(to, j.upload(r, make([]byte, 4*count*n)))
 		}
 		for i, r := range j.ranks {
-			started = append(started, r.Send(harness.Here, "start", r.Comm, r.Stream, noLimit, 1, c.kind, c.op, c.root, from[i], to[i], count))
+			started = append(started, r.Send(harness.Here, "start", r.Comm, r.Stream, forever, 1, c.kind, c.op, c.root, from[i], to[i], count))
 		}
 		for i, r := range j.ranks {
 			j.ok(ends(r, j.ok(started[i])))
@@ -176,7 +171,7 @@ func TestGroupsUseTheLibraryInsideIslands(t *testing.T) {
 					}
 				}
 				for _, r := range j.ranks {
-					if j.ok(r.API("group_close", r.Comm, noLimit)); r.Kind != harness.Host {
+					if j.ok(r.API("group_close", r.Comm, forever)); r.Kind != harness.Host {
 						j.holdsNothing(r)
 						require.Zero(j, j.ok(r.Call("simLive", "out")))
 					}
@@ -200,7 +195,7 @@ func TestGroupOfOneIslandNamesCallsThatDisagreeAndLostRanks(t *testing.T) {
 			}
 			var started []harness.Pending
 			for i, r := range live {
-				started = append(started, startSum(r, j.upload(r, repeated(1001, 1)), 1000+i/2, noLimit, 1))
+				started = append(started, startSum(r, j.upload(r, repeated(1001, 1)), 1000+i/2, forever, 1))
 			}
 			for i, r := range live {
 				reply := started[i].Wait()
@@ -216,7 +211,7 @@ func TestGroupOfOneIslandNamesCallsThatDisagreeAndLostRanks(t *testing.T) {
 			for _, r := range live {
 				j.ok(r.API("group_abort", r.Comm, 0))
 				j.ok(r.Send(harness.Here, "sync", r.Stream))
-				j.ok(r.API("group_close", r.Comm, noLimit))
+				j.ok(r.API("group_close", r.Comm, forever))
 				j.holdsNothing(r)
 			}
 		})
@@ -245,20 +240,20 @@ func TestShortSendsEndBeforeTheirReceivesAndOutliveTheSender(t *testing.T) {
 			for tag, size := range sizes {
 				j.ok(ends(sender, send(size, tag)))
 			}
-			require.Equal(j, groupPending, sender.API("wait", send(1<<20, 9), 200, 0).Wait().Code, "it keeps more than 4 MiB")
+			require.Equal(j, apiPending, sender.API("wait", send(1<<20, 9), 200, 0).Wait().Code, "it keeps more than 4 MiB")
 			if round == 0 {
 				receive(1<<20, 9)
 			} else {
 				j.ok(ends(sender, send(1, 9)))
 				sender.Kill()
 				j.eventually(func() bool { return r.Send(harness.Here, "receive_from", r.Comm, 0, 0, 1, 99).Wait().Code != 0 }, "the loss is not seen")
-				j.refused(r.Send(harness.Here, "receive_from", r.Comm, j.upload(r, noise(8, 0)), 8, 1, 9), groupRemote, "rank 1")
+				j.refused(r.Send(harness.Here, "receive_from", r.Comm, j.upload(r, noise(8, 0)), 8, 1, 9), apiRemote, "rank 1")
 			}
 			for tag, size := range sizes {
 				receive(size, tag)
 			}
 		}
-		j.ok(r.API("group_close", r.Comm, noLimit))
+		j.ok(r.API("group_close", r.Comm, forever))
 		j.holdsNothing(r)
 	}
 }
@@ -269,15 +264,15 @@ func TestReceiveFromAnyRankEndsOnlyWithTheLastOther(t *testing.T) {
 	receive := func() uint64 { return j.ok(r.Send(harness.Here, "receive_from", r.Comm, at, 8, anyRank, 7)) }
 	first := receive()
 	j.ranks[1].Kill()
-	require.Equal(t, groupPending, r.API("wait", first, 300, 0).Wait().Code)
+	require.Equal(t, apiPending, r.API("wait", first, 300, 0).Wait().Code)
 	last := j.ranks[2]
 	j.ok(ends(last, j.ok(last.API("group_send", last.Comm, j.upload(last, noise(8, 2)), 8, 0, 7, "out"))))
 	j.ok(ends(r, first))
 	require.EqualValues(t, 2, r.Do("sender").Value)
 	j.holds(r, at, noise(8, 2), "the message")
 	second := receive()
-	j.ok(last.API("group_close", last.Comm, noLimit))
-	j.refused(ends(r, second), groupRemote, "rank [12]")
+	j.ok(last.API("group_close", last.Comm, forever))
+	j.refused(ends(r, second), apiRemote, "rank [12]")
 }
 
 func TestGroupThatTimesOutKeepsItsStreamWaitingUntilItIsAborted(t *testing.T) {
@@ -289,17 +284,17 @@ func TestGroupThatTimesOutKeepsItsStreamWaitingUntilItIsAborted(t *testing.T) {
 	request := j.ok(startSum(r, at, 3, 200, 1))
 	r.Send(harness.Here, "copy", mark, at, 4, r.Stream)
 	const cause = `rank 0 \(host.* its timeout of 200ms`
-	j.refused(ends(r, request), groupRemote, cause)
-	j.refused(r.API("group_status", r.Comm), groupRemote, cause)
-	j.refused(startSum(r, at, 3, noLimit, 1), groupRemote, cause)
-	j.refused(ends(late, j.ok(startSum(late, j.upload(late, repeated(3, 1)), 3, noLimit, 1))), groupRemote, cause)
+	j.refused(ends(r, request), apiRemote, cause)
+	j.refused(r.API("group_status", r.Comm), apiRemote, cause)
+	j.refused(startSum(r, at, 3, forever, 1), apiRemote, cause)
+	j.refused(ends(late, j.ok(startSum(late, j.upload(late, repeated(3, 1)), 3, forever, 1))), apiRemote, cause)
 
 	waiting := r.Stream
 	r.Stream = j.ok(r.Send(harness.Here, "stream"))
 	j.holds(r, mark, make([]byte, 4), "what follows the call")
 	j.ok(r.API("group_abort", r.Comm, 0))
 	j.ok(r.Send(harness.Here, "sync", waiting))
-	j.ok(r.API("group_close", r.Comm, noLimit))
+	j.ok(r.API("group_close", r.Comm, forever))
 	j.holdsNothing(r)
 }
 
@@ -307,17 +302,17 @@ func TestGroupsRefuseBadInput(t *testing.T) {
 	j := newJob(t).meet(hosts(2)...)
 	r := j.ranks[0]
 	at := j.upload(r, repeated(3, 1))
-	j.refused(r.API("group_send", r.Comm, at, 4, 2, 0, "out"), groupArgument, "peer 2 is not one of the ranks 0 to 1")
-	j.refused(r.API("group_send", r.Comm, at, 4, anyRank, 0, "out"), groupArgument, "peer -1")
-	j.refused(r.API("group_send", r.Comm, 0, 4, 1, 0, "out"), groupArgument, "NULL")
-	j.refused(r.API("group_receive", r.Comm, at, 4, 0, 0, "out"), groupArgument, "the pointer to the peer is NULL")
-	j.refused(r.API("group_start", r.Comm, 0, 1, 0, noLimit, "out"), groupArgument, "the array of calls is NULL")
-	j.refused(r.API("group_start", r.Comm, j.upload(r, repeated(10, 99)), 1, 0, noLimit, "out"), groupArgument, "99 is not a hetlink_kind")
-	j.refused(r.API("group_use_gpu", r.Comm), groupUsage, "has no GPU")
-	j.refused(r.API("group_status", r.Comm+2), groupArgument, "is not a group")
+	j.refused(r.API("group_send", r.Comm, at, 4, 2, 0, "out"), apiArgument, "peer 2 is not one of the ranks 0 to 1")
+	j.refused(r.API("group_send", r.Comm, at, 4, anyRank, 0, "out"), apiArgument, "peer -1")
+	j.refused(r.API("group_send", r.Comm, 0, 4, 1, 0, "out"), apiArgument, "NULL")
+	j.refused(r.API("group_receive", r.Comm, at, 4, 0, 0, "out"), apiArgument, "the pointer to the peer is NULL")
+	j.refused(r.API("group_start", r.Comm, 0, 1, 0, forever, "out"), apiArgument, "the array of calls is NULL")
+	j.refused(r.API("group_start", r.Comm, j.upload(r, repeated(10, 99)), 1, 0, forever, "out"), apiArgument, "99 is not a hetlink_kind")
+	j.refused(r.API("group_use_gpu", r.Comm), apiUsage, "has no GPU")
+	j.refused(r.API("group_status", r.Comm+2), apiArgument, "is not a group")
 	j.sumTwice(3)
-	j.refused(ends(r, j.ok(startSum(r, 0, 3, noLimit, 1))), groupArgument, "the send buffer is NULL")
+	j.refused(ends(r, j.ok(startSum(r, 0, 3, forever, 1))), apiArgument, "the send buffer is NULL")
 	j.sumTwice(3)
-	j.refused(r.Send(harness.Here, "meet", 2, 0, r.Do("api_id").Text, 100), groupRemote, "joining timed out after 100ms")
+	j.refused(r.Send(harness.Here, "meet", 2, 0, r.Do("api_id").Text, 100), apiRemote, "joining timed out after 100ms")
 	j.closeGroups()
 }

@@ -189,8 +189,7 @@ func TestForkedChildGetsAnErrorAndKeepsNothing(t *testing.T) {
 		require.Contains(j, r.Log(), "forked")
 		j.allReduce(float32s, 7, sum, layout{}) // the child's exit said no goodbye for its parent
 
-		child := int(j.ok(r.Send(harness.Here, "fork")))
-		defer func() { _ = syscall.Kill(child, syscall.SIGKILL) }()
+		child := j.forkChild(r)
 		require.Eventually(j, func() bool { return len(sockets(child)) == 0 }, harness.Patience, time.Millisecond)
 		require.NotEmpty(j, sockets(r.PID()))
 		maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", child))

@@ -325,7 +325,7 @@ func TestShrinkMakesNewIslands(t *testing.T) {
 
 func TestLibraryThatCannotStartFailsEveryRanksInit(t *testing.T) {
 	j := newJob(t).addIslands("ccrr")
-	j.ok(j.ranks[1].Send(harness.Here, "fault", "library-init"))
+	j.misbehave(j.ranks[1], "library-init")
 	for _, call := range j.inits(j.ranks[0].Do("id").Text, [2]int{4, 0}, [2]int{4, 1}, [2]int{4, 2}, [2]int{4, 3}) {
 		reply := call.Wait()
 		require.NotZero(t, reply.Code)
@@ -336,7 +336,7 @@ func TestLibraryThatCannotStartFailsEveryRanksInit(t *testing.T) {
 func TestLibrarysErrorsReachEveryRank(t *testing.T) {
 	for _, fault := range []string{"library-call", "library-async"} {
 		j := newJob(t).joinIslands("ccrr")
-		j.ok(j.ranks[3].Send(harness.Here, "fault", fault))
+		j.misbehave(j.ranks[3], fault)
 		j.startSum(j.ranks[3], harness.Here, 1000).Wait()
 		for _, r := range slices.Backward(j.ranks) {
 			j.eventually(func() bool { return j.ok(r.Call("ncclCommGetAsyncError", r.Comm, "out")) != 0 }, "no error")
@@ -349,7 +349,7 @@ func TestAbortAndExitDoNotWaitForACallInTheLibrary(t *testing.T) {
 	j := newJob(t).joinIslands("ccr")
 	var calls []harness.Pending
 	for _, r := range j.ranks[:2] {
-		j.ok(r.Send(harness.Here, "fault", "library-connect"))
+		j.misbehave(r, "library-connect")
 		calls = append(calls, j.startSum(r, harness.Background, 1000))
 	}
 	time.Sleep(200 * time.Millisecond)

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -103,8 +102,7 @@ func TestBusyPortOrIdleScrapersDoNotFailTheJob(t *testing.T) {
 	j.allReduce(float32s, 1000, sum, layout{})
 	require.Less(t, len(sockets(with.PID())), held+15)
 
-	child := int(j.ok(with.Send(harness.Here, "fork")))
-	j.Cleanup(func() { _ = syscall.Kill(child, syscall.SIGKILL) })
+	child := j.forkChild(with)
 	j.eventually(func() bool { return len(sockets(child)) == 0 }, "a forked child keeps the port")
 }
 

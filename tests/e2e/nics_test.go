@@ -91,7 +91,7 @@ func TestSimulatedNICsFollowNCCLsSettings(t *testing.T) {
 	j = withNICs(t, "NCCL_IB_GID_INDEX=2", "NCCL_IB_TC=106", "NCCL_IB_SL=3") // RoCE v1, which the simulated network drops
 	a, b = j.across(both, harness.Host)
 	require.True(t, j.takes("tcp", a, b, 100_000))
-	j.eventually(func() bool { return strings.Contains(a.Log(), "the probe on sim0 failed") }, "nothing says why")
+	j.logs(a.Rank, "the probe on sim0 failed")
 
 	for setting, message := range map[string]string{
 		"NCCL_IB_HCA=mlx5":    "NCCL_IB_HCA=mlx5 chooses no port of sim",
@@ -194,7 +194,7 @@ func TestSimulatedNICThatFailsAtTheStartIsNotUsed(t *testing.T) {
 		j := withNICs(t)
 		a, b := j.connect(j.add(harness.Host, on(both[0])), j.add(harness.Host, on(both[1]), "SIM_FAULT="+fault))
 		require.True(t, j.takes("tcp", a, b, 5<<20))
-		j.eventually(func() bool { return strings.Contains(a.Log(), "in the peer: "+cause) }, "nothing says why")
+		j.logs(a.Rank, "in the peer: "+cause)
 	}
 }
 
@@ -224,6 +224,6 @@ func TestSimulatedLowMemlockLimitIsExplained(t *testing.T) {
 		a, b := j.connect(j.add(harness.Host), j.add(harness.Host))
 		require.True(t, j.takes(lane, a, b, 8<<20))
 		want := fmt.Sprintf("the limit on locked memory is %d KiB; use ulimit -l unlimited", limit)
-		j.eventually(func() bool { return strings.Contains(a.Log(), want) }, "nothing says why")
+		j.logs(a.Rank, want)
 	}
 }

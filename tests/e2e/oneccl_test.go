@@ -219,12 +219,12 @@ func TestOneCCLFollowsWhatTheQueueHolds(t *testing.T) {
 	xpu, host := j.ranks[0], j.ranks[1]
 	data := noise(4096, 1)
 	source, sent, taken := j.upload(xpu, data), j.upload(xpu, make([]byte, 4096)), j.upload(host, make([]byte, 4096))
-	j.ok(xpu.Send(harness.Here, "fault", "stall"))
+	j.misbehave(xpu, "stall")
 	j.ok(xpu.Send(harness.Here, "copy", sent, source, 4096, xpu.Stream))
 	j.ok(xpu.Call("onecclBroadcast", sent, sent, 4096, uint8s.Code, 0, xpu.Comm, xpu.Stream))
 	other := host.Call("ncclBroadcast", taken, taken, 4096, uint8s.Code, 0, host.Comm, 0)
 	require.Never(t, func() bool { return len(other) > 0 }, 300*time.Millisecond, 10*time.Millisecond, "it overtook the copy")
-	j.ok(xpu.Send(harness.Here, "fault", "none"))
+	j.misbehave(xpu, "none")
 	j.ok(other)
 	j.holds(host, taken, data, "a broadcast behind a late copy")
 }

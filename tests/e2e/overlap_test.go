@@ -46,16 +46,7 @@ func TestAllToAllInPlace(t *testing.T) {
 
 func TestAllToAllInPlaceThroughTheCAPI(t *testing.T) {
 	const size = 3_000_001
-	j := newJob(t)
-	j.add(harness.Host)
-	j.add(harness.SimCUDA)
-	var joins []harness.Pending
-	for i, id := 0, j.ranks[0].Do("api_id").Text; i < 2; i++ {
-		joins = append(joins, j.ranks[i].Send(harness.Here, "join", 2, i, id))
-	}
-	for i, r := range j.ranks {
-		r.Comm = j.ok(joins[i])
-	}
+	j := newJob(t).joinByCAPI(harness.Host, harness.SimCUDA)
 	j.inPlace(size, func(r *harness.Rank, at uint64) harness.Pending {
 		const sends = 1 << 32
 		list := j.ok(r.Send(harness.Here, "words", 8, at, size, 0, at+size, size, 1, at, size, sends, at+size, size, sends|1))

@@ -33,7 +33,7 @@ func TestSettingsComeFromNCCLsFiles(t *testing.T) {
 func TestRanksMeetAtNCCLCommID(t *testing.T) {
 	for _, letters := range []string{"hccrr", "cc"} {
 		j := newJob(t, "NCCL_COMM_ID=localhost:"+freePort(t))
-		j.options.Env = append(j.options.Env, "HETLINK_KEY_FILE="+j.file("key", "the key of this test and no other"))
+		j.options.Env = append(j.options.Env, keyFile(t, "ours"))
 		j.addIslands(letters)
 		for range 3 {
 			calls := make([]harness.Pending, len(letters))
@@ -51,7 +51,7 @@ func TestRanksMeetAtNCCLCommID(t *testing.T) {
 // Each pair's first rank makes its id, as under PyTorch. Rank 3 comes while rank 0 listens.
 func TestRankThatWasGivenAnIDJoinsNoOtherAtNCCLCommID(t *testing.T) {
 	j := newJob(t, "NCCL_COMM_ID=127.0.0.1:"+freePort(t))
-	j.options.Env = append(j.options.Env, "HETLINK_KEY_FILE="+j.file("key", "the key of this test and no other"))
+	j.options.Env = append(j.options.Env, keyFile(t, "ours"))
 	j.addIslands("hhhh")
 	ids, calls := []string{j.ranks[0].Do("id").Text, j.ranks[2].Do("id").Text}, make([]harness.Pending, 4)
 	join := func(i int) { calls[i] = j.ranks[i].Send(harness.Here, "init", 2, i%2, ids[i/2]) }
@@ -67,11 +67,11 @@ func TestRankThatWasGivenAnIDJoinsNoOtherAtNCCLCommID(t *testing.T) {
 func TestNCCLCommIDNeedsTheKey(t *testing.T) {
 	j := newJob(t, "NCCL_COMM_ID=127.0.0.1:"+freePort(t))
 	j.refused(j.add(harness.Host).Send(harness.Here, "id"), invalidArgument, "NCCL_COMM_ID needs HETLINK_KEY_FILE")
-	first := j.add(harness.Host, "HETLINK_KEY_FILE="+j.file("key", "the key of this test and no other"))
-	second := j.add(harness.Host, "HETLINK_KEY_FILE="+j.file("other", "another key, of a stranger's"))
+	first := j.add(harness.Host, keyFile(t, "ours"))
+	second := j.add(harness.Host, keyFile(t, "theirs"))
 	first.Send(harness.Background, "init", 2, 0, first.Do("id").Text)
 	j.refused(second.Send(harness.Here, "init", 2, 1, second.Do("id").Text), invalidUsage, "holds another key")
-	bad := j.add(harness.Host, "NCCL_COMM_ID=127.0.0.1", "HETLINK_KEY_FILE="+filepath.Join(j.options.Dir, "key"))
+	bad := j.add(harness.Host, "NCCL_COMM_ID=127.0.0.1", keyFile(t, "ours"))
 	j.refused(bad.Send(harness.Here, "id"), invalidArgument, `NCCL_COMM_ID="127.0.0.1" is not valid`)
 }
 

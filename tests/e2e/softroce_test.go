@@ -6,7 +6,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -89,8 +88,7 @@ func TestSoftRoCEDeviceIsNotKeptByAForkedChild(t *testing.T) {
 	j := withRDMA(t)
 	a, b := j.connect(j.add(harness.Host), j.add(harness.Host))
 	ofTheNIC := func(pid int) bool { return strings.Contains(strings.Join(descriptors(pid), " "), "infiniband") }
-	child := int(j.ok(a.Send(harness.Here, "fork")))
-	defer func() { require.NoError(t, syscall.Kill(child, syscall.SIGKILL)) }()
+	child := j.forkChild(a.Rank)
 	require.True(t, ofTheNIC(a.PID()))
 	j.eventually(func() bool { return !ofTheNIC(child) }, "the child has the NIC")
 	require.True(t, j.takes("rdma", b, a, 100_000))

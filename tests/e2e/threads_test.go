@@ -115,13 +115,8 @@ func TestUnusedIDsCostNextToNothing(t *testing.T) {
 	const ids = 20_000
 	j := newJob(t)
 	r := j.add(harness.Host)
-	resident := func() int {
-		kilobytes, err := strconv.Atoi(regexp.MustCompile(`RssAnon:\s+(\d+)`).FindStringSubmatch(proc(t, r, "status"))[1])
-		require.NoError(t, err)
-		return kilobytes << 10
-	}
 	require.NoError(t, r.Do("id").Err())
-	before := resident()
+	before := statusKiB(t, r, "RssAnon")
 	j.ok(r.Send(harness.Here, "time_calls", 0, ids, "ncclGetUniqueId", j.upload(r, noise(128, 0))))
-	require.Less(t, resident()-before, ids<<10)
+	require.Less(t, statusKiB(t, r, "RssAnon"), before+ids)
 }
