@@ -83,7 +83,7 @@ func (j *job) broadcast(e reference.Element, count, root int, l layout) {
 	j.exchange("ncclBroadcast", l, inputs, inputs[root], 0, count, e.Code, root)
 }
 
-// sweep covers the awkward counts in every layout, and one that laps the rings.
+// sweep covers the awkward counts in every layout, and one that laps the FIFOs.
 func (j *job) sweep(layouts []layout) { j.sweepLapping(true, layouts) }
 
 func (j *job) sweepLapping(laps bool, layouts []layout) {
@@ -173,8 +173,8 @@ func TestMixedRanksGetExactResults(t *testing.T) {
 		j.carried(lane, 25<<20)
 		for i, gpu := range j.ranks[:2] {
 			ring := map[string]int{"shm": 16 << 20, "tcp": 32 << 20}[lane]
-			cube := ring / 4 / (1 + i) // the second rank has one peer there, and the first two
-			require.InDelta(j, ring+cube, j.metric(gpu, pinnedBytes), 1<<20)
+			butterfly := ring / 4 / (1 + i) // the second rank has one peer there, and the first two
+			require.InDelta(j, ring+butterfly, j.metric(gpu, pinnedBytes), 1<<20)
 		}
 		j.finish()
 	})
@@ -244,7 +244,7 @@ func TestLanesMixInOneCommunicator(t *testing.T) {
 	j.finish()
 }
 
-// More calls than a ring holds, made before the peer starts
+// More calls than a FIFO holds, made before the peer starts
 // and spread over streams that nothing else orders.
 func TestCallsReturnAtOnceAndKeepTheirOrder(t *testing.T) {
 	eachLane(t, func(j *job, _ string) {

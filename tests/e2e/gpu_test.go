@@ -81,7 +81,7 @@ func TestGPU(t *testing.T) {
 		})
 	})
 	for name, scenario := range map[string]func(*job){
-		"rings": func(j *job) {
+		"FIFOs": func(j *job) {
 			j.join(realCUDA, realCUDA).sweep(layouts[:2])
 			j.everyTypeAndOperation()
 			j.everyOtherCollective()

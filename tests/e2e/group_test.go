@@ -39,7 +39,7 @@ func (j *job) meet(kinds ...harness.Kind) *job {
 	return j
 }
 
-func startSum(r *harness.Rank, at uint64, count, limit, awaited int) harness.Pending {
+func startGroupSum(r *harness.Rank, at uint64, count, limit, awaited int) harness.Pending {
 	return r.Send(harness.Here, "start", r.Comm, r.Stream, limit, awaited, allReduceKind, sum, 0, at, at, count)
 }
 
@@ -55,8 +55,8 @@ func (j *job) sumTwice(count int) {
 		at = append(at, j.upload(r, repeated(count, 1)))
 	}
 	for i, r := range j.ranks {
-		startSum(r, at[i], count, forever, 0)
-		last = append(last, startSum(r, at[i], count, forever, 1))
+		startGroupSum(r, at[i], count, forever, 0)
+		last = append(last, startGroupSum(r, at[i], count, forever, 1))
 	}
 	for i, r := range j.ranks {
 		j.ok(ends(r, j.ok(last[i])))
@@ -195,7 +195,7 @@ func TestGroupOfOneIslandNamesCallsThatDisagreeAndLostRanks(t *testing.T) {
 			}
 			var started []harness.Pending
 			for i, r := range live {
-				started = append(started, startSum(r, j.upload(r, repeated(1001, 1)), 1000+i/2, forever, 1))
+				started = append(started, startGroupSum(r, j.upload(r, repeated(1001, 1)), 1000+i/2, forever, 1))
 			}
 			for i, r := range live {
 				reply := started[i].Wait()
@@ -281,13 +281,13 @@ func TestGroupThatTimesOutKeepsItsStreamWaitingUntilItIsAborted(t *testing.T) {
 	r, late := j.ranks[0], j.ranks[1]
 	j.ok(r.API("group_status", r.Comm))
 	at, mark := j.upload(r, repeated(3, 1)), j.upload(r, make([]byte, 4))
-	request := j.ok(startSum(r, at, 3, 200, 1))
+	request := j.ok(startGroupSum(r, at, 3, 200, 1))
 	r.Send(harness.Here, "copy", mark, at, 4, r.Stream)
 	const cause = `rank 0 \(host.* its timeout of 200ms`
 	j.refused(ends(r, request), apiRemote, cause)
 	j.refused(r.API("group_status", r.Comm), apiRemote, cause)
-	j.refused(startSum(r, at, 3, forever, 1), apiRemote, cause)
-	j.refused(ends(late, j.ok(startSum(late, j.upload(late, repeated(3, 1)), 3, forever, 1))), apiRemote, cause)
+	j.refused(startGroupSum(r, at, 3, forever, 1), apiRemote, cause)
+	j.refused(ends(late, j.ok(startGroupSum(late, j.upload(late, repeated(3, 1)), 3, forever, 1))), apiRemote, cause)
 
 	waiting := r.Stream
 	r.Stream = j.ok(r.Send(harness.Here, "stream"))
@@ -311,7 +311,7 @@ func TestGroupsRefuseBadInput(t *testing.T) {
 	j.refused(r.API("group_use_gpu", r.Comm), apiUsage, "has no GPU")
 	j.refused(r.API("group_status", r.Comm+2), apiArgument, "is not a group")
 	j.sumTwice(3)
-	j.refused(ends(r, j.ok(startSum(r, 0, 3, forever, 1))), apiArgument, "the send buffer is NULL")
+	j.refused(ends(r, j.ok(startGroupSum(r, 0, 3, forever, 1))), apiArgument, "the send buffer is NULL")
 	j.sumTwice(3)
 	j.refused(r.Send(harness.Here, "meet", 2, 0, r.Do("api_id").Text, 100), apiRemote, "joining timed out after 100ms")
 	j.closeGroups()

@@ -27,12 +27,7 @@ func eachOf(t *testing.T, kinds []harness.Kind, test func(j *job, kind harness.K
 // mapped counts the simulated GPU memory that a process keeps alive, without asking hetlink.
 func (j *job) mapped(r *harness.Rank) int { return strings.Count(proc(j, r, "maps"), "memfd:sim-gpu") }
 
-func (j *job) eventually(condition func() bool, what string) {
-	j.Helper()
-	require.Eventually(j, condition, harness.Patience, 10*time.Millisecond, what)
-}
-
-func TestRingsInGPUMemory(t *testing.T) {
+func TestFIFOsInGPUMemory(t *testing.T) {
 	t.Parallel()
 	eachOf(t, drivers, func(j *job, kind harness.Kind) {
 		other := kind
@@ -168,7 +163,7 @@ func TestAddressThatComesBackOnAnotherChannelIsShared(t *testing.T) {
 }
 
 // Without a flush that hetlink cannot make, such a GPU's kernel may miss another's writes.
-func TestSomeAMDGPUsShareRingsOnlyWithThemselves(t *testing.T) {
+func TestSomeAMDGPUsShareFIFOsOnlyWithThemselves(t *testing.T) {
 	for id, lane := range map[string]string{"1": "ipc", "5": "shm"} {
 		j := newJob(t, "SIM_ARCH=gfx1100", "SIM_GPU_ID=1")
 		j.add(harness.SimROCm6, "SIM_GPU_ID="+id)

@@ -118,7 +118,7 @@ func TestOnlyWhatMustCrossesBetweenIslands(t *testing.T) {
 	const mib, report = 1 << 20, 32 // ranks tell each other of an all-to-all
 	eachLane(t, func(j *job, lane string) {
 		j.joinIslands("ccrc")
-		j.allToAll(func(int, int) int { return 8 }, true) // which makes the routes
+		j.allToAll(func(int, int) int { return 8 }, true) // which makes the connectors
 		require.InDeltaSlice(j, []uint64{mib, mib, 3 * mib, mib}, j.sentBy(func() { j.allReduce(float32s, 3*mib/4, sum, layout{}) }), report)
 		require.InDeltaSlice(j, []uint64{1280, 1280, 3840, 1280}, j.sentBy(func() { j.allReduce(float32s, 960, sum, layout{}) }), report)
 		require.InDeltaSlice(j, []uint64{mib, mib, 0, mib}, j.sentBy(func() { j.broadcast(uint8s, 3*mib, 3, layout{}) }), report)
@@ -141,7 +141,7 @@ func TestIslandsKeepTheOrderOfCalls(t *testing.T) {
 	newJob(t).joinIslands("crc").staysOrderedAcrossStreams()
 }
 
-// A send that waits in its ring must not get in a collective's way.
+// A send that waits in its FIFO must not get in a collective's way.
 func TestCollectivePassesASendThatHasNotBeenReceived(t *testing.T) {
 	j := newJob(t).joinIslands("ccrr")
 	j.allToAll(func(int, int) int { return 8 }, true)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"runtime/debug"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -168,6 +169,16 @@ func (j *job) refused(p harness.Pending, code int, message string) {
 	reply := p.Wait()
 	require.Equal(j, code, reply.Code, reply.Text)
 	require.Regexp(j, message, reply.Text)
+}
+
+func (j *job) eventually(condition func() bool, what string) {
+	j.Helper()
+	require.Eventually(j, condition, harness.Patience, 10*time.Millisecond, what)
+}
+
+func (j *job) logs(r *harness.Rank, text string) {
+	j.Helper()
+	j.eventually(func() bool { return strings.Contains(r.Log(), text) }, "the log lacks "+text)
 }
 
 // asyncError waits until the rank's communicator reports a matching error.

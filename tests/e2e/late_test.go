@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"slices"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -11,11 +10,6 @@ import (
 
 	"github.com/hetlink/hetlink/tests/harness"
 )
-
-func (j *job) logs(r *harness.Rank, text string) {
-	j.Helper()
-	j.eventually(func() bool { return strings.Contains(r.Log(), text) }, "the log lacks "+text)
-}
 
 func TestLatePeerIsWaitedForAtTheEnd(t *testing.T) {
 	t.Parallel()
@@ -104,7 +98,7 @@ func TestSenderInsideAnIslandStaysForItsReceiver(t *testing.T) {
 	j.ok(destroyed)
 }
 
-// The receiver has more receipts to ask for than their ring holds.
+// The receiver has more receipts to ask for than their FIFO holds.
 func TestSenderInsideAnIslandMayAbortOnceItsSendsHaveEnded(t *testing.T) {
 	j := newJob(t).joinIslands("ccr")
 	var ends []harness.Pending

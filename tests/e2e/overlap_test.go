@@ -86,7 +86,7 @@ func TestReceivesThatOverlapAreRefused(t *testing.T) {
 }
 
 func TestSwapInPlaceMeetsAPeerThatSendsFirst(t *testing.T) {
-	const size = 40 << 20 // more than the rings hold
+	const size = 40 << 20 // more than the FIFOs hold
 	j := newJob(t).join(hosts(2)...)
 	j.allToAllInPlace(8)
 	a, b, inputs := j.ranks[0], j.ranks[1], j.noise(size)

@@ -89,3 +89,12 @@ func TestRankWithoutHetlinkIsReported(t *testing.T) {
 	require.Contains(t, ours.Log(), "ranks [1]")
 	require.Less(t, time.Since(start), 10*time.Second)
 }
+
+func TestMisspeltSettingIsNamedOnce(t *testing.T) {
+	r := newJob(t).add(harness.Host, "HETLINK_TIMOUT=5")
+	for range 2 {
+		require.NoError(t, r.Do("id").Err())
+	}
+	require.NoError(t, r.Finish())
+	require.Regexp(t, `^.*HETLINK_TIMOUT is not a setting .* HETLINK_TIMEOUT.*\n$`, r.Log())
+}

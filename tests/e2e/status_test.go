@@ -71,7 +71,7 @@ func TestStatusNamesThePeerOfAReceive(t *testing.T) {
 func TestStatusNamesOnlyThePeersOfTheOldestCall(t *testing.T) {
 	t.Parallel()
 	j := newJob(t).join(mixed...)
-	j.allToAll(func(int, int) int { return 8 }, true) // which makes the routes
+	j.allToAll(func(int, int) int { return 8 }, true) // which makes the connectors
 	r := j.ranks[0]
 	at := j.upload(r, noise(100, 0))
 	j.ok(r.Call("ncclRecv", at, 100, uint8s.Code, 2, r.Comm, r.Stream))

@@ -151,12 +151,3 @@ func TestNextStartRemovesOnlyStaleSockets(t *testing.T) {
 	require.ElementsMatch(t, kept, j.socketFiles())
 	require.Zero(t, j.metric(living, refusedHandshakes))
 }
-
-func TestMisspeltSettingIsNamedOnce(t *testing.T) {
-	r := newJob(t).add(harness.Host, "HETLINK_TIMOUT=5")
-	for range 2 {
-		require.NoError(t, r.Do("id").Err())
-	}
-	require.NoError(t, r.Finish())
-	require.Regexp(t, `^.*HETLINK_TIMOUT is not a setting .* HETLINK_TIMEOUT.*\n$`, r.Log())
-}

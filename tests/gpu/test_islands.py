@@ -4,7 +4,7 @@ import unittest
 
 import launch
 
-# What DDP's and the object collectives' own small messages, and setting up a route, may add.
+# What DDP's and the object collectives' own small messages, and setting up a connector, may add.
 SLACK = 10_000
 
 
