@@ -123,8 +123,8 @@ class Buffer:
 
         self._device, timeout = _devices.current(), dist.default_pg_timeout.total_seconds()
         self._ranks = Ranks(ids[0], self.rank, self.group_size, timeout, on_host=False)
-        self._destroy: Any = weakref.finalize(self, self._ranks.close, timeout)
-        self._destroy.atexit = False
+        self._destroy = weakref.finalize(self, self._ranks.close, timeout)
+        self._destroy.atexit = False  # type: ignore[misc]
         self._held: list[tuple[int, Call]] = []  # whose tensors a hook has yet to fill
         self._next_combine: Tensor | None = None
         call = self._call(None, False)  # which connects the ranks, and loads the kernel
@@ -226,7 +226,7 @@ class Buffer:
                 )
                 counts = [-(-n // expert_alignment) * expert_alignment for n in counts]
                 needs, matrix = call.measure(core.DISPATCH), route.counts
-                before = None if matrix is None else matrix[:, : self.group_size].cumsum(0)
+                before = None if matrix is None else matrix[:, : self.group_size].cumsum(0).int()
                 made = Handle(before, call.make_route(route, needs))
 
             def like(word: str, y: Tensor | None, dtype: torch.dtype | None = None) -> Any:

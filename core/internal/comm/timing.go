@@ -88,7 +88,8 @@ func Times() map[int]report.Time {
 	defer timings.Unlock()
 	all := map[int]report.Time{}
 	for device, t := range timings.of {
-		all[device.Info().Ordinal] = report.Time{Computing: t.Computing, Moving: t.Moving, Waiting: t.Waiting}
+		other := all[device.Info().Ordinal] // of another vendor, or another context
+		all[device.Info().Ordinal] = report.Time{Computing: other.Computing + t.Computing, Moving: other.Moving + t.Moving, Waiting: other.Waiting + t.Waiting}
 	}
 	return all
 }

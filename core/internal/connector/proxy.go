@@ -134,7 +134,8 @@ func (p *pump) post(direct bool) bool {
 	return !p.ended
 }
 
-// Poll reads the channels on this thread while hot, and hands them back after.
+// Poll reads the channels on this thread while hot, and hands them back after. Reading every connection
+// of a link here would hasten a lone chunk, and slow longer calls.
 func (x *Proxy) Poll(hot bool) {
 	if !hot && !x.polling {
 		return

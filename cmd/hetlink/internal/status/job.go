@@ -43,6 +43,9 @@ func WatchJobs(dir string, pause time.Duration) ([]Job, error) {
 			jobs, askers = append(jobs, Job{Communicator: key}), append(askers, func() { jobs[i].watch(p, pause) })
 		}
 	}
+	if silent := slices.IndexFunc(all, func(p *process) bool { return p.err != nil && !p.isGone() }); len(jobs) == 0 && silent >= 0 {
+		return nil, fmt.Errorf("process %d cannot be asked, and may be stopped: %w", all[silent].pid, all[silent].err)
+	}
 	each(askers, func(ask func()) { ask() })
 	slices.SortFunc(jobs, func(a, b Job) int { return cmp.Compare(a.Communicator, b.Communicator) })
 	return jobs, nil

@@ -124,7 +124,7 @@ func (j Job) verdict(t *text) {
 		}
 		t.line(0, "SLOW: %s the job up. To even it out, give each rank its share of the global batch; the shares assume that the batches are equal now.", who)
 	case all.Moving+all.Waiting > all.Computing:
-		t.line(0, "No rank holds the others up. All spend most of their time in calls, so the network sets the pace.")
+		t.line(0, "No rank holds the others up. On average they spend most of their time in calls, so the network sets the pace.")
 	default:
 		t.line(0, "No rank holds the others up.")
 	}

@@ -17,6 +17,7 @@
 
 // ROUTINE runs if AX names it. Its operation takes Y0 and Y1 and leaves Y0.
 // The CPU's own prefetcher stops at each page, so this looks further ahead.
+// That gains a fifth from memory, and costs a little if all three buffers are in the cache.
 #define ROUTINE(name, loop, skip, operation) \
 	CMPQ       AX, name;       \
 	JNE        skip;           \

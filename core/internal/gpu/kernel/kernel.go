@@ -29,7 +29,8 @@ const ExpertsName = "hetlink_experts"
 const (
 	Threads = 512
 
-	// hostBlocks keep the bus to the host full, and leave most of the GPU to the job.
+	// hostBlocks keep the bus to the host full, and leave most of the GPU to the job. More do not raise its
+	// rate, nor do huge pages. Four would start a few MiB over TCP 5 to 8% sooner, but packing needs all.
 	hostBlocks = 16
 	peerBlocks = 32
 

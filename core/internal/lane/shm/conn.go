@@ -13,6 +13,8 @@ import (
 	"github.com/hetlink/hetlink/internal/sys"
 )
 
+// Bytes are copied in and out, which overlaps, and so is faster than one copy by process_vm_readv.
+//
 // The segment's layout: a page of counters, then the dialer's bytes, then the acceptor's.
 const (
 	queueSize   = 1 << 20

@@ -22,7 +22,8 @@ func (c remote) Progress() lane.Progress {
 	return lane.Progress{Delivered: info.Bytes_acked, Pending: awaiting || info.Notsent_bytes > 0, Awaiting: awaiting}
 }
 
-// conn is a remote that is also a lane.Lender. Bytes count as written
+// conn is a remote that is also a lane.Lender, by splice: on loopback MSG_ZEROCOPY and io_uring are slower.
+// Bytes count as written
 // only once they have left the pipe, so the pipe holds the start of the next write.
 type conn struct {
 	remote
