@@ -72,6 +72,14 @@ type Member struct {
 	Host   string `json:"host"`
 }
 
+// Processor returns a vendor's name for where hosts are spoken of too.
+func Processor(vendor string) string {
+	if vendor == "host" {
+		return "cpu"
+	}
+	return vendor
+}
+
 // Peer is a rank to or from which this one has a FIFO.
 type Peer struct {
 	Member

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import warnings
 from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
@@ -38,6 +39,8 @@ def _create(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
 def _replace(c10d: Any, replaced: set[str]) -> None:
     """PyTorch picks its own backends by name before it looks for a registered one."""
     make = c10d._new_process_group_helper
+    if "nccl" in replaced:
+        warnings.filterwarnings("ignore", "Attempted to get default timeout for nccl backend")
 
     @functools.wraps(make)
     def choose(size: int, rank: int, ranks: Any, backend: str, *args: Any, **kwargs: Any) -> Any:

@@ -117,7 +117,7 @@ func TestRunWarnsOfAStaticNCCL(t *testing.T) {
 func TestRunSaysOnceWhatIsInUse(t *testing.T) {
 	t.Parallel()
 	for letters, want := range map[string]string{
-		"ccrh": "4 ranks (1 host, 2 cuda, 1 rocm) in 3 islands; across them rank 0 uses shm. hetlink status --job shows more",
+		"ccrh": "4 ranks (1 cpu, 2 cuda, 1 rocm) in 3 islands; across them rank 0 uses shm. hetlink status --job shows more",
 		"rr":   "2 ranks (2 rocm) in one island, which the vendor's library carries",
 	} {
 		j := underRun(t, hetlinkPath)

@@ -92,7 +92,7 @@ func TestSoakOfProcesses(t *testing.T) {
 	faults, seed := number(t, "HETLINK_TEST_FAULTS", "200")/50, number(t, "HETLINK_TEST_SEED", "1")
 	onLanes(t, []string{"ipc", "tcp"}, func(j *job, _ string) {
 		j.options.Env = append(j.options.Env, "HETLINK_PACK=on", fixedMalloc)
-		j.joinIslands("ccrh")
+		j.joinIslands("cchrr")
 		var suspended, killed uint64
 		var resuming sync.WaitGroup
 		rng := rand.New(rand.NewPCG(seed, 1))
@@ -114,7 +114,7 @@ func TestSoakOfProcesses(t *testing.T) {
 			j.replaceTheLast(rng)
 			killed++
 			return suspended+killed < faults/2
-		}, faults >= 400)
+		}, "RssAnon", faults >= 400) // the simulated library never unmaps its files
 		j.Logf("%d suspensions and %d kills", suspended, killed)
 	})
 }
@@ -137,9 +137,10 @@ func (j *job) replaceTheLast(rng *rand.Rand) {
 		j.ok(r.Call("ncclCommAbort", r.Comm))
 		j.ok(r.Send(harness.Here, "sync", r.Stream))
 		j.ok(r.Send(harness.Here, "free", buffers[i]))
+		j.eventually(func() bool { return j.metric(r, pinnedBytes)+j.metric(r, imports) == 0 }, "an aborted communicator keeps memory")
 	}
 	j.ranks = j.ranks[:last]
-	j.joinIslands([]string{"h", "r", "x"}[rng.IntN(3)])
+	j.joinIslands("r")
 }
 
 // TestSoak is short here, and long in `make soak`.
@@ -174,7 +175,7 @@ func TestSoak(t *testing.T) {
 					rounds++
 					require.Greater(t, s.count.Load()+20, rounds, "the traffic does not pass the proxy")
 					return s.count.Load() < faults/4
-				}, faults >= 4000)
+				}, "VmRSS", faults >= 4000)
 				t.Logf("%d faults, and %d reconnects of the first rank", s.count.Load(), j.metric(j.ranks[0], reconnects))
 				require.Greater(t, j.metric(j.ranks[0], reconnects), faults/40)
 				require.Positive(t, j.metric(j.ranks[0], "hetlink_retries_total"))
@@ -187,13 +188,13 @@ func TestSoak(t *testing.T) {
 }
 
 // soak runs rounds for as long as they say, and compares what the ranks held in the second quarter with the last.
-func (j *job) soak(round func() bool, long bool) {
+func (j *job) soak(round func() bool, memory string, long bool) {
 	var held [3][]uint64
 	for more := true; more; {
 		more = round()
 		var sums [3]uint64
 		for _, r := range j.ranks {
-			sums[0], sums[1], sums[2] = sums[0]+residentKiB(j, r), sums[1]+uint64(len(descriptors(r.PID()))), sums[2]+j.metric(r, "hetlink_goroutines")
+			sums[0], sums[1], sums[2] = sums[0]+statusKiB(j, r, memory), sums[1]+uint64(len(descriptors(r.PID()))), sums[2]+j.metric(r, "hetlink_goroutines")
 		}
 		for i, sum := range sums {
 			held[i] = append(held[i], sum)

@@ -63,7 +63,7 @@ func TestJobStatusNamesTheSlowRankOnAnotherHostAndTheShares(t *testing.T) {
 
 	j.steps([]time.Duration{quick, quick, quick, 2 * quick}, call, func() {
 		text := j.jobStatusSays(`SLOW: rank 3 \(rocm, on .*\) holds the job up`)
-		require.Regexp(t, `\n +1 +\S+ +cuda +0 +\S+ .*\n +2 +\S+ +host +1 .*/s +\d\d?% .*\n +3 +\S+ +rocm +2 +tcp +[\d.]+ [kM]B/s +[\d.]+ [kM]B/s `, text)
+		require.Regexp(t, `\n +1 +\S+ +cuda +0 +\S+ .*\n +2 +\S+ +cpu +1 .*/s +[1-9]\d% .*\n +3 +\S+ +rocm +2 +tcp +[\d.]+ [kM]B/s +[\d.]+ [kM]B/s `, text)
 		require.Regexp(t, `FALLBACK: rank 3: no_kernel: \w+`, text)
 
 		require.EventuallyWithT(t, func(c *assert.CollectT) {

@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -118,6 +120,31 @@ func TestTorchBackendTrainsLikeGloo(t *testing.T) {
 			require.Equal(t, "hetlink", rank.Backend, c)
 			require.InEpsilonSlice(t, want[i].Losses[:max(20, len(rank.Losses))], rank.Losses, 1e-5, c)
 		}
+	}
+}
+
+// It runs the manual's script and commands as its last paragraph says, but for fewer steps.
+func TestRecipeForTwoHostsWithNoGPU(t *testing.T) {
+	t.Parallel()
+	manual, err := os.ReadFile(built("docs/train.md"))
+	require.NoError(t, err)
+	_, recipe, _ := strings.Cut(string(manual), "## Two hosts with no GPU")
+	folder, port := t.TempDir(), freePort(t)
+	script := regexp.MustCompile("(?s)```python\n(.*?)```").FindStringSubmatch(recipe)[1]
+	require.NoError(t, os.WriteFile(folder+"/train.py", []byte(strings.Replace(script, "10_000", "5", 1)), 0o600))
+	var hosts sleepers
+	defer hosts.Wait()
+	commands := regexp.MustCompile(`(?m)^hetlink (run .*)`).FindAllStringSubmatch(recipe, -1)
+	require.Len(t, commands, 2)
+	for host, command := range commands {
+		hosts.run(t, fmt.Sprint("host ", host), func(t *testing.T) {
+			env := []string{"PATH=" + harness.Dep("torch/bin") + ":" + os.Getenv("PATH"), "HETLINK_DIR=" + harness.SocketDir(t), "OMP_NUM_THREADS=1", "PYTHONDONTWRITEBYTECODE=1"}
+			cmd := program(t, "torch", hetlinkPath, env, strings.Fields(strings.Replace(command[1], "green", "127.0.0.1 --master-port "+port, 1))...)
+			cmd.Dir = folder
+			printed := fails(t, cmd, 0)
+			require.NotContains(t, printed, "Warning")
+			require.Equal(t, host == 0, strings.Contains(printed, "2 ranks (2 cpu) in 2 islands; across them rank 0 uses tcp"))
+		})
 	}
 }
 

@@ -23,7 +23,7 @@ func summary(members []wire.Member, c *Communicator) string {
 	}
 	for vendor := range wire.XPU + 1 {
 		if counts[vendor] > 0 {
-			vendors = append(vendors, fmt.Sprint(counts[vendor], " ", vendor))
+			vendors = append(vendors, fmt.Sprint(counts[vendor], " ", report.Processor(vendor.String())))
 		}
 	}
 	firsts, ranks := sched.FirstMates(members), fmt.Sprintf("%d ranks (%s)", len(members), strings.Join(vendors, ", "))

@@ -15,7 +15,7 @@ func TestSummaryNamesNoLaneIfTheRankHasNoNeighbourOutsideItsIsland(t *testing.T)
 	}
 	members[ranks].Vendor = wire.Host
 	eachRank(t, func(t *testing.T, c *Communicator) {
-		assert.Equal(t, "4 ranks (1 host, 3 cuda) in 2 islands. hetlink status --job shows more", summary(members, c))
+		assert.Equal(t, "4 ranks (1 cpu, 3 cuda) in 2 islands. hetlink status --job shows more", summary(members, c))
 		assert.NoError(t, c.Close())
 	})
 }

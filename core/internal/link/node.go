@@ -66,7 +66,7 @@ func NewNode(cfg config.Config) (*Node, error) {
 func newNode(lanes []lane.Lane, o handshake.Options, pack config.Switch) (_ *Node, err error) {
 	n := &Node{presence: &presence{
 		crowded:         runtime.NumCPU() <= 2,
-		bulkConnections: min(max(runtime.NumCPU()/2, 2), 8),
+		bulkConnections: min(max(runtime.NumCPU()/2, 2), 8), // on 16 cores, a long send takes three quarters longer with four
 		pack:            pack,
 		listeners:       map[uint64]*Listener{},
 		accepted:        map[uint64]*link{},

@@ -106,7 +106,7 @@ var (
 	brokenNVML = advice{"gpus", Warning, "NVIDIA's GPUs are described from sysfs alone. hetlink runs without NVML, but NCCL does not.", brokenDriver.fix}
 	unseenGPUs = advice{"gpus", Warning, "A rank here would run on the host, or not start.",
 		"Install the vendor's driver and runtime, give a container the devices, and check CUDA_VISIBLE_DEVICES, HIP_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES and ZE_AFFINITY_MASK."}
-	noGPUs = advice{"gpus", Note, "Ranks here work on host memory.", "Nothing, unless there should be one: then give the container or the virtual machine its GPUs."}
+	noGPUs = advice{"gpus", Note, "Ranks here work on host memory. A PyTorch job then needs hetlink run --route torch, on every machine.", "Nothing, unless there should be one: then give the container or the virtual machine its GPUs."}
 )
 
 // askNVML also finds the GPUs of a sandbox whose sysfs has none.

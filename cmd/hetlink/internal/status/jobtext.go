@@ -43,9 +43,9 @@ func (j Job) table(t *text) {
 		}
 		_, _ = fmt.Fprintln(w, "  "+strings.Join(cells, "\t")) // to memory
 	}
-	row("rank", "host", "vendor", "island", "lanes", "sends", "receives", "packed to", "computing", "moving", "waiting", "share")
+	row("rank", "host", "vendor", "island", "lanes", "sends", "receives", "packing saves", "computing", "moving", "waiting", "share")
 	for _, r := range j.Ranks {
-		who := []string{fmt.Sprint(r.Rank.Rank), r.Host, r.Vendor}
+		who := []string{fmt.Sprint(r.Rank.Rank), r.Host, report.Processor(r.Vendor)}
 		if r.Trouble != "" {
 			row(append(who, slices.Repeat([]string{"-"}, 9)...)...)
 			continue
@@ -69,7 +69,7 @@ func (j Job) table(t *text) {
 			share = fmt.Sprintf("%.1f%%", 100*r.Share)
 		}
 		row(append(who, fmt.Sprint(islands[r.Island]), strings.Join(lanes, "+"), humanize.Bytes(uint64(all.SendRate))+"/s", humanize.Bytes(uint64(all.ReceiveRate))+"/s",
-			percent(float64(all.SentWire), float64(all.Sent)), percent(time.Computing, time.Total()), percent(time.Moving, time.Total()), percent(time.Waiting, time.Total()), share)...)
+			percent(float64(all.Sent-all.SentWire), float64(all.Sent)), percent(time.Computing, time.Total()), percent(time.Moving, time.Total()), percent(time.Waiting, time.Total()), share)...)
 	}
 	_ = w.Flush()
 }
@@ -117,12 +117,14 @@ func (j Job) verdict(t *text) {
 	case idle:
 		t.line(0, "No rank has made a call. If steps take that long, give a longer --interval.")
 	case len(j.Slowest) > 0:
-		first := j.Ranks[j.Slowest[0]]
-		who := name(first.Member) + " holds"
+		first := j.Ranks[j.Slowest[0]].Member
+		first.Vendor = report.Processor(first.Vendor)
+		who := name(first) + " holds"
 		if len(j.Slowest) > 1 {
 			who = ranks(j.Slowest) + " hold"
 		}
-		t.line(0, "SLOW: %s the job up. To even it out, give each rank its share of the global batch; the shares assume that the batches are equal now.", who)
+		t.line(0, "SLOW: %s the job up. Look there for a slow data loader or another process.", who)
+		t.line(1, "Failing that, give each rank its share of the global batch. The shares assume that the batches are equal now.")
 	case all.Moving+all.Waiting > all.Computing:
 		t.line(0, "No rank holds the others up. On average they spend most of their time in calls, so the network sets the pace.")
 	default:

@@ -111,6 +111,7 @@ func (t *text) process(p report.Process) {
 	for _, c := range p.Communicators {
 		t.line(1, "communicator %.8s: rank %d of %d (%s), collectives made: %d", c.Key, c.Self.Rank, c.Ranks, c.Self.Vendor, c.Collectives)
 		t.line(2, "island: %s, one of %d", ranks(c.Island), c.Islands)
+		slices.SortStableFunc(c.Peers, func(a, b report.Peer) int { return a.Rank - b.Rank })
 		some(t, 2, c.Peers, func(peer report.Peer) {
 			direct := ""
 			if peer.GPUDirect == report.InUse {

@@ -23,8 +23,7 @@ func (c remote) Progress() lane.Progress {
 }
 
 // conn is a remote that is also a lane.Lender, by splice: on loopback MSG_ZEROCOPY and io_uring are slower.
-// Bytes count as written
-// only once they have left the pipe, so the pipe holds the start of the next write.
+// Bytes count as written only once they have left the pipe, so the pipe holds the start of the next write.
 type conn struct {
 	remote
 	pipe          *sys.Pipe // only while it holds bytes
