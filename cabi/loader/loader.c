@@ -19,16 +19,21 @@ static void *entry;
 static const char *wanted;
 static char failure[PATH_MAX + 256];
 
+static void *open_in(const char *folder, const char *name) {
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    return dlopen(path, RTLD_NOW | RTLD_LOCAL);
+}
+
+// The shim may have been reached through a symbolic link, beside which anybody may have left a file of that name.
+// So its real folder comes first, unless its path is relative and the program may have changed its own.
 void *hl_open_beside(const char *name) {
     Dl_info self;
-    char real[PATH_MAX], path[2 * PATH_MAX];
-    snprintf(path, sizeof path, "$ORIGIN/%s", name);
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    // The shim may have been reached through a symbolic link in another folder.
-    if (library || !dladdr(&entry, &self) || !realpath(self.dli_fname, real)) return library;
+    char real[PATH_MAX];
+    if (!dladdr(&entry, &self) || !realpath(self.dli_fname, real)) return open_in("$ORIGIN", name);
     *strrchr(real, '/') = '\0';
-    snprintf(path, sizeof path, "%s/%s", real, name);
-    return dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    bool is_sure = self.dli_fname[0] == '/';
+    return open_in(is_sure ? real : "$ORIGIN", name) ?: open_in(is_sure ? "$ORIGIN" : real, name);
 }
 
 void *hl_object_of(const void *address) {

@@ -78,12 +78,23 @@ func TestQuestionsDoNotLoadGo(t *testing.T) {
 
 // declared returns the functions of hetlink.h, without their prefix.
 func declared(t *testing.T) (names []string) {
-	header, err := os.ReadFile(filepath.Join(harness.Root(), "dist/include/hetlink.h"))
-	require.NoError(t, err)
-	for _, match := range regexp.MustCompile(`hetlink_(\w+)\(`).FindAllSubmatch(header, -1) {
-		names = append(names, string(match[1]))
+	for _, file := range []string{"hetlink.h", "hetlink_experts.h"} {
+		header, err := os.ReadFile(built("dist/include/" + file))
+		require.NoError(t, err)
+		for _, match := range regexp.MustCompile(`hetlink_(\w+)\(`).FindAllSubmatch(header, -1) {
+			names = append(names, string(match[1]))
+		}
 	}
 	return names
+}
+
+// The link's folder, or one above it, may be anybody's.
+func TestLinkedShimLoadsTheLibraryOfItsOwnTree(t *testing.T) {
+	t.Parallel()
+	folder := t.TempDir()
+	require.NoError(t, os.Symlink(harness.Preload(), folder+"/preload.so"))
+	require.NoError(t, os.Symlink(harness.Sim("libtorch_xpu.so"), folder+"/libhetlink.so"))
+	newJob(t, "LD_PRELOAD="+folder+"/preload.so").join(hosts(2)...).allReduce(float32s, 100, sum, layout{})
 }
 
 func TestLibrariesExportOnlyTheirAPI(t *testing.T) {

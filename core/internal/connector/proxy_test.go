@@ -60,6 +60,7 @@ func newDirectFIFO(b testing.TB) *directFIFO {
 	require.NoError(b, err)
 
 	proxy := new(Proxy)
+	proxy.Serve(new(gpu.Words)) // a chunk that is left when a test fails is recalled
 	end := func(node *link.Node, channel *link.Channel, sends bool) *Connector {
 		s := setup{Connector: new(Connector), device: device, peers: &bootstrap.Peers{Node: node}}
 		s.Sends, s.FIFO.Geometry = sends, g
@@ -125,9 +126,6 @@ func TestChunkIsInTheGPUWhenItsFlagIs(t *testing.T) {
 func TestChunkThatNeitherNICNorKernelMovesIsAnError(t *testing.T) {
 	t.Setenv("HETLINK_TIMEOUT", "3")
 	f := newDirectFIFO(t)
-	status, err := gpu.NewStatus(f.device, 0)
-	require.NoError(t, err)
-	f.proxy.Serve(status.Words)
 	require.NoError(t, os.WriteFile(filepath.Join(os.Getenv("SIM_SYSFS"), "class/infiniband/sim0/no-gpu"), nil, 0o600))
 	f.from.FIFO.Away(0).Store(f.from.onGPU.away)
 	f.from.FIFO.Publish(0, 100_000, 0)

@@ -41,7 +41,7 @@ func TestOneGPUMeetsItselfAndTheHostInEveryWay(t *testing.T) {
 		}
 	}
 	require.Subset(t, got, []string{"conformance/nvidia0/reductions", "very-late/nvidia0+host/shm", "collectives/nvidia0+nvidia0+nvidia0/ipc"})
-	require.Len(t, got, 68)
+	require.Len(t, got, 73)
 }
 
 func TestEveryPairGetsItsCollectivesAndWithAllTheRest(t *testing.T) {
