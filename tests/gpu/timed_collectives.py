@@ -1,32 +1,17 @@
 """One rank of bench_collectives.py: times each collective on checked, non-zero data."""
 
 import json
-import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from stopwatch import timed
 from timed import floats
 from workloads import quantise, trade
 
 BYTES = 256 << 20
 TOKENS, HIDDEN, TOP, EXPERTS = 4096, 7168, 8, 256
-
-
-def timed(call: Callable[[], object], reset: Callable[[], object], calls: int = 5) -> float:
-    """Returns the median time from a common start until the result is on the GPU."""
-    times = []
-    for _ in range(1 + calls):  # the first only warms up
-        reset()
-        dist.all_reduce(torch.zeros(1, device="cuda"))
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
 
 
 def check(name: str, got: torch.Tensor, expected: torch.Tensor) -> None:

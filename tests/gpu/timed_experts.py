@@ -2,15 +2,14 @@
 
 import functools
 import json
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 import launch
 import torch
 import torch.distributed as dist
+from stopwatch import timed
 from torch import Tensor
 
 sys.path += [str(launch.HERE.parent / "torch"), str(launch.LIB / "python")]
@@ -31,15 +30,7 @@ def check(summed: Tensor, x: Tensor, weights: Tensor, tolerance: float) -> None:
 
 
 def seconds(call: Callable[[], object], calls: int) -> float:
-    times = []
-    for _ in range(calls + 2):
-        dist.all_reduce(torch.zeros(1, device="cuda"))  # for a common start
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[2:])
+    return timed(call, calls=calls, warm_ups=2)
 
 
 def padded_all_to_all(x: Tensor, picks: Tensor, weights: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from pathlib import Path
 import launch
 import torch
 import torch.distributed as dist
-from timed_collectives import timed
+from stopwatch import timed
 
 
 def data_of(kind: str, folder: Path, rank: int, size: int) -> torch.Tensor:
