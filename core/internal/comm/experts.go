@@ -109,7 +109,7 @@ func (c *Communicator) FinishExperts(ticket uint64, stream uintptr) error {
 }
 
 func (e *expertRunner) pin(size uint64) (gpu.Pinned, error) {
-	p, err := gpu.NewPinned(e.c.self.Device, int(size+wire.PageSize-1)/wire.PageSize*wire.PageSize)
+	p, err := gpu.NewPinned(e.c.self.Device, int(wire.RoundUp(size, wire.PageSize)))
 	if err == nil {
 		e.pinned = append(e.pinned, p)
 	}

@@ -46,13 +46,13 @@ func (e *Executor) runDetoured(s *sched.Schedule, g vendorccl.Group, p sched.Par
 	if written > 0 && device.Holds(p.Receive) {
 		out = 0
 	}
-	at, err := d.scratch.Reserve(e.device, roundUp(in, wire.ChunkAlign)+out)
+	at, err := d.scratch.Reserve(e.device, wire.RoundUp(in, wire.ChunkAlign)+out)
 	if err != nil {
 		return err
 	}
 	given := p
 	if out > 0 {
-		given.Receive = at + roundUp(in, wire.ChunkAlign)
+		given.Receive = at + wire.RoundUp(in, wire.ChunkAlign)
 	}
 	if read == 0 {
 		given.Send = given.Receive

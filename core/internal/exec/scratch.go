@@ -6,6 +6,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/mem"
+	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
 // Scratch is the device's memory that calls use one after another. What has been outgrown stays, since a graph may refer to it.
@@ -20,7 +21,7 @@ func (s *Scratch) Reserve(device gpu.Device, size uint64) (address uint64, err e
 		return s.address, nil
 	}
 	if s.size > 0 {
-		size = roundUp(size, 1<<max(bits.Len64(size)-2, 0)) // so that it is seldom outgrown
+		size = wire.RoundUp(size, 1<<max(bits.Len64(size)-2, 0)) // so that it is seldom outgrown
 	}
 	var free func()
 	if g, ok := device.(gpu.GPU); ok {
@@ -43,5 +44,3 @@ func (s *Scratch) Free() {
 		free()
 	}
 }
-
-func roundUp(a, b uint64) uint64 { return (a + b - 1) / b * b }

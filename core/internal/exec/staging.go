@@ -61,7 +61,7 @@ func (s *Staging) stage(a Argument) (hostBuffer, error) {
 		s.filling, s.used = s.filling+1, 0
 	}
 	if s.filling == len(s.staging) {
-		p, err := gpu.NewPinned(s.GPU, int(roundUp(a.Size, gpu.Granule)))
+		p, err := gpu.NewPinned(s.GPU, int(wire.RoundUp(a.Size, gpu.Granule)))
 		if err != nil {
 			return hostBuffer{}, err
 		}
@@ -69,7 +69,7 @@ func (s *Staging) stage(a Argument) (hostBuffer, error) {
 	}
 	p := s.staging[s.filling]
 	b := hostBuffer{*a.Address, a.Size, p.Bytes[s.used:][:a.Size], p.Address + s.used}
-	s.used += roundUp(a.Size, wire.ChunkAlign)
+	s.used += wire.RoundUp(a.Size, wire.ChunkAlign)
 	copy(b.copied, gpu.BytesAt(b.address, b.size))
 	return b, nil
 }

@@ -47,7 +47,7 @@ func (p *planner) layout() {
 const verdictSize = 16
 
 func (h *Hosts) reportOfOne(c *Call) uint64 {
-	return roundUp(verdictSize+8*h.ranks+4*c.Experts, vector)
+	return wire.RoundUp(verdictSize+8*h.ranks+4*c.Experts, vector)
 }
 
 // ReportSize returns the bytes of all ranks' reports.

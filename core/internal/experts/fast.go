@@ -1,6 +1,9 @@
 package experts
 
-import "github.com/hetlink/hetlink/core/internal/gpu/work"
+import (
+	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
 
 // A low-latency route has one exchange each way, and no counts before it: a message's last chunk tells its length. A token goes
 // to a rank once, however many of its experts are there. It comes back once for each, since only its own rank has the weights.
@@ -23,7 +26,7 @@ func (p *planner) mostBack() uint64 { return p.Most * min(p.Choices, p.local) }
 
 // longestMessage is that of any call on tokens of this width.
 func (p *planner) longestMessage() uint64 {
-	return max(p.mostBack()*2*p.Width, p.Most*roundUp(2*p.Width+8*p.Choices+4, vector))
+	return max(p.mostBack()*2*p.Width, p.Most*wire.RoundUp(2*p.Width+8*p.Choices+4, vector))
 }
 
 func (p *planner) dispatchFast() {

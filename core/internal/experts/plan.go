@@ -79,12 +79,10 @@ func Make(c *Call, s Setting) Plan {
 	return p.plan
 }
 
-func roundUp(a, b uint64) uint64 { return (a + b - 1) / b * b }
-
 // take returns a part of the room, which lasts for the call.
 func (p *planner) take(size uint64) uint64 {
 	at := p.used
-	p.used += roundUp(max(size, 1), wire.ChunkAlign)
+	p.used += wire.RoundUp(max(size, 1), wire.ChunkAlign)
 	p.plan.Room = max(p.plan.Room, p.used)
 	return p.Room + at
 }
@@ -92,7 +90,7 @@ func (p *planner) take(size uint64) uint64 {
 // keep returns a part of the route. Each call on a route asks for the same parts.
 func (p *planner) keep(size uint64) uint64 {
 	at := p.plan.Route
-	p.plan.Route += roundUp(max(size, 1), vector)
+	p.plan.Route += wire.RoundUp(max(size, 1), vector)
 	return p.Route + at
 }
 

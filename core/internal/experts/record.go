@@ -33,7 +33,7 @@ func recordOf(c *Call, h *Hosts) record {
 		r.choices = c.Choices
 	}
 	r.payload = r.values + r.experts + r.scales + r.weights
-	r.size = roundUp(r.payload+r.origin+r.mask, vector)
+	r.size = wire.RoundUp(r.payload+r.origin+r.mask, vector)
 	return r
 }
 

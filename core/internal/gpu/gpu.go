@@ -188,7 +188,7 @@ const scratchOffset = 512
 
 // NewStatus returns a status with so many bytes of scratch room.
 func NewStatus(d Device, scratch int) (Status, error) {
-	p, err := NewPinned(d, (scratchOffset+scratch+wire.PageSize-1)/wire.PageSize*wire.PageSize)
+	p, err := NewPinned(d, wire.RoundUp(scratchOffset+scratch, wire.PageSize))
 	if err != nil {
 		return Status{}, err
 	}

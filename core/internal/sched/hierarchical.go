@@ -153,7 +153,7 @@ func (h *hierarchical) cutStages() bool {
 	if h.delivers() { // in the receive buffer, so stages may grow
 		stages = min(stages, divideUp(most, 4))
 	}
-	h.step = roundUp(divideUp(body, stages), unit)
+	h.step = wire.RoundUp(divideUp(body, stages), unit)
 	return stages <= most
 }
 

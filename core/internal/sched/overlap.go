@@ -52,7 +52,7 @@ func (g *Group) Untangle(swaps bool) (room uint64) {
 			next.Flags |= work.Follows
 			continue
 		}
-		g.tangled, room = append(g.tangled, i), room+roundUp(m.Size, wire.ChunkAlign)
+		g.tangled, room = append(g.tangled, i), room+wire.RoundUp(m.Size, wire.ChunkAlign)
 	}
 	return room
 }
@@ -62,7 +62,7 @@ func (s *Schedule) copyAside(t *Topology, g *Group, address uint64) {
 	for n, i := range g.tangled {
 		m := &g.moves[i]
 		s.moves = append(s.moves, move{Transfer: work.Transfer{Src: m.Src, Dst: address, Size: m.Size, Way: work.WayOf(t.Rank, true)}, turn: uint64(n)})
-		m.Src, address = address, address+roundUp(m.Size, wire.ChunkAlign)
+		m.Src, address = address, address+wire.RoundUp(m.Size, wire.ChunkAlign)
 	}
 	s.addExchanges(t, Step{Geometry: t.GeometryOf(UserPlane), Local: true}, s.moves)
 	s.moves = s.moves[:0]

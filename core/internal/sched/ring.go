@@ -67,7 +67,7 @@ func buildRing(s *Schedule, t *Topology, c Collective, _ int) {
 		r.Segments, r.Segment, r.First = 1, c.Total, 0
 		lay(t, &r, phase{1, load | give}, phase{1, take | load | finish | store})
 	case c.Kind == wire.AllReduce: // a reduce-scatter and then an all-gather, so every rank gets the same bits
-		r.Segment = roundUp(divideUp(c.Total, uint64(t.Size)), vector)
+		r.Segment = wire.RoundUp(divideUp(c.Total, uint64(t.Size)), vector)
 		lay(t, &r, phase{1, load | give}, phase{middle, take | load | give}, phase{1, take | load | finish | store | give},
 			phase{middle, take | store | give}, phase{1, take | store})
 	case c.Kind == wire.ReduceScatter: // each segment starts just after the rank that keeps it
@@ -121,7 +121,7 @@ func lay(t *Topology, r *work.Ring, phases ...phase) {
 	}
 	rounds := divideUp(pieces, width)
 	width = divideUp(pieces, rounds)
-	r.Piece = uint32(roundUp(divideUp(r.Segment, rounds*width), wire.ChunkAlign))
+	r.Piece = uint32(wire.RoundUp(divideUp(r.Segment, rounds*width), wire.ChunkAlign))
 	r.Rounds, r.Width = uint32(rounds), uint32(width)
 	r.Items = r.Rounds * r.Steps * r.Width
 }

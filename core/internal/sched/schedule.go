@@ -183,7 +183,7 @@ func (s *Schedule) addExchanges(t *Topology, step Step, moves []move) {
 func (s *Schedule) extend(t *Topology, step *Step, moves []move) {
 	g, first := step.Geometry, len(s.transfers)-len(step.Transfers)
 	for _, m := range moves {
-		m.Piece = uint32(min(max(roundUp(divideUp(m.Size, uint64(g.Slots/2)), wire.ChunkAlign), uint64(t.MinChunk)), uint64(g.SlotSize)))
+		m.Piece = uint32(min(max(wire.RoundUp(divideUp(m.Size, uint64(g.Slots/2)), wire.ChunkAlign), uint64(t.MinChunk)), uint64(g.SlotSize)))
 		if m.Flags&work.Short != 0 {
 			m.Piece = work.ShortSlot
 		}
@@ -198,4 +198,3 @@ func (s *Schedule) extend(t *Topology, step *Step, moves []move) {
 }
 
 func divideUp(a, b uint64) uint64 { return (a + b - 1) / b }
-func roundUp(a, b uint64) uint64  { return divideUp(a, b) * b }

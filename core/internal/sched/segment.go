@@ -1,6 +1,10 @@
 package sched
 
-import "iter"
+import (
+	"iter"
+
+	"github.com/hetlink/hetlink/core/internal/wire"
+)
 
 // segment is the part of a stage that one island finalises or starts with. Positions in it count from 0.
 type segment struct {
@@ -31,7 +35,7 @@ func (h *hierarchical) segment(st stage, island int) segment {
 		}
 		// Only this rank's slices are kept, each where the largest would fit.
 		for _, earlier := range h.islands[:island] {
-			g.scratch += roundUp(st.size*uint64(len(earlier))/uint64(len(h.Mates()))+vector, vector)
+			g.scratch += wire.RoundUp(st.size*uint64(len(earlier))/uint64(len(h.Mates()))+vector, vector)
 		}
 		from, _ := g.slice(h.index, len(h.Mates()))
 		g.scratch -= from

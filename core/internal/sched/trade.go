@@ -38,7 +38,7 @@ func (x *Trade) plane() Plane {
 
 // pieceFor returns one that leaves the last of so many chunks short.
 func (t *Topology) pieceFor(message, chunks uint64) uint64 {
-	return roundUp(max(message/chunks+1, uint64(t.MinChunk)), wire.PageSize)
+	return wire.RoundUp(max(message/chunks+1, uint64(t.MinChunk)), wire.PageSize)
 }
 
 // PathsOf returns those that a trade needs. The first one with a Longest decides how much their FIFOs hold.

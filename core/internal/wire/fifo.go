@@ -23,6 +23,9 @@ const (
 // PageSize divides the size of a slot.
 const PageSize = 4096
 
+// RoundUp returns the least multiple of a unit that holds a size.
+func RoundUp[T int | uint64](size, unit T) T { return (size + unit - 1) / unit * unit }
+
 // Geometry is the shape of a FIFO.
 type Geometry struct {
 	Slots    uint32
@@ -69,7 +72,7 @@ func (s Sizes) valid() bool {
 
 // DataOffset returns where the first slot starts, after the headers.
 func (g Geometry) DataOffset() int {
-	return (int(g.Slots)*SlotHeaderSize + PageSize - 1) / PageSize * PageSize
+	return RoundUp(int(g.Slots)*SlotHeaderSize, PageSize)
 }
 
 // FIFOSize returns the size of a FIFO's segment.
