@@ -6,7 +6,7 @@ docs/experts.md lists what differs. Arguments that tune DeepEP's own kernels hav
 import ctypes
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
@@ -215,19 +215,15 @@ class Buffer:
             _take_choices(call, topk_idx, topk_weights, tokens)
             if scales is not None:
                 call.take_scales(scales, tokens)
-            made, counts = None, None
             if handle:
                 call.follow(handle.route)
                 call.words.flags |= core.AGAIN
                 needs = call.measure(core.DISPATCH)
             else:
-                route, counts = self._count(
+                route, arrived = self._count(
                     call, tokens, is_token_in_rank, num_tokens_per_expert, num_worst_tokens
                 )
-                counts = [-(-n // expert_alignment) * expert_alignment for n in counts]
-                needs, matrix = call.measure(core.DISPATCH), route.counts
-                before = None if matrix is None else matrix[:, : self.group_size].cumsum(0).int()
-                made = Handle(before, call.make_route(route, needs))
+                route = call.make_route(route, needs := call.measure(core.DISPATCH))
 
             def like(word: str, y: Tensor | None, dtype: torch.dtype | None = None) -> Any:
                 return y if y is None else call.make(word, dtype or y.dtype, rows, y.size(1))
@@ -237,11 +233,17 @@ class Buffer:
             experts = like("receive_experts", topk_idx, torch.int64)
             weights = like("receive_weights", topk_weights, torch.float32)
             call.start(needs)
+        made, counts = None, None
+        if not handle:  # only now, since the GPU is idle from the count to the start
+            counts = [-(-n // expert_alignment) * expert_alignment for n in arrived]
+            matrix = route.counts
+            before = None if matrix is None else matrix[:, : self.group_size].cumsum(0).int()
+            made = Handle(before, route)
         return got[0] if scales is None else got, experts, weights, counts, made, call.event
 
     def _count(
         self, call: Call, tokens: int, mask: Tensor | None, per_expert: Tensor | None, most: int
-    ) -> tuple[Route, list[int]]:
+    ) -> tuple[Route, Iterable[int]]:
         """Begins a route, and returns how many tokens each expert gets if the host may wait."""
         if mask is None or per_expert is None:
             raise ValueError("hetlink: a dispatch needs a handle, or get_dispatch_layout's results")
@@ -256,7 +258,7 @@ class Buffer:
         arrived = (ctypes.c_int32 * (experts // ranks))()
         call.words.arrived = ctypes.addressof(arrived)
         call.start(call.measure(core.COUNT))
-        return route, list(arrived)
+        return route, arrived
 
     def combine(
         self,

@@ -14,7 +14,6 @@ import (
 	"github.com/hetlink/hetlink/core/internal/sched"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
-	"github.com/hetlink/hetlink/internal/span"
 )
 
 // Connect makes the connectors that the transfers lack. That waits for each such
@@ -77,21 +76,35 @@ func (c *Communicator) enterPattern(pattern wire.Signature, transfers []sched.Tr
 		c.audit.loseTrack(false)
 		return 0, nil
 	}
-	// A call that is refused has no position, so its two buffers are checked first.
+	// A call that is refused has no position, so its buffers are checked first.
 	for _, sends := range [2]bool{true, false} {
-		var all span.Span
-		for _, t := range transfers {
-			if t.Sends == sends && t.Bytes > 0 {
-				all = all.With(t.Address, t.Bytes)
-			}
-		}
-		if capturing, err := c.executor.Check(sched.WorkOf(sched.Transfer{Sends: sends, Address: all.Start, Bytes: all.Size()}), stream); err != nil {
+		if capturing, err := c.checkBuffers(transfers, sends, stream); err != nil {
 			return 0, err
 		} else if capturing {
 			c.audit.loseTrack(true)
 		}
 	}
 	return c.audit.enterPattern(pattern).Uncounted(), nil
+}
+
+// checkBuffers asks the driver once for all the sends, or all the receives, that follow each other in memory.
+func (c *Communicator) checkBuffers(transfers []sched.Transfer, sends bool, stream gpu.Stream) (capturing bool, err error) {
+	joined := sched.Transfer{Sends: sends}
+	for _, t := range transfers {
+		switch {
+		case t.Sends != sends || t.Bytes == 0:
+		case joined.Bytes == 0:
+			joined.Address, joined.Bytes = t.Address, t.Bytes
+		case t.Address == joined.Address+joined.Bytes:
+			joined.Bytes += t.Bytes
+		default:
+			if _, err := c.executor.Check(sched.WorkOf(joined), stream); err != nil {
+				return false, err
+			}
+			joined.Address, joined.Bytes = t.Address, t.Bytes
+		}
+	}
+	return c.executor.Check(sched.WorkOf(joined), stream)
 }
 
 // connectGroup looks out for a previous rank that has made a collective in place of its first send, as the queue does for later ones.

@@ -41,24 +41,40 @@ func (p *planner) hops() (first, last hop) {
 	return first, last
 }
 
-// cross sends the runs at one address, and receives the others at another.
-func (p *planner) cross(sent []run, from uint64, received []run, to uint64) {
+// area holds the records of some runs. Their values lie apart from their tails, so that those can be the caller's own and need no copy.
+type area struct {
+	work.Tokens
+	runs  []run
+	tails work.View
+}
+
+// area takes room for all of one.
+func (p *planner) area(runs []run) area {
+	return p.areaOf(runs, work.View{At: p.take(rowsOf(runs) * p.values), Stride: p.values})
+}
+
+// areaOf takes room for the tails alone.
+func (p *planner) areaOf(runs []run, values work.View) area {
+	tails := work.View{Stride: p.size - p.values}
+	tails.At = p.take(rowsOf(runs) * tails.Stride)
+	return area{p.fields(values, tails, rowsOf(runs)), runs, tails}
+}
+
+func (a area) parts() [2]work.View { return [2]work.View{a.Values, a.tails} }
+
+// cross sends one area's runs, and receives the other's.
+func (p *planner) cross(sent, received area) {
 	var all Transfers
-	add := func(runs []run, at uint64, sends bool) {
-		for _, r := range runs {
-			if size := r.rows * p.size; size > 0 {
-				all, at = append(all, sched.Transfer{Peer: int(r.peer), Sends: sends, Address: at, Bytes: size}), at+size
+	for i, a := range [2]area{sent, received} {
+		for _, part := range a.parts() {
+			for _, r := range a.runs {
+				if size := r.rows * part.Stride; size > 0 {
+					all, part.At = append(all, sched.Transfer{Peer: int(r.peer), Sends: i == 0, Address: part.At, Bytes: size}), part.At+size
+				}
 			}
 		}
 	}
-	add(sent, from, true)
-	add(received, to, false)
 	p.add(all)
-}
-
-// area takes room for the records of some runs.
-func (p *planner) area(runs []run) work.Tokens {
-	return p.records(p.take(rowsOf(runs)*p.size), rowsOf(runs))
 }
 
 // countedRoute has each token's places in its first hop, and those of each that this rank relays in the last.
@@ -95,44 +111,49 @@ func (p *planner) dispatchCounted() {
 		if !p.has(Again) {
 			p.place(p.byMask(), r.places)
 		}
-		p.pack(out, r.places, r.columns)
+		p.pack(out.Tokens, r.places, r.columns)
 	}
-	in := p.area(r.last.in)
-	p.cross(r.last.out, out.Values.At, r.last.in, in.Values.At)
-	p.scatter(p.unpacking(in, p.callers(p.Receive, p.plan.Received, true)))
+	own := p.callers(p.Receive, p.plan.Received, true)
+	in := p.areaOf(r.last.in, own.Values)
+	if p.cross(out, in); in.tails.Stride > 0 {
+		p.scatter(p.unpacking(in.Tokens, own))
+	}
 }
 
 // relayDispatch takes the tokens to their hosts, and leaves those that this rank hands out where the last hop starts.
-func (p *planner) relayDispatch(r countedRoute, last work.Tokens) {
+func (p *planner) relayDispatch(r countedRoute, last area) {
 	out, in, mates := p.area(r.first.out), p.area(r.first.in), uint64(0)
 	if !p.has(Again) {
 		var hosts work.Sort
 		hosts, mates = p.byHost()
 		p.place(hosts, r.places)
 	}
-	p.pack(out, r.places, r.columns)
-	if p.cross(r.first.out, out.Values.At, r.first.in, in.Values.At); !p.has(Again) {
+	p.pack(out.Tokens, r.places, r.columns)
+	if p.cross(out, in); !p.has(Again) {
 		p.place(work.Sort{Mask: in.Mask, ColumnOf: mates, Rows: in.Rows, Columns: uint32(r.mates)}, r.relayed)
 	}
-	whole := func(t work.Tokens) work.Tokens { return work.Tokens{Values: t.Values, Rows: t.Rows} }
-	p.scatter(work.Scatter{From: whole(in), To: whole(last), Places: r.relayed, Rows: in.Rows, Fanout: uint32(r.mates), Vectors: uint32(p.size / vector)})
+	for i, part := range in.parts() {
+		if part.Stride > 0 {
+			from, to := work.Tokens{Values: part, Rows: in.Rows}, work.Tokens{Values: last.parts()[i], Rows: last.Rows}
+			p.scatter(work.Scatter{From: from, To: to, Places: r.relayed, Rows: in.Rows, Fanout: uint32(r.mates), Vectors: uint32(part.Stride / vector)})
+		}
+	}
 }
 
 func (p *planner) combineCounted() {
 	r := p.countedRoute()
-	back, sent := p.area(r.last.out), p.callers(p.Send, p.plan.Received, false)
+	back, own := p.area(r.last.out), p.callers(p.Send, p.plan.Received, false)
 	used := p.used
-	if p.size != p.values { // or the caller's tokens are their own records
-		own := sent
-		sent = p.area(r.last.in)
-		p.scatter(p.move(own, sent))
+	sent := p.areaOf(r.last.in, own.Values)
+	if sent.tails.Stride > 0 {
+		p.scatter(p.move(own, sent.Tokens))
 	}
-	if p.cross(r.last.in, sent.Values.At, r.last.out, back.Values.At); p.relays {
+	if p.cross(sent, back); p.relays {
 		p.used = used
 		sums, home := p.area(r.first.in), p.area(r.first.out)
-		p.sum(back, sums, r.relayed, r.mates)
-		p.cross(r.first.in, sums.Values.At, r.first.out, home.Values.At)
+		p.sum(back.Tokens, sums.Tokens, r.relayed, r.mates)
+		p.cross(sums, home)
 		back = home
 	}
-	p.lastSum(back, r.places, r.columns)
+	p.lastSum(back.Tokens, r.places, r.columns)
 }

@@ -39,15 +39,20 @@ func recordOf(c *Call, h *Hosts) record {
 
 // records returns the fields of so many at an address.
 func (r record) records(at, rows uint64) work.Tokens {
+	return r.fields(work.View{At: at, Stride: r.size}, work.View{At: at + r.values, Stride: r.size}, rows)
+}
+
+// fields returns those of records whose tails, all that follows the values, may lie elsewhere.
+func (r record) fields(values, tails work.View, rows uint64) work.Tokens {
 	next := func(size uint64) (v work.View) {
 		if size > 0 {
-			v = work.View{At: at, Stride: r.size}
+			v = tails
 		}
-		at += size
+		tails.At += size
 		return v
 	}
 	return work.Tokens{
-		Values: next(r.values), Experts: next(r.experts), Scales: next(r.scales), Weights: next(r.weights), Origin: next(r.origin), Mask: next(r.mask),
+		Values: values, Experts: next(r.experts), Scales: next(r.scales), Weights: next(r.weights), Origin: next(r.origin), Mask: next(r.mask),
 		ScaleStep: 4, Rows: uint32(rows), BlockRows: work.Nowhere,
 	}
 }

@@ -34,7 +34,8 @@ INLINE void scatter_row(struct scatter s, u32 row) {
     u32 is_fnuz = (s.flags & FNUZ) != 0, origin = s.from.origin.at ? *(u32 *)row_of(s.from.origin, source, 4) : row | is_fnuz << FAMILY_AT;
     u32 converts = s.flags & CONVERTS && origin >> FAMILY_AT != is_fnuz;
     quad *values = (quad *)row_of(s.from.values, source, (s.flags & QUANTIZES ? 32 : 16) * (u64)s.vectors);
-    SHARE_OUT(i, s.vectors, 0) {
+    u32 vectors = s.from.values.at == s.to.values.at && !converts ? 0 : s.vectors;
+    SHARE_OUT(i, vectors, 0) {
         quad v = s.flags & QUANTIZES ? quantize(values, i, s.flags & ROUNDS) : values[i];
         if (converts) v = convert(v, is_fnuz);
         EACH_PLACE(place) ((quad *)row_of(s.to.values, place, 16 * (u64)s.vectors))[i] = v;
