@@ -91,7 +91,8 @@ hetlink_status hetlink_experts_measure(hetlink_group group, const hetlink_expert
 hetlink_status hetlink_experts_start(hetlink_group group, const hetlink_experts_call *call, void *stream, int timeout_ms, uint64_t *ticket);
 
 /* Puts the rest of a call on a stream, after the rest of any earlier one. Two calls can wait for this,
- * and a third ends the oldest. None may wait while a graph with low-latency calls is replayed. */
+ * and a third ends the oldest. None may wait while a graph with low-latency calls is replayed.
+ * Graphs capture both halves of a call, or neither. */
 hetlink_status hetlink_experts_finish(hetlink_group group, uint64_t ticket, void *stream, int timeout_ms);
 
 #ifdef __cplusplus

@@ -18,7 +18,7 @@ func (e *Endpoint) Offer(r *Request, b Buffer) (Ticket, error) {
 	return e.responder.offer(r), nil
 }
 
-// Serve lets the peer use the memory that this process has registered, whatever the program does meanwhile.
+// Serve lets the peer use the memory that this process has registered, whatever the program does meanwhile. It comes before any Offer.
 // It calls notify as OnDone does: with nil after each put, get and atomic, and at last with why it has ended.
 func (e *Endpoint) Serve(notify func(error)) {
 	if e.admit() == nil {

@@ -137,15 +137,27 @@ func (l *layer) replaysAnyRouting() {
 	}
 }
 
-func TestLowLatencyCallOutlivesNoCaptureThatWasGivenUp(t *testing.T) {
+func TestLowLatencyCallAndItsHookAreCapturedTogetherOrNotAtAll(t *testing.T) {
 	t.Parallel()
 	l := newJob(t).layerOn(0, "cr")
 	l.everywhere(9)
 	p := l.newFastPass(9, 0)
 	p.run(true)
 	p.choose(p.dispatches)
-	l.capture(l.all[0].Rank, func() { l.ok(l.startOne(l.all[0], true)) })
+	r := l.all[0]
+	refusesHook := func() {
+		l.refused(r.API("experts_finish", r.Comm, r.ticket, r.Stream, forever), apiUsage, "both a low-latency call and its hook")
+	}
+	l.capture(r.Rank, func() { r.ticket = l.ok(l.startOne(r, true)) })
+	refusesHook()
 	p.run(false)
+
+	p.load()
+	p.choose(p.dispatches)
+	l.start(true)
+	l.capture(r.Rank, refusesHook)
+	l.finishAll()
+	p.checkDispatch()
 }
 
 func TestLowLatencyGraphFollowsANewRoutingAtEachReplay(t *testing.T) {

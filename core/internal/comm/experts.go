@@ -99,6 +99,9 @@ func (c *Communicator) FinishExperts(ticket uint64, stream uintptr) error {
 			return err
 		}
 		if later := e.tickets - ticket; later < uint64(e.held.Len()) {
+			if e.held.At(e.held.Len()-1-int(later)).captured != e.capturing { // its receives might wait for sends that never run
+				return fault.Usage.Errorf("a graph must capture both a low-latency call and its hook, or neither")
+			}
 			if err = e.leaveHeld(later+1, stream); err == nil {
 				err = e.receive(e.held.Pop(), stream)
 			}
