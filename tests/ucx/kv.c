@@ -12,6 +12,9 @@ static size_t layers, block, size;
 static bool writes, by_hand;
 static volatile int notices;
 
+// A layer holds a window of these bytes, which each seed moves on by a word. Making a pattern for each would take far longer than the transfers.
+static char *noise, *fetched;
+
 static struct layer {
     W own, shown, theirs; // UCX sees the second, which by hand is a copy in the host's memory
     ucp_mem_h mapping;
@@ -43,10 +46,16 @@ static void await_notice(void) {
     notices--;
 }
 
+static char *pinned(void *bytes, size_t length) {
+    if (strcmp(vendors[side], "cuda") == 0) MUST(call_either("MemHostRegister_v2", (W[11]){(W)bytes, length, 2}) == 0);
+    return bytes;
+}
+
+static char *window(W seed) { return noise + sizeof(W) * seed; }
+
 static void share(struct layer *l) {
     l->shown = l->own = allocate(size);
-    if (by_hand) l->shown = (W)scratch(size);
-    if (by_hand && strcmp(vendors[side], "cuda") == 0) MUST(call_either("MemHostRegister_v2", (W[11]){l->shown, size, 2}) == 0);
+    if (by_hand) l->shown = (W)pinned(scratch(size), size);
     ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_FLAGS | UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH, .address = (void *)l->shown, .length = size};
     ucp_mem_attr_t found = {.field_mask = UCP_MEM_ATTR_FIELD_MEM_TYPE};
     void *packed;
@@ -73,15 +82,16 @@ static void copy_by_hand(bool to_host) {
 }
 
 static void check(struct layer *l, W seed, bool whole) {
-    char *want = (char *)pattern(size, seed + 1), *sent = (char *)pattern(size, seed), *got = scratch(size);
-    for (size_t i = 0; i < MOVED; i++) memcpy(want + (whole ? i * block : place(side, i)), sent + (whole ? i * block : place(!side, i)), block);
-    MUST(device_copy((W)got, l->own, size, stream()) == 0 && memcmp(got, want, size) == 0);
-    drop_scratch(want, size + 8), drop_scratch(sent, size + 8), drop_scratch(got, size);
+    MUST(device_copy((W)fetched, l->own, size, stream()) == 0);
+    for (size_t i = 0; i < BLOCKS; i++) {
+        size_t here = whole ? i * block : place(side, i), there = whole ? here : place(!side, i);
+        MUST(memcmp(fetched + here, i < MOVED ? window(seed) + there : window(seed + 1) + here, block) == 0);
+    }
 }
 
 // Returns the seconds that it takes.
 static double transfer(W round, bool whole) {
-    for (size_t i = 0; i < layers; i++) fill(cache[i].own, size, 2 * (round * layers + i) + !is_source());
+    for (size_t i = 0; i < layers; i++) MUST(device_copy(cache[i].own, (W)window(2 * (round * layers + i) + !is_source()), size, stream()) == 0);
     if (!is_source()) copy_by_hand(true);
     meet_working();
     double began = now();
@@ -107,8 +117,10 @@ static void run(void) {
     start(UCS_THREAD_MODE_MULTI), use_device();
     ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB, .cb = on_notice};
     MUST(ucp_worker_set_am_recv_handler(worker, &handler) == UCS_OK), connect_workers();
+    size_t rounds = atoi(getenv("KV_ROUNDS") ?: "1"), noisy = size + sizeof(W) * 4 * rounds * layers;
+    noise = pinned(pattern(noisy, 0), noisy), fetched = pinned(scratch(size), size);
     for (size_t i = 0; i < layers; i++) share(&cache[i]);
-    for (int round = 0; round < atoi(getenv("KV_ROUNDS") ?: "1"); round++) {
+    for (size_t round = 0; round < rounds; round++) {
         double whole = transfer(2 * round, true), blocks = transfer(2 * round + 1, false), bytes = layers * MOVED * block;
         if (side == 0) printf("whole %.0f MB/s, blocks %.0f MB/s\n", bytes / whole / 1e6, bytes / blocks / 1e6);
     }
