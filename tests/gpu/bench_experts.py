@@ -1,36 +1,52 @@
 """An expert layer between two ranks: hetlink.ep, beside all-to-all calls on NCCL's Socket."""
 
-import sys
+import statistics
+from collections import defaultdict
 
 import launch
-from contenders import MIB, PRELOAD, SOCKET, TUNED, Contender, line
+from bench_collectives import Times
+from bench_grid import SOCKETS
+from contenders import MIB, PRELOAD, ROUNDS, line
+from turns import Job, Jobs
 
 PARTS = ("dispatch", "combine", "graph")
+BARE = ("dispatch", "again", "combine")  # the second is a dispatch with a handle
 
 
-def timed(contender: Contender, how: str) -> dict[str, float]:
-    ranks = launch.run(["timed_experts.py", how], 2, contender.env)
-    if contender.lane:
-        launch.assert_carried(ranks, contender.lane, 1000 * MIB)
-    parts = ranks[0].keys() - {"metrics", "log"}
-    times = {part: max(rank[part] for rank in ranks) for part in sorted(parts)}
-    print(contender.name, times, file=sys.stderr)
-    return times
+def medians(jobs: dict[str, Job]) -> dict[str, Times]:
+    """The jobs take turns, and a round counts with its slowest rank."""
+    times: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in jobs}
+    for _ in range(ROUNDS):
+        for name, job in jobs.items():
+            ranks = job.play(f"timed_experts.py {'buffer' if name in PRELOAD else 'all-to-all'}")
+            for part in ranks[0]:
+                times[name][part].append(max(rank[part] for rank in ranks))
+    return {name: {p: statistics.median(t) for p, t in job.items()} for name, job in times.items()}
+
+
+def report(times: dict[str, Times]) -> None:
+    best = {part: min(times[name][part] for name in SOCKETS) for part in PARTS}
+    print("Milliseconds; then the multiple of the best Socket's speed")
+    print(line("", [*PARTS, *PARTS]))
+    for name, row in ({"best Socket": best} | {lane: times[lane] for lane in PRELOAD}).items():
+        multiples = [f"{best[part] / row[part]:.2f}" for part in PARTS]
+        print(line(name, [*(f"{1000 * row[part]:.2f}" for part in PARTS), *multiples]))
+    print("Without the permutations, and a plain all-to-all; then the share of its rate")
+    print(line("", [*BARE, "plain", *BARE]))
+    for lane in PRELOAD:
+        bare, send = [times[lane][f"bare {part}"] for part in BARE], times[lane]["send"]
+        shares = [f"{send / took:.2f}" for took in bare]
+        print(line(lane, [*(f"{1000 * took:.2f}" for took in (*bare, send)), *shares]))
 
 
 def main() -> None:
-    with launch.mps():
-        ours = {lane: timed(contender, "buffer") for lane, contender in PRELOAD.items()}
-        peers = [timed(contender, "all-to-all") for contender in (SOCKET, *TUNED)]
-    best = {part: min(peer[part] for peer in peers) for part in PARTS}
-    print("Milliseconds; then the multiple of the best Socket's speed")
-    print(line("", [*PARTS, *PARTS]))
-    for name, times in {"best Socket": best, **ours}.items():
-        multiples = [f"{best[part] / times[part]:.2f}" for part in PARTS]
-        print(line(name, [*(f"{1000 * times[part]:.2f}" for part in PARTS), *multiples]))
-    print("Without the permutations, as a share of the rate of a plain all-to-all")
-    for lane, times in ours.items():
-        print(line(lane, [f"{times['send'] / times[f'bare {part}']:.2f}" for part in PARTS[:2]]))
+    envs = SOCKETS | {lane: contender.env for lane, contender in PRELOAD.items()}
+    with launch.mps(), Jobs() as jobs:
+        started = {name: jobs.start(2, env) for name, env in envs.items()}
+        jobs.warm_up()
+        report(medians(started))
+    for lane in PRELOAD:
+        launch.assert_carried(started[lane].results.result(), lane, 1000 * MIB)
 
 
 if __name__ == "__main__":

@@ -96,6 +96,7 @@ def bare(buffer: Any) -> dict[str, float]:
         raise SystemExit("a dispatch differs from an all-to-all")
     return {
         "bare dispatch": seconds(lambda: buffer.dispatch(*given), 9),
+        "bare again": seconds(lambda: buffer.dispatch(x, handle), 9),
         "bare combine": seconds(lambda: buffer.combine(got, handle), 9),
         "send": seconds(lambda: dist.all_to_all_single(plain, rows, *splits), 9),
     }
