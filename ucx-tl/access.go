@@ -34,11 +34,7 @@ type initiator struct {
 }
 
 // access starts an operation, whose callback follows once it has ended.
-func (e *ep) access(buffer uintptr, size uint64, then callback, remoteGPU bool, start func(*endpoint.Request, endpoint.Buffer) error) error {
-	b, err := locate(buffer, size)
-	if err != nil {
-		return err
-	}
+func (e *ep) access(b endpoint.Buffer, then callback, remoteGPU bool, start func(*endpoint.Request) error) error {
 	if e.end == nil {
 		e.end, e.step, e.poke, e.readyList = endpoint.New(), e.progress, e.stir, &e.iface.forWorker
 		e.iface.background(func() {
@@ -48,11 +44,11 @@ func (e *ep) access(buffer uintptr, size uint64, then callback, remoteGPU bool, 
 	}
 	op := e.spare.Get()
 	endpoint.OnDone(&op.Request, e.poke)
-	op.buffer, op.size, op.then = buffer, size, then
-	if err := start(&op.Request, b); err != nil {
+	op.buffer, op.size, op.then = uintptr(b.Address), b.Size, then
+	if err := start(&op.Request); err != nil {
 		return err
 	}
-	if op.weight = heavy; b.GPU != nil || (remoteGPU && size > endpoint.MaxShort) {
+	if op.weight = heavy; b.GPU != nil || (remoteGPU && b.Size > endpoint.MaxShort) {
 		op.weight = 1
 	}
 	if e.weight += op.weight; e.peer.sender != nil {

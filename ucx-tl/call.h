@@ -147,6 +147,7 @@ struct hl_uct_call {
     uintptr_t buffer;
     size_t size;
     uint64_t address, key, operand, expected;
+    uint64_t own_key; // of the buffer, or 0
     struct hl_uct_callback callback;
     const void *name;
     void *out; // a port, an endpoint's state or an array of devices

@@ -94,7 +94,7 @@ func nameAt(name unsafe.Pointer) endpoint.Name { return (*endpoint.ShortName)(na
 func ofProcess(call *C.struct_hl_uct_call) (status, error) {
 	switch call.verb {
 	case C.HL_UCT_REGISTER:
-		first, err := locate(uintptr(call.buffer), 1)
+		first, err := locate(0, uintptr(call.buffer), 1)
 		if err != nil {
 			return 0, err
 		}
@@ -185,7 +185,11 @@ func (e *ep) dispatch(call *C.struct_hl_uct_call) (status, error) {
 // translate starts a put, a get or an atomic. One that is copied, or has no result, is done as far as its caller can tell.
 func (e *ep) translate(call *C.struct_hl_uct_call) (status, error) {
 	at, copied := endpoint.Remote{Key: uint64(call.key), Address: uint64(call.address)}, call.verb == C.HL_UCT_PUT_COPIED
-	err := e.access(uintptr(call.buffer), uint64(call.size), call.callback, at.OnGPU(), func(r *endpoint.Request, b endpoint.Buffer) error {
+	b, err := locate(uint64(call.own_key), uintptr(call.buffer), uint64(call.size))
+	if err != nil {
+		return 0, err
+	}
+	err = e.access(b, call.callback, at.OnGPU(), func(r *endpoint.Request) error {
 		switch call.verb {
 		case C.HL_UCT_ATOMIC:
 			return e.end.Atomic(r, b, at, endpoint.Change{Kind: uint64(call.id), Operand: uint64(call.operand), Expected: uint64(call.expected)})
@@ -197,8 +201,8 @@ func (e *ep) translate(call *C.struct_hl_uct_call) (status, error) {
 	return bitIf(!copied && (call.verb != C.HL_UCT_ATOMIC || call.buffer != 0), inProgress), err
 }
 
-func locate(address uintptr, size uint64) (endpoint.Buffer, error) {
-	b, err := endpoint.Locate(address, size)
+func locate(key uint64, address uintptr, size uint64) (endpoint.Buffer, error) {
+	b, err := endpoint.LocateIn(key, address, size)
 	if b.GPU != nil {
 		cabi.UsesGPU()
 	}

@@ -1,10 +1,6 @@
 package endpoint
 
-import (
-	"cmp"
-
-	"github.com/hetlink/hetlink/core/internal/wire"
-)
+import "github.com/hetlink/hetlink/core/internal/wire"
 
 // A KV cache moves as very many short puts or gets. One at a time, each would wait for a copy on either GPU and for a round trip.
 // So those that queue up behind others go as one request, and their buffers as one payload. Nothing ever waits for a batch to fill.
@@ -72,7 +68,7 @@ func together(buffers []Buffer, sends bool) task {
 	return t
 }
 
-// scatter stores a piece in the next of several buffers or, with fetches, fills it from those. The stage's own GPU makes one batch of copies.
+// scatter stores a piece in the next of several buffers or, with fetches, fills it from those. For the stage's own GPU it only adds the copies.
 func (w *worker) scatter(p piece, among *cursor, fetches bool) (err error) {
 	s := p.stage
 	for at := uint64(0); at < uint64(len(p.bytes)) && err == nil; {
@@ -84,15 +80,10 @@ func (w *worker) scatter(p piece, among *cursor, fetches bool) (err error) {
 			copy(b.bytes(), part)
 		case b.GPU != s.space.GPU:
 			err = w.copyShort(task{buffer: b, sends: fetches, short: part})
-		case fetches:
-			s.copies.Add(p.slot+at, b.Address, b.Size)
 		default:
-			s.copies.Add(b.Address, p.slot+at, b.Size)
+			piece{part, s, p.slot + at, b.Address}.add(fetches)
 		}
 		at += b.Size
 	}
-	if s.broken == nil {
-		s.broken = s.space.CopyAll(&s.copies, s.timeout, s.giveUp)
-	}
-	return cmp.Or(err, s.broken)
+	return err
 }

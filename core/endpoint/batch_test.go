@@ -109,3 +109,17 @@ func TestMalformedBatchEndsTheEndpoint(t *testing.T) {
 		})
 	}
 }
+
+func TestShortBlockIsLocatedByItsKeyOnlyInsideItsRegion(t *testing.T) {
+	withPair(t, func(p *pair) {
+		c := p.cache(mostBatchedIfDirect, true, 0) // on a GPU that no driver knows
+		for _, x := range []struct {
+			key, offset, size uint64
+			found             bool
+		}{{c.key, 8, 100, true}, {c.key, c.Size - 99, 100, false}, {c.key, 0, c.Size, false}, {c.key + 8, 8, 100, false}, {0, 8, 100, false}} {
+			b, err := LocateIn(x.key, uintptr(c.Address+x.offset), x.size)
+			require.NoError(t, err)
+			require.Equal(t, x.found, b.GPU != nil, "%+v", x)
+		}
+	})
+}

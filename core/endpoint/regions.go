@@ -27,6 +27,7 @@ const (
 // region is registered memory.
 type region struct {
 	Buffer
+	key    uint64
 	grants int
 
 	mu     sync.Mutex
@@ -41,13 +42,51 @@ func Register(b Buffer, grants int) (key uint64) {
 	for r, taken := (&region{Buffer: b, grants: grants, users: map[*Endpoint]int{}}), true; taken; {
 		// Go's generator is ChaCha8, seeded by the kernel. UCX keeps 0 and all ones for itself.
 		key = wire.MakeKey(1+rand.Uint64N(wire.KeyNumbers-2), b.vendor())
+		r.key = key
 		_, taken = regions.LoadOrStore(key, r)
 	}
 	return key
 }
 
-// hold lets an endpoint use a part of a region until it lets go.
-func hold(tag uint64, a wire.Access, user *Endpoint) (*region, error) {
+// LocateIn is Locate for a buffer that may have been registered with a key. For a KV cache's short blocks
+// it then asks no driver, which would take longer than their bytes do and hold up the copies.
+func LocateIn(key uint64, address uintptr, size uint64) (Buffer, error) {
+	if size < mostBatchedIfDirect && wire.VendorOfKey(key) != wire.Host {
+		if r := regionOf(key); r != nil && r.has(uint64(address), size) {
+			return Buffer{r.GPU, uint64(address), size}, nil
+		}
+	}
+	return Locate(address, size)
+}
+
+func regionOf(key uint64) *region {
+	found, _ := regions.Load(key)
+	r, _ := found.(*region)
+	return r
+}
+
+func (r *region) has(address, size uint64) bool {
+	offset := address - r.Address
+	return offset <= r.Size && size <= r.Size-offset
+}
+
+// hold lets an endpoint use the region with a key until it lets go. It returns nil if there is none.
+func hold(key uint64, user *Endpoint) *region {
+	r := regionOf(key)
+	if r == nil {
+		return nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return nil
+	}
+	r.users[user]++
+	return r
+}
+
+// allow says why an access to a region, which may be nil, is refused.
+func (r *region) allow(tag uint64, a wire.Access) error {
 	grant, verb := MayPut, "a put"
 	switch tag {
 	case wire.TagGet:
@@ -55,23 +94,18 @@ func hold(tag uint64, a wire.Access, user *Endpoint) (*region, error) {
 	case wire.TagAtomic:
 		grant, verb = MayChange, "an atomic"
 	}
-	refusal := "its remote key is not registered, or no longer"
-	if found, known := regions.Load(a.Key); known {
-		r := found.(*region)
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		switch offset := a.Address - r.Address; {
-		case r.closed:
-		case offset > r.Size || a.Size > r.Size-offset:
-			refusal = "that is outside the range of its remote key"
-		case r.grants&grant == 0:
-			refusal = "its remote key does not allow that"
-		default:
-			r.users[user]++
-			return r, nil
-		}
+	var refusal string
+	switch {
+	case r == nil:
+		refusal = "its remote key is not registered, or no longer"
+	case !r.has(a.Address, a.Size):
+		refusal = "that is outside the range of its remote key"
+	case r.grants&grant == 0:
+		refusal = "its remote key does not allow that"
+	default:
+		return nil
 	}
-	return nil, fault.Usage.Errorf("%s of %d bytes at %#x was refused: %s", verb, a.Size, a.Address, refusal)
+	return fault.Usage.Errorf("%s of %d bytes at %#x was refused: %s", verb, a.Size, a.Address, refusal)
 }
 
 func (r *region) letGo(user *Endpoint) {

@@ -9,16 +9,19 @@ import (
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
 
+// tryAccess returns why a responder would refuse one.
+func tryAccess(tag uint64, a wire.Access) error {
+	rs, r := &responder{notify: func(error) {}}, new(Request)
+	_, err := rs.hold(r, tag, a)
+	r.letGo(rs.Endpoint)
+	return err
+}
+
 func TestKeyGrantsItsRangeAndItsAccessUntilDeregistered(t *testing.T) {
 	const start, size = 4096, 100
 	key := Register(Buffer{Address: start, Size: size}, MayGet)
-	user := new(Endpoint)
 	try := func(address, size uint64, tag uint64) error {
-		r, err := hold(tag, wire.Access{Key: key, Address: address, Size: size}, user)
-		if err == nil {
-			r.letGo(user)
-		}
-		return err
+		return tryAccess(tag, wire.Access{Key: key, Address: address, Size: size})
 	}
 	require.NoError(t, try(start, size, wire.TagGet))
 	require.NoError(t, try(start+size-1, 1, wire.TagGet))
@@ -43,11 +46,7 @@ func FuzzRemoteKey(f *testing.F) {
 			return
 		}
 		h.Key ^= key // so that 0 is the right one
-		user := new(Endpoint)
-		r, err := hold(wire.TagGet, h, user)
-		if err == nil {
-			r.letGo(user)
-		}
+		err = tryAccess(wire.TagGet, h)
 		end := h.Address + h.Size
 		require.Equal(t, h.Key == key && start <= h.Address && h.Address <= end && end <= start+size, err == nil, "%+v: %v", h, err)
 	})

@@ -206,7 +206,6 @@ func (rs *responder) handleBatch(tag uint64, header []byte) error {
 		}
 		b, err := rs.hold(r, tag, a)
 		if err != nil {
-			r.letGo(rs.Endpoint)
 			return err
 		}
 		header, rs.several = rest, append(rs.several, b)
@@ -234,15 +233,21 @@ func (rs *responder) claim(tag uint64, a wire.Access) (r *Request, b Buffer, err
 	return r, b, err
 }
 
+// hold lets go of all that the request holds if it refuses an access.
 func (rs *responder) hold(r *Request, tag uint64, a wire.Access) (Buffer, error) {
 	if rs.notify == nil {
 		return Buffer{}, errMalformed
 	}
-	held, err := hold(tag, a, rs.Endpoint)
-	if err != nil {
+	var held *region
+	if last := len(r.regions) - 1; last >= 0 && r.regions[last].key == a.Key { // as in most of a batch
+		held = r.regions[last]
+	} else if held = hold(a.Key, rs.Endpoint); held != nil {
+		r.regions = append(r.regions, held)
+	}
+	if err := held.allow(tag, a); err != nil {
+		r.letGo(rs.Endpoint)
 		return Buffer{}, logged(err)
 	}
-	r.regions = append(r.regions, held)
 	return Buffer{held.GPU, a.Address, a.Size}, nil
 }
 

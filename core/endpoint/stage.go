@@ -2,6 +2,7 @@ package endpoint
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/rand"
 	"time"
 
@@ -20,7 +21,8 @@ const (
 type stage struct {
 	gpu.Pinned
 	space      gpu.Workspace
-	copies     gpu.Batch
+	second     gpu.Workspace // takes turns with it, so that a piece's copies start while the last one's run
+	copies     gpu.Batch     // of the next piece
 	timeout    time.Duration
 	giveUp     func(error)
 	registered map[bool]bool // for receives and for sends
@@ -38,8 +40,8 @@ func (w *worker) stage(g gpu.GPU, size int) (s *stage, err error) {
 	if s = w.stages[key]; s != nil {
 		return s, s.broken
 	}
-	s = &stage{space: gpu.Workspace{GPU: g}, registered: map[bool]bool{}, timeout: w.node.Timeout(), giveUp: w.Fail}
-	w.stages[key], w.spaces = s, append(w.spaces, &s.space)
+	s = &stage{space: gpu.Workspace{GPU: g}, second: gpu.Workspace{GPU: g}, registered: map[bool]bool{}, timeout: w.node.Timeout(), giveUp: w.Fail}
+	w.stages[key], w.spaces = s, append(w.spaces, &s.space, &s.second)
 	if g == nil {
 		s.Pinned, err = gpu.NewPinned(host.Device{}, size)
 		s.space.Hold(s.Close)
@@ -74,13 +76,24 @@ func (s *stage) probe(g gpu.GPU) error {
 	return err
 }
 
-func (s *stage) copy(dst, src uint64, size int) error {
+// start begins the copies of a message's nth piece, and waits for those of the one before.
+func (s *stage) start(n uint64) error {
+	now, before := &s.space, &s.second
+	if n%2 == 1 {
+		now, before = before, now
+	}
+	if s.broken == nil {
+		s.broken = cmp.Or(now.Begin(&s.copies), before.Finish(s.timeout, s.giveUp))
+	}
+	return s.broken
+}
+
+// finish waits for all copies that have begun.
+func (s *stage) finish() error {
 	if s == nil {
 		return nil
 	}
-	if s.broken == nil {
-		s.broken = s.space.Copy(dst, src, uint64(size), s.timeout, s.giveUp)
-	}
+	s.broken = cmp.Or(s.broken, s.space.Finish(s.timeout, s.giveUp), s.second.Finish(s.timeout, s.giveUp))
 	return s.broken
 }
 
@@ -99,5 +112,20 @@ func (s *stage) piece(slot, address, size uint64) piece {
 	return piece{s.Bytes[slot:][:size], s, s.Address + slot, address}
 }
 
-func (p piece) fetch() error { return p.stage.copy(p.slot, p.address, len(p.bytes)) }
-func (p piece) store() error { return p.stage.copy(p.address, p.slot, len(p.bytes)) }
+// add enters the copy that fetches the piece from its buffer, or stores it there.
+func (p piece) add(fetches bool) {
+	if fetches {
+		p.stage.copies.Add(p.slot, p.address, uint64(len(p.bytes)))
+	} else {
+		p.stage.copies.Add(p.address, p.slot, uint64(len(p.bytes)))
+	}
+}
+
+// copy makes that copy by itself, and waits.
+func (p piece) copy(fetches bool) error {
+	if p.stage == nil {
+		return nil
+	}
+	p.add(fetches)
+	return cmp.Or(p.stage.start(0), p.stage.finish())
+}

@@ -99,7 +99,7 @@ func (w *worker) do(t task) (err error) {
 	if err != nil {
 		return err
 	}
-	return w.pipeline(t, shared)
+	return w.carry(t, shared)
 }
 
 func (w *worker) copyShort(t task) error {
@@ -111,8 +111,8 @@ func (w *worker) copyShort(t task) error {
 		p := s.piece(0, t.buffer.Address+uint64(at), uint64(min(len(t.short)-at, wire.MaxInline)))
 		if !t.sends {
 			copy(p.bytes, t.short[at:])
-			err = p.store()
-		} else if err = p.fetch(); err == nil {
+			err = p.copy(false)
+		} else if err = p.copy(true); err == nil {
 			copy(t.short[at:], p.bytes)
 		}
 	}
@@ -161,60 +161,6 @@ func (w *worker) direct(t task, from uint64) (release func()) {
 		})
 	}
 	return release
-}
-
-// pipeline takes a payload from an offset on through the link, with a piece in flight for each slot.
-func (w *worker) pipeline(t task, from uint64) (err error) {
-	b := t.buffer
-	count := (b.Size - from + wire.PieceSize - 1) / wire.PieceSize
-	var s *stage
-	if release := w.direct(t, from); release != nil {
-		defer release()
-	} else if (b.GPU != nil || t.several != nil) && count > 0 {
-		if s, err = w.stage(b.GPU, slots*wire.PieceSize); err != nil {
-			return err
-		}
-		s.register(w.channel, !t.sends)
-	}
-	scattered := cursor{rest: t.several}
-	move := func(p piece) error {
-		if t.several != nil {
-			return w.scatter(p, &scattered, t.sends)
-		} else if t.sends {
-			return p.fetch()
-		}
-		return p.store()
-	}
-	cut := func(n uint64) (*link.Request, piece) {
-		offset := from + n*wire.PieceSize
-		return &w.pieces[n%slots], s.piece(n%slots*wire.PieceSize, b.Address+offset, min(wire.PieceSize, b.Size-offset))
-	}
-	for started, ended := uint64(0), uint64(0); ended < count; ended++ {
-		for ; started < min(count, ended+slots) && err == nil; started++ {
-			if r, p := cut(started); !t.sends {
-				err = w.channel.Receive(r, p.bytes)
-			} else if err = move(p); err == nil {
-				err = w.channel.Send(r, p.bytes, wire.TagPayload)
-			}
-		}
-		r, p := cut(ended)
-		if err == nil {
-			err = await(r)
-		}
-		switch {
-		case err != nil || t.sends:
-		case r.Tag() != wire.TagPayload || r.Size() != len(p.bytes):
-			err = errMalformed
-		default:
-			err = move(p)
-		}
-		if err != nil {
-			w.trouble(err)
-			<-w.channel.Done() // before the buffer's registration goes
-			return err
-		}
-	}
-	return nil
 }
 
 // free follows the end of the channels and of every job.

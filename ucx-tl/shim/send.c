@@ -53,13 +53,15 @@ static ssize_t am_bcopy(uct_ep_h ep, uint8_t id, uct_pack_callback_t pack, void 
 }
 
 // Nothing is asked of a peer for no bytes: UCX has no key for those.
-static ucs_status_t reach_into(struct endpoint *e, int verb, const void *buffer, size_t size, uint64_t address, uct_rkey_t key, struct hl_uct_callback then) {
-    return size == 0 ? UCS_OK : TO_GO(verb, .object = e->go, .buffer = (uintptr_t)buffer, .size = size, .address = address, .key = key, .callback = then);
+static ucs_status_t reach_into(struct endpoint *e, int verb, const void *buffer, size_t size, uct_mem_h own, uint64_t address, uct_rkey_t key,
+                               struct hl_uct_callback then) {
+    return size == 0 ? UCS_OK : TO_GO(verb, .object = e->go, .buffer = (uintptr_t)buffer, .size = size, .own_key = (uintptr_t)own,
+                                      .address = address, .key = key, .callback = then);
 }
 
 static ucs_status_t put_short(uct_ep_h ep, const void *bytes, unsigned size, uint64_t address, uct_rkey_t key) {
     ADMIT(size <= HL_UCT_INLINE);
-    return reach_into(e, HL_UCT_PUT_COPIED, bytes, size, address, key, (struct hl_uct_callback){0});
+    return reach_into(e, HL_UCT_PUT_COPIED, bytes, size, NULL, address, key, (struct hl_uct_callback){0});
 }
 
 static ssize_t put_bcopy(uct_ep_h ep, uct_pack_callback_t pack, void *argument, uint64_t address, uct_rkey_t key) {
@@ -73,7 +75,7 @@ static ucs_status_t get_bcopy(uct_ep_h ep, uct_unpack_callback_t unpack, void *a
     ADMIT(size <= HL_UCT_INLINE);
     void *buffer = malloc(size);
     if (!buffer) return UCS_ERR_NO_MEMORY;
-    ucs_status_t status = reach_into(e, HL_UCT_GET, buffer, size, address, key, (struct hl_uct_callback){(uintptr_t)completion, (uintptr_t)unpack, (uintptr_t)argument});
+    ucs_status_t status = reach_into(e, HL_UCT_GET, buffer, size, NULL, address, key, (struct hl_uct_callback){(uintptr_t)completion, (uintptr_t)unpack, (uintptr_t)argument});
     if (status != UCS_INPROGRESS) free(buffer);
     return status;
 }
@@ -82,7 +84,8 @@ static ucs_status_t get_bcopy(uct_ep_h ep, uct_unpack_callback_t unpack, void *a
     static ucs_status_t name(uct_ep_h ep, const uct_iov_t *part, size_t count, uint64_t address, uct_rkey_t key, uct_completion_t *completion) { \
         ADMIT(count == 0 || (count == 1 && part->count <= 1));                                                                             \
         if (count == 0) return UCS_OK;                                                                                                     \
-        return reach_into(e, verb, part->buffer, part->length * part->count, address, key, (struct hl_uct_callback){.completion = (uintptr_t)completion}); \
+        return reach_into(e, verb, part->buffer, part->length * part->count, part->memh, address, key,                                     \
+                          (struct hl_uct_callback){.completion = (uintptr_t)completion});                                                  \
     }
 
 ZCOPY(put_zcopy, HL_UCT_PUT)

@@ -53,6 +53,7 @@ type Workspace struct {
 	Endless error
 
 	copier Copier
+	begun  bool
 	held   []func()
 }
 
@@ -133,17 +134,31 @@ func (w *Workspace) Copy(dst, src, size uint64, limit time.Duration, giveUp func
 
 // CopyAll is Copy for a batch, which it empties.
 func (w *Workspace) CopyAll(b *Batch, limit time.Duration, giveUp func(error)) error {
+	return cmp.Or(w.Begin(b), w.Finish(limit, giveUp))
+}
+
+// Begin is the half of CopyAll that does not wait. Finish must follow, even after an error.
+func (w *Workspace) Begin(b *Batch) error {
 	defer func() { *b = Batch{b.Dst[:0], b.Src[:0], b.Size[:0]} }()
-	switch len(b.Size) {
-	case 0:
+	if len(b.Size) == 0 {
 		return nil
-	case 1:
-		return w.Copy(b.Dst[0], b.Src[0], b.Size[0], limit, giveUp)
 	}
 	if err := w.open(); err != nil {
 		return err
 	}
-	return cmp.Or(w.copier.StartAll(b), w.finish(limit, giveUp))
+	if w.begun = true; len(b.Size) == 1 {
+		return w.copier.Start(b.Dst[0], b.Src[0], b.Size[0])
+	}
+	return w.copier.StartAll(b)
+}
+
+// Finish is the other half. It does nothing unless copies have begun.
+func (w *Workspace) Finish(limit time.Duration, giveUp func(error)) error {
+	if !w.begun {
+		return nil
+	}
+	w.begun = false
+	return w.finish(limit, giveUp)
 }
 
 func (w *Workspace) finish(limit time.Duration, giveUp func(error)) error {
