@@ -32,7 +32,7 @@ INLINE void begin_errand(const struct launch *l, const struct wiring *w, u32 i, 
     e->opens = ((1u << first) - 1) & ~ring_bits(l), e->goes = e->opens | (x.flags & FOLLOWS ? 1u << (i - 1) : 0);
     e->looks = sends(x.way), e->has_slot = !x.fifo;
     e->task = task_of(l, w, x, before + x.first, 0, (u32)size_in(x));
-    e->task.from = e->task.to = i;
+    e->task.from = e->task.to = i, e->task.does |= crossing(&x);
 }
 
 // A thread looks so often in a turn, unless it is hurried.
@@ -76,7 +76,7 @@ INLINE void carry_errands(struct errands *all, const struct reduction *r, u32 du
     for (; due; due &= due - 1) {
         u32 i = (u32)__builtin_ctz(due), at = 16 * ((THREAD + 96 * i) % THREADS);
         struct task *t = &all->of[i].task;
-        if (at < t->size) carry(&r->element, arithmetic_of(r, t->op, t->does), places_of(t->in, t->src, t->out, t->dst, t->size), at);
+        if (at < t->size) carry(&r->element, arithmetic_of(r, t->op, t->does), places_of(t->in, t->src, t->out, t->dst, t->size), at, t->does & CROSSES_BUS);
     }
 }
 

@@ -5,8 +5,8 @@
 #define ACQUIRE_FENCE()
 #endif
 
-// Beside what a task does: a later phase waits for its end.
-enum { AWAITED = 2 * FINISH };
+// Beside what a task does: a later phase waits for its end, and it has a slot in the host's memory.
+enum { AWAITED = 2 * FINISH, CROSSES_BUS = 4 * FINISH };
 
 // One chunk for a block to move. It has the addresses of what it uses, and 0 for the rest.
 struct task {
@@ -54,9 +54,13 @@ INLINE void give_to(struct task *t, u64 fifo, u64 data, u32 slots, u32 slot_size
     t->out_header = header_at(fifo, slots, chunk), t->out = data + slot_of(chunk, slots) * slot_size, t->given = chunk;
 }
 
+INLINE u32 crossing(const struct transfer *x) { return x->fifo && x->via != ON_GPU && !(x->flags & DIRECT) ? CROSSES_BUS : 0; }
+
 // Follows the wait for a task's slots. A length and a place each cost a read across the bus, so they are read only where they may vary.
 INLINE void plan(struct task *t, const struct launch *l, u32 from, u32 to) {
     t->from = from, t->to = to, t->length = t->size, t->share = t->does & GIVE ? l->transfers[to].packing : 0;
+    if (t->does & TAKE) t->does |= crossing(&l->transfers[from]);
+    if (t->does & GIVE) t->does |= crossing(&l->transfers[to]);
     if (t->does & TAKE && l->transfers[from].packing) t->length = (u32)least(peek(&header_of(t->in_header)->length), t->size);
     if (t->does & TAKE && l->transfers[from].flags & DIRECT) t->in += peek(&header_of(t->in_header)->away);
     if (t->does & GIVE && l->transfers[to].flags & DIRECT) {

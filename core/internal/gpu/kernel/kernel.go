@@ -29,10 +29,11 @@ const ExpertsName = "hetlink_experts"
 const (
 	Threads = 512
 
-	// hostBlocks keep the bus to the host full, and leave most of the GPU to the job. More do not raise its
-	// rate, nor do huge pages. Four would start a few MiB over TCP 5 to 8% sooner, but packing needs all.
+	// hostBlocks keep the bus to the host full, and leave most of the GPU to the job. More do not raise its rate, nor do huge pages.
 	hostBlocks = 16
-	peerBlocks = 32
+	// Blocks share the bus, so their chunks are ready together. With fewer, a short ring's network starts sooner. Four would pack too slowly.
+	earlyBlocks = 8
+	peerBlocks  = 32
 
 	// briefBytes is the most in a phase that is left to one block: a least chunk each way.
 	briefBytes = 128 << 10
@@ -134,6 +135,9 @@ func blocksFor(l *work.Launch) uint32 {
 	}
 	if onGPU > min(l.Ring.Rounds, 1) { // a ring needs both of its FIFOs there
 		return uint32(min(chunks, peerBlocks))
+	}
+	if l.Ring.Rounds == 1 && l.Transfers[work.ToNext].Via == work.Proxied && l.Transfers[work.ToNext].Flags&work.Direct == 0 {
+		return uint32(min(chunks, earlyBlocks))
 	}
 	return uint32(min(chunks, hostBlocks))
 }

@@ -49,7 +49,7 @@ INLINE void run_tasks(const struct launch *l, const struct wiring *w, struct sta
             struct arithmetic m = arithmetic_of(&ledger->reduction, t.op, t.does);
             struct places to = places_of(t.in, t.src, t.out, t.dst, t.size);
             if (t.share || t.length < t.size) saved = carry_packed(tile, e, m, &to, t.length, t.share);
-            if (saved != DAMAGED) carry(e, m, to, 16 * THREAD);
+            if (saved != DAMAGED) carry(e, m, to, 16 * THREAD, t.does & CROSSES_BUS);
         }
         EVERY_THREAD_FENCE();
         BARRIER();

@@ -55,25 +55,26 @@ INLINE vec deliver(const struct element *e, struct arithmetic m, struct places t
     return v;
 }
 
-enum { DEPTH = 8 };
+// Reads that a thread has in flight. If a short piece crossed the host's bus with many, its reads and its writes would hardly overlap.
+enum { DEEP = 8, SHALLOW = 2, LONG_PIECE = 256 << 10 };
 
-// Copies, or sums float32, with no call or branch between its reads, so that twice as many are in flight. Returns where it has stopped.
-INLINE u32 carry_plainly(struct places to, u32 at, u32 stride) {
-    for (; at + (DEPTH - 1) * stride + 16 <= to.size; at += DEPTH * stride) {
-        vec v[DEPTH];
+// Copies, or sums float32, with no call or branch between its reads, so that all are in flight together. Returns where it has stopped.
+INLINE u32 carry_plainly(struct places to, u32 at, u32 stride, u32 depth) {
+    for (; at + (depth - 1) * stride + 16 <= to.size; at += depth * stride) {
+        vec v[DEEP];
         if (to.in)
-            for (u32 i = 0; i < DEPTH; i++) v[i] = load_slot((vec *)(to.in + at + i * stride));
+            for (u32 i = 0; i < depth; i++) v[i] = load_slot((vec *)(to.in + at + i * stride));
         else
-            for (u32 i = 0; i < DEPTH; i++) v[i] = *(vec *)(to.src + at + i * stride);
+            for (u32 i = 0; i < depth; i++) v[i] = *(vec *)(to.src + at + i * stride);
         if (to.in && to.src)
-            UNROLL for (u32 i = 0; i < DEPTH; i++) {
+            UNROLL for (u32 i = 0; i < depth; i++) {
                 vec own = *(vec *)(to.src + at + i * stride);
                 v[i].lo = add_singles(v[i].lo, own.lo), v[i].hi = add_singles(v[i].hi, own.hi);
             }
         if (to.out)
-            for (u32 i = 0; i < DEPTH; i++) store_slot((vec *)(to.out + at + i * stride), v[i]);
+            for (u32 i = 0; i < depth; i++) store_slot((vec *)(to.out + at + i * stride), v[i]);
         if (to.dst)
-            for (u32 i = 0; i < DEPTH; i++) *(vec *)(to.dst + at + i * stride) = v[i];
+            for (u32 i = 0; i < depth; i++) *(vec *)(to.dst + at + i * stride) = v[i];
     }
     return at;
 }
@@ -87,14 +88,15 @@ INLINE struct arithmetic arithmetic_of(const struct reduction *r, u32 op, u32 do
 }
 
 // A thread starts at its own place.
-INLINE void carry(const struct element *e, struct arithmetic m, struct places to, u32 at) {
+INLINE void carry(const struct element *e, struct arithmetic m, struct places to, u32 at, u32 crosses_bus) {
     u32 stride = 16 * THREADS;
     if (to.size <= stride) { // its time is that of its instructions
         deliver(e, m, to, at, fetch(to, at));
         return;
     }
     int is_plain = to.in ? !to.src || m.way == ADD_SINGLES : to.src && m.op < AVG;
-    if (is_plain && ((u64)to.src | (u64)to.dst) % 16 == 0) at = carry_plainly(to, at, stride);
+    if (is_plain && ((u64)to.src | (u64)to.dst) % 16 == 0)
+        at = crosses_bus && to.size < LONG_PIECE ? carry_plainly(to, at, stride, SHALLOW) : carry_plainly(to, at, stride, DEEP);
     for (; at < to.size; at += 4 * stride) {
         // Four reads of each kind in flight for each thread hide the bus's latency.
         struct operands a = fetch(to, at), b = fetch(to, at + stride), c = fetch(to, at + 2 * stride), d = fetch(to, at + 3 * stride);
