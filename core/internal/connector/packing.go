@@ -5,12 +5,16 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/codec"
 	"github.com/hetlink/hetlink/core/internal/gpu/work"
+	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/config"
 )
 
 // leastPacked is the shortest transfer whose chunks may be packed. It is wire format, because a
 // GPU reads a chunk's length only then: that is one more read across the bus for each.
 var leastPacked = [work.Vias]uint64{work.Proxied: 64 << 10, work.Shared: 4 << 20, work.OnGPU: 1<<64 - 1}
+
+// proxyChunks is how many short chunks a second one thread carries over TCP, as measured on a Xeon.
+const proxyChunks = 50_000
 
 // bestShare is that of gradients under autocast.
 const bestShare = 95
@@ -27,8 +31,8 @@ const (
 	hostAtOnce = 2
 )
 
-// Packing returns that of a work.Transfer of so many bytes, of which so many chunks can be on their way at once.
-func (c *Connector) Packing(bytes, chunks uint64) codec.Share {
+// Packing returns that of a work.Transfer of so many bytes, of whose chunks so many can be on their way at once.
+func (c *Connector) Packing(bytes, chunks uint64, piece uint32) codec.Share {
 	switch {
 	case bytes < leastPacked[c.Via()]:
 		return 0
@@ -38,11 +42,18 @@ func (c *Connector) Packing(bytes, chunks uint64) codec.Share {
 		return 0
 	case bytes < leastPacked[work.Shared] && c.Channel().CanPlace(): // its chunks would get too short for RDMA to write in place
 		return 0
+	case c.Via() == work.Proxied && crowdsProxy(piece, c.rate()):
+		return 0
 	}
 	if chunks = min(chunks, uint64(c.FIFO.Slots)); !c.onGPUs {
 		chunks = min(chunks, hostAtOnce)
 	}
 	return breakEven(c.rate(), chunks)
+}
+
+// crowdsProxy reports whether packing would make chunks so short that the proxy's one thread carries them, more slowly than the path would raw ones.
+func crowdsProxy(piece uint32, pathRate float64) bool {
+	return piece > wire.MaxCopied && uint64(piece)*bestShare/256 <= wire.MaxCopied && float64(piece)*proxyChunks < pathRate
 }
 
 func (c *Connector) rate() float64 {

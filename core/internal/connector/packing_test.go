@@ -20,3 +20,10 @@ func TestKernelPacksWhatPaysOnItsPath(t *testing.T) {
 		require.True(t, c.packs <= share && share < c.goesRaw, "%+v: %v", c, share)
 	}
 }
+
+func TestFastPathTakesNoChunksThatPackingLeavesToTheProxy(t *testing.T) {
+	require.True(t, crowdsProxy(64<<10, 20e9))
+	require.False(t, crowdsProxy(64<<10, 1.25e9), "the link is slower than the thread")
+	require.False(t, crowdsProxy(128<<10, 20e9), "they stay long")
+	require.False(t, crowdsProxy(32<<10, 20e9), "the thread carries them anyway")
+}

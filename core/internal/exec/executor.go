@@ -143,12 +143,12 @@ func (e *Executor) fill(s *sched.Schedule, step *sched.Step) {
 		if !c.Stands() {
 			continue
 		}
-		bytes, chunks := l.Ring.Total, uint64(l.Ring.Rounds)*uint64(l.Ring.Width)
+		bytes, chunks, piece := l.Ring.Total, uint64(l.Ring.Rounds)*uint64(l.Ring.Width), l.Ring.Piece
 		if l.Ring.Rounds == 0 {
-			bytes, chunks = t.Bytes(), t.Chunks()
+			bytes, chunks, piece = t.Bytes(), t.Chunks(), t.Piece
 		}
 		if t.Flags&work.Variable == 0 {
-			t.Packing = c.Packing(bytes, chunks)
+			t.Packing = c.Packing(bytes, chunks, piece)
 		}
 		// The ends of a variable transfer may have different limits.
 		if (s.IsProbe || (t.Flags&work.Variable != 0 && !c.Sends)) && bytes > 0 {
