@@ -32,7 +32,9 @@ import (
 type arena struct {
 	host.Device
 	*mem.Segment
-	used atomic.Uint64
+	used    atomic.Uint64
+	refuses atomic.Uint64 // to copy from this address
+	lag     atomic.Int64  // before each copy
 }
 
 const granule = 256 << 10
@@ -72,22 +74,38 @@ func (*arena) Import(h gpu.Handle) (uint64, func(), error) {
 	return binary.LittleEndian.Uint64(h.Bytes[:]), func() {}, nil
 }
 
-type copier struct{}
+// copier copies as late as a GPU may. As under Level Zero, a copy that it has refused never ends.
+type copier struct {
+	gpu     *arena
+	due     [][2][]byte
+	refused bool
+}
 
-func (*arena) NewCopier() (gpu.Copier, error) { return copier{}, nil }
-func (copier) Done() (bool, error)            { return true, nil }
-func (copier) Close()                         {}
+func (a *arena) NewCopier() (gpu.Copier, error) { return &copier{gpu: a}, nil }
+func (*copier) Close()                          {}
+
+func (c *copier) Done() (bool, error) {
+	for _, each := range c.due {
+		time.Sleep(time.Duration(c.gpu.lag.Load()))
+		copy(each[0], each[1])
+	}
+	c.due = c.due[:0]
+	return !c.refused, nil
+}
 
 // batches counts the calls to StartAll.
 var batches atomic.Int64
 
-func (c copier) StartAll(b *gpu.Batch) error {
+func (c *copier) StartAll(b *gpu.Batch) error {
 	batches.Add(1)
 	return b.Each(c.Start)
 }
 
-func (copier) Start(dst, src, size uint64) error {
-	copy(gpu.BytesAt(dst, size), gpu.BytesAt(src, size))
+func (c *copier) Start(dst, src, size uint64) error {
+	if c.refused = src == c.gpu.refuses.Load(); c.refused {
+		return fault.Device.Errorf("out of memory")
+	}
+	c.due = append(c.due, [2][]byte{gpu.BytesAt(dst, size), gpu.BytesAt(src, size)})
 	return nil
 }
 

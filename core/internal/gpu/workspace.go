@@ -146,10 +146,12 @@ func (w *Workspace) Begin(b *Batch) error {
 	if err := w.open(); err != nil {
 		return err
 	}
-	if w.begun = true; len(b.Size) == 1 {
-		return w.copier.Start(b.Dst[0], b.Src[0], b.Size[0])
+	if w.begun = true; len(b.Size) > 1 {
+		return w.copier.StartAll(b)
 	}
-	return w.copier.StartAll(b)
+	err := w.copier.Start(b.Dst[0], b.Src[0], b.Size[0])
+	w.begun = err == nil // one that is refused never ends
+	return err
 }
 
 // Finish is the other half. It does nothing unless copies have begun.

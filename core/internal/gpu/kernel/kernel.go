@@ -136,7 +136,7 @@ func blocksFor(l *work.Launch) uint32 {
 	if onGPU > min(l.Ring.Rounds, 1) { // a ring needs both of its FIFOs there
 		return uint32(min(chunks, peerBlocks))
 	}
-	if l.Ring.Rounds == 1 && l.Transfers[work.ToNext].Via == work.Proxied && l.Transfers[work.ToNext].Flags&work.Direct == 0 {
+	if out := &l.Transfers[work.ToNext]; l.Ring.Rounds == 1 && out.FIFO != 0 && out.Via == work.Proxied && out.Flags&work.Direct == 0 {
 		return uint32(min(chunks, earlyBlocks))
 	}
 	return uint32(min(chunks, hostBlocks))
