@@ -324,6 +324,19 @@ func TestExpertCallsThatDifferAreNamed(t *testing.T) {
 	}
 }
 
+func TestCombineWithWeightsOnOneRankAloneFailsOnBoth(t *testing.T) {
+	t.Parallel()
+	for _, width := range []int{8, 512} { // the first has as many bytes as the weights
+		j := newJob(t)
+		l := j.newLayer(0, 2, width, 3, j.onHosts("ch")...)
+		l.everywhere(9)
+		l.forwardAndBack(counted, 0)
+		l.readyToCombine(withWeights, 0)
+		l.all[1].Flags = 0
+		l.groupFails(l.startAll(false), "different calls", l.all...)
+	}
+}
+
 func TestExpertsNameADeadPeer(t *testing.T) {
 	for _, mode := range []string{"count", "low latency"} {
 		t.Run(mode, func(t *testing.T) {

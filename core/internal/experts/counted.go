@@ -56,11 +56,15 @@ func (p *planner) area(runs []run) area {
 // areaOf takes room for the tails alone.
 func (p *planner) areaOf(runs []run, values work.View) area {
 	tails := work.View{Stride: p.size - p.values}
+	if tails.Stride == p.values {
+		tails.Stride += vector
+	}
 	tails.At = p.take(rowsOf(runs) * tails.Stride)
 	return area{p.fields(values, tails, rowsOf(runs)), runs, tails}
 }
 
-func (a area) parts() [2]work.View { return [2]work.View{a.Values, a.tails} }
+// parts are in the order in which they cross. Tails go first and never have the size of values, so that a rank which expects none notices them.
+func (a area) parts() [2]work.View { return [2]work.View{a.tails, a.Values} }
 
 // cross sends one area's runs, and receives the other's.
 func (p *planner) cross(sent, received area) {
