@@ -49,10 +49,11 @@ func output(t testing.TB, cmd *exec.Cmd) string {
 var portsTried atomic.Int32
 
 // freePort stays below those that the kernel deals out, so that nothing takes it before the program that gets it.
+// It leaves gaps, since each rank under HETLINK_METRICS takes the next port that is free.
 func freePort(t testing.TB) string {
-	const first, count = 10_000, 22_000
+	const first, count, gap = 10_000, 22_000, 17
 	for range count {
-		port := fmt.Sprint(first + (os.Getpid()*997+int(portsTried.Add(1)))%count)
+		port := fmt.Sprint(first + (os.Getpid()*997+gap*int(portsTried.Add(1)))%count)
 		if listener, err := net.Listen("tcp", "127.0.0.1:"+port); err == nil {
 			require.NoError(t, listener.Close())
 			return port
