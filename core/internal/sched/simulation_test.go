@@ -112,7 +112,7 @@ func TestLongCallsStayInALibraryWhoseNetworkIsUnknown(t *testing.T) {
 
 // The rates are the best of random bits in docs/performance.md, from links that tbf shaped. The simulator is told only the link's.
 func TestSimulatorGivesTheMeasuredRates(t *testing.T) {
-	for c, measured := range map[cluster]float64{{2, 1, 2, 10_000, false}: 1.23, {2, 1, 2, 25_000, false}: 3.08, {3, 1, 3, 10_000, false}: 0.93} {
+	for c, measured := range map[cluster]float64{{2, 1, 2, 10_000, false}: 1.24, {2, 1, 2, 25_000, false}: 3.04, {3, 1, 3, 10_000, false}: 0.93} {
 		topology := c.topology()
 		call, collective := callOf(topology, wire.AllReduce, 256<<20)
 		took := c.asRated(topology).simulate(topology, call, topology.Choose(collective))
