@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 
 import torch
@@ -46,8 +47,12 @@ def main():
     print(
         json.dumps({**result, "losses": losses, "gradients": gradients.hexdigest()}) + "\n", end=""
     )
-    dist.barrier()  # or a thread of Gloo's may still hold a tensor when Python ends
+    dist.barrier()
     dist.destroy_process_group()
+    # FSDP keeps Gloo's threads alive, and one that drops a tensor while Python ends aborts.
+    if result["backend"] == "gloo":
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":
