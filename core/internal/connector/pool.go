@@ -2,6 +2,7 @@ package connector
 
 import (
 	"math"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -33,7 +34,8 @@ var pool = struct {
 // worker serves the seats whose GPU has work, and otherwise sleeps.
 type worker struct {
 	bell  *spin.Bell
-	seats int // guarded by the pool's lock
+	roomy bool // it has a core of its own to poll on
+	seats int  // guarded by the pool's lock
 
 	mu     sync.Mutex
 	inbox  []*Seat
@@ -51,6 +53,7 @@ type Seat struct {
 
 	mu       sync.Mutex // held during a turn
 	left     bool
+	lingers  bool
 	launches uint64
 	// By metrics.Now: when anything last happened, and when the next turn and the next check are due.
 	moved, due, checkDue time.Duration
@@ -62,7 +65,7 @@ func Enter(device gpu.Device, proxy *Proxy, client Client) *Seat {
 	defer pool.Unlock()
 	w := pool.workers[device]
 	if w == nil {
-		w = &worker{bell: spin.NewBell()}
+		w = &worker{bell: spin.NewBell(), roomy: runtime.NumCPU() > 2}
 		pool.workers[device] = w
 		go w.run()
 	}
@@ -150,12 +153,17 @@ func (s *Seat) turn(now time.Duration, backoff *spin.Backoff) bool {
 	launches, expected := s.client.Activity() // before the step, which then sees the launch's last flags
 	pumps, timed := len(s.proxy.pumps()) > 0, metrics.Timed.Load()
 	if s.proxy.Step() || woken || launches != s.launches {
+		// A decoding loop pauses a little longer than HotFor, and would wake this thread and the link's readers for each call.
+		if pause := now - s.moved; pause >= spin.HotFor {
+			s.lingers = s.worker.roomy && pause < spin.LingerFor
+		}
 		if s.launches, s.moved = launches, now; pumps {
 			backoff.Reset()
+			backoff.Lingers = s.lingers
 		}
 	}
 	// Stay a moment after the last launch: the next one often follows at once.
-	hot := pumps && now-s.moved < spin.HotFor && backoff.Hot()
+	hot := pumps && now-s.moved < spin.Polling(s.lingers) && backoff.Hot()
 	if s.proxy.Poll(hot); !hot || timed { // or it would contend with the next call
 		s.client.NoticeEnds()
 	}

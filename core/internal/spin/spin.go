@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// HotFor is how long a waiter polls without sleeping.
-const HotFor = 300 * time.Microsecond
+// HotFor is how long a waiter polls without sleeping, and LingerFor how long one that lingers does.
+const HotFor, LingerFor = 300 * time.Microsecond, 2 * time.Millisecond
 
 const (
 	busyFor  = 20 * time.Microsecond // keep the core, and then offer it to other threads
@@ -32,6 +32,7 @@ var silentBells = sync.Pool{New: func() any { return NewBell() }}
 // Backoff paces one polling loop. The zero value is ready; call Reset on
 // progress and before dropping it.
 type Backoff struct {
+	Lingers bool
 	since   time.Time
 	holding bool
 }
@@ -60,7 +61,15 @@ func (b *Backoff) Hot() bool {
 			b.release()
 		}
 	}
-	return b.holding && b.Waited() < HotFor
+	return b.holding && b.Waited() < Polling(b.Lingers)
+}
+
+// Polling returns how long a waiter polls without sleeping.
+func Polling(lingers bool) time.Duration {
+	if lingers {
+		return LingerFor
+	}
+	return HotFor
 }
 
 // Nap returns how long to pause after a wait of so long.
