@@ -88,7 +88,12 @@ func (a *Arguments) check(role string, address *uint64, size uint64) error {
 
 // CheckTransfer also gives the transfer the GPU's addresses for its buffers.
 func (a *Arguments) CheckTransfer(l *work.Transfer) error {
-	return cmp.Or(a.check("send", &l.Src, l.Size), a.check("receive", &l.Dst, l.Size))
+	inPlace, err := l.Src == l.Dst, a.check("send", &l.Src, l.Size)
+	if inPlace {
+		l.Dst = l.Src
+		return err
+	}
+	return cmp.Or(err, a.check("receive", &l.Dst, l.Size))
 }
 
 // checkBuffers passes over the transfers whose buffers lie in those of the first two, if the GPU has the program's addresses for these.
