@@ -123,9 +123,6 @@ func (p piece) add(fetches bool) {
 
 // copy makes that copy by itself, and waits.
 func (p piece) copy(fetches bool) error {
-	if p.stage == nil {
-		return nil
-	}
 	p.add(fetches)
 	return cmp.Or(p.stage.start(0), p.stage.finish())
 }

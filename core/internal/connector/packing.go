@@ -42,13 +42,15 @@ func (c *Connector) Packing(bytes, chunks uint64, piece uint32) codec.Share {
 		return 0
 	case bytes < leastPacked[work.Shared] && c.Channel().CanPlace(): // its chunks would get too short for RDMA to write in place
 		return 0
-	case c.Via() == work.Proxied && crowdsProxy(piece, c.rate()):
+	}
+	rate := c.rate()
+	if c.Via() == work.Proxied && crowdsProxy(piece, rate) {
 		return 0
 	}
 	if chunks = min(chunks, uint64(c.FIFO.Slots)); !c.onGPUs {
 		chunks = min(chunks, hostAtOnce)
 	}
-	return breakEven(c.rate(), chunks)
+	return breakEven(rate, chunks)
 }
 
 // crowdsProxy reports whether packing would make chunks so short that the proxy's one thread carries them, more slowly than the path would raw ones.

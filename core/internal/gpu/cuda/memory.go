@@ -7,6 +7,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver"
+	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/sys"
 )
 
@@ -152,7 +153,7 @@ func (context) Import(h gpu.Handle) (uint64, func(), error) {
 func (context) DMABuf(address, size uint64) (gpu.DMABuf, error) {
 	page, fd := uint64(os.Getpagesize()), new(int32)
 	offset := address % page
-	err := cuRangeHandle.Call(driver.Ptr(fd), uintptr(address-offset), uintptr((offset+size+page-1)/page*page), rangeHandleDMABuf, 0)
+	err := cuRangeHandle.Call(driver.Ptr(fd), uintptr(address-offset), uintptr(wire.RoundUp(offset+size, page)), rangeHandleDMABuf, 0)
 	return gpu.DMABuf{FD: int(*fd), Offset: offset}, err
 }
 

@@ -123,7 +123,7 @@ func (e *exporter) Lend(ctx context.Context, size uint64) (address uint64, span 
 }
 
 func (e *exporter) lendNew(size uint64) (address uint64, span wire.Span, err error) {
-	if address, err = e.space.Alloc((size + gpu.Granule - 1) / gpu.Granule * gpu.Granule); err == nil {
+	if address, err = e.space.Alloc(wire.RoundUp(size, gpu.Granule)); err == nil {
 		span, err = e.register(address, size)
 	}
 	return address, span, err
