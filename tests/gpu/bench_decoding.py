@@ -12,7 +12,7 @@ from turns import Job, Jobs
 LANES = ("tcp", "shm")
 ENVS = {"Socket": launch.nccl_socket()}
 ENVS |= {lane: launch.islands("aabb", lane, **launch.ON_SOCKETS) for lane in LANES}
-TURNS = 5  # for each of ROUNDS jobs: Python has most of a token's time, and differs between both
+TURNS = 10  # for each of ROUNDS jobs: Python has most of a token's time, and differs between both
 
 
 def rates(jobs: list[tuple[str, Job]], folder: str) -> dict[str, list[float]]:

@@ -1,27 +1,17 @@
 """An expert layer between two ranks: hetlink.ep, beside all-to-all calls on NCCL's Socket."""
 
-import statistics
-from collections import defaultdict
-
 import launch
 from bench_collectives import Times
 from bench_grid import SOCKETS
-from contenders import MIB, PRELOAD, ROUNDS, line
-from turns import Job, Jobs
+from contenders import MIB, PRELOAD, line, medians
+from turns import Jobs
 
 PARTS = ("dispatch", "combine", "graph")
 BARE = ("dispatch", "again", "combine")  # the second is a dispatch with a handle
 
 
-def medians(jobs: dict[str, Job]) -> dict[str, Times]:
-    """The jobs take turns, and a round counts with its slowest rank."""
-    times: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in jobs}
-    for _ in range(ROUNDS):
-        for name, job in jobs.items():
-            ranks = job.play(f"timed_experts.py {'buffer' if name in PRELOAD else 'all-to-all'}")
-            for part in ranks[0]:
-                times[name][part].append(max(rank[part] for rank in ranks))
-    return {name: {p: statistics.median(t) for p, t in job.items()} for name, job in times.items()}
+def script(name: str) -> str:
+    return f"timed_experts.py {'buffer' if name in PRELOAD else 'all-to-all'}"
 
 
 def report(times: dict[str, Times]) -> None:
@@ -44,7 +34,7 @@ def main() -> None:
     with launch.mps(), Jobs() as jobs:
         started = {name: jobs.start(2, env) for name, env in envs.items()}
         jobs.warm_up()
-        report(medians(started))
+        report(medians(started, lambda name: started[name].play(script(name))))
     for lane in PRELOAD:
         launch.assert_carried(started[lane].results.result(), lane, 1000 * MIB)
 

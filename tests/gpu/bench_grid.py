@@ -1,13 +1,11 @@
 """Every collective at every size, as a share of the time on the best-tuned NCCL Socket."""
 
-import statistics
 import tempfile
-from collections import defaultdict
 
 import chart
 import launch
 from bench_collectives import tuned_socket
-from contenders import KIB, MIB, ROUNDS, TUNINGS, label, line
+from contenders import KIB, MIB, TUNINGS, label, line, medians
 
 SIZES = [8, 512, 8 * KIB, 64 * KIB, 512 * KIB, 4 * MIB, 32 * MIB, 256 * MIB]
 LAYOUTS = {2: {"1 + 1": "ab"}, 4: {"2 + 2": "aabb", "3 + 1": "aaba"}}
@@ -21,20 +19,14 @@ def run(script: str, ranks: int, env: launch.Env, *args: object) -> list[launch.
         return launch.run([script, folder, *map(str, args)], ranks, env)
 
 
-def medians(ranks: int, envs: dict[str, launch.Env]) -> dict[str, dict[Cell, float]]:
-    """The jobs take turns, and a round counts with its slowest rank."""
-    times: dict[str, dict[Cell, list[float]]] = {name: defaultdict(list) for name in envs}
-    for _ in range(ROUNDS):
-        for name, env in envs.items():
-            results = run("timed_grid.py", ranks, env, *SIZES)
-            if lane := env(0).get("HETLINK_LANES"):
-                launch.assert_carried(results, lane, max(SIZES))
-            for size, row in results[0]["times"].items():
-                for call in row:
-                    times[name][call, int(size)].append(
-                        max(r["times"][size][call] for r in results)
-                    )
-    return {name: {c: statistics.median(t) for c, t in job.items()} for name, job in times.items()}
+def play(ranks: int, env: launch.Env) -> list[dict[Cell, float]]:
+    results = run("timed_grid.py", ranks, env, *SIZES)
+    if lane := env(0).get("HETLINK_LANES"):
+        launch.assert_carried(results, lane, max(SIZES))
+    return [
+        {(call, int(size)): took for size, row in r["times"].items() for call, took in row.items()}
+        for r in results
+    ]
 
 
 def measure(ranks: int) -> dict[str, chart.Grid]:
@@ -45,7 +37,8 @@ def measure(ranks: int) -> dict[str, chart.Grid]:
     }
     if ranks == 2:
         ours["Net plugin, tcp"] = launch.net_plugin("tcp")
-    times = medians(ranks, SOCKETS | ours)
+    envs = SOCKETS | ours
+    times = medians(envs, lambda name: play(ranks, envs[name]))
     best = {cell: min(times[x][cell] for x in SOCKETS) for cell in times["default"]}
     print(line(f"Socket, {ranks}: µs", [label(size) for size in SIZES]))
     for call in dict.fromkeys(call for call, _ in best):

@@ -18,7 +18,8 @@ def main() -> None:
     dist.init_process_group(sys.argv[1])
     torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
     torch.manual_seed(dist.get_rank())
-    replica = Transformer(VOCABULARY, LENGTH, 768, 12, 12).cuda()
+    with torch.device("cuda"):
+        replica = Transformer(VOCABULARY, LENGTH, 768, 12, 12)
     model = DistributedDataParallel(replica, broadcast_buffers=False)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     tokens = torch.randint(VOCABULARY, (BATCH, LENGTH + 1), device="cuda")
