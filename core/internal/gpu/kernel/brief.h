@@ -76,7 +76,7 @@ INLINE void carry_errands(struct errands *all, const struct reduction *r, u32 du
     for (; due; due &= due - 1) {
         u32 i = (u32)__builtin_ctz(due), at = 16 * ((THREAD + 96 * i) % THREADS);
         struct task *t = &all->of[i].task;
-        if (at < t->size) carry(&r->element, arithmetic_of(r, t->op, t->does), places_of(t->in, t->src, t->out, t->dst, t->size), at, t->does & CROSSES_BUS);
+        if (at < t->size) carry(&r->element, arithmetic_of(r, t->op, t->does), places_of(t->in, t->src, t->out, t->dst, t->size), at, t->does & CROSSES_BUS, 0);
     }
 }
 

@@ -31,9 +31,9 @@ const (
 
 	// hostBlocks keep the bus to the host full, and leave most of the GPU to the job. More do not raise its rate, nor do huge pages.
 	hostBlocks = 16
-	// Blocks share the bus, so their chunks are ready together. With fewer, a short ring's network starts sooner. Four would pack too slowly.
-	earlyBlocks = 8
-	peerBlocks  = 32
+	// Blocks share the bus, so their chunks are ready together. With fewer, a ring's network waits less for each. Only long packing needs more.
+	leanBlocks = 8
+	peerBlocks = 32
 
 	// briefBytes is the most in a phase that is left to one block: a least chunk each way.
 	briefBytes = 128 << 10
@@ -116,6 +116,9 @@ func (a *Arguments) Prepare(from *work.Launch) error {
 	}
 	a.Launch = *from
 	l := &a.Launch
+	if out := &l.Transfers[work.ToNext]; l.Ring.Rounds > 0 && out.FIFO != 0 && out.Via == work.Proxied && out.Flags&work.Direct == 0 {
+		l.Ring.Lean = leanBlocks
+	}
 	if l.Brief, a.Blocks = 0, blocksFor(l); isBrief(l) {
 		l.Brief, a.Blocks = 1, 1
 	}
@@ -141,8 +144,8 @@ func blocksFor(l *work.Launch) uint32 {
 	if onGPU > min(l.Ring.Rounds, 1) { // a ring needs both of its FIFOs there
 		return uint32(min(chunks, peerBlocks))
 	}
-	if out := &l.Transfers[work.ToNext]; l.Ring.Rounds == 1 && out.FIFO != 0 && out.Via == work.Proxied && out.Flags&work.Direct == 0 {
-		return uint32(min(chunks, earlyBlocks))
+	if l.Ring.Lean > 0 && (l.Ring.Rounds == 1 || l.Transfers[work.ToNext].Packing == 0) {
+		return uint32(min(chunks, leanBlocks))
 	}
 	return uint32(min(chunks, hostBlocks))
 }

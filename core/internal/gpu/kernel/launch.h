@@ -37,8 +37,8 @@ INLINE void settle(const struct launch *l, struct status *status, struct state *
 
 // The block moves one chunk after another.
 INLINE void run_tasks(const struct launch *l, const struct wiring *w, struct status *status, struct state *state, struct ledger *ledger, struct tile *tile) {
-    for (u32 turn = 0;;) {
-        if (THREAD == 0) ledger->task = ledger->aborted ? task_at(l, 0, 0, 0, 0) : l->ring.rounds ? next_item(l, status, state, ledger->at, turn++) : claim(l, w, status, state, &ledger->front);
+    for (u32 turn = 0, is_spare = 0;;) {
+        if (THREAD == 0) ledger->task = ledger->aborted || is_spare ? task_at(l, 0, 0, 0, 0) : l->ring.rounds ? next_item(l, status, state, ledger->at, turn++) : claim(l, w, status, state, &ledger->front);
         BARRIER();
         struct task t = ledger->task;
         if (!t.does) return;
@@ -49,11 +49,12 @@ INLINE void run_tasks(const struct launch *l, const struct wiring *w, struct sta
             struct arithmetic m = arithmetic_of(&ledger->reduction, t.op, t.does);
             struct places to = places_of(t.in, t.src, t.out, t.dst, t.size);
             if (t.share || t.length < t.size) saved = carry_packed(tile, e, m, &to, t.length, t.share);
-            if (saved != DAMAGED) carry(e, m, to, 16 * THREAD, t.does & CROSSES_BUS);
+            if (saved != DAMAGED) carry(e, m, to, 16 * THREAD, t.does & CROSSES_BUS, l->ring.lean);
         }
         EVERY_THREAD_FENCE();
         BARRIER();
         if (THREAD == 0) settle(l, status, state, ledger, saved);
+        is_spare = l->ring.lean && BLOCK >= l->ring.lean && t.does & GIVE && !saved;
     }
 }
 

@@ -21,7 +21,7 @@ struct ring {
     u64 src_start, dst_start, total, segment;
     u32 piece, items, rounds, width, steps, segments, first, takes, gives;
     u32 until[PHASES], does[PHASES];
-    u32 hasty, notices, unused;
+    u32 hasty, notices, lean;
 };
 
 struct transfer {

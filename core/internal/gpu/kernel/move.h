@@ -88,7 +88,7 @@ INLINE struct arithmetic arithmetic_of(const struct reduction *r, u32 op, u32 do
 }
 
 // A thread starts at its own place.
-INLINE void carry(const struct element *e, struct arithmetic m, struct places to, u32 at, u32 crosses_bus) {
+INLINE void carry(const struct element *e, struct arithmetic m, struct places to, u32 at, u32 crosses_bus, u32 lean) {
     u32 stride = 16 * THREADS;
     if (to.size <= stride) { // its time is that of its instructions
         deliver(e, m, to, at, fetch(to, at));
@@ -96,7 +96,7 @@ INLINE void carry(const struct element *e, struct arithmetic m, struct places to
     }
     int is_plain = to.in ? !to.src || m.way == ADD_SINGLES : to.src && m.op < AVG;
     if (is_plain && ((u64)to.src | (u64)to.dst) % 16 == 0)
-        at = crosses_bus && to.size < LONG_PIECE ? carry_plainly(to, at, stride, SHALLOW) : carry_plainly(to, at, stride, DEEP);
+        at = crosses_bus && (lean || to.size < LONG_PIECE) ? carry_plainly(to, at, stride, SHALLOW) : carry_plainly(to, at, stride, DEEP);
     for (; at < to.size; at += 4 * stride) {
         // Four reads of each kind in flight for each thread hide the bus's latency.
         struct operands a = fetch(to, at), b = fetch(to, at + stride), c = fetch(to, at + 2 * stride), d = fetch(to, at + 3 * stride);

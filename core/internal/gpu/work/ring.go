@@ -41,7 +41,9 @@ type Ring struct {
 	Takes, Gives         uint32         // steps of a round that do so: the last and the first ones
 	Until, Does          [Phases]uint32 // steps before Until[i] do Does[i]
 	Hasty                uint32         // it leaves the wait for its last chunk to the next
-	Notices, _           uint32
+	Notices              uint32
+	// Lean is for the kernel's queue to set. Unless it is 0, the ring reads the bus shallowly, and blocks beyond so many end once they have sent a raw chunk.
+	Lean uint32
 }
 
 // Item is one piece of one step.
