@@ -82,7 +82,7 @@ func TestWhoPacksByDefault(t *testing.T) {
 		kinds     []harness.Kind
 		packs     []bool
 	}{
-		{"tcp", "", mixed, []bool{true, false, true}},
+		{"tcp", "", mixed, []bool{true, false, false}},
 		{"shm", "", mixed, []bool{true, false, false}},
 		{"ipc", "HETLINK_PACK=on", []harness.Kind{harness.SimCUDA, harness.SimCUDA}, []bool{false, false}},
 		{"tcp", "HETLINK_PACK=off", mixed[1:], []bool{false, false}},
@@ -99,6 +99,25 @@ func TestWhoPacksByDefault(t *testing.T) {
 			j.finish()
 		})
 	}
+}
+
+func TestCPUsPackAcrossACable(t *testing.T) {
+	t.Parallel()
+	j := newJob(t)
+	ends := j.newHosts(2)
+	cable(ends[0], ends[1], 0, 0, ipv4)
+	for _, h := range ends {
+		h.add(harness.Host)
+	}
+	j.join().packsTo("tcp", 0.4, func() { j.sendsRound(func(int) []byte { return reference.Autocast(9<<20, 1) }) })
+}
+
+// A ring of several rounds starts with blocks for packing, which end at a raw chunk.
+func TestLongRingThatDoesNotPackEndsOnFewerBlocks(t *testing.T) {
+	t.Parallel()
+	j := newJob(t, harness.Lanes("tcp"), "HETLINK_PACK=on", algorithm("ring")).join(harness.SimCUDA, harness.SimROCm6, harness.SimXPU)
+	require.Equal(t, []float64{1, 1, 1}, j.packedShares("tcp", func() { j.allGather(uint8s, 9<<20+7, layout{}) }))
+	j.finish()
 }
 
 func TestRankThatDoesNotPackStillUnpacks(t *testing.T) {
@@ -143,7 +162,7 @@ func TestGraphsPackWhateverEachReplayHas(t *testing.T) {
 }
 
 func TestChannelsPackGPUAndHostBuffers(t *testing.T) {
-	j := newJob(t, harness.Lanes("tcp"))
+	j := newJob(t, harness.Lanes("tcp"), "HETLINK_PACK=on")
 	a, b := j.connect(j.add(harness.SimCUDA), j.add(harness.Host))
 	data := reference.Autocast(3_000_001, 1)
 	j.packsTo("tcp", 0.4, func() {

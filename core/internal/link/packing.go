@@ -5,6 +5,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/codec"
 	"github.com/hetlink/hetlink/core/internal/wire"
+	"github.com/hetlink/hetlink/internal/config"
 )
 
 // How large chunks travel packed. Each connection's writer packs the chunk that it has taken, and
@@ -30,9 +31,10 @@ func giveBack(r **room) {
 	}
 }
 
-// couldPack is false for shared memory and RDMA, where a copy or no copy beats any codec.
+// couldPack is false for shared memory and RDMA, where a copy or no copy beats any codec. Loopback is a copy too, and even trials would lengthen its slowest calls.
 func (s *connection) couldPack(f *frame) bool {
-	return f.request != nil && f.Length >= leastPacked && !f.request.Final && !s.info.Local && s.rail == nil
+	return f.request != nil && f.Length >= leastPacked && !f.request.Final && !s.info.Local && s.rail == nil &&
+		(s.link.trials.wish == config.On || !s.origin.IsLoopback())
 }
 
 // pack replaces the current frame's payload, of which nothing has been written, if it packs. The caller holds writing.
