@@ -16,6 +16,7 @@ type poller struct {
 	others    atomic.Pointer[[]*connection] // the connections that such a caller may read too
 	reminder  *time.Timer                   // runs remind
 	reminding bool
+	assisted  bool // since the reminder was set
 }
 
 // poll sends what waits for a poller and reads the primary, which saves wake-ups.
@@ -80,6 +81,7 @@ func (po *poller) assist() {
 	l := po.link
 	l.mu.Lock()
 	s := l.striper.seizeBulk()
+	po.assisted = true
 	po.due.Store(s != nil && l.striper.bulk.Len() > 0)
 	l.unlock()
 	if s != nil {
@@ -116,7 +118,7 @@ func (po *poller) unlockForPoller() {
 
 func (po *poller) expectPoll() {
 	if !po.reminding {
-		po.reminding = true
+		po.reminding, po.assisted = true, false
 		po.reminder.Reset(pollerGrace)
 	}
 }
@@ -129,7 +131,11 @@ func (po *poller) remind() {
 	if po.reminding = false; l.frames.urgent.Len() > 0 {
 		po.polled.Store(false) // so that the next frames do not wait too
 	}
-	l.striper.releaseBulk()
+	if po.assisted && l.striper.bulk.Len() > 0 { // a writer would take the core of a poller that is still at work
+		po.expectPoll()
+	} else {
+		l.striper.releaseBulk()
+	}
 }
 
 // rest gives the connections back to their goroutines.

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/hetlink/hetlink/core/internal/lane"
 )
 
 // With this time-out, no heartbeat comes to the rescue.
@@ -135,6 +137,24 @@ func TestChunksLeftToAPollerThatStopsStillArrive(t *testing.T) {
 			require.NoError(p, errors.Join(received.Sleep(p.ctx), sent.Sleep(p.ctx)))
 		}
 	})
+}
+
+func TestNoWriterIsCalledWhileACrowdedPollerIsAtWork(t *testing.T) {
+	l := &link{node: &presence{crowded: true}}
+	po, s := &l.poller, &connection{link: l, idle: true, work: lane.NewBell()}
+	po.link, po.reminder = l, time.NewTimer(endless)
+	l.striper.link, l.striper.bulky = l, []*connection{s}
+	l.striper.bulk.Push(new(Channel))
+	s.writing.Lock() // so that the chunk stays
+	defer s.writing.Unlock()
+
+	po.expectPoll()
+	po.assist()
+	po.remind()
+	require.True(t, s.idle)
+	require.True(t, po.reminding, "the poller may stop without a word")
+	po.remind()
+	require.False(t, s.idle)
 }
 
 func TestRestReleasesChunksThatWereLeftToThePoller(t *testing.T) {
