@@ -42,6 +42,8 @@ def main() -> None:
     with launch.mps(), tempfile.TemporaryDirectory() as folder, Jobs() as jobs:
         started = [(name, jobs.start(4, env)) for _ in range(ROUNDS) for name, env in ENVS.items()]
         decoder.save(folder)
+        for _, job in started:  # all at once, since loading takes longer than the turns
+            job.tell(f"timed_decoding.py {folder}")
         jobs.warm_up()
         report(rates(started, folder))
     for name, job in started:

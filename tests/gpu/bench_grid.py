@@ -1,6 +1,7 @@
 """Every collective at every size, as a share of the time on the best-tuned NCCL Socket."""
 
 import tempfile
+from collections import defaultdict
 
 import chart
 import launch
