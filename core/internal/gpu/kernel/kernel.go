@@ -88,7 +88,8 @@ func (a *Arguments) check(role string, address *uint64, size uint64) error {
 
 // CheckTransfer also gives the transfer the GPU's addresses for its buffers.
 func (a *Arguments) CheckTransfer(l *work.Transfer) error {
-	inPlace, err := l.Src == l.Dst, a.check("send", &l.Src, l.Size)
+	inPlace := l.Src == l.Dst
+	err := a.check("send", &l.Src, l.Size)
 	if inPlace {
 		l.Dst = l.Src
 		return err

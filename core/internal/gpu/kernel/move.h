@@ -56,6 +56,7 @@ INLINE vec deliver(const struct element *e, struct arithmetic m, struct places t
 }
 
 // Reads that a thread has in flight. If a short piece crossed the host's bus with many, its reads and its writes would hardly overlap.
+// A lean ring's long pieces would all be ready late.
 enum { DEEP = 8, SHALLOW = 2, LONG_PIECE = 256 << 10 };
 
 // Copies, or sums float32, with no call or branch between its reads, so that all are in flight together. Returns where it has stopped.
