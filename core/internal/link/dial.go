@@ -11,6 +11,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/fault"
+	"github.com/hetlink/hetlink/internal/logging"
 	"github.com/hetlink/hetlink/internal/sys"
 )
 
@@ -107,6 +108,8 @@ func (n *Node) linkTo(ctx context.Context, to wire.Address, t target, o DialOpti
 const (
 	ownChance   = 400 * time.Millisecond // for a connection, before the peer's link will do
 	peersChance = time.Second            // for the peer's link, once dialing has failed
+	// railsChance replaces ownChance if only the new link would have rails. One SYN that is lost must not cost a job its RDMA.
+	railsChance = 4 * time.Second
 )
 
 // meet returns the first connection of a new link, or else a link of the peer's.
@@ -131,12 +134,14 @@ func (n *Node) meet(ctx context.Context, to wire.Address, o DialOptions) (won ha
 		if result != nil && (waited < ownChance || connected.Load() > 0) {
 			continue
 		}
-		if theirs = n.linkFrom(to.Node); theirs != nil {
+		onRail := n.nics != 0 && to.NICs != 0 && result != nil && waited < railsChance
+		if theirs = n.linkFrom(to.Node, onRail); theirs != nil {
 			if cancel(); result != nil {
 				if late := <-result; late.Err == nil {
 					return late, nil
 				}
 			}
+			logging.Log.Info("cannot reach a peer in time; using the link that it has dialed", "peer", theirs.name, "lane", theirs.conns.current().Name)
 			return handshake.Attempt{}, theirs
 		}
 		if result == nil && (!mayAsk || waited >= peersChance || ctx.Err() != nil) {
@@ -151,11 +156,11 @@ func (n *Node) meet(ctx context.Context, to wire.Address, o DialOptions) (won ha
 
 // linkFrom returns a working link that a process has dialed, if any. A peer that lies
 // about who it is gains nothing, since it must still prove the listener's secret for each channel.
-func (n *Node) linkFrom(node uint64) *link {
+func (n *Node) linkFrom(node uint64, onRail bool) *link {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, l := range n.accepted {
-		if node != 0 && l.paths.caller.Load() == node && l.conns.primary.Load() != nil {
+		if node != 0 && l.paths.caller.Load() == node && l.conns.primary.Load() != nil && (!onRail || l.conns.isOnRail()) {
 			return l
 		}
 	}

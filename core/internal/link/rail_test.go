@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
 	"github.com/hetlink/hetlink/core/internal/gpu/driver/drivertest"
@@ -18,6 +19,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/lane/tcp"
 	"github.com/hetlink/hetlink/core/internal/mem"
 	"github.com/hetlink/hetlink/core/internal/metrics"
+	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/config"
 	"github.com/hetlink/hetlink/internal/fault"
 	"github.com/hetlink/hetlink/tests/reference"
@@ -25,6 +27,10 @@ import (
 
 // onRails returns two nodes with Soft-RoCE in the guest, and elsewhere with two simulated NICs each.
 func onRails(t *testing.T, crowded bool) *pair {
+	return onRailsOver(t, crowded, tcp.Lane{Interfaces: "=lo"})
+}
+
+func onRailsOver(t *testing.T, crowded bool, below lane.Lane) *pair {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	t.Cleanup(cancel)
 	p := &pair{T: t, ctx: ctx}
@@ -32,13 +38,34 @@ func onRails(t *testing.T, crowded bool) *pair {
 		drivertest.UseNICs(t, fmt.Sprint("10.0.0.", i+1), fmt.Sprint("10.1.0.", i+1))
 		fast, err := rdma.New(config.RDMA{GIDIndex: -1, AckTimeout: 15, Retries: 6, ECE: true, Relaxed: true}, time.Minute)
 		require.NoError(t, err)
-		p.nodes[i], err = newNode([]lane.Lane{fast, tcp.Lane{Interfaces: "=lo"}}, handshake.Options{Timeout: patient}, config.Auto)
+		p.nodes[i], err = newNode([]lane.Lane{fast, below}, handshake.Options{Timeout: patient}, config.Auto)
 		require.NoError(t, err)
 		p.nodes[i].crowded = crowded
 		t.Cleanup(p.nodes[i].Close)
 	}
 	p.listener = p.nodes[1].Listen()
 	return p
+}
+
+// tardy is slow to start a link that would have rails, as if its first SYN were lost.
+type tardy struct{ tcp.Lane }
+
+func (l tardy) Addrs(to wire.Address) []unix.Sockaddr {
+	if to.NICs != 0 {
+		time.Sleep(2 * ownChance)
+	}
+	return l.Lane.Addrs(to)
+}
+
+func TestRDMAIsNotGivenUpForAPeersLinkWithoutRails(t *testing.T) {
+	p := onRailsOver(t, false, tardy{tcp.Lane{Interfaces: "=lo"}})
+	root := p.nodes[0].Listen().Address()
+	root.NICs = 0
+	first, err := p.nodes[1].Dial(p.ctx, root)
+	require.NoError(t, err)
+	require.False(t, first.CanPlace())
+	dialed, _ := p.connect()
+	require.True(t, dialed.CanPlace())
 }
 
 func (p *pair) registered(c *Channel, size int, receives bool) ([]byte, func()) {
