@@ -107,9 +107,28 @@ type copyAttributes struct {
 	flags uint32
 }
 
-// CopyAll makes one call from CUDA 12.8 on. Unlike a kernel of ours, the copy engines neither take
+// Driver 580 has failed a whole context on batches of over a hundred copies of odd sizes. Short ones of aligned copies have passed.
+const mostInBatch, batchAlign = 32, 256
+
+// CopyAll makes few calls from CUDA 12.8 on. Unlike a kernel of ours, the copy engines neither take
 // multiprocessors from the job nor wait for its kernels, and no module has to load in mid-job.
-func (c context) CopyAll(b *gpu.Batch, stream uintptr) error {
+func (c context) CopyAll(b *gpu.Batch, stream uintptr) (err error) {
+	for from := 0; from < len(b.Size) && err == nil; from += mostInBatch {
+		to := min(from+mostInBatch, len(b.Size))
+		if part := (gpu.Batch{Dst: b.Dst[from:to], Src: b.Src[from:to], Size: b.Size[from:to]}); !startBatch(part, stream) {
+			err = part.Each(func(dst, src, size uint64) error { return c.Copy(dst, src, size, stream) })
+		}
+	}
+	return err
+}
+
+// startBatch reports whether one call has taken all the copies.
+func startBatch(b gpu.Batch, stream uintptr) bool {
+	for i, size := range b.Size {
+		if (b.Dst[i]|b.Src[i]|size)%batchAlign != 0 {
+			return false
+		}
+	}
 	s := driver.Borrow()
 	defer s.Return()
 	q := driver.As[struct {
@@ -117,11 +136,8 @@ func (c context) CopyAll(b *gpu.Batch, stream uintptr) error {
 		from, failed uintptr
 	}](s)
 	q.order, q.flags = inStreamOrder, overlapsCompute
-	if cuMemcpyBatch.Exists() && cuMemcpyBatch.Status(driver.Ptr(&b.Dst[0]), driver.Ptr(&b.Src[0]), driver.Ptr(&b.Size[0]), uintptr(len(b.Size)),
-		driver.Ptr(&q.copyAttributes), driver.Ptr(&q.from), 1, driver.Ptr(&q.failed), stream) == 0 {
-		return nil
-	}
-	return b.Each(func(dst, src, size uint64) error { return c.Copy(dst, src, size, stream) })
+	return cuMemcpyBatch.Exists() && cuMemcpyBatch.Status(driver.Ptr(&b.Dst[0]), driver.Ptr(&b.Src[0]), driver.Ptr(&b.Size[0]), uintptr(len(b.Size)),
+		driver.Ptr(&q.copyAttributes), driver.Ptr(&q.from), 1, driver.Ptr(&q.failed), stream) == 0
 }
 
 func (context) Export(base uint64, h *gpu.Handle) (func(), error) {
