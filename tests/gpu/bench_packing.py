@@ -33,7 +33,7 @@ TCP, SHM, NET = PRELOAD["tcp"], PRELOAD["shm"], PLUGIN["tcp"]
 ISLANDS = Contender("preload tcp", launch.islands("aabb", "tcp", **launch.IN_LIBRARY), "tcp")
 CASES = {
     "shaped": Case([0, 1], [10, 25], [TCP, NET], trains=True),
-    "loopback": Case([0, 0], [0], [TCP, unpacked(TCP), NET, unpacked(NET), SHM, unpacked(SHM)]),
+    "loopback": Case([0, 0], [0], [TCP, unpacked(TCP), NET, SHM, unpacked(SHM)]),
     "three": Case([0, 1, 2], [10], [TCP], [TUNED[1]]),
     "islands": Case([0, 0, 1, 1], [10], [ISLANDS, unpacked(ISLANDS)], [TUNED[1]]),
 }
