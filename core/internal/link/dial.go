@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -125,7 +126,7 @@ func (n *Node) meet(ctx context.Context, to wire.Address, o DialOptions) (won ha
 	for waited := time.Duration(0); ; {
 		select {
 		case won = <-result:
-			if result = nil; won.Err == nil || errors.Is(won.Err, fault.Usage) {
+			if result = nil; won.Err == nil || errors.Is(won.Err, fault.Usage) || ctx.Err() != nil { // later dials would keep to a link that this one took
 				return won, nil
 			}
 		case <-ticker.C:
@@ -134,14 +135,15 @@ func (n *Node) meet(ctx context.Context, to wire.Address, o DialOptions) (won ha
 		if result != nil && (waited < ownChance || connected.Load() > 0) {
 			continue
 		}
-		onRail := n.nics != 0 && to.NICs != 0 && result != nil && waited < railsChance
-		if theirs = n.linkFrom(to.Node, onRail); theirs != nil {
+		mayDoWithoutRails := n.nics == 0 || to.NICs == 0 || result == nil || waited >= railsChance
+		if theirs = n.linkFrom(to.Node); theirs != nil && (mayDoWithoutRails || theirs.conns.isOnRail()) {
 			if cancel(); result != nil {
 				if late := <-result; late.Err == nil {
 					return late, nil
 				}
 			}
-			logging.Log.Info("cannot reach a peer in time; using the link that it has dialed", "peer", theirs.name, "lane", theirs.conns.current().Name)
+			logging.Log.Info("cannot reach a peer; using the link that it has dialed", "peer", theirs.name, "lane", theirs.conns.current().Name,
+				"cause", cmp.Or(won.Err, handshake.ErrNoAnswer))
 			return handshake.Attempt{}, theirs
 		}
 		if result == nil && (!mayAsk || waited >= peersChance || ctx.Err() != nil) {
@@ -154,15 +156,15 @@ func (n *Node) meet(ctx context.Context, to wire.Address, o DialOptions) (won ha
 	}
 }
 
-// linkFrom returns a working link that a process has dialed, if any. A peer that lies
+// linkFrom returns a working link that a process has dialed, if any, and one on a rail if it can. A peer that lies
 // about who it is gains nothing, since it must still prove the listener's secret for each channel.
-func (n *Node) linkFrom(node uint64, onRail bool) *link {
+func (n *Node) linkFrom(node uint64) (best *link) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, l := range n.accepted {
-		if node != 0 && l.paths.caller.Load() == node && l.conns.primary.Load() != nil && (!onRail || l.conns.isOnRail()) {
-			return l
+		if node != 0 && l.paths.caller.Load() == node && l.conns.primary.Load() != nil && (best == nil || l.conns.isOnRail()) {
+			best = l
 		}
 	}
-	return nil
+	return best
 }

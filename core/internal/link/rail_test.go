@@ -64,6 +64,10 @@ func TestRDMAIsNotGivenUpForAPeersLinkWithoutRails(t *testing.T) {
 	first, err := p.nodes[1].Dial(p.ctx, root)
 	require.NoError(t, err)
 	require.False(t, first.CanPlace())
+	givenUp, cancel := context.WithCancel(p.ctx)
+	cancel()
+	_, err = p.nodes[0].Dial(givenUp, p.listener.Address())
+	require.Error(t, err)
 	dialed, _ := p.connect()
 	require.True(t, dialed.CanPlace())
 }
