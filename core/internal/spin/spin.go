@@ -11,8 +11,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// HotFor is how long a waiter polls without sleeping, and LingerFor how long one that lingers does.
-const HotFor, LingerFor = 300 * time.Microsecond, 2 * time.Millisecond
+// How long a waiter polls without sleeping, and how long one that lingers does.
+const (
+	HotFor    = 300 * time.Microsecond
+	LingerFor = 2 * time.Millisecond
+)
 
 const (
 	busyFor  = 20 * time.Microsecond // keep the core, and then offer it to other threads
