@@ -2,7 +2,6 @@ package connector
 
 import (
 	"math"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -65,7 +64,7 @@ func Enter(device gpu.Device, proxy *Proxy, client Client) *Seat {
 	defer pool.Unlock()
 	w := pool.workers[device]
 	if w == nil {
-		w = &worker{bell: spin.NewBell(), roomy: runtime.NumCPU() > 2}
+		w = &worker{bell: spin.NewBell(), roomy: !spin.Crowded()}
 		pool.workers[device] = w
 		go w.run()
 	}

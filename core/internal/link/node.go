@@ -13,6 +13,7 @@ import (
 	"github.com/hetlink/hetlink/core/internal/handshake"
 	"github.com/hetlink/hetlink/core/internal/lane"
 	"github.com/hetlink/hetlink/core/internal/lane/all"
+	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
 	"github.com/hetlink/hetlink/internal/config"
 	"github.com/hetlink/hetlink/internal/report"
@@ -65,7 +66,7 @@ func NewNode(cfg config.Config) (*Node, error) {
 
 func newNode(lanes []lane.Lane, o handshake.Options, pack config.Switch) (_ *Node, err error) {
 	n := &Node{presence: &presence{
-		crowded:         runtime.NumCPU() <= 2,
+		crowded:         spin.Crowded(),
 		bulkConnections: min(max(runtime.NumCPU()/2, 2), 8), // on 16 cores, a long send takes three quarters longer with four
 		pack:            pack,
 		listeners:       map[uint64]*Listener{},

@@ -67,6 +67,9 @@ func (b *Backoff) Hot() bool {
 	return b.holding && b.Waited() < Polling(b.Lingers)
 }
 
+// Crowded reports whether the process has too few cores for other threads beside those that poll.
+func Crowded() bool { return runtime.NumCPU() <= 2 }
+
 // Polling returns how long a waiter polls without sleeping.
 func Polling(lingers bool) time.Duration {
 	if lingers {
