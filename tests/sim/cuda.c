@@ -174,7 +174,7 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstr
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) { return IN_CONTEXT(sim_copy(GPU, stream, to, from, size)); }
 
 // Its copies have no order, so they run backwards. The fault is a platform that refuses it.
-// Driver 580 has failed the context on long batches of odd copies, so one that is either ends the process.
+// Long batches of odd copies are suspected of failing a context under driver 580, so one that is either ends the process.
 CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *attributes, size_t *firsts, size_t kinds,
                             size_t *failed, CUstream stream) {
     int order = kinds == 1 && *firsts == 0 ? (int)attributes->srcAccessOrder : 0;
