@@ -117,7 +117,8 @@ func (r *Request) Size() uint64 { return r.size }
 // Wait polls, at least once, and then sleeps until the request is done. If ctx
 // ends first, the buffer still belongs to the channel.
 func (r *Request) Wait(ctx context.Context) error {
-	var backoff spin.Backoff
+	// With few cores the poller moves the chunks itself, and goroutines that took over in mid-message would double its time.
+	backoff := spin.Backoff{Lingers: spin.Crowded() && r.buffer.Size > wire.MaxCopied}
 	defer backoff.Reset()
 	for channel := r.endpoint.Messages(); !r.Done() && channel != nil; backoff.Pause() {
 		if channel.Poll(); r.Done() {
