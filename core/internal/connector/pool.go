@@ -52,7 +52,6 @@ type Seat struct {
 
 	mu       sync.Mutex // held during a turn
 	left     bool
-	lingers  bool
 	launches uint64
 	// By metrics.Now: when anything last happened, and when the next turn and the next check are due.
 	moved, due, checkDue time.Duration
@@ -153,16 +152,15 @@ func (s *Seat) turn(now time.Duration, backoff *spin.Backoff) bool {
 	pumps, timed := len(s.proxy.pumps()) > 0, metrics.Timed.Load()
 	if s.proxy.Step() || woken || launches != s.launches {
 		// A decoding loop pauses a little longer than HotFor, and would wake this thread and the link's readers for each call.
-		if pause := now - s.moved; pause >= spin.HotFor {
-			s.lingers = s.worker.roomy && pause < spin.LingerFor
+		if pause := now - s.moved; pumps && pause >= spin.HotFor {
+			backoff.Lingers = s.worker.roomy && pause < spin.LingerFor
 		}
 		if s.launches, s.moved = launches, now; pumps {
 			backoff.Reset()
-			backoff.Lingers = s.lingers
 		}
 	}
 	// Stay a moment after the last launch: the next one often follows at once.
-	hot := pumps && now-s.moved < spin.Polling(s.lingers) && backoff.Hot()
+	hot := pumps && now-s.moved < backoff.Polling() && backoff.Hot()
 	if s.proxy.Poll(hot); !hot || timed { // or it would contend with the next call
 		s.client.NoticeEnds()
 	}

@@ -64,15 +64,15 @@ func (b *Backoff) Hot() bool {
 			b.release()
 		}
 	}
-	return b.holding && b.Waited() < Polling(b.Lingers)
+	return b.holding && b.Waited() < b.Polling()
 }
 
 // Crowded reports whether the process has too few cores for other threads beside those that poll.
 func Crowded() bool { return runtime.NumCPU() <= 2 }
 
-// Polling returns how long a waiter polls without sleeping.
-func Polling(lingers bool) time.Duration {
-	if lingers {
+// Polling returns how long the waiter polls without sleeping.
+func (b *Backoff) Polling() time.Duration {
+	if b.Lingers {
 		return LingerFor
 	}
 	return HotFor
