@@ -174,7 +174,7 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstr
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) { return IN_CONTEXT(sim_copy(GPU, stream, to, from, size)); }
 
 // Its copies have no order, so they run backwards. The fault is a platform that refuses it.
-// Long batches of odd copies are suspected of failing a context under driver 580, so one that is either ends the process.
+// Long batches of odd copies fail a context under driver 580. The bounds are unknown, so one that is long or odd ends the process.
 CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *attributes, size_t *firsts, size_t kinds,
                             size_t *failed, CUstream stream) {
     int order = kinds == 1 && *firsts == 0 ? (int)attributes->srcAccessOrder : 0;

@@ -107,7 +107,7 @@ type copyAttributes struct {
 	flags uint32
 }
 
-// Under driver 580 a context has failed during batches of over a hundred copies of odd sizes, which are the suspected cause. Short ones of aligned copies have passed.
+// Under driver 580, long batches of odd copies to the GPU fail the context or hang. Neither short nor aligned ones have, so a batch is both.
 const mostInBatch, batchAlign = 32, 256
 
 // CopyAll makes few calls from CUDA 12.8 on. Unlike a kernel of ours, the copy engines neither take
