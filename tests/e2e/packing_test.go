@@ -113,7 +113,7 @@ func TestCPUsPackAcrossACable(t *testing.T) {
 }
 
 // A ring of several rounds starts with blocks for packing, which end at a raw chunk.
-func TestLongRingThatDoesNotPackEndsOnFewerBlocks(t *testing.T) {
+func TestLongRingIsRightWhenItsSpareBlocksEnd(t *testing.T) {
 	t.Parallel()
 	j := newJob(t, harness.Lanes("tcp"), "HETLINK_PACK=on", algorithm("ring")).join(harness.SimCUDA, harness.SimROCm6, harness.SimXPU)
 	require.Equal(t, []float64{1, 1, 1}, j.packedShares("tcp", func() { j.allGather(uint8s, 9<<20+7, layout{}) }))

@@ -88,3 +88,16 @@ func TestPTXWritesSlotsInWholeVectors(t *testing.T) {
 	require.Zero(t, countOf(kernel.Main.PTX(), "st.u64")+countOf(kernel.Main.PTX(), "st.global.u64"))
 	require.Positive(t, countOf(kernel.Main.PTX(), "st.v2.u64"))
 }
+
+func TestLongRingOverAProxyTakesFewerBlocksUnlessItPacks(t *testing.T) {
+	blocks := func(out work.Transfer) uint32 {
+		l, a := work.Launch{Ring: work.Ring{Rounds: 64, Width: 8}}, new(kernel.Arguments)
+		l.Transfers[work.ToNext] = out
+		require.NoError(t, a.Prepare(&l))
+		return a.Blocks
+	}
+	usual := blocks(work.Transfer{FIFO: 1, Via: work.Shared})
+	require.Less(t, blocks(work.Transfer{FIFO: 1, Via: work.Proxied}), usual)
+	require.Equal(t, usual, blocks(work.Transfer{FIFO: 1, Via: work.Proxied, Packing: 1}))
+	require.Equal(t, usual, blocks(work.Transfer{FIFO: 1, Via: work.Proxied, Flags: work.Direct}))
+}
