@@ -20,13 +20,23 @@ func TestKVCachePassesBetweenVendors(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct {
 		ucx
-		scenario, lane, fault string
+		scenario, lane string
 	}{
-		{ucx22, "kv_gets cuda rocm", "tcp", ""}, {ucx22, "kv_puts xpu cuda", "shm", ""}, {ucx22, "kv_gets host xpu", "shm", ""},
-		{ucx20, "kv_puts rocm host", "tcp", ""}, {ucx20, "kv_gets cuda cuda", "shm", "no-batches"}, {ucx16, "kv_puts cuda rocm", "shm", ""},
+		{ucx22, "kv_gets cuda rocm", "tcp"}, {ucx22, "kv_puts xpu cuda", "shm"}, {ucx22, "kv_gets host xpu", "shm"},
+		{ucx20, "kv_puts rocm host", "tcp"}, {ucx20, "kv_gets cuda cuda", "shm"}, {ucx16, "kv_puts cuda rocm", "shm"},
 	} {
-		out := c.run(t, c.scenario, harness.Lanes(c.lane), "SIM_FAULT="+c.fault)
+		out := c.run(t, c.scenario, harness.Lanes(c.lane))
 		require.InDelta(t, kvTotal, sentIn(t, out, c.lane), kvTotal/100, c.scenario)
+	}
+}
+
+// The block that two pieces share is short in each, and the simulated driver ends a process that batches a short copy.
+func TestLongKVBlocksPassWithAndWithoutCUDAsBatches(t *testing.T) {
+	t.Parallel()
+	const total = 2 * 2000 * 33001
+	for _, fault := range []string{"", "no-batches"} {
+		out := ucx20.run(t, "kv_puts cuda cuda", harness.Lanes("shm"), "KV_LAYERS=1", "KV_BLOCK=33001", "SIM_FAULT="+fault)
+		require.InDelta(t, total, sentIn(t, out, "shm"), total/100, fault)
 	}
 }
 

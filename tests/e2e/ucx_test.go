@@ -196,7 +196,7 @@ func TestGPUUCX(t *testing.T) {
 		require.Greater(t, sentIn(t, u.run(t, "sizes cuda cuda", env...), lane), sizesTotal*99/100)
 		require.Greater(t, sentIn(t, u.run(t, "passive cuda cuda", env...), lane), 14_000_000)
 		for _, scenario := range []string{"kv_gets", "kv_puts"} {
-			for _, block := range []string{"KV_BLOCK=9001", "KV_BLOCK=9216"} { // copied singly, and in batches
+			for _, block := range []string{"KV_BLOCK=9001", "KV_BLOCK=9216", "KV_BLOCK=32769"} { // only the longest go in batches
 				require.Greater(t, sentIn(t, u.run(t, scenario+" cuda cuda", append(env, block, "KV_WITHOUT_ERRORS=1")...), lane), kvTotal/3) // IPC takes only the whole layers
 			}
 		}

@@ -174,14 +174,14 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstr
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) { return IN_CONTEXT(sim_copy(GPU, stream, to, from, size)); }
 
 // Its copies have no order, so they run backwards. The fault is a platform that refuses it.
-// Long batches of odd copies fail a context under driver 580. The bounds are unknown, so one that is long or odd ends the process.
+// Under driver 580, batches of short copies can fail the context, and long batches can hang. Either ends the process.
 CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t count, CUmemcpyAttributes *attributes, size_t *firsts, size_t kinds,
                             size_t *failed, CUstream stream) {
     int order = kinds == 1 && *firsts == 0 ? (int)attributes->srcAccessOrder : 0;
     int result = !stream || !count || order < 1 || order > 3 || sim_capture_of(stream, NULL) || sim_has_fault("no-batches") ? SIM_INVALID : SIM_OK;
     *failed = SIZE_MAX;
     for (size_t i = 0; i < count; i++)
-        if (i == 32 || (to[i] | from[i] | sizes[i]) % 256) abort();
+        if (i == 32 || sizes[i] < 32 << 10) abort();
     for (size_t i = count; !result && i-- > 0;)
         if ((result = sizes[i] ? IN_CONTEXT(sim_copy_in_batch(GPU, stream, to[i], from[i], sizes[i], i + 1 < count)) : SIM_INVALID)) *failed = i;
     return result;

@@ -86,20 +86,18 @@ func seesHostMemory(b *bench) {
 
 // Pieces of any length and alignment go to the GPU in reverse order, and come back the same way.
 func copiesBatches(b *bench) {
-	for _, unit := range []uint64{1, 256} { // a driver may batch only aligned copies
-		copiesBatchOf(b, unit)
-	}
+	copiesBatchOf(b, 40, 1)
+	copiesBatchOf(b, 12, 32<<10-100) // a driver may batch only the long ones
 }
 
-func copiesBatchOf(b *bench, unit uint64) {
-	const pieces = 40
-	stride := room / 2 / pieces / unit
+func copiesBatchOf(b *bench, pieces, least uint64) {
+	stride := room / 2 / (pieces + 1)
 	sent, back := b.stage.Bytes[:room/2], b.stage.Bytes[room/2:]
-	copy(sent, reference.Noise(len(sent), int(unit)))
+	copy(sent, reference.Noise(len(sent), int(least)))
 	want := bytes.Clone(back)
 	var there, home gpu.Batch
-	for i := range uint64(pieces) {
-		at, size, onGPU := unit*(i*stride+i%3), unit*(1+i*i*i%(stride-4)), b.dst+unit*((pieces-i)*stride+i%5)
+	for i := range pieces {
+		at, size, onGPU := i*stride+i%3, least+i*i*i%(stride-least-4), b.dst+(pieces-i)*stride+i%5
 		there.Add(onGPU, b.stage.Address+at, size)
 		home.Add(b.stage.Address+room/2+at, onGPU, size)
 		copy(want[at:], sent[at:][:size])

@@ -107,28 +107,28 @@ type copyAttributes struct {
 	flags uint32
 }
 
-// Under driver 580, long batches of odd copies to the GPU fail the context or hang. Neither short nor aligned ones have, so a batch is both.
-const mostInBatch, batchAlign = 32, 256
+// Driver 580 takes another path for copies below about 24 KiB. Batches with those, on two streams, have failed the context. Very long batches are reported to hang.
+const leastBatched, mostInBatch = 32 << 10, 32
 
 // CopyAll makes few calls from CUDA 12.8 on. Unlike a kernel of ours, the copy engines neither take
 // multiprocessors from the job nor wait for its kernels, and no module has to load in mid-job.
-func (c context) CopyAll(b *gpu.Batch, stream uintptr) (err error) {
-	for from := 0; from < len(b.Size) && err == nil; from += mostInBatch {
-		to := min(from+mostInBatch, len(b.Size))
-		if part := (gpu.Batch{Dst: b.Dst[from:to], Src: b.Src[from:to], Size: b.Size[from:to]}); !startBatch(part, stream) {
-			err = part.Each(func(dst, src, size uint64) error { return c.Copy(dst, src, size, stream) })
+func (c context) CopyAll(b *gpu.Batch, stream uintptr) error {
+	alone := func(dst, src, size uint64) error { return c.Copy(dst, src, size, stream) }
+	for from, to := 0, 0; from < len(b.Size); from = to {
+		for to = from + 1; to < min(from+mostInBatch, len(b.Size)) && min(b.Size[from], b.Size[to]) >= leastBatched; {
+			to++
+		}
+		if part := (gpu.Batch{Dst: b.Dst[from:to], Src: b.Src[from:to], Size: b.Size[from:to]}); to == from+1 || !startBatch(part, stream) {
+			if err := part.Each(alone); err != nil {
+				return err
+			}
 		}
 	}
-	return err
+	return nil
 }
 
 // startBatch reports whether one call has taken all the copies.
 func startBatch(b gpu.Batch, stream uintptr) bool {
-	for i, size := range b.Size {
-		if (b.Dst[i]|b.Src[i]|size)%batchAlign != 0 {
-			return false
-		}
-	}
 	s := driver.Borrow()
 	defer s.Return()
 	q := driver.As[struct {
