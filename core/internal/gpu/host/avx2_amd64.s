@@ -18,31 +18,47 @@
 // ROUTINE runs if AX names it. Its operation takes Y0 and Y1 and leaves Y0.
 // The CPU's own prefetcher stops at each page, so this looks further ahead.
 // That gains a fifth from memory, and costs a little if all three buffers are in the cache.
-#define ROUTINE(name, loop, skip, operation) \
+#define ROUTINE(name, loop, skip, operation, watch, end) \
 	CMPQ       AX, name;       \
 	JNE        skip;           \
 loop:                              \
-	PREFETCHT0 1024(SI)(BX*1); \
-	PREFETCHT0 1024(DX)(BX*1); \
-	PREFETCHT0 1024(DI)(BX*1); \
+	PREFETCHT0 1536(SI)(BX*1); \
+	PREFETCHT0 1536(DX)(BX*1); \
+	PREFETCHT0 1536(DI)(BX*1); \
 	VECTOR(0, operation);      \
-	DECQ       CX;             \
-	JZ         done;           \
+	watch(Y4);                 \
 	VECTOR(32, operation);     \
+	watch(Y5);                 \
 	ADDQ       $64, BX;        \
-	NEXT(loop);                \
+	CMPQ       BX, R8;         \
+	JB         loop;           \
+	JMP        end;            \
 skip:
 
 #define PLAIN(instruction) instruction Y1, Y0, Y0
 
-// These make every NaN all ones but the sign.
-#define CANONICAL(compare, shift, blend) \
-	compare $3, Y0, Y0, Y2; \
-	shift   $1, Y2, Y3;     \
-	blend   Y2, Y3, Y0, Y0
+// These note a NaN in Y0. All ones is a NaN too, so the note stays.
+#define WATCH32(seen) VCMPPS $3, Y0, seen, seen
+#define WATCH64(seen) VCMPPD $3, Y0, seen, seen
+#define IGNORE(seen)
 
-#define SINGLES(operation) operation; CANONICAL(VCMPPS, VPSRLD, VBLENDVPS)
-#define DOUBLES(operation) operation; CANONICAL(VCMPPD, VPSRLQ, VBLENDVPD)
+#define SINGLES(name, loop, skip, operation) ROUTINE(name, loop, skip, operation, WATCH32, singles)
+#define DOUBLES(name, loop, skip, operation) ROUTINE(name, loop, skip, operation, WATCH64, doubles)
+#define INTEGERS(name, loop, skip, instruction) ROUTINE(name, loop, skip, PLAIN(instruction), IGNORE, done)
+
+// CANONICAL makes every NaN all ones but the sign, if any was seen. In the first pass that would slow all sums by up to 8%.
+#define CANONICAL(loop, compare, shift, blend) \
+	VPOR    Y4, Y5, Y4;         \
+	VPTEST  Y4, Y4;             \
+	JZ      done;               \
+loop:                               \
+	VMOVDQU (DI), Y0;           \
+	compare $3, Y0, Y0, Y2;     \
+	shift   $1, Y2, Y3;         \
+	blend   Y2, Y3, Y0, Y0;     \
+	VMOVDQU Y0, (DI);           \
+	ADDQ    $32, DI;            \
+	NEXT(loop)
 
 // The instruction returns its second operand for a NaN or for two zeros. So a
 // NaN is first replaced by the other operand, and then both orders are merged.
@@ -83,28 +99,37 @@ TEXT ·runAVX2(SB), NOSPLIT, $0-40
 	CASE($const_narrowF16, narrowF16)
 	CASE($const_widenBF16, widenBF16)
 	CASE($const_narrowBF16, narrowBF16)
-	XORQ BX, BX
-	ROUTINE($const_addF32, a0, b0, SINGLES(PLAIN(VADDPS)))
-	ROUTINE($const_mulF32, a1, b1, SINGLES(PLAIN(VMULPS)))
-	ROUTINE($const_maxF32, a2, b2, SINGLES(EXTREME(VCMPPS, VBLENDVPS, VMAXPS, VPAND)))
-	ROUTINE($const_minF32, a3, b3, SINGLES(EXTREME(VCMPPS, VBLENDVPS, VMINPS, VPOR)))
-	ROUTINE($const_addF64, a4, b4, DOUBLES(PLAIN(VADDPD)))
-	ROUTINE($const_mulF64, a5, b5, DOUBLES(PLAIN(VMULPD)))
-	ROUTINE($const_maxF64, a6, b6, DOUBLES(EXTREME(VCMPPD, VBLENDVPD, VMAXPD, VPAND)))
-	ROUTINE($const_minF64, a7, b7, DOUBLES(EXTREME(VCMPPD, VBLENDVPD, VMINPD, VPOR)))
-	ROUTINE($const_addI8, a8, b8, PLAIN(VPADDB))
-	ROUTINE($const_maxI8, a9, b9, PLAIN(VPMAXSB))
-	ROUTINE($const_minI8, a10, b10, PLAIN(VPMINSB))
-	ROUTINE($const_maxU8, a11, b11, PLAIN(VPMAXUB))
-	ROUTINE($const_minU8, a12, b12, PLAIN(VPMINUB))
-	ROUTINE($const_addI32, a13, b13, PLAIN(VPADDD))
-	ROUTINE($const_mulI32, a14, b14, PLAIN(VPMULLD))
-	ROUTINE($const_maxI32, a15, b15, PLAIN(VPMAXSD))
-	ROUTINE($const_minI32, a16, b16, PLAIN(VPMINSD))
-	ROUTINE($const_maxU32, a17, b17, PLAIN(VPMAXUD))
-	ROUTINE($const_minU32, a18, b18, PLAIN(VPMINUD))
-	ROUTINE($const_addI64, a19, b19, PLAIN(VPADDQ))
+	XORQ   BX, BX
+	IMUL3Q $32, CX, R8
+	VPXOR  Y4, Y4, Y4
+	VPXOR  Y5, Y5, Y5
+	SINGLES($const_addF32, a0, b0, PLAIN(VADDPS))
+	SINGLES($const_mulF32, a1, b1, PLAIN(VMULPS))
+	SINGLES($const_maxF32, a2, b2, EXTREME(VCMPPS, VBLENDVPS, VMAXPS, VPAND))
+	SINGLES($const_minF32, a3, b3, EXTREME(VCMPPS, VBLENDVPS, VMINPS, VPOR))
+	DOUBLES($const_addF64, a4, b4, PLAIN(VADDPD))
+	DOUBLES($const_mulF64, a5, b5, PLAIN(VMULPD))
+	DOUBLES($const_maxF64, a6, b6, EXTREME(VCMPPD, VBLENDVPD, VMAXPD, VPAND))
+	DOUBLES($const_minF64, a7, b7, EXTREME(VCMPPD, VBLENDVPD, VMINPD, VPOR))
+	INTEGERS($const_addI8, a8, b8, VPADDB)
+	INTEGERS($const_maxI8, a9, b9, VPMAXSB)
+	INTEGERS($const_minI8, a10, b10, VPMINSB)
+	INTEGERS($const_maxU8, a11, b11, VPMAXUB)
+	INTEGERS($const_minU8, a12, b12, VPMINUB)
+	INTEGERS($const_addI32, a13, b13, VPADDD)
+	INTEGERS($const_mulI32, a14, b14, VPMULLD)
+	INTEGERS($const_maxI32, a15, b15, VPMAXSD)
+	INTEGERS($const_minI32, a16, b16, VPMINSD)
+	INTEGERS($const_maxU32, a17, b17, VPMAXUD)
+	INTEGERS($const_minU32, a18, b18, VPMINUD)
+	INTEGERS($const_addI64, a19, b19, VPADDQ)
 	UNDEF
+
+singles:
+	CANONICAL(a22, VCMPPS, VPSRLD, VBLENDVPS)
+
+doubles:
+	CANONICAL(a23, VCMPPD, VPSRLQ, VBLENDVPD)
 
 done:
 	VZEROUPPER

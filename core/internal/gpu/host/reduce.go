@@ -118,7 +118,7 @@ const vectorSize = 32
 // Every CPU with AVX2 has F16C too.
 var hasAVX2 = cpu.X86.HasAVX2
 
-// The routines of avx2_amd64.s. Each takes a count above 0. To scale, y is one factor, and conversions ignore it.
+// The routines of avx2_amd64.s. Each takes an even count above 0. To scale, y is one factor, and conversions ignore it.
 const (
 	addF32 = iota
 	mulF32
@@ -149,13 +149,12 @@ const (
 	none
 )
 
-// inVectors has a routine do the whole vectors at the start of x, if it can, and returns how many elements that was.
+// inVectors has a routine do the pairs of vectors at the start of x, if it can, and returns how many elements that was.
 func inVectors[To, From any](routine int, dst []To, x []From, y unsafe.Pointer) (done int) {
 	each := vectorSize / int(max(unsafe.Sizeof(dst[0]), unsafe.Sizeof(x[0])))
-	if !hasAVX2 || routine == none || len(x) < each {
+	if done = len(x) - len(x)%(2*each); !hasAVX2 || routine == none || done == 0 {
 		return 0
 	}
-	done = len(x) / each * each
 	runAVX2(routine, start(dst[:done]), start(x), y, done/each)
 	return done
 }

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"math"
 	"runtime"
 	"slices"
 	"testing"
@@ -24,6 +25,25 @@ func TestSumsKeepSubnormalsOnAThreadThatFlushesThem(t *testing.T) {
 	restoreFloats(before)
 	require.Equal(t, slices.Repeat([]uint32{6}, 11), sum)
 	require.Equal(t, flushing, after, "the thread has its own mode back")
+}
+
+func TestALoneNaNGetsTheOneCodeWhereverItIs(t *testing.T) {
+	loneNaN[uint32](t, wire.Float32, 0xffc0_0123, math.MaxInt32)
+	loneNaN[uint64](t, wire.Float64, 0xfff8_0000_0000_0123, math.MaxInt64)
+}
+
+func loneNaN[T uint32 | uint64](t *testing.T, of wire.Type, nan, code T) {
+	const count = 5*vectorSize/4 + 3
+	for _, op := range []wire.Op{wire.Sum, wire.Prod, wire.Max, wire.Min} {
+		var p work.Reduction
+		p.SetReduction(of, op, 2)
+		for at := range count {
+			x, want := make([]T, count), make([]T, count)
+			x[at], want[at] = nan, code
+			reduce(&p, 0, view[byte](x), view[byte](x), view[byte](x))
+			require.Equal(t, want, x, "operation %v", op)
+		}
+	}
 }
 
 // BenchmarkSum compares the float32 sum with a copy of as many bytes, in turns.
