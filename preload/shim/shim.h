@@ -33,7 +33,7 @@ static inline void *in_cell(void *cell) { return __atomic_load_n((void **)((uint
 int hl_not_built(const char *name);
 
 // vendor.c
-void *hl_vendor_symbol(const char *name, void **cache); // NULL if there is none
+void *hl_find_vendor_symbol(const char *name, void **cache);
 int hl_no_vendor(const char *name, const void *comm);
 bool hl_adopt_vendor(void *address); // reports whether that lies in the vendor's library
 
@@ -51,7 +51,18 @@ void *hl_screen(int number, uintptr_t *registers, uintptr_t *stack);
 
 // NCCL calls its own exports. While this is positive, those calls go straight back.
 extern __thread int hl_in_vendor;
-int hl_left_vendor(int result);
+
+// These two are inline because every forwarded call pays for them.
+static inline int hl_left_vendor(int result) {
+    hl_in_vendor--;
+    if (result != NCCL_SUCCESS && result != NCCL_IN_PROGRESS) hl_set_error(""); // the vendor's is now the last
+    return result;
+}
+
+// Returns NULL if there is none.
+static inline void *hl_vendor_symbol(const char *name, void **cache) {
+    return __atomic_load_n(cache, __ATOMIC_RELAXED) ?: hl_find_vendor_symbol(name, cache);
+}
 
 // Returns what the vendor's function of this name does, if there is one.
 #define TRY_VENDOR(name, args)                                  \

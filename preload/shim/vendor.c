@@ -44,9 +44,9 @@ bool hl_adopt_vendor(void *address) {
     return is_one;
 }
 
-void *hl_vendor_symbol(const char *name, void **cache) {
-    void *symbol = __atomic_load_n(cache, __ATOMIC_RELAXED), *handle;
-    if (!symbol && (handle = find_library())) __atomic_store_n(cache, symbol = hl_dlsym(handle, name), __ATOMIC_RELAXED);
+void *hl_find_vendor_symbol(const char *name, void **cache) {
+    void *handle = find_library(), *symbol = handle ? hl_dlsym(handle, name) : NULL;
+    if (symbol) __atomic_store_n(cache, symbol, __ATOMIC_RELAXED);
     return symbol;
 }
 
@@ -54,12 +54,6 @@ int hl_no_vendor(const char *name, const void *comm) {
     if (find_library()) return hl_refuse(NCCL_INVALID_USAGE, "%s: the loaded NCCL or RCCL does not have this function", name);
     if (comm == NULL) return hl_refuse(NCCL_INVALID_ARGUMENT, "%s: the communicator is NULL", name);
     return hl_refuse(NCCL_INVALID_ARGUMENT, "%s: %p is not a communicator", name, comm);
-}
-
-int hl_left_vendor(int result) {
-    hl_in_vendor--;
-    if (result != NCCL_SUCCESS && result != NCCL_IN_PROGRESS) hl_set_error(""); // the vendor's is now the last
-    return result;
 }
 
 // Go's way to the vendor. From inside, our own exports lead straight there.
