@@ -1,9 +1,6 @@
 package host
 
 import (
-	"errors"
-	"os"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/hetlink/hetlink/core/internal/gpu"
@@ -37,17 +34,12 @@ func checkWords(l *work.Launch) error {
 // the touching: a fault of our own could reach a handler that the host has put
 // in place of Go's.
 func Usable(address, size uint64, write bool) bool {
-	var ends [2]byte
-	local := []unix.Iovec{{Base: &ends[0], Len: 2}}
-	remote := []unix.RemoteIovec{{Base: uintptr(address), Len: 1}, {Base: uintptr(address + size - 1), Len: 1}}
-	n, err := unix.ProcessVMReadv(pid, local, remote, 0)
-	if write && n == len(ends) {
-		n, err = unix.ProcessVMWritev(pid, local, remote, 0)
+	const leastPage = 4096
+	touch, last := readable, address+size-1
+	if write {
+		touch = writable
 	}
-	if err != nil && !errors.Is(err, unix.EFAULT) { // a sandbox may forbid the calls
-		return readable(address) && readable(address+size-1)
-	}
-	return n == len(ends)
+	return touch(address) && (last/leastPage == address/leastPage || touch(last))
 }
 
 // readable has the kernel read a signal mask there, for a call that it then refuses.
@@ -57,4 +49,10 @@ func readable(address uint64) bool {
 	return errno == unix.EINVAL
 }
 
-var pid = os.Getpid()
+// writable has the kernel add 0 to the word there. That is atomic, since an earlier call may be filling the same buffer.
+func writable(address uint64) bool {
+	const wakeOpPrivate, addZero, wordSize = 5 | 128, 1 << 28, 4
+	word := uintptr(address &^ (wordSize - 1))
+	_, _, errno := unix.RawSyscall6(unix.SYS_FUTEX, word, wakeOpPrivate, 0, 0, word, addZero)
+	return errno == 0
+}
