@@ -15,7 +15,7 @@ type Request struct {
 	endpoint *Endpoint
 	buffer   Buffer
 	onDone   func()
-	chunked  bool // its buffer is long enough to go in large chunks. Unlike the buffer, a waiter may read this
+	lingers  bool // a waiter polls for longer
 
 	// As a message, which the sender or the receiver owns.
 	message Slot
@@ -54,7 +54,8 @@ func (r *Request) begin(e *Endpoint, b Buffer) error {
 		r.wake, r.message.Choose = lane.NewBell(), r.choose
 	}
 	r.endpoint, r.buffer, r.size, r.err, r.parent = e, b, b.Size, nil, nil
-	r.chunked = b.Size > wire.MaxCopied
+	// With few cores the poller moves large chunks itself, and goroutines that took over in mid-message would double its time.
+	r.lingers = b.Size > wire.MaxCopied && spin.Crowded()
 	r.message.clear()
 	r.clearAccess()
 	r.finished.Store(false)
@@ -119,8 +120,7 @@ func (r *Request) Size() uint64 { return r.size }
 // Wait polls, at least once, and then sleeps until the request is done. If ctx
 // ends first, the buffer still belongs to the channel.
 func (r *Request) Wait(ctx context.Context) error {
-	// With few cores the poller moves the chunks itself, and goroutines that took over in mid-message would double its time.
-	backoff := spin.Backoff{Lingers: spin.Crowded() && r.chunked}
+	backoff := spin.Backoff{Lingers: r.lingers}
 	defer backoff.Reset()
 	for channel := r.endpoint.Messages(); !r.Done() && channel != nil; backoff.Pause() {
 		if channel.Poll(); r.Done() {

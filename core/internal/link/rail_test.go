@@ -72,6 +72,19 @@ func TestRDMAIsNotGivenUpForAPeersLinkWithoutRails(t *testing.T) {
 	require.True(t, dialed.CanPlace())
 }
 
+func TestRDMAIsPreferredAmongAPeersLinks(t *testing.T) {
+	p := onRails(t, false)
+	to := p.listener.Address()
+	to.NICs = 0
+	p.connect()
+	plain, err := p.nodes[0].Dial(p.ctx, to)
+	require.NoError(t, err)
+	require.False(t, plain.CanPlace())
+	for range 100 { // the links are in a map
+		require.True(t, p.nodes[1].linkFrom(p.nodes[0].ID()).conns.isOnRail())
+	}
+}
+
 func (p *pair) registered(c *Channel, size int, receives bool) ([]byte, func()) {
 	segment, err := mem.NewPrivate(size)
 	require.NoError(p, err)

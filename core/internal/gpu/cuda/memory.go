@@ -115,9 +115,7 @@ const leastBatched, mostInBatch = 32 << 10, 32
 func (c context) CopyAll(b *gpu.Batch, stream uintptr) error {
 	alone := func(dst, src, size uint64) error { return c.Copy(dst, src, size, stream) }
 	for from, to := 0, 0; from < len(b.Size); from = to {
-		for to = from + 1; to < min(from+mostInBatch, len(b.Size)) && min(b.Size[from], b.Size[to]) >= leastBatched; {
-			to++
-		}
+		to = from + max(batchable(b.Size[from:]), 1)
 		if part := (gpu.Batch{Dst: b.Dst[from:to], Src: b.Src[from:to], Size: b.Size[from:to]}); to == from+1 || !startBatch(part, stream) {
 			if err := part.Each(alone); err != nil {
 				return err
@@ -125,6 +123,14 @@ func (c context) CopyAll(b *gpu.Batch, stream uintptr) error {
 		}
 	}
 	return nil
+}
+
+// batchable returns how many of the first copies may go in one call.
+func batchable(sizes []uint64) (count int) {
+	for count < min(len(sizes), mostInBatch) && sizes[count] >= leastBatched {
+		count++
+	}
+	return count
 }
 
 // startBatch reports whether one call has taken all the copies.
