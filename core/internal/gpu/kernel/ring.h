@@ -23,7 +23,7 @@ INLINE struct task item_of(const struct launch *l, u32 i, struct place at) {
         round = (i - p->width) / lap;
         if (q < middle || round == p->rounds - 1)
             step = 1 + q / p->width, piece = q % p->width;
-        else if ((q - middle) % 2 == 0)
+        else if ((q - middle) % 2 == 1)
             step = p->steps - 1, piece = (q - middle) / 2;
         else
             round++, piece = (q - middle) / 2;

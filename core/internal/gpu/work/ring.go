@@ -56,7 +56,8 @@ type Item struct {
 // Item returns the ith item. An item waits only for earlier items of its
 // neighbours, so any number of workers that take items in order make progress.
 // A round's last step only reads the FIFOs and the next round's first only
-// writes them, so those two alternate, to use the bus in both directions.
+// writes them, so those two alternate, to use the bus in both directions. The write goes
+// first, so that workers which wait for a late neighbour have given one chunk more.
 func (p *Ring) Item(i uint32) Item {
 	round, step, piece := i/p.Width, uint32(0), i%p.Width
 	if p.Steps > 1 && i >= p.Width {
@@ -65,7 +66,7 @@ func (p *Ring) Item(i uint32) Item {
 		switch q := (i - p.Width) % lap; {
 		case q < middle || round == p.Rounds-1:
 			step, piece = 1+q/p.Width, q%p.Width
-		case (q-middle)%2 == 0:
+		case (q-middle)%2 == 1:
 			step, piece = p.Steps-1, (q-middle)/2
 		default:
 			round, piece = round+1, (q-middle)/2
