@@ -15,7 +15,7 @@ type Request struct {
 	endpoint *Endpoint
 	buffer   Buffer
 	onDone   func()
-	lingers  bool // a waiter polls for longer
+	lingers  bool // a waiter polls for longer. It cannot ask the buffer, which a message may shorten meanwhile
 
 	// As a message, which the sender or the receiver owns.
 	message Slot
