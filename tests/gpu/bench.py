@@ -10,6 +10,7 @@ import launch
 from contenders import (
     COPIES,
     GLOO,
+    HEADLINE,
     MIB,
     PLUGIN,
     PRELOAD,
@@ -21,8 +22,6 @@ from contenders import (
     label,
     line,
 )
-
-HEADLINE = 256 * MIB
 
 
 @dataclass

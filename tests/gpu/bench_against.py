@@ -16,7 +16,7 @@ import bench_tail
 import launch
 import turns
 from bench_collectives import COLLECTIVES, TRANSFERS
-from contenders import ROUNDS, SIZES, label
+from contenders import HEADLINE, ROUNDS, SIZES, label
 
 SWEEP = shlex.join(["timed.py", "nccl", "0", *map(str, SIZES)])
 TAIL = shlex.join(["timed.py", "nccl", *map(str, [bench_tail.CALLS, *bench_tail.SIZES])])
@@ -58,9 +58,12 @@ class Job:
     def rows(self, result: launch.Result) -> dict[str, float]:
         rows = {name: took for name, took in result.items() if name in ("queued", "step")}
         for size, times in result.get("sizes", {}).items():
-            rows[label(int(size))] = times["median"]
+            name = label(int(size))
+            rows[name] = times["median"]
             if self.scraped:
-                rows[f"{label(int(size))}, p99"] = times["p99"]
+                rows |= {f"{name}, {figure}": times[figure] for figure in ("p99", "longest")}
+            if int(size) == HEADLINE:
+                rows[f"{name}, CPU"] = times["cpu"]
         return {**rows, **result.get("times", {})}
 
 

@@ -10,6 +10,7 @@ import launch
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 SIZES = [8, 512, 8 * KIB, *(32 * KIB << n for n in range(8)), 16 * MIB, 64 * MIB, 256 * MIB, GIB]
+HEADLINE = 256 * MIB
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 Row = TypeVar("Row")
 
