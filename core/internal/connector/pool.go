@@ -78,8 +78,8 @@ func (s *Seat) Wake() {
 		w.mu.Lock()
 		w.inbox = append(w.inbox, s)
 		w.mu.Unlock()
-	} else if len(s.proxy.pumps()) == 0 && !metrics.Timed.Load() {
-		return // its next check is soon enough
+	} else if len(s.proxy.pumps()) == 0 {
+		return // its next turn is soon enough, and waking a thread takes microseconds
 	}
 	w.bell.Ring()
 }

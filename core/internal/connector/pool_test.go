@@ -1,6 +1,7 @@
 package connector
 
 import (
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/hetlink/hetlink/core/internal/link"
 	"github.com/hetlink/hetlink/core/internal/mem"
+	"github.com/hetlink/hetlink/core/internal/metrics"
 	"github.com/hetlink/hetlink/core/internal/spin"
 	"github.com/hetlink/hetlink/core/internal/wire"
 )
@@ -44,4 +46,29 @@ func TestWorkerPollsThroughPausesOnlyWhileTheyAreShort(t *testing.T) {
 	require.Equal(t, 1, rests(t, true, short, short, tiny, short), "it learns from the first")
 	require.Equal(t, 3, rests(t, true, short, short, long, short, short), "and unlearns from a long one")
 	require.Equal(t, 3, rests(t, false, short, short, short), "it would take the caller's core")
+}
+
+// busy is a client that always has a launch running.
+type busy struct {
+	launcher
+	notices atomic.Int32
+}
+
+func (*busy) Activity() (uint64, bool) { return 0, true }
+func (b *busy) NoticeEnds()            { b.notices.Add(1) }
+
+func TestMetricsCostATurnEachMillisecondAndNoneForEachCall(t *testing.T) {
+	metrics.Timed.Store(true)
+	defer metrics.Timed.Store(false)
+	synctest.Test(t, func(t *testing.T) {
+		client, proxy := new(busy), new(Proxy)
+		proxy.all.Store(new([]*pump))
+		s := Enter(nil, proxy, client)
+		defer s.Leave()
+		for range 70 { // 4.9 ms
+			s.Wake()
+			time.Sleep(70 * time.Microsecond)
+		}
+		require.EqualValues(t, 5, client.notices.Load())
+	})
 }
