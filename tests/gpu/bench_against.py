@@ -1,6 +1,7 @@
 """This build beside another: bench_against.py OTHER/lib [CASE...]
 
-Each build gets ROUNDS jobs, which take turns at each script, so that a slow spell hits both alike.
+Each build gets five jobs, which take turns at each script, so that a slow spell hits both alike.
+Jobs of one build differ too, so a rank test says which rows differ by more than chance.
 """
 
 import contextlib
@@ -16,8 +17,10 @@ import bench_tail
 import launch
 import turns
 from bench_collectives import COLLECTIVES, TRANSFERS
-from contenders import HEADLINE, ROUNDS, SIZES, label
+from contenders import HEADLINE, SIZES, label
+from scipy.stats import mannwhitneyu
 
+JOBS, CHANCE = 5, 0.05
 SWEEP = shlex.join(["timed.py", "nccl", "0", *map(str, SIZES)])
 TAIL = shlex.join(["timed.py", "nccl", *map(str, [bench_tail.CALLS, *bench_tail.SIZES])])
 EVERY = shlex.join(["timed_collectives.py", *COLLECTIVES, *TRANSFERS])
@@ -74,7 +77,7 @@ def measure(case: str, builds: list[Path]) -> dict[str, list[list[float]]]:
     times: dict[str, list[list[float]]] = {}
     jobs: list[tuple[int, Job]] = []
     with turns.Jobs() as started:
-        for turn in range(ROUNDS):
+        for turn in range(JOBS):
             for build in sorted(range(len(builds)), reverse=turn % 2 == 1):
                 launch.LIB = builds[build]
                 jobs.append((build, Job(started, kind, kind.settings(lane))))
@@ -91,12 +94,18 @@ def measure(case: str, builds: list[Path]) -> dict[str, list[list[float]]]:
     return times
 
 
+def verdict(other: list[float], this: list[float]) -> str:
+    if mannwhitneyu(this, other).pvalue >= CHANCE:
+        return ""
+    return " slower" if statistics.median(this) > statistics.median(other) else " faster"
+
+
 def compare(case: str, builds: list[Path]) -> None:
     print(f"\n{case}: microseconds in the other build, in this one, and the ratio of their medians")
     for row, (other, this) in measure(case, builds).items():
         ranges = "".join(f"{f'{min(t):.0f} to {max(t):.0f}':>18}" for t in (other, this))
         ratio = statistics.median(this) / statistics.median(other)
-        print(f"{row:20}{ranges}{ratio:6.2f}", flush=True)
+        print(f"{row:20}{ranges}{ratio:6.2f}{verdict(other, this)}", flush=True)
 
 
 if __name__ == "__main__":
