@@ -334,7 +334,8 @@ func TestPeerCannotReachBeyondTheReceiveOrItsOwnMemory(t *testing.T) {
 			require.Contains(t, order(wire.Order{Kind: wire.Import, Spans: []wire.Span{{Number: 1, Length: granule + 1}}, Handle: h.Bytes}), "shorter than")
 			require.Empty(t, order(wire.Order{Kind: wire.Import, Spans: []wire.Span{{Number: 1, Length: granule}}, Handle: h.Bytes}))
 			require.Contains(t, order(wire.Order{Kind: wire.Pull, Spans: []wire.Span{span}}), cause)
-			require.NoError(t, out.sharing.tell(out, wire.TagRest, wire.Note{Size: 100_000}))
+			// The receiver may end the endpoint before it acknowledges this.
+			require.NoError(t, out.channel.Send(&out.pieces[0], wire.Note{Size: 100_000}.Append(nil), wire.TagRest))
 			require.ErrorIs(t, r.Wait(t.Context()), wire.ErrMalformed, "nothing was pulled")
 		})
 	}
