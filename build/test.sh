@@ -26,14 +26,27 @@ quick() {
     run -short "${packages[@]}" && run -run "^Test($sample)\$" ./tests/e2e
 }
 
+# Their tests compute and compile, and share no memory, so the detector would only slow them.
+pure='/(sched|kernel)$'
+mapfile -t computing < <(printf '%s\n' "${packages[@]}" | grep -E "$pure")
+mapfile -t concurrent < <(printf '%s\n' "${packages[@]}" | grep -vE "$pure")
+
+# Takes only the time in which the other tests wait.
+meanwhile() {
+    chrt --idle --pid 0 "$BASHPID"
+    "$go" list -race -buildmode=exe -test -export "${concurrent[@]}" >/dev/null
+    make -s out/race/libhetlink.so
+    run -timeout 1h "${computing[@]}"
+}
+
 everything() {
-    # Built in the time in which the other tests wait.
-    chrt --idle 0 "$go" list -race -buildmode=exe -test -export "${packages[@]}" >/dev/null 2>&1 &
-    local failed=0
+    meanwhile >out/meanwhile.log 2>&1 &
+    local failed=0 behind=$!
     run ./tests/e2e || failed=1
-    wait
+    wait "$behind" || failed=1
+    cat out/meanwhile.log
     under_the_detector || failed=1
-    run -race -buildmode=exe ./core/internal/link "${packages[@]}" || failed=1 # link, which mostly waits, starts first
+    run -race -buildmode=exe ./core/internal/link "${concurrent[@]}" || failed=1 # link, which mostly waits, starts first
     return "$failed"
 }
 
