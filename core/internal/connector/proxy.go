@@ -123,12 +123,12 @@ func (p *pump) post(direct bool) bool {
 			chunk = p.gpuSlot(n)[:len(chunk)]
 		}
 		err = p.channel.Send(request, chunk, p.fifo.Tag(n))
-	case !p.Sends && p.fifo.HasRoom(n) && direct:
-		err = p.channel.ReceiveOrAside(request, p.gpuSlot(n), p.fifo.Slot(n))
-	case !p.Sends && p.fifo.HasRoom(n):
-		err = p.channel.Receive(request, p.fifo.Slot(n))
-	default:
+	case p.Sends || !p.fifo.HasRoom(n):
 		return false
+	case direct:
+		err = p.channel.ReceiveOrAside(request, p.gpuSlot(n), p.fifo.Slot(n))
+	default:
+		err = p.channel.Receive(request, p.fifo.Slot(n))
 	}
 	p.ended = err != nil // whoever watches the channel reports it
 	return !p.ended

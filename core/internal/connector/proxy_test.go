@@ -123,6 +123,22 @@ func TestChunkIsInTheGPUWhenItsFlagIs(t *testing.T) {
 	})
 }
 
+func TestSlotThatIsFreedWhileTheProxyLooksIsReceivedOnTheGPU(t *testing.T) {
+	f := newDirectFIFO(t)
+	receiver, taken := f.proxy.pumps()[1], make(chan uint64)
+	defer close(taken)
+	go func() {
+		for n := range taken {
+			f.to.FIFO.Free(n)
+		}
+	}()
+	f.pass(t, 200, 100_000, func(uint64) {}, func(n uint64) {
+		for taken <- n; !receiver.post(true); {
+		}
+		receiver.posted++
+	})
+}
+
 func TestChunkThatNeitherNICNorKernelMovesIsAnError(t *testing.T) {
 	t.Setenv("HETLINK_TIMEOUT", "3")
 	f := newDirectFIFO(t)
