@@ -60,15 +60,15 @@ func (s *Status) Stall() Stall {
 	differ := func(c *connector.Connector, ours, theirs *atomic.Uint64) Stall {
 		return Stall{With: c, Ours: wire.Signature(ours.Load()), Theirs: wire.Signature(theirs.Load())}
 	}
-	switch {
+	switch misfit := s.Misfit.Load(); { // once, since a kernel may be setting it
 	case s.Mismatched.Load() != 0:
 		return differ(s.connectors.On(work.Way(s.Mismatched.Load()-1)), &s.Ours, &s.Theirs)
 	case s.Damaged.Load() != 0:
 		return Stall{With: s.connectors.On(work.Way(s.Damaged.Load() - 1)), Damaged: true}
-	case int64(s.Misfit.Load()) < 0:
-		return Stall{With: prev, Complaint: work.Complaint(s.Misfit.Load())}
-	case s.Misfit.Load() != 0: // a copy has no connector
-		return Stall{With: cmp.Or(s.connectors.On(work.Way(s.Misfit.Load()-1)), &connector.Connector{Path: sched.Path{Peer: s.rank}}), Misfit: true}
+	case int64(misfit) < 0:
+		return Stall{With: prev, Complaint: work.Complaint(misfit)}
+	case misfit != 0: // a copy has no connector
+		return Stall{With: cmp.Or(s.connectors.On(work.Way(misfit-1)), &connector.Connector{Path: sched.Path{Peer: s.rank}}), Misfit: true}
 	case s.IsDeadlocked():
 		return differ(prev, &s.Awaited, &s.Instead)
 	case s.Starved.Load() != 0:
