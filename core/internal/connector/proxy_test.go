@@ -134,6 +134,7 @@ func TestSlotThatIsFreedWhileTheProxyLooksIsReceivedOnTheGPU(t *testing.T) {
 	}()
 	f.pass(t, 200, 100_000, func(uint64) {}, func(n uint64) {
 		for taken <- n; !receiver.post(true); {
+			require.False(t, receiver.ended)
 		}
 		receiver.posted++
 	})
