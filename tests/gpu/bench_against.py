@@ -9,6 +9,7 @@ import functools
 import shlex
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -76,16 +77,24 @@ def measure(case: str, builds: list[Path]) -> dict[str, list[list[float]]]:
     kind = KINDS[name]
     times: dict[str, list[list[float]]] = {}
     jobs: list[tuple[int, Job]] = []
+    began = time.monotonic()
+
+    def tell(done: str) -> None:
+        """The table comes last, so until then this is all that tells a slow run from a hung one."""
+        print(f"{case}: {done} after {time.monotonic() - began:.0f} s", file=sys.stderr)
+
     with turns.Jobs() as started:
         for turn in range(JOBS):
             for build in sorted(range(len(builds)), reverse=turn % 2 == 1):
                 launch.LIB = builds[build]
                 jobs.append((build, Job(started, kind, kind.settings(lane))))
         started.warm_up()
+        tell("all jobs warm")
         for script in kind.scripts:
-            for build, job in jobs:
+            for number, (build, job) in enumerate(jobs, 1):
                 for row, took in job.play(script).items():
                     times.setdefault(row, [[] for _ in builds])[build].append(took * 1e6)
+                tell(f"job {number} of {len(jobs)} ran {script.split()[0]}")
     for _, job in jobs:
         results = job.job.results.result()
         if job.scraped:  # the log has the collector's trace
@@ -101,8 +110,9 @@ def verdict(other: list[float], this: list[float]) -> str:
 
 
 def compare(case: str, builds: list[Path]) -> None:
+    times = measure(case, builds)
     print(f"\n{case}: microseconds in the other build, in this one, and the ratio of their medians")
-    for row, (other, this) in measure(case, builds).items():
+    for row, (other, this) in times.items():
         ranges = "".join(f"{f'{min(t):.0f} to {max(t):.0f}':>18}" for t in (other, this))
         ratio = statistics.median(this) / statistics.median(other)
         print(f"{row:20}{ranges}{ratio:6.2f}{verdict(other, this)}", flush=True)
