@@ -40,7 +40,8 @@ def scraping(ports: list[int]) -> Iterator[None]:
 
 
 def collecting(env: launch.Env, ports: list[int]) -> launch.Env:
-    settings = {"GOGC": "10", "GODEBUG": "gctrace=1"}
+    # With blocking waits PyTorch starts no watchdog, whose pauses of 10 ms would hide Go's.
+    settings = {"GOGC": "10", "GODEBUG": "gctrace=1", "TORCH_NCCL_BLOCKING_WAIT": "1"}
     return lambda rank: {**env(rank), **settings, "HETLINK_METRICS": str(ports[rank])}
 
 
