@@ -96,9 +96,11 @@ func TestMPILeavesManagedMemoryToTheLibrary(t *testing.T) {
 }
 
 func TestMPIWorksFromThreadsAndInSessions(t *testing.T) {
+	// Without it, a quick rank of MPICH 5.0 reopens the last session's shared memory while a peer still has it, and a message is lost.
+	const waitForPeers = "MPIR_CVAR_INIT_SKIP_PMI_BARRIER=0"
 	for _, m := range []mpi{openMPI5, mpich5} {
 		m.passes(t, "mpi", "threads", "cuda rocm host")
-		m.passes(t, "mpi", "sessions", "cuda host")
+		m.passes(t, "mpi", "sessions", "cuda host", waitForPeers)
 	}
 }
 
